@@ -1,0 +1,29 @@
+"""Forebay, the job queue for self-hosted LLM inference."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from forebay.client.client import Client
+    from forebay.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
+    from forebay.runtime.app import create_app
+    from forebay.runtime.current import current_client
+
+__all__ = ["ChatRequest", "Client", "CompletionRequest", "EmbeddingRequest", "create_app", "current_client"]
+
+# Names load on first use, so that the command line starts without Celery or httpx.
+_HOMES = {
+    "ChatRequest": "forebay.protocol.requests",
+    "Client": "forebay.client.client",
+    "CompletionRequest": "forebay.protocol.requests",
+    "EmbeddingRequest": "forebay.protocol.requests",
+    "create_app": "forebay.runtime.app",
+    "current_client": "forebay.runtime.current",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'forebay' has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)

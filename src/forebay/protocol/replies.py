@@ -1,0 +1,140 @@
+"""Reply bodies, and the errors that refusals stand for."""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from forebay import errors
+
+_LONGEST_QUOTE = 2000
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class Usage(_Open):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+
+
+class Reply(_Open):
+    """The fields that all replies share. Unknown fields are kept as attributes."""
+
+    model: str | None = None
+    usage: Usage | None = None
+
+    @property
+    def answer(self) -> Any:
+        """The part of the reply that most callers want."""
+        raise NotImplementedError
+
+
+class Message(_Open):
+    role: str | None = None
+    content: str | None = None
+
+
+class ChatChoice(_Open):
+    message: Message
+    finish_reason: str | None = None
+
+
+class ChatReply(Reply):
+    choices: list[ChatChoice]
+
+    @property
+    def text(self) -> str:
+        """The first choice's content; empty when the model only called tools."""
+        return (self.choices[0].message.content or "") if self.choices else ""
+
+    @property
+    def answer(self) -> str:
+        return self.text
+
+
+class CompletionChoice(_Open):
+    text: str
+    finish_reason: str | None = None
+
+
+class CompletionReply(Reply):
+    choices: list[CompletionChoice]
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text if self.choices else ""
+
+    @property
+    def answer(self) -> str:
+        return self.text
+
+
+class Embedding(_Open):
+    embedding: list[float] | str
+    """A string when the request asked for base64."""
+
+
+class EmbeddingReply(Reply):
+    data: list[Embedding]
+
+    @property
+    def answer(self) -> Any:
+        """The vector, or a list of vectors when the request had several inputs."""
+        vectors = [item.embedding for item in self.data]
+        return vectors[0] if len(vectors) == 1 else vectors
+
+
+class ModelCard(_Open):
+    id: str
+    parent: str | None = None
+    """Set for a LoRA adapter."""
+
+
+class ModelList(_Open):
+    data: list[ModelCard]
+
+
+def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = False) -> errors.InferenceError:
+    """The typed error for a reply other than 200, carrying the server's own message."""
+    body: Any
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        body = content[:_LONGEST_QUOTE].decode(errors="replace")
+    message, param = _message_and_param(body)
+    return _error_class(status, message, param, has_retry_after)(message or f"HTTP {status}", status, body)
+
+
+def _message_and_param(body: Any) -> tuple[str, Any]:
+    # vLLM alone uses {"error": {...}}, {"error": "..."} and {"detail": "..."}; its older releases a flat object.
+    detail = (body.get("error") or body.get("detail") or body) if isinstance(body, dict) else body
+    if isinstance(detail, dict) and isinstance(detail.get("message"), str):
+        return detail["message"], detail.get("param")
+    return (detail.strip() if isinstance(detail, str) else json.dumps(detail)[:_LONGEST_QUOTE]), None
+
+
+_BY_STATUS: dict[int, type[errors.InferenceError]] = {
+    401: errors.Unauthorized,
+    403: errors.Unauthorized,
+    404: errors.InvalidModel,
+    408: errors.RequestTimeout,
+    429: errors.ServerOverloaded,
+    507: errors.OutOfMemory,
+}
+
+
+def _error_class(status: int, message: str, param: Any, has_retry_after: bool) -> type[errors.InferenceError]:
+    if status in _BY_STATUS:
+        return _BY_STATUS[status]
+    # A proxy with nothing behind it says 503 too, so only a 503 that asks for patience is an overload.
+    if status == 503 and (has_retry_after or any(word in message.lower() for word in ("busy", "overload"))):
+        return errors.ServerOverloaded
+    if status >= 500:
+        return errors.InternalError
+    if status >= 400:
+        return errors.PromptTooLong if param in ("input_tokens", "input_text") else errors.InvalidParameters
+    return errors.ResponseError

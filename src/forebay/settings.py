@@ -1,0 +1,227 @@
+"""Settings: flags first, then arguments, then `FOREBAY_*` variables, then the TOML file in `FOREBAY_CONFIG`."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic_core import ErrorDetails
+
+from forebay.errors import ConfigurationError
+
+PREFIX = "FOREBAY_"
+CONFIG_VARIABLE = "FOREBAY_CONFIG"
+LOCAL_REDIS = "redis://localhost:6379/0"
+
+Lane = Literal["critical", "default", "batch", "sheddable"]
+LANES: tuple[Lane, ...] = get_args(Lane)
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _has_host(url: str, *schemes: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+def _server_url(url: str) -> str:
+    url = url.strip()
+    if not _has_host(url, "http", "https") or not url.isprintable() or any(mark in url for mark in " ?#"):
+        raise ValueError("expected a URL such as http://gpu-1:8000")
+    if urlsplit(url).username is not None:
+        raise ValueError("a server's URL appears in logs, so its key belongs in server_api_key")
+    # OpenAI's SDK wants the /v1, so people paste it.
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def _redis_url(url: str) -> str:
+    if not _has_host(url, "redis", "rediss") or not (urlsplit(url).path.strip("/") or "0").isdecimal():
+        raise ValueError("expected a URL such as redis://localhost:6379/0 or rediss://:password@host:6380/0")
+    return url
+
+
+def _header_safe(key: SecretStr) -> SecretStr:
+    # A key read from a mounted secret often ends in a newline.
+    text = key.get_secret_value().strip()
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("a key has to be printable ASCII")
+    return SecretStr(text)
+
+
+Seconds = Annotated[float, Field(ge=0, le=10**7, allow_inf_nan=False)]
+PositiveSeconds = Annotated[Seconds, Field(gt=0)]
+Count = Annotated[int, Field(ge=1, le=10**6)]
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class RetrySettings(_Section):
+    waits: Annotated[tuple[Seconds, ...], BeforeValidator(_split_commas)] = (4, 16, 64)
+    """Seconds before each retry, jittered by up to 25% either way. The length is the number of retries."""
+
+
+class BreakerSettings(_Section):
+    failures: Count = 5
+    """Failures in a row that open a server's breaker. Only those that a canary confirms are counted."""
+    reset_seconds: PositiveSeconds = 60
+    """Rest before a probe. Shorter resumes work sooner after an outage, and knocks more often during one."""
+    successes: Count = 2
+    """Probes in a row that must succeed to close the breaker."""
+
+
+class AdmissionSettings(_Section):
+    max_requests: Count | None = None
+    """Hard cap on the requests in flight at each server, over all workers. Unset, only concurrency limits them."""
+
+
+class ModelSettings(_Section):
+    target: Name | None = None
+    """The name that the servers know, when this entry is an alias."""
+    lane: Lane | None = None
+    """The lane of jobs that ask for this model and name no lane."""
+
+
+class TenantSettings(_Section):
+    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+    """This tenant's share of the turns in a lane, against the other tenants that have work."""
+
+
+class Settings(_Section):
+    redis_url: Annotated[str, AfterValidator(_redis_url)] | None = Field(default=None, repr=False)
+    """Unset, `forebay run` starts a private Redis, and everything else uses the one on localhost."""
+    servers: Annotated[
+        tuple[Annotated[str, AfterValidator(_server_url)], ...],
+        BeforeValidator(_split_commas),
+        AfterValidator(lambda urls: tuple(dict.fromkeys(urls))),
+    ] = ()
+    server_api_key: Annotated[SecretStr, AfterValidator(_header_safe)] | None = None
+    model: Name | None = None
+    """For requests that name none. Unset, it is the only base model that serves the request's route."""
+    models: dict[Name, ModelSettings] = {}
+    """Declared models and aliases. Their jobs wait for a server, where those of an unknown model fail."""
+    tenants: dict[Name, TenantSettings] = {}
+    request_timeout_seconds: PositiveSeconds = 300
+    """Limit on one whole request, the wait inside the server included."""
+    retry: RetrySettings = RetrySettings()
+    breaker: BreakerSettings = BreakerSettings()
+    admission: AdmissionSettings = AdmissionSettings()
+    lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
+    """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""
+    drain_seconds: Seconds = 25
+    """Time that running jobs get to finish at shutdown. Keep it below the supervisor's grace period."""
+    startup_wait_seconds: Annotated[float, Field(ge=0)] = 0
+    """How long a starting worker waits for Redis and a server before it gives up; `inf` waits for ever."""
+
+    @property
+    def shared_redis_url(self) -> str:
+        return self.redis_url or LOCAL_REDIS
+
+    @property
+    def model_lanes(self) -> dict[str, str]:
+        """The default lane by requested model, with "" for a request that names none."""
+        lanes: dict[str, str] = {name: entry.lane for name, entry in self.models.items() if entry.lane}
+        return lanes | ({"": lanes[self.model]} if self.model in lanes else {})
+
+    def require_servers(self) -> None:
+        if not self.servers:
+            raise ConfigurationError("No inference server is set. Pass --server URL or set FOREBAY_SERVERS.")
+
+
+_flags: dict[str, Any] = {}
+
+
+def set_flags(**flags: Any) -> None:
+    """Keep a command's flags for the `create_app` in a user's module, which the command cannot pass them to."""
+    _flags.update(flags)
+
+
+def load_settings(**overrides: Any) -> Settings:
+    """Read and check every source. An override of None counts as not given."""
+    sources = [*_file_source(), *_variable_sources()]
+    sources += [("", {name: value}) for name, value in (*overrides.items(), *_flags.items()) if value is not None]
+    merged: dict[str, Any] = {}
+    for _, values in sources:
+        merged = _merge(merged, values)
+    try:
+        return Settings.model_validate(merged)
+    except ValidationError as error:
+        raise ConfigurationError("\n".join(_explain(problem, sources) for problem in error.errors())) from None
+
+
+_Source = tuple[str, dict[str, Any]]
+
+
+def _file_source() -> Iterator[_Source]:
+    path = os.environ.get(CONFIG_VARIABLE)
+    if not path:
+        return
+    try:
+        content = Path(path).read_bytes()
+        # Windows editors write a byte order mark, and PowerShell writes UTF-16.
+        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+        yield path, tomllib.loads(content.decode(encoding))
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {path}, named by {CONFIG_VARIABLE}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
+
+
+def _variable_sources() -> Iterator[_Source]:
+    for variable, text in sorted(os.environ.items()):
+        # Compose and Helm write an empty value for a variable that is not set.
+        if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
+            continue
+        path = variable.removeprefix(PREFIX).split("__")
+        value: Any = text
+        for depth, part in reversed(list(enumerate(path))):
+            # The name of a model or a tenant keeps its case, unless it is all capitals like the rest.
+            is_name = depth == 1 and path[0].lower() in ("models", "tenants") and not part.isupper()
+            value = {part if is_name else part.lower(): value}
+        yield variable, value
+
+
+def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(below)
+    for key, value in above.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
+    """Name the setting and where it came from. The value is left out, since it may hold a password."""
+    path = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
+    origin = next((name for name, values in reversed(sources) if _holds(values, path)), "")
+    setting = ".".join(path) + (f" (from {origin})" if origin else "")
+    if problem["type"] != "extra_forbidden":
+        return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"
+    close = difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
+    return f"Unknown setting {setting}" + (f". Did you mean {close[0]}?" if close else "")
+
+
+def _holds(values: Any, path: list[str]) -> bool:
+    return not path or (isinstance(values, dict) and path[0] in values and _holds(values[path[0]], path[1:]))
+
+
+def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
+    """Every setting's dotted name, with NAME for a model or a tenant."""
+    for name, field in section.model_fields.items():
+        kind = field.annotation
+        if get_origin(kind) is dict:
+            yield from setting_names(get_args(kind)[1], f"{prefix}{name}.NAME.")
+        elif isinstance(kind, type) and issubclass(kind, _Section):
+            yield from setting_names(kind, f"{prefix}{name}.")
+        else:
+            yield prefix + name
