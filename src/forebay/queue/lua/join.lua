@@ -1,0 +1,14 @@
+-- join: brings Redis and a worker into agreement, at its start and after any doubt.
+--
+-- What Redis has for the worker and the worker does not know of (a claim whose reply was lost) goes back.
+-- Returns the tokens that are really the worker's; it gives up the jobs of all others.
+
+local worker = call.worker
+-- A join that was delayed on its way must not undo the calls that overtook it.
+if call.step > (tonumber(redis.call('HGET', STEPS, worker)) or 0) then
+  take_back(worker, {leases = set_of(call.leases), permits = set_of(call.permits)})
+  redis.call('HSET', STEPS, worker, call.step)
+  redis.call('ZADD', WORKERS, now_ms() + call.hold_ms, worker)
+  wake_workers(worker)
+end
+return redis.call('HVALS', leases_key(worker))

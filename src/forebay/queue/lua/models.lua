@@ -1,0 +1,4 @@
+-- models: remembers the models that a worker has seen offered. Returns all that any worker has ever seen.
+
+for _, model in ipairs(call.models) do redis.call('SADD', MODELS, model) end
+return redis.call('SMEMBERS', MODELS)

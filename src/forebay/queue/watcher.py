@@ -1,0 +1,104 @@
+"""Hearing of results as they are stored, for any number of jobs over one connection."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import redis.asyncio
+
+from forebay.queue.calls import result_key
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE
+
+Listener = Callable[[str, bytes], None]
+"""Takes a job's id and a result as stored. It may hear of one result twice."""
+
+_QUIET_SECONDS = 5
+_MOST_KEYS = 1000
+_KEY_PREFIX = len(result_key(""))
+
+
+class ResultWatcher:
+    """Belongs to one event loop, on which `run` has to be running."""
+
+    def __init__(self, client: redis.asyncio.Redis) -> None:
+        self._client = client
+        self._listeners: dict[str, list[Listener]] = {}
+        self._changed: set[str] = set()
+        """Jobs whose subscription may not match their listeners."""
+        self._confirmed: list[str] = []
+        """Jobs whose stored result is yet to be read."""
+        self._has_work = asyncio.Event()
+
+    def watch(self, job_ids: Iterable[str], listener: Listener) -> None:
+        for job_id in job_ids:
+            self._listeners.setdefault(job_id, []).append(listener)
+            self._changed.add(job_id)
+        self._has_work.set()
+
+    def unwatch(self, job_ids: Iterable[str], listener: Listener) -> None:
+        for job_id in job_ids:
+            listeners = self._listeners.get(job_id, [])
+            if listener in listeners:
+                listeners.remove(listener)
+                if not listeners:
+                    del self._listeners[job_id]
+                    self._changed.add(job_id)
+        self._has_work.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            try:
+                async with self._client.pubsub() as pubsub:
+                    await pubsub.connect()
+                    assert pubsub.connection is not None
+                    await self._serve(pubsub.connection)
+            except* TROUBLE:
+                await asyncio.sleep(RECONNECT_SECONDS)
+            self._changed = set(self._listeners)
+            if self._changed:
+                self._has_work.set()
+
+    async def _serve(self, connection: redis.asyncio.Connection) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._read(connection))
+            while True:
+                await self._has_work.wait()
+                self._has_work.clear()
+                await self._update_subscriptions(connection)
+                await self._read_stored()
+
+    async def _update_subscriptions(self, connection: redis.asyncio.Connection) -> None:
+        changed, self._changed = self._changed, set()
+        wanted = [result_key(job_id) for job_id in changed if job_id in self._listeners]
+        unwanted = [result_key(job_id) for job_id in changed if job_id not in self._listeners]
+        for command, channels in (("SUBSCRIBE", wanted), ("UNSUBSCRIBE", unwanted)):
+            if channels:
+                await connection.send_command(command, *channels)
+
+    async def _read_stored(self) -> None:
+        while self._confirmed:
+            job_ids, self._confirmed = self._confirmed[:_MOST_KEYS], self._confirmed[_MOST_KEYS:]
+            for job_id, payload in zip(job_ids, await self._client.mget(map(result_key, job_ids)), strict=True):
+                if isinstance(payload, bytes):
+                    self._tell(job_id, payload)
+
+    async def _read(self, connection: redis.asyncio.Connection) -> None:
+        is_pinged = False
+        while True:
+            reply = await connection.read_response(timeout=_QUIET_SECONDS)
+            if reply is None:
+                # A connection that died without a word would leave its callers waiting for ever.
+                if is_pinged:
+                    raise redis.TimeoutError("No answer to a ping")
+                await connection.send_command("PING")
+            elif reply[0] == b"message":
+                self._tell(reply[1][_KEY_PREFIX:].decode(), reply[2])
+            elif reply[0] == b"subscribe":
+                # Read only once the subscription stands: a result is then either stored already or will be heard.
+                self._confirmed.append(reply[1][_KEY_PREFIX:].decode())
+                self._has_work.set()
+            is_pinged = reply is None
+
+    def _tell(self, job_id: str, payload: bytes) -> None:
+        for listener in tuple(self._listeners.get(job_id, ())):
+            listener(job_id, payload)
