@@ -1,0 +1,1 @@
+"""Calls to inference servers: HTTP, discovery, retries, the canary and the breaker."""

@@ -1,0 +1,81 @@
+"""One server's circuit breaker.
+
+pybreaker's own entry points do not suit asyncio: they hold a lock across the call, or let every caller through
+when half open. So requests run outside it, and only their outcomes are replayed through `call()`.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import pybreaker
+
+from forebay.settings import BreakerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class _Failure(Exception):
+    pass
+
+
+def _replay(succeeded: bool) -> None:
+    if not succeeded:
+        raise _Failure
+
+
+class Breaker(pybreaker.CircuitBreakerListener):
+    """Closed lets jobs through. Otherwise only `probe` reaches the server, on a timer and one at a time."""
+
+    def __init__(
+        self, url: str, settings: BreakerSettings, probe: Callable[[], Awaitable[bool]], on_change: Callable[[], None]
+    ) -> None:
+        self._url = url
+        self._probe = probe
+        self._on_change = on_change
+        self._breaker = pybreaker.CircuitBreaker(
+            fail_max=settings.failures,
+            reset_timeout=settings.reset_seconds,
+            success_threshold=settings.successes,
+            listeners=[self],
+        )
+        self._recovery: asyncio.Task[None] | None = None
+        self.is_closed = True
+        self.epoch = 0
+        """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
+
+    def record(self, epoch: int, *, succeeded: bool) -> None:
+        """Count the outcome of a request that was sent in `epoch`."""
+        if epoch == self.epoch and self.is_closed and (not succeeded or self._breaker.fail_counter):
+            self._count(succeeded)
+
+    def stop(self) -> None:
+        if self._recovery:
+            self._recovery.cancel()
+
+    def state_change(
+        self,
+        cb: pybreaker.CircuitBreaker,
+        old_state: pybreaker.CircuitBreakerState | None,
+        new_state: pybreaker.CircuitBreakerState,
+    ) -> None:
+        was_closed, self.is_closed = self.is_closed, new_state.name == pybreaker.STATE_CLOSED
+        self.epoch += 1
+        if was_closed:
+            logger.warning("Circuit breaker OPENED - inference server unhealthy (%s)", self._url)
+            self._recovery = asyncio.create_task(self._recover())
+        elif self.is_closed:
+            logger.warning("Circuit breaker CLOSED - inference server recovered (%s)", self._url)
+        self._on_change()
+
+    def _count(self, succeeded: bool) -> None:
+        with suppress(_Failure, pybreaker.CircuitBreakerError):
+            self._breaker.call(_replay, succeeded)
+
+    async def _recover(self) -> None:
+        while not self.is_closed:
+            await asyncio.sleep(self._breaker.reset_timeout)
+            self._breaker.half_open()
+            while self._breaker.current_state == pybreaker.STATE_HALF_OPEN:
+                self._count(await self._probe())

@@ -1,0 +1,101 @@
+"""The one-token request that tells a bad job from a bad server. vLLM answers 500 to both, and /health can lie."""
+
+import asyncio
+import enum
+import json
+import re
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from forebay.client.http import Http
+from forebay.errors import InferenceError, ServerOverloaded
+from forebay.protocol.replies import error_from_reply
+from forebay.protocol.routes import Route
+
+_LOOK_SECONDS = 10
+"""How often a queued canary looks for progress, on a server whose metrics can show it."""
+_LEAST_PATIENCE_SECONDS = 60
+_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
+
+
+class Verdict(enum.Enum):
+    WELL = enum.auto()
+    BUSY = enum.auto()
+    """Alive, but it turned the canary away, so it says nothing about the job."""
+    ILL = enum.auto()
+
+
+class Target(NamedTuple):
+    route: Route
+    model: str
+
+
+class Canary:
+    def __init__(self, http: Http, url: str, request_timeout: float) -> None:
+        self._http = http
+        self._url = url
+        self._request_timeout = request_timeout
+        self._look_seconds = min(_LOOK_SECONDS, request_timeout)
+        self.answers = 0
+        """Requests that the server has answered, which is progress that needs no metrics."""
+
+    async def fly(self, targets: Iterable[Target]) -> Verdict:
+        """Try each target until one fits the server: an embedding server cannot chat, nor can some base models."""
+        for target in targets:
+            if verdict := await self._try(target):
+                return verdict
+        # It refuses every canary as a bad request, and so it is at least awake.
+        return Verdict.WELL
+
+    async def _try(self, target: Target) -> Verdict | None:
+        content = json.dumps({"model": target.model, **target.route.canary}).encode()
+        request = asyncio.create_task(self._http.send(self._url, target.route.path, content, None))
+        try:
+            if verdict := await self._judge_while_queued(request):
+                return verdict
+            reply = request.result()
+        except InferenceError:
+            return Verdict.ILL
+        finally:
+            request.cancel()
+            await asyncio.gather(request, return_exceptions=True)
+
+        status = reply.status_code
+        if status == 200:
+            # A proxy's maintenance page can be a 200 too.
+            return Verdict.WELL if reply.content.lstrip().startswith(b"{") else Verdict.ILL
+        error = error_from_reply(status, reply.content, has_retry_after="retry-after" in reply.headers)
+        if isinstance(error, ServerOverloaded):
+            return Verdict.BUSY
+        return None if status in (400, 404, 405, 422, 501) else Verdict.ILL
+
+    async def _judge_while_queued(self, request: asyncio.Task[object]) -> Verdict | None:
+        """Wait for the reply and return None, or judge the server by its progress if none comes."""
+        started = moved_at = time.monotonic()
+        answers = self.answers
+        # Most canaries are back at once, and need no look at the metrics.
+        await asyncio.wait([request], timeout=self._look_seconds / 10)
+        counters = None if request.done() else await self._token_counters()
+        while not request.done():
+            await asyncio.wait([request], timeout=self._look_seconds)
+            earlier, counters = counters, None if request.done() else await self._token_counters()
+            if request.done():
+                break
+            now = time.monotonic()
+            if self.answers != answers or (counters and counters != earlier):
+                answers, moved_at = self.answers, now
+                if now - started > max(self._request_timeout, _LEAST_PATIENCE_SECONDS):
+                    return Verdict.WELL
+            # Without counters, one long answer to someone else looks like a hang until it is overdue.
+            elif counters != [] or now - moved_at >= self._request_timeout:
+                return Verdict.ILL
+        return None
+
+    async def _token_counters(self) -> list[bytes] | None:
+        """Empty if the server has none, and None if it does not even answer."""
+        try:
+            reply = await self._http.send(self._url, "/metrics", None, self._look_seconds)
+        except InferenceError:
+            return None
+        return _TOKEN_COUNTERS.findall(reply.content)

@@ -1,0 +1,74 @@
+"""What each server offers, and from that, which model and which servers a request gets."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from forebay.errors import AmbiguousModel, InvalidModel
+from forebay.protocol.routes import Route
+from forebay.settings import Settings
+
+
+@dataclass(frozen=True)
+class Catalog:
+    routes: tuple[Route, ...]
+    models: Mapping[str, str] | None
+    """Each model's base model, which is itself unless it is an adapter. None if the server lists no models."""
+
+    def offers(self, model: str) -> bool:
+        return self.models is None or model in self.models
+
+    def base_of(self, model: str) -> str:
+        return (self.models or {}).get(model, model)
+
+
+class Placement(NamedTuple):
+    model: str
+    servers: tuple[str, ...]
+    """Those that offer the model, well or not. With none, the request waits for one to appear."""
+
+
+def place(
+    route: Route,
+    requested: str | None,
+    catalogs: Mapping[str, Catalog | None],
+    settings: Settings,
+    once_seen: Collection[str],
+) -> Placement:
+    """Resolve a request's model, or raise if waiting would not help.
+
+    A catalog is None until its server first answers. It outlives an outage, so that the outage of one
+    server does not hand its jobs to another model.
+    """
+    known = {url: catalog for url, catalog in catalogs.items() if catalog}
+    on_route = {url: catalog for url, catalog in known.items() if route in catalog.routes}
+    may_appear = len(known) < len(catalogs)
+
+    name = requested or settings.model or _only_base_model(route, on_route.values())
+    if name is None:
+        if may_appear:
+            return Placement("", ())
+        if on_route:
+            raise InvalidModel("The request names no model and the servers list none. Name one, or set `model`.")
+        raise InvalidModel(f"No server serves {route.path}")
+
+    declared = settings.models.get(name)
+    model = (declared and declared.target) or name
+    servers = tuple(url for url, catalog in on_route.items() if catalog.offers(model))
+    if servers:
+        return Placement(model, servers)
+    if any(model in (catalog.models or ()) for catalog in known.values()):
+        raise InvalidModel(f"The model {model!r} does not serve {route.path}")
+    if declared or model in once_seen or any(entry.target == model for entry in settings.models.values()):
+        return Placement(model, ())
+    offered = sorted({other for catalog in known.values() for other in catalog.models or ()})
+    raise InvalidModel(f"No server offers the model {model!r}. They offer: {', '.join(offered) or 'none'}")
+
+
+def _only_base_model(route: Route, catalogs: Collection[Catalog]) -> str | None:
+    bases = sorted({model for catalog in catalogs for model, base in (catalog.models or {}).items() if model == base})
+    if len(bases) > 1:
+        raise AmbiguousModel(
+            f"The request names no model, and several serve {route.path}: {', '.join(bases)}. Name one, or set `model`."
+        )
+    return bases[0] if bases else None
