@@ -1,0 +1,102 @@
+"""Slots, time and counters."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from forebay.simulator.options import Options
+
+
+@dataclass(eq=False)
+class Generation:
+    prompt_tokens: int
+    output_tokens: int
+    finish_reason: str
+    arrived_at: float = 0
+    started_at: float = 0
+
+
+class Engine:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.running: set[Generation] = set()
+        self.finished: Counter[str] = Counter()
+        self.prompt_tokens = 0
+        self.first_token_seconds = 0.0
+        self.request_seconds = 0.0
+        self._generated_tokens = 0
+        self._waiting: deque[tuple[Generation, asyncio.Future[None]]] = deque()
+        self._is_moving = asyncio.Event()
+        self._stopped_at = 0.0
+        self.configure(options)
+
+    def configure(self, options: Options) -> None:
+        self.options = options
+        if options.fault != "hang":
+            self._is_moving.set()
+        elif self._is_moving.is_set():
+            self._is_moving.clear()
+            self._stopped_at = time.monotonic()
+        self._fill_slots()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def generated_tokens(self) -> int:
+        """Those of running requests count too, since that is how a caller sees a busy server make progress."""
+        return self._generated_tokens + sum(map(self._tokens_so_far, self.running))
+
+    @asynccontextmanager
+    async def slot(self, generation: Generation) -> AsyncIterator[None]:
+        generation.arrived_at = time.monotonic()
+        entry = (generation, asyncio.get_running_loop().create_future())
+        self._waiting.append(entry)
+        self._fill_slots()
+        try:
+            await entry[1]
+            yield
+            self._count_success(generation)
+        except BaseException:
+            self.finished["abort"] += 1
+            self._generated_tokens += self._tokens_so_far(generation) if generation in self.running else 0
+            raise
+        finally:
+            if generation in self.running:
+                self.running.remove(generation)
+            elif entry in self._waiting:
+                self._waiting.remove(entry)
+            self._fill_slots()
+
+    async def until_token(self, generation: Generation, count: int) -> None:
+        """Return when `count` tokens are out."""
+        due = generation.started_at + self.options.first_token_seconds + count * self.options.token_seconds
+        if (left := due - time.monotonic()) > 0:
+            await asyncio.sleep(left)
+        await self._is_moving.wait()
+
+    def _fill_slots(self) -> None:
+        while self._waiting and len(self.running) < self.options.slots and self._is_moving.is_set():
+            generation, turn = self._waiting.popleft()
+            if not turn.done():
+                generation.started_at = time.monotonic()
+                self.running.add(generation)
+                self.prompt_tokens += generation.prompt_tokens
+                turn.set_result(None)
+
+    def _tokens_so_far(self, generation: Generation) -> int:
+        now = time.monotonic() if self._is_moving.is_set() else self._stopped_at
+        elapsed = now - generation.started_at - self.options.first_token_seconds
+        if elapsed <= 0 or not self.options.token_seconds:
+            return 0
+        return min(int(elapsed / self.options.token_seconds), generation.output_tokens)
+
+    def _count_success(self, generation: Generation) -> None:
+        self.finished[generation.finish_reason] += 1
+        self._generated_tokens += generation.output_tokens
+        self.first_token_seconds += generation.started_at - generation.arrived_at + self.options.first_token_seconds
+        self.request_seconds += time.monotonic() - generation.arrived_at

@@ -1,0 +1,45 @@
+"""The engine's state under vLLM's names, in Prometheus's text format."""
+
+import json
+
+from forebay.simulator.engine import Engine
+
+
+def render(engine: Engine) -> str:
+    options = engine.options
+    labels = f'engine="0",model_name={json.dumps(options.model, ensure_ascii=False)}'
+    cache_size = options.slots * options.max_model_len
+    cached = sum(generation.prompt_tokens + generation.output_tokens for generation in engine.running)
+    answered = engine.finished["stop"] + engine.finished["length"]
+
+    lines = []
+    for name, kind, value in (
+        ("num_requests_running", "gauge", len(engine.running)),
+        ("num_requests_waiting", "gauge", engine.waiting),
+        ("kv_cache_usage_perc", "gauge", min(cached / cache_size, 1)),
+        ("prompt_tokens_total", "counter", engine.prompt_tokens),
+        ("generation_tokens_total", "counter", engine.generated_tokens),
+    ):
+        lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{name}{{{labels}}} {float(value)}"]
+
+    lines.append("# TYPE vllm:request_success_total counter")
+    for reason in ("stop", "length", "abort"):
+        count = float(engine.finished[reason])
+        lines.append(f'vllm:request_success_total{{{labels},finished_reason="{reason}"}} {count}')
+
+    for name, total in (
+        ("time_to_first_token_seconds", engine.first_token_seconds),
+        ("e2e_request_latency_seconds", engine.request_seconds),
+    ):
+        lines += [
+            f"# TYPE vllm:{name} histogram",
+            f'vllm:{name}_bucket{{{labels},le="+Inf"}} {float(answered)}',
+            f"vllm:{name}_count{{{labels}}} {float(answered)}",
+            f"vllm:{name}_sum{{{labels}}} {total}",
+        ]
+
+    lines += [
+        "# TYPE vllm:cache_config_info gauge",
+        f'vllm:cache_config_info{{engine="0",kv_cache_size_tokens="{cache_size}"}} 1.0',
+    ]
+    return "\n".join(lines) + "\n"

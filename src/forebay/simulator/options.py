@@ -1,0 +1,32 @@
+"""What the simulator offers, and how it misbehaves."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Fault = Literal["none", "closed", "hang", "error", "dead", "overloaded", "rate_limited"]
+
+
+class Options(BaseModel):
+    """All of these can change while it runs."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(default="simulator", min_length=1)
+    adapters: tuple[str, ...] = ()
+    """Names of LoRA adapters on the model."""
+    kind: Literal["generate", "embed", "both"] = "both"
+    """Which routes exist. A real vLLM is never `both`."""
+    slots: int = Field(default=256, ge=1)
+    """Requests that run at once; the others queue."""
+    first_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    output_tokens: int = Field(default=16, ge=1)
+    """The length of an answer that `max_tokens` does not cut."""
+    max_model_len: int = Field(default=32768, ge=1)
+    api_key: str | None = None
+    poison: str | None = None
+    """A request whose prompt holds this text always draws a 500."""
+    fault: Fault = "none"
+    """`closed` shuts the port. `hang` stops the engine and `error` answers 500, both behind a healthy /health.
+    `dead` answers 500 with /health at 503. `overloaded` answers 503, and `rate_limited` 429 with Retry-After."""

@@ -1,0 +1,108 @@
+"""Reading a request, and refusing it where vLLM would."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.simulator import replies
+from forebay.simulator.engine import Generation
+from forebay.simulator.options import Options
+
+_CHARACTERS_A_TOKEN = 4
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, kind: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = replies.error(status, message, kind, param)
+        self.headers = {"Retry-After": "1"} if status == 429 else {}
+
+
+@dataclass
+class Reading:
+    body: dict[str, Any]
+    texts: list[str]
+    """One for each message or input."""
+
+    @property
+    def prompt(self) -> str:
+        return self.texts[-1] if self.texts else ""
+
+
+def read(route: Route, content: bytes) -> Reading:
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        raise _invalid("body.1", "json_invalid", "JSON decode error") from None
+    field = route.request.content_field
+    if not isinstance(body, dict) or body.get(field) is None:
+        raise _invalid(f"body.{field}", "missing", "Field required")
+    items = body[field]
+    if route is not CHAT:
+        return Reading(body, [str(item) for item in items] if isinstance(items, list) else [str(items)])
+    if not isinstance(items, list) or not all(isinstance(message, dict) for message in items):
+        raise _invalid("body.messages", "list_type", "Input should be a valid list")
+    return Reading(body, [_text_of(message.get("content")) for message in items])
+
+
+def check_faults(reading: Reading, options: Options) -> None:
+    if options.fault in ("error", "dead"):
+        raise Refusal(500, "The simulated engine has failed.", "InternalServerError")
+    if options.fault == "overloaded":
+        raise Refusal(503, "The engine is currently busy and cannot accept new requests.", "Service Unavailable")
+    if options.fault == "rate_limited":
+        raise Refusal(429, "Too many requests.", "RateLimitError")
+    if options.poison and any(options.poison in text for text in reading.texts):
+        raise Refusal(500, "The simulated engine cannot run this request.", "InternalServerError")
+
+
+def plan(route: Route, reading: Reading, options: Options) -> Generation:
+    body = reading.body
+    model = body.get("model") or options.model
+    if model != options.model and model not in options.adapters:
+        raise Refusal(404, f"The model `{model}` does not exist.", "NotFoundError", "model")
+    if not reading.texts:
+        raise _bad("Provide at least one message or input.")
+
+    temperature = _number(body, "temperature", 1)
+    if temperature < 0:
+        raise _bad(f"temperature must be non-negative, got {float(temperature)}.", "temperature")
+    limit = int(_number(body, "max_completion_tokens", _number(body, "max_tokens", options.max_model_len)))
+    if not 1 <= limit <= options.max_model_len:
+        raise _bad(f"max_tokens={limit} must be between 1 and max_model_len={options.max_model_len}.", "max_tokens")
+    prompt_tokens = sum(len(text) // _CHARACTERS_A_TOKEN + 1 for text in reading.texts)
+    if prompt_tokens > options.max_model_len:
+        message = f"This model's maximum context length is {options.max_model_len} tokens; got {prompt_tokens}."
+        raise _bad(message, "input_tokens")
+
+    if route is EMBED:
+        return Generation(prompt_tokens, 0, "stop")
+    output_tokens = min(limit, options.output_tokens)
+    return Generation(prompt_tokens, output_tokens, "stop" if output_tokens == options.output_tokens else "length")
+
+
+def _text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return "" if content is None else str(content)
+
+
+def _number(body: dict[str, Any], field: str, default: float) -> float:
+    value = body.get(field)
+    if value is None:
+        return default
+    if not isinstance(value, int | float) or not abs(value) < 2**63:
+        raise _invalid(f"body.{field}", "float_parsing", "Input should be a valid number")
+    return value
+
+
+def _invalid(place: str, kind: str, message: str) -> Refusal:
+    return Refusal(
+        400, f"1 validation error:\n  { {'type': kind, 'loc': place, 'msg': message} }", "Bad Request", place
+    )
+
+
+def _bad(message: str, param: str | None = None) -> Refusal:
+    return Refusal(400, message, "BadRequestError", param)

@@ -1,0 +1,101 @@
+"""Bodies in the shapes that vLLM sends."""
+
+import base64
+import hashlib
+import struct
+import time
+import uuid
+from typing import Any
+
+from forebay.protocol.routes import CHAT, Route
+from forebay.simulator.engine import Generation
+from forebay.simulator.options import Options
+
+Json = dict[str, Any]
+
+_DIMENSIONS = 16
+_FINGERPRINT = "forebay-simulator"
+
+
+def error(status: int, message: str, kind: str, param: str | None = None) -> Json:
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def model_list(options: Options) -> Json:
+    def card(name: str, parent: str | None) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": _FINGERPRINT,
+            "root": name,
+            "parent": parent,
+            "max_model_len": None if parent else options.max_model_len,
+            "permission": [],
+        }
+
+    cards = [card(options.model, None), *(card(adapter, options.model) for adapter in options.adapters)]
+    return {"object": "list", "data": cards}
+
+
+def tokens_of(prompt: str, count: int) -> list[str]:
+    """An answer that cannot be taken for a model's, and by which a test can tell which prompt it is for."""
+    words = ["[simulated]", *prompt.split(maxsplit=count)[: count - 1]]
+    words += ["."] * (count - len(words))
+    return [words[0], *(f" {word}" for word in words[1:])]
+
+
+def head(route: Route, model: str, *, streamed: bool = False) -> Json:
+    prefix, kind = ("chatcmpl", "chat.completion") if route is CHAT else ("cmpl", "text_completion")
+    return {
+        "id": f"{prefix}-{uuid.uuid4().hex[:16]}",
+        "object": f"{kind}.chunk" if streamed and route is CHAT else kind,
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def usage(generation: Generation) -> Json:
+    return {
+        "prompt_tokens": generation.prompt_tokens,
+        "total_tokens": generation.prompt_tokens + generation.output_tokens,
+        "completion_tokens": generation.output_tokens,
+        "prompt_tokens_details": None,
+        "completion_tokens_details": None,
+    }
+
+
+def answer(route: Route, model: str, text: str, generation: Generation) -> Json:
+    choice: Json = {"index": 0, "logprobs": None, "finish_reason": generation.finish_reason}
+    choice |= dict.fromkeys(("stop_reason", "token_ids", "routed_experts"))
+    unused = ["service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"]
+    if route is CHAT:
+        extras = dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning"))
+        choice["message"] = {"role": "assistant", "content": text, **extras}
+        unused += ["prompt_logprobs", "prompt_token_ids", "prompt_text"]
+    else:
+        choice |= {"text": text, "prompt_logprobs": None, "prompt_token_ids": None}
+    body = {"choices": [choice], "system_fingerprint": _FINGERPRINT, "usage": usage(generation)}
+    return head(route, model) | body | dict.fromkeys(unused)
+
+
+def chunk_choice(route: Route, text: str, finish_reason: str | None, *, opens: bool = False) -> Json:
+    delta = {"role": "assistant", "content": text} if opens else {"content": text}
+    content = {"delta": delta} if route is CHAT else {"text": text}
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def embeddings(model: str, texts: list[str], generation: Generation, *, as_base64: bool) -> Json:
+    def vector(text: str) -> list[float] | str:
+        digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_DIMENSIONS).digest()
+        values = [byte / 128 - 1 for byte in digest]
+        return base64.b64encode(struct.pack(f"<{_DIMENSIONS}f", *values)).decode() if as_base64 else values
+
+    return {
+        "id": f"embd-{uuid.uuid4().hex[:16]}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": model,
+        "data": [{"index": i, "object": "embedding", "embedding": vector(text)} for i, text in enumerate(texts)],
+        "usage": usage(generation),
+    }

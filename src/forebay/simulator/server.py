@@ -1,0 +1,220 @@
+"""The simulator's HTTP side."""
+
+import asyncio
+import json
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from forebay.protocol.routes import EMBED, ROUTES, Route
+from forebay.simulator import metrics, refusals, replies
+from forebay.simulator.engine import Engine, Generation
+from forebay.simulator.options import Options
+
+_KEPT_REQUESTS = 10_000
+_LARGEST_BODY = 2**27
+_IDLE_SECONDS = 5
+_CONTROL_PATH = "/simulator"
+_ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
+
+
+@dataclass
+class Received:
+    """One inference request, as the server saw it."""
+
+    path: str
+    prompt: str
+    """The last message or input."""
+    body: dict[str, Any]
+    at: float
+    """On the clock of `time.monotonic`."""
+    status: int | None = None
+    """None until it is answered, and for good if the caller hung up."""
+
+
+class Server:
+    """Belongs to one event loop."""
+
+    def __init__(self, options: Options, host: str, port: int, *, keeps_requests: bool = False) -> None:
+        self.engine = Engine(options)
+        self.host = host
+        self.port = port
+        self.requests: deque[Received] = deque(maxlen=_KEPT_REQUESTS if keeps_requests else 0)
+        self.total = 0
+        self.in_flight = 0
+        self.peak_in_flight = 0
+        self.on_activity: Callable[[], None] = lambda: None
+        self._listener: asyncio.Server | None = None
+        self._undo: asyncio.Task[None] | None = None
+        self._handler = web.Server(
+            self._handle,
+            request_factory=self._make_request,
+            handler_cancellation=True,
+            keepalive_timeout=_IDLE_SECONDS,
+            access_log=None,
+        )
+        self._pages: dict[str, Callable[[], web.Response]] = {
+            "/health": self._health,
+            "/ping": self._health,
+            "/version": lambda: web.json_response({"version": "simulator"}),
+            "/load": lambda: web.json_response({"server_load": self.in_flight}),
+            "/metrics": lambda: web.Response(text=metrics.render(self.engine)),
+            "/v1/models": lambda: web.json_response(replies.model_list(self.engine.options)),
+        }
+
+    async def configure(self, **changes: Any) -> None:
+        """Also opens the port, unless the fault is `closed`."""
+        options = Options.model_validate(self.engine.options.model_dump() | changes)
+        self.engine.configure(options)
+        if options.fault == "closed":
+            self._close_port()
+        elif self._listener is None:
+            loop = asyncio.get_running_loop()
+            self._listener = await loop.create_server(self._handler, self.host, self.port, backlog=4096)
+            self.port = self._listener.sockets[0].getsockname()[1]
+
+    async def stop(self) -> None:
+        if self._undo:
+            self._undo.cancel()
+        self._close_port()
+        await self._handler.shutdown(1)
+
+    def _close_port(self) -> None:
+        if self._listener:
+            self._listener.close()
+            self._listener = None
+        for connection in self._handler.connections:
+            if connection.transport:
+                connection.transport.abort()
+
+    @staticmethod
+    def _make_request(*parts: Any) -> web.BaseRequest:
+        message, payload, protocol, writer, task = parts
+        loop = asyncio.get_running_loop()
+        return web.BaseRequest(message, payload, protocol, writer, task, loop, client_max_size=_LARGEST_BODY)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        options = self.engine.options
+        path = request.path
+        if path == _CONTROL_PATH:
+            return await self._control(request)
+        has_key = not options.api_key or request.headers.get("Authorization") == f"Bearer {options.api_key}"
+        if path.startswith("/v1") and not has_key:
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        route = _ROUTE_OF_PATH.get(path)
+        if route and options.kind in ("both", "embed" if route is EMBED else "generate"):
+            if request.method == "POST":
+                return await self._count(self._infer(route, request))
+        elif path not in self._pages:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        elif request.method == "GET":
+            return self._pages[path]()
+        return web.json_response({"detail": "Method Not Allowed"}, status=405)
+
+    def _health(self) -> web.Response:
+        return web.Response(status=503 if self.engine.options.fault == "dead" else 200)
+
+    async def _count(self, work: Awaitable[web.StreamResponse]) -> web.StreamResponse:
+        self.total += 1
+        self.in_flight += 1
+        self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
+        try:
+            return await work
+        finally:
+            self.in_flight -= 1
+            self.on_activity()
+
+    async def _infer(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
+        received = Received(route.path, "", {}, time.monotonic())
+        try:
+            reading = refusals.read(route, await request.read())
+            received.prompt, received.body = reading.prompt, reading.body
+            self.requests.append(received)
+            self.on_activity()
+            generation = refusals.plan(route, reading, self.engine.options)
+            refusals.check_faults(reading, self.engine.options)
+            async with self.engine.slot(generation):
+                response = await self._answer(route, request, reading, generation)
+        except refusals.Refusal as refusal:
+            response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
+        received.status = response.status
+        return response
+
+    async def _answer(
+        self, route: Route, request: web.BaseRequest, reading: refusals.Reading, generation: Generation
+    ) -> web.StreamResponse:
+        model = reading.body.get("model") or self.engine.options.model
+        if route is not EMBED and reading.body.get("stream"):
+            return await self._stream(route, request, reading, generation, model)
+        await self.engine.until_token(generation, generation.output_tokens)
+        if self.engine.options.fault == "dead":
+            refusals.check_faults(reading, self.engine.options)
+        if route is EMBED:
+            as_base64 = reading.body.get("encoding_format") == "base64"
+            return web.json_response(replies.embeddings(model, reading.texts, generation, as_base64=as_base64))
+        text = "".join(replies.tokens_of(reading.prompt, generation.output_tokens))
+        return web.json_response(replies.answer(route, model, text, generation))
+
+    async def _stream(
+        self, route: Route, request: web.BaseRequest, reading: refusals.Reading, generation: Generation, model: str
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(request)
+        head = replies.head(route, model, streamed=True)
+
+        async def send(event: replies.Json) -> None:
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        try:
+            await send(head | {"choices": [replies.chunk_choice(route, "", None, opens=True)]})
+            for count, token in enumerate(replies.tokens_of(reading.prompt, generation.output_tokens), 1):
+                await self.engine.until_token(generation, count)
+                if self.engine.options.fault == "dead":
+                    refusals.check_faults(reading, self.engine.options)
+                finish_reason = generation.finish_reason if count == generation.output_tokens else None
+                await send(head | {"choices": [replies.chunk_choice(route, token, finish_reason)]})
+            stream_options = reading.body.get("stream_options")
+            if isinstance(stream_options, dict) and stream_options.get("include_usage"):
+                await send(head | {"choices": [], "usage": replies.usage(generation)})
+        except refusals.Refusal as refusal:
+            await send(refusal.body)
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def _control(self, request: web.BaseRequest) -> web.Response:
+        """GET shows the options and counters. POST changes options, and with `seconds` changes them back after."""
+        if request.method == "POST":
+            try:
+                await self._change(dict(await request.json()))
+            except ValidationError as error:
+                problem = error.errors()[0]
+                return web.json_response({"error": f"{problem['loc'][0]}: {problem['msg']}"}, status=400)
+            except (ValueError, TypeError) as error:
+                return web.json_response({"error": str(error)}, status=400)
+        state = {"requests": self.total, "in_flight": self.in_flight, "peak_in_flight": self.peak_in_flight}
+        return web.json_response(state | self.engine.options.model_dump(exclude={"api_key"}))
+
+    async def _change(self, changes: dict[str, Any]) -> None:
+        seconds = float(changes.pop("seconds", 0))
+        before = self.engine.options.model_dump()
+        closes = Options.model_validate(before | changes).fault == "closed"
+        if closes and not seconds > 0:
+            raise ValueError('The fault "closed" needs "seconds", since nothing could reach the port to end it')
+        if not closes:
+            await self.configure(**changes)
+
+        async def later() -> None:
+            if closes:
+                # This request's own reply has to get out first.
+                await asyncio.sleep(0.01)
+                await self.configure(**changes)
+            await asyncio.sleep(seconds)
+            await self.configure(**{name: before[name] for name in changes})
+
+        if seconds > 0:
+            self._undo = asyncio.create_task(later())
