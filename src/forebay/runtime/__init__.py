@@ -1,0 +1,1 @@
+"""All that extends Celery. docs/architecture.md shows the threads and which of them owns what."""

@@ -1,0 +1,163 @@
+"""The Celery app."""
+
+import hashlib
+import json
+import threading
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
+from urllib.parse import urlsplit
+
+import redis
+from celery import Celery, current_app
+from celery.local import Proxy
+from kombu.exceptions import EncodeError, OperationalError
+from kombu.utils import json as celery_json
+
+from forebay.errors import InvalidJob, QueueError
+from forebay.protocol.routes import ROUTES, Route
+from forebay.queue.connection import SOCKET_TIMEOUT_SECONDS, public_url, unreachable
+from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT
+from forebay.runtime.builtin import InferenceTask
+from forebay.runtime.chords import JOIN_TASK, join_chord
+from forebay.runtime.held import current_job
+from forebay.runtime.job import Job
+from forebay.runtime.messages import DIGEST_HEADER, HIDDEN, check_name
+from forebay.runtime.startup import Startup
+from forebay.runtime.task import Task, as_body
+from forebay.settings import Settings, load_settings
+
+DEFAULT_CONCURRENCY = 256
+
+# Stored job ids depend on this.
+_KEY_NAMESPACE = uuid.UUID("6f1d3a0e-52c7-4b0b-9a55-0d6b7c1f8e24")
+
+
+class App(Celery):
+    backend_cls = "forebay.runtime.backend:Backend"
+    task_cls = Task
+
+    latest: ClassVar["App | None"] = None
+
+    def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
+        self.settings = settings
+        self._broker_url = _verifying_tls(settings.shared_redis_url)
+        super().__init__(
+            name,
+            set_as_current=set_as_current,
+            broker=self._broker_url,
+            broker_transport="forebay.runtime.transport:Transport",
+            broker_transport_options={
+                "model_lanes": settings.model_lanes,
+                "socket_connect_timeout": 3,
+                "socket_timeout": SOCKET_TIMEOUT_SECONDS,
+            },
+            broker_connection_max_retries=None,
+            task_default_queue=DEFAULT_QUEUE,
+            # A job is leased until it ends, whatever this says; it only keeps Celery's own books true.
+            task_acks_late=True,
+            worker_pool="forebay.runtime.pool:Pool",
+            worker_consumer="forebay.runtime.consumer:Consumer",
+            worker_concurrency=DEFAULT_CONCURRENCY,
+            worker_enable_prefetch_count_reduction=False,
+        )
+        self.steps["worker"].add(Startup)
+        self.on_after_finalize.connect(_add_builtin_tasks)
+        App.latest = self
+
+    if TYPE_CHECKING:
+
+        @overload
+        def task(self, function: Callable[..., Any], /, **options: Any) -> Task: ...
+        @overload
+        def task(self, /, **options: Any) -> Callable[[Callable[..., Any]], Task]: ...
+        def task(self, /, *function: Any, **options: Any) -> Any: ...
+
+    @cached_property
+    def AsyncResult(self) -> type[Job]:
+        return cast(type[Job], self.subclass_with_self(Job, reverse="AsyncResult"))
+
+    @property
+    def current_worker_task(self) -> Any:
+        job = current_job.get()
+        return super().current_worker_task or (job and job.task)
+
+    # A CELERY_BROKER_URL that is set for another app would otherwise split this one's jobs from its workers.
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(self._broker_url, **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(self._broker_url, **options)
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
+        """Also takes `tenant`, `lane` and `key`. A job that a task sends inherits that task's tenant and lane."""
+        parent = current_job.get()
+        headers = {"tenant": parent.lease.tenant, "lane": parent.lease.lane} if parent else {}
+        headers |= options.get("headers") or {}
+        headers |= {option: value for option in ("tenant", "lane") if (value := options.pop(option, None)) is not None}
+        url = self.settings.shared_redis_url
+        try:
+            if (key := options.pop("key", None)) is not None:
+                tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
+                options["task_id"] = str(uuid.uuid5(_KEY_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
+                headers[DIGEST_HEADER] = _digest(name, args, kwargs)
+            options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
+            return cast(Job, super().send_task(name, args, kwargs, *more, **options))
+        except EncodeError as error:
+            raise InvalidJob(f"The arguments of {name} are not JSON: {error}") from None
+        except OperationalError as error:
+            if isinstance(error.__cause__, redis.ResponseError):
+                raise QueueError(f"Redis at {public_url(url)} refused the job: {error}") from None
+            raise unreachable(url, error) from None
+
+    def _task_from_fun(self, fun: Callable[..., Any], **options: Any) -> Any:
+        """Where both `app.task` and `shared_task` end up."""
+        # Celery hands one function over twice, and tells that from a clash of names by its identity.
+        return super()._task_from_fun(self._bodies.setdefault(fun, as_body(fun)), **options)
+
+    @cached_property
+    def _bodies(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        return {}
+
+
+def create_app(name: str = "forebay", **settings: Any) -> App:
+    """A Celery app on Forebay's pool, queue and results. Keywords are settings, and win over the environment."""
+    return App(name, load_settings(**settings))
+
+
+_default_lock = threading.Lock()
+
+
+def builtin_task(route: Route) -> InferenceTask:
+    def find() -> Any:
+        app = current_app._get_current_object()
+        if not isinstance(app, App):
+            # The current app is a user's plain one, or none was made in this thread; it stays current.
+            with _default_lock:
+                app = App.latest or App("forebay", load_settings(), set_as_current=False)
+        return app.tasks[route.task_name]
+
+    return cast(InferenceTask, Proxy(find, name=route.name, __doc__=f"One request to {route.path}."))
+
+
+def _add_builtin_tasks(sender: App, **_: Any) -> None:
+    for route in ROUTES.values():
+        sender.register_task(type(route.name, (InferenceTask,), {"name": route.task_name, "route": route}))
+    sender.task(name=JOIN_TASK, bind=True, shared=False, ignore_result=True)(join_chord)
+
+
+def _digest(name: str, args: Any, kwargs: Any) -> str:
+    try:
+        content = celery_json.dumps([name, args or [], kwargs or {}], sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise EncodeError(error) from None
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def _verifying_tls(url: str) -> str:
+    """kombu alone among the clients skips the check of the certificate unless the URL asks for it."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss" or "ssl_cert_reqs" in parts.query:
+        return url
+    return f"{url}{'&' if parts.query else '?'}ssl_cert_reqs=required"

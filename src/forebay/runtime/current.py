@@ -1,0 +1,62 @@
+"""The client of the task that is running."""
+
+import asyncio
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, Literal, overload
+
+from forebay.client.client import BlockingCalls, Calls
+from forebay.errors import ConfigurationError
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import Route
+from forebay.runtime.engine import Engine
+from forebay.runtime.held import current_job
+
+
+@overload
+def current_client(*, blocking: Literal[True]) -> BlockingCalls: ...
+@overload
+def current_client(*, blocking: Literal[False] | None = None) -> Calls: ...
+def current_client(*, blocking: bool | None = None) -> Calls | BlockingCalls:
+    """The worker's client, whose calls take permits and wait out outages.
+
+    Its calls are awaited in an `async def` task and block in a plain one. `blocking=True` says the latter to a
+    type checker.
+    """
+    if Engine.running is None:
+        raise ConfigurationError("current_client() works in a task that a worker runs. Elsewhere, use forebay.Client.")
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        loop = None
+    if blocking and loop is Engine.running.jobs.loop:
+        raise ConfigurationError("A blocking call in an `async def` task would stop every job. Await the call instead.")
+    awaited, blocked = _clients(Engine.running)
+    return blocked if (loop is None if blocking is None else blocking) else awaited
+
+
+@cache
+def _clients(engine: Engine) -> tuple[Calls, BlockingCalls]:
+    async def send(route: Route, body: Body) -> dict[str, Any]:
+        call = engine.caller.call(route, body)
+        if asyncio.get_running_loop() is engine.jobs.loop:
+            return await call
+        # A plain task that runs a loop of its own.
+        reply: dict[str, Any] = await asyncio.wrap_future(_on_job_loop(engine, call))
+        return reply
+
+    calls = Calls(send)
+    return calls, BlockingCalls(calls, lambda call: _on_job_loop(engine, call).result())
+
+
+def _on_job_loop(engine: Engine, call: Coroutine[Any, Any, Any]) -> Future[Any]:
+    """Start a thread's call so that interrupting the job cancels it, which frees its place at the server."""
+    future = engine.jobs.submit(call)
+    if job := current_job.get():
+        if (calls := job.calls) is not None:
+            calls.add(future)
+            future.add_done_callback(calls.discard)
+        if job.calls is None:
+            future.cancel()
+    return future

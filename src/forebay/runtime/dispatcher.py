@@ -1,0 +1,204 @@
+"""The worker's conversation with the queue. Whatever has piled up goes in one call, so batches grow with the load."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Callable, Collection
+
+import redis.asyncio
+
+from forebay.client.servers import Servers
+from forebay.queue import calls
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog
+from forebay.queue.records import Claim, Ending, Lease
+from forebay.runtime.heartbeat import hold_seconds
+from forebay.runtime.held import HeldJob
+from forebay.runtime.permits import Permits
+from forebay.runtime.rules import Rules
+from forebay.runtime.slots import Slots
+from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_BACKSTOP_SECONDS = 1.0
+"""An idle worker is woken by a message. It also looks this often, in case one was lost."""
+
+
+class Dispatcher:
+    """Belongs to the job loop."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        client: redis.asyncio.Redis,
+        concurrency: int,
+        result_ttl: int,
+        deliver: Callable[[list[HeldJob]], None],
+    ) -> None:
+        self.worker = uuid.uuid4().hex
+        self.queues: Collection[str] = ()
+        self.held: dict[str, HeldJob] = {}
+        """By token, from the claim until Redis has the job's ending."""
+        self.slots = Slots(concurrency, self.look_for_work)
+        self._has_news = asyncio.Event()
+        self.permits = Permits(self.slots, self._has_news.set)
+        self.servers = Servers(settings, self.permits, memory=self._remember_models, on_change=self.look_for_work)
+        self._rules = Rules(self.servers, self.slots)
+        self._settings = settings
+        self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
+        self._client = client
+        self._result_ttl = result_ttl
+        self._deliver = deliver
+        self._loop = asyncio.get_running_loop()
+        self._endings: list[Ending] = []
+        self._notes: list[tuple[Lease, bytes]] = []
+        self._step = 0
+        self._has_joined = False
+        self._should_claim = True
+        self._is_limited = False
+        """The last claim stopped for want of a slot or a permit, so each one that comes free is worth another."""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def look_for_work(self) -> None:
+        self._should_claim = True
+        self._has_news.set()
+
+    def end(self, job: HeldJob) -> None:
+        """Close the job and send its ending. Only the first call counts."""
+        if job.is_closed:
+            return
+        job.is_closed = True
+        self.permits.release_unused(job)
+        self.slots.free(job)
+        ending = job.ending
+        self._endings.append(ending)
+        if ending.jobs or ending.chord_parts or ending.again_in_seconds is not None:
+            self._should_claim = True
+        self._has_news.set()
+
+    def hand_back(self, job: HeldJob) -> None:
+        """Stop the job and return it to the queue, with no attempt spent."""
+        if not job.is_closed:
+            job.ending = Ending(job.lease, again_in_seconds=0)
+            self.end(job)
+            if job.interrupt:
+                job.interrupt()
+
+    async def run(self) -> None:
+        outage = OutageLog(self._settings.shared_redis_url)
+        while True:
+            self._has_news.clear()
+            try:
+                await self._exchange()
+            except TROUBLE as error:
+                # The script may or may not have run.
+                self._has_joined = False
+                outage.failed(error)
+                await asyncio.sleep(RECONNECT_SECONDS)
+            else:
+                outage.succeeded()
+                await self._has_news.wait()
+
+    async def leave(self) -> None:
+        """Once `run` has stopped: commit what has ended, and hand back the rest."""
+        for job in list(self.held.values()):
+            self.hand_back(job)
+        await self._finish()
+        await calls.leave(self.worker).send(self._client)
+
+    async def _exchange(self) -> None:
+        if self._endings or self._notes or self.permits.to_release:
+            await self._finish()
+            self._should_claim |= self._is_limited
+        if not self._has_joined:
+            await self._join()
+        if self._should_claim or self.permits.to_ask:
+            await self._claim()
+
+    async def _finish(self) -> None:
+        # Each stays on its list until Redis has answered, so a call that fails is sent again.
+        endings, notes, releases = self._endings[:], self._notes[:], self.permits.to_release[:]
+        call = calls.finish(
+            self.worker, self._next_step(), endings=endings, releases=releases, notes=notes, ttl=self._result_ttl
+        )
+        fenced = await call.send(self._client)
+        del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
+        for ending in endings:
+            del self.held[ending.lease.token]
+            if ending.lease.token in fenced and ending.again_in_seconds is None:
+                logger.warning("Job %s was no longer this worker's, so this run of it is not recorded", ending.lease.id)
+
+    async def _join(self) -> None:
+        call = calls.join(
+            self.worker,
+            self._next_step(),
+            hold_seconds=hold_seconds(self._settings),
+            leases=self.held,
+            permits=self.permits.held,
+        )
+        confirmed = await call.send(self._client)
+        self._has_joined = self._should_claim = True
+        self.permits.ask_again()
+        lost = [job for token, job in self.held.items() if token not in confirmed and not job.is_closed]
+        if lost:
+            logger.warning("The leases of %d jobs lapsed. They are back in the queue, and are stopped here.", len(lost))
+        for job in lost:
+            self.hand_back(job)
+
+    async def _claim(self) -> None:
+        self._should_claim = False
+        asks, self.permits.to_ask = self.permits.to_ask, {}
+        with self.slots.reserve() as (slots, critical_slots):
+            claim = await calls.claim(
+                self.worker,
+                self._next_step(),
+                queues=self.queues,
+                slots=slots,
+                critical_slots=critical_slots,
+                rules=self._rules.current(),
+                asks=asks.values(),
+                cap=self._settings.admission.max_requests,
+                weights=self._weights,
+            ).send(self._client)
+            if claim is None:
+                self._has_joined = False
+                self.look_for_work()
+                return
+            self._accept(claim)
+        self._is_limited = claim.starved or claim.stranded or len(claim.leases) >= slots
+        if self._timer:
+            self._timer.cancel()
+        wait = _BACKSTOP_SECONDS if claim.next_due_seconds is None else min(claim.next_due_seconds, _BACKSTOP_SECONDS)
+        self._timer = self._loop.call_later(wait, self.look_for_work)
+
+    def _accept(self, claim: Claim) -> None:
+        self.permits.granted(claim.grants)
+        jobs = [HeldJob(lease, self._note_from_any_thread) for lease in claim.leases]
+        for job in jobs:
+            self.held[job.lease.token] = job
+            self.slots.take(job)
+            if job.permit_at:
+                self.permits.held.add(job.lease.token)
+        if jobs:
+            self._deliver(jobs)
+        if claim.needs:
+            self._rules.learn(claim.needs)
+            self.look_for_work()
+        if claim.stranded:
+            self.servers.want_more()
+
+    def _note_from_any_thread(self, lease: Lease, payload: bytes) -> None:
+        self._notes.append((lease, payload))
+        self._loop.call_soon_threadsafe(self._has_news.set)
+
+    def _next_step(self) -> int:
+        self._step += 1
+        return self._step
+
+    async def _remember_models(self, seen: Collection[str]) -> Collection[str]:
+        # A job must not fail for an unknown model on a guess, so this waits for Redis.
+        while True:
+            try:
+                return await calls.models(seen).send(self._client)
+            except TROUBLE:
+                await asyncio.sleep(RECONNECT_SECONDS)

@@ -1,0 +1,128 @@
+"""The parts of a running worker, started and stopped together."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, ClassVar
+
+from celery.worker import state as celery_state
+
+from forebay.client.caller import Caller
+from forebay.queue.connection import TROUBLE, connect_async
+from forebay.runtime.dispatcher import Dispatcher
+from forebay.runtime.heartbeat import Heartbeat
+from forebay.runtime.held import HeldJob
+from forebay.runtime.listeners import adopt_from, listen_for_wakes
+from forebay.runtime.threads import LoopThread, Mailbox, TaskThreads
+from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_LEAVE_SECONDS = 3
+_DRAIN_LOOK_SECONDS = 0.05
+
+
+class Engine:
+    """Its methods are for the main thread. A process has one, as it has one set of Celery's worker state."""
+
+    running: ClassVar["Engine | None"] = None
+
+    def __init__(self, settings: Settings, concurrency: int, result_ttl: int) -> None:
+        self.settings = settings
+        self.mailbox = Mailbox()
+        self.task_threads = TaskThreads()
+        self.jobs = LoopThread("forebay-jobs")
+        self._result_ttl = result_ttl
+        self._consumers: dict[str, Callable[[HeldJob], None]] = {}
+        self._services: list[asyncio.Task[None]] = []
+        self._adopters: dict[str, list[asyncio.Task[None]]] = {}
+        self._is_stopping = False
+        self.jobs.submit(self._start(concurrency)).result()
+        self._heartbeat = Heartbeat(settings, self.dispatcher.worker)
+        self._heartbeat.start()
+        Engine.running = self
+
+    def consume(self, queue: str, inboxes: Sequence[str], deliver: Callable[[HeldJob], None]) -> None:
+        self._consumers[queue] = deliver
+        self.jobs.call(self._set_queue, queue, inboxes)
+
+    def stop_consuming(self, queue: str) -> None:
+        if self._consumers.pop(queue, None):
+            self.jobs.call(self._set_queue, queue, ())
+
+    def end(self, job: HeldJob) -> None:
+        self.jobs.call(self.dispatcher.end, job)
+
+    def hand_back(self, job: HeldJob) -> None:
+        self.jobs.call(self.dispatcher.hand_back, job)
+
+    def stop(self, drain_seconds: float) -> None:
+        """Claim no more, let running jobs finish for a while, and hand back the rest."""
+        # A second signal calls this from inside the first call's wait.
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        for queue in list(self._consumers):
+            self.stop_consuming(queue)
+        deadline = time.monotonic() + drain_seconds
+        while self.dispatcher.held and time.monotonic() < deadline and celery_state.should_terminate is None:
+            self.mailbox.empty(_DRAIN_LOOK_SECONDS)
+        try:
+            self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
+        except TROUBLE:
+            logger.warning("Could not hand the running jobs back. They return to the queue when their leases lapse.")
+        self._heartbeat.stop()
+        self.jobs.stop()
+
+    async def _start(self, concurrency: int) -> None:
+        self._client = connect_async(self.settings.shared_redis_url)
+        self.dispatcher = dispatcher = Dispatcher(
+            self.settings, self._client, concurrency, self._result_ttl, self._post_to_main_thread
+        )
+        self.caller = Caller(dispatcher.servers, waits_out_outages=True)
+        self._services = [
+            self._service(dispatcher.run()),
+            self._service(dispatcher.servers.keep_fresh()),
+            self._service(listen_for_wakes(self._client, dispatcher.worker, dispatcher.look_for_work)),
+        ]
+
+    async def _leave(self) -> None:
+        for service in self._services:
+            service.cancel()
+        await asyncio.wait(self._services)
+        try:
+            await self.dispatcher.leave()
+        finally:
+            await self.dispatcher.servers.close()
+            await self._client.aclose()
+
+    def _set_queue(self, queue: str, inboxes: Sequence[str]) -> None:
+        for adopter in self._adopters.pop(queue, ()):
+            adopter.cancel()
+        if inboxes:
+            lanes = self.settings.model_lanes
+            self._adopters[queue] = [
+                self._service(adopt_from(self._client, inbox, queue, lanes, self._result_ttl)) for inbox in inboxes
+            ]
+        self.dispatcher.queues = tuple(self._adopters)
+        self.dispatcher.look_for_work()
+
+    def _post_to_main_thread(self, jobs: list[HeldJob]) -> None:
+        self.mailbox.put(self._deliver, jobs)
+
+    def _deliver(self, jobs: list[HeldJob]) -> None:
+        for job in jobs:
+            self._consumers.get(job.lease.queue, self.hand_back)(job)
+
+    def _service(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(_exit_if_crashed)
+        return task
+
+
+def _exit_if_crashed(service: asyncio.Task[None]) -> None:
+    """A worker that went on without one of its parts would hold its jobs for ever."""
+    if not service.cancelled() and service.exception():
+        logger.critical("A part of the worker crashed, so the worker exits", exc_info=service.exception())
+        celery_state.should_terminate = 1

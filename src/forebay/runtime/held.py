@@ -1,0 +1,75 @@
+"""A job that this worker holds, and how code finds the job that it runs for."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from forebay.queue.records import Ending, Lease
+
+
+class HeldJob:
+    """Collects what the job leaves behind, so that the finish script can commit it behind the fence."""
+
+    def __init__(self, lease: Lease, note: Callable[[Lease, bytes], None]) -> None:
+        self.lease = lease
+        self.ending = Ending(lease)
+        self.note = note
+        """Stores a state short of an outcome. Any thread may call it."""
+        self.permit_at = lease.server
+        """The server of the permit that came with the claim, until that is used or released."""
+        self.name = ""
+        self.interrupt: Callable[[], None] | None = None
+        """Set once the pool has the job."""
+        self.is_closed = False
+        """Its ending is decided. What it writes after that is dropped."""
+        self.task: Any = None
+        self.request: Any = None
+        """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
+        self.calls: set[Future[Any]] | None = set()
+        """Calls to the model that its threads wait on. None once the job is interrupted, and may make no more."""
+
+    def cancel_calls(self) -> None:
+        calls, self.calls = self.calls, None
+        for call in tuple(calls or ()):
+            call.cancel()
+
+    def run_again(self, seconds: float = 0, *, attempt_spent: bool = False) -> None:
+        self.ending.again_in_seconds = seconds
+        self.ending.attempt_spent = attempt_spent
+
+
+current_job: ContextVar[HeldJob | None] = ContextVar("forebay_job", default=None)
+
+in_body: ContextVar[bool] = ContextVar("forebay_in_body", default=False)
+"""True while the task's own code runs, as against Celery's code before and after it."""
+
+
+def fencing_job(job_id: str | None = None) -> HeldJob | None:
+    """The job whose ending has to carry a write that concerns `job_id`, or None if it is to be made at once.
+
+    A body's children go at once, since it may wait for them. Its own id (a retry, a result) and all that
+    Celery sends around the body (links, chain steps, chord counts) wait for the fence.
+    """
+    job = current_job.get()
+    return job if job and (job_id == job.lease.id or not in_body.get()) else None
+
+
+@contextmanager
+def behind_the_fence() -> Iterator[None]:
+    """Inside a body, send as Celery's own code does: with the job's ending."""
+    token = in_body.set(False)
+    try:
+        yield
+    finally:
+        in_body.reset(token)
+
+
+@contextmanager
+def on_behalf_of(job: HeldJob | None) -> Iterator[None]:
+    token = current_job.set(job)
+    try:
+        yield
+    finally:
+        current_job.reset(token)

@@ -1,0 +1,38 @@
+"""What `delay` returns."""
+
+import asyncio
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any
+
+from celery.exceptions import TimeoutError as CeleryTimeoutError
+from celery.result import AsyncResult
+
+from forebay.runtime.engine import Engine
+
+
+class WaitTimeout(CeleryTimeoutError, TimeoutError):
+    """Both Celery's timeout and asyncio's, so that either habit catches it. The job itself goes on."""
+
+
+class Job(AsyncResult):
+    """Celery's AsyncResult, with a `wait` that can be awaited."""
+
+    async def wait(self, timeout: float | None = None, *, propagate: bool = True) -> Any:
+        """`get` that does not block the event loop. A task that waits for a child frees its slot meanwhile."""
+        if self.ignored:
+            return None
+        if self._cache is None:
+            try:
+                async with _resting(), asyncio.timeout(timeout):
+                    meta = await self.backend.outcome(self.id)
+            except TimeoutError:
+                raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None
+            self._maybe_set_cache(meta)
+        return self.maybe_throw(propagate=propagate)
+
+
+def _resting() -> AbstractAsyncContextManager[None]:
+    engine = Engine.running
+    if engine is None or asyncio.get_running_loop() is not engine.jobs.loop:
+        return nullcontext()
+    return engine.dispatcher.permits.resting(for_outage=False)

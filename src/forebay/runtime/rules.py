@@ -1,0 +1,43 @@
+"""Which of the waiting jobs this worker can run at the moment."""
+
+from collections.abc import Iterable
+
+from forebay.client.servers import Servers
+from forebay.errors import InvalidModel
+from forebay.protocol.routes import ROUTES
+from forebay.queue.records import Need, Rule
+from forebay.runtime.slots import MOST_RESTING, Slots
+
+_MOST_REMEMBERED = 64
+
+
+class Rules:
+    """The claim script reports the needs that wait, and this says how each can be met."""
+
+    def __init__(self, servers: Servers, slots: Slots) -> None:
+        self._servers = servers
+        self._slots = slots
+        self._needs: set[Need] = set()
+
+    def learn(self, needs: Iterable[Need]) -> None:
+        # Needs that have stopped waiting are kept while they are few, which saves a round trip when they return.
+        if len(self._needs) > _MOST_REMEMBERED:
+            self._needs.clear()
+        self._needs.update(needs)
+
+    def current(self) -> dict[Need, Rule]:
+        return {need: self._rule(need) for need in self._needs}
+
+    def _rule(self, need: Need) -> Rule:
+        if need.is_task:
+            # A task may call no model, so it runs during an outage, until one of its jobs turns out to need one.
+            is_stuck = self._slots.resting_for_outage[need.name] and not self._servers.any_is_well
+            return not is_stuck and self._slots.resting[need.name] < MOST_RESTING
+        if need.kind not in ROUTES:
+            # Queued by a later release, and left for its workers.
+            return False
+        try:
+            return self._servers.ready_for(ROUTES[need.kind], need.name).servers or False
+        except InvalidModel:
+            # Claimed so that it can fail, for which it needs no permit.
+            return True

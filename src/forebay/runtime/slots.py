@@ -1,0 +1,89 @@
+"""The worker's concurrency: how many jobs are at work, as against merely waiting for something."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from forebay.runtime.held import HeldJob
+
+_LEAST_CRITICAL_EXTRA = 16
+MOST_RESTING = 1000
+"""For one task. A resting job has no slot, so without this a backlog of them would all end up in memory."""
+
+
+class Slots:
+    """Belongs to the job loop. A job that rests (for a retry, an outage or its children) gives up its slot."""
+
+    def __init__(self, limit: int, on_free: Callable[[], None]) -> None:
+        self._limit = limit
+        self._on_free = on_free
+        self._working: set[HeldJob] = set()
+        self._reserved = 0
+        self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
+        self._rests: Counter[HeldJob] = Counter()
+        self.resting: Counter[str] = Counter()
+        """Rests by task name."""
+        self.resting_for_outage: Counter[str] = Counter()
+
+    @contextmanager
+    def reserve(self) -> Iterator[tuple[int, int]]:
+        """Set the free slots aside for a claim. Yields how many jobs it may take, and how many if they are critical."""
+        self._reserved = max(self._limit - len(self._working), 0)
+        ceiling = self._limit + max(self._limit, _LEAST_CRITICAL_EXTRA)
+        try:
+            yield self._reserved, max(ceiling - len(self._working), 0)
+        finally:
+            self._reserved = 0
+            self._seat_returning()
+
+    def take(self, job: HeldJob) -> None:
+        self._working.add(job)
+
+    def free(self, job: HeldJob) -> None:
+        self._working.discard(job)
+        self._seat_returning()
+
+    @asynccontextmanager
+    async def rest(self, job: HeldJob, *, for_outage: bool) -> AsyncIterator[None]:
+        self._count_rest(job, 1, for_outage)
+        self.free(job)
+        self._on_free()
+        try:
+            yield
+        except BaseException:
+            # The job may catch this and go on, but a timeout or a cancellation must not wait for a slot.
+            if self._rests[job] == 1 and not job.is_closed:
+                self.take(job)
+            raise
+        finally:
+            self._count_rest(job, -1, for_outage)
+        if job not in self._rests:
+            await self._return(job)
+
+    def _count_rest(self, job: HeldJob, by: int, for_outage: bool) -> None:
+        self._rests[job] += by
+        if not self._rests[job]:
+            del self._rests[job]
+        self.resting[job.name] += by
+        self.resting_for_outage[job.name] += by * for_outage
+
+    async def _return(self, job: HeldJob) -> None:
+        if job.is_closed:
+            return
+        if job.lease.lane == "critical":
+            self.take(job)
+            return
+        seated = asyncio.get_running_loop().create_future()
+        self._returning.append((job, seated))
+        self._seat_returning()
+        await seated
+
+    def _seat_returning(self) -> None:
+        """Jobs that come back go ahead of new ones."""
+        while self._returning and len(self._working) + self._reserved < self._limit:
+            job, seated = self._returning.popleft()
+            if not seated.done():
+                seated.set_result(None)
+            if not job.is_closed and job not in self._rests:
+                self.take(job)

@@ -1,0 +1,76 @@
+"""The checks that a worker makes before it takes any job."""
+
+import asyncio
+import logging
+import sys
+import time
+from typing import Any
+
+from celery import bootsteps
+
+from forebay.client.gate import OpenGate
+from forebay.client.servers import Servers
+from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
+from forebay.open_files import raise_open_file_limit
+from forebay.queue.connection import check_redis
+from forebay.runtime.pool import Pool
+from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_LOOK_AGAIN_SECONDS = 1
+
+
+class Startup(bootsteps.Step):
+    """A worker bootstep, because Celery swallows an error in a signal and repeats a consumer's step for ever."""
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        # httpx logs a line for every request.
+        logging.getLogger("httpx").setLevel(logging.WARNING)
+        raise_open_file_limit()
+        try:
+            _check_worker(worker)
+            wait_until_reachable(worker.app.settings)
+        except ForebayError as error:
+            print(error, file=sys.stderr, flush=True)
+            sys.exit(error.exit_code)
+
+
+def wait_until_reachable(settings: Settings) -> None:
+    deadline = time.monotonic() + settings.startup_wait_seconds
+    reported = ""
+    while True:
+        try:
+            check_redis(settings.shared_redis_url)
+            asyncio.run(_check_servers(settings))
+        except (RedisUnreachable, ServerUnreachable) as error:
+            if time.monotonic() >= deadline:
+                raise
+            if str(error) != reported:
+                reported = str(error)
+                logger.warning("%s Waiting for it.", reported.rstrip(".") + ".")
+            time.sleep(max(min(_LOOK_AGAIN_SECONDS, deadline - time.monotonic()), 0))
+        else:
+            return
+
+
+def _check_worker(worker: Any) -> None:
+    worker.app.settings.require_servers()
+    if not issubclass(worker.pool_cls, Pool):
+        raise ConfigurationError("Forebay brings its own pool. Leave out --pool and worker_pool.")
+    if worker.options.get("autoscale") or worker.concurrency < 1:
+        raise ConfigurationError("Forebay's pool has a fixed size. Give it as --concurrency, of 1 or more.")
+
+
+async def _check_servers(settings: Settings) -> None:
+    servers = Servers(settings, OpenGate())
+    try:
+        problems = await servers.refresh()
+    finally:
+        await servers.close()
+    if len(problems) == len(settings.servers):
+        kind = Unauthorized if all(isinstance(problem, Unauthorized) for problem in problems) else ServerUnreachable
+        raise kind("\n".join(map(str, problems)))
+    for problem in problems:
+        logger.warning("%s. Starting with the other servers.", str(problem).rstrip("."))

@@ -1,0 +1,108 @@
+"""The base class of tasks, and the wrapper that lets a task's body be a coroutine."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import celery
+from celery._state import get_current_task
+
+from forebay.runtime import bridge
+from forebay.runtime.held import behind_the_fence, current_job, in_body
+from forebay.runtime.job import Job
+
+JOB_OPTIONS = ("tenant", "lane", "key", "countdown", "eta", "expires")
+"""The options of `apply_async` that `submit` takes as keywords."""
+
+
+def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Mark where a task's own code starts and ends, and give a coroutine function the blocking face Celery needs.
+
+    It is the innermost wrapper, because those for `pydantic=True` and `autoretry_for` are synchronous.
+    """
+    if hasattr(function, "is_async_body"):
+        return function
+    is_async = inspect.iscoroutinefunction(function)
+
+    @functools.wraps(function)
+    def body(*args: Any, **kwargs: Any) -> Any:
+        job = current_job.get()
+        if job and job.task is None and (task := get_current_task()) is not None:
+            job.task, job.request = task, task.request
+        token = in_body.set(True)
+        try:
+            result = function(*args, **kwargs)
+            # A plain decorator can hide that the function under it is async, so the result decides.
+            return _resolve(result) if inspect.iscoroutine(result) else result
+        finally:
+            in_body.reset(token)
+
+    # Celery checks a call's arguments against this.
+    body.__dict__.update(__signature__=inspect.signature(function), is_async_body=is_async)
+    return body
+
+
+def _resolve(coroutine: Any) -> Any:
+    if bridge.can_finish():
+        return bridge.finish(coroutine)
+    task = get_current_task()
+    if task is None or task.request.called_directly or _has_running_loop():
+        # Called as a function, so the caller awaits it.
+        return coroutine
+    return asyncio.run(coroutine)
+
+
+def _has_running_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def runs_on_loop(task: Any) -> bool:
+    return getattr(task.run, "is_async_body", False)
+
+
+class Task(celery.Task):
+    # Celery logs the start of each result, and sends it in events.
+    resultrepr_maxsize = 0
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if inspect.isfunction(run := cls.__dict__.get("run")):
+            cls.run = as_body(run)
+
+    if TYPE_CHECKING:
+
+        def delay(self, *args: Any, **kwargs: Any) -> Job: ...
+        def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job: ...
+
+    async def submit(self, /, *args: Any, **kwargs: Any) -> Job:
+        """`delay` that does not block the event loop.
+
+        It also takes `tenant`, `lane`, `key`, `countdown`, `eta` and `expires`, unless the task has a parameter of
+        that name.
+        """
+        options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
+        return await asyncio.to_thread(self.apply_async, args, kwargs, **options)
+
+    @functools.cached_property
+    def _option_names(self) -> list[str]:
+        parameters = inspect.signature(self.run).parameters
+        return [name for name in JOB_OPTIONS if name not in parameters]
+
+    @property
+    def request(self) -> Any:
+        request = self.request_stack.top
+        if request is not None:
+            return request
+        job = current_job.get()
+        return job.request if job and job.task is self else super().request
+
+    def on_replace(self, sig: Any) -> Any:
+        # The replacement ends under this job's id, so it must not start before this job is gone.
+        with behind_the_fence():
+            return super().on_replace(sig)

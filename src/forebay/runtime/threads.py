@@ -1,0 +1,113 @@
+"""The threads around the job loop, and the ways across."""
+
+import asyncio
+import concurrent.futures
+import logging
+import queue
+import select
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+
+import uvloop
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class LoopThread:
+    """An event loop on a daemon thread."""
+
+    def __init__(self, name: str) -> None:
+        self.loop = uvloop.new_event_loop()
+        self._is_stopping = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[..., object], *args: Any) -> None:
+        """From any thread. The caller's context stays behind, so that one job's does not leak into another."""
+        self.loop.call_soon_threadsafe(function, *args, context=Context())
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """From any thread, in a copy of the caller's context."""
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.call(self.loop.stop)
+
+    def _run(self) -> None:
+        asyncio.set_event_loop(self.loop)
+        while not self._is_stopping:
+            # asyncio lets these two out of any task, and one task's sys.exit() must not end all the others.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+
+
+class Mailbox:
+    """Calls that other threads leave for the main thread, which makes them in order.
+
+    The hub's own `call_soon` keeps no order, and stops working when a shutdown begins.
+    """
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_rung = False
+        self._bell, self._button = socket.socketpair()
+        self._bell.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._bell.fileno()
+
+    def put(self, function: Callable[..., object], *args: Any) -> None:
+        self._calls.append((function, args))
+        if not self._is_rung:
+            self._is_rung = True
+            self._button.send(b"!")
+
+    def empty(self, wait_seconds: float = 0) -> None:
+        if wait_seconds:
+            select.select([self._bell], [], [], wait_seconds)
+        with suppress(BlockingIOError):
+            self._bell.recv(4096)
+        self._is_rung = False
+        # Only those already here: under load the hub would otherwise never get back to signals and control.
+        for _ in range(len(self._calls)):
+            function, args = self._calls.popleft()
+            try:
+                function(*args)
+            except Exception:
+                logger.exception("A callback of Celery's failed")
+
+
+class TaskThreads:
+    """Threads for plain `def` tasks. They are daemons, since one that is stuck must not hold up the exit."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._work.put((function, future))
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
+        return asyncio.wrap_future(future)
+
+    def _serve(self) -> None:
+        while True:
+            self._run_one(*self._work.get())
+            self._idle.release()
+
+    @staticmethod
+    def _run_one(function: Callable[[], Any], future: concurrent.futures.Future[Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)

@@ -1,0 +1,174 @@
+"""kombu's Redis transport, with task messages going through the leased queue.
+
+Fanout, control replies and events are left to the parent class.
+"""
+
+import json
+import logging
+from typing import Any
+
+from celery.exceptions import TaskRevokedError
+from celery.worker import state as celery_state
+from kombu.transport import redis as kombu_redis
+from kombu.utils import json as celery_json
+
+from forebay.errors import KeyConflict
+from forebay.queue import calls
+from forebay.runtime.engine import Engine
+from forebay.runtime.held import HeldJob, fencing_job, on_behalf_of
+from forebay.runtime.messages import HIDDEN, Message, describe, invalid_job_outcome, outcome_head
+
+logger = logging.getLogger(__name__)
+
+_PURGED_RESULT_SECONDS = 86_400
+
+
+class LeaseTag(str):
+    """The delivery tag of a leased job. It travels through Celery to the pool, and brings the job along."""
+
+    job: HeldJob
+
+
+class QoS(kombu_redis.QoS):
+    """The pool ends the jobs that it runs, so an ack matters only for a job that Celery turns away before that."""
+
+    channel: "Channel"
+
+    def append(self, message: Any, delivery_tag: str) -> None:
+        if not isinstance(delivery_tag, LeaseTag):
+            super().append(message, delivery_tag)
+
+    def ack(self, delivery_tag: str) -> None:
+        if isinstance(delivery_tag, LeaseTag):
+            self.channel.turn_away(delivery_tag.job)
+        else:
+            super().ack(delivery_tag)
+
+    def reject(self, delivery_tag: str, requeue: bool = False) -> None:
+        if isinstance(delivery_tag, LeaseTag):
+            self.channel.turn_away(delivery_tag.job)
+        else:
+            super().reject(delivery_tag, requeue=requeue)
+
+
+class Channel(kombu_redis.Channel):
+    QoS = QoS
+    from_transport_options: Any = (*kombu_redis.Channel.from_transport_options, "model_lanes")
+    supports_batch_publish = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.model_lanes: dict[str, str] = {}
+        self._job_queues: dict[str, str] = {}
+        """By consumer tag."""
+        self._held_by_celery: set[HeldJob] = set()
+        """Delivered, and kept from the pool by a rate limit."""
+        super().__init__(*args, **kwargs)
+
+    @property
+    def active_queues(self) -> list[str]:
+        """Those that the parent pops from. A pop can lose a job, so job queues are kept out."""
+        return [queue for queue in super().active_queues if queue not in self._job_queues.values()]
+
+    def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **kwargs: Any) -> None:
+        is_job_queue = Engine.running and queue not in self._fanout_queues and not queue.endswith(".pidbox")
+        if is_job_queue:
+            self._job_queues[consumer_tag] = queue
+        super().basic_consume(queue, no_ack, callback, consumer_tag, **kwargs)
+        if is_job_queue:
+            inboxes = [self._q_for_pri(queue, priority) for priority in self.priority_steps]
+            _engine().consume(queue, inboxes, self._deliver_job)
+
+    def basic_cancel(self, consumer_tag: str) -> None:
+        self._stop_consuming(consumer_tag)
+        super().basic_cancel(consumer_tag)
+
+    def close(self) -> None:
+        for consumer_tag in list(self._job_queues):
+            self._stop_consuming(consumer_tag)
+        super().close()
+
+    def turn_away(self, job: HeldJob) -> None:
+        """Celery has acknowledged or rejected the message. If the job never ran, it is revoked, expired or unfit."""
+        self._held_by_celery.discard(job)
+        if job.interrupt is None:
+            job_id = job.lease.id
+            if job_id not in celery_state.revoked:
+                job.ending.results.setdefault(job_id, invalid_job_outcome(job_id, "Celery could not read the message"))
+            _engine().end(job)
+
+    def _put(self, queue: str, message: Message, **kwargs: Any) -> None:
+        if "task" not in message["headers"]:
+            super()._put(queue, message, **kwargs)
+            return
+        job = describe(message, celery_json.dumps(message).encode(), queue, self.model_lanes)
+        if sender := fencing_job(job.id):
+            # A retry carries its job's key, which is already taken, by itself.
+            job.digest = None if job.id == sender.lease.id else job.digest
+            if not sender.is_closed:
+                sender.ending.jobs.append(job)
+            return
+        with self.conn_or_acquire() as client:
+            if calls.enqueue([job]).run(client) == ["conflict"]:
+                raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")
+
+    def _size(self, queue: str) -> int:
+        with self.conn_or_acquire() as client:
+            return int(super()._size(queue)) + calls.census(queue).run(client).backlog
+
+    def _has_queue(self, queue: str, **kwargs: Any) -> bool:
+        return self._size(queue) > 0
+
+    def _purge(self, queue: str) -> int:
+        total: int = super()._purge(queue)
+        head = outcome_head("REVOKED", TaskRevokedError.__module__, TaskRevokedError.__name__, "purged")
+        cursor = "0"
+        with self.conn_or_acquire() as client:
+            while True:
+                purged, cursor = calls.purge(queue, cursor, head, _PURGED_RESULT_SECONDS).run(client)
+                total += purged
+                if not purged and cursor == "0":
+                    return total
+
+    def _deliver_job(self, job: HeldJob) -> None:
+        lease = job.lease
+        tag = LeaseTag(lease.token)
+        tag.job = job
+        try:
+            message = json.loads(lease.message)
+            job.name = message["headers"]["task"]
+            # Redis has already waited for the eta, and a plain producer spells the prompt out in the reprs.
+            message["headers"].update(
+                eta=None, argsrepr=HIDDEN, kwargsrepr=HIDDEN, tenant=lease.tenant, lane=lease.lane
+            )
+            message["properties"]["delivery_tag"] = tag
+            self._held_by_celery.add(job)
+            with on_behalf_of(job):
+                self.connection._deliver(message, lease.queue)
+        except self.connection_errors:
+            _engine().hand_back(job)
+        except Exception:
+            logger.exception("Job %s could not be started", lease.id)
+            self.turn_away(job)
+        if job.interrupt:
+            self._held_by_celery.discard(job)
+
+    def _stop_consuming(self, consumer_tag: str) -> None:
+        if (queue := self._job_queues.pop(consumer_tag, None)) is None:
+            return
+        _engine().stop_consuming(queue)
+        # Celery forgets the jobs in its rate limiters when it disconnects.
+        for job in [job for job in self._held_by_celery if job.lease.queue == queue]:
+            self._held_by_celery.remove(job)
+            if job.interrupt is None:
+                _engine().hand_back(job)
+
+
+class Transport(kombu_redis.Transport):
+    Channel = Channel
+    # Each message is safely in the queue when its own publish returns, also inside `Producer.batch()`.
+    supports_batch_publish = False
+
+
+def _engine() -> Engine:
+    assert Engine.running is not None
+    return Engine.running

@@ -1,0 +1,96 @@
+"""Waiting for results from any thread or event loop, over one subscription for the whole process."""
+
+import asyncio
+import math
+import os
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence, Set
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import Context
+
+import redis
+
+from forebay.queue.calls import result_key
+from forebay.queue.connection import TROUBLE, connect_async
+from forebay.queue.watcher import Listener, ResultWatcher
+from forebay.runtime.threads import LoopThread
+
+
+def hear(
+    url: str, client: redis.Redis, unfinished: Set[str], timeout: float | None, interval: float
+) -> Generator[tuple[str, bytes] | None, None, None]:
+    """Yield each new state of the jobs, and None after each quiet `interval`.
+
+    It stops at the timeout, or when the caller has taken every job out of `unfinished`.
+    """
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    heard: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
+    # Jobs that have already ended need no subscription, and are found even with a timeout of 0.
+    with suppress(*TROUBLE):
+        job_ids = list(unfinished)
+        for job_id, stored in zip(job_ids, client.mget(map(result_key, job_ids)), strict=True):
+            if isinstance(stored, bytes):
+                heard.put((job_id, stored))
+
+    latest: dict[str, bytes] = {}
+    is_watching = False
+    with ExitStack() as stack:
+        while unfinished:
+            if heard.empty() and not is_watching:
+                stack.enter_context(_watching(url, list(unfinished), lambda *news: heard.put((news[0], news[1]))))
+                is_watching = True
+            try:
+                job_id, payload = heard.get(timeout=max(min(interval, deadline - time.monotonic()), 0))
+            except queue.Empty:
+                if time.monotonic() >= deadline:
+                    return
+                yield None
+                continue
+            if job_id in unfinished and latest.get(job_id) != payload:
+                latest[job_id] = payload
+                yield job_id, payload
+
+
+async def hear_async(url: str, job_id: str) -> AsyncGenerator[bytes, None]:
+    """Yield each state of the job, for as long as the caller goes on."""
+    loop = asyncio.get_running_loop()
+    heard: asyncio.Queue[bytes] = asyncio.Queue()
+
+    def listener(_: str, payload: bytes) -> None:
+        # The caller's loop may have closed by the time that a late result is heard.
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(heard.put_nowait, payload)
+
+    with _watching(url, [job_id], listener):
+        while True:
+            yield await heard.get()
+
+
+class _Subscription:
+    def __init__(self, url: str) -> None:
+        self.thread = LoopThread("forebay-results")
+        self.watcher = ResultWatcher(connect_async(url))
+        self._running = Context().run(self.thread.submit, self.watcher.run())
+
+
+# By process too, since a thread does not survive a fork. The parent's entry is kept, so that the child never
+# closes a socket that the parent still uses.
+_subscriptions: dict[tuple[int, str], _Subscription] = {}
+_lock = threading.Lock()
+
+
+@contextmanager
+def _watching(url: str, job_ids: Sequence[str], listener: Listener) -> Iterator[None]:
+    key = (os.getpid(), url)
+    if key not in _subscriptions:
+        with _lock:
+            if key not in _subscriptions:
+                _subscriptions[key] = _Subscription(url)
+    subscription = _subscriptions[key]
+    subscription.thread.call(subscription.watcher.watch, job_ids, listener)
+    try:
+        yield
+    finally:
+        subscription.thread.call(subscription.watcher.unwatch, job_ids, listener)

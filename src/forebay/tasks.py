@@ -1,0 +1,13 @@
+"""The built-in tasks. Each takes a string, a list, an OpenAI body or a request model, and gives the reply as a dict.
+
+They belong to the app that `create_app` made last, or else to one made from the settings on first use.
+"""
+
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.runtime.app import builtin_task
+
+__all__ = ["chat", "complete", "embed"]
+
+chat = builtin_task(CHAT)
+complete = builtin_task(COMPLETE)
+embed = builtin_task(EMBED)

@@ -1,0 +1,1 @@
+"""The deployment's own tasks. Copy one, and list its module in `workers/app.py`."""
