@@ -1,0 +1,140 @@
+"""Streaming rows through the queue. A bounded window keeps Redis and this process small whatever the file's size."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from forebay.batches import results
+from forebay.batches.journal import Journal
+from forebay.batches.results import Result
+from forebay.batches.rows import BadRow, Row
+from forebay.queue import calls
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async
+from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
+from forebay.queue.watcher import ResultWatcher
+from forebay.runtime.messages import make_job
+
+WINDOW_ROWS = 4096
+WINDOW_BYTES = 64 * 2**20
+_ROWS_A_CALL = 256
+_GATHER_SECONDS = 0.02
+"""Outcomes gather for this long, so that many share one write to disk."""
+_SILENCE_SECONDS = 15
+
+
+class Feeder:
+    def __init__(
+        self,
+        redis_url: str,
+        rows: Iterator[Row | BadRow],
+        journal: Journal,
+        on_results: Callable[[Sequence[Result]], None],
+    ) -> None:
+        self._client = connect_async(redis_url)
+        self._outage = OutageLog(redis_url)
+        self._watcher = ResultWatcher(self._client)
+        self._rows = (row for row in rows if row.line not in journal)
+        self._journal = journal
+        self._run_id = journal.run_id
+        self._on_results = on_results
+        self._window: dict[str, tuple[Row, NewJob]] = {}
+        self._window_bytes = 0
+        self._is_read = False
+        self._ended: dict[str, Result] = {}
+        self._has_ended = asyncio.Event()
+
+    async def run(self) -> None:
+        """Return when every row is in the journal."""
+        watching = asyncio.create_task(self._watcher.run())
+        try:
+            while self._window or not self._is_read:
+                if self._has_room():
+                    await self._feed()
+                else:
+                    await self._wait()
+                await self._record()
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+            try:
+                # At Ctrl-C, answers that are already here are not thrown away.
+                self._write(list(self._ended.values()))
+            finally:
+                await self._client.aclose()
+
+    def _has_room(self) -> bool:
+        return not self._is_read and len(self._window) < WINDOW_ROWS and self._window_bytes < WINDOW_BYTES
+
+    async def _feed(self) -> None:
+        jobs: list[NewJob] = []
+        bad: list[Result] = []
+        while self._has_room() and len(jobs) + len(bad) < _ROWS_A_CALL:
+            row = next(self._rows, None)
+            if row is None:
+                self._is_read = True
+            elif isinstance(row, BadRow):
+                bad.append(results.of_bad_row(row))
+            else:
+                job = self._job_of(row)
+                self._window[job.id] = row, job
+                self._window_bytes += len(job.message)
+                jobs.append(job)
+        self._write(bad)
+        await self._enqueue(jobs)
+        self._watcher.watch([job.id for job in jobs], self._hear)
+
+    def _job_of(self, row: Row) -> NewJob:
+        job_id = f"row-{self._run_id}-{row.line}"
+        job = make_job(
+            row.route.task_name, [row.body], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT
+        )
+        # The message has it now.
+        row.body = {}
+        return job
+
+    async def _enqueue(self, jobs: Sequence[NewJob]) -> None:
+        """A job that Redis already has, waiting or ended, is left as it is."""
+        for start in range(0, len(jobs), _ROWS_A_CALL):
+            await self._until_done(calls.enqueue(jobs[start : start + _ROWS_A_CALL]).send, self._client)
+
+    async def _wait(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._has_ended.wait(), _SILENCE_SECONDS)
+            await asyncio.sleep(_GATHER_SECONDS)
+            return
+        # A Redis that restarted without its data has lost the window, and would never say so.
+        await self._enqueue([job for _, job in self._window.values()])
+
+    def _hear(self, job_id: str, stored: bytes) -> None:
+        if job_id in self._window and (result := results.of_job(self._window[job_id][0], job_id, stored)):
+            self._ended[job_id] = result
+            self._has_ended.set()
+
+    async def _record(self) -> None:
+        ended, self._ended = self._ended, {}
+        self._has_ended.clear()
+        if not ended:
+            return
+        self._watcher.unwatch(ended, self._hear)
+        for job_id in ended:
+            self._window_bytes -= len(self._window.pop(job_id)[1].message)
+        # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
+        self._write(list(ended.values()))
+        await self._until_done(self._client.unlink, *map(calls.result_key, ended))
+
+    def _write(self, batch: Sequence[Result]) -> None:
+        if batch:
+            self._journal.append(batch)
+            self._on_results(batch)
+
+    async def _until_done(self, command: Callable[..., Any], *args: Any) -> None:
+        while True:
+            try:
+                await command(*args)
+            except TROUBLE as error:
+                self._outage.failed(error)
+                await asyncio.sleep(RECONNECT_SECONDS)
+            else:
+                self._outage.succeeded()
+                return

@@ -1,0 +1,41 @@
+"""The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from forebay.cli.run import run
+from forebay.cli.simulate import simulate
+from forebay.cli.worker import worker
+from forebay.errors import ForebayError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (run, worker, simulate):
+    app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(version("forebay"))
+        raise typer.Exit
+
+
+@app.callback()
+def _forebay(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """The job queue for self-hosted LLM inference.
+
+    Exit codes: 0 done, 1 some rows failed, 2 bad usage or input, 3 Redis or the server is unreachable.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="forebay")
+    except ForebayError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)

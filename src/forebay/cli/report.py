@@ -1,0 +1,129 @@
+"""What a batch shows while it runs: a progress bar, notices, and a summary."""
+
+import json
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from forebay.batches.journal import Journal
+from forebay.batches.results import Result, tokens_of
+
+_RATE_SECONDS = 30
+_PLAIN_LINE_SECONDS = 10
+_SHOWN_FAILURES = 3
+
+
+class Report(logging.Handler):
+    """Writes to standard error, and takes over the log so that a notice does not tear the bar."""
+
+    def __init__(self, journal: Journal, total: int, *, show_answers: bool) -> None:
+        super().__init__(logging.WARNING)
+        self._journal = journal
+        self._total = total
+        self._show_answers = show_answers
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._earlier = self._done
+        self._tokens = 0
+        self._failures: list[Result] = []
+        self._started_at = self._printed_at = time.monotonic()
+        self._samples: deque[tuple[float, int, int]] = deque([(self._started_at, self._done, 0)])
+        self._live = Live(console=self._console, get_renderable=self._bar, redirect_stdout=sys.stdout.isatty())
+
+    def __enter__(self) -> Self:
+        logging.getLogger().addHandler(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._live.stop()
+        logging.getLogger().removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage())
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(_harmless(text)))
+
+    def start(self) -> None:
+        if self._earlier:
+            self.say(f"Resuming: {self._earlier:,} of {self._total:,} rows are already in {self._journal.path}.")
+        self._started_at = self._printed_at = time.monotonic()
+        self._samples[0] = (self._started_at, self._done, 0)
+        if self._console.is_terminal:
+            self._live.start()
+
+    def add(self, results: Sequence[Result]) -> None:
+        for result in results:
+            if result["error"] is None:
+                self._tokens += tokens_of(result)
+            elif len(self._failures) < _SHOWN_FAILURES:
+                self._failures.append(result)
+            if self._show_answers:
+                _show(result)
+        now = time.monotonic()
+        if now - self._samples[-1][0] >= 1:
+            self._samples.append((now, self._done, self._tokens))
+            while len(self._samples) > 2 and self._samples[1][0] < now - _RATE_SECONDS:
+                self._samples.popleft()
+        # A log file gets a line now and then in place of the bar.
+        if not self._console.is_terminal and now - self._printed_at >= _PLAIN_LINE_SECONDS:
+            self._printed_at = now
+            self.say(self._status())
+
+    def summarize(self) -> None:
+        self._live.stop()
+        if not self._console.is_terminal and self._done > self._earlier:
+            self.say(self._status())
+        journal = self._journal
+        counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
+        if self._done < self._total:
+            self.say(f"Stopped at {self._done:,} of {self._total:,} rows: {counts}. The same command resumes.")
+        elif self._done == self._earlier:
+            self.say(f"Nothing is left to run: {counts}. Results are in {journal.path}.")
+        else:
+            seconds = time.monotonic() - self._started_at
+            speed = f"{(self._done - self._earlier) / seconds:,.1f} rows/s, {self._tokens / seconds:,.0f} tokens/s"
+            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {journal.path}.")
+        for result in self._failures:
+            self.say(f"  {result['custom_id'][:80]} failed: {result['error']['message'][:300]}")
+
+    @property
+    def _done(self) -> int:
+        return self._journal.answered + self._journal.failed
+
+    def _status(self) -> str:
+        """Rates are over the last half minute, so that the time left follows the servers' present speed."""
+        since, done, tokens = self._samples[0]
+        seconds = max(time.monotonic() - since, 1e-3)
+        rate = (self._done - done) / seconds
+        left = timedelta(seconds=round((self._total - self._done) / rate)) if rate else "-:--:--"
+        failed = f", {self._journal.failed:,} failed" if self._journal.failed else ""
+        speed = f"{rate:,.1f} rows/s  {(self._tokens - tokens) / seconds:,.0f} tokens/s"
+        return f"{self._done:,}/{self._total:,} rows{failed}  {speed}  {left} left"
+
+    def _bar(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_column()
+        row.add_column(no_wrap=True)
+        row.add_row(ProgressBar(self._total, self._done, width=20), Text(self._status()))
+        return row
+
+
+def _show(result: Result) -> None:
+    answer = f"(failed) {result['error']['message']}" if result["error"] else result["answer"]
+    text = answer if isinstance(answer, str) else json.dumps(answer)
+    print(_harmless(f"{result['custom_id']}: {text}"), flush=True)
+
+
+def _harmless(text: str) -> str:
+    """An id or an answer must not be able to send commands to the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,73 @@
+"""`forebay simulate`."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forebay.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from forebay.simulator.server import Server
+
+
+def simulate(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    model: Annotated[str, typer.Option(help="The name that it serves.")] = "simulator",
+    kind: Annotated[str, typer.Option(help="Its routes: generate, embed or both.")] = "both",
+    slots: Annotated[int, typer.Option(help="Requests that run at once; the others queue.")] = 256,
+    first_token_seconds: Annotated[float, typer.Option(help="Time before the first token.")] = 0.02,
+    token_seconds: Annotated[float, typer.Option(help="Time for each token.")] = 0.002,
+    output_tokens: Annotated[int, typer.Option(help="Tokens in an answer that max_tokens does not cut.")] = 16,
+    poison: Annotated[str | None, typer.Option(help="A prompt that holds this text always draws a 500.")] = None,
+) -> None:
+    """Serve a stand-in for vLLM. It is no model: its answers only echo the prompt.
+
+    POST JSON to /simulator to change an option or switch a fault while it runs, as in {"fault": "hang"}. The faults
+    are closed, hang, error, dead, overloaded, rate_limited and none. With "seconds" the change is undone after that.
+    """
+    import uvloop
+    from pydantic import ValidationError
+
+    from forebay.simulator.options import Options
+    from forebay.simulator.server import Server
+
+    try:
+        options = Options.model_validate(
+            {
+                "model": model,
+                "kind": kind,
+                "slots": slots,
+                "first_token_seconds": first_token_seconds,
+                "token_seconds": token_seconds,
+                "output_tokens": output_tokens,
+                "poison": poison,
+            }
+        )
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ConfigurationError(f"Bad flag --{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
+
+    async def start() -> None:
+        await _serve(Server(options, host, port))
+
+    uvloop.run(start())
+
+
+async def _serve(server: "Server") -> None:
+    import asyncio
+    import signal
+
+    from forebay.open_files import raise_open_file_limit
+
+    raise_open_file_limit()
+    is_stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, is_stopping.set)
+    try:
+        await server.configure()
+    except OSError as error:
+        raise ConfigurationError(f"Cannot listen on {server.host}:{server.port}: {error.strerror}") from None
+    print(f"Simulating vLLM, with no real model, at http://{server.host}:{server.port}", flush=True)
+    await is_stopping.wait()
+    await server.stop()

@@ -1,0 +1,65 @@
+"""`forebay worker`."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forebay.cli import flags
+from forebay.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from forebay.runtime.app import App
+
+
+def worker(
+    app: Annotated[
+        str | None, typer.Option("--app", "-A", metavar="MODULE", help="The module with your create_app() and tasks.")
+    ] = None,
+    concurrency: Annotated[
+        int | None, typer.Option("--concurrency", "-c", min=1, metavar="N", help="Jobs at work at once; 256 if unset.")
+    ] = None,
+    server: flags.Servers = None,
+    redis_url: flags.RedisUrl = None,
+    model: flags.Model = None,
+    queues: Annotated[
+        str | None, typer.Option("--queues", "-Q", metavar="NAMES", help="Celery queues to serve, comma-separated.")
+    ] = None,
+    loglevel: Annotated[
+        str, typer.Option("--loglevel", "-l", metavar="LEVEL", help="INFO logs every job.")
+    ] = "WARNING",
+) -> None:
+    """Take jobs from Redis and run them. `celery -A MODULE worker` starts the same worker."""
+    from forebay.runtime.app import create_app
+    from forebay.settings import set_flags
+
+    set_flags(servers=flags.joined(server), redis_url=redis_url, model=model)
+    if loglevel.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
+        raise ConfigurationError("--loglevel is one of DEBUG, INFO, WARNING, ERROR and CRITICAL")
+    celery_app = _load(app) if app else create_app()
+    running = celery_app.Worker(concurrency=concurrency, queues=queues, loglevel=loglevel.upper())
+    running.start()
+    raise typer.Exit(running.exitcode or 0)
+
+
+def _load(name: str) -> "App":
+    from celery.app.utils import find_app
+
+    from forebay.runtime.app import App
+
+    # As with Celery's own command, the app is looked for in the working folder.
+    sys.path.insert(0, os.getcwd())  # noqa: PTH109
+    try:
+        found = find_app(name)
+    except ModuleNotFoundError as error:
+        if not error.name or not name.startswith(error.name):
+            raise
+        raise ConfigurationError(f"--app {name}: no module named {error.name!r} here or on the import path") from None
+    except AttributeError as error:
+        if error.name not in ("app", "celery", name.rpartition(":")[2]):
+            raise
+        found = None
+    if not isinstance(found, App):
+        raise ConfigurationError(f"--app {name}: found no app there that forebay.create_app() made")
+    return found

@@ -1,0 +1,1 @@
+"""A private Redis, worker and model, which last as long as the command that starts them."""

@@ -1,0 +1,46 @@
+"""Runs one program, and ends it when whoever started this guard is gone, even by SIGKILL.
+
+The first line of standard input says what to run. The starter then keeps that pipe open, and the kernel closes
+it at the starter's death. This file is run by its path, and imports only the standard library.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_guard() -> None:
+    """Linux can also cover the case in which the guard is killed along with the starter."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.buffer.readline())
+    program = subprocess.Popen(order["command"], stdin=subprocess.PIPE, process_group=0, preexec_fn=_die_with_guard)
+
+    def end(*_: object) -> None:
+        # All that the program holds is disposable, so it gets no time to shut down.
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(program.pid, signal.SIGKILL)
+
+    def end_with_starter() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        end()
+
+    signal.signal(signal.SIGTERM, end)
+    threading.Thread(target=end_with_starter, daemon=True).start()
+    program.communicate(order["input"].encode())
+    end()
+    sys.exit(program.returncode if program.returncode >= 0 else 128 - program.returncode)
+
+
+if __name__ == "__main__":
+    main()

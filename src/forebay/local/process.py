@@ -1,0 +1,87 @@
+"""A child process that cannot outlive this one."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+_GUARD = Path(__file__).with_name("guard.py")
+_KEPT_LINES = 15
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, ready_mark: str, on_line: Callable[[str], None]) -> None:
+        self._process = process
+        self._ready_mark = ready_mark
+        self._on_line = on_line
+        self._is_ready = asyncio.Event()
+        self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
+        self.ended = asyncio.create_task(self._read())
+        """Gives the exit status."""
+
+    @property
+    def last_words(self) -> str:
+        return "\n".join(self._lines)
+
+    async def until_ready(self) -> bool:
+        """False if it ends first."""
+        await self._is_ready.wait()
+        return not self.ended.done()
+
+    async def _read(self) -> int:
+        assert self._process.stdout is not None
+        unfinished = b""
+        while chunk := await self._process.stdout.read(2**16):
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            for line in (line.decode(errors="replace") for line in lines):
+                if self._ready_mark in line:
+                    self._is_ready.set()
+                else:
+                    self._lines.append(line)
+                    self._on_line(line)
+        status = await self._process.wait()
+        self._is_ready.set()
+        return status
+
+
+@asynccontextmanager
+async def child(
+    command: Sequence[str],
+    *,
+    ready_mark: str,
+    secret_input: str = "",
+    environment: Mapping[str, str] | None = None,
+    on_line: Callable[[str], None] = lambda _: None,
+) -> AsyncIterator[Child]:
+    """Start `command`, which prints `ready_mark` when it is ready. `secret_input` stays out of the process list."""
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-I", "-S", str(_GUARD)),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=environment,
+        # Away from the user's folder, so that nothing there is imported or loaded.
+        cwd=os.sep,
+        # Ctrl-C is for this process, which then ends its children in order.
+        start_new_session=True,
+    )
+    assert process.stdin is not None
+    started = Child(process, ready_mark, on_line)
+    try:
+        process.stdin.write(json.dumps({"command": command, "input": secret_input}).encode() + b"\n")
+        yield started
+    finally:
+        process.stdin.close()
+        await asyncio.wait([started.ended])
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port: int = probe.getsockname()[1]
+        return port

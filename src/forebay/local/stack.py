@@ -1,0 +1,68 @@
+"""All that a batch needs when there is no shared Redis."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack
+from typing import Any
+
+from forebay.errors import ConfigurationError, QueueError, ServerUnreachable
+from forebay.local import model
+from forebay.local.process import Child
+from forebay.local.redis import private_redis
+from forebay.local.worker import private_worker
+from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class StackStopped(QueueError):
+    """A private process died."""
+
+    exit_code = 3
+
+
+async def run_privately(
+    settings: Settings, concurrency: int, work: Callable[[str], Coroutine[Any, Any, None]], *, local_model: bool
+) -> None:
+    """Start a Redis and a worker, and on request a model. Then run `work` with that Redis's URL."""
+    async with AsyncExitStack() as stack:
+        children: dict[str, Child] = {}
+        changes: dict[str, Any] = {}
+        changes["redis_url"], children["Redis"] = await stack.enter_async_context(private_redis())
+        if local_model:
+            name = settings.model or model.DEFAULT_MODEL
+            url, children["model"] = await stack.enter_async_context(model.local_model(name))
+            changes |= {"servers": (url,), "server_api_key": None}
+            concurrency = min(concurrency, model.CONCURRENCY)
+        children["worker"] = await _start_worker(stack, settings.model_copy(update=changes), concurrency)
+
+        working = asyncio.create_task(work(changes["redis_url"]))
+        try:
+            endings: list[asyncio.Task[Any]] = [working, *(child.ended for child in children.values())]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            working.cancel()
+            await asyncio.wait([working])
+        if not working.cancelled():
+            return working.result()
+        name, dead = next((name, child) for name, child in children.items() if child.ended.done())
+        raise StackStopped(f"The private {name} stopped with status {dead.ended.result()}. The same command resumes.")
+
+
+async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: int) -> Child:
+    is_started = False
+
+    def relay(line: str) -> None:
+        # What a worker says as it fails to start becomes the error, and is not shown twice.
+        if is_started or settings.startup_wait_seconds:
+            logger.warning("%s", line)
+
+    worker = await stack.enter_async_context(private_worker(settings, concurrency, relay))
+    if not await worker.until_ready():
+        is_misconfigured = worker.ended.result() == ConfigurationError.exit_code
+        raise (ConfigurationError if is_misconfigured else ServerUnreachable)(worker.last_words)
+    if not settings.startup_wait_seconds and worker.last_words:
+        logger.warning("%s", worker.last_words)
+    is_started = True
+    return worker

@@ -1,0 +1,30 @@
+"""A private worker for the built-in tasks."""
+
+import json
+import os
+import sys
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from forebay.local.process import Child, child
+from forebay.settings import PREFIX, Settings
+
+READY_MARK = "forebay: the private worker is ready"
+
+
+@asynccontextmanager
+async def private_worker(settings: Settings, concurrency: int, on_line: Callable[[str], None]) -> AsyncIterator[Child]:
+    values = settings.model_dump()
+    if settings.server_api_key:
+        values["server_api_key"] = settings.server_api_key.get_secret_value()
+    # It gets its settings whole, and the user's Celery variables are for another app.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith((PREFIX, "CELERY_"))}
+    async with child(
+        # -P keeps the working folder off the import path.
+        [sys.executable, "-P", "-m", "forebay.local.worker_main"],
+        ready_mark=READY_MARK,
+        secret_input=json.dumps({"settings": values, "concurrency": concurrency}),
+        environment=environment,
+        on_line=on_line,
+    ) as worker:
+        yield worker

@@ -1,0 +1,32 @@
+"""The private worker's process."""
+
+import json
+import logging
+import sys
+import warnings
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from forebay.local.worker import READY_MARK
+from forebay.runtime.app import create_app
+
+
+def main() -> None:
+    order = json.load(sys.stdin)
+    # It tells root to pass --uid, which is no flag of the command that the user ran.
+    warnings.filterwarnings("ignore", category=SecurityWarning)
+    app = create_app(**order["settings"])
+    app.conf.update(worker_log_format="%(message)s", worker_redirect_stdouts=False, worker_enable_remote_control=False)
+    # The output and the summary already tell of each failed row.
+    logging.getLogger("forebay.runtime.builtin").setLevel(logging.ERROR)
+    signals.worker_ready.connect(lambda **_: print(READY_MARK, flush=True), weak=False)
+    worker = app.Worker(
+        concurrency=order["concurrency"], quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True
+    )
+    worker.start()
+    sys.exit(worker.exitcode)
+
+
+if __name__ == "__main__":
+    main()
