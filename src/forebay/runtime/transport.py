@@ -53,7 +53,7 @@ class QoS(kombu_redis.QoS):
 
 class Channel(kombu_redis.Channel):
     QoS = QoS
-    from_transport_options: Any = (*kombu_redis.Channel.from_transport_options, "model_lanes")
+    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes")
     supports_batch_publish = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside a peer in one run. `make bench` runs them; docs/performance.md has the figures."""

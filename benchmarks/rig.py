@@ -1,0 +1,81 @@
+"""A Redis, a simulated server and a worker, each in its own process."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import psutil
+import redis
+
+from forebay.local.process import free_port
+from forebay.local.redis import find_redis
+
+_PATIENCE_SECONDS = 300
+
+
+@contextmanager
+def running(command: Sequence[str], variables: Mapping[str, str] | None = None) -> Iterator[psutil.Process]:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "CELERY_"))}
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, env=environment | dict(variables or {}), stdout=quiet, stderr=quiet)
+    watched = psutil.Process(process.pid)
+    try:
+        yield watched
+    finally:
+        for member in family(watched):
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait()
+
+
+def family(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """User and system time, of all threads and children."""
+    return sum(sum(member.cpu_times()[:2]) for member in family(process))
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(httpx.TransportError, redis.ConnectionError):
+            if condition():
+                return
+        time.sleep(0.05)
+    raise SystemExit(f"Gave up waiting for {what}")
+
+
+@dataclass
+class Rig:
+    redis_url: str
+    redis_process: psutil.Process
+    server_url: str
+    http: httpx.Client
+
+    def server_state(self) -> dict[str, Any]:
+        return dict(self.http.get(f"{self.server_url}/simulator").json())
+
+    def set_fault(self, fault: str) -> None:
+        self.http.post(f"{self.server_url}/simulator", json={"fault": fault}).raise_for_status()
+
+
+@contextmanager
+def fresh_rig(reply_seconds: float) -> Iterator[Rig]:
+    redis_port, server_port = free_port(), free_port()
+    redis_command = [asyncio.run(find_redis()), "--bind", "127.0.0.1", "--port", str(redis_port), "--save", ""]
+    server_command = [sys.executable, "-m", "forebay", "simulate", "--port", str(server_port), "--slots", "4096"]
+    server_command += ["--first-token-seconds", str(reply_seconds), "--token-seconds", "0"]
+    with running(redis_command) as redis_process, running(server_command), httpx.Client(trust_env=False) as http:
+        rig = Rig(f"redis://127.0.0.1:{redis_port}/0", redis_process, f"http://127.0.0.1:{server_port}", http)
+        with redis.Redis.from_url(rig.redis_url) as client:
+            wait_until(lambda: client.ping() and rig.server_state(), "Redis and the simulator")
+        yield rig
