@@ -100,7 +100,8 @@ class Feeder:
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._has_ended.wait(), _SILENCE_SECONDS)
+            async with asyncio.timeout(_SILENCE_SECONDS):
+                await self._has_ended.wait()
             await asyncio.sleep(_GATHER_SECONDS)
             return
         # A Redis that restarted without its data has lost the window, and would never say so.

@@ -90,7 +90,8 @@ class Servers:
             while not self.ready_for(route, requested).servers:
                 self.want_more()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._change.wait(), _WANTED_REFRESH_SECONDS)
+                    async with asyncio.timeout(_WANTED_REFRESH_SECONDS):
+                        await self._change.wait()
 
     def want_more(self) -> None:
         """Something waits for a model that no ready server offers, so look for one."""

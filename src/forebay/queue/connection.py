@@ -1,5 +1,6 @@
 """Connecting to Redis, and saying plainly when that fails."""
 
+import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,18 +26,29 @@ TROUBLE = (redis.RedisError, OSError)
 _OPTIONS: dict[str, Any] = {
     "protocol": 2,
     "socket_connect_timeout": 3,
-    "socket_timeout": SOCKET_TIMEOUT_SECONDS,
     "socket_keepalive": True,
     "max_connections": 2**16,
 }
 
 
 def connect(url: str) -> redis.Redis:
-    return redis.Redis.from_url(url, **_OPTIONS)
+    return redis.Redis.from_url(url, socket_timeout=SOCKET_TIMEOUT_SECONDS, **_OPTIONS)
+
+
+class _AsyncRedis(redis.asyncio.Redis):
+    """Times its commands itself. redis-py would use `asyncio.wait_for`, which in Python 3.11 can swallow a
+    cancellation, and a task that is never cancelled keeps a worker or a run from stopping."""
+
+    async def execute_command(self, *args: Any, **options: Any) -> Any:
+        try:
+            async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
+                return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        except TimeoutError:
+            raise redis.TimeoutError(f"No answer within {SOCKET_TIMEOUT_SECONDS} s.") from None
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
-    return redis.asyncio.Redis.from_url(url, **_OPTIONS)
+    return _AsyncRedis.from_url(url, socket_timeout=None, **_OPTIONS)
 
 
 def public_url(url: str) -> str:

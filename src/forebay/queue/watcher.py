@@ -49,7 +49,8 @@ class ResultWatcher:
             await self._has_work.wait()
             try:
                 async with self._client.pubsub() as pubsub:
-                    await pubsub.connect()
+                    async with asyncio.timeout(_QUIET_SECONDS):
+                        await pubsub.connect()
                     assert pubsub.connection is not None
                     await self._serve(pubsub.connection)
             except* TROUBLE:

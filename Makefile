@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that the demo is tested with. A CPU build of it that is already in .venv is kept.
+TORCH ?= torch==2.13.0
+
+.PHONY: help demo test check format bench lock
+
+help:
+	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
+	@echo 'make test     run the tests; ARGS=... goes to pytest'
+	@echo 'make check    run ruff, mypy and import-linter'
+	@echo 'make format   let ruff mend what it can'
+	@echo 'make bench    measure a job beside plain Celery'
+	@echo 'make lock     pin the dependencies again (needs uv)'
+
+.venv/installed: pyproject.toml requirements/dev.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forebay needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --require-hashes -r requirements/dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@touch $@
+
+.venv/local-model: .venv/installed
+	$(BIN)/python -m pip install --quiet --no-build-isolation '$(TORCH)' --editable '.[local-model]'
+	@touch $@
+
+demo: $(if $(SERVER),.venv/installed,.venv/local-model)
+	@rm -f answers.jsonl
+	$(BIN)/forebay run examples/prompts.jsonl -o answers.jsonl --show $(if $(SERVER),--server '$(SERVER)',--local-model)
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+check: .venv/installed
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.worker_cost
+
+lock:
+	uv pip compile pyproject.toml --extra embedded --group dev --universal --python-version 3.11 \
+		--generate-hashes --no-header --no-annotate --quiet --output-file requirements/dev.txt

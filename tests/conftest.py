@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.cell import Cell
+from tests.support.processes import RedisServer, eventually
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    for name in os.environ:
+        if name.startswith(("FOREBAY_", "CELERY_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    with RedisServer(tmp_path) as server:
+        yield server
+
+
+@pytest.fixture
+def cell(redis_server, forebay_simulator):
+    """Every test that uses it must leave the queue empty, the stock at zero, and its workers in one piece."""
+    with Cell(redis_server, forebay_simulator) as cell:
+        try:
+            yield cell
+            eventually(lambda: not cell.leftovers(), timeout=5)
+        finally:
+            print("Left in Redis:", cell.leftovers())
+            for worker in cell.workers:
+                print(worker.output[-6000:])
+        for worker in cell.workers:
+            assert "CRITICAL" not in worker.output
+            assert "A callback of Celery's failed" not in worker.output
+
+
+def pytest_addoption(parser):
+    parser.addoption("--downloads", action="store_true", help="also run the tests that fetch packages or models")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("download") and not config.getoption("--downloads"):
+            item.add_marker(pytest.mark.skip(reason="fetches packages or a model: make test ARGS=--downloads"))

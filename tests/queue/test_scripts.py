@@ -1,0 +1,231 @@
+"""The Lua scripts on a real Redis, with no worker."""
+
+import itertools
+import json
+from collections import Counter
+
+import pytest
+
+from forebay.queue import calls
+from forebay.queue.records import Ask, ChordPart, Ending, Need, NewJob, Refusal
+from tests.support.processes import eventually
+
+CHAT = Need("chat", "")
+TASK = Need.of_task("mine")
+GPU = "http://gpu:8000"
+
+
+def job(job_id, lane="default", tenant="default", need=CHAT, **more):
+    return NewJob(job_id, f"message {job_id}".encode(), "forebay", lane, tenant, need, **more)
+
+
+def outcome(value, status="SUCCESS"):
+    return json.dumps({"status": status, "result": value}).encode()
+
+
+class Worker:
+    def __init__(self, client, name, hold_seconds=60):
+        self.client, self.name, self.hold_seconds = client, name, hold_seconds
+        self.steps = itertools.count(1)
+        self.join()
+
+    def join(self, **known):
+        return calls.join(self.name, next(self.steps), hold_seconds=self.hold_seconds, **known).run(self.client)
+
+    def claim(self, slots=100, **options):
+        options = {"rules": {CHAT: (GPU,), TASK: True}, "critical_slots": slots, "queues": ["forebay"]} | options
+        return calls.claim(self.name, next(self.steps), slots=slots, **options).run(self.client)
+
+    def ids(self, *args, **options):
+        return [lease.id for lease in self.claim(*args, **options).leases]
+
+    def finish(self, *endings, releases=None, **options):
+        releases = [ending.lease.token for ending in endings] if releases is None else releases
+        call = calls.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
+        return call.run(self.client)
+
+
+@pytest.fixture
+def client(redis_server):
+    return redis_server.client
+
+
+def enqueue(client, *jobs):
+    return calls.enqueue(jobs).run(client)
+
+
+def stored(client, job_id):
+    return json.loads(client.get(calls.result_key(job_id)))["result"]
+
+
+def test_enqueue_is_safe_to_repeat_before_during_and_after_the_run(client):
+    worker = Worker(client, "w")
+    assert enqueue(client, job("a"), job("a")) == ["accepted", "duplicate"]
+    (lease,) = worker.claim().leases
+    assert enqueue(client, job("a")) == ["duplicate"]
+    worker.finish(Ending(lease, {"a": outcome(1)}))
+
+    assert enqueue(client, job("a")) == ["duplicate"]
+    assert worker.ids() == []
+
+
+def test_lanes_go_in_order_and_a_tenants_jobs_first_in_first_out(client):
+    lanes = ["sheddable", "batch", "default", "critical"]
+    enqueue(client, *(job(f"{lane}{n}", lane) for n in (2, 10) for lane in lanes))
+
+    assert Worker(client, "w").ids() == [f"{lane}{n}" for lane in reversed(lanes) for n in (2, 10)]
+
+
+def test_a_quiet_tenant_overtakes_a_flood(client):
+    worker = Worker(client, "w")
+    enqueue(client, *(job(f"bulk{n}", tenant="bulk") for n in range(1000)))
+    worker.claim(100)
+    enqueue(client, job("quiet", tenant="support"))
+
+    assert "quiet" in worker.ids(3)
+
+
+def test_tenants_take_turns_by_weight(client):
+    enqueue(client, *(job(f"{tenant}{n}", tenant=tenant) for tenant in "ab" for n in range(200)))
+
+    shares = Counter(lease.tenant for lease in Worker(client, "w").claim(200, weights={"a": 3}).leases)
+
+    assert 148 <= shares["a"] <= 152
+
+
+def test_needs_take_turns_and_one_that_cannot_be_met_blocks_no_other(client):
+    worker, absent = Worker(client, "w"), Need("chat", "absent")
+    enqueue(client, job("stuck", need=absent), job("c1"), job("c2"), job("t1", need=TASK), job("t2", need=TASK))
+
+    first = worker.claim()
+    assert (first.leases, set(first.needs)) == ([], {absent, CHAT, TASK})
+    rules = {absent: False, CHAT: (GPU,), TASK: True}
+    assert [worker.ids(1, rules=rules) for _ in range(5)] == [["c1"], ["t1"], ["c2"], ["t2"], []]
+
+
+def test_the_cap_counts_every_workers_permits_and_spares_jobs_that_need_none(client):
+    one, two = Worker(client, "one"), Worker(client, "two")
+    enqueue(client, *(job(f"c{n}") for n in range(9)))
+    leases = one.claim(2, cap=3).leases
+    enqueue(client, job("t", need=TASK))
+
+    assert sorted(two.ids(cap=3)) == ["c2", "t"]
+    one.finish(releases=[leases[0].token])
+    assert two.ids(cap=3) == ["c3"]
+
+
+def test_an_ask_waits_in_the_same_order_and_any_worker_grants_it(client):
+    asker, other = Worker(client, "asker"), Worker(client, "other")
+    enqueue(client, job("running", "batch"), job("next", "batch"))
+    (lease,) = other.claim(cap=1).leases
+    assert asker.claim(0, cap=1, asks=[Ask("p", "default", "default", (GPU,))]).grants == {}
+
+    other.finish(Ending(lease))
+
+    assert other.ids(cap=1) == []
+    assert asker.claim(0, cap=1).grants == {"p": GPU}
+
+
+def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):
+    frozen, successor = Worker(client, "frozen", hold_seconds=0.001), Worker(client, "successor")
+    enqueue(client, job("a"))
+    (old,) = frozen.claim().leases
+    eventually(lambda: calls.renew("successor", 60).run(client) > 1)
+    (new,) = successor.claim().leases
+
+    late = Ending(old, {"a": outcome("late")}, [job("link")])
+    assert frozen.finish(late, notes=[(old, outcome(None, "STARTED"))]) == {old.token}
+
+    assert client.get(calls.result_key("a")) is None
+    assert client.hgetall("forebay:v1:stock") == {b"http%3A%2F%2Fgpu%3A8000": b"1"}
+    assert frozen.claim() is None
+    assert successor.finish(Ending(new, {"a": outcome("first")})) == set()
+    assert (stored(client, "a"), successor.ids()) == ("first", [])
+
+
+def test_a_finish_sent_twice_counts_once(client):
+    worker = Worker(client, "w")
+    enqueue(client, job("a"), job("b"))
+    a, _ = worker.claim().leases
+    ending = Ending(a, {"a": outcome(1)}, [job("link", need=TASK)])
+    worker.finish(ending)
+    worker.finish(Ending(worker.claim().leases[0]))
+
+    worker.finish(ending)
+
+    assert worker.ids() == []
+    assert list(client.hgetall("forebay:v1:stock").values()) == [b"1"]
+
+
+def test_an_outcome_never_changes(client):
+    for status in ("STARTED", "FAILURE", "SUCCESS", "RETRY"):
+        calls.store("a", outcome(status, status), 0).run(client)
+
+    assert stored(client, "a") == "FAILURE"
+
+
+def test_joining_returns_the_jobs_of_a_claim_whose_reply_was_lost(client):
+    worker = Worker(client, "w")
+    enqueue(client, job("known"), job("lost"))
+    (known,) = worker.claim(1).leases
+    worker.claim(1)
+
+    assert worker.join(leases=[known.token, "lapsed"], permits=[known.token]) == {known.token}
+    assert worker.ids(cap=2) == ["lost"]
+
+
+def test_a_worker_notices_that_redis_has_lost_a_write(client):
+    worker = Worker(client, "w")
+    next(worker.steps)
+
+    assert worker.claim() is None
+
+
+def test_a_job_that_is_put_back_keeps_its_place_and_its_attempts(client):
+    worker = Worker(client, "w")
+    enqueue(client, job("a"), job("b"))
+    worker.finish(Ending(worker.claim(1).leases[0], again_in_seconds=0, attempt_spent=True))
+    worker.finish(Ending(worker.claim(1).leases[0], again_in_seconds=0))
+
+    (lease,) = worker.claim(1).leases
+    assert (lease.id, lease.attempts) == ("a", 1)
+    worker.finish(Ending(lease, again_in_seconds=60))
+    claim = worker.claim()
+    assert [lease.id for lease in claim.leases] == ["b"]
+    assert 50 < claim.next_due_seconds <= 60
+
+
+def test_two_workers_that_read_the_same_inbox_entries_adopt_each_once(client):
+    client.lpush("inbox", b"message a", b"junk", b"message b")
+    entries = [(b"message a", job("a")), (b"junk", Refusal("j", outcome("why", "FAILURE"))), (b"message b", job("b"))]
+
+    taken = [calls.adopt("inbox", part, 60).run(client) for part in (entries[:1], entries, entries)]
+
+    assert taken == [1, 2, 0]
+    assert (Worker(client, "w").ids(), stored(client, "j")) == (["a", "b"], "why")
+
+
+def test_the_last_part_of_a_chord_admits_its_join(client):
+    worker = Worker(client, "w")
+    client.set("chord.s", 2)
+    enqueue(client, job("a"), job("b"))
+    joins = []
+    for index, lease in enumerate(worker.claim().leases):
+        part = ChordPart("chord", lease.id, str(index), lease.id.encode(), 60, job("join"))
+        worker.finish(Ending(lease, chord_parts=[part, part]))
+        joins.append(worker.ids())
+
+    assert joins == [[], ["join"]]
+
+
+def test_workers_are_woken_only_while_one_is_waiting(client):
+    worker = Worker(client, "w")
+    with client.pubsub() as wakes:
+        wakes.subscribe(calls.WAKE_CHANNEL)
+        wakes.get_message(timeout=5)
+        worker.claim()
+        for name in "abc":
+            enqueue(client, job(name))
+        client.publish(calls.WAKE_CHANNEL, "end")
+
+        assert [wakes.get_message(timeout=5)["data"] for _ in range(2)] == [b"*", b"end"]

@@ -1,0 +1,60 @@
+"""A Redis, a simulated server, a producer's app, and as many real workers as a test starts."""
+
+from contextlib import ExitStack
+
+from forebay import create_app
+from tests.support.processes import FOREBAY, Process, eventually, variables
+
+IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "refused"}
+
+
+class Cell(ExitStack):
+    def __init__(self, redis_server, simulator):
+        super().__init__()
+        self.redis = redis_server
+        self.simulator = simulator
+        self.app = self.enter_context(create_app("tests", redis_url=redis_server.url))
+        self.workers = []
+        self.callback(lambda: self.app.backend.client.close())
+        self.callback(lambda: self.app.pool.force_close_all())
+
+    def launch(self, command=None, *, concurrency=32, flags=(), env=None, **settings):
+        """Keywords are settings, with `__` to nest."""
+        command = command or [*FOREBAY, "worker", "--app", "tests.support.sample_tasks"]
+        settings = {"redis_url": self.redis.url, "servers": self.simulator.url} | settings
+        arguments = [*command, "--concurrency", concurrency, "--loglevel", "INFO", *flags]
+        self.workers.append(self.enter_context(Process(arguments, env=variables(**settings) | (env or {}))))
+        return self.workers[-1]
+
+    def start_worker(self, *args, **options):
+        worker = self.launch(*args, **options)
+        worker.wait_for(r" ready\.")
+        return worker
+
+    def task(self, name, /, *args, **kwargs):
+        """The signature of one of the sample tasks."""
+        return self.app.signature(name, args, kwargs)
+
+    def runs(self, mark):
+        """How often a sample task's body has started with this mark."""
+        return int(self.redis.client.get(f"runs:{mark}") or 0)
+
+    def wait_for_start(self, mark):
+        eventually(lambda: self.redis.client.blpop([f"started:{mark}"], 1))
+
+    def let_go(self, mark, times=1):
+        self.redis.client.rpush(f"go:{mark}", *[1] * times)
+
+    def sent(self, prompt):
+        """The requests in which the server saw this prompt."""
+        return [request for request in self.simulator.requests if request.prompt == prompt]
+
+    def leftovers(self):
+        """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
+        return [key for key in self.redis.queue_keys() if key not in IDLE_KEYS and not key.startswith("digest:")]
+
+
+def text_of(reply):
+    """The prompt that a simulated answer echoes."""
+    choice = reply["choices"][0]
+    return (choice.get("text") or choice["message"]["content"]).removeprefix("[simulated] ").rstrip(" .")

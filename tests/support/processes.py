@@ -1,0 +1,135 @@
+"""Real processes, and waiting on what they say."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import redis
+
+from forebay.local.process import free_port
+from forebay.local.redis import find_redis
+
+ROOT = Path(__file__).parents[2]
+SHARED = ROOT.parent / "shared"
+FOREBAY = [str(Path(sys.executable).with_name("forebay"))]
+CELERY = [sys.executable, "-m", "celery"]
+
+
+def variables(**settings):
+    """Settings as the environment holds them."""
+    return {f"FOREBAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def eventually(condition, timeout=30):
+    """For the few states that nothing announces, such as a process's being gone."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+class Process:
+    """Its standard output and error are read together, as they come."""
+
+    def __init__(self, command, *, cwd=ROOT, env=None):
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self.pid = self.popen.pid
+        self.output = ""
+        self._is_read = False
+        self._news = threading.Condition()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        self.kill()
+
+    def wait_for(self, pattern, *, times=1, timeout=30):
+        with self._news:
+            self._news.wait_for(lambda: self._is_read or len(re.findall(pattern, self.output)) >= times, timeout)
+            assert len(re.findall(pattern, self.output)) >= times, f"never saw {pattern!r} in:\n{self.output}"
+        return re.search(pattern, self.output)
+
+    def wait(self, timeout=60):
+        status = self.popen.wait(timeout)
+        self._reader.join(10)
+        return status
+
+    def signal(self, number):
+        self.popen.send_signal(number)
+
+    def kill(self):
+        if self.popen.poll() is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+        self.wait()
+
+    def _read(self):
+        with self.popen.stdout as stream:
+            for line in stream:
+                with self._news:
+                    self.output += line.decode(errors="replace")
+                    self._news.notify_all()
+        with self._news:
+            self._is_read = True
+            self._news.notify_all()
+
+
+def run(command, *, timeout=60, **options):
+    """Returns the exit status and all that was printed, which never holds a traceback."""
+    with Process(command, **options) as process:
+        status = process.wait(timeout)
+    assert "Traceback (most recent call last)" not in process.output, process.output
+    return status, process.output
+
+
+@cache
+def redis_program():
+    return asyncio.run(find_redis())
+
+
+class RedisServer:
+    def __init__(self, folder, *flags):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url)
+        self._command = [redis_program(), "--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--save", ""]
+        self._command += flags
+        self._process = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self.client.close()
+        self.kill()
+
+    def start(self):
+        self._process = Process(self._command)
+        self._process.wait_for("Ready to accept connections")
+
+    def kill(self):
+        self._process.kill()
+
+    def queue_keys(self):
+        return sorted(key.decode().removeprefix("forebay:v1:") for key in self.client.scan_iter("forebay:*"))

@@ -1,0 +1,66 @@
+"""What is promised for good, and that the docs say the same as the code."""
+
+import re
+import sys
+
+import typer.main
+
+import forebay
+import forebay.tasks
+from forebay import errors
+from forebay.cli import app
+from forebay.settings import setting_names
+from tests.support.processes import ROOT, run, variables
+
+
+def doc(name):
+    return (ROOT / name).read_text()
+
+
+def test_every_public_name_exists_and_is_listed():
+    assert forebay.__all__ == [
+        "ChatRequest",
+        "Client",
+        "CompletionRequest",
+        "EmbeddingRequest",
+        "create_app",
+        "current_client",
+    ]
+    assert all(getattr(forebay, name) for name in forebay.__all__)
+    exceptions = [
+        name for name, value in vars(errors).items() if isinstance(value, type) and issubclass(value, Exception)
+    ]
+
+    for name in (*forebay.__all__, *forebay.tasks.__all__, *exceptions):
+        assert f"`{name}" in doc("docs/python.md")
+
+
+def test_every_setting_and_flag_is_documented():
+    assert re.findall(r"^\| `([\w.]+)` \|", doc("docs/settings.md"), re.MULTILINE) == list(setting_names())
+    for command in typer.main.get_command(app).commands.values():
+        for flag in (name for option in command.params for name in option.opts if name.startswith("--")):
+            assert f"`{flag}" in doc("docs/commands.md")
+
+
+def test_help_loads_neither_celery_nor_httpx():
+    status, output = run([sys.executable, "-X", "importtime", "-m", "forebay", "--help"])
+
+    assert status == 0
+    assert "forebay.cli.run" in output
+    assert not re.search(r"\| +(celery|httpx|redis)$", output, re.MULTILINE)
+
+
+def test_the_python_examples_in_the_docs_run(cell, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", doc("README.md") + doc("docs/python.md"), re.DOTALL)
+    (tmp_path / "myapp.py").write_text(next(example for example in examples if "create_app(" in example))
+    settings = variables(redis_url=cell.redis.url, servers=cell.simulator.url) | {"PYTHONPATH": str(tmp_path)}
+    cell.start_worker([sys.executable, "-m", "forebay", "worker", "--app", "myapp"], env=settings)
+
+    assert len(examples) >= 5
+    for example in examples:
+        local = example.replace("redis://localhost:6379/0", cell.redis.url).replace(
+            "http://gpu-1:8000", cell.simulator.url
+        )
+        status, output = run([sys.executable, "-c", local], cwd=tmp_path, env=settings)
+        assert status == 0, output
+        assert "print(" not in example or "[simulated]" in output
