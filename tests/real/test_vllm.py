@@ -44,7 +44,8 @@ def chat_server():
 
 @pytest.fixture(scope="module")
 def embedding_server():
-    with vllm("embed") as url:
+    # On the CPU this flag is the share of all memory that it reserves.
+    with vllm("embed", "--gpu-memory-utilization", "0.2") as url:
         yield url
 
 
