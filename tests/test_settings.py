@@ -26,6 +26,10 @@ def test_arguments_win_over_variables_which_win_over_the_file(config, monkeypatc
     monkeypatch.setenv("FOREBAY_RETRY__WAITS", "4,16")
     monkeypatch.setenv("FOREBAY_TENANTS__SUPPORT__WEIGHT", "3")
     monkeypatch.setenv("FOREBAY_REDIS_URL", "")
+    # What Kubernetes sets for Services named forebay and forebay-redis.
+    monkeypatch.setenv("FOREBAY_PORT", "tcp://redis:80")
+    monkeypatch.setenv("FOREBAY_REDIS_SERVICE_HOST", "redis")
+    monkeypatch.setenv("FOREBAY_REDIS_PORT_6379_TCP_PROTO", "tcp")
 
     settings = load_settings(model="argument")
 
@@ -45,7 +49,7 @@ def test_a_file_saved_on_windows_reads_the_same(config, encoding):
 @pytest.mark.parametrize(
     ("variable", "value", "message"),
     [
-        ("FOREBAY_BREAKER__FAILURE", "1", "Did you mean breaker.failures?"),
+        ("FOREBAY_BREAKER__FAILURE", "1", "Did you mean FOREBAY_BREAKER__FAILURES?"),
         ("FOREBAY_LEASE_SECONDS", "-1", "Bad setting lease_seconds (from FOREBAY_LEASE_SECONDS)"),
         ("FOREBAY_REQUEST_TIMEOUT_SECONDS", "nan", "Bad setting request_timeout_seconds"),
         ("FOREBAY_STARTUP_WAIT_SECONDS", "nan", "Bad setting startup_wait_seconds"),

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,9 @@ from forebay.errors import ConfigurationError
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
 LOCAL_REDIS = "redis://localhost:6379/0"
+
+# Kubernetes sets these in every pod, for each Service whose name starts with "forebay".
+_SERVICE_LINK = re.compile(r"^\w*(_SERVICE_HOST=|_SERVICE_PORT\w*=|_PORT_\d+_(TCP|UDP)\w*=|_PORT=(tcp|udp)://)")
 
 Lane = Literal["critical", "default", "batch", "sheddable"]
 LANES: tuple[Lane, ...] = get_args(Lane)
@@ -183,6 +187,8 @@ def _variable_sources() -> Iterator[_Source]:
         # Compose and Helm write an empty value for a variable that is not set.
         if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
             continue
+        if _SERVICE_LINK.search(f"{variable}={text}"):
+            continue
         path = variable.removeprefix(PREFIX).split("__")
         value: Any = text
         for depth, part in reversed(list(enumerate(path))):
@@ -208,6 +214,8 @@ def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
     if problem["type"] != "extra_forbidden":
         return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"
     close = difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
+    if close and origin.startswith(PREFIX):
+        close[0] = PREFIX + close[0].upper().replace(".", "__")
     return f"Unknown setting {setting}" + (f". Did you mean {close[0]}?" if close else "")
 
 

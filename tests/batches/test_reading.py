@@ -91,7 +91,7 @@ def test_any_record_is_a_request_that_can_be_sent_or_a_failure_that_names_its_li
         ('{"custom_id": "a", "body": {"prompt": "x"}}', "complete"),
         ('{"custom_id": "a", "body": {"input": ["x"]}}', "embed"),
         ('{"custom_id": "a", "method": "post", "url": "/v1/embeddings", "body": {"input": "x"}}', "embed"),
-        ('{" ID": "a", "Prompt": "x", "label": "not sent"}', "chat"),
+        ('{" ID": "a", "Prompt": "x", "label": "not sent", "body": "nor this"}', "chat"),
     ],
 )
 def test_method_and_url_may_be_left_out(line, route):
@@ -119,6 +119,7 @@ def test_ids_stay_as_they_were_written(written, kept):
         ('{"prompt": "x", "temperature": NaN}', "NaN"),
         ('{"prompt": "x", "seed": ' + "1" * 5000 + "}", "too many digits"),
         ('{"prompt": "é\udcff"}', "not UTF-8"),
+        ('{"body": {"prompt": "x", "a": {"__type__": "x", "__value__": 1}}}', "Celery reserves"),
         ('{"body": {"messages": []}}', "'messages'"),
         ('{"body": {"prompt": "x", "stream": true}}', "cannot be streamed"),
         ('{"url": "/v1/images", "body": {}}', "'url' has to be one of"),
@@ -146,7 +147,7 @@ def test_a_repeated_id_names_both_lines():
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        (gzip.compress(b"{}"), "gzip"),
+        (gzip.compress(b"{}", mtime=0), "gzip"),
         (b'[\n {"prompt": "x"}\n]', "JSON array"),
         (b"{}\n" + b"x" * 101, "line 2: longer than 100 characters"),
     ],

@@ -122,6 +122,27 @@ def test_a_stopped_run_leaves_no_process_and_the_same_command_resumes(batch, num
     assert not recorded & {request.prompt for request in batch.simulator.requests[before:]}
 
 
+def test_sigterm_stops_a_run_that_a_script_started_in_the_background(batch):
+    batch.write(1)
+    batch.simulator.set(fault="hang")
+    with Process(["sh", "-c", 'trap "" INT; exec "$@"', "sh", *batch.command()], cwd=batch.folder) as process:
+        batch.simulator.wait_until(lambda: batch.simulator.in_flight)
+        process.signal(signal.SIGTERM)
+
+        assert process.wait(timeout=10) == 130
+
+
+def test_showing_answers_survives_an_ascii_terminal_and_a_reader_that_leaves(batch):
+    batch.input.write_text("".join(json.dumps({"id": f"é{n}", "prompt": "é"}) + "\n" for n in range(20)))
+    batch.simulator.set(slots=2, first_token_seconds=0.05)
+    command = ["sh", "-c", '"$@" | head -1', "sh", *batch.command("--server", batch.simulator.url, "--show")]
+
+    _, output = run(command, cwd=batch.folder, env={"PYTHONIOENCODING": "ascii"})
+
+    assert "[simulated] \\xe9" in output
+    assert "20 answered" in output
+
+
 def test_on_a_shared_redis_a_resume_finds_its_jobs_and_asks_nothing_twice(batch, cell):
     batch.write(300)
     batch.simulator.set(slots=10, first_token_seconds=0.05)
@@ -176,6 +197,15 @@ def test_the_output_of_another_input_or_model_is_refused(batch):
         assert status == 2
         assert "a different input or model" in output
     assert batch.output.read_bytes() == before
+
+
+def test_a_mistyped_model_stops_the_run_before_it_starts(batch):
+    batch.write(2)
+
+    status, output = batch.run("--server", batch.simulator.url, "--model", "simulatr")
+
+    assert (status, output) == (2, "No server offers the model 'simulatr'. They offer: simulator\n")
+    assert not batch.output.exists()
 
 
 def test_a_private_worker_that_dies_stops_the_run(batch):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from forebay import errors
 from forebay.client.catalog import Catalog, place
+from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after, wait_after
 from forebay.client.shared_check import SharedCheck
 from forebay.protocol.replies import error_from_reply
@@ -87,6 +88,19 @@ def test_a_server_that_lists_no_models_takes_any_that_is_named():
     assert place(CHAT, "any", catalogs, Settings(), ()) == ("any", ("a",))
     with pytest.raises(errors.InvalidModel, match="Name one"):
         place(CHAT, None, catalogs, Settings(), ())
+
+
+def test_a_request_that_is_always_turned_away_pauses_its_server_only_once():
+    async def main():
+        resumed = asyncio.Event()
+        overload = Overload(resumed.set)
+        waits = [overload.refused(1, 0)]
+        assert overload.is_paused
+        await resumed.wait()
+        waits += [overload.refused(1, 0) for _ in range(6)]
+        return waits, overload.is_paused
+
+    assert asyncio.run(main()) == (pytest.approx([0.25, 0.5, 1, 2, 4, 8, 8]), False)
 
 
 def test_callers_share_a_check_but_never_one_that_started_before_they_asked():

@@ -160,6 +160,29 @@ async def fails(how):
     raise {"value": ValueError("bad value"), "cancel": asyncio.CancelledError(), "reject": Reject("no", False)}[how]
 
 
+@app.task(name="fails_in_thread")
+def fails_in_thread(how):
+    raise ValueError(how)
+
+
+@app.task(name="async_errback")
+async def async_errback(request, error, traceback):
+    started((await current_client().chat("async_errback")).text.split()[1])
+
+
+@app.task(name="plain_errback")
+def plain_errback(request, error, traceback):
+    started(current_client().chat("plain_errback").text.split()[1])
+
+
+@app.task(name="waits_on_many")
+async def waits_on_many(count):
+    if count:
+        child = await hold.submit("many")
+        await asyncio.gather(*(app.AsyncResult(child.id).wait() for _ in range(count)))
+    return count
+
+
 @app.task(name="tidies_up")
 async def tidies_up():
     try:

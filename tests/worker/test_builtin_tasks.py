@@ -3,6 +3,7 @@ import json
 import sys
 
 import pytest
+from celery import group
 
 from forebay import ChatRequest, errors
 from forebay.tasks import chat, complete, embed
@@ -38,6 +39,13 @@ def test_a_request_can_take_any_form_and_unknown_fields_pass_both_ways(cell):
     assert [request.body for request in cell.sent("hello")] == [
         {"messages": messages, "top_k": 3, "model": "simulator"}
     ] * 5
+
+
+def test_the_system_keyword_becomes_a_message(cell):
+    cell.start_worker()
+    chat.delay("hello", system="Be brief.").get(timeout=10)
+
+    assert [message["role"] for message in cell.sent("hello")[0].body["messages"]] == ["system", "user"]
 
 
 def test_submit_and_wait_leave_the_callers_loop_free(cell):
@@ -87,6 +95,7 @@ def test_a_400_is_sent_once_and_raises_with_the_servers_message(cell):
     ("submit", "error", "message"),
     [
         (lambda: chat.delay({"max_tokens": 3}), errors.InvalidParameters, "'messages'"),
+        (lambda: chat.apply_async("hello"), errors.InvalidParameters, "takes one request"),
         (lambda: chat.delay(7), errors.InvalidParameters, "not int"),
         (lambda: chat.delay("x", stream=True), errors.InvalidParameters, "cannot be streamed"),
         (lambda: embed.delay({}), errors.InvalidParameters, "'input'"),
@@ -94,6 +103,7 @@ def test_a_400_is_sent_once_and_raises_with_the_servers_message(cell):
         (lambda: chat.apply_async(["x"], lane="urgent"), errors.InvalidJob, "The lanes are critical"),
         (lambda: chat.apply_async(["x"], tenant=""), errors.InvalidJob, "tenant"),
         (lambda: chat.apply_async(["x"], serializer="pickle"), errors.InvalidJob, "Only JSON"),
+        (lambda: group(chat.s("x").set(key="k")).delay(), errors.InvalidJob, "chain or group"),
         (lambda: asyncio.run(chat("x")), errors.ConfigurationError, r"use delay\(\)"),
     ],
 )
@@ -112,6 +122,8 @@ def test_a_key_gives_one_job_within_a_tenant(cell):
         chat.apply_async(["another"], tenant="support", key="17")
     chat.apply_async(["ticket"], tenant="sales", key="17").get(timeout=10)
     assert len(cell.simulator.requests) == 2
+    first.forget()
+    assert text_of(chat.apply_async(["another"], tenant="support", key="17").get(timeout=10)) == "another"
 
 
 PLAIN_PRODUCER = """
@@ -129,6 +141,7 @@ jobs = [
     app.send_task("forebay.chat", [body], queue="forebay", headers={"lane": "urgent"}),
     app.send_task("forebay.chat", [body], queue="forebay", serializer="pickle"),
     app.send_task("missing", [body], queue="forebay"),
+    Celery(broker=sys.argv[1], backend=sys.argv[1], task_protocol=1).send_task("add", [1, 2], queue="forebay"),
 ]
 print(json.dumps([job.get(timeout=10, propagate=False) for job in jobs], default=repr))
 """
@@ -141,14 +154,15 @@ def test_plain_celery_can_send_tasks_and_read_their_outcomes(cell):
     status, output = run([sys.executable, "-c", PLAIN_PRODUCER, cell.redis.url])
 
     assert status == 0, output
-    plain, prioritized, identity, refused, bad_lane, pickled, unknown = json.loads(output)
+    plain, prioritized, identity, refused, bad_lane, pickled, unknown, old = json.loads(output)
     assert text_of(plain) == text_of(prioritized) == "from plain"
     assert (identity["tenant"], identity["lane"]) == ("support", "critical")
     assert "temperature must be non-negative" in refused
     assert "Unknown lane 'urgent'" in bad_lane
     assert "Only JSON messages" in pickled
     assert "never registered" in unknown
-    assert cell.redis.client.llen("forebay:v1:refused") == 5
+    assert "protocol 2" in old
+    assert cell.redis.client.llen("forebay:v1:refused") == 6
     assert "from plain" not in worker.output
 
 

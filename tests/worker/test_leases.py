@@ -4,6 +4,7 @@ import signal
 import time
 
 import pytest
+import redis
 from celery import chord
 
 from forebay.tasks import chat
@@ -109,6 +110,17 @@ def test_a_cold_shutdown_loses_nothing(cell):
     successor = cell.start_worker()
     cell.let_go("a")
     assert job.get(timeout=10) == successor.pid
+
+
+def test_a_frozen_redis_does_not_hold_a_caller_past_its_timeout(cell):
+    job = cell.app.AsyncResult("unknown")
+    cell.redis.client.client_pause(3000)
+
+    with pytest.raises(TimeoutError):
+        job.get(timeout=0.5)
+
+    with redis.Redis.from_url(cell.redis.url, socket_timeout=0.2) as other, pytest.raises(redis.TimeoutError):
+        other.get("still paused")
 
 
 @pytest.mark.parametrize("trouble", ["restart", "cut", "flush"])

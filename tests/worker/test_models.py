@@ -47,11 +47,12 @@ def test_an_unknown_model_fails_but_an_adapter_loaded_a_moment_ago_is_found(cell
 
 
 def test_a_declared_model_is_waited_for_while_the_others_go_on(cell):
-    cell.start_worker(models__fast__target="late")
+    worker = cell.start_worker(models__fast__target="late")
     waiting = [chat.delay("x", model="fast"), chat.delay("x", model="late")]
 
     assert model_of(chat.delay("x")) == "simulator"
     assert [job.state for job in waiting] == ["PENDING"] * 2
+    worker.wait_for("Jobs are waiting for the model 'late'")
     cell.simulator.set(adapters=["late"])
     assert [model_of(job) for job in waiting] == ["late"] * 2
 

@@ -1,6 +1,8 @@
 """Waiting is not failing."""
 
 import itertools
+import socket
+import time
 
 import pytest
 
@@ -44,6 +46,65 @@ def test_a_backlog_goes_through_an_outage_with_none_failed(cell, fault):
     assert len(simulator.requests) < 300 + 100
     worker.wait_for(CLOSED)
     assert worker.output.count(OPENED) == 1
+
+
+def test_a_closed_port_is_knocked_on_only_by_timed_probes(cell):
+    worker = cell.start_worker(breaker__reset_seconds=0.3)
+    cell.simulator.set(fault="closed")
+    jobs = [chat.delay(f"job {n}") for n in range(100)]
+    worker.wait_for(OPENED)
+    eventually(lambda: not any(key.endswith(":leases") for key in cell.leftovers()))
+
+    probes = []
+    with socket.create_server(("127.0.0.1", int(cell.simulator.url.rpartition(":")[2]))) as port:
+        while len(probes) < 4:
+            with port.accept()[0] as connection:
+                request = connection.recv(1000)
+                assert request.startswith(b"GET ")
+                probes += [time.monotonic()] * request.startswith(b"GET /v1/models")
+                connection.sendall(b"HTTP/1.1 502 Bad Gateway\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")
+    cell.simulator.set(fault="none")
+
+    assert all(later - earlier >= 0.3 for earlier, later in itertools.pairwise(probes))
+    assert all(job.get(timeout=30) for job in jobs)
+
+
+def test_a_server_that_is_merely_busy_is_not_ill(cell):
+    worker = cell.start_worker(retry__waits="0")
+    # A long prefill in the only slot: no counter moves, and the canary queues through more than one look.
+    cell.simulator.set(slots=1, first_token_seconds=22, poison="poison")
+    slow = chat.delay("slow")
+    cell.simulator.wait_until(lambda: cell.sent("slow"))
+    poisoned = [chat.delay("poison") for _ in range(20)]
+    cell.simulator.wait_until(lambda: cell.sent("ping"))
+    cell.simulator.set(first_token_seconds=0)
+
+    assert all(isinstance(job.get(timeout=60, propagate=False), errors.InternalError) for job in poisoned)
+    assert slow.get(timeout=10)
+    assert OPENED not in worker.output
+
+
+def test_requests_that_time_out_in_the_servers_own_queue_keep_their_attempts(cell):
+    worker = cell.start_worker(retry__waits=",", request_timeout_seconds=2)
+    cell.simulator.set(slots=1, first_token_seconds=0.25)
+    cell.app.control.cancel_consumer("forebay", reply=True, limit=1, timeout=10)
+    jobs = [chat.delay(f"job {n}") for n in range(20)]
+    cell.app.control.add_consumer("forebay")
+
+    assert all(job.get(timeout=30) for job in jobs)
+    worker.wait_for("Set admission.max_requests")
+
+
+def test_a_request_that_is_too_slow_by_itself_uses_up_its_attempts(cell):
+    cell.start_worker(retry__waits="0", request_timeout_seconds=1)
+    cell.simulator.set(token_seconds=0.02, output_tokens=1000)
+    endless = chat.delay("endless")
+
+    while not endless.ready():
+        chat.delay("short", max_tokens=2).get(timeout=10)
+
+    assert isinstance(endless.result, errors.RequestTimeout)
+    assert len(cell.sent("endless")) == 2
 
 
 def test_poison_jobs_fail_alone_at_the_default_breaker_settings(cell):
@@ -127,6 +188,7 @@ def test_an_overloaded_server_costs_no_attempt_and_is_left_in_peace(cell, fault)
     jobs = [chat.delay(f"job {n}") for n in range(100)]
     cell.simulator.wait_until(lambda: len(cell.simulator.requests) >= 10)
     first, *_, last = cell.simulator.requests[:10]
+    worker.wait_for("turns requests away")
 
     cell.simulator.set(fault="none")
 

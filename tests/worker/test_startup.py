@@ -54,7 +54,7 @@ def test_a_bad_setting_stops_the_start(command):
 
     assert (status, output) == (
         2,
-        "Unknown setting lease_secnds (from FOREBAY_LEASE_SECNDS). Did you mean lease_seconds?\n",
+        "Unknown setting lease_secnds (from FOREBAY_LEASE_SECNDS). Did you mean FOREBAY_LEASE_SECONDS?\n",
     )
 
 

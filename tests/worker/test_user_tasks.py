@@ -1,8 +1,9 @@
 import asyncio
+import itertools
 import sys
 
 import pytest
-from celery import chord, group
+from celery import chord, group, xstarmap
 from celery.exceptions import ChordError, Reject, TaskRevokedError, TimeLimitExceeded
 from kombu.exceptions import EncodeError
 
@@ -92,6 +93,27 @@ def test_however_a_task_fails_it_fails_alone(cell, how, error):
     with pytest.raises(error):
         job.get(timeout=10)
     assert cell.task("add", 1, 2).delay().get(timeout=10) == 3
+
+
+def test_errbacks_and_maps_mix_async_and_plain_tasks(cell):
+    cell.start_worker()
+
+    for failing, errback in itertools.product(["fails", "fails_in_thread"], ["async_errback", "plain_errback"]):
+        cell.task(failing, "value").apply_async(link_error=cell.task(errback))
+        cell.wait_for_start(errback)
+    cell.task("hold", "never").apply_async(time_limit=0.1, link_error=cell.task("async_errback"))
+    cell.wait_for_start("async_errback")
+    assert xstarmap(cell.task("add"), [(1, 2), (3, 4)], app=cell.app).delay().get(timeout=10) == [3, 7]
+
+
+def test_a_job_with_many_waits_counts_as_one_resting_job(cell):
+    cell.start_worker(concurrency=1)
+    parent = cell.task("waits_on_many", 1100).delay()
+    cell.wait_for_start("many")
+
+    assert cell.task("waits_on_many", 0).apply_async(lane="critical").get(timeout=10) == 0
+    cell.let_go("many")
+    assert parent.get(timeout=10) == 1100
 
 
 def test_chains_groups_and_chords(cell):

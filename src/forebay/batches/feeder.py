@@ -104,6 +104,7 @@ class Feeder:
                 await self._has_ended.wait()
             await asyncio.sleep(_GATHER_SECONDS)
             return
+        self._on_results([])
         # A Redis that restarted without its data has lost the window, and would never say so.
         await self._enqueue([job for _, job in self._window.values()])
 

@@ -118,7 +118,8 @@ class Journal:
             raise InputError(f"{self.path} was written by a later Forebay (format {version}). Upgrade to resume it.")
         if digest != self._digest:
             raise InputError(
-                f"{self.path} holds the results of a different input or model. Choose another output, or delete it."
+                f"{self.path} holds the results of a different input or model. "
+                "Choose another output, or delete it. To run mended rows alone, put them in a file of their own."
             )
         if int(row) not in self:
             self._count(int(row), failed=result.get("error") is not None)

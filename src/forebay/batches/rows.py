@@ -15,7 +15,7 @@ from forebay.protocol.routes import CHAT, ROUTES, Route
 
 DEEPEST_NESTING = 100
 
-_SHORT_FORM_FIELDS = ("model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
+_SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
 _ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
 
 
@@ -61,7 +61,9 @@ def parse_row(number: int, text: str, default_model: str | None = None) -> Row |
     try:
         record = _record(text)
         custom_id = _custom_id(record, text) or custom_id
-        route, body = _batch_request(record) if "body" in record else _short_request(record)
+        # A short row may have a column of its own that is called "body".
+        is_batch_line = isinstance(record.get("body"), dict) or ("body" in record and "prompt" not in record)
+        route, body = _batch_request(record) if is_batch_line else _short_request(record)
         if default_model and not body.get("model"):
             body["model"] = default_model
         return Row(number, custom_id, route, route.request.body_from(body))
@@ -104,15 +106,13 @@ def _short_request(record: dict[str, Any]) -> tuple[Route, Body]:
     if prompt is None:
         prompt = record.get("messages")
     if prompt is None:
-        raise _Bad("has neither 'prompt' nor 'body'")
-    if not isinstance(prompt, str | list):
+        raise _Bad("'prompt' is null" if "prompt" in record else "has neither 'prompt' nor 'body'")
+    if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt)):
         raise _Bad("'prompt' has to be text or a list of messages")
     if isinstance(prompt, str) and not prompt.strip():
         raise _Bad("'prompt' is empty")
     fields = {field: record[field] for field in _SHORT_FORM_FIELDS if record.get(field) is not None}
     body = CHAT.request.body_from(prompt, fields)
-    if record.get("system"):
-        body["messages"] = [{"role": "system", "content": record["system"]}, *body["messages"]]
     _check_values(body)
     return CHAT, body
 
@@ -136,6 +136,8 @@ def _check_values(value: Any, depth: int = 1) -> None:
     """Refuse here, with the line's number, what would break on the way to the server."""
     if isinstance(value, float) and not math.isfinite(value):
         raise _Bad("holds NaN or an infinite number, which JSON cannot carry")
+    if isinstance(value, dict) and value.keys() == {"__type__", "__value__"}:
+        raise _Bad("holds an object of just __type__ and __value__, which Celery reserves")
     if isinstance(value, dict | list):
         if depth > DEEPEST_NESTING:
             raise _Bad(f"nested more than {DEEPEST_NESTING} levels deep", "invalid_json_line")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections import deque
@@ -51,7 +52,7 @@ class Report(logging.Handler):
         self.say(record.getMessage())
 
     def say(self, text: str) -> None:
-        self._console.print(Text(_harmless(text)))
+        self._console.print(Text(_harmless(text, self._console.encoding)))
 
     def start(self) -> None:
         if self._earlier:
@@ -94,7 +95,7 @@ class Report(logging.Handler):
             speed = f"{(self._done - self._earlier) / seconds:,.1f} rows/s, {self._tokens / seconds:,.0f} tokens/s"
             self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {journal.path}.")
         for result in self._failures:
-            self.say(f"  {result['custom_id'][:80]} failed: {result['error']['message'][:300]}")
+            self.say(f"  Row {result['custom_id'][:80]!r}: {result['error']['message'][:300]}")
 
     @property
     def _done(self) -> int:
@@ -121,9 +122,14 @@ class Report(logging.Handler):
 def _show(result: Result) -> None:
     answer = f"(failed) {result['error']['message']}" if result["error"] else result["answer"]
     text = answer if isinstance(answer, str) else json.dumps(answer)
-    print(_harmless(f"{result['custom_id']}: {text}"), flush=True)
+    try:
+        print(_harmless(f"{result['custom_id']}: {text}", sys.stdout.encoding), flush=True)
+    except BrokenPipeError:
+        # Whoever read the answers, `head` perhaps, has gone. The run is for the output file, and goes on.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _harmless(text: str) -> str:
+def _harmless(text: str, encoding: str) -> str:
     """An id or an answer must not be able to send commands to the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    escaped = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)

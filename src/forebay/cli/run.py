@@ -65,6 +65,8 @@ def run(
             report.start()
             await Feeder(url, read_rows(file.lines(), settings.model), journal, report.add).run()
 
+        # A shell script starts its background commands with SIGINT ignored, and SIGTERM has to work there too.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         try:
             if journal.answered + journal.failed >= total:
@@ -78,6 +80,8 @@ def run(
                 )
         except KeyboardInterrupt:
             report.summarize()
+            if settings.redis_url:
+                report.say("The workers go on with the rows that are already queued, and a resume collects them.")
             raise typer.Exit(_INTERRUPTED) from None
         report.summarize()
     raise typer.Exit(1 if journal.failed else 0)

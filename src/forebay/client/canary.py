@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from forebay.client.http import Http
 from forebay.errors import InferenceError, ServerOverloaded
-from forebay.protocol.replies import error_from_reply
+from forebay.protocol.replies import decode_answer, error_from_reply
 from forebay.protocol.routes import Route
 
 _LOOK_SECONDS = 10
-"""How often a queued canary looks for progress, on a server whose metrics can show it."""
+"""How often a queued canary looks for progress."""
 _LEAST_PATIENCE_SECONDS = 60
-_TOKEN_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
+_ENGINE_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
 
 
 class Verdict(enum.Enum):
@@ -36,7 +36,7 @@ class Canary:
         self._http = http
         self._url = url
         self._request_timeout = request_timeout
-        self._look_seconds = min(_LOOK_SECONDS, request_timeout)
+        self._look_seconds = min(_LOOK_SECONDS, request_timeout / 4)
         self.answers = 0
         """Requests that the server has answered, which is progress that needs no metrics."""
 
@@ -63,39 +63,36 @@ class Canary:
 
         status = reply.status_code
         if status == 200:
-            # A proxy's maintenance page can be a 200 too.
-            return Verdict.WELL if reply.content.lstrip().startswith(b"{") else Verdict.ILL
+            return Verdict.ILL if decode_answer(reply.content) is None else Verdict.WELL
         error = error_from_reply(status, reply.content, has_retry_after="retry-after" in reply.headers)
         if isinstance(error, ServerOverloaded):
             return Verdict.BUSY
         return None if status in (400, 404, 405, 422, 501) else Verdict.ILL
 
     async def _judge_while_queued(self, request: asyncio.Task[object]) -> Verdict | None:
-        """Wait for the reply and return None, or judge the server by its progress if none comes."""
+        """Wait for the reply and return None, or judge the server by its progress if none comes.
+
+        One long prefill can hold every counter still, so a standstill is a hang only once any request would be overdue.
+        """
         started = moved_at = time.monotonic()
-        answers = self.answers
-        # Most canaries are back at once, and need no look at the metrics.
-        await asyncio.wait([request], timeout=self._look_seconds / 10)
-        counters = None if request.done() else await self._token_counters()
-        while not request.done():
-            await asyncio.wait([request], timeout=self._look_seconds)
-            earlier, counters = counters, None if request.done() else await self._token_counters()
+        answers, counters = self.answers, None
+        while not (await asyncio.wait([request], timeout=self._look_seconds))[0]:
+            latest = await self._engine_counters()
+            now = time.monotonic()
+            if self.answers != answers or (latest and counters and latest != counters):
+                moved_at = now
+            answers, counters = self.answers, latest or counters
             if request.done():
                 break
-            now = time.monotonic()
-            if self.answers != answers or (counters and counters != earlier):
-                answers, moved_at = self.answers, now
-                if now - started > max(self._request_timeout, _LEAST_PATIENCE_SECONDS):
-                    return Verdict.WELL
-            # Without counters, one long answer to someone else looks like a hang until it is overdue.
-            elif counters != [] or now - moved_at >= self._request_timeout:
+            if now - moved_at >= self._request_timeout:
                 return Verdict.ILL
+            if moved_at == now and now - started > max(self._request_timeout, _LEAST_PATIENCE_SECONDS):
+                return Verdict.WELL
         return None
 
-    async def _token_counters(self) -> list[bytes] | None:
-        """Empty if the server has none, and None if it does not even answer."""
+    async def _engine_counters(self) -> list[bytes]:
         try:
-            reply = await self._http.send(self._url, "/metrics", None, self._look_seconds)
+            reply = await self._http.send(self._url, "/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
         except InferenceError:
-            return None
-        return _TOKEN_COUNTERS.findall(reply.content)
+            return []
+        return _ENGINE_COUNTERS.findall(reply.content)

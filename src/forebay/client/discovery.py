@@ -30,8 +30,10 @@ async def discover(http: Http, url: str) -> Catalog:
         raise Unauthorized(f"Inference server at {url} refused the key. Check server_api_key.", listing.status_code)
     # No reply lists the routes, but a GET draws 405 from one that exists and 404 from one that does not.
     # A server that makes no such difference is taken to have them all.
-    routes = tuple(route for route, probe in zip(ROUTES.values(), probes, strict=True) if probe.status_code == 405)
-    if listing.status_code == 404 and routes:
+    statuses = {route: probe.status_code for route, probe in zip(ROUTES.values(), probes, strict=True)}
+    is_telling = 405 in statuses.values()
+    routes = tuple(route for route, status in statuses.items() if status != 404 or not is_telling)
+    if listing.status_code == 404 and is_telling:
         return Catalog(routes, None)
     if listing.status_code != 200:
         raise unreachable(url, f"/v1/models answered {listing.status_code}")
@@ -39,4 +41,7 @@ async def discover(http: Http, url: str) -> Catalog:
         cards = ModelList.model_validate_json(listing.content).data
     except ValidationError:
         raise unreachable(url, "/v1/models did not answer with a list of models") from None
-    return Catalog(routes or tuple(ROUTES.values()), {card.id: card.parent or card.id for card in cards})
+    if not cards:
+        # As a router does while it has no server behind it.
+        raise unreachable(url, "/v1/models lists no model")
+    return Catalog(routes, {card.id: card.parent or card.id for card in cards})

@@ -1,10 +1,11 @@
 """One inference server: sending it a request, and judging whose fault a failure was."""
 
-import asyncio
-import json
 import logging
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from forebay import errors
@@ -14,27 +15,31 @@ from forebay.client.catalog import Catalog
 from forebay.client.discovery import discover
 from forebay.client.gate import Gate
 from forebay.client.http import Http
+from forebay.client.notices import Notices
+from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after
 from forebay.client.shared_check import SharedCheck
-from forebay.protocol.replies import error_from_reply
+from forebay.protocol.replies import decode_answer, error_from_reply
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 8.0
+_SENT_TOGETHER = 0.1
+"""Requests sent within this share of the timeout may reach the server in any order."""
 
 
+@dataclass(eq=False)
 class Failure(Exception):
     """A request failed, and it is not yet known whether the request or the server is to blame."""
 
-    def __init__(self, error: errors.InferenceError, target: Target, epoch: int, illnesses: int) -> None:
-        super().__init__(error)
-        self.error = error
-        self.target = target
-        self.epoch = epoch
-        self.illnesses = illnesses
-        self.retry_after = 0.0
+    error: errors.InferenceError
+    target: Target
+    content: bytes = field(repr=False)
+    epoch: int
+    illnesses: int
+    retry_after: float = 0
+    was_queued: bool = False
+    """It timed out while the server was answering the requests that were ahead of it, and no later one."""
 
 
 class Server:
@@ -54,9 +59,9 @@ class Server:
         self._last_answered: Target | None = None
         self._last_failed: Target | None = None
         self._illnesses = 0
-        self._pause: asyncio.TimerHandle | None = None
-        self._paused_until = 0.0
-        self._next_pause = _FIRST_PAUSE_SECONDS
+        self._youngest_answer_sent_at = -math.inf
+        self._overload = Overload(on_change)
+        self._notices = Notices()
 
     @property
     def is_well(self) -> bool:
@@ -64,7 +69,7 @@ class Server:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_well and self._pause is None
+        return self.is_well and not self._overload.is_paused
 
     async def refresh(self) -> bool:
         """Ask again what the server offers, and say whether it answered."""
@@ -72,33 +77,39 @@ class Server:
 
     async def post(self, target: Target, content: bytes) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
-        epoch, illnesses = self.breaker.epoch, self._illnesses
+        failure = partial(Failure, target=target, content=content, epoch=self.breaker.epoch, illnesses=self._illnesses)
+        epoch, answers, sent_at = self.breaker.epoch, self._canary.answers, time.monotonic()
         try:
             reply = await self._http.send(self.url, target.route.path, content, self._timeout)
+        except errors.RequestTimeout as error:
+            is_overtaken = self._youngest_answer_sent_at > sent_at + _SENT_TOGETHER * self._timeout
+            raise failure(error, was_queued=self._canary.answers > answers and not is_overtaken) from None
         except errors.InferenceError as error:
-            raise Failure(error, target, epoch, illnesses) from None
+            raise failure(error) from None
 
-        retry_after = None
-        if reply.status_code != 200:
+        if reply.status_code != 200 or (body := decode_answer(reply.content)) is None:
             retry_after = reply.headers.get("retry-after")
             problem = error_from_reply(reply.status_code, reply.content, has_retry_after=retry_after is not None)
-        elif (body := _decode(reply.content)) is None:
-            problem = errors.ResponseError(f"The reply from {self.url} is not an answer in JSON", 200)
-        else:
-            self._canary.answers += 1
-            self._last_answered = target
-            self._next_pause = _FIRST_PAUSE_SECONDS
-            self.breaker.record(epoch, succeeded=True)
-            return body
-        failure = Failure(problem, target, epoch, illnesses)
-        failure.retry_after = parse_retry_after(retry_after)
-        raise failure
+            raise failure(problem, retry_after=parse_retry_after(retry_after))
+        self._canary.answers += 1
+        self._youngest_answer_sent_at = max(self._youngest_answer_sent_at, sent_at)
+        self._last_answered = target
+        self._overload.answered()
+        self.breaker.record(epoch, succeeded=True)
+        return body
 
     async def judge(self, failure: Failure) -> Exception:
         """The error itself if it is final, or else a Setback that says whether an attempt is spent."""
         error = failure.error
         if isinstance(error, errors.ServerOverloaded):
-            return Setback(error, spends_attempt=False, retry_after=self._back_off(failure.retry_after))
+            self._notices.warn(f"Inference server at {self.url} turns requests away with {error.status}. They wait.")
+            return self._back_off(failure)
+        if failure.was_queued:
+            self._notices.warn(
+                f"Requests time out in the queue of the server at {self.url}, and are sent again. "
+                "Set admission.max_requests, or lower --concurrency, to about what it runs at once."
+            )
+            return Setback(error, spends_attempt=False)
         if isinstance(error, errors.InvalidModel | errors.Unauthorized):
             # A proxy with no server behind it answers 404, and so does a server that came back with another model.
             if not await self.refresh():
@@ -114,36 +125,26 @@ class Server:
         verdict = await self._canary_check.result()
         if verdict is Verdict.ILL:
             return self._blame_server(failure)
+        if verdict is Verdict.BUSY:
+            return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
-        is_own_fault = verdict is Verdict.WELL and failure.illnesses == self._illnesses
-        pause = self._back_off(0) if verdict is Verdict.BUSY else 0
-        return Setback(error, spends_attempt=is_own_fault, retry_after=max(failure.retry_after, pause))
+        return Setback(error, spends_attempt=failure.illnesses == self._illnesses, retry_after=failure.retry_after)
 
     def stop(self) -> None:
         self.breaker.stop()
         self._canary_check.cancel()
         self._discovery.cancel()
-        if self._pause:
-            self._pause.cancel()
+        self._overload.stop()
+
+    def _back_off(self, failure: Failure) -> Setback:
+        wait = self._overload.refused(hash(failure.content), failure.retry_after)
+        return Setback(failure.error, spends_attempt=False, retry_after=wait)
 
     def _blame_server(self, failure: Failure) -> Setback:
         if failure.epoch == self.breaker.epoch:
             self._illnesses += 1
         self.breaker.record(failure.epoch, succeeded=False)
         return Setback(failure.error, spends_attempt=False)
-
-    def _back_off(self, retry_after: float) -> float:
-        """Send nothing new for a while: the next job would be turned away as this one was."""
-        now = time.monotonic()
-        if self._pause is None:
-            self._paused_until = now + (retry_after or self._next_pause)
-            self._next_pause = min(self._next_pause * 2, _LONGEST_PAUSE_SECONDS)
-            self._pause = asyncio.get_running_loop().call_later(self._paused_until - now, self._resume)
-        return max(self._paused_until - now, retry_after)
-
-    def _resume(self) -> None:
-        self._pause = None
-        self._on_change()
 
     async def _discover(self) -> bool:
         try:
@@ -179,12 +180,3 @@ class Server:
         ]
         models = [target.model for target in used] or list((catalog.models or {}).values())
         return list(dict.fromkeys([*used, *(Target(route, model) for model in models[:1] for route in catalog.routes)]))
-
-
-def _decode(content: bytes) -> dict[str, Any] | None:
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        return None
-    is_answer = isinstance(body, dict) and isinstance(body.get("choices", body.get("data")), list)
-    return body if is_answer else None

@@ -12,6 +12,7 @@ from forebay.client.canary import Target
 from forebay.client.catalog import Placement, place
 from forebay.client.gate import Gate
 from forebay.client.http import Http
+from forebay.client.notices import Notices
 from forebay.client.retry import Setback
 from forebay.client.server import Failure, Server
 from forebay.protocol.requests import Body
@@ -51,6 +52,7 @@ class Servers:
         self._servers = {url: Server(url, self._http, gate, settings, self._changed) for url in settings.servers}
         self._once_seen: set[str] = set()
         self._change = asyncio.Event()
+        self._notices = Notices()
         self._is_wanted = False
         self._is_used = False
 
@@ -58,11 +60,14 @@ class Servers:
     def any_is_well(self) -> bool:
         return any(server.is_well for server in self._servers.values())
 
+    def place(self, route: Route, requested: str | None) -> Placement:
+        catalogs = {url: server.catalog for url, server in self._servers.items()}
+        return place(route, requested, catalogs, self.settings, self._once_seen)
+
     def ready_for(self, route: Route, requested: str | None) -> Placement:
         """The model, and the servers that can take it at this moment. Raises InvalidModel if none ever will."""
-        catalogs = {url: server.catalog for url, server in self._servers.items()}
         try:
-            model, urls = place(route, requested, catalogs, self.settings, self._once_seen)
+            model, urls = self.place(route, requested)
         except errors.InvalidModel:
             # While no server is well, what they last offered is no ground to fail a job.
             if self.any_is_well:
@@ -73,7 +78,7 @@ class Servers:
     async def attempt(self, route: Route, body: Body) -> dict[str, Any]:
         """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
         self._is_used = True
-        model, urls = await self._place(route, body.get("model"))
+        model, urls = await self._place_or_wait(route, body.get("model"))
         content = _encode({**body, "model": model})
         async with self.gate.permit(urls) as url:
             server = self._servers[url]
@@ -88,14 +93,18 @@ class Servers:
     async def until_ready(self, route: Route, requested: str | None) -> None:
         with suppress(errors.InvalidModel):
             while not self.ready_for(route, requested).servers:
-                self.want_more()
+                self.want(route, requested)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_WANTED_REFRESH_SECONDS):
                         await self._change.wait()
 
-    def want_more(self) -> None:
+    def want(self, route: Route, requested: str | None) -> None:
         """Something waits for a model that no ready server offers, so look for one."""
         self._is_wanted = True
+        with suppress(errors.InvalidModel):
+            model, urls = self.place(route, requested)
+            if model and not urls and self.any_is_well:
+                self._notices.warn(f"Jobs are waiting for the model {model!r}, which no server offers at the moment")
 
     async def refresh(self) -> list[errors.InferenceError]:
         """Ask each server what it offers, and return the problems. One with an open breaker is left to its probes."""
@@ -122,7 +131,7 @@ class Servers:
             server.stop()
         await self._http.close()
 
-    async def _place(self, route: Route, requested: str | None) -> Placement:
+    async def _place_or_wait(self, route: Route, requested: str | None) -> Placement:
         try:
             placement = self.ready_for(route, requested)
             is_stale = not placement.servers and all(server.catalog is None for server in self._servers.values())

@@ -6,18 +6,21 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from forebay.errors import ConfigurationError, QueueError, ServerUnreachable
+from forebay.client.gate import OpenGate
+from forebay.client.servers import Servers
+from forebay.errors import ConfigurationError, InvalidModel, QueueError
 from forebay.local import model
 from forebay.local.process import Child
 from forebay.local.redis import private_redis
 from forebay.local.worker import private_worker
+from forebay.protocol.routes import ROUTES
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 
 class StackStopped(QueueError):
-    """A private process died."""
+    """A private process died, or could not reach what it needs."""
 
     exit_code = 3
 
@@ -35,7 +38,10 @@ async def run_privately(
             url, children["model"] = await stack.enter_async_context(model.local_model(name))
             changes |= {"servers": (url,), "server_api_key": None}
             concurrency = min(concurrency, model.CONCURRENCY)
-        children["worker"] = await _start_worker(stack, settings.model_copy(update=changes), concurrency)
+        settings = settings.model_copy(update=changes)
+        children["worker"] = await _start_worker(stack, settings, concurrency)
+        if settings.model:
+            await _check_model(settings)
 
         working = asyncio.create_task(work(changes["redis_url"]))
         try:
@@ -50,6 +56,23 @@ async def run_privately(
         raise StackStopped(f"The private {name} stopped with status {dead.ended.result()}. The same command resumes.")
 
 
+async def _check_model(settings: Settings) -> None:
+    """A mistyped --model would otherwise fail every row."""
+    servers = Servers(settings, OpenGate())
+    try:
+        await servers.refresh()
+    finally:
+        await servers.close()
+    problems = []
+    for route in ROUTES.values():
+        try:
+            servers.ready_for(route, None)
+        except InvalidModel as problem:
+            problems.append(problem)
+    if len(problems) == len(ROUTES):
+        raise ConfigurationError(str(problems[0]))
+
+
 async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: int) -> Child:
     is_started = False
 
@@ -61,7 +84,7 @@ async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: 
     worker = await stack.enter_async_context(private_worker(settings, concurrency, relay))
     if not await worker.until_ready():
         is_misconfigured = worker.ended.result() == ConfigurationError.exit_code
-        raise (ConfigurationError if is_misconfigured else ServerUnreachable)(worker.last_words)
+        raise (ConfigurationError if is_misconfigured else StackStopped)(worker.last_words)
     if not settings.startup_wait_seconds and worker.last_words:
         logger.warning("%s", worker.last_words)
     is_started = True

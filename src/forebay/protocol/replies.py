@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from forebay import errors
 
@@ -28,7 +28,7 @@ class Reply(_Open):
 
     @property
     def answer(self) -> Any:
-        """The part of the reply that most callers want."""
+        """The text or the vector, or a list of them if the reply has several."""
         raise NotImplementedError
 
 
@@ -43,16 +43,16 @@ class ChatChoice(_Open):
 
 
 class ChatReply(Reply):
-    choices: list[ChatChoice]
+    choices: list[ChatChoice] = Field(min_length=1)
 
     @property
     def text(self) -> str:
         """The first choice's content; empty when the model only called tools."""
-        return (self.choices[0].message.content or "") if self.choices else ""
+        return self.choices[0].message.content or ""
 
     @property
-    def answer(self) -> str:
-        return self.text
+    def answer(self) -> Any:
+        return _one_or_all([choice.message.content or "" for choice in self.choices])
 
 
 class CompletionChoice(_Open):
@@ -61,16 +61,16 @@ class CompletionChoice(_Open):
 
 
 class CompletionReply(Reply):
-    choices: list[CompletionChoice]
+    choices: list[CompletionChoice] = Field(min_length=1)
 
     @property
     def text(self) -> str:
         """The first choice's text."""
-        return self.choices[0].text if self.choices else ""
+        return self.choices[0].text
 
     @property
-    def answer(self) -> str:
-        return self.text
+    def answer(self) -> Any:
+        return _one_or_all([choice.text for choice in self.choices])
 
 
 class Embedding(_Open):
@@ -83,9 +83,11 @@ class EmbeddingReply(Reply):
 
     @property
     def answer(self) -> Any:
-        """The vector, or a list of vectors when the request had several inputs."""
-        vectors = [item.embedding for item in self.data]
-        return vectors[0] if len(vectors) == 1 else vectors
+        return _one_or_all([item.embedding for item in self.data])
+
+
+def _one_or_all(answers: list[Any]) -> Any:
+    return answers[0] if len(answers) == 1 else answers
 
 
 class ModelCard(_Open):
@@ -98,8 +100,18 @@ class ModelList(_Open):
     data: list[ModelCard]
 
 
+def decode_answer(content: bytes) -> dict[str, Any] | None:
+    """The body of a 200, or None if it is no answer: a proxy can send a page or an error with that status."""
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    is_answer = isinstance(body, dict) and isinstance(body.get("choices", body.get("data")), list)
+    return body if is_answer else None
+
+
 def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = False) -> errors.InferenceError:
-    """The typed error for a reply other than 200, carrying the server's own message."""
+    """The typed error for a reply that is no answer, carrying the server's own message."""
     body: Any
     try:
         body = json.loads(content)

@@ -45,7 +45,7 @@ class Request(BaseModel):
         else:
             raise InvalidParameters(f"A request is a string, a list or a dict, not {type(request).__name__}")
         if fields:
-            body = {**body, **fields}
+            body = cls._with_fields(body, fields)
         try:
             cls.model_validate(body)
         except ValidationError as error:
@@ -58,6 +58,10 @@ class Request(BaseModel):
     def _content_from(cls, content: Any) -> Any:
         return content
 
+    @classmethod
+    def _with_fields(cls, body: Body, fields: Body) -> Body:
+        return body | fields
+
 
 class ChatRequest(Request):
     """The body of `/v1/chat/completions`."""
@@ -69,6 +73,14 @@ class ChatRequest(Request):
     @classmethod
     def _content_from(cls, content: Any) -> Any:
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+    @classmethod
+    def _with_fields(cls, body: Body, fields: Body) -> Body:
+        """A server would ignore a `system` field without a word, so that keyword becomes a message."""
+        body = body | {name: value for name, value in fields.items() if name != "system"}
+        if fields.get("system") and isinstance(body.get("messages"), list | tuple):
+            body["messages"] = [{"role": "system", "content": fields["system"]}, *body["messages"]]
+        return body
 
 
 class CompletionRequest(Request):

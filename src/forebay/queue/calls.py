@@ -145,6 +145,10 @@ def store(job_id: str, payload: bytes, ttl: int) -> Call[None]:
     return Call("store", {"id": job_id, "payload": blobs.add(payload), "ttl": ttl}, lambda _: None, blobs)
 
 
+def forget(job_id: str) -> Call[None]:
+    return Call("forget", {"id": job_id}, lambda _: None)
+
+
 def purge(queue: str, cursor: str, outcome_head: bytes, ttl: int) -> Call[tuple[int, str]]:
     """`outcome_head` is the JSON of the outcome to store, up to the value of its last field, the job's id."""
     blobs = Blobs()
@@ -235,5 +239,5 @@ def _parse_claim(reply: list[Any] | None) -> Claim | None:
         needs=[Need.decode(need.decode()) for need in needs],
         next_due_seconds=_seconds(next_due_ms),
         starved=bool(starved),
-        stranded=bool(stranded),
+        stranded=[Need.decode(need.decode()) for need in stranded],
     )

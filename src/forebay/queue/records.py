@@ -103,8 +103,8 @@ class Claim:
     next_due_seconds: float | None
     starved: bool
     """Something was left only because the stock is full."""
-    stranded: bool
-    """Something was left because its rule says not now."""
+    stranded: list[Need]
+    """Those that were left because their rule says not now."""
 
 
 @dataclass(slots=True)

@@ -99,6 +99,8 @@ class App(Celery):
         url = self.settings.shared_redis_url
         try:
             if (key := options.pop("key", None)) is not None:
+                if options.get("task_id"):
+                    raise InvalidJob("A key makes the job's id, so it cannot go with task_id or into a chain or group")
                 tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
                 options["task_id"] = str(uuid.uuid5(_KEY_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
                 headers[DIGEST_HEADER] = _digest(name, args, kwargs)

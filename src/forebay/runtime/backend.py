@@ -63,6 +63,10 @@ class Backend(RedisBackend):
                 job.ending.results[job_id] = payload
         return result
 
+    def _forget(self, task_id: str) -> None:
+        with translated_errors(self.url):
+            calls.forget(str(task_id)).run(self.client)
+
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         job = fencing_job(request.id)
         if job is None:

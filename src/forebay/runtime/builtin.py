@@ -6,7 +6,7 @@ from typing import Any
 from celery.exceptions import Ignore, Retry
 
 from forebay.client.retry import Setback, wait_after
-from forebay.errors import ConfigurationError, InferenceError
+from forebay.errors import ConfigurationError, InferenceError, InvalidParameters
 from forebay.protocol.routes import Route
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job
@@ -41,12 +41,13 @@ class InferenceTask(Task):
         options.update({name: fields.pop(name) for name in JOB_OPTIONS if name in fields})
         # A bad step of a chain has to fail as itself when it runs, and not fail the step that sends it.
         if fencing_job() is None:
-            args, fields = [self._body(*(args or ()), **fields)], {}
+            if args and (not isinstance(args, list | tuple) or len(args) > 1):
+                raise InvalidParameters(
+                    f"{self.name} takes one request, as in delay(request) or apply_async([request])"
+                )
+            args, fields = [self.route.request.body_from(args[0] if args else fields.pop("request", None), fields)], {}
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
-
-    def _body(self, request: Any = None, **fields: Any) -> dict[str, Any]:
-        return self.route.request.body_from(request, fields)
 
     @staticmethod
     def _after(setback: Setback, job: HeldJob, waits: tuple[float, ...]) -> Exception:

@@ -20,6 +20,10 @@ class Consumer(consumer.Consumer):
             self.event_dispatcher.send("task-failed", uuid=job_id, exception=f"NotRegistered({name!r})")
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=job_id)
 
+    def on_decode_error(self, message: Any, exc: Exception) -> None:
+        logger.error("Job %s failed: its message cannot be decoded", message.headers.get("id"))
+        message.ack()
+
     def on_invalid_task(self, body: Any, message: Any, exc: Exception) -> None:
         logger.error("Job %s failed: %s", message.headers.get("id"), exc)
         message.reject_log_error(logger, self.connection_errors)

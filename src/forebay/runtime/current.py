@@ -11,7 +11,7 @@ from forebay.errors import ConfigurationError
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.runtime.engine import Engine
-from forebay.runtime.held import current_job
+from forebay.runtime.threads import ThreadCalls
 
 
 @overload
@@ -53,10 +53,6 @@ def _clients(engine: Engine) -> tuple[Calls, BlockingCalls]:
 def _on_job_loop(engine: Engine, call: Coroutine[Any, Any, Any]) -> Future[Any]:
     """Start a thread's call so that interrupting the job cancels it, which frees its place at the server."""
     future = engine.jobs.submit(call)
-    if job := current_job.get():
-        if (calls := job.calls) is not None:
-            calls.add(future)
-            future.add_done_callback(calls.discard)
-        if job.calls is None:
-            future.cancel()
+    if calls := ThreadCalls.current.get():
+        calls.add(future)
     return future

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 import redis.asyncio
 
 from forebay.client.servers import Servers
+from forebay.protocol.routes import ROUTES
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog
 from forebay.queue.records import Claim, Ending, Lease
@@ -165,7 +166,7 @@ class Dispatcher:
                 self.look_for_work()
                 return
             self._accept(claim)
-        self._is_limited = claim.starved or claim.stranded or len(claim.leases) >= slots
+        self._is_limited = claim.starved or bool(claim.stranded) or len(claim.leases) >= slots
         if self._timer:
             self._timer.cancel()
         wait = _BACKSTOP_SECONDS if claim.next_due_seconds is None else min(claim.next_due_seconds, _BACKSTOP_SECONDS)
@@ -184,8 +185,9 @@ class Dispatcher:
         if claim.needs:
             self._rules.learn(claim.needs)
             self.look_for_work()
-        if claim.stranded:
-            self.servers.want_more()
+        for need in claim.stranded:
+            if need.kind in ROUTES:
+                self.servers.want(ROUTES[need.kind], need.name)
 
     def _note_from_any_thread(self, lease: Lease, payload: bytes) -> None:
         self._notes.append((lease, payload))

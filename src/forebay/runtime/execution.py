@@ -15,6 +15,7 @@ from celery.worker import state as celery_state
 from forebay.runtime.bridge import in_greenlet
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, on_behalf_of
+from forebay.runtime.threads import ThreadCalls
 
 Trace = tuple[int, Any, float]
 """What Celery's tracer returns: whether it failed, the result's repr or the exception, and the time taken."""
@@ -36,6 +37,7 @@ class Execution:
         self._options = options
         self._task: asyncio.Task[None] | None = None
         self._timers: list[asyncio.TimerHandle] = []
+        self._thread_calls = ThreadCalls()
         self._is_over = False
         self._is_past_soft_limit = False
 
@@ -68,6 +70,7 @@ class Execution:
 
     async def _run(self) -> None:
         current_job.set(self._job)
+        ThreadCalls.current.set(self._thread_calls)
         try:
             if self._on_loop:
                 trace = await in_greenlet(self._trace, self._soft_limit_error)
@@ -116,7 +119,11 @@ class Execution:
                 if self._job:
                     self._engine.end(self._job)
 
-        self._engine.mailbox.put(report)
+        if self._job and self._job.request and self._job.request.errbacks:
+            # An errback is user code, which may wait out a whole outage; the main thread cannot.
+            self._engine.task_threads.run(report)
+        else:
+            self._engine.mailbox.put(report)
 
     def _interrupt(self) -> None:
         if self._conclude():
@@ -128,8 +135,7 @@ class Execution:
         """A thread cannot be stopped. It is left to run on, with its calls to the model cancelled."""
         if self._task:
             self._task.cancel()
-        if self._job:
-            self._job.cancel_calls()
+        self._thread_calls.cancel()
 
     def _pass_soft_limit(self, seconds: float) -> None:
         self._engine.mailbox.put(self._options["timeout_callback"], True, seconds)

@@ -1,7 +1,6 @@
 """A job that this worker holds, and how code finds the job that it runs for."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -27,13 +26,6 @@ class HeldJob:
         self.task: Any = None
         self.request: Any = None
         """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
-        self.calls: set[Future[Any]] | None = set()
-        """Calls to the model that its threads wait on. None once the job is interrupted, and may make no more."""
-
-    def cancel_calls(self) -> None:
-        calls, self.calls = self.calls, None
-        for call in tuple(calls or ()):
-            call.cancel()
 
     def run_again(self, seconds: float = 0, *, attempt_spent: bool = False) -> None:
         self.ending.again_in_seconds = seconds

@@ -58,8 +58,9 @@ def _fate(raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob | Re
     except InvalidJob as error:
         logger.warning("A message in the queue %r was set aside: %s", queue, error)
         try:
-            job_id = check_name("id", message["headers"]["id"])
-        except (InvalidJob, LookupError, TypeError):
+            # Protocol 1 has the id in its properties alone.
+            job_id = check_name("id", message["headers"].get("id") or message["properties"]["correlation_id"])
+        except (AttributeError, InvalidJob, LookupError, TypeError):
             return Refusal()
         return Refusal(job_id, invalid_job_outcome(job_id, str(error)))
     # A key makes the job's id, and this job already has one.

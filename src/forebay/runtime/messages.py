@@ -45,7 +45,7 @@ def make_job(
 def describe(message: Message, raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob:
     """Check a message and find its place in the queue. Raises InvalidJob."""
     headers = message.get("headers")
-    if not isinstance(headers, dict) or not isinstance(message.get("properties"), dict):
+    if not isinstance(headers, dict) or "task" not in headers or not isinstance(message.get("properties"), dict):
         raise InvalidJob("The message is not a Celery task message of protocol 2")
     job_id = check_name("id", headers.get("id"))
     need = _need_of(check_name("task name", headers.get("task")), *_arguments(message))

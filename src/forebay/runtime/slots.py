@@ -23,7 +23,7 @@ class Slots:
         self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
         self._rests: Counter[HeldJob] = Counter()
         self.resting: Counter[str] = Counter()
-        """Rests by task name."""
+        """Resting jobs by task name."""
         self.resting_for_outage: Counter[str] = Counter()
 
     @contextmanager
@@ -62,10 +62,11 @@ class Slots:
             await self._return(job)
 
     def _count_rest(self, job: HeldJob, by: int, for_outage: bool) -> None:
+        was_resting = job in self._rests
         self._rests[job] += by
         if not self._rests[job]:
             del self._rests[job]
-        self.resting[job.name] += by
+        self.resting[job.name] += (job in self._rests) - was_resting
         self.resting_for_outage[job.name] += by * for_outage
 
     async def _return(self, job: HeldJob) -> None:

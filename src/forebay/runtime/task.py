@@ -31,11 +31,16 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
         job = current_job.get()
         if job and job.task is None and (task := get_current_task()) is not None:
             job.task, job.request = task, task.request
+        # Celery calls errbacks, and the tasks of a map, as plain functions and awaits nothing.
+        is_for_celery = job is not None and (not in_body.get() or job.name in ("celery.map", "celery.starmap"))
         token = in_body.set(True)
         try:
-            result = function(*args, **kwargs)
+            if not is_async and bridge.can_finish():
+                result = bridge.finish(asyncio.to_thread(function, *args, **kwargs))
+            else:
+                result = function(*args, **kwargs)
             # A plain decorator can hide that the function under it is async, so the result decides.
-            return _resolve(result) if inspect.iscoroutine(result) else result
+            return _resolve(result, is_for_celery) if inspect.iscoroutine(result) else result
         finally:
             in_body.reset(token)
 
@@ -44,11 +49,11 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
     return body
 
 
-def _resolve(coroutine: Any) -> Any:
+def _resolve(coroutine: Any, is_for_celery: bool) -> Any:
     if bridge.can_finish():
         return bridge.finish(coroutine)
     task = get_current_task()
-    if task is None or task.request.called_directly or _has_running_loop():
+    if _has_running_loop() or not (is_for_celery or (task is not None and not task.request.called_directly)):
         # Called as a function, so the caller awaits it.
         return coroutine
     return asyncio.run(coroutine)

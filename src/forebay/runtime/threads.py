@@ -10,8 +10,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from contextvars import Context
-from typing import Any, TypeVar
+from contextvars import Context, ContextVar
+from typing import Any, ClassVar, TypeVar
 
 import uvloop
 
@@ -111,3 +111,25 @@ class TaskThreads:
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+
+
+class ThreadCalls:
+    """The calls to the model that one run's threads wait on. A thread cannot be stopped, but these can."""
+
+    current: ClassVar[ContextVar["ThreadCalls | None"]] = ContextVar("forebay_thread_calls", default=None)
+
+    def __init__(self) -> None:
+        self._futures: set[concurrent.futures.Future[Any]] = set()
+        self._is_cancelled = False
+
+    def add(self, future: concurrent.futures.Future[Any]) -> None:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        if self._is_cancelled:
+            future.cancel()
+
+    def cancel(self) -> None:
+        """Also those that are made later."""
+        self._is_cancelled = True
+        for future in tuple(self._futures):
+            future.cancel()

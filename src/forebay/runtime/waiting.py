@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence, Set
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context
 
 import redis
@@ -16,6 +16,8 @@ from forebay.queue.calls import result_key
 from forebay.queue.connection import TROUBLE, connect_async
 from forebay.queue.watcher import Listener, ResultWatcher
 from forebay.runtime.threads import LoopThread
+
+_TOO_SHORT_TO_SUBSCRIBE_SECONDS = 0.25
 
 
 def hear(
@@ -27,20 +29,17 @@ def hear(
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     heard: queue.SimpleQueue[tuple[str, bytes]] = queue.SimpleQueue()
-    # Jobs that have already ended need no subscription, and are found even with a timeout of 0.
-    with suppress(*TROUBLE):
-        job_ids = list(unfinished)
-        for job_id, stored in zip(job_ids, client.mget(map(result_key, job_ids)), strict=True):
-            if isinstance(stored, bytes):
-                heard.put((job_id, stored))
+    job_ids = list(unfinished)
+    # Otherwise all reading is left to the subscription's thread, so that a frozen Redis cannot outlast the timeout.
+    if timeout is not None and timeout < _TOO_SHORT_TO_SUBSCRIBE_SECONDS:
+        with suppress(*TROUBLE):
+            for job_id, stored in zip(job_ids, client.mget(map(result_key, job_ids)), strict=True):
+                if isinstance(stored, bytes):
+                    heard.put((job_id, stored))
 
     latest: dict[str, bytes] = {}
-    is_watching = False
-    with ExitStack() as stack:
+    with _watching(url, job_ids, lambda job_id, payload: heard.put((job_id, payload))):
         while unfinished:
-            if heard.empty() and not is_watching:
-                stack.enter_context(_watching(url, list(unfinished), lambda *news: heard.put((news[0], news[1]))))
-                is_watching = True
             try:
                 job_id, payload = heard.get(timeout=max(min(interval, deadline - time.monotonic()), 0))
             except queue.Empty:

@@ -65,18 +65,22 @@ def usage(generation: Generation) -> Json:
     }
 
 
-def answer(route: Route, model: str, text: str, generation: Generation) -> Json:
-    choice: Json = {"index": 0, "logprobs": None, "finish_reason": generation.finish_reason}
-    choice |= dict.fromkeys(("stop_reason", "token_ids", "routed_experts"))
+def answer(route: Route, model: str, texts: list[str], generation: Generation) -> Json:
     unused = ["service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"]
     if route is CHAT:
-        extras = dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning"))
-        choice["message"] = {"role": "assistant", "content": text, **extras}
         unused += ["prompt_logprobs", "prompt_token_ids", "prompt_text"]
-    else:
-        choice |= {"text": text, "prompt_logprobs": None, "prompt_token_ids": None}
-    body = {"choices": [choice], "system_fingerprint": _FINGERPRINT, "usage": usage(generation)}
+    choices = [_choice(route, index, text, generation.finish_reason) for index, text in enumerate(texts)]
+    body = {"choices": choices, "system_fingerprint": _FINGERPRINT, "usage": usage(generation)}
     return head(route, model) | body | dict.fromkeys(unused)
+
+
+def _choice(route: Route, index: int, text: str, finish_reason: str) -> Json:
+    choice: Json = {"index": index, "finish_reason": finish_reason}
+    choice |= dict.fromkeys(("logprobs", "stop_reason", "token_ids", "routed_experts"))
+    if route is not CHAT:
+        return choice | {"text": text, "prompt_logprobs": None, "prompt_token_ids": None}
+    extras = dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning"))
+    return choice | {"message": {"role": "assistant", "content": text, **extras}}
 
 
 def chunk_choice(route: Route, text: str, finish_reason: str | None, *, opens: bool = False) -> Json:

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from forebay.protocol.routes import EMBED, ROUTES, Route
+from forebay.protocol.routes import CHAT, EMBED, ROUTES, Route
 from forebay.simulator import metrics, refusals, replies
 from forebay.simulator.engine import Engine, Generation
 from forebay.simulator.options import Options
@@ -157,8 +157,9 @@ class Server:
         if route is EMBED:
             as_base64 = reading.body.get("encoding_format") == "base64"
             return web.json_response(replies.embeddings(model, reading.texts, generation, as_base64=as_base64))
-        text = "".join(replies.tokens_of(reading.prompt, generation.output_tokens))
-        return web.json_response(replies.answer(route, model, text, generation))
+        prompts = [reading.prompt] if route is CHAT else reading.texts
+        texts = ["".join(replies.tokens_of(prompt, generation.output_tokens)) for prompt in prompts]
+        return web.json_response(replies.answer(route, model, texts, generation))
 
     async def _stream(
         self, route: Route, request: web.BaseRequest, reading: refusals.Reading, generation: Generation, model: str

@@ -20,7 +20,7 @@ for _, ask in ipairs(call.asks) do
 end
 
 -- What could run, lane by lane, longest unserved first.
-local offers, needs, has_unknown_need, stranded = {}, {}, false, 0
+local offers, needs, has_unknown_need, stranded = {}, {}, false, {}
 for _, lane in ipairs(LANES) do
   local found = {}
   for _, queue in ipairs({'', unpack(call.queues)}) do
@@ -35,7 +35,7 @@ for _, lane in ipairs(LANES) do
         for server in string.gmatch(servers, '[^,]+') do rule[#rule + 1] = server end
       else
         needs[#needs + 1] = need
-        if rule == nil then has_unknown_need = true elseif not rule then stranded = 1 end
+        if rule == nil then has_unknown_need = true elseif not rule then stranded[#stranded + 1] = need end
       end
       if rule then
         offer.servers = rule ~= true and rule
