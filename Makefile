@@ -3,11 +3,12 @@ BIN := .venv/bin
 # The release that the demo is tested with. A CPU build of it that is already in .venv is kept.
 TORCH ?= torch==2.13.0
 
-.PHONY: help demo test check format bench lock
+.PHONY: help demo test test-all check format bench lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
 	@echo 'make test     run the tests; ARGS=... goes to pytest'
+	@echo 'make test-all also run those that fetch packages and models'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make bench    measure a job beside plain Celery'
@@ -29,7 +30,10 @@ demo: $(if $(SERVER),.venv/installed,.venv/local-model)
 	$(BIN)/forebay run examples/prompts.jsonl -o answers.jsonl --show $(if $(SERVER),--server '$(SERVER)',--local-model)
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 4 $(ARGS)
+
+test-all: test
+	$(BIN)/pytest --downloads -m download $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff format --check

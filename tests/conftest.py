@@ -46,4 +46,4 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("download") and not config.getoption("--downloads"):
-            item.add_marker(pytest.mark.skip(reason="fetches packages or a model: make test ARGS=--downloads"))
+            item.add_marker(pytest.mark.skip(reason="fetches packages or a model: make test-all"))
