@@ -1,0 +1,108 @@
+"""From the launcher's arguments to vLLM's."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+
+MIDDLEWARE = "inference_server.middleware.Middleware"
+DRAIN_SECONDS = 60
+"""Without `--shutdown-timeout`, SIGTERM aborts the requests in flight."""
+
+_LONG_NAMES = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-pcp": "--prefill-context-parallel-size",
+    "-n": "--nnodes",
+}
+
+
+class UsageError(Exception):
+    pass
+
+
+class Launch(NamedTuple):
+    arguments: list[str]
+    variables: dict[str, str]
+    gpus: int
+    """How many this machine has to have."""
+    picks_devices: bool
+
+
+def plan(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
+    """A default is added only for a flag that the user gave neither directly nor in a `--config` file."""
+    if not arguments or arguments[0].startswith("-"):
+        raise UsageError("Name the model first: python -m inference_server MODEL [vLLM flags]")
+    given = _flags(arguments[1:])
+    given = _config_flags(given.get("--config")) | given
+    if given.get("--device") == "cpu" or environment.get("VLLM_TARGET_DEVICE") == "cpu":
+        raise UsageError("This server never runs on the CPU. Use vLLM's own CPU image for that.")
+
+    defaults = {
+        "--host": environment.get("INFERENCE_SERVER_HOST") or "127.0.0.1",
+        "--shutdown-timeout": str(DRAIN_SECONDS),
+    }
+    endpoint, variables = _tracing(environment)
+    if endpoint:
+        defaults["--otlp-traces-endpoint"] = endpoint
+    added = [f"{flag}={value}" for flag, value in defaults.items() if flag not in given]
+    # It puts the wait in vLLM's queue into each reply, for the caller's span.
+    if not given.keys() & {"--enable-per-request-metrics", "--no-enable-per-request-metrics", "--disable-log-stats"}:
+        added.append("--enable-per-request-metrics")
+    return Launch([*arguments, *added, f"--middleware={MIDDLEWARE}"], variables, _gpus(given), "--device-ids" in given)
+
+
+def _flags(arguments: Sequence[str]) -> dict[str, str]:
+    flags = {}
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument.startswith("-"):
+            name, has_value, value = argument.partition("=")
+            flags[_LONG_NAMES.get(name, name.replace("_", "-"))] = value if has_value else following
+    return flags
+
+
+def _config_flags(path: str | None) -> dict[str, str]:
+    if path is None:
+        return {}
+    try:
+        config = yaml.safe_load(Path(path).read_bytes()) or {}
+        return {f"--{name}".replace("_", "-"): str(value) for name, value in config.items()}
+    except (OSError, AttributeError, yaml.YAMLError) as error:
+        raise UsageError(f"Cannot read --config {path}: {error}") from None
+
+
+def _gpus(given: Mapping[str, str]) -> int:
+    def number(flag: str, least: int = 1) -> int:
+        value = given.get(flag, "1")
+        if not value.isdecimal() or int(value) < least:
+            raise UsageError(f"{flag} takes a whole number of {least} or more, not {value!r}")
+        return int(value)
+
+    is_split = "--data-parallel-size-local" in given
+    replicas = number("--data-parallel-size-local", 0) if is_split else number("--data-parallel-size")
+    one_replica = math.prod(number(f"--{kind}-parallel-size") for kind in ("tensor", "pipeline", "prefill-context"))
+    if "ray" in (given.get("--distributed-executor-backend"), given.get("--data-parallel-backend")):
+        # Ray finds the others on other machines.
+        return 1
+    return max(math.ceil(one_replica * replicas / number("--nnodes")), 1)
+
+
+def _tracing(environment: Mapping[str, str]) -> tuple[str | None, dict[str, str]]:
+    """vLLM reads only some of the standard variables, and its default protocol is not the standard's."""
+    variable = environment.get
+    if variable("OTEL_SDK_DISABLED", "").lower() == "true" or variable("OTEL_TRACES_EXPORTER") == "none":
+        return None, {}
+    protocol = (
+        variable("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or variable("OTEL_EXPORTER_OTLP_PROTOCOL") or "http/protobuf"
+    )
+    endpoint = variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    if not endpoint and (base := variable("OTEL_EXPORTER_OTLP_ENDPOINT")):
+        endpoint = base if protocol == "grpc" else f"{base.rstrip('/')}/v1/traces"
+    if not endpoint:
+        return None, {}
+    service = variable("OTEL_SERVICE_NAME") or "vllm"
+    return endpoint, {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": protocol, "OTEL_SERVICE_NAME": service}
