@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the demo is tested with. A CPU build of it that is already in .venv is kept.
 TORCH ?= torch==2.13.0
+LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
 .PHONY: help demo test test-all check format bench lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
 	@echo 'make test     run the tests; ARGS=... goes to pytest'
-	@echo 'make test-all also run those that fetch packages and models'
+	@echo 'make test-all also run those that download, or need the whole machine'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make bench    measure a job beside plain Celery'
@@ -33,7 +34,7 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
 test-all: test
-	$(BIN)/pytest --downloads -m download $(ARGS)
+	$(BIN)/pytest --heavy -m heavy $(ARGS)
 
 check: .venv/installed
 	$(BIN)/ruff format --check
@@ -49,5 +50,6 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.worker_cost
 
 lock:
-	uv pip compile pyproject.toml --extra embedded --group dev --universal --python-version 3.11 \
-		--generate-hashes --no-header --no-annotate --quiet --output-file requirements/dev.txt
+	$(LOCK) pyproject.toml --extra embedded --extra flower --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra flower -c requirements/dev.txt -o requirements/worker.txt
+	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt

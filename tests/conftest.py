@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
     for name in os.environ:
-        if name.startswith(("FOREBAY_", "CELERY_")):
+        if name.startswith(("FOREBAY_", "CELERY_", "OTEL_")):
             monkeypatch.delenv(name)
 
 
@@ -40,10 +40,10 @@ def cell(redis_server, forebay_simulator):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--downloads", action="store_true", help="also run the tests that fetch packages or models")
+    parser.addoption("--heavy", action="store_true", help="also run the tests that download, or need the whole machine")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("download") and not config.getoption("--downloads"):
-            item.add_marker(pytest.mark.skip(reason="fetches packages or a model: make test-all"))
+        if item.get_closest_marker("heavy") and not config.getoption("--heavy"):
+            item.add_marker(pytest.mark.skip(reason="downloads, or needs the whole machine: make test-all"))

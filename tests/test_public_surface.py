@@ -24,6 +24,7 @@ def test_every_public_name_exists_and_is_listed():
         "CompletionRequest",
         "EmbeddingRequest",
         "create_app",
+        "create_flower_app",
         "current_client",
     ]
     assert all(getattr(forebay, name) for name in forebay.__all__)

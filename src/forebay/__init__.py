@@ -8,8 +8,17 @@ if TYPE_CHECKING:
     from forebay.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
     from forebay.runtime.app import create_app
     from forebay.runtime.current import current_client
+    from forebay.runtime.flower import create_flower_app
 
-__all__ = ["ChatRequest", "Client", "CompletionRequest", "EmbeddingRequest", "create_app", "current_client"]
+__all__ = [
+    "ChatRequest",
+    "Client",
+    "CompletionRequest",
+    "EmbeddingRequest",
+    "create_app",
+    "create_flower_app",
+    "current_client",
+]
 
 # Names load on first use, so that the command line starts without Celery or httpx.
 _HOMES = {
@@ -18,6 +27,7 @@ _HOMES = {
     "CompletionRequest": "forebay.protocol.requests",
     "EmbeddingRequest": "forebay.protocol.requests",
     "create_app": "forebay.runtime.app",
+    "create_flower_app": "forebay.runtime.flower",
     "current_client": "forebay.runtime.current",
 }
 

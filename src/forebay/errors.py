@@ -71,6 +71,9 @@ class InferenceError(ForebayError):
     retryable: ClassVar[bool] = False
     """Whether the same request may succeed later."""
 
+    is_withheld = False
+    """A worker sets this on an error that Celery is about to log, so that `str` leaves the server's words out."""
+
     def __init__(self, message: str, status: int | None = None, body: Any = None) -> None:
         # Celery rebuilds an exception as `cls(*args)`, so every field has to be in `args`.
         super().__init__(message, status, body)
@@ -82,7 +85,7 @@ class InferenceError(ForebayError):
         """The server's reply, decoded if it was JSON."""
 
     def __str__(self) -> str:
-        return self.message
+        return f"HTTP {self.status}; the job's result has the server's message" if self.is_withheld else self.message
 
     def __repr__(self) -> str:
         # Celery logs the repr, and a server's message can quote the prompt.

@@ -16,6 +16,7 @@ from forebay.errors import ConfigurationError
 
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
+DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
 
 # Kubernetes sets these in every pod, for each Service whose name starts with "forebay".
@@ -39,8 +40,12 @@ def _has_host(url: str, *schemes: str) -> bool:
 
 def _server_url(url: str) -> str:
     url = url.strip()
-    if not _has_host(url, "http", "https") or not url.isprintable() or any(mark in url for mark in " ?#"):
-        raise ValueError("expected a URL such as http://gpu-1:8000")
+    if (
+        not _has_host(url, "http", "https", f"{DNS_PREFIX}http")
+        or not url.isprintable()
+        or any(mark in url for mark in " ?#")
+    ):
+        raise ValueError("expected a URL such as http://gpu-1:8000 or dns+http://vllm:8000")
     if urlsplit(url).username is not None:
         raise ValueError("a server's URL appears in logs, so its key belongs in server_api_key")
     # OpenAI's SDK wants the /v1, so people paste it.
@@ -127,6 +132,12 @@ class Settings(_Section):
     """Time that running jobs get to finish at shutdown. Keep it below the supervisor's grace period."""
     startup_wait_seconds: Annotated[float, Field(ge=0)] = 0
     """How long a starting worker waits for Redis and a server before it gives up; `inf` waits for ever."""
+    probe_on_demand: bool = False
+    """Send the servers nothing, not even at the start, unless a job needs one. For servers that scale to zero."""
+    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    metrics_host: Name = "127.0.0.1"
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`auto` is text on a terminal and JSON elsewhere."""
 
     @property
     def shared_redis_url(self) -> str:

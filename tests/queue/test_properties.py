@@ -105,6 +105,7 @@ def test_no_job_is_lost_or_ends_twice_and_no_permit_leaks(redis_server):
             assert stock == self.stock()
             assert max(stock.values(), default=0) <= CAP
             assert calls.census("forebay").run(client).backlog == len(self.waiting) + len(self.leased)
+            assert client.llen(f"forebay\x06\x16{calls.TALLY_STEP}") == len(self.waiting)
             assert len(client.keys("celery-task-meta-*")) == len(self.outcomes)
             assert {job_id: stored(client, job_id) for job_id in self.outcomes} == self.outcomes
             if not self.waiting and not self.leased:

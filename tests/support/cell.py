@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from forebay import create_app
 from tests.support.processes import FOREBAY, Process, eventually, variables
 
-IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "refused"}
+IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "refused", "batches", "unread"}
 
 
 class Cell(ExitStack):

@@ -28,12 +28,12 @@ def variables(**settings):
     return {f"FOREBAY_{name.upper()}": str(value) for name, value in settings.items()}
 
 
-def eventually(condition, timeout=30):
+def eventually(condition, timeout=30, every=0.01):
     """For the few states that nothing announces, such as a process's being gone."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(every)
     return value
 
 
@@ -132,4 +132,4 @@ class RedisServer:
         self._process.kill()
 
     def queue_keys(self):
-        return sorted(key.decode().removeprefix("forebay:v1:") for key in self.client.scan_iter("forebay:*"))
+        return sorted(key.decode().removeprefix("forebay:v1:") for key in self.client.scan_iter("forebay*"))

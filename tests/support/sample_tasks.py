@@ -1,6 +1,7 @@
 """A user's tasks, for the workers that tests start."""
 
 import asyncio
+import logging
 import os
 import sys
 import threading
@@ -219,5 +220,29 @@ app.register_task(ClassBased)
 
 
 @app.task(name="loaded_modules")
-def loaded_modules():
-    return sorted({name.partition(".")[0] for name in sys.modules})
+def loaded_modules(depth=1):
+    return sorted({".".join(name.split(".")[:depth]) for name in list(sys.modules)})
+
+
+@app.task(name="logs")
+async def logs():
+    logging.getLogger("samples").warning("two\nlines")
+
+
+@app.task(name="wraps_the_error")
+async def wraps_the_error(prompt):
+    try:
+        await current_client().chat(prompt)
+    except errors.InferenceError as error:
+        raise RuntimeError("no answer") from error
+
+
+@app.task(name="gives_up", bind=True, max_retries=0)
+async def gives_up(self, prompt):
+    raise self.retry()
+
+
+@app.task(name="blocks_the_loop")
+async def blocks_the_loop(mark):
+    started(mark)
+    notes.blpop([f"go:{mark}"])

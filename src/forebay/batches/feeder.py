@@ -21,6 +21,7 @@ _ROWS_A_CALL = 256
 _GATHER_SECONDS = 0.02
 """Outcomes gather for this long, so that many share one write to disk."""
 _SILENCE_SECONDS = 15
+_UNREAD_HOLD_SECONDS = 60
 
 
 class Feeder:
@@ -28,6 +29,7 @@ class Feeder:
         self,
         redis_url: str,
         rows: Iterator[Row | BadRow],
+        total: int,
         journal: Journal,
         on_results: Callable[[Sequence[Result]], None],
     ) -> None:
@@ -40,6 +42,7 @@ class Feeder:
         self._on_results = on_results
         self._window: dict[str, tuple[Row, NewJob]] = {}
         self._window_bytes = 0
+        self._unread = total - journal.answered - journal.failed
         self._is_read = False
         self._ended: dict[str, Result] = {}
         self._has_ended = asyncio.Event()
@@ -71,6 +74,7 @@ class Feeder:
         bad: list[Result] = []
         while self._has_room() and len(jobs) + len(bad) < _ROWS_A_CALL:
             row = next(self._rows, None)
+            self._unread = 0 if row is None else self._unread - 1
             if row is None:
                 self._is_read = True
             elif isinstance(row, BadRow):
@@ -97,6 +101,8 @@ class Feeder:
         """A job that Redis already has, waiting or ended, is left as it is."""
         for start in range(0, len(jobs), _ROWS_A_CALL):
             await self._until_done(calls.enqueue(jobs[start : start + _ROWS_A_CALL]).send, self._client)
+        # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
+        await self._until_done(calls.unread(self._run_id, self._unread, _UNREAD_HOLD_SECONDS).send, self._client)
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):

@@ -63,7 +63,7 @@ def run(
 
         async def feed(url: str) -> None:
             report.start()
-            await Feeder(url, read_rows(file.lines(), settings.model), journal, report.add).run()
+            await Feeder(url, read_rows(file.lines(), settings.model), total, journal, report.add).run()
 
         # A shell script starts its background commands with SIGINT ignored, and SIGTERM has to work there too.
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import Context
 
 import pybreaker
 
@@ -45,6 +46,12 @@ class Breaker(pybreaker.CircuitBreakerListener):
         self.epoch = 0
         """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
 
+    @property
+    def state_number(self) -> int:
+        return (pybreaker.STATE_CLOSED, pybreaker.STATE_HALF_OPEN, pybreaker.STATE_OPEN).index(
+            self._breaker.current_state
+        )
+
     def record(self, epoch: int, *, succeeded: bool) -> None:
         """Count the outcome of a request that was sent in `epoch`."""
         if epoch == self.epoch and self.is_closed and (not succeeded or self._breaker.fail_counter):
@@ -64,7 +71,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
         self.epoch += 1
         if was_closed:
             logger.warning("Circuit breaker OPENED - inference server unhealthy (%s)", self._url)
-            self._recovery = asyncio.create_task(self._recover())
+            self._recovery = asyncio.create_task(self._recover(), context=Context())
         elif self.is_closed:
             logger.warning("Circuit breaker CLOSED - inference server recovered (%s)", self._url)
         self._on_change()

@@ -10,6 +10,9 @@ class Gate(Protocol):
     def permit(self, servers: Sequence[str], *, for_canary: bool = False) -> AbstractAsyncContextManager[str]:
         """Hold the right to one open request at one of `servers`, and yield which."""
 
+    def take_queued_seconds(self) -> float:
+        """How long the caller waited before it began to run. Only its first request is told."""
+
     def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         """Wraps a wait in which the caller has nothing at any server."""
 
@@ -28,6 +31,9 @@ class OpenGate:
             yield server
         finally:
             self._open[server] -= 1
+
+    def take_queued_seconds(self) -> float:
+        return 0
 
     def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         return nullcontext()

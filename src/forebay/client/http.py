@@ -1,6 +1,7 @@
 """The one seam to the network. Below it are httpx and aiohttp; above it, only Forebay's errors."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import lru_cache
 
 import aiohttp
@@ -27,11 +28,20 @@ class Http:
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
 
-    async def send(self, server: str, path: str, content: bytes | None, timeout: float | None) -> httpx.Response:
+    async def send(
+        self,
+        server: str,
+        path: str,
+        content: bytes | None,
+        timeout: float | None,
+        headers: Mapping[str, str] | None = None,
+    ) -> httpx.Response:
         """POST `content`, or GET without. `timeout` covers the whole exchange."""
         method = "GET" if content is None else "POST"
         url = _parse_url(server + path)
         request = httpx.Request(method, url, content=content, headers=self._headers, extensions=_EXTENSIONS)
+        if headers:
+            request.headers.update(headers)
         try:
             async with asyncio.timeout(timeout):
                 return await self._client.send(request)

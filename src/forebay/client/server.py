@@ -1,9 +1,10 @@
 """One inference server: sending it a request, and judging whose fault a failure was."""
 
+import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,15 +16,20 @@ from forebay.client.catalog import Catalog
 from forebay.client.discovery import discover
 from forebay.client.gate import Gate
 from forebay.client.http import Http
+from forebay.client.load import Load, parse_load
 from forebay.client.notices import Notices
+from forebay.client.observation import Observation
 from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after
 from forebay.client.shared_check import SharedCheck
 from forebay.protocol.replies import decode_answer, error_from_reply
+from forebay.protocol.requests import Body
 from forebay.settings import Settings
+from forebay.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+_LOAD_TIMEOUT_SECONDS = 4
 _SENT_TOGETHER = 0.1
 """Requests sent within this share of the timeout may reach the server in any order."""
 
@@ -42,15 +48,32 @@ class Failure(Exception):
     """It timed out while the server was answering the requests that were ahead of it, and no later one."""
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the servers of one client share."""
+
+    settings: Settings
+    http: Http
+    gate: Gate
+    metrics: Metrics | None
+    on_change: Callable[[], None]
+    until_probe_is_wanted: Callable[[], Awaitable[None]]
+
+
 class Server:
-    def __init__(self, url: str, http: Http, gate: Gate, settings: Settings, on_change: Callable[[], None]) -> None:
+    def __init__(self, url: str, surroundings: Surroundings) -> None:
+        settings, http, on_change = surroundings.settings, surroundings.http, surroundings.on_change
         self.url = url
         self.catalog: Catalog | None = None
         self.problem: errors.InferenceError | None = None
         """Why the last discovery failed, if it did."""
+        self.open_requests = 0
+        self.load: Load | None = None
+        self.is_retired = False
+        """It has left the set. Its open requests run on, and none of them is to blame if it fails."""
         self.breaker = Breaker(url, settings.breaker, self._probe, on_change)
         self._http = http
-        self._gate = gate
+        self._surroundings = surroundings
         self._timeout = settings.request_timeout_seconds
         self._on_change = on_change
         self._canary = Canary(http, url, self._timeout)
@@ -58,6 +81,8 @@ class Server:
         self._discovery = SharedCheck(self._discover)
         self._last_answered: Target | None = None
         self._last_failed: Target | None = None
+        self._was_busy = False
+        self._round_trip = math.inf
         self._illnesses = 0
         self._youngest_answer_sent_at = -math.inf
         self._overload = Overload(on_change)
@@ -75,18 +100,45 @@ class Server:
         """Ask again what the server offers, and say whether it answered."""
         return await self._discovery.result()
 
-    async def post(self, target: Target, content: bytes) -> dict[str, Any]:
+    async def read_load(self) -> None:
+        """Only from a server that has had work since the last reading, since polling would keep an idle one awake."""
+        was_busy, self._was_busy = self._was_busy or self.open_requests, False
+        try:
+            reply = await self._http.send(self.url, "/metrics", None, _LOAD_TIMEOUT_SECONDS) if was_busy else None
+        except errors.InferenceError:
+            reply = None
+        self.load = parse_load(reply.content) if reply else None
+
+    async def post(self, target: Target, body: Body, queued_seconds: float) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
+        content = _encode({**body, "model": target.model})
+        metrics = self._surroundings.metrics
+        with Observation(
+            self.url, target, body, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
+        ) as seen:
+            self.open_requests += 1
+            self._was_busy = True
+            try:
+                seen.answer = answer = await self._post(target, content, seen)
+            except Failure as failure:
+                seen.error = failure.error
+                raise
+            finally:
+                self.open_requests -= 1
+        return answer
+
+    async def _post(self, target: Target, content: bytes, seen: Observation) -> dict[str, Any]:
         failure = partial(Failure, target=target, content=content, epoch=self.breaker.epoch, illnesses=self._illnesses)
         epoch, answers, sent_at = self.breaker.epoch, self._canary.answers, time.monotonic()
         try:
-            reply = await self._http.send(self.url, target.route.path, content, self._timeout)
+            reply = await self._http.send(self.url, target.route.path, content, self._timeout, seen.trace_headers)
         except errors.RequestTimeout as error:
             is_overtaken = self._youngest_answer_sent_at > sent_at + _SENT_TOGETHER * self._timeout
             raise failure(error, was_queued=self._canary.answers > answers and not is_overtaken) from None
         except errors.InferenceError as error:
             raise failure(error) from None
 
+        seen.status, seen.reply_headers = reply.status_code, reply.headers
         if reply.status_code != 200 or (body := decode_answer(reply.content)) is None:
             retry_after = reply.headers.get("retry-after")
             problem = error_from_reply(reply.status_code, reply.content, has_retry_after=retry_after is not None)
@@ -118,7 +170,7 @@ class Server:
                 return Setback(error, spends_attempt=False)
         if not error.retryable:
             return error
-        if isinstance(error, errors.ServerUnreachable) or failure.epoch != self.breaker.epoch:
+        if isinstance(error, errors.ServerUnreachable) or self.is_retired or failure.epoch != self.breaker.epoch:
             return self._blame_server(failure)
 
         self._last_failed = failure.target
@@ -129,6 +181,10 @@ class Server:
             return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
         return Setback(error, spends_attempt=failure.illnesses == self._illnesses, retry_after=failure.retry_after)
+
+    def retire(self) -> None:
+        self.is_retired = True
+        self.breaker.stop()
 
     def stop(self) -> None:
         self.breaker.stop()
@@ -143,16 +199,19 @@ class Server:
     def _blame_server(self, failure: Failure) -> Setback:
         if failure.epoch == self.breaker.epoch:
             self._illnesses += 1
-        self.breaker.record(failure.epoch, succeeded=False)
+        if not self.is_retired:
+            self.breaker.record(failure.epoch, succeeded=False)
         return Setback(failure.error, spends_attempt=False)
 
     async def _discover(self) -> bool:
+        started = time.monotonic()
         try:
             catalog = await discover(self._http, self.url)
         except errors.InferenceError as error:
             self.problem = error
             return False
         self.problem = None
+        self._round_trip = min(self._round_trip, time.monotonic() - started)
         if catalog != self.catalog:
             self.catalog = catalog
             logger.info("Inference server at %s offers %s", self.url, ", ".join(catalog.models or ["any model"]))
@@ -160,10 +219,11 @@ class Server:
         return True
 
     async def _probe(self) -> bool:
+        await self._surroundings.until_probe_is_wanted()
         return await self.refresh() and await self._canary_check.result() is not Verdict.ILL
 
     async def _fly_canary(self) -> Verdict:
-        async with self._gate.permit([self.url], for_canary=True):
+        async with self._surroundings.gate.permit([self.url], for_canary=True):
             verdict = await self._canary.fly(self._canary_targets())
         if verdict is Verdict.WELL:
             self.breaker.record(self.breaker.epoch, succeeded=True)
@@ -180,3 +240,10 @@ class Server:
         ]
         models = [target.model for target in used] or list((catalog.models or {}).values())
         return list(dict.fromkeys([*used, *(Target(route, model) for model in models[:1] for route in catalog.routes)]))
+
+
+def _encode(body: Body) -> bytes:
+    try:
+        return json.dumps(body, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise errors.InvalidParameters(f"The request is not JSON: {error}") from None

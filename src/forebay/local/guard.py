@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 _PR_SET_PDEATHSIG = 1
@@ -27,12 +28,14 @@ def main() -> None:
     program = subprocess.Popen(order["command"], stdin=subprocess.PIPE, process_group=0, preexec_fn=_die_with_guard)
 
     def end(*_: object) -> None:
-        # All that the program holds is disposable, so it gets no time to shut down.
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(program.pid, signal.SIGKILL)
 
     def end_with_starter() -> None:
         os.read(sys.stdin.fileno(), 1)
+        if order["grace_seconds"]:
+            program.terminate()
+            time.sleep(order["grace_seconds"])
         end()
 
     signal.signal(signal.SIGTERM, end)

@@ -55,10 +55,14 @@ async def child(
     *,
     ready_mark: str,
     secret_input: str = "",
+    grace_seconds: float = 0,
     environment: Mapping[str, str] | None = None,
     on_line: Callable[[str], None] = lambda _: None,
 ) -> AsyncIterator[Child]:
-    """Start `command`, which prints `ready_mark` when it is ready. `secret_input` stays out of the process list."""
+    """Start `command`, which prints `ready_mark` when it is ready. `secret_input` stays out of the process list.
+
+    What a private process holds is disposable, so it is killed outright unless it has `grace_seconds`.
+    """
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", str(_GUARD)),
         stdin=asyncio.subprocess.PIPE,
@@ -73,7 +77,9 @@ async def child(
     assert process.stdin is not None
     started = Child(process, ready_mark, on_line)
     try:
-        process.stdin.write(json.dumps({"command": command, "input": secret_input}).encode() + b"\n")
+        process.stdin.write(
+            json.dumps({"command": command, "input": secret_input, "grace_seconds": grace_seconds}).encode() + b"\n"
+        )
         yield started
     finally:
         process.stdin.close()

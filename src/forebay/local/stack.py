@@ -78,7 +78,7 @@ async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: 
 
     def relay(line: str) -> None:
         # What a worker says as it fails to start becomes the error, and is not shown twice.
-        if is_started or settings.startup_wait_seconds:
+        if (is_started or settings.startup_wait_seconds) and line and not line.startswith("worker: Warm shutdown"):
             logger.warning("%s", line)
 
     worker = await stack.enter_async_context(private_worker(settings, concurrency, relay))

@@ -8,13 +8,15 @@ from contextlib import asynccontextmanager
 
 from forebay.local.process import Child, child
 from forebay.settings import PREFIX, Settings
+from forebay.telemetry import tracing
 
 READY_MARK = "forebay: the private worker is ready"
+_SPAN_EXPORT_SECONDS = 4
 
 
 @asynccontextmanager
 async def private_worker(settings: Settings, concurrency: int, on_line: Callable[[str], None]) -> AsyncIterator[Child]:
-    values = settings.model_dump()
+    values = settings.model_dump() | {"drain_seconds": 0}
     if settings.server_api_key:
         values["server_api_key"] = settings.server_api_key.get_secret_value()
     # It gets its settings whole, and the user's Celery variables are for another app.
@@ -24,6 +26,7 @@ async def private_worker(settings: Settings, concurrency: int, on_line: Callable
         [sys.executable, "-P", "-m", "forebay.local.worker_main"],
         ready_mark=READY_MARK,
         secret_input=json.dumps({"settings": values, "concurrency": concurrency}),
+        grace_seconds=_SPAN_EXPORT_SECONDS if tracing.exporter_names() else 0,
         environment=environment,
         on_line=on_line,
     ) as worker:

@@ -20,6 +20,7 @@ from forebay.queue.records import (
 from forebay.queue.scripts import Blobs, Call
 
 WAKE_CHANNEL = "forebay:v1:wake"
+TALLY_STEP = 10
 
 Verdict = Literal["accepted", "duplicate", "conflict"]
 
@@ -27,6 +28,16 @@ Verdict = Literal["accepted", "duplicate", "conflict"]
 class Census(NamedTuple):
     backlog: int
     workers: int
+
+
+class QueueState(NamedTuple):
+    depth: int
+    oldest_seconds: float
+
+
+class Demand(NamedTuple):
+    total: int
+    queues: dict[str, QueueState]
 
 
 def result_key(job_id: str) -> str:
@@ -160,6 +171,18 @@ def census(queue: str) -> Call[Census]:
     return Call("census", {"queue": encode_name(queue)}, Census._make)
 
 
+def demand(queues: Sequence[str]) -> Call[Demand]:
+    def parse(reply: list[Any]) -> Demand:
+        states = (QueueState(depth, oldest_ms / 1000) for depth, oldest_ms in reply[1])
+        return Demand(reply[0], dict(zip(queues, states, strict=True)))
+
+    return Call("demand", {"queues": [encode_name(queue) for queue in queues]}, parse)
+
+
+def unread(batch: str, rows: int, hold_seconds: float) -> Call[None]:
+    return Call("unread", {"batch": batch, "rows": rows, "hold_ms": _ms(hold_seconds)}, lambda _: None)
+
+
 def models(seen: Iterable[str]) -> Call[set[str]]:
     return Call("models", {"models": [encode_name(model) for model in seen]}, lambda all_: set(map(decode_name, all_)))
 
@@ -231,9 +254,10 @@ def _parse_claim(reply: list[Any] | None) -> Claim | None:
                 decode_name(tenant),
                 decode_name(server) or None,
                 int(attempts),
+                waited_ms / 1000,
                 message,
             )
-            for job_id, token, queue, lane, tenant, server, attempts, message in leased
+            for job_id, token, queue, lane, tenant, server, attempts, waited_ms, message in leased
         ],
         grants={permit.decode(): decode_name(server) for permit, server in zip(grants[::2], grants[1::2], strict=True)},
         needs=[Need.decode(need.decode()) for need in needs],

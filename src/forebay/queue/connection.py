@@ -57,6 +57,14 @@ def public_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
+def verifying_tls(url: str) -> str:
+    """kombu alone among the clients skips the check of the certificate unless the URL asks for it."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss" or "ssl_cert_reqs" in parts.query:
+        return url
+    return f"{url}{'&' if parts.query else '?'}ssl_cert_reqs=required"
+
+
 def unreachable(url: str, cause: BaseException) -> RedisUnreachable:
     return RedisUnreachable(f"Redis unreachable at {public_url(url)}: {cause}")
 

@@ -80,6 +80,8 @@ class Lease:
     """Where the permit that came with the claim is good. The permit's name is the token."""
     attempts: int
     """Those already spent."""
+    waited_seconds: float
+    """Since the job was first due."""
     message: bytes
 
 

@@ -18,7 +18,10 @@ T = TypeVar("T")
 @cache
 def _load(name: str) -> tuple[str, str]:
     folder = files(__package__) / "lua"
-    source = "\n".join((folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("keys", "shared", name))
+    keys, shared, script, closing = (
+        (folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("keys", "shared", name, "closing")
+    )
+    source = f"{keys}\n{shared}\nlocal function script()\n{script}\nend\n{closing}"
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 

@@ -5,9 +5,8 @@ import json
 import threading
 import uuid
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
-from urllib.parse import urlsplit
 
 import redis
 from celery import Celery, current_app
@@ -17,16 +16,18 @@ from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob, QueueError
 from forebay.protocol.routes import ROUTES, Route
-from forebay.queue.connection import SOCKET_TIMEOUT_SECONDS, public_url, unreachable
+from forebay.queue.connection import SOCKET_TIMEOUT_SECONDS, public_url, unreachable, verifying_tls
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.held import current_job
 from forebay.runtime.job import Job
 from forebay.runtime.messages import DIGEST_HEADER, HIDDEN, check_name
+from forebay.runtime.observability import in_callers_trace
 from forebay.runtime.startup import Startup
 from forebay.runtime.task import Task, as_body
 from forebay.settings import Settings, load_settings
+from forebay.telemetry.metrics import Metrics
 
 DEFAULT_CONCURRENCY = 256
 
@@ -42,7 +43,7 @@ class App(Celery):
 
     def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
         self.settings = settings
-        self._broker_url = _verifying_tls(settings.shared_redis_url)
+        self._broker_url = verifying_tls(settings.shared_redis_url)
         super().__init__(
             name,
             set_as_current=set_as_current,
@@ -78,6 +79,10 @@ class App(Celery):
     def AsyncResult(self) -> type[Job]:
         return cast(type[Job], self.subclass_with_self(Job, reverse="AsyncResult"))
 
+    @cached_property
+    def metrics(self) -> Metrics | None:
+        return Metrics() if self.settings.metrics_port else None
+
     @property
     def current_worker_task(self) -> Any:
         job = current_job.get()
@@ -105,7 +110,8 @@ class App(Celery):
                 options["task_id"] = str(uuid.uuid5(_KEY_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
                 headers[DIGEST_HEADER] = _digest(name, args, kwargs)
             options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
-            return cast(Job, super().send_task(name, args, kwargs, *more, **options))
+            send = partial(super().send_task, name, args, kwargs, *more, **options)
+            return cast(Job, in_callers_trace(send, headers))
         except EncodeError as error:
             raise InvalidJob(f"The arguments of {name} are not JSON: {error}") from None
         except OperationalError as error:
@@ -155,11 +161,3 @@ def _digest(name: str, args: Any, kwargs: Any) -> str:
     except (TypeError, ValueError) as error:
         raise EncodeError(error) from None
     return hashlib.sha256(content.encode()).hexdigest()
-
-
-def _verifying_tls(url: str) -> str:
-    """kombu alone among the clients skips the check of the certificate unless the URL asks for it."""
-    parts = urlsplit(url)
-    if parts.scheme != "rediss" or "ssl_cert_reqs" in parts.query:
-        return url
-    return f"{url}{'&' if parts.query else '?'}ssl_cert_reqs=required"

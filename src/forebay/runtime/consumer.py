@@ -7,6 +7,8 @@ from celery import signals
 from celery.exceptions import NotRegistered
 from celery.worker import consumer
 
+from forebay.runtime.held import current_job
+
 logger = logging.getLogger(__name__)
 
 
@@ -14,6 +16,9 @@ class Consumer(consumer.Consumer):
     def on_unknown_task(self, body: Any, message: Any, exc: Exception) -> None:
         job_id, name = message.headers["id"], message.headers["task"]
         logger.error("Job %s failed: this worker has no task named %r. Is its module imported?", job_id, name)
+        if job := current_job.get():
+            # Anyone can send any name, and the name is a label of the metrics.
+            job.name = "unknown"
         self.app.backend.mark_as_failure(job_id, NotRegistered(name))
         message.reject_log_error(logger, self.connection_errors)
         if self.event_dispatcher:

@@ -18,6 +18,7 @@ from forebay.runtime.permits import Permits
 from forebay.runtime.rules import Rules
 from forebay.runtime.slots import Slots
 from forebay.settings import Settings
+from forebay.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class Dispatcher:
         concurrency: int,
         result_ttl: int,
         deliver: Callable[[list[HeldJob]], None],
+        metrics: Metrics | None,
     ) -> None:
         self.worker = uuid.uuid4().hex
         self.queues: Collection[str] = ()
@@ -43,11 +45,14 @@ class Dispatcher:
         self.slots = Slots(concurrency, self.look_for_work)
         self._has_news = asyncio.Event()
         self.permits = Permits(self.slots, self._has_news.set)
-        self.servers = Servers(settings, self.permits, memory=self._remember_models, on_change=self.look_for_work)
+        self.servers = Servers(
+            settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self.look_for_work
+        )
         self._rules = Rules(self.servers, self.slots)
         self._settings = settings
         self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._client = client
+        self._metrics = metrics
         self._result_ttl = result_ttl
         self._deliver = deliver
         self._loop = asyncio.get_running_loop()
@@ -125,9 +130,14 @@ class Dispatcher:
         fenced = await call.send(self._client)
         del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
         for ending in endings:
-            del self.held[ending.lease.token]
-            if ending.lease.token in fenced and ending.again_in_seconds is None:
-                logger.warning("Job %s was no longer this worker's, so this run of it is not recorded", ending.lease.id)
+            job = self.held.pop(ending.lease.token)
+            if ending.again_in_seconds is not None:
+                continue
+            if ending.lease.token in fenced:
+                logger.warning("Job %s was no longer this worker's, so this run of it is not recorded", job.lease.id)
+            elif self._metrics:
+                is_sent_again = any(sent.id == job.lease.id for sent in ending.jobs)
+                self._metrics.count_job(job.name, "retried" if is_sent_again else job.outcome)
 
     async def _join(self) -> None:
         call = calls.join(

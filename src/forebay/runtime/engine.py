@@ -16,6 +16,7 @@ from forebay.runtime.held import HeldJob
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
 from forebay.runtime.threads import LoopThread, Mailbox, TaskThreads
 from forebay.settings import Settings
+from forebay.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class Engine:
 
     running: ClassVar["Engine | None"] = None
 
-    def __init__(self, settings: Settings, concurrency: int, result_ttl: int) -> None:
+    def __init__(self, settings: Settings, concurrency: int, result_ttl: int, metrics: Metrics | None) -> None:
         self.settings = settings
         self.mailbox = Mailbox()
         self.task_threads = TaskThreads()
@@ -37,8 +38,8 @@ class Engine:
         self._consumers: dict[str, Callable[[HeldJob], None]] = {}
         self._services: list[asyncio.Task[None]] = []
         self._adopters: dict[str, list[asyncio.Task[None]]] = {}
-        self._is_stopping = False
-        self.jobs.submit(self._start(concurrency)).result()
+        self.is_stopping = False
+        self.jobs.submit(self._start(concurrency, metrics)).result()
         self._heartbeat = Heartbeat(settings, self.dispatcher.worker)
         self._heartbeat.start()
         Engine.running = self
@@ -60,9 +61,9 @@ class Engine:
     def stop(self, drain_seconds: float) -> None:
         """Claim no more, let running jobs finish for a while, and hand back the rest."""
         # A second signal calls this from inside the first call's wait.
-        if self._is_stopping:
+        if self.is_stopping:
             return
-        self._is_stopping = True
+        self.is_stopping = True
         for queue in list(self._consumers):
             self.stop_consuming(queue)
         deadline = time.monotonic() + drain_seconds
@@ -75,10 +76,10 @@ class Engine:
         self._heartbeat.stop()
         self.jobs.stop()
 
-    async def _start(self, concurrency: int) -> None:
+    async def _start(self, concurrency: int, metrics: Metrics | None) -> None:
         self._client = connect_async(self.settings.shared_redis_url)
         self.dispatcher = dispatcher = Dispatcher(
-            self.settings, self._client, concurrency, self._result_ttl, self._post_to_main_thread
+            self.settings, self._client, concurrency, self._result_ttl, self._post_to_main_thread, metrics
         )
         self.caller = Caller(dispatcher.servers, waits_out_outages=True)
         self._services = [
@@ -86,6 +87,8 @@ class Engine:
             self._service(dispatcher.servers.keep_fresh()),
             self._service(listen_for_wakes(self._client, dispatcher.worker, dispatcher.look_for_work)),
         ]
+        if metrics:
+            self._services.append(self._service(dispatcher.servers.keep_reading_load()))
 
     async def _leave(self) -> None:
         for service in self._services:

@@ -8,7 +8,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
 
-from billiard.einfo import ExceptionInfo
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 from celery.worker import state as celery_state
 
@@ -16,6 +16,7 @@ from forebay.runtime.bridge import in_greenlet
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, on_behalf_of
 from forebay.runtime.threads import ThreadCalls
+from forebay.telemetry import tracing
 
 Trace = tuple[int, Any, float]
 """What Celery's tracer returns: whether it failed, the result's repr or the exception, and the time taken."""
@@ -28,12 +29,19 @@ class Execution:
     """
 
     def __init__(
-        self, engine: Engine, job: HeldJob | None, trace: Callable[[], Trace], on_loop: bool, options: dict[str, Any]
+        self,
+        engine: Engine,
+        job: HeldJob | None,
+        trace: Callable[[], Trace],
+        on_loop: bool,
+        headers: dict[str, Any],
+        options: dict[str, Any],
     ) -> None:
         self._engine = engine
         self._job = job
         self._trace = trace
         self._on_loop = on_loop
+        self._headers = headers
         self._options = options
         self._task: asyncio.Task[None] | None = None
         self._timers: list[asyncio.TimerHandle] = []
@@ -71,6 +79,7 @@ class Execution:
     async def _run(self) -> None:
         current_job.set(self._job)
         ThreadCalls.current.set(self._thread_calls)
+        tracing.pass_through(self._headers)
         try:
             if self._on_loop:
                 trace = await in_greenlet(self._trace, self._soft_limit_error)
@@ -86,10 +95,11 @@ class Execution:
         if not self._conclude():
             return
         if trace[0]:
-            self._requeue_if_asked(trace[1].exception)
+            self._requeue_if_asked(_cause_of(trace))
             self._report_then_end("callback", trace)
         else:
             if self._job:
+                self._job.outcome = "success"
                 self._engine.dispatcher.end(self._job)
             self._engine.mailbox.put(self._options["callback"], trace)
 
@@ -104,12 +114,15 @@ class Execution:
         return not was_over
 
     def _requeue_if_asked(self, error: Any) -> None:
-        error = getattr(error, "exc", error)
         if self._job and isinstance(error, Reject) and error.requeue:
             self._job.run_again()
 
     def _report_then_end(self, callback: str, *args: Any) -> None:
         """Celery's callback may store the failure or send errbacks, and those belong in the job's ending."""
+
+        if self._job:
+            is_ignored = callback == "callback" and isinstance(_cause_of(args[0]), Ignore)
+            self._job.outcome = "ignored" if is_ignored else "failure"
 
         def report() -> None:
             try:
@@ -155,6 +168,11 @@ class Execution:
         if self._conclude():
             self._cancel()
             self._report_then_end("timeout_callback", False, seconds)
+
+
+def _cause_of(trace: Trace) -> Any:
+    error = trace[1].exception
+    return error.exc if isinstance(error, ExceptionWithTraceback) else error
 
 
 def _already_over() -> None:

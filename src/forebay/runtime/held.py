@@ -19,6 +19,9 @@ class HeldJob:
         self.permit_at = lease.server
         """The server of the permit that came with the claim, until that is used or released."""
         self.name = ""
+        self.trace_id = ""
+        self.outcome = "revoked"
+        """For the metrics: what it ends with, unless it runs again."""
         self.interrupt: Callable[[], None] | None = None
         """Set once the pool has the job."""
         self.is_closed = False

@@ -38,6 +38,13 @@ class Permits:
         finally:
             self._release(name)
 
+    def take_queued_seconds(self) -> float:
+        job = current_job.get()
+        if job is None:
+            return 0
+        seconds, job.lease.waited_seconds = job.lease.waited_seconds, 0
+        return seconds
+
     def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         job = current_job.get()
         return self._slots.rest(job, for_outage=for_outage) if job else nullcontext()

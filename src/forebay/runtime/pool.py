@@ -15,7 +15,7 @@ class Pool(BasePool):
     _engine: Engine | None = None
 
     def on_start(self) -> None:
-        self._engine = Engine(self.app.settings, self.limit, self.app.backend.ttl)
+        self._engine = Engine(self.app.settings, self.limit, self.app.backend.ttl, self.app.metrics)
 
     def register_with_event_loop(self, hub: Any) -> None:
         assert self._engine is not None
@@ -29,7 +29,9 @@ class Pool(BasePool):
         # `--time-limit` and `--soft-time-limit` reach the pool alone.
         for limit in ("timeout", "soft_timeout"):
             options[limit] = options[limit] or self.options[limit]
-        execution = Execution(self._engine, job, partial(target, *args), runs_on_loop(self.app.tasks[name]), options)
+        execution = Execution(
+            self._engine, job, partial(target, *args), runs_on_loop(self.app.tasks[name]), request, options
+        )
         execution.start()
         return execution
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import signal
 import sys
 import time
 from typing import Any
@@ -13,6 +14,7 @@ from forebay.client.servers import Servers
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
 from forebay.queue.connection import check_redis
+from forebay.runtime.observability import observe_worker
 from forebay.runtime.pool import Pool
 from forebay.settings import Settings
 
@@ -26,11 +28,12 @@ class Startup(bootsteps.Step):
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
-        # httpx logs a line for every request.
-        logging.getLogger("httpx").setLevel(logging.WARNING)
+        # Celery sets its own handlers only later, and until then a container's first process would ignore the signal.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         raise_open_file_limit()
         try:
             _check_worker(worker)
+            observe_worker(worker)
             wait_until_reachable(worker.app.settings)
         except ForebayError as error:
             print(error, file=sys.stderr, flush=True)
@@ -43,7 +46,8 @@ def wait_until_reachable(settings: Settings) -> None:
     while True:
         try:
             check_redis(settings.shared_redis_url)
-            asyncio.run(_check_servers(settings))
+            if not settings.probe_on_demand:
+                asyncio.run(_check_servers(settings))
         except (RedisUnreachable, ServerUnreachable) as error:
             if time.monotonic() >= deadline:
                 raise
@@ -69,7 +73,7 @@ async def _check_servers(settings: Settings) -> None:
         problems = await servers.refresh()
     finally:
         await servers.close()
-    if len(problems) == len(settings.servers):
+    if not servers.any_is_well:
         kind = Unauthorized if all(isinstance(problem, Unauthorized) for problem in problems) else ServerUnreachable
         raise kind("\n".join(map(str, problems)))
     for problem in problems:

@@ -12,6 +12,7 @@ from celery._state import get_current_task
 from forebay.runtime import bridge
 from forebay.runtime.held import behind_the_fence, current_job, in_body
 from forebay.runtime.job import Job
+from forebay.runtime.privacy import withhold_prompts
 
 JOB_OPTIONS = ("tenant", "lane", "key", "countdown", "eta", "expires")
 """The options of `apply_async` that `submit` takes as keywords."""
@@ -41,6 +42,10 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
                 result = function(*args, **kwargs)
             # A plain decorator can hide that the function under it is async, so the result decides.
             return _resolve(result, is_for_celery) if inspect.iscoroutine(result) else result
+        except Exception as error:
+            if is_for_celery:
+                withhold_prompts(error)
+            raise
         finally:
             in_body.reset(token)
 
@@ -74,6 +79,7 @@ def runs_on_loop(task: Any) -> bool:
 class Task(celery.Task):
     # Celery logs the start of each result, and sends it in events.
     resultrepr_maxsize = 0
+    Request = "forebay.runtime.privacy:Request"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -93,6 +93,7 @@ class Channel(kombu_redis.Channel):
         if job.interrupt is None:
             job_id = job.lease.id
             if job_id not in celery_state.revoked:
+                job.outcome = "failure"
                 job.ending.results.setdefault(job_id, invalid_job_outcome(job_id, "Celery could not read the message"))
             _engine().end(job)
 
@@ -136,6 +137,7 @@ class Channel(kombu_redis.Channel):
         try:
             message = json.loads(lease.message)
             job.name = message["headers"]["task"]
+            job.trace_id = str(message["headers"].get("traceparent", ""))[3:35]
             # Redis has already waited for the eta, and a plain producer spells the prompt out in the reprs.
             message["headers"].update(
                 eta=None, argsrepr=HIDDEN, kwargsrepr=HIDDEN, tenant=lease.tenant, lane=lease.lane

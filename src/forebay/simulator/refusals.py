@@ -55,7 +55,9 @@ def check_faults(reading: Reading, options: Options) -> None:
     if options.fault == "rate_limited":
         raise Refusal(429, "Too many requests.", "RateLimitError")
     if options.poison and any(options.poison in text for text in reading.texts):
-        raise Refusal(500, "The simulated engine cannot run this request.", "InternalServerError")
+        # vLLM's errors can quote the input too.
+        message = f"The simulated engine cannot run this request: {reading.prompt[:100]}"
+        raise Refusal(500, message, "InternalServerError")
 
 
 def plan(route: Route, reading: Reading, options: Options) -> Generation:

@@ -31,6 +31,8 @@ class Received:
     prompt: str
     """The last message or input."""
     body: dict[str, Any]
+    headers: dict[str, str]
+    """With their names in lower case."""
     at: float
     """On the clock of `time.monotonic`."""
     status: int | None = None
@@ -45,6 +47,7 @@ class Server:
         self.host = host
         self.port = port
         self.requests: deque[Received] = deque(maxlen=_KEPT_REQUESTS if keeps_requests else 0)
+        self.hits = 0
         self.total = 0
         self.in_flight = 0
         self.peak_in_flight = 0
@@ -103,6 +106,7 @@ class Server:
         path = request.path
         if path == _CONTROL_PATH:
             return await self._control(request)
+        self.hits += 1
         has_key = not options.api_key or request.headers.get("Authorization") == f"Bearer {options.api_key}"
         if path.startswith("/v1") and not has_key:
             return web.json_response({"error": "Unauthorized"}, status=401)
@@ -130,11 +134,13 @@ class Server:
             self.on_activity()
 
     async def _infer(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
-        received = Received(route.path, "", {}, time.monotonic())
+        received = Received(route.path, "", {}, {}, time.monotonic())
         try:
             reading = refusals.read(route, await request.read())
             received.prompt, received.body = reading.prompt, reading.body
-            self.requests.append(received)
+            if self.requests.maxlen:
+                received.headers = {name.lower(): value for name, value in request.headers.items()}
+                self.requests.append(received)
             self.on_activity()
             generation = refusals.plan(route, reading, self.engine.options)
             refusals.check_faults(reading, self.engine.options)

@@ -41,6 +41,11 @@ class Simulator:
         return list(self._server.requests)
 
     @property
+    def hits(self) -> int:
+        """All HTTP requests, those for models, health and metrics too."""
+        return self._server.hits
+
+    @property
     def in_flight(self) -> int:
         return self._server.in_flight
 

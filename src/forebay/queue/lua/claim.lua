@@ -75,7 +75,7 @@ local function take_turn(offer, lane)
   local line = line_key(group, tenant)
   local first = redis.call('ZRANGE', line, 0, 1)
   if first[2] then
-    redis.call('ZREM', line, first[1])
+    tally(offer.queue, -redis.call('ZREM', line, first[1]))
     redis.call('ZINCRBY', tenants, 1 / (call.weights[tenant] or 1), tenant)
     return first[1], tenant, true
   end
@@ -94,14 +94,14 @@ local function grant(ask, server)
 end
 
 local function lease(id, queue, lane, tenant, server)
-  local job = redis.call('HMGET', job_key(id), 'message', 'attempts')
+  local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since')
   -- Only a Redis that evicts keys, or a hand that deletes them, leaves an id without its job.
   if not job[1] then return count(BACKLOG, queue, -1) end
   lease_count = lease_count + 1
   local token = call.step .. '.' .. lease_count
   redis.call('HSET', leases_key(worker), id, token)
   if server then give_permit(worker, token, server) end
-  leased[lease_count] = {id, token, queue, lane, tenant, server or '', job[2] or '0', job[1]}
+  leased[lease_count] = {id, token, queue, lane, tenant, server or '', job[2] or '0', now - job[3], job[1]}
 end
 
 -- Gives the offer one turn if it can be met, and says whether it may get another.

@@ -18,9 +18,11 @@ local HUNGRY = PREFIX .. 'hungry'     -- flag: a worker has free slots and found
 local STARVED = PREFIX .. 'starved'   -- flag: something waits only because the stock is full
 local MODELS = PREFIX .. 'models'     -- set: every model that a server has ever offered
 local REFUSED = PREFIX .. 'refused'   -- list: inbox entries that were no jobs, newest first
+local BATCHES = PREFIX .. 'batches'   -- zset: batch -> when its count of unread rows lapses, ms
+local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
--- hash: message, queue, lane, need, tenant, sequence, and attempts once one is spent
+-- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms), and attempts once one is spent
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
@@ -41,3 +43,16 @@ local function asks_key(worker) return PREFIX .. 'worker:' .. worker .. ':asks' 
 local function grants_key(worker) return PREFIX .. 'worker:' .. worker .. ':grants' end
 -- string and channel: Celery's own, so that a plain AsyncResult works
 local function result_key(id) return 'celery-task-meta-' .. id end
+
+-- Celery's own lists go by the queue's real name, with a suffix for each priority step but the first.
+local function celery_list(queue, step)
+  local name = string.gsub(queue, '%%(%x%x)', function(hex) return string.char(tonumber(hex, 16)) end)
+  return step == 0 and name or name .. '\6\22' .. step
+end
+-- lists: messages from plain producers
+local function inbox_keys(queue)
+  return {celery_list(queue, 0), celery_list(queue, 3), celery_list(queue, 6), celery_list(queue, 9)}
+end
+-- list: one empty entry for each waiting job, since Flower and KEDA can only take a list's length.
+-- No producer uses this step.
+local function tally_key(queue) return celery_list(queue, 10) end

@@ -5,9 +5,10 @@
 
 local call = cjson.decode(ARGV[1])
 
+local clock
 local function now_ms()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+  clock = clock or redis.call('TIME')
+  return clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
 
 local function count(key, field, by)
@@ -33,9 +34,27 @@ end
 
 -- Lines
 
+local tally_changes = {}
+
+local function tally(queue, by)
+  if queue ~= '' then tally_changes[queue] = (tally_changes[queue] or 0) + by end
+end
+
+local function update_tallies()
+  for queue, change in pairs(tally_changes) do
+    if change < 0 then redis.call('LTRIM', tally_key(queue), -change, -1) end
+    while change > 0 do
+      local entries = {}
+      for i = 1, math.min(change, 1000) do entries[i] = '' end
+      redis.call('RPUSH', tally_key(queue), unpack(entries))
+      change = change - #entries
+    end
+  end
+end
+
 local function join_line(member, queue, lane, need, tenant, sequence)
   local group = group_of(queue, lane, need)
-  redis.call('ZADD', line_key(group, tenant), sequence, member)
+  tally(queue, redis.call('ZADD', line_key(group, tenant), sequence, member))
   local tenants = tenants_key(group)
   if redis.call('ZSCORE', tenants, tenant) then return end
   -- A tenant that was idle starts one turn behind the leader: it has banked no credit,
@@ -48,7 +67,7 @@ end
 local function leave_line(member, queue, lane, need, tenant)
   local group = group_of(queue, lane, need)
   local line = line_key(group, tenant)
-  redis.call('ZREM', line, member)
+  tally(queue, -redis.call('ZREM', line, member))
   if redis.call('EXISTS', line) == 1 then return end
   redis.call('ZREM', tenants_key(group), tenant)
   if redis.call('EXISTS', tenants_key(group)) == 0 then redis.call('ZREM', needs_key(queue, lane), need) end
@@ -95,7 +114,7 @@ local function admit(job)
   if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
   local sequence = redis.call('INCR', SEQUENCE)
   redis.call('HSET', job_key(job.id), 'message', ARGV[job.message], 'queue', job.queue, 'lane', job.lane,
-    'need', job.need, 'tenant', job.tenant, 'sequence', sequence)
+    'need', job.need, 'tenant', job.tenant, 'sequence', sequence, 'since', now_ms() + job.delay_ms)
   count(BACKLOG, job.queue, 1)
   make_waiting(job.id, job.queue, job.lane, job.need, job.tenant, sequence, job.delay_ms)
   return 'accepted'

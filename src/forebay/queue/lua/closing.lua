@@ -1,0 +1,5 @@
+-- Ends every script, whose text has become the function `script`.
+
+local reply = script()
+update_tallies()
+return reply

@@ -1,0 +1,30 @@
+"""Log lines as JSON or as text, each with the job and the trace that it belongs to."""
+
+import json
+import logging
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from opentelemetry import trace
+
+
+class Formatter(logging.Formatter):
+    """`fields` gives what is known of the running job."""
+
+    def __init__(self, fields: Callable[[], dict[str, str]], *, as_json: bool) -> None:
+        super().__init__()
+        self._fields = fields
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = self._fields()
+        span = trace.get_current_span().get_span_context()
+        if span.is_valid:
+            fields |= {"trace_id": trace.format_trace_id(span.trace_id), "span_id": trace.format_span_id(span.span_id)}
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        exception = self.formatException(record.exc_info) if record.exc_info else None
+        if self._as_json:
+            line = {"time": time, "level": record.levelname, "logger": record.name, "message": record.getMessage()}
+            return json.dumps(line | fields | ({"exception": exception} if exception else {}))
+        pairs = "".join(f" {name}={value}" for name, value in fields.items())
+        return f"{time} {record.levelname} {record.getMessage()}{pairs}" + (f"\n{exception}" if exception else "")
