@@ -1,0 +1,59 @@
+# Every worker reports the same figures for the queue, so those are taken by max.
+groups:
+  - name: forebay
+    rules:
+      - alert: ForebayNoWorker
+        expr: absent(forebay_redis_up)
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "No worker is reporting. Jobs are accepted and wait in Redis."}
+
+      - alert: ForebayRedisUnreachable
+        expr: max(forebay_redis_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "No worker can reach Redis. New jobs are probably refused."}
+
+      # Idle GPUs may be scaled to zero, and a model takes minutes to load.
+      - alert: ForebayNoServerForDemand
+        expr: max(forebay_demand) > 0 and max(forebay_servers_ready) == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations: {summary: "Jobs are waiting and no inference server is ready."}
+
+      # A breaker is half open only for the moment of a probe, so anything but closed counts.
+      - alert: ForebayBreakerOpen
+        expr: min by (server) (circuit_breaker_state) > 0 and on () max(forebay_demand) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Every worker finds {{ $labels.server }} unhealthy."}
+
+      - alert: ForebayBacklogStalled
+        expr: max(forebay_queue_oldest_age_seconds) > 900 and sum(rate(forebay_jobs_total[15m])) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Jobs are waiting and none has ended for 15 minutes."}
+
+      - alert: ForebayJobsFailing
+        expr: sum(rate(forebay_jobs_total{outcome="failure"}[10m])) / sum(rate(forebay_jobs_total[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "More than 5% of jobs fail."}
+
+      - alert: VllmFailingRequests
+        expr: sum by (instance) (rate(vllm:request_failure_total{status!~"4.."}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} fails requests for reasons of its own."}
+
+      - alert: VllmQueueingInside
+        expr: max by (instance) (vllm:num_requests_waiting) > 8
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Requests wait inside {{ $labels.instance }}, where an urgent one cannot overtake. Lower admission.max_requests."}
+
+      - alert: VllmCacheFull
+        expr: max by (instance) (vllm:kv_cache_usage_perc) > 0.95
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The KV cache of {{ $labels.instance }} is full, so it preempts requests."}

@@ -1,0 +1,116 @@
+# promtool test rules deploy/prometheus/alerts_test.yml
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+
+tests:
+  - name: the last worker goes
+    interval: 1m
+    input_series:
+      - {series: 'forebay_redis_up', values: 1x10 stale}
+    alert_rule_test:
+      - {alertname: ForebayNoWorker, eval_time: 10m, exp_alerts: []}
+      - alertname: ForebayNoWorker
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No worker is reporting. Jobs are accepted and wait in Redis."}
+
+  - name: one worker loses Redis, and then all do
+    interval: 1m
+    input_series:
+      - {series: 'forebay_redis_up{instance="a"}', values: 0x20}
+      - {series: 'forebay_redis_up{instance="b"}', values: 1x10 0x10}
+    alert_rule_test:
+      - {alertname: ForebayRedisUnreachable, eval_time: 10m, exp_alerts: []}
+      - alertname: ForebayRedisUnreachable
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "No worker can reach Redis. New jobs are probably refused."}
+
+  - name: GPUs at zero matter only once there is demand, and time to load
+    interval: 1m
+    input_series:
+      - {series: 'forebay_demand', values: 0x30 5x30}
+      - {series: 'forebay_servers_ready', values: 0x61}
+    alert_rule_test:
+      - {alertname: ForebayNoServerForDemand, eval_time: 30m, exp_alerts: []}
+      - {alertname: ForebayNoServerForDemand, eval_time: 40m, exp_alerts: []}
+      - alertname: ForebayNoServerForDemand
+        eval_time: 47m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Jobs are waiting and no inference server is ready."}
+
+  - name: probes do not reset a breaker's alert
+    interval: 1m
+    input_series:
+      - {series: 'circuit_breaker_state{server="gpu-1"}', values: 2 2 1 2 2 1 2 2}
+      - {series: 'circuit_breaker_state{server="gpu-2"}', values: 0x7}
+      - {series: 'forebay_demand', values: 1x7}
+    alert_rule_test:
+      - {alertname: ForebayBreakerOpen, eval_time: 4m, exp_alerts: []}
+      - alertname: ForebayBreakerOpen
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, server: gpu-1}
+            exp_annotations: {summary: "Every worker finds gpu-1 unhealthy."}
+
+  - name: an old backlog is fine while it moves
+    interval: 1m
+    input_series:
+      - {series: 'forebay_queue_oldest_age_seconds', values: 1000+60x60}
+      - {series: 'forebay_jobs_total{outcome="success"}', values: 0+10x30 300x30}
+    alert_rule_test:
+      - {alertname: ForebayBacklogStalled, eval_time: 30m, exp_alerts: []}
+      - alertname: ForebayBacklogStalled
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Jobs are waiting and none has ended for 15 minutes."}
+
+  - name: failures rise from 1% to 20%
+    interval: 1m
+    input_series:
+      - {series: 'forebay_jobs_total{outcome="success"}', values: 0+100x60}
+      - {series: 'forebay_jobs_total{outcome="failure"}', values: 0+1x30 55+25x29}
+    alert_rule_test:
+      - {alertname: ForebayJobsFailing, eval_time: 30m, exp_alerts: []}
+      - alertname: ForebayJobsFailing
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "More than 5% of jobs fail."}
+
+  - name: bad requests are not the server's fault
+    interval: 1m
+    input_series:
+      - {series: 'vllm:request_failure_total{instance="a", status="400"}', values: 0+60x20}
+      - {series: 'vllm:request_failure_total{instance="b", status="500"}', values: 0+60x20}
+    alert_rule_test:
+      - {alertname: VllmFailingRequests, eval_time: 5m, exp_alerts: []}
+      - alertname: VllmFailingRequests
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "b fails requests for reasons of its own."}
+
+  - name: one server is given too much
+    interval: 1m
+    input_series:
+      - {series: 'vllm:num_requests_waiting{instance="a"}', values: 2x12}
+      - {series: 'vllm:num_requests_waiting{instance="b"}', values: 40x12}
+      - {series: 'vllm:kv_cache_usage_perc{instance="a"}', values: 0.6x12}
+      - {series: 'vllm:kv_cache_usage_perc{instance="b"}', values: 0.99x12}
+    alert_rule_test:
+      - {alertname: VllmQueueingInside, eval_time: 5m, exp_alerts: []}
+      - alertname: VllmQueueingInside
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "Requests wait inside b, where an urgent one cannot overtake. Lower admission.max_requests."}
+      - alertname: VllmCacheFull
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "The KV cache of b is full, so it preempts requests."}

@@ -1,0 +1,13 @@
+# All that needs no GPU. Every pod sets enableServiceLinks to false, because the variables that Kubernetes would add
+# (VLLM_PORT, FLOWER_PORT) are read as settings.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [namespace.yaml, redis.yaml, worker.yaml, flower.yaml, network-policies.yaml]
+configMapGenerator:
+  - name: worker
+    literals:
+      - FOREBAY_SERVERS=dns+http://vllm.forebay.svc:8000
+      # The same as vLLM's --max-num-seqs, so that the backlog stays in Redis.
+      - FOREBAY_ADMISSION__MAX_REQUESTS=64
+      # A worker that exited while the model loads would only crash in a loop. It stays not ready instead.
+      - FOREBAY_STARTUP_WAIT_SECONDS=inf

@@ -1,0 +1,141 @@
+"""The overlays, on a real API server and scheduler. There is no kubelet, so no pod runs."""
+
+import json
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from forebay.local.process import free_port
+from forebay.settings import load_settings
+from forebay.tasks import chat
+from inference_server.command import plan
+from tests.support.processes import ROOT, SHARED, eventually
+from tests.support.telemetry import get
+
+LAB = SHARED / "bin" / "kube-lab"
+OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
+GPU = "nvidia.com/gpu"
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(not LAB.exists(), reason="needs the launcher of a Kubernetes control plane in ../shared"),
+]
+
+
+def three_free_ports():
+    while True:
+        first = free_port()
+        with ExitStack() as stack, suppress(OSError):
+            for port in range(first, first + 3):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    try:
+        config = subprocess.check_output(["bash", LAB, "up", folder, str(three_free_ports())], text=True).strip()
+        program = max(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")).glob("kube-lab-*/bin/kubectl"))
+
+        def kubectl(arguments, content=None, *, check=True):
+            flags = [
+                f"--kubeconfig={config}",
+                f"--cache-dir={folder / 'cache'}",
+                "--warnings-as-errors",
+                "-n",
+                "forebay",
+            ]
+            done = subprocess.run(
+                [program, *flags, *arguments.split()], cwd=ROOT, input=content, capture_output=True, text=True
+            )
+            assert not check or done.returncode == 0, done.stderr
+            return done.stdout + done.stderr
+
+        kubectl("apply --server-side -f k8s/base/queue/namespace.yaml")
+        yield kubectl
+    finally:
+        subprocess.run(["bash", LAB, "down", folder], check=False)
+
+
+def render(kubectl, overlay):
+    """By kind and name, less the hash that Kustomize gives a ConfigMap."""
+    objects = yaml.safe_load_all(kubectl(f"kustomize k8s/overlays/{overlay}"))
+    return {(o["kind"], "" if o["kind"] == "ConfigMap" else o["metadata"]["name"]): o for o in objects}
+
+
+def container_of(workload):
+    return workload["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_the_api_server_accepts_the_overlay_and_a_worker_its_settings(kubectl, overlay, monkeypatch):
+    # The namespace warns of anything short of Pod Security's `restricted`, and a warning is an error here.
+    kubectl(f"apply --server-side --force-conflicts --dry-run=server --validate=strict -k k8s/overlays/{overlay}")
+
+    objects = render(kubectl, overlay)
+    for name, value in objects["ConfigMap", ""]["data"].items():
+        monkeypatch.setenv(name, value)
+    settings = load_settings()
+    assert settings.startup_wait_seconds == float("inf")
+    assert settings.probe_on_demand == (overlay == "scale-to-zero" or overlay.startswith("kserve"))
+    assert not [kind for kind, _ in objects if kind == "Secret"]
+    with_gpus = [key for key, item in objects.items() if f'"{GPU}":' in json.dumps(item)]
+    assert with_gpus == [("InferenceService", "model") if overlay.startswith("kserve") else ("Deployment", "vllm")]
+
+
+def test_the_check_of_pod_security_can_fail(kubectl):
+    worker = render(kubectl, "fixed")["Deployment", "worker"]
+    del container_of(worker)["securityContext"]
+
+    assert "would violate PodSecurity" in kubectl("apply --dry-run=server -f -", json.dumps(worker), check=False)
+
+
+def test_the_scheduler_puts_vllm_on_the_gpu_node_and_the_workers_elsewhere(kubectl):
+    kubectl("apply --server-side --force-conflicts -k k8s/overlays/fixed")
+
+    def placed():
+        pods = [pod for pod in json.loads(kubectl("get pods -o json"))["items"] if "nodeName" in pod["spec"]]
+        return sorted((pod["metadata"]["labels"]["app.kubernetes.io/name"], pod["spec"]["nodeName"]) for pod in pods)
+
+    # Redis waits for a volume, which nothing here provides.
+    eventually(lambda: len(placed()) == 4, timeout=60, every=0.5)
+    assert placed() == [("flower", "cpu-1"), ("vllm", "gpu-1"), ("worker", "cpu-1"), ("worker", "cpu-1")]
+    assert "redis-0" in kubectl("get pods")
+
+
+def test_the_scalers_read_what_forebay_writes(kubectl, cell):
+    objects = render(kubectl, "scale-to-zero")
+    workers, servers = (objects["ScaledObject", name]["spec"] for name in ("worker", "vllm"))
+    port = free_port()
+    cell.simulator.set(fault="closed")
+    cell.start_worker(metrics_port=port, probe_on_demand=True)
+    for _ in range(3):
+        chat.delay("x")
+
+    waiting, inbox, _ = (trigger["metadata"] for trigger in workers["triggers"])
+    assert [cell.redis.client.llen(trigger["listName"]) for trigger in (waiting, inbox)] == [3, 0]
+    (demand,) = (trigger["metadata"] for trigger in servers["triggers"])
+    url = demand["url"].replace("worker.forebay.svc:9100", f"127.0.0.1:{port}")
+    assert get(url).json()[demand["valueLocation"]] == 3
+    assert (workers["minReplicaCount"], servers["minReplicaCount"]) == (1, 0)
+    assert objects["Service", "vllm"]["spec"]["clusterIP"] == "None"
+    cell.app.control.purge()
+
+
+@pytest.mark.parametrize(("overlay", "gpus"), [("kserve", 1), ("kserve-tensor-parallel", 4)])
+def test_kserve_serves_the_model_that_the_job_downloads_on_the_gpus_it_needs(kubectl, overlay, gpus):
+    objects = render(kubectl, overlay)
+    predictor = objects["InferenceService", "model"]["spec"]["predictor"]
+    (runtime,) = objects["ServingRuntime", predictor["model"]["runtime"]]["spec"]["containers"]
+    model = container_of(objects["Job", "download-model"])["env"][0]["value"]
+
+    assert predictor["model"]["storageUri"] == f"pvc://model-store/{model}"
+    assert plan(runtime["args"] + predictor["model"]["args"], {}).gpus == gpus
+    assert (predictor["model"]["resources"]["limits"][GPU], predictor["minReplicas"]) == (gpus, 0)
