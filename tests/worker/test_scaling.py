@@ -115,7 +115,7 @@ def test_probing_on_demand_sends_nothing_until_a_job_needs_a_server(cell):
 @pytest.mark.timeout(300)
 def test_going_from_8_to_16_workers_under_load_loses_no_job(cell):
     simulator = cell.simulator
-    simulator.set(slots=64, first_token_seconds=1)
+    simulator.set(slots=64, first_token_seconds=0.5)
     jobs = [chat.delay(f"job {n}") for n in range(4000)]
 
     def add_eight_workers():
@@ -127,7 +127,6 @@ def test_going_from_8_to_16_workers_under_load_loses_no_job(cell):
     assert simulator.peak_in_flight == 32
     add_eight_workers()
     simulator.wait_until(lambda: simulator.in_flight == 64)
-    simulator.set(first_token_seconds=0.05)
 
     assert [text_of(job.get(timeout=120)) for job in jobs] == [f"job {n}" for n in range(4000)]
     assert (len(simulator.requests), simulator.peak_in_flight) == (4000, 64)

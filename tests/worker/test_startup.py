@@ -6,7 +6,9 @@ from forebay import create_app, errors
 from forebay.local.process import free_port
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat
+from tests.support.cell import Cell
 from tests.support.processes import CELERY, FOREBAY, RedisServer, run, variables
+from tests.support.programs import program
 
 both_commands = pytest.mark.parametrize(
     "command", [[*FOREBAY, "worker"], [*CELERY, "-A", "workers.app", "worker"]], ids=["forebay", "celery"]
@@ -118,6 +120,23 @@ def test_a_full_redis_refuses_a_job_clearly(tmp_path):
         with pytest.raises(errors.QueueError, match=r"refused the job.*maxmemory"):
             chat.delay("does not")
         app.pool.force_close_all()
+
+
+def test_redis_over_tls_with_a_password(tmp_path, forebay_simulator):
+    certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    assert run([program("openssl"), *request.split(), "-out", certificate, "-keyout", key])[0] == 0
+    flags = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    url = f"rediss://:p%40ss@127.0.0.1:{port}/1"
+    with RedisServer(tmp_path, *flags, "--requirepass", "p@ss") as server:
+        status, output = run([*FOREBAY, "worker", "--redis-url", url, "--server", forebay_simulator.url])
+        assert status == 3
+        assert "certificate verify failed" in output
+
+        server.url = f"{url}?ssl_ca_certs={certificate}"
+        with Cell(server, forebay_simulator) as cell:
+            cell.start_worker()
+            assert chat.delay("x").get(timeout=10)
 
 
 def test_celerys_own_variables_do_not_redirect_the_queue(cell, monkeypatch):

@@ -1,6 +1,7 @@
 """`forebay worker`."""
 
 import os
+import socket
 import sys
 from typing import TYPE_CHECKING, Annotated
 
@@ -38,7 +39,9 @@ def worker(
     if loglevel.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
         raise ConfigurationError("--loglevel is one of DEBUG, INFO, WARNING, ERROR and CRITICAL")
     celery_app = _load(app) if app else create_app()
-    running = celery_app.Worker(concurrency=concurrency, queues=queues, loglevel=loglevel.upper())
+    # Celery's default name is the host's alone, and Flower shows two workers of one name as one.
+    name = f"forebay-{os.getpid()}@{socket.gethostname()}"
+    running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel.upper())
     running.start()
     raise typer.Exit(running.exitcode or 0)
 
