@@ -100,7 +100,7 @@ services:
     command: >-
       ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} --host 0.0.0.0 --dtype float32 --enforce-eager
       --max-model-len 2048 --kv-cache-memory-bytes 2G --shutdown-timeout 60 --enable-per-request-metrics
-      --middleware inference_server.middleware.Middleware
+      --middleware inference_server.middleware.Middleware --max-num-seqs ${MAX_REQUESTS:-64} ${VLLM_FLAGS:-}
       ${OTEL_EXPORTER_OTLP_ENDPOINT:+--otlp-traces-endpoint=${OTEL_EXPORTER_OTLP_ENDPOINT}/v1/traces}
     environment:
       PYTHONPATH: /opt/forebay

@@ -20,6 +20,13 @@ _LONG_NAMES = {
     "-n": "--nnodes",
 }
 
+_FLAGS_READ = (
+    *_LONG_NAMES.values(),
+    *("--config", "--device", "--device-ids", "--distributed-executor-backend", "--data-parallel-backend"),
+    *("--host", "--shutdown-timeout", "--otlp-traces-endpoint", "--disable-log-stats"),
+    *("--enable-per-request-metrics", "--no-enable-per-request-metrics"),
+)
+
 
 class UsageError(Exception):
     pass
@@ -61,8 +68,15 @@ def _flags(arguments: Sequence[str]) -> dict[str, str]:
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         if argument.startswith("-"):
             name, has_value, value = argument.partition("=")
-            flags[_LONG_NAMES.get(name, name.replace("_", "-"))] = value if has_value else following
+            flags[_full_name(name)] = value if has_value else following
     return flags
+
+
+def _full_name(name: str) -> str:
+    """vLLM takes a short form, underscores, and any abbreviation that is not ambiguous."""
+    name = _LONG_NAMES.get(name, name.replace("_", "-"))
+    longer = [flag for flag in _FLAGS_READ if flag.startswith(name)]
+    return longer[0] if len(longer) == 1 and name.startswith("--") else name
 
 
 def _config_flags(path: str | None) -> dict[str, str]:

@@ -119,11 +119,10 @@ def test_the_scalers_read_what_forebay_writes(kubectl, cell):
     for _ in range(3):
         chat.delay("x")
 
-    waiting, inbox, _ = (trigger["metadata"] for trigger in workers["triggers"])
-    assert [cell.redis.client.llen(trigger["listName"]) for trigger in (waiting, inbox)] == [3, 0]
-    (demand,) = (trigger["metadata"] for trigger in servers["triggers"])
-    url = demand["url"].replace("worker.forebay.svc:9100", f"127.0.0.1:{port}")
-    assert get(url).json()[demand["valueLocation"]] == 3
+    for scaler, field in ((workers, "depth"), (servers, "demand")):
+        trigger = scaler["triggers"][0]["metadata"]
+        url = trigger["url"].replace("worker.forebay.svc:9100", f"127.0.0.1:{port}")
+        assert (trigger["valueLocation"], get(url).json()[field]) == (field, 3)
     assert (workers["minReplicaCount"], servers["minReplicaCount"]) == (1, 0)
     assert objects["Service", "vllm"]["spec"]["clusterIP"] == "None"
     cell.app.control.purge()
@@ -138,4 +137,8 @@ def test_kserve_serves_the_model_that_the_job_downloads_on_the_gpus_it_needs(kub
 
     assert predictor["model"]["storageUri"] == f"pvc://model-store/{model}"
     assert plan(runtime["args"] + predictor["model"]["args"], {}).gpus == gpus
+    first_step = kubectl(
+        f"apply --dry-run=server --server-side --force-conflicts -k k8s/overlays/{overlay} -l !forebay.dev/needs-model"
+    )
+    assert ("download-model" in first_step, "inferenceservice" in first_step) == (True, False)
     assert (predictor["model"]["resources"]["limits"][GPU], predictor["minReplicas"]) == (gpus, 0)

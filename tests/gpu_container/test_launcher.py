@@ -72,6 +72,7 @@ def test_with_gpus_it_logs_them_and_becomes_vllm(launch):
     [
         ("", 1),
         ("--tensor_parallel_size=4", 4),
+        ("--tensor-parallel 4 --data-parallel-size 2", 8),
         ("-tp 2 -pp 2 -dp 2", 8),
         ("-tp 2 -dp 8 --data-parallel-size-local 2", 4),
         ("-tp 8 -pp 2 --nnodes 2", 8),

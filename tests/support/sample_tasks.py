@@ -208,6 +208,14 @@ async def doubled(point: Point) -> Point:
     return Point(x=point.x * 2)
 
 
+@app.task(name="parses_badly")
+def parses_badly(answer):
+    try:
+        return Point.model_validate_json(answer).x
+    except pydantic.ValidationError as error:
+        raise RuntimeError("not a point") from error
+
+
 class ClassBased(app.Task):
     name = "class_based"
 

@@ -35,6 +35,7 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         tasks = ("forebay.chat", "ask", "ask_blocking", "wraps_the_error")
         jobs = [cell.task(task, prompt).delay() for task in tasks for prompt in (SECRET, f"poison {SECRET}")]
         jobs.append(cell.task("gives_up", SECRET).delay())
+        jobs += [cell.task("doubled", {"x": SECRET}).delay(), cell.task("parses_badly", SECRET).delay()]
         for job in jobs:
             job.get(timeout=20, propagate=False)
         try:
@@ -44,6 +45,9 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
             thread.join()
     receiver.wait_for("run/gives_up")
     receiver.wait_for("run/wraps_the_error", 2)
+    receiver.wait_for("run/doubled")
+    receiver.wait_for("run/parses_badly")
+    assert "Input should be a valid integer" in worker.output
     running = cell.task("hold", f"held {SECRET}").delay()
     cell.wait_for_start(f"held {SECRET}")
     inspect = cell.app.control.inspect(limit=1, timeout=10)

@@ -76,6 +76,27 @@ def test_workers_follow_the_replicas_behind_a_name(cell, tmp_path):
     assert worker.output.count("OPENED") == 1
 
 
+def test_on_demand_a_missing_server_is_logged_and_a_new_replica_relieves_a_full_one(cell, tmp_path):
+    service = HeadlessService(cell, tmp_path)
+    first, second = service.start_replica(2), service.start_replica(3)
+    httpx.post(f"{first}/simulator", json={"fault": "hang"}, trust_env=False)
+    worker = cell.start_worker(
+        servers=service.url, env=service.variables, probe_on_demand=True, admission__max_requests=1
+    )
+    held, waiting = chat.delay("held"), chat.delay("waiting")
+    worker.wait_for("Jobs are waiting. Inference server unreachable at")
+    service.publish(2)
+    eventually(lambda: served(first))
+    # Past the look that the first request itself brings on.
+    cell.task("add", 1, 1).apply_async(countdown=2.5).get(timeout=10)
+
+    service.publish(2, 3)
+
+    assert waiting.get(timeout=15)
+    assert (served(second), held.ready()) == (1, False)
+    httpx.post(f"{first}/simulator", json={"fault": "none"}, trust_env=False)
+
+
 def test_a_name_with_no_address_is_unreachable_at_the_start(cell, tmp_path):
     service = HeadlessService(cell, tmp_path)
     worker = cell.launch(servers=service.url, env=service.variables)

@@ -22,8 +22,6 @@ spec:
               - {key: app.kubernetes.io/name, operator: In, values: [worker, flower]}
         - namespaceSelector:
             matchLabels: {forebay.dev/producer: "true"}
-        - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: keda}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

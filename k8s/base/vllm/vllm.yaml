@@ -25,7 +25,7 @@ spec:
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       # The pause below, and then vLLM's 60 s for the requests in flight.
-      terminationGracePeriodSeconds: 90
+      terminationGracePeriodSeconds: 105
       containers:
         - name: vllm
           image: forebay-vllm:0.1.0
@@ -50,9 +50,9 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           lifecycle:
-            # Time for the workers to see the pod leave DNS, since a draining vLLM answers new requests with 500.
+            # Longer than DNS is cached, since a draining vLLM answers new requests with 500.
             preStop:
-              sleep: {seconds: 15}
+              sleep: {seconds: 35}
           resources:
             requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: 1}
             limits: {memory: 32Gi, nvidia.com/gpu: 1}

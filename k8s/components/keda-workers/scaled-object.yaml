@@ -1,18 +1,10 @@
 apiVersion: keda.sh/v1alpha1
-kind: TriggerAuthentication
-metadata:
-  name: redis
-spec:
-  secretTargetRef:
-    - {parameter: password, name: forebay, key: redis-password}
----
-apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
   name: worker
 spec:
   scaleTargetRef: {name: worker}
-  # One always stays: it reports the demand on which the GPUs scale.
+  # One always stays: it reports the figures on which both scalers act.
   minReplicaCount: 1
   maxReplicaCount: 16
   pollingInterval: 10
@@ -21,21 +13,13 @@ spec:
       behavior:
         scaleDown: {stabilizationWindowSeconds: 600}
   triggers:
-    - name: waiting
-      type: redis
-      authenticationRef: {name: redis}
+    # The jobs that wait, those of plain Celery producers included.
+    - name: backlog
+      type: metrics-api
       metadata:
-        address: redis.forebay.svc:6379
-        # One entry for each waiting job of the queue "forebay".
-        listName: "forebay\x06\x1610"
-        listLength: "1000"
-    - name: inbox
-      type: redis
-      authenticationRef: {name: redis}
-      metadata:
-        address: redis.forebay.svc:6379
-        listName: forebay
-        listLength: "1000"
+        url: http://worker.forebay.svc:9100/demand
+        valueLocation: depth
+        targetValue: "1000"
     # Workers that keep the backlog at zero are busy, and are not to be scaled away.
     - name: cpu
       type: cpu

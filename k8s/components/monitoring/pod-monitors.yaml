@@ -17,3 +17,14 @@ spec:
     matchLabels: {app.kubernetes.io/name: vllm}
   podMetricsEndpoints:
     - {port: http, interval: 15s}
+---
+# Straight at the pod, under Knative's name for its port, so that a scrape does not keep it awake.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: kserve
+spec:
+  selector:
+    matchLabels: {serving.kserve.io/inferenceservice: model}
+  podMetricsEndpoints:
+    - {port: user-port, interval: 15s}

@@ -4,6 +4,8 @@ metadata:
   name: model
   labels:
     networking.kserve.io/visibility: cluster-local
+    # Left out of the first apply, or its pod would hold GPUs while the model is still downloading.
+    forebay.dev/needs-model: "true"
   annotations:
     autoscaling.knative.dev/scale-down-delay: 15m
     serving.knative.dev/progress-deadline: 30m

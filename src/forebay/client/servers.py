@@ -130,6 +130,10 @@ class Servers:
             if model and not urls and self.any_is_well:
                 self._notices.warn(f"Jobs are waiting for the model {model!r}, which no server offers at the moment")
 
+    def want_room(self) -> None:
+        """Something waits because the servers are full, so a new one is worth a look."""
+        self._is_used = True
+
     async def refresh(self) -> list[errors.InferenceError]:
         """Ask each server what it offers, and return the problems. One with an open breaker is left to its probes."""
         await self._follow_addresses()
@@ -148,8 +152,10 @@ class Servers:
             is_unknown = any(server.catalog is None for server in self._servers.values())
             is_due = self._is_used and (is_unknown or time.monotonic() >= routine_at)
             if self._is_wanted or is_due or (is_unknown and is_eager):
-                self._is_wanted = self._is_used = False
-                await self.refresh()
+                is_wanted, self._is_wanted, self._is_used = self._is_wanted, False, False
+                problems = await self.refresh()
+                for problem in problems if is_wanted else ():
+                    self._notices.warn(f"Jobs are waiting. {problem}")
                 routine_at = time.monotonic() + _ROUTINE_REFRESH_SECONDS
             await asyncio.sleep(_WANTED_REFRESH_SECONDS)
 

@@ -12,7 +12,7 @@ Body = dict[str, Any]
 class Request(BaseModel):
     """The fields that all routes share. Any other field is sent as given."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", hide_input_in_errors=True)
 
     content_field: ClassVar[str]
     """The field that a bare string or list stands for."""

@@ -73,10 +73,14 @@ def unreachable(url: str, cause: BaseException) -> RedisUnreachable:
 def translated_errors(url: str) -> Iterator[None]:
     try:
         yield
-    except (redis.ConnectionError, redis.TimeoutError, redis.exceptions.InvalidResponse) as error:
-        raise unreachable(url, error) from None
     except redis.RedisError as error:
-        raise QueueError(f"Redis at {public_url(url)} refused a command: {error}") from None
+        raise _translate(url, error) from None
+
+
+def _translate(url: str, error: BaseException) -> QueueError:
+    if isinstance(error, redis.ResponseError):
+        return QueueError(f"Redis at {public_url(url)} refused a command: {error}")
+    return unreachable(url, error)
 
 
 def check_redis(url: str) -> None:
@@ -101,7 +105,7 @@ class OutageLog:
 
     def failed(self, error: BaseException) -> None:
         if not self._is_down:
-            logger.warning("%s Trying again until it answers.", unreachable(self._url, error))
+            logger.warning("%s Trying again until it answers.", _translate(self._url, error))
         self._is_down = True
 
     def succeeded(self) -> None:

@@ -195,6 +195,8 @@ class Dispatcher:
         if claim.needs:
             self._rules.learn(claim.needs)
             self.look_for_work()
+        if claim.starved:
+            self.servers.want_room()
         for need in claim.stranded:
             if need.kind in ROUTES:
                 self.servers.want(ROUTES[need.kind], need.name)

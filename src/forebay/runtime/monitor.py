@@ -62,7 +62,9 @@ class Monitor(socketserver.ThreadingTCPServer):
     def _demand(self) -> Page:
         # An error and not 0, which would scale the GPUs away during a blip in Redis.
         demand = self._read_demand()
-        return _json(200, demand=demand.total) if demand else _json(503, status="Redis is unreachable")
+        if demand is None:
+            return _json(503, status="Redis is unreachable")
+        return _json(200, demand=demand.total, depth=sum(queue.depth for queue in demand.queues.values()))
 
     def _health(self) -> Page:
         """An outage of Redis or of a server is no reason to restart a worker. A job loop that is stuck is."""

@@ -42,10 +42,6 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
                 result = function(*args, **kwargs)
             # A plain decorator can hide that the function under it is async, so the result decides.
             return _resolve(result, is_for_celery) if inspect.iscoroutine(result) else result
-        except Exception as error:
-            if is_for_celery:
-                withhold_prompts(error)
-            raise
         finally:
             in_body.reset(token)
 
@@ -90,6 +86,15 @@ class Task(celery.Task):
 
         def delay(self, *args: Any, **kwargs: Any) -> Job: ...
         def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job: ...
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The tracer comes through here, outside every wrapper of the body."""
+        try:
+            return super().__call__(*args, **kwargs)
+        except Exception as error:
+            if current_job.get() is None or in_body.get() or (private := withhold_prompts(error)) is error:
+                raise
+        raise private
 
     async def submit(self, /, *args: Any, **kwargs: Any) -> Job:
         """`delay` that does not block the event loop.

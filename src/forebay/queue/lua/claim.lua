@@ -101,7 +101,7 @@ local function lease(id, queue, lane, tenant, server)
   local token = call.step .. '.' .. lease_count
   redis.call('HSET', leases_key(worker), id, token)
   if server then give_permit(worker, token, server) end
-  leased[lease_count] = {id, token, queue, lane, tenant, server or '', job[2] or '0', now - job[3], job[1]}
+  leased[lease_count] = {id, token, queue, lane, tenant, server or '', job[2] or '0', now - (job[3] or now), job[1]}
 end
 
 -- Gives the offer one turn if it can be met, and says whether it may get another.

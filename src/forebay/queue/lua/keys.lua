@@ -53,6 +53,6 @@ end
 local function inbox_keys(queue)
   return {celery_list(queue, 0), celery_list(queue, 3), celery_list(queue, 6), celery_list(queue, 9)}
 end
--- list: one empty entry for each waiting job, since Flower and KEDA can only take a list's length.
+-- list: one empty entry for each waiting job, since Flower can only take a list's length.
 -- No producer uses this step.
 local function tally_key(queue) return celery_list(queue, 10) end
