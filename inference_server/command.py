@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import yaml
-
 MIDDLEWARE = "inference_server.middleware.Middleware"
 DRAIN_SECONDS = 60
 """Without `--shutdown-timeout`, SIGTERM aborts the requests in flight."""
@@ -82,6 +80,9 @@ def _full_name(name: str) -> str:
 def _config_flags(path: str | None) -> dict[str, str]:
     if path is None:
         return {}
+    # Imported here so that a machine with nothing installed still hears about its GPU, and not about PyYAML.
+    import yaml
+
     try:
         config = yaml.safe_load(Path(path).read_bytes()) or {}
         return {f"--{name}".replace("_", "-"): str(value) for name, value in config.items()}

@@ -49,6 +49,13 @@ def test_without_a_gpu_it_refuses_and_says_why(launch):
     assert "serve" not in output
 
 
+def test_with_nothing_installed_it_still_refuses_plainly():
+    status, output = run([sys.executable, "-S", "-m", "inference_server", "model"])
+
+    assert status == 1
+    assert "GPU not available, refusing to start: PyTorch cannot be imported" in output
+
+
 def test_with_too_few_gpus_it_refuses(launch):
     status, output = launch(2, "model", "--tensor-parallel-size", "4")
 
