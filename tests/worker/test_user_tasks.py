@@ -125,7 +125,7 @@ def test_chains_groups_and_chords(cell):
     assert (group([add(n, n) for n in range(50)]) | total | add(1)).delay().get(timeout=10) == 2451
     assert chord([add(1, 1) | group(add(1), add(2)), add(0, 0)], add([])).delay().get(timeout=10) == [[3, 4], 0]
     with pytest.raises(ChordError, match="bad value"):
-        chord([add(1, 1), cell.task("fails", "value")], total.clone()).delay().get(timeout=10)
+        chord([add(1, 1), cell.task("fails", "value")], total.clone()).delay().get(timeout=10, follow_parents=False)
     with pytest.raises(ValueError, match="bad value"):
         (cell.task("fails", "value") | add(1)).delay().get(timeout=10)
 

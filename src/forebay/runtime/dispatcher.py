@@ -76,10 +76,7 @@ class Dispatcher:
         job.is_closed = True
         self.permits.release_unused(job)
         self.slots.free(job)
-        ending = job.ending
-        self._endings.append(ending)
-        if ending.jobs or ending.chord_parts or ending.again_in_seconds is not None:
-            self._should_claim = True
+        self._endings.append(job.ending)
         self._has_news.set()
 
     def hand_back(self, job: HeldJob) -> None:
@@ -131,6 +128,9 @@ class Dispatcher:
         del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
         for ending in endings:
             job = self.held.pop(ending.lease.token)
+            # The script wakes every worker but this one for the jobs that an ending adds.
+            if ending.jobs or ending.chord_parts or ending.again_in_seconds is not None:
+                self._should_claim = True
             if ending.again_in_seconds is not None:
                 continue
             if ending.lease.token in fenced:

@@ -1,0 +1,33 @@
+import asyncio
+
+from forebay.queue import calls
+from forebay.queue.connection import connect_async
+from forebay.runtime import dispatcher as module
+from forebay.settings import Settings
+from tests.queue.test_scripts import TASK, job
+
+
+def test_a_follow_up_is_claimed_at_once_though_its_sender_ended_during_another_finish(redis_server, monkeypatch):
+    monkeypatch.setattr(module, "_BACKSTOP_SECONDS", 600)
+    calls.enqueue([job("a", need=TASK), job("b", need=TASK)]).run(redis_server.client)
+
+    async def main():
+        delivered = asyncio.Queue()
+        async with connect_async(redis_server.url) as client, asyncio.timeout(10):
+            dispatcher = module.Dispatcher(Settings(), client, 8, 60, delivered.put_nowait, None)
+            dispatcher.queues = ["forebay"]
+            running = asyncio.create_task(dispatcher.run())
+            first, second = await delivered.get()
+            dispatcher.end(first)
+            # One turn of the loop, in which the dispatcher sends the first ending and starts to wait for Redis.
+            await asyncio.sleep(0)
+            second.ending.jobs.append(job("next", need=TASK))
+            dispatcher.end(second)
+            try:
+                return await delivered.get()
+            finally:
+                running.cancel()
+                await asyncio.wait([running])
+                await dispatcher.servers.close()
+
+    assert [held.lease.id for held in asyncio.run(main())] == ["next"]
