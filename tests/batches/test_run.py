@@ -150,13 +150,15 @@ def test_on_a_shared_redis_a_resume_finds_its_jobs_and_asks_nothing_twice(batch,
         process.wait_for("No worker is running")
         cell.start_worker()
         eventually(lambda: len(batch.results()) >= 20)
+    recorded_before = {result["response"]["request_id"] for result in batch.results()}
 
     assert batch.run("--redis-url", cell.redis.url)[0] == 0
 
     batch.assert_each_row_once(300)
     assert max(Counter(request.prompt for request in batch.simulator.requests).values()) == 1
-    # Only the last write before the kill can have missed its clean-up.
-    assert len(cell.redis.client.keys("celery-task-meta-*")) <= 32
+    # Only a write just before the kill can have missed its clean-up.
+    left = {key.decode().removeprefix("celery-task-meta-") for key in cell.redis.client.keys("celery-task-meta-*")}
+    assert left <= recorded_before
 
 
 def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell):

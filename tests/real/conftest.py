@@ -34,7 +34,7 @@ def vllm(kind, folder, *flags):
         with Process(["bash", LAUNCHER, kind, port, *launch.arguments[1:]], env=variables) as process:
             # /health is asked all through the start, and it is the first 200 that lets the tests begin.
             eventually(lambda: status_of(f"{url}/health") == 200 or process.popen.poll() is not None, 800, every=0.2)
-            assert "Application startup complete" in process.output, process.output
+            process.wait_for("Application startup complete", timeout=2)
             yield SimpleNamespace(url=url, process=process, receiver=receiver, gpu_state=gpu_state)
 
 
