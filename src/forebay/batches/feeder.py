@@ -42,7 +42,7 @@ class Feeder:
         self._on_results = on_results
         self._window: dict[str, tuple[Row, NewJob]] = {}
         self._window_bytes = 0
-        self._unread = total - journal.answered - journal.failed
+        self._unread = total - journal.done
         self._is_read = False
         self._ended: dict[str, Result] = {}
         self._has_ended = asyncio.Event()

@@ -59,6 +59,10 @@ class Journal:
         return line >> 3 < len(self._recorded) and bool(self._recorded[line >> 3] & 1 << (line & 7))
 
     @property
+    def done(self) -> int:
+        return self.answered + self.failed
+
+    @property
     def run_id(self) -> str:
         """The same at each resume, so that the jobs of an earlier start are found in a shared Redis."""
         return hashlib.sha256(self._digest.encode() + bytes(self.path.resolve())).hexdigest()[:20]

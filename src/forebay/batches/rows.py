@@ -11,12 +11,11 @@ from typing import Any
 from forebay.batches.lines import has_undecoded_bytes
 from forebay.errors import InvalidParameters
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import CHAT, ROUTES, Route
+from forebay.protocol.routes import CHAT, ROUTE_OF_PATH, ROUTES, Route
 
 DEEPEST_NESTING = 100
 
 _SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
-_ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
 
 
 @dataclass(slots=True)
@@ -126,9 +125,9 @@ def _batch_request(record: dict[str, Any]) -> tuple[Route, Body]:
     _check_values(body)
     if not url:
         return next((route for route in ROUTES.values() if route.request.content_field in body), CHAT), body
-    route = _ROUTE_OF_PATH.get("/" + url.strip("/")) if isinstance(url, str) else None
+    route = ROUTE_OF_PATH.get("/" + url.strip("/")) if isinstance(url, str) else None
     if route is None:
-        raise _Bad(f"'url' has to be one of {', '.join(_ROUTE_OF_PATH)}", "invalid_url")
+        raise _Bad(f"'url' has to be one of {', '.join(ROUTE_OF_PATH)}", "invalid_url")
     return route, body
 
 

@@ -99,7 +99,7 @@ class Report(logging.Handler):
 
     @property
     def _done(self) -> int:
-        return self._journal.answered + self._journal.failed
+        return self._journal.done
 
     def _status(self) -> str:
         """Rates are over the last half minute, so that the time left follows the servers' present speed."""

@@ -69,7 +69,7 @@ def run(
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         try:
-            if journal.answered + journal.failed >= total:
+            if journal.done >= total:
                 pass
             elif settings.redis_url:
                 _check_shared(settings, report, has_server_flag=bool(server))

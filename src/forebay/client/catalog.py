@@ -13,7 +13,7 @@ from forebay.settings import Settings
 class Catalog:
     routes: tuple[Route, ...]
     models: Mapping[str, str] | None
-    """Each model's base model, which is itself unless it is an adapter. None if the server lists no models."""
+    """Each model's base model, which is itself unless it is an adapter. None if the server has no /v1/models."""
 
     def offers(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -11,7 +11,7 @@ from forebay import errors
 from forebay.client.addresses import Addresses
 from forebay.client.canary import Target
 from forebay.client.catalog import Placement, place
-from forebay.client.gate import Gate
+from forebay.client.gate import Gate, OpenGate
 from forebay.client.http import Http, unreachable
 from forebay.client.notices import Notices
 from forebay.client.retry import Setback
@@ -231,3 +231,12 @@ class Servers:
         self._change.set()
         self._change = asyncio.Event()
         self._on_change()
+
+
+async def survey(settings: Settings) -> tuple[Servers, list[errors.InferenceError]]:
+    """Ask the servers once what they offer. They come back closed, with their problems: to read, not to send to."""
+    servers = Servers(settings, OpenGate())
+    try:
+        return servers, await servers.refresh()
+    finally:
+        await servers.close()

@@ -6,8 +6,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from forebay.client.gate import OpenGate
-from forebay.client.servers import Servers
+from forebay.client.servers import survey
 from forebay.errors import ConfigurationError, InvalidModel, QueueError
 from forebay.local import model
 from forebay.local.process import Child
@@ -58,11 +57,7 @@ async def run_privately(
 
 async def _check_model(settings: Settings) -> None:
     """A mistyped --model would otherwise fail every row."""
-    servers = Servers(settings, OpenGate())
-    try:
-        await servers.refresh()
-    finally:
-        await servers.close()
+    servers, _ = await survey(settings)
     problems = []
     for route in ROUTES.values():
         try:

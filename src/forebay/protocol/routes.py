@@ -31,4 +31,5 @@ COMPLETE = Route("complete", "/v1/completions", CompletionRequest, CompletionRep
 EMBED = Route("embed", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, {"input": "ping"})
 
 ROUTES = {route.name: route for route in (CHAT, COMPLETE, EMBED)}
+ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
 ROUTE_OF_TASK = {route.task_name: route for route in ROUTES.values()}

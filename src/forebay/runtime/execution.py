@@ -23,7 +23,7 @@ Trace = tuple[int, Any, float]
 
 
 class Execution:
-    """Celery's callbacks are made on the main thread, and the task runs on the job loop or in a thread.
+    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread, unless errbacks follow.
 
     `job` is None for a broadcast, which has no lease.
     """

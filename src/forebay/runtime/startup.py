@@ -9,8 +9,7 @@ from typing import Any
 
 from celery import bootsteps
 
-from forebay.client.gate import OpenGate
-from forebay.client.servers import Servers
+from forebay.client.servers import survey
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
 from forebay.queue.connection import check_redis
@@ -68,11 +67,7 @@ def _check_worker(worker: Any) -> None:
 
 
 async def _check_servers(settings: Settings) -> None:
-    servers = Servers(settings, OpenGate())
-    try:
-        problems = await servers.refresh()
-    finally:
-        await servers.close()
+    servers, problems = await survey(settings)
     if not servers.any_is_well:
         kind = Unauthorized if all(isinstance(problem, Unauthorized) for problem in problems) else ServerUnreachable
         raise kind("\n".join(map(str, problems)))

@@ -11,7 +11,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from forebay.protocol.routes import CHAT, EMBED, ROUTES, Route
+from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, Route
 from forebay.simulator import metrics, refusals, replies
 from forebay.simulator.engine import Engine, Generation
 from forebay.simulator.options import Options
@@ -20,7 +20,6 @@ _KEPT_REQUESTS = 10_000
 _LARGEST_BODY = 2**27
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
-_ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
 
 
 @dataclass
@@ -110,7 +109,7 @@ class Server:
         has_key = not options.api_key or request.headers.get("Authorization") == f"Bearer {options.api_key}"
         if path.startswith("/v1") and not has_key:
             return web.json_response({"error": "Unauthorized"}, status=401)
-        route = _ROUTE_OF_PATH.get(path)
+        route = ROUTE_OF_PATH.get(path)
         if route and options.kind in ("both", "embed" if route is EMBED else "generate"):
             if request.method == "POST":
                 return await self._count(self._infer(route, request))
