@@ -5,8 +5,10 @@ ForebayError
 ├── InputError                a batch's files cannot be used
 ├── QueueError
 │   ├── RedisUnreachable
+│   ├── QueueFull
 │   ├── InvalidJob
-│   └── KeyConflict
+│   ├── KeyConflict
+│   └── KilledWorker
 └── InferenceError            has `message`, `status`, `body` and `retryable`
     ├── RequestError          the request is at fault, and is sent at most once
     │   ├── InvalidParameters
@@ -17,6 +19,7 @@ ForebayError
     ├── ServerError
     │   ├── InternalError
     │   ├── OutOfMemory
+    │   ├── KilledServer
     │   └── ServerOverloaded
     ├── ResponseError
     ├── RequestTimeout
@@ -57,12 +60,20 @@ class RedisUnreachable(QueueError):
     exit_code = 3
 
 
+class QueueFull(QueueError):
+    """Redis is at its `maxmemory`. The job was not stored, so submitting it again later is safe."""
+
+
 class InvalidJob(QueueError):
-    """The message is not one that a worker can run: a bad lane, tenant or id, or a body that is not JSON."""
+    """The message is not one that a worker can run: a bad lane, tenant or id, or a body too large or not JSON."""
 
 
 class KeyConflict(QueueError):
     """The tenant has already used this key for a job with other arguments."""
+
+
+class KilledWorker(QueueError):
+    """Workers kept dying while they ran this job, twice with no other suspect at work."""
 
 
 class InferenceError(ForebayError):
@@ -130,6 +141,12 @@ class InternalError(ServerError):
 
 class OutOfMemory(ServerError):
     """The server answered 507: the request does not fit in its memory."""
+
+    retryable = False
+
+
+class KilledServer(ServerError):
+    """Servers kept dying while they had this request, twice with no other suspect's."""
 
     retryable = False
 

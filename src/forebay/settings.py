@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 from forebay.errors import ConfigurationError
+from forebay.redis_url import parse_redis_url
 
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
@@ -53,8 +54,7 @@ def _server_url(url: str) -> str:
 
 
 def _redis_url(url: str) -> str:
-    if not _has_host(url, "redis", "rediss") or not (urlsplit(url).path.strip("/") or "0").isdecimal():
-        raise ValueError("expected a URL such as redis://localhost:6379/0 or rediss://:password@host:6380/0")
+    parse_redis_url(url)
     return url
 
 
@@ -95,6 +95,16 @@ class AdmissionSettings(_Section):
     """Hard cap on the requests in flight at each server, over all workers. Unset, only concurrency limits them."""
 
 
+class DeadLetterSettings(_Section):
+    """The oldest letters go first. A letter holds its prompt, so these also say how long that stays in Redis."""
+
+    keep_seconds: PositiveSeconds = 7 * 86_400
+    max_jobs: Annotated[int, Field(ge=0, le=10**6)] = 10_000
+    """0 keeps none."""
+    max_bytes: Annotated[int, Field(ge=2**16, le=2**40)] = 256 * 2**20
+    """A message of over half of this is recorded without its text, and cannot be retried."""
+
+
 class ModelSettings(_Section):
     target: Name | None = None
     """The name that the servers know, when this entry is an alias."""
@@ -126,6 +136,7 @@ class Settings(_Section):
     retry: RetrySettings = RetrySettings()
     breaker: BreakerSettings = BreakerSettings()
     admission: AdmissionSettings = AdmissionSettings()
+    dead_letters: DeadLetterSettings = DeadLetterSettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""
     drain_seconds: Seconds = 25

@@ -130,7 +130,7 @@ def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):
     frozen, successor = Worker(client, "frozen", hold_seconds=0.001), Worker(client, "successor")
     enqueue(client, job("a"))
     (old,) = frozen.claim().leases
-    eventually(lambda: calls.renew("successor", 60).run(client) > 1)
+    eventually(lambda: calls.renew("successor", 60).run(client).next_lapse_seconds > 1)
     (new,) = successor.claim().leases
 
     late = Ending(old, {"a": outcome("late")}, [job("link")])
@@ -197,21 +197,21 @@ def test_a_job_that_is_put_back_keeps_its_place_and_its_attempts(client):
 
 def test_two_workers_that_read_the_same_inbox_entries_adopt_each_once(client):
     client.lpush("inbox", b"message a", b"junk", b"message b")
-    entries = [(b"message a", job("a")), (b"junk", Refusal("j", outcome("why", "FAILURE"))), (b"message b", job("b"))]
+    entries = list(zip(calls.peek("inbox", 100).run(client), [job("a"), Refusal("why", "j"), job("b")], strict=True))
 
-    taken = [calls.adopt("inbox", part, 60).run(client) for part in (entries[:1], entries, entries)]
+    taken = [calls.adopt("inbox", "forebay", part, 60).run(client) for part in (entries[:1], entries, entries)]
 
-    assert taken == [1, 2, 0]
-    assert (Worker(client, "w").ids(), stored(client, "j")) == (["a", "b"], "why")
+    assert taken == [[0], [1, 2], []]
+    assert (Worker(client, "w").ids(), stored(client, "j")["exc_message"]) == (["a", "b"], ["why"])
 
 
 def test_the_last_part_of_a_chord_admits_its_join(client):
     worker = Worker(client, "w")
-    client.set("chord.s", 2)
+    client.set("celery-taskset-meta-chord.s", 2)
     enqueue(client, job("a"), job("b"))
     joins = []
     for index, lease in enumerate(worker.claim().leases):
-        part = ChordPart("chord", lease.id, str(index), lease.id.encode(), 60, job("join"))
+        part = ChordPart("chord", lease.id, str(index), lease.id.encode(), job("join"))
         worker.finish(Ending(lease, chord_parts=[part, part]))
         joins.append(worker.ids())
 

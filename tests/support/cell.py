@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from forebay import create_app
 from tests.support.processes import FOREBAY, Process, eventually, variables
 
-IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "refused", "batches", "unread"}
+IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
+IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 
 
 class Cell(ExitStack):
@@ -51,7 +52,9 @@ class Cell(ExitStack):
 
     def leftovers(self):
         """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
-        return [key for key in self.redis.queue_keys() if key not in IDLE_KEYS and not key.startswith("digest:")]
+        return [
+            key for key in self.redis.queue_keys() if key not in IDLE_KEYS and not key.startswith(("digest:", "ended:"))
+        ]
 
 
 def text_of(reply):

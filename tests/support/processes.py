@@ -12,10 +12,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import redis
-
 from forebay.local.process import free_port
 from forebay.local.redis import find_redis
+from forebay.queue.connection import connect
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -111,7 +110,7 @@ class RedisServer:
     def __init__(self, folder, *flags):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
-        self.client = redis.Redis.from_url(self.url)
+        self.client = connect(self.url)
         self._command = [redis_program(), "--bind", "127.0.0.1", "--port", self.port, "--dir", folder, "--save", ""]
         self._command += flags
         self._process = None

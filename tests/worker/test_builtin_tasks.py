@@ -162,7 +162,7 @@ def test_plain_celery_can_send_tasks_and_read_their_outcomes(cell):
     assert "Only JSON messages" in pickled
     assert "never registered" in unknown
     assert "protocol 2" in old
-    assert cell.redis.client.llen("forebay:v1:refused") == 6
+    assert cell.redis.client.zcard("forebay:v1:dead") == 8
     assert "from plain" not in worker.output
 
 

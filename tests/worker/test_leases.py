@@ -27,7 +27,7 @@ def test_a_killed_workers_jobs_finish_on_another(cell):
     cell.simulator.set(fault="none")
 
     assert [text_of(job.get(timeout=20)) for job in jobs] == [f"job {n}" for n in range(50)]
-    assert len(cell.simulator.requests) == 70
+    assert len(cell.simulator.requests) - len(cell.sent("ping")) == 70
 
 
 def test_a_job_that_outlasts_its_lease_runs_once(cell):

@@ -9,11 +9,13 @@ from forebay.batches import results
 from forebay.batches.journal import Journal
 from forebay.batches.results import Result
 from forebay.batches.rows import BadRow, Row
+from forebay.client.notices import Notices
+from forebay.errors import InvalidJob
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async, is_full
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime.messages import make_job
+from forebay.runtime.messages import check_size, make_job
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 64 * 2**20
@@ -35,6 +37,7 @@ class Feeder:
     ) -> None:
         self._client = connect_async(redis_url)
         self._outage = OutageLog(redis_url)
+        self._notices = Notices()
         self._watcher = ResultWatcher(self._client)
         self._rows = (row for row in rows if row.line not in journal)
         self._journal = journal
@@ -42,6 +45,8 @@ class Feeder:
         self._on_results = on_results
         self._window: dict[str, tuple[Row, NewJob]] = {}
         self._window_bytes = 0
+        self._unsent: list[NewJob] = []
+        """In the window, and refused by a full Redis, which only recording the other rows can make room in."""
         self._unread = total - journal.done
         self._is_read = False
         self._ended: dict[str, Result] = {}
@@ -52,7 +57,10 @@ class Feeder:
         watching = asyncio.create_task(self._watcher.run())
         try:
             while self._window or not self._is_read:
-                if self._has_room():
+                if self._unsent:
+                    await asyncio.sleep(RECONNECT_SECONDS)
+                    await self._enqueue(self._unsent)
+                elif self._has_room():
                     await self._feed()
                 else:
                     await self._wait()
@@ -81,6 +89,13 @@ class Feeder:
                 bad.append(results.of_bad_row(row))
             else:
                 job = self._job_of(row)
+                try:
+                    check_size(len(job.message))
+                except InvalidJob as error:
+                    bad.append(
+                        results.of_bad_row(BadRow(row.line, row.custom_id, "invalid_job", f"line {row.line}: {error}"))
+                    )
+                    continue
                 self._window[job.id] = row, job
                 self._window_bytes += len(job.message)
                 jobs.append(job)
@@ -99,8 +114,11 @@ class Feeder:
 
     async def _enqueue(self, jobs: Sequence[NewJob]) -> None:
         """A job that Redis already has, waiting or ended, is left as it is."""
+        jobs, self._unsent = [job for job in jobs if job.id in self._window], []
         for start in range(0, len(jobs), _ROWS_A_CALL):
-            await self._until_done(calls.enqueue(jobs[start : start + _ROWS_A_CALL]).send, self._client)
+            if not await self._until_done(calls.enqueue(jobs[start : start + _ROWS_A_CALL]).send, self._client):
+                self._unsent = list(jobs[start:])
+                return
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
         await self._until_done(calls.unread(self._run_id, self._unread, _UNREAD_HOLD_SECONDS).send, self._client)
 
@@ -129,20 +147,24 @@ class Feeder:
             self._window_bytes -= len(self._window.pop(job_id)[1].message)
         # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
         self._write(list(ended.values()))
-        await self._until_done(self._client.unlink, *map(calls.result_key, ended))
+        await self._until_done(calls.forget(ended).send, self._client)
 
     def _write(self, batch: Sequence[Result]) -> None:
         if batch:
             self._journal.append(batch)
             self._on_results(batch)
 
-    async def _until_done(self, command: Callable[..., Any], *args: Any) -> None:
+    async def _until_done(self, command: Callable[..., Any], *args: Any) -> bool:
+        """False if Redis is full."""
         while True:
             try:
                 await command(*args)
             except TROUBLE as error:
+                if is_full(error):
+                    self._notices.warn("Redis is at its maxmemory, so the rows go in as room comes free.")
+                    return False
                 self._outage.failed(error)
                 await asyncio.sleep(RECONNECT_SECONDS)
             else:
                 self._outage.succeeded()
-                return
+                return True

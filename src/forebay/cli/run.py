@@ -89,8 +89,9 @@ def run(
 
 def _check_shared(settings: "Settings", report: "Report", *, has_server_flag: bool) -> None:
     from forebay.queue import calls
-    from forebay.queue.connection import check_redis, connect, public_url, translated_errors
+    from forebay.queue.connection import check_redis, connect, translated_errors
     from forebay.queue.records import DEFAULT_QUEUE
+    from forebay.redis_url import public_url
 
     url = settings.shared_redis_url
     check_redis(url)

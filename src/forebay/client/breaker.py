@@ -47,10 +47,12 @@ class Breaker(pybreaker.CircuitBreakerListener):
         """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
 
     @property
+    def state(self) -> str:
+        return self._breaker.current_state
+
+    @property
     def state_number(self) -> int:
-        return (pybreaker.STATE_CLOSED, pybreaker.STATE_HALF_OPEN, pybreaker.STATE_OPEN).index(
-            self._breaker.current_state
-        )
+        return (pybreaker.STATE_CLOSED, pybreaker.STATE_HALF_OPEN, pybreaker.STATE_OPEN).index(self.state)
 
     def record(self, epoch: int, *, succeeded: bool) -> None:
         """Count the outcome of a request that was sent in `epoch`."""

@@ -1,6 +1,7 @@
 """A whole call: attempts, and the waits between them."""
 
 import asyncio
+from dataclasses import dataclass
 from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
@@ -9,6 +10,13 @@ from forebay.client.retry import Setback, wait_after
 from forebay.client.servers import NoServer, Servers
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
+
+
+@dataclass
+class _Request:
+    route: Route
+    body: Body
+    deaths: int = 0
 
 
 class Caller:
@@ -28,27 +36,28 @@ class Caller:
             reraise=True,
         )
         try:
-            return await retrying(self._attempt, route, body)
+            return await retrying(self._attempt, _Request(route, body))
         except Setback as setback:
             raise setback.error from None
 
-    async def _attempt_when_ready(self, route: Route, body: Body) -> dict[str, Any]:
+    async def _attempt_when_ready(self, request: _Request) -> dict[str, Any]:
         """Only a setback that spends an attempt gets out."""
         while True:
             try:
-                return await self.servers.attempt(route, body)
+                return await self.servers.attempt(request.route, request.body, request.deaths)
             except Setback as setback:
                 if setback.spends_attempt:
                     raise
                 pause = setback.retry_after
+                request.deaths += setback.server_died
             async with self.servers.gate.resting(for_outage=True):
                 await asyncio.sleep(pause)
-                await self.servers.until_ready(route, body.get("model"))
+                await self.servers.until_ready(request.route, request.body.get("model"))
 
-    async def _attempt_now(self, route: Route, body: Body) -> dict[str, Any]:
+    async def _attempt_now(self, request: _Request) -> dict[str, Any]:
         """With no queue to wait in, every setback spends an attempt, and an open breaker fails at once."""
         try:
-            return await self.servers.attempt(route, body)
+            return await self.servers.attempt(request.route, request.body)
         except Setback as setback:
             if isinstance(setback, NoServer) and not setback.error.retryable:
                 raise setback.error from None

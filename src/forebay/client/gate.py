@@ -7,7 +7,9 @@ from typing import Protocol
 
 
 class Gate(Protocol):
-    def permit(self, servers: Sequence[str], *, for_canary: bool = False) -> AbstractAsyncContextManager[str]:
+    def permit(
+        self, servers: Sequence[str], *, for_canary: bool = False, for_suspect: bool = False
+    ) -> AbstractAsyncContextManager[str]:
         """Hold the right to one open request at one of `servers`, and yield which."""
 
     def take_queued_seconds(self) -> float:
@@ -24,7 +26,9 @@ class OpenGate:
         self._open: Counter[str] = Counter()
 
     @asynccontextmanager
-    async def permit(self, servers: Sequence[str], *, for_canary: bool = False) -> AsyncIterator[str]:
+    async def permit(
+        self, servers: Sequence[str], *, for_canary: bool = False, for_suspect: bool = False
+    ) -> AsyncIterator[str]:
         server = min(servers, key=self._open.__getitem__)
         self._open[server] += 1
         try:

@@ -15,12 +15,16 @@ _LONGEST_RETRY_AFTER_SECONDS = 3600
 class Setback(Exception):
     """One attempt did not get an answer, and another may."""
 
-    def __init__(self, error: InferenceError, *, spends_attempt: bool, retry_after: float = 0) -> None:
+    def __init__(
+        self, error: InferenceError, *, spends_attempt: bool, retry_after: float = 0, server_died: bool = False
+    ) -> None:
         super().__init__(error)
         self.error = error
         self.spends_attempt = spends_attempt
         """True only if the request failed on a server that is otherwise well. Waiting is not failing."""
         self.retry_after = retry_after
+        self.server_died = server_died
+        """The server had the request when it fell ill."""
 
 
 def wait_after(

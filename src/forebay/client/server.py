@@ -78,6 +78,7 @@ class Server:
         self._on_change = on_change
         self._canary = Canary(http, url, self._timeout)
         self._canary_check = SharedCheck(self._fly_canary)
+        self._vouching = SharedCheck(self._fly_under_callers_permit)
         self._discovery = SharedCheck(self._discover)
         self._last_answered: Target | None = None
         self._last_failed: Target | None = None
@@ -108,6 +109,16 @@ class Server:
         except errors.InferenceError:
             reply = None
         self.load = parse_load(reply.content) if reply else None
+
+    async def vouch(self) -> None:
+        """Raise a Setback unless the server is alive now. The caller holds a permit for it.
+
+        Without this a request that is sent into an outage again and again would be blamed for a death each time.
+        """
+        epoch = self.breaker.epoch
+        if await self._vouching.result() is Verdict.ILL:
+            self._count_illness(epoch)
+            raise Setback(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
 
     async def post(self, target: Target, body: Body, queued_seconds: float) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
@@ -170,17 +181,20 @@ class Server:
                 return Setback(error, spends_attempt=False)
         if not error.retryable:
             return error
-        if isinstance(error, errors.ServerUnreachable) or self.is_retired or failure.epoch != self.breaker.epoch:
+        if isinstance(error, errors.ServerUnreachable) or self.is_retired:
             return self._blame_server(failure)
+        if failure.epoch != self.breaker.epoch:
+            return self._blame_server(failure, died=True)
 
         self._last_failed = failure.target
         verdict = await self._canary_check.result()
         if verdict is Verdict.ILL:
-            return self._blame_server(failure)
+            return self._blame_server(failure, died=True)
         if verdict is Verdict.BUSY:
             return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
-        return Setback(error, spends_attempt=failure.illnesses == self._illnesses, retry_after=failure.retry_after)
+        was_ill = failure.illnesses != self._illnesses
+        return Setback(error, spends_attempt=not was_ill, retry_after=failure.retry_after, server_died=was_ill)
 
     def retire(self) -> None:
         self.is_retired = True
@@ -189,6 +203,7 @@ class Server:
     def stop(self) -> None:
         self.breaker.stop()
         self._canary_check.cancel()
+        self._vouching.cancel()
         self._discovery.cancel()
         self._overload.stop()
 
@@ -196,12 +211,15 @@ class Server:
         wait = self._overload.refused(hash(failure.content), failure.retry_after)
         return Setback(failure.error, spends_attempt=False, retry_after=wait)
 
-    def _blame_server(self, failure: Failure) -> Setback:
-        if failure.epoch == self.breaker.epoch:
+    def _blame_server(self, failure: Failure, *, died: bool = False) -> Setback:
+        self._count_illness(failure.epoch)
+        return Setback(failure.error, spends_attempt=False, server_died=died)
+
+    def _count_illness(self, epoch: int) -> None:
+        if epoch == self.breaker.epoch:
             self._illnesses += 1
         if not self.is_retired:
-            self.breaker.record(failure.epoch, succeeded=False)
-        return Setback(failure.error, spends_attempt=False)
+            self.breaker.record(epoch, succeeded=False)
 
     async def _discover(self) -> bool:
         started = time.monotonic()
@@ -224,7 +242,10 @@ class Server:
 
     async def _fly_canary(self) -> Verdict:
         async with self._surroundings.gate.permit([self.url], for_canary=True):
-            verdict = await self._canary.fly(self._canary_targets())
+            return await self._fly_under_callers_permit()
+
+    async def _fly_under_callers_permit(self) -> Verdict:
+        verdict = await self._canary.fly(self._canary_targets())
         if verdict is Verdict.WELL:
             self.breaker.record(self.breaker.epoch, succeeded=True)
         return verdict

@@ -16,6 +16,7 @@ from forebay.client.http import Http, unreachable
 from forebay.client.notices import Notices
 from forebay.client.retry import Setback
 from forebay.client.server import Failure, Server, Surroundings
+from forebay.client.suspects import DEATHS_OF_A_KILLER, DEATHS_OF_A_SUSPECT
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.settings import Settings
@@ -94,21 +95,30 @@ class Servers:
             return Placement("", ())
         return Placement(model, tuple(url for url in urls if self._servers[url].is_ready))
 
-    async def attempt(self, route: Route, body: Body) -> dict[str, Any]:
-        """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
+    async def attempt(self, route: Route, body: Body, deaths: int = 0) -> dict[str, Any]:
+        """Send the request once. Raises a Setback if it may be sent again, or else its final error.
+
+        `deaths` are those that already count against the request.
+        """
         self._is_used = True
         self._demand.set()
         model, urls = await self._place_or_wait(route, body.get("model"))
         queued_since = time.monotonic() - self.gate.take_queued_seconds()
-        async with self.gate.permit(urls) as url:
+        async with self.gate.permit(urls, for_suspect=deaths >= DEATHS_OF_A_SUSPECT) as url:
             server = self._servers.get(url)
             if server is None or not server.is_ready:
                 raise NoServer(self._why_none_is_ready())
+            if deaths:
+                await server.vouch()
             try:
                 return await server.post(Target(route, model), body, time.monotonic() - queued_since)
             except Failure as caught:
                 failure = caught
         verdict = await server.judge(failure)
+        if isinstance(verdict, Setback) and verdict.server_died and deaths + 1 >= DEATHS_OF_A_KILLER:
+            raise errors.KilledServer(
+                f"Servers kept dying under this request, also when it was the only suspect. The last was {url}."
+            )
         if self._metrics and isinstance(verdict, Setback):
             self._metrics.count_retry(attempt_spent=verdict.spends_attempt)
         raise verdict

@@ -1,20 +1,30 @@
-"""One typed function for each Lua script. The script's header says what it does."""
+"""One typed function for each script that producers and workers run. The script's header says what it does."""
 
+import dataclasses
+import hashlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from forebay.errors import InvalidJob, KilledWorker
+from forebay.queue import outcomes
 from forebay.queue.records import (
+    DEFAULT_QUEUE,
+    SUSPECT_PREFIX,
     Ask,
+    Cause,
     ChordPart,
     Claim,
     Ending,
+    InboxEntry,
+    Keeping,
     Lease,
     Need,
     NewJob,
     Refusal,
     Rule,
     decode_name,
+    decode_need,
     encode_name,
 )
 from forebay.queue.scripts import Blobs, Call
@@ -40,6 +50,12 @@ class Demand(NamedTuple):
     queues: dict[str, QueueState]
 
 
+class Renewal(NamedTuple):
+    next_lapse_seconds: float | None
+    killers: list[str]
+    """The jobs that have just failed for killing their workers."""
+
+
 def result_key(job_id: str) -> str:
     return f"celery-task-meta-{job_id}"
 
@@ -50,25 +66,33 @@ def is_wake_for(worker: str, message: bytes) -> bool:
     return is_named if message.startswith(b"+") else not is_named
 
 
-def enqueue(jobs: Iterable[NewJob]) -> Call[list[Verdict]]:
+def enqueue(jobs: Iterable[NewJob], *, from_a_job: bool = False, is_resent: bool = False) -> Call[list[Verdict]]:
     blobs = Blobs()
-    fields = {"jobs": [_new_job(job, blobs) for job in jobs]}
-    return Call("enqueue", fields, lambda verdicts: [verdict.decode() for verdict in verdicts], blobs)
+    fields = {"jobs": [job_fields(job, blobs) for job in jobs], "from_a_job": from_a_job, "is_resent": is_resent}
+    return Call("enqueue", fields, parse_words, blobs, is_durable=True)
 
 
-def adopt(inbox: str, entries: Iterable[tuple[bytes, NewJob | Refusal]], ttl: int) -> Call[int]:
-    """`entries` pairs each raw entry, oldest first, with what it is to become."""
+def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:
+    return Call("peek", {"inbox": inbox, "largest": largest}, lambda entries: list(map(InboxEntry._make, entries)))
+
+
+def adopt(inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | Refusal]], ttl: int) -> Call[list[int]]:
+    """`entries` pairs each entry, oldest first, with what it is to become."""
     blobs = Blobs()
     described: list[dict[str, Any]] = []
-    for raw, fate in entries:
+    for entry, fate in entries:
+        fields: dict[str, Any] = {"size": entry.size}
         if isinstance(fate, NewJob):
-            job = _new_job(fate, blobs)
-            described.append({"job": job, "raw": job["message"] if fate.message is raw else blobs.add(raw)})
-        elif fate.id is None:
-            described.append({"raw": blobs.add(raw)})
+            fields["job"] = job_fields(fate, blobs)
+            fields["raw"] = fields["job"]["message"] if fate.message is entry.text else blobs.add(entry.text)
         else:
-            described.append({"raw": blobs.add(raw), "id": fate.id, "outcome": blobs.add(fate.outcome)})
-    return Call("adopt", {"inbox": inbox, "entries": described, "ttl": ttl}, int, blobs)
+            fields["raw"] = blobs.add(entry.text)
+            fields["name"] = f"message-{hashlib.sha256(entry.text).hexdigest()[:16]}"
+            fields["error"] = blobs.add(Cause(InvalidJob.__name__, fate.reason).encode())
+            if fate.id:
+                fields |= {"id": fate.id, "outcome": blobs.add(outcomes.invalid_job(fate.id, fate.reason))}
+        described.append(fields)
+    return Call("adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs)
 
 
 def claim(
@@ -82,6 +106,7 @@ def claim(
     asks: Iterable[Ask] = (),
     cap: int | None = None,
     weights: Mapping[str, float] | None = None,
+    seat: str | None = None,
 ) -> Call[Claim | None]:
     fields = {
         "worker": worker,
@@ -89,6 +114,7 @@ def claim(
         "queues": [encode_name(queue) for queue in queues],
         "slots": slots,
         "critical_slots": critical_slots,
+        "seat": seat or False,
         "cap": cap or 0,
         "weights": {encode_name(tenant): weight for tenant, weight in (weights or {}).items()},
         "rules": {
@@ -100,12 +126,13 @@ def claim(
                 "permit": ask.permit,
                 "lane": ask.lane,
                 "tenant": encode_name(ask.tenant),
-                "need": f"permit:{cap or 0}:{','.join(map(encode_name, ask.servers))}",
+                "need": SUSPECT_PREFIX * ask.is_suspect
+                + f"permit:{cap or 0}:{','.join(map(encode_name, ask.servers))}",
             }
             for ask in asks
         ],
     }
-    return Call("claim", fields, _parse_claim)
+    return Call("claim", fields, _parse_claim, is_durable=True)
 
 
 def finish(
@@ -131,7 +158,13 @@ def finish(
 
 
 def join(
-    worker: str, step: int, *, hold_seconds: float, leases: Collection[str] = (), permits: Collection[str] = ()
+    worker: str,
+    step: int,
+    *,
+    hold_seconds: float,
+    leases: Collection[str] = (),
+    permits: Collection[str] = (),
+    keeping: Keeping | None = None,
 ) -> Call[set[str]]:
     fields = {
         "worker": worker,
@@ -139,12 +172,23 @@ def join(
         "hold_ms": _ms(hold_seconds),
         "leases": list(leases),
         "permits": list(permits),
+        "keeping": dataclasses.asdict(keeping) if keeping else False,
     }
     return Call("join", fields, _parse_tokens)
 
 
-def renew(worker: str, hold_seconds: float) -> Call[float | None]:
-    return Call("renew", {"worker": worker, "hold_ms": _ms(hold_seconds)}, _seconds)
+def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> Call[Renewal]:
+    """`was_away` says that Redis has only just come back."""
+    blobs = Blobs()
+    fields = {
+        "worker": worker,
+        "hold_ms": _ms(hold_seconds),
+        "was_away": was_away,
+        "report": blobs.add(report),
+        "outcome_head": blobs.add(outcomes.killed_worker_head()),
+        "error": blobs.add(Cause(KilledWorker.__name__, outcomes.KILLED_WORKER).encode()),
+    }
+    return Call("renew", fields, lambda reply: Renewal(_seconds(reply[0]), parse_words(reply[1])), blobs)
 
 
 def leave(worker: str) -> Call[None]:
@@ -156,15 +200,12 @@ def store(job_id: str, payload: bytes, ttl: int) -> Call[None]:
     return Call("store", {"id": job_id, "payload": blobs.add(payload), "ttl": ttl}, lambda _: None, blobs)
 
 
-def forget(job_id: str) -> Call[None]:
-    return Call("forget", {"id": job_id}, lambda _: None)
+def forget(job_ids: Iterable[str]) -> Call[None]:
+    return Call("forget", {"ids": list(job_ids)}, lambda _: None)
 
 
-def purge(queue: str, cursor: str, outcome_head: bytes, ttl: int) -> Call[tuple[int, str]]:
-    """`outcome_head` is the JSON of the outcome to store, up to the value of its last field, the job's id."""
-    blobs = Blobs()
-    fields = {"queue": encode_name(queue), "cursor": cursor, "outcome_head": blobs.add(outcome_head), "ttl": ttl}
-    return Call("purge", fields, lambda reply: (reply[0], reply[1].decode()), blobs)
+def write(*command: str) -> Call[None]:
+    return Call("write", {"command": command}, lambda _: None)
 
 
 def census(queue: str) -> Call[Census]:
@@ -176,7 +217,7 @@ def demand(queues: Sequence[str]) -> Call[Demand]:
         states = (QueueState(depth, oldest_ms / 1000) for depth, oldest_ms in reply[1])
         return Demand(reply[0], dict(zip(queues, states, strict=True)))
 
-    return Call("demand", {"queues": [encode_name(queue) for queue in queues]}, parse)
+    return Call("demand", {"queues": [encode_name(queue) for queue in queues], "batch_queue": DEFAULT_QUEUE}, parse)
 
 
 def unread(batch: str, rows: int, hold_seconds: float) -> Call[None]:
@@ -195,8 +236,8 @@ def _seconds(ms: int) -> float | None:
     return None if ms < 0 else ms / 1000
 
 
-def _new_job(job: NewJob, blobs: Blobs) -> dict[str, Any]:
-    fields = {
+def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
+    fields: dict[str, Any] = {
         "id": job.id,
         "message": blobs.add(job.message),
         "queue": encode_name(job.queue),
@@ -207,61 +248,78 @@ def _new_job(job: NewJob, blobs: Blobs) -> dict[str, Any]:
     }
     if job.digest:
         fields["digest"] = job.digest
+    if job.followers:
+        fields["followers"] = ",".join(job.followers)
+    if job.chords:
+        fields["chords"] = job.chords
     return fields
 
 
 def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
     lease = ending.lease
+    fields: dict[str, Any] = {"id": lease.id, "token": lease.token}
     if ending.again_in_seconds is not None:
         attempts = lease.attempts + ending.attempt_spent
-        return {"id": lease.id, "token": lease.token, "delay_ms": _ms(ending.again_in_seconds), "attempts": attempts}
-    return {
-        "id": lease.id,
-        "token": lease.token,
-        "queue": encode_name(lease.queue),
-        "results": [{"id": job_id, "payload": blobs.add(payload)} for job_id, payload in ending.results.items()],
-        "jobs": [_new_job(job, blobs) for job in ending.jobs],
-        "chord_parts": [_chord_part(part, blobs) for part in ending.chord_parts],
-    }
+        return fields | {"delay_ms": _ms(ending.again_in_seconds), "attempts": attempts, "deaths": +ending.server_died}
+    fields["results"] = [{"id": job_id, "payload": blobs.add(payload)} for job_id, payload in ending.results.items()]
+    fields["jobs"] = [job_fields(job, blobs) for job in ending.jobs]
+    fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
+    if ending.outcome:
+        fields["outcome"] = ending.outcome
+    if ending.chord_additions:
+        fields["chord_additions"] = ending.chord_additions
+    if ending.cause:
+        fields |= {"error": blobs.add(ending.cause.encode()), "attempts": 1 + ending.retries}
+        fields["deaths"] = +ending.server_died
+    return fields
 
 
 def _chord_part(part: ChordPart, blobs: Blobs) -> dict[str, Any]:
     return {
-        "key": part.key,
+        "group": part.group,
         "member": part.member,
         "index": part.index,
         "payload": blobs.add(part.payload),
-        "ttl": part.ttl,
-        "join": _new_job(part.join, blobs),
+        "join": job_fields(part.join, blobs),
     }
 
 
+def parse_words(words: list[bytes]) -> list[Any]:
+    return [word.decode() for word in words]
+
+
 def _parse_tokens(tokens: list[bytes]) -> set[str]:
-    return {token.decode() for token in tokens}
+    return set(parse_words(tokens))
 
 
 def _parse_claim(reply: list[Any] | None) -> Claim | None:
     if reply is None:
         return None
-    leased, grants, needs, next_due_ms, starved, stranded = reply
+    leased, grants, revoked, needs, next_due_ms, starved, stranded = reply
     return Claim(
-        leases=[
-            Lease(
-                job_id.decode(),
-                token.decode(),
-                decode_name(queue),
-                lane.decode(),
-                decode_name(tenant),
-                decode_name(server) or None,
-                int(attempts),
-                waited_ms / 1000,
-                message,
-            )
-            for job_id, token, queue, lane, tenant, server, attempts, waited_ms, message in leased
-        ],
+        leases=list(map(_parse_lease, leased)),
         grants={permit.decode(): decode_name(server) for permit, server in zip(grants[::2], grants[1::2], strict=True)},
-        needs=[Need.decode(need.decode()) for need in needs],
+        revoked=parse_words(revoked),
+        needs=list(map(decode_need, parse_words(needs))),
         next_due_seconds=_seconds(next_due_ms),
         starved=bool(starved),
-        stranded=[Need.decode(need.decode()) for need in stranded],
+        stranded=list(map(decode_need, parse_words(stranded))),
+    )
+
+
+def _parse_lease(fields: list[Any]) -> Lease:
+    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, message = fields
+    return Lease(
+        id=job_id.decode(),
+        token=token.decode(),
+        queue=decode_name(queue),
+        lane=lane.decode(),
+        tenant=decode_name(tenant),
+        need=decode_need(need.decode()),
+        server=decode_name(server) or None,
+        attempts=int(attempts),
+        deaths=int(deaths),
+        is_suspect=need.decode().startswith(SUSPECT_PREFIX),
+        waited_seconds=waited_ms / 1000,
+        message=message,
     )

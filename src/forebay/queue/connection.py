@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, cast
 
 import redis
 import redis.asyncio
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.exceptions import NoPermissionError, ReadOnlyError
+from redis.retry import Retry
 
-from forebay.errors import ConfigurationError, QueueError, RedisUnreachable
+from forebay.errors import ConfigurationError, QueueError, QueueFull, RedisUnreachable
+from forebay.redis_url import RedisUrl, parse_redis_url, public_url
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +25,10 @@ SOCKET_TIMEOUT_SECONDS = 10
 TROUBLE = (redis.RedisError, OSError)
 """All that a call to Redis can raise."""
 
-# A client made from a URL repeats no command by itself, and the callers rely on that: they have to see each
+_SENTINEL_SECONDS = 1
+_REPLICA_WAIT_MS = 2000
+
+# A client made from a URL or a pool repeats no command by itself, and the callers rely on that: they have to see each
 # lost reply.
 _OPTIONS: dict[str, Any] = {
     "protocol": 2,
@@ -31,38 +38,144 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def connect(url: str) -> redis.Redis:
-    return redis.Redis.from_url(url, socket_timeout=SOCKET_TIMEOUT_SECONDS, **_OPTIONS)
+class Redis(redis.Redis):
+    wait_replicas = 0
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
+        except redis.ResponseError as error:
+            if _is_from_a_replica(error):
+                self.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+    def durably(self, *command: Any) -> Any:
+        """Return the reply only once `wait_replicas` replicas have all that the master had when it gave it."""
+        if not self.wait_replicas:
+            return self.execute_command(*command)
+        replies = _with_wait(self.pipeline(transaction=False), command, self.wait_replicas).execute(False)
+        if not _is_confirmed(replies, self.wait_replicas):
+            self.connection_pool.disconnect(inuse_connections=False)
+        return _confirmed_reply(replies, self.wait_replicas)
 
 
-class _AsyncRedis(redis.asyncio.Redis):
+class AsyncRedis(redis.asyncio.Redis):
     """Times its commands itself. redis-py would use `asyncio.wait_for`, which in Python 3.11 can swallow a
     cancellation, and a task that is never cancelled keeps a worker or a run from stopping."""
+
+    wait_replicas = 0
+    sentinels: redis.asyncio.Sentinel | None = None
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         try:
             async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
                 return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
         except TimeoutError:
-            raise redis.TimeoutError(f"No answer within {SOCKET_TIMEOUT_SECONDS} s.") from None
+            raise _no_answer() from None
+        except redis.ResponseError as error:
+            if _is_from_a_replica(error):
+                await self.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+    async def durably(self, *command: Any) -> Any:
+        if not self.wait_replicas:
+            return await self.execute_command(*command)
+        try:
+            async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
+                replies = await _with_wait(self.pipeline(transaction=False), command, self.wait_replicas).execute(False)
+        except TimeoutError:
+            raise _no_answer() from None
+        if not _is_confirmed(replies, self.wait_replicas):
+            await self.connection_pool.disconnect(inuse_connections=False)
+        return _confirmed_reply(replies, self.wait_replicas)
+
+    async def aclose(self, close_connection_pool: bool | None = None) -> None:
+        await super().aclose(close_connection_pool)
+        if self.sentinels:
+            await self.sentinels.aclose()
 
 
-def connect_async(url: str) -> redis.asyncio.Redis:
-    return _AsyncRedis.from_url(url, socket_timeout=None, **_OPTIONS)
+def connect(url: str) -> Redis:
+    parts = parse_redis_url(url)
+    options: dict[str, Any] = _OPTIONS | {"socket_timeout": SOCKET_TIMEOUT_SECONDS}
+    if parts.master_name:
+        sentinel = redis.Sentinel(parts.hosts, sentinel_kwargs=sentinel_options(parts))
+        client = cast(Redis, sentinel.master_for(parts.master_name, Redis, **options | master_options(parts)))
+    else:
+        client = cast(Redis, Redis.from_url(parts.for_redis_py, **options))
+    client.wait_replicas = parts.wait_replicas
+    return client
 
 
-def public_url(url: str) -> str:
-    """The URL without its user, password and options."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+def connect_async(url: str) -> AsyncRedis:
+    parts = parse_redis_url(url)
+    options: dict[str, Any] = _OPTIONS | {"socket_timeout": None}
+    if parts.master_name:
+        # The asyncio Sentinel repeats nothing by itself.
+        sentinel = redis.asyncio.Sentinel(parts.hosts, sentinel_kwargs=_without(sentinel_options(parts), "retry"))
+        client = cast(AsyncRedis, sentinel.master_for(parts.master_name, AsyncRedis, **options | master_options(parts)))
+        client.sentinels = sentinel
+    else:
+        client = cast(AsyncRedis, AsyncRedis.from_url(parts.for_redis_py, **options))
+    client.wait_replicas = parts.wait_replicas
+    return client
 
 
-def verifying_tls(url: str) -> str:
-    """kombu alone among the clients skips the check of the certificate unless the URL asks for it."""
-    parts = urlsplit(url)
-    if parts.scheme != "rediss" or "ssl_cert_reqs" in parts.query:
-        return url
-    return f"{url}{'&' if parts.query else '?'}ssl_cert_reqs=required"
+def tls_options(parts: RedisUrl) -> dict[str, Any]:
+    return {name: value for name, value in master_options(parts).items() if name.startswith("ssl_")}
+
+
+def master_options(parts: RedisUrl) -> dict[str, Any]:
+    return _without(dict(parse_url(parts.for_redis_py)), "host", "port", "connection_class") | {"ssl": parts.is_tls}
+
+
+def sentinel_options(parts: RedisUrl) -> dict[str, Any]:
+    """Impatient, since one Sentinel that does not answer only delays asking the next."""
+    return {
+        "protocol": 2,
+        "socket_timeout": _SENTINEL_SECONDS,
+        "socket_connect_timeout": _SENTINEL_SECONDS,
+        "retry": Retry(NoBackoff(), 0),
+        "ssl": parts.is_tls,
+        **tls_options(parts),
+        **parts.sentinel_login,
+    }
+
+
+def _without(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in names}
+
+
+def _with_wait(pipeline: Any, command: Sequence[Any], replicas: int) -> Any:
+    # WAIT covers only what this connection has sent to the replicas, so it is given something to send.
+    pipeline.execute_command(*command).execute_command("PUBLISH", "forebay:v1:nothing", "")
+    return pipeline.execute_command("WAIT", replicas, _REPLICA_WAIT_MS)
+
+
+def _is_confirmed(replies: list[Any], replicas: int) -> bool:
+    """If not, this may no longer be the master, and only a new connection finds the one that is."""
+    return isinstance(replies[-1], int) and replies[-1] >= replicas
+
+
+def _confirmed_reply(replies: list[Any], replicas: int) -> Any:
+    if isinstance(replies[0], Exception):
+        raise replies[0]
+    if not _is_confirmed(replies, replicas):
+        raise redis.ConnectionError(f"wait_replicas is {replicas}, and WAIT answered {replies[-1]}.")
+    return replies[0]
+
+
+def _no_answer() -> redis.TimeoutError:
+    return redis.TimeoutError(f"No answer within {SOCKET_TIMEOUT_SECONDS} s.")
+
+
+# Redis 6.2 wraps a script's errors in one of its own, so these two go by the words.
+def _is_from_a_replica(error: BaseException) -> bool:
+    return isinstance(error, ReadOnlyError) or "against a read only replica" in str(error)
+
+
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, redis.ResponseError) and "used memory > 'maxmemory'" in str(error)
 
 
 def unreachable(url: str, cause: BaseException) -> RedisUnreachable:
@@ -74,25 +187,39 @@ def translated_errors(url: str) -> Iterator[None]:
     try:
         yield
     except redis.RedisError as error:
-        raise _translate(url, error) from None
+        raise translate(url, error) from None
 
 
-def _translate(url: str, error: BaseException) -> QueueError:
-    if isinstance(error, redis.ResponseError):
+def translate(url: str, error: BaseException) -> QueueError:
+    if is_full(error):
+        return QueueFull(
+            f"Redis at {public_url(url)} is at its maxmemory, and takes no new job. Accepted jobs still run. "
+            "Room comes back as results are forgotten or expire, or when maxmemory is raised."
+        )
+    if isinstance(error, redis.ResponseError) and not _is_from_a_replica(error):
         return QueueError(f"Redis at {public_url(url)} refused a command: {error}")
     return unreachable(url, error)
+
+
+def server_info(client: Redis, section: str) -> dict[str, Any]:
+    """Empty for an ACL user who may not run INFO."""
+    try:
+        return dict(client.info(section))
+    except NoPermissionError:
+        return {}
 
 
 def check_redis(url: str) -> None:
     """Raise unless a Redis that is new enough answers."""
     try:
         with connect(url) as client:
-            version = str(client.info("server")["redis_version"])
+            client.ping()
+            version = str(server_info(client, "server").get("redis_version", ""))
     except TROUBLE as error:
         raise unreachable(url, error) from None
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"Bad setting redis_url: {error}") from None
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_REDIS:
+    if version and tuple(int(part) for part in version.split(".")[:2]) < OLDEST_REDIS:
         raise ConfigurationError(f"Redis at {public_url(url)} is version {version}; Forebay needs 6.2 or later")
 
 
@@ -105,7 +232,7 @@ class OutageLog:
 
     def failed(self, error: BaseException) -> None:
         if not self._is_down:
-            logger.warning("%s Trying again until it answers.", _translate(self._url, error))
+            logger.warning("%s Trying again until it answers.", translate(self._url, error))
         self._is_down = True
 
     def succeeded(self) -> None:

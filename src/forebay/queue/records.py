@@ -1,12 +1,18 @@
 """What goes into the scripts and what comes out."""
 
+import json
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 DEFAULT_QUEUE = "forebay"
 DEFAULT_TENANT = "default"
+DEEPEST = 32
+"""Jobs that are nested deeper than this share one depth."""
 _TASK = "task"
+_SETTLED = "settled"
+SUSPECT_PREFIX = "suspect:"
 
 
 @lru_cache(maxsize=4096)
@@ -26,22 +32,30 @@ class Need:
 
     kind: str
     name: str
+    depth: int = 0
+    """How many ancestors may be waiting for the job. Those of one depth can never crowd out the next."""
 
     @classmethod
-    def of_task(cls, task_name: str) -> "Need":
-        return cls(_TASK, task_name)
+    def of_task(cls, task_name: str, depth: int = 0) -> "Need":
+        return cls(_TASK, task_name, min(depth, DEEPEST))
+
+    @property
+    def fate(self) -> str | None:
+        """`revoked` or `killed`, if the job has its outcome and only its followers are yet to be told."""
+        return self.name if self.kind == _SETTLED else None
 
     @property
     def is_task(self) -> bool:
         return self.kind == _TASK
 
     def encode(self) -> str:
-        return f"{self.kind}:{encode_name(self.name)}"
+        return f"{self.kind}:{encode_name(self.name)}" + (f":{self.depth}" if self.depth else "")
 
-    @classmethod
-    def decode(cls, text: str) -> "Need":
-        kind, _, name = text.partition(":")
-        return cls(kind, decode_name(name))
+
+@lru_cache(maxsize=4096)
+def decode_need(text: str) -> Need:
+    kind, name, *depth = text.removeprefix(SUSPECT_PREFIX).split(":")
+    return Need(kind, decode_name(name), *map(int, depth))
 
 
 Rule = tuple[str, ...] | bool
@@ -59,14 +73,47 @@ class NewJob:
     delay_seconds: float = 0
     digest: str | None = None
     """Of the arguments, for a job submitted under a key."""
+    followers: tuple[str, ...] = ()
+    """The fates that its chain, chord or errbacks have to be told of."""
+    chords: tuple[str, ...] = ()
+    """The group ids of the chords that cannot end without it."""
+
+
+class Cause(NamedTuple):
+    """Why a job failed, as its dead letter has it."""
+
+    type: str
+    message: str
+    server_message: str | None = None
+    """Kept apart, since it may quote the prompt."""
+
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+
+class InboxEntry(NamedTuple):
+    size: int
+    text: bytes
+    """Only the end, if the entry is over the size limit."""
 
 
 @dataclass(slots=True)
 class Refusal:
-    """An inbox entry that is no job. If it has an id, `outcome` is stored for whoever waits on it."""
+    """An inbox entry that is no job. If it has an id, whoever waits on that gets the reason."""
 
+    reason: str
     id: str | None = None
-    outcome: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Keeping:
+    """How long Redis keeps what has ended."""
+
+    results: int
+    """Seconds, with 0 for ever."""
+    dead_seconds: float
+    dead_jobs: int
+    dead_bytes: int
 
 
 @dataclass(slots=True)
@@ -76,10 +123,14 @@ class Lease:
     queue: str
     lane: str
     tenant: str
+    need: Need
     server: str | None
     """Where the permit that came with the claim is good. The permit's name is the token."""
     attempts: int
     """Those already spent."""
+    deaths: int
+    """Of workers and servers, that count against the job."""
+    is_suspect: bool
     waited_seconds: float
     """Since the job was first due."""
     message: bytes
@@ -93,6 +144,7 @@ class Ask:
     lane: str
     tenant: str
     servers: tuple[str, ...]
+    is_suspect: bool = False
 
 
 @dataclass(slots=True)
@@ -100,6 +152,8 @@ class Claim:
     leases: list[Lease]
     grants: dict[str, str]
     """The server of each permit that was asked for and is now out."""
+    revoked: list[str]
+    """The tokens of leases that a revoke has taken away."""
     needs: list[Need]
     """Every need that waits, if one of them had no rule. Nothing was leased then."""
     next_due_seconds: float | None
@@ -111,11 +165,10 @@ class Claim:
 
 @dataclass(slots=True)
 class ChordPart:
-    key: str
+    group: str
     member: str
     index: str
     payload: bytes
-    ttl: int
     join: NewJob
     """Admitted if this part is the last."""
 
@@ -128,6 +181,20 @@ class Ending:
     results: dict[str, bytes] = field(default_factory=dict)
     jobs: list[NewJob] = field(default_factory=list)
     chord_parts: list[ChordPart] = field(default_factory=list)
+    chord_additions: list[str] = field(default_factory=list)
+    """The group id of a chord, for each part that the job adds to it."""
+    outcome: str | None = None
+    """The total that it counts in."""
+    cause: Cause | None = None
+    """If set the job leaves a dead letter."""
+    retries: int = 0
+    """Celery's own, for the dead letter."""
     again_in_seconds: float | None = None
     """If set the job returns to the queue, and nothing above is committed."""
     attempt_spent: bool = False
+    server_died: bool = False
+
+    @property
+    def size(self) -> int:
+        payloads = (*self.results.values(), *(job.message for job in self.jobs), *(p.payload for p in self.chord_parts))
+        return sum(map(len, payloads))

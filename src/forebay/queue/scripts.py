@@ -2,27 +2,32 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from typing import Any, Generic, TypeVar
 
-import redis
-import redis.asyncio
 from redis.exceptions import NoScriptError
+
+from forebay.queue.connection import AsyncRedis, Redis
 
 T = TypeVar("T")
 
 
 @cache
 def _load(name: str) -> tuple[str, str]:
-    folder = files(__package__) / "lua"
-    keys, shared, script, closing = (
-        (folder / f"{part}.lua").read_text(encoding="utf-8") for part in ("keys", "shared", name, "closing")
-    )
-    source = f"{keys}\n{shared}\nlocal function script()\n{script}\nend\n{closing}"
+    """A script gets the shared parts that all have, and those that its `uses:` line names."""
+    script = _read(name)
+    parts = ["keys", "call", "lines", "jobs", *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
+    shared = "\n".join(_read(f"shared/{part}") for part in parts)
+    source = f"{shared}\nlocal function script()\n{script}\nend\n{_read('shared/closing')}"
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / f"lua/{name}.lua").read_text(encoding="utf-8")
 
 
 class Blobs(list[bytes]):
@@ -42,22 +47,26 @@ class Call(Generic[T]):
     fields: dict[str, Any]
     parse: Callable[[Any], T]
     blobs: Blobs = field(default_factory=Blobs)
+    is_durable: bool = False
+    """Someone acts on the reply, so with `wait_replicas` it has to outlive a failover."""
 
-    def run(self, client: redis.Redis) -> T:
+    def run(self, client: Redis) -> T:
         source, sha = _load(self.script)
+        execute = client.durably if self.is_durable else client.execute_command
         arguments = self._arguments()
         try:
-            return self.parse(client.evalsha(sha, 0, *arguments))
+            return self.parse(execute("EVALSHA", sha, 0, *arguments))
         except NoScriptError:
-            return self.parse(client.eval(source, 0, *arguments))
+            return self.parse(execute("EVAL", source, 0, *arguments))
 
-    async def send(self, client: redis.asyncio.Redis) -> T:
+    async def send(self, client: AsyncRedis) -> T:
         source, sha = _load(self.script)
+        execute = client.durably if self.is_durable else client.execute_command
         arguments = self._arguments()
         try:
-            return self.parse(await client.evalsha(sha, 0, *arguments))
+            return self.parse(await execute("EVALSHA", sha, 0, *arguments))
         except NoScriptError:
-            return self.parse(await client.eval(source, 0, *arguments))
+            return self.parse(await execute("EVAL", source, 0, *arguments))
 
     def _arguments(self) -> list[bytes]:
         return [json.dumps(self.fields).encode(), *self.blobs]

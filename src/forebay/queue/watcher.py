@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import redis.asyncio
 
 from forebay.queue.calls import result_key
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis
 
 Listener = Callable[[str, bytes], None]
 """Takes a job's id and a result as stored. It may hear of one result twice."""
@@ -19,7 +19,7 @@ _KEY_PREFIX = len(result_key(""))
 class ResultWatcher:
     """Belongs to one event loop, on which `run` has to be running."""
 
-    def __init__(self, client: redis.asyncio.Redis) -> None:
+    def __init__(self, client: AsyncRedis) -> None:
         self._client = client
         self._listeners: dict[str, list[Listener]] = {}
         self._changed: set[str] = set()
@@ -79,7 +79,8 @@ class ResultWatcher:
     async def _read_stored(self) -> None:
         while self._confirmed:
             job_ids, self._confirmed = self._confirmed[:_MOST_KEYS], self._confirmed[_MOST_KEYS:]
-            for job_id, payload in zip(job_ids, await self._client.mget(map(result_key, job_ids)), strict=True):
+            stored = await self._client.durably("MGET", *map(result_key, job_ids))
+            for job_id, payload in zip(job_ids, stored, strict=True):
                 if isinstance(payload, bytes):
                     self._tell(job_id, payload)
 
@@ -92,10 +93,11 @@ class ResultWatcher:
                 if is_pinged:
                     raise redis.TimeoutError("No answer to a ping")
                 await connection.send_command("PING")
-            elif reply[0] == b"message":
+            elif reply[0] == b"message" and not self._client.wait_replicas:
                 self._tell(reply[1][_KEY_PREFIX:].decode(), reply[2])
-            elif reply[0] == b"subscribe":
+            elif reply[0] in (b"subscribe", b"message"):
                 # Read only once the subscription stands: a result is then either stored already or will be heard.
+                # With replicas to wait for, a message is only a cue, since the replicas may not have the result yet.
                 self._confirmed.append(reply[1][_KEY_PREFIX:].decode())
                 self._has_work.set()
             is_pinged = reply is None

@@ -8,22 +8,24 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
 
-import redis
 from celery import Celery, current_app
 from celery.local import Proxy
 from kombu.exceptions import EncodeError, OperationalError
 from kombu.utils import json as celery_json
 
-from forebay.errors import InvalidJob, QueueError
+from forebay.errors import InvalidJob
 from forebay.protocol.routes import ROUTES, Route
-from forebay.queue.connection import SOCKET_TIMEOUT_SECONDS, public_url, unreachable, verifying_tls
+from forebay.queue.connection import translate
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT
+from forebay.runtime.broker import broker_of
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
-from forebay.runtime.held import current_job
+from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
+from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.job import Job
-from forebay.runtime.messages import DIGEST_HEADER, HIDDEN, check_name
+from forebay.runtime.messages import DEPTH_HEADER, DIGEST_HEADER, HIDDEN, check_name
 from forebay.runtime.observability import in_callers_trace
+from forebay.runtime.patience import patiently
 from forebay.runtime.startup import Startup
 from forebay.runtime.task import Task, as_body
 from forebay.settings import Settings, load_settings
@@ -37,23 +39,26 @@ _KEY_NAMESPACE = uuid.UUID("6f1d3a0e-52c7-4b0b-9a55-0d6b7c1f8e24")
 
 class App(Celery):
     backend_cls = "forebay.runtime.backend:Backend"
+    control_cls = "forebay.runtime.control:Control"
     task_cls = Task
 
     latest: ClassVar["App | None"] = None
 
     def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
         self.settings = settings
-        self._broker_url = verifying_tls(settings.shared_redis_url)
+        broker = broker_of(settings.shared_redis_url)
+        self._broker_url = broker.url
+        transport = "SentinelTransport" if broker.has_sentinels else "Transport"
         super().__init__(
             name,
             set_as_current=set_as_current,
             broker=self._broker_url,
-            broker_transport="forebay.runtime.transport:Transport",
-            broker_transport_options={
-                "model_lanes": settings.model_lanes,
-                "socket_connect_timeout": 3,
-                "socket_timeout": SOCKET_TIMEOUT_SECONDS,
-            },
+            broker_transport=f"forebay.runtime.transport:{transport}",
+            broker_transport_options=broker.transport_options
+            | {"model_lanes": settings.model_lanes, "redis_url": settings.shared_redis_url},
+            broker_use_ssl=broker.use_ssl,
+            # A master that has become a replica answers with errors, and a worker has to outlive that.
+            broker_channel_error_retry=True,
             broker_connection_max_retries=None,
             task_default_queue=DEFAULT_QUEUE,
             # A job is leased until it ends, whatever this says; it only keeps Celery's own books true.
@@ -98,10 +103,9 @@ class App(Celery):
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
         """Also takes `tenant`, `lane` and `key`. A job that a task sends inherits that task's tenant and lane."""
         parent = current_job.get()
-        headers = {"tenant": parent.lease.tenant, "lane": parent.lease.lane} if parent else {}
+        headers: dict[str, Any] = {"tenant": parent.lease.tenant, "lane": parent.lease.lane} if parent else {}
         headers |= options.get("headers") or {}
         headers |= {option: value for option in ("tenant", "lane") if (value := options.pop(option, None)) is not None}
-        url = self.settings.shared_redis_url
         try:
             if (key := options.pop("key", None)) is not None:
                 if options.get("task_id"):
@@ -109,15 +113,21 @@ class App(Celery):
                 tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
                 options["task_id"] = str(uuid.uuid5(_KEY_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
                 headers[DIGEST_HEADER] = _digest(name, args, kwargs)
+            if parent:
+                # Fixed here, so that sending it again after an outage makes no second job.
+                options["task_id"] = options.get("task_id") or str(uuid.uuid4())
+                headers[DEPTH_HEADER] = _depth_below(parent, options["task_id"])
             options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
-            send = partial(super().send_task, name, args, kwargs, *more, **options)
-            return cast(Job, in_callers_trace(send, headers))
+            send = partial(self._publish, headers, name, args, kwargs, *more, **options)
+            return patiently(self.settings.shared_redis_url, send)
         except EncodeError as error:
             raise InvalidJob(f"The arguments of {name} are not JSON: {error}") from None
+
+    def _publish(self, headers: dict[str, Any], /, *args: Any, **options: Any) -> Job:
+        try:
+            return cast(Job, in_callers_trace(partial(super().send_task, *args, **options), headers))
         except OperationalError as error:
-            if isinstance(error.__cause__, redis.ResponseError):
-                raise QueueError(f"Redis at {public_url(url)} refused the job: {error}") from None
-            raise unreachable(url, error) from None
+            raise translate(self.settings.shared_redis_url, error.__cause__ or error) from None
 
     def _task_from_fun(self, fun: Callable[..., Any], **options: Any) -> Any:
         """Where both `app.task` and `shared_task` end up."""
@@ -152,7 +162,13 @@ def builtin_task(route: Route) -> InferenceTask:
 def _add_builtin_tasks(sender: App, **_: Any) -> None:
     for route in ROUTES.values():
         sender.register_task(type(route.name, (InferenceTask,), {"name": route.task_name, "route": route}))
-    sender.task(name=JOIN_TASK, bind=True, shared=False, ignore_result=True)(join_chord)
+    for name, function in ((JOIN_TASK, join_chord), (ERRBACKS_TASK, call_errbacks)):
+        sender.task(name=name, bind=True, shared=False, ignore_result=True)(function)
+
+
+def _depth_below(sender: HeldJob, job_id: str) -> int:
+    """The sender may wait for what its body sends, but is gone by the time that the rest starts."""
+    return sender.depth + (fencing_job(job_id) is None)
 
 
 def _digest(name: str, args: Any, kwargs: Any) -> str:

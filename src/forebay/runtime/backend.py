@@ -1,22 +1,34 @@
 """The result backend. Keys and formats are Celery's own, so a plain AsyncResult reads them."""
 
+from asyncio import CancelledError
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import aclosing, closing, suppress
 from functools import cached_property
 from typing import Any
 
-import redis
 from celery import states
 from celery.backends.redis import RedisBackend
+from celery.exceptions import TaskRevokedError
 from celery.result import ResultSet
+from celery.utils.serialization import UnpickleableExceptionWrapper
+from kombu.exceptions import EncodeError
 
 from forebay.errors import RedisUnreachable
-from forebay.queue import calls
-from forebay.queue.connection import connect, translated_errors
+from forebay.queue import calls, controls
+from forebay.queue.connection import Redis, connect
 from forebay.runtime import waiting
 from forebay.runtime.chords import chord_part
-from forebay.runtime.held import fencing_job
+from forebay.runtime.errbacks import errbacks_job
+from forebay.runtime.exceptions import cause_of, rebuilt, with_attributes
+from forebay.runtime.held import current_job, fencing_job
 from forebay.runtime.job import WaitTimeout
+from forebay.runtime.patience import patiently
+from forebay.runtime.resting import resting_thread
+
+LARGEST_RESULT = 256 * 2**20
+"""In bytes of JSON. Redis hangs up on a value of twice that."""
+_LEAST_CHORD_SECONDS = 3600
+"""For a chord's keys, from their being written until its first job is admitted and holds them."""
 
 Meta = dict[str, Any]
 
@@ -34,7 +46,7 @@ class Backend(RedisBackend):
         self.thread_safe = True
 
     @cached_property
-    def client(self) -> redis.Redis:
+    def client(self) -> Redis:
         return connect(self.url)
 
     @property
@@ -42,8 +54,49 @@ class Backend(RedisBackend):
         return int(self.expires or 0)
 
     def get(self, key: bytes) -> Any:
-        with translated_errors(self.url):
-            return self.client.get(key)
+        return patiently(self.url, lambda: self.client.durably("GET", key))
+
+    def locate(self, job_id: str) -> controls.Stage:
+        return patiently(self.url, lambda: controls.locate(job_id).run(self.client))
+
+    def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
+        return with_attributes(super().prepare_exception(exc, serializer), exc)
+
+    def exception_to_python(self, exc: Any) -> Any:
+        return rebuilt(exc, super().exception_to_python(exc))
+
+    def mark_as_failure(
+        self, task_id: str, exc: BaseException, traceback: Any = None, request: Any = None, *more: Any, **options: Any
+    ) -> None:
+        job = fencing_job(task_id)
+        if job and (job.is_closed or job.will_run_again):
+            return
+        if job and task_id == job.lease.id:
+            if job.error and (isinstance(exc, UnpickleableExceptionWrapper) or isinstance(job.error, type(exc))):
+                exc = job.error
+            job.ending.cause, job.ending.retries = cause_of(exc), (request and request.retries) or 0
+        super().mark_as_failure(task_id, exc, traceback, request, *more, **options)
+
+    def mark_as_revoked(self, task_id: str, reason: str = "", request: Any = None, *more: Any, **options: Any) -> None:
+        job = fencing_job(task_id)
+        if job is None:
+            patiently(self.url, lambda: controls.revoke(self.client, [task_id], reason=reason))
+        elif not job.is_closed:
+            if task_id == job.lease.id:
+                job.outcome = "revoked"
+            super().mark_as_revoked(task_id, reason, request, *more, **options)
+            # Celery leaves the later steps pending for ever, and with them a chord that they lead to.
+            self._fail_chain(request and request.chain, TaskRevokedError(reason), state=states.REVOKED)
+
+    def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
+        job = fencing_job(request.id)
+        if job is None:
+            self.call_errbacks_now(request, exc, traceback)
+        elif request.errbacks and not job.is_closed:
+            job.ending.jobs.append(errbacks_job(self, job, request, exc, traceback))
+
+    def call_errbacks_now(self, request: Any, exc: BaseException, traceback: Any) -> None:
+        super()._call_task_errbacks(request, exc, traceback)
 
     def _store_result(
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **kwargs: Any
@@ -52,10 +105,11 @@ class Backend(RedisBackend):
         job_id = self.get_key_for_task(task_id).removeprefix(self.task_keyprefix).decode()
         meta = self._get_result_meta(result=result, state=state, traceback=traceback, request=request)
         payload = self.encode(meta | {"task_id": job_id}).encode()
+        if len(payload) > LARGEST_RESULT:
+            raise EncodeError(f"The result is {len(payload):,} bytes, and the limit is {LARGEST_RESULT // 2**20} MiB")
         job = fencing_job(job_id)
         if job is None:
-            with translated_errors(self.url):
-                calls.store(job_id, payload, self.ttl).run(self.client)
+            patiently(self.url, lambda: calls.store(job_id, payload, self.ttl).run(self.client))
         elif not job.is_closed:
             if job_id == job.lease.id and state not in states.READY_STATES:
                 job.note(job.lease, payload)
@@ -64,15 +118,40 @@ class Backend(RedisBackend):
         return result
 
     def _forget(self, task_id: str) -> None:
-        with translated_errors(self.url):
-            calls.forget(str(task_id)).run(self.client)
+        patiently(self.url, lambda: calls.forget([str(task_id)]).run(self.client))
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        self._set_chord_key(self.get_key_for_group(group_id, ".s"), chord_size)
+
+    def _set_chord_key(self, key: bytes, value: Any) -> None:
+        self._write("SET", key.decode(), str(value), "EX", str(max(self.ttl, _LEAST_CHORD_SECONDS)))
+
+    def _save_group(self, group_id: str, result: Any) -> Any:
+        expiry = ("EX", str(self.ttl)) if self.ttl else ()
+        self._write(
+            "SET", self.get_key_for_group(group_id).decode(), self.encode({"result": result.as_tuple()}), *expiry
+        )
+        return result
+
+    def add_to_chord(self, group_id: str, result: Any) -> None:
+        if (job := fencing_job()) is None:
+            self._write("INCR", self.get_key_for_group(group_id, ".t").decode())
+        elif not job.is_closed:
+            job.ending.chord_additions.append(group_id)
+
+    def _write(self, *command: str) -> None:
+        """What a job writes is never refused for want of memory."""
+        if current_job.get():
+            patiently(self.url, lambda: calls.write(*command).run(self.client))
+        else:
+            patiently(self.url, lambda: self.client.durably(*command))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         job = fencing_job(request.id)
         if job is None:
             super().on_chord_part_return(request, state, result, **kwargs)
         elif request.group and request.id and not job.is_closed:
-            job.ending.chord_parts.append(chord_part(self, job.lease, request, state, result))
+            job.ending.chord_parts.append(chord_part(self, job, request, state, result))
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
         """The parent subscribes at every submit, though most results are read later or never."""
@@ -122,8 +201,14 @@ class Backend(RedisBackend):
         unfinished = set(job_ids)
         if not unfinished:
             return
-        with closing(waiting.hear(self.url, self.client, unfinished, timeout, interval or 0.5)) as results:
+        job = current_job.get()
+        with (
+            resting_thread(),
+            closing(waiting.hear(self.url, self.client, unfinished, timeout, interval or 0.5)) as results,
+        ):
             for news in results:
+                if job and job.is_closed:
+                    raise CancelledError
                 if news is None:
                     # This is where `get` looks at a chain's earlier steps, which can wait until Redis is back.
                     with suppress(RedisUnreachable):

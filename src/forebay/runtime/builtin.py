@@ -6,7 +6,7 @@ from typing import Any
 from celery.exceptions import Ignore, Retry
 
 from forebay.client.retry import Setback, wait_after
-from forebay.errors import ConfigurationError, InferenceError, InvalidParameters
+from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
 from forebay.protocol.routes import Route
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job
@@ -29,10 +29,12 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            return await engine.dispatcher.servers.attempt(self.route, self.route.request.body_from(request, fields))
+            body = self.route.request.body_from(request, fields)
+            return await engine.dispatcher.servers.attempt(self.route, body, job.lease.deaths)
         except Setback as setback:
             raise self._after(setback, job, engine.settings.retry.waits) from None
         except InferenceError as error:
+            job.ending.server_died = isinstance(error, KilledServer)
             logger.warning("Job %s failed: %r", job.lease.id, error)
             raise
 
@@ -56,6 +58,6 @@ class InferenceTask(Task):
         if wait is None:
             logger.warning("Job %s failed after %d attempts: %r", lease.id, lease.attempts + 1, setback.error)
             return setback.error
-        job.run_again(wait, attempt_spent=setback.spends_attempt)
+        job.run_again(wait, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
         signal: Exception = Retry(exc=setback.error, when=round(wait, 1)) if setback.spends_attempt else Ignore()
         return signal

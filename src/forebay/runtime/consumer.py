@@ -1,35 +1,57 @@
-"""Celery's consumer, less its habit of logging the whole body of a message that it cannot run."""
+"""Celery's consumer, less its slow way back to Redis and its habit of logging a message that it cannot run."""
 
 import logging
+import warnings
 from typing import Any
 
 from celery import signals
 from celery.exceptions import NotRegistered
 from celery.worker import consumer
+from celery.worker.state import maybe_shutdown
 
+from forebay.errors import InvalidJob
+from forebay.queue.connection import RECONNECT_SECONDS
 from forebay.runtime.held import current_job
+from forebay.runtime.settled import request_of
 
 logger = logging.getLogger(__name__)
 
 
 class Consumer(consumer.Consumer):
+    def ensure_connected(self, conn: Any) -> Any:
+        """Celery backs off to half a minute, and no job is claimed meanwhile. The dispatcher logs the outage."""
+        pace = {"interval_start": RECONNECT_SECONDS, "interval_step": 0, "interval_max": RECONNECT_SECONDS}
+        conn.ensure_connection(callback=maybe_shutdown, **pace)
+        self.first_connection_attempt = False
+        return conn
+
+    def on_connection_error_after_connected(self, exc: Exception) -> None:
+        # It warns that running jobs may be delivered again, which leases rule out.
+        warnings.filterwarnings("ignore", message=r"(?s).*cancels all currently executed tasks")
+        super().on_connection_error_after_connected(exc)
+
     def on_unknown_task(self, body: Any, message: Any, exc: Exception) -> None:
         job_id, name = message.headers["id"], message.headers["task"]
         logger.error("Job %s failed: this worker has no task named %r. Is its module imported?", job_id, name)
         if job := current_job.get():
             # Anyone can send any name, and the name is a label of the metrics.
             job.name = "unknown"
-        self.app.backend.mark_as_failure(job_id, NotRegistered(name))
-        message.reject_log_error(logger, self.connection_errors)
+        self._fail(message, NotRegistered(name))
         if self.event_dispatcher:
             self.event_dispatcher.send("task-failed", uuid=job_id, exception=f"NotRegistered({name!r})")
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=job_id)
 
     def on_decode_error(self, message: Any, exc: Exception) -> None:
         logger.error("Job %s failed: its message cannot be decoded", message.headers.get("id"))
-        message.ack()
+        self._fail(message, InvalidJob("The message cannot be decoded"))
 
     def on_invalid_task(self, body: Any, message: Any, exc: Exception) -> None:
         logger.error("Job %s failed: %s", message.headers.get("id"), exc)
-        message.reject_log_error(logger, self.connection_errors)
+        self._fail(message, InvalidJob(str(exc)))
         signals.task_rejected.send(sender=self, message=message, exc=exc)
+
+    def _fail(self, message: Any, error: Exception) -> None:
+        """With its request, so that its chain, its chord and its errbacks hear of it."""
+        if job := current_job.get():
+            self.app.backend.mark_as_failure(job.lease.id, error, request=request_of(job))
+        message.reject_log_error(logger, self.connection_errors)

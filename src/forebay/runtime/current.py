@@ -11,7 +11,7 @@ from forebay.errors import ConfigurationError
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.runtime.engine import Engine
-from forebay.runtime.threads import ThreadCalls
+from forebay.runtime.thread_run import ThreadRun, shielded
 
 
 @overload
@@ -46,13 +46,17 @@ def _clients(engine: Engine) -> tuple[Calls, BlockingCalls]:
         reply: dict[str, Any] = await asyncio.wrap_future(_on_job_loop(engine, call))
         return reply
 
+    def block_on(call: Coroutine[Any, Any, Any]) -> Any:
+        with shielded():
+            return _on_job_loop(engine, call).result()
+
     calls = Calls(send)
-    return calls, BlockingCalls(calls, lambda call: _on_job_loop(engine, call).result())
+    return calls, BlockingCalls(calls, block_on)
 
 
 def _on_job_loop(engine: Engine, call: Coroutine[Any, Any, Any]) -> Future[Any]:
     """Start a thread's call so that interrupting the job cancels it, which frees its place at the server."""
     future = engine.jobs.submit(call)
-    if calls := ThreadCalls.current.get():
-        calls.add(future)
+    if run := ThreadRun.current.get():
+        run.add_call(future)
     return future

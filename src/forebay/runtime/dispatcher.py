@@ -5,13 +5,11 @@ import logging
 import uuid
 from collections.abc import Callable, Collection
 
-import redis.asyncio
-
 from forebay.client.servers import Servers
 from forebay.protocol.routes import ROUTES
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog
-from forebay.queue.records import Claim, Ending, Lease
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
+from forebay.queue.records import Claim, Ending, Keeping, Lease
 from forebay.runtime.heartbeat import hold_seconds
 from forebay.runtime.held import HeldJob
 from forebay.runtime.permits import Permits
@@ -24,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _BACKSTOP_SECONDS = 1.0
 """An idle worker is woken by a message. It also looks this often, in case one was lost."""
+_MOST_BYTES_A_CALL = 64 * 2**20
 
 
 class Dispatcher:
@@ -32,12 +31,14 @@ class Dispatcher:
     def __init__(
         self,
         settings: Settings,
-        client: redis.asyncio.Redis,
+        client: AsyncRedis,
         concurrency: int,
         result_ttl: int,
         deliver: Callable[[list[HeldJob]], None],
         metrics: Metrics | None,
+        on_change: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_change` is called when the worker has joined, and when a server's state changes."""
         self.worker = uuid.uuid4().hex
         self.queues: Collection[str] = ()
         self.held: dict[str, HeldJob] = {}
@@ -46,7 +47,7 @@ class Dispatcher:
         self._has_news = asyncio.Event()
         self.permits = Permits(self.slots, self._has_news.set)
         self.servers = Servers(
-            settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self.look_for_work
+            settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self._on_servers_change
         )
         self._rules = Rules(self.servers, self.slots)
         self._settings = settings
@@ -55,6 +56,7 @@ class Dispatcher:
         self._metrics = metrics
         self._result_ttl = result_ttl
         self._deliver = deliver
+        self._on_change = on_change
         self._loop = asyncio.get_running_loop()
         self._endings: list[Ending] = []
         self._notes: list[tuple[Lease, bytes]] = []
@@ -76,6 +78,10 @@ class Dispatcher:
         job.is_closed = True
         self.permits.release_unused(job)
         self.slots.free(job)
+        if any(sent.id == job.lease.id for sent in job.ending.jobs):
+            job.outcome = "retried"
+        elif job.outcome != "ignored" and not job.lease.need.fate:
+            job.ending.outcome = job.outcome
         self._endings.append(job.ending)
         self._has_news.set()
 
@@ -106,7 +112,8 @@ class Dispatcher:
         """Once `run` has stopped: commit what has ended, and hand back the rest."""
         for job in list(self.held.values()):
             self.hand_back(job)
-        await self._finish()
+        while self._endings:
+            await self._finish()
         await calls.leave(self.worker).send(self._client)
 
     async def _exchange(self) -> None:
@@ -120,7 +127,7 @@ class Dispatcher:
 
     async def _finish(self) -> None:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
-        endings, notes, releases = self._endings[:], self._notes[:], self.permits.to_release[:]
+        endings, notes, releases = self._next_endings(), self._notes[:], self.permits.to_release[:]
         call = calls.finish(
             self.worker, self._next_step(), endings=endings, releases=releases, notes=notes, ttl=self._result_ttl
         )
@@ -128,27 +135,42 @@ class Dispatcher:
         del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
         for ending in endings:
             job = self.held.pop(ending.lease.token)
+            # Its traceback leads back to the job.
+            job.error = None
             # The script wakes every worker but this one for the jobs that an ending adds.
-            if ending.jobs or ending.chord_parts or ending.again_in_seconds is not None:
+            if ending.jobs or ending.chord_parts or job.will_run_again:
                 self._should_claim = True
-            if ending.again_in_seconds is not None:
+            if job.will_run_again or job.lease.need.fate:
                 continue
             if ending.lease.token in fenced:
                 logger.warning("Job %s was no longer this worker's, so this run of it is not recorded", job.lease.id)
             elif self._metrics:
-                is_sent_again = any(sent.id == job.lease.id for sent in ending.jobs)
-                self._metrics.count_job(job.name, "retried" if is_sent_again else job.outcome)
+                self._metrics.count_job(job.name, job.outcome)
+        if self._endings:
+            self._has_news.set()
+
+    def _next_endings(self) -> list[Ending]:
+        """Redis hangs up on a call of over a gigabyte, and would do so each time that it was sent again."""
+        size = 0
+        for count, ending in enumerate(self._endings, 1):
+            size += ending.size
+            if size > _MOST_BYTES_A_CALL:
+                return self._endings[:count]
+        return self._endings[:]
 
     async def _join(self) -> None:
+        dead = self._settings.dead_letters
         call = calls.join(
             self.worker,
             self._next_step(),
             hold_seconds=hold_seconds(self._settings),
             leases=self.held,
             permits=self.permits.held,
+            keeping=Keeping(self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes),
         )
         confirmed = await call.send(self._client)
         self._has_joined = self._should_claim = True
+        self._on_change()
         self.permits.ask_again()
         lost = [job for token, job in self.held.items() if token not in confirmed and not job.is_closed]
         if lost:
@@ -170,6 +192,7 @@ class Dispatcher:
                 asks=asks.values(),
                 cap=self._settings.admission.max_requests,
                 weights=self._weights,
+                seat=self.slots.seat.before_claim(),
             ).send(self._client)
             if claim is None:
                 self._has_joined = False
@@ -184,10 +207,15 @@ class Dispatcher:
 
     def _accept(self, claim: Claim) -> None:
         self.permits.granted(claim.grants)
+        self.slots.seat.after_claim()
+        for token in claim.revoked:
+            self._stop_revoked(self.held.get(token))
         jobs = [HeldJob(lease, self._note_from_any_thread) for lease in claim.leases]
         for job in jobs:
             self.held[job.lease.token] = job
             self.slots.take(job)
+            if job.lease.is_suspect:
+                self.slots.seat.take(job)
             if job.permit_at:
                 self.permits.held.add(job.lease.token)
         if jobs:
@@ -200,6 +228,18 @@ class Dispatcher:
         for need in claim.stranded:
             if need.kind in ROUTES:
                 self.servers.want(ROUTES[need.kind], need.name)
+
+    def _stop_revoked(self, job: HeldJob | None) -> None:
+        """Redis has stored its outcome already, and the fence will turn its ending away."""
+        if job and not job.is_closed:
+            job.outcome = "revoked"
+            if self._metrics:
+                self._metrics.count_job(job.name or "unknown", job.outcome)
+            self.hand_back(job)
+
+    def _on_servers_change(self) -> None:
+        self.look_for_work()
+        self._on_change()
 
     def _note_from_any_thread(self, lease: Lease, payload: bytes) -> None:
         self._notes.append((lease, payload))

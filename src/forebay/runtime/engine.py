@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ClassVar
@@ -9,19 +10,25 @@ from typing import Any, ClassVar
 from celery.worker import state as celery_state
 
 from forebay.client.caller import Caller
-from forebay.queue.connection import TROUBLE, connect_async
+from forebay.queue import calls
+from forebay.queue.connection import TROUBLE, connect, connect_async
 from forebay.runtime.dispatcher import Dispatcher
 from forebay.runtime.heartbeat import Heartbeat
 from forebay.runtime.held import HeldJob
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
+from forebay.runtime.report import report
+from forebay.runtime.settled import tell_followers
 from forebay.runtime.threads import LoopThread, Mailbox, TaskThreads
+from forebay.runtime.watchdog import Watchdog, named_task
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-_LEAVE_SECONDS = 3
+_LEAVE_SECONDS = 2
 _DRAIN_LOOK_SECONDS = 0.05
+_SEND_THREADS = 8
+_HELPER_THREADS = 32
 
 
 class Engine:
@@ -29,20 +36,37 @@ class Engine:
 
     running: ClassVar["Engine | None"] = None
 
-    def __init__(self, settings: Settings, concurrency: int, result_ttl: int, metrics: Metrics | None) -> None:
-        self.settings = settings
+    def __init__(self, app: Any, name: str, concurrency: int) -> None:
+        self.settings: Settings = app.settings
+        self._backend = app.backend
         self.mailbox = Mailbox()
         self.task_threads = TaskThreads()
+        self.send_threads = TaskThreads(_SEND_THREADS)
+        """For `submit`. The loop's own executor could be full of parents that wait for the job to be sent."""
         self.jobs = LoopThread("forebay-jobs")
-        self._result_ttl = result_ttl
+        self._result_ttl: int = app.backend.ttl
+        self._has_news = threading.Event()
         self._consumers: dict[str, Callable[[HeldJob], None]] = {}
         self._services: list[asyncio.Task[None]] = []
         self._adopters: dict[str, list[asyncio.Task[None]]] = {}
         self.is_stopping = False
-        self.jobs.submit(self._start(concurrency, metrics)).result()
-        self._heartbeat = Heartbeat(settings, self.dispatcher.worker)
+        self.jobs.submit(self._start(concurrency, app.metrics)).result()
+        dispatcher = self.dispatcher
+        self._heartbeat = Heartbeat(
+            self.settings,
+            dispatcher.worker,
+            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers),
+            self._has_news,
+        )
         self._heartbeat.start()
+        self._watchdog = Watchdog(self.jobs)
+        self._watchdog.start()
         Engine.running = self
+
+    @property
+    def is_on_job_loop(self) -> bool:
+        """For any thread."""
+        return threading.get_ident() == self.jobs.thread_id
 
     def consume(self, queue: str, inboxes: Sequence[str], deliver: Callable[[HeldJob], None]) -> None:
         self._consumers[queue] = deliver
@@ -72,14 +96,35 @@ class Engine:
         try:
             self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
         except TROUBLE:
-            logger.warning("Could not hand the running jobs back. They return to the queue when their leases lapse.")
+            self._leave_without_the_loop()
         self._heartbeat.stop()
+        self._watchdog.stop()
         self.jobs.stop()
 
+    def _leave_without_the_loop(self) -> None:
+        """A task may be blocking it. In a thread, so that a frozen Redis cannot hold up the exit."""
+
+        def leave() -> None:
+            with connect(self.settings.shared_redis_url) as client:
+                calls.leave(self.dispatcher.worker).run(client)
+
+        try:
+            self.task_threads.submit(leave).result(_LEAVE_SECONDS)
+        except TROUBLE:
+            logger.warning("Could not hand the running jobs back. They return to the queue when their leases lapse.")
+
     async def _start(self, concurrency: int, metrics: Metrics | None) -> None:
+        self.jobs.loop.set_task_factory(named_task)
+        self.jobs.loop.set_default_executor(TaskThreads(_HELPER_THREADS))
         self._client = connect_async(self.settings.shared_redis_url)
         self.dispatcher = dispatcher = Dispatcher(
-            self.settings, self._client, concurrency, self._result_ttl, self._post_to_main_thread, metrics
+            self.settings,
+            self._client,
+            concurrency,
+            self._result_ttl,
+            self._post_to_main_thread,
+            metrics,
+            self._has_news.set,
         )
         self.caller = Caller(dispatcher.servers, waits_out_outages=True)
         self._services = [
@@ -110,13 +155,27 @@ class Engine:
             ]
         self.dispatcher.queues = tuple(self._adopters)
         self.dispatcher.look_for_work()
+        self._has_news.set()
 
     def _post_to_main_thread(self, jobs: list[HeldJob]) -> None:
         self.mailbox.put(self._deliver, jobs)
 
     def _deliver(self, jobs: list[HeldJob]) -> None:
         for job in jobs:
-            self._consumers.get(job.lease.queue, self.hand_back)(job)
+            # Celery takes a moment to act on a signal, and a claim may have been under way.
+            if celery_state.should_stop is not None or job.is_closed:
+                self.hand_back(job)
+            elif job.lease.need.fate:
+                self.task_threads.submit(self._tell_followers, job)
+            else:
+                self._consumers.get(job.lease.queue, self.hand_back)(job)
+
+    def _tell_followers(self, job: HeldJob) -> None:
+        try:
+            tell_followers(self._backend, job)
+        except Exception:
+            logger.exception("The chain, chord or errbacks of job %s could not be told of its end", job.lease.id)
+        self.end(job)
 
     def _service(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

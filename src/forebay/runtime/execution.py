@@ -2,28 +2,32 @@
 
 import asyncio
 import os
+import signal
 import time
 from collections.abc import Callable
-from contextvars import Context, copy_context
-from functools import partial
+from contextvars import Context
 from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
-from celery.worker import state as celery_state
 
 from forebay.runtime.bridge import in_greenlet
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, on_behalf_of
-from forebay.runtime.threads import ThreadCalls
+from forebay.runtime.thread_run import ThreadRun
+from forebay.runtime.watchdog import asyncio_name
 from forebay.telemetry import tracing
 
 Trace = tuple[int, Any, float]
 """What Celery's tracer returns: whether it failed, the result's repr or the exception, and the time taken."""
 
 
+class _PastHardLimit(BaseException):
+    """Ends a thread's body. The job has failed already."""
+
+
 class Execution:
-    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread, unless errbacks follow.
+    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread, unless a chain follows.
 
     `job` is None for a broadcast, which has no lease.
     """
@@ -45,7 +49,7 @@ class Execution:
         self._options = options
         self._task: asyncio.Task[None] | None = None
         self._timers: list[asyncio.TimerHandle] = []
-        self._thread_calls = ThreadCalls()
+        self._thread_run = ThreadRun()
         self._is_over = False
         self._is_past_soft_limit = False
 
@@ -56,11 +60,8 @@ class Execution:
         self._options["accept_callback"](os.getpid(), time.monotonic())
 
     def terminate(self, signal: int | None = None) -> None:
-        """Celery calls this both to revoke a job and to cancel it at a cold shutdown, which must not lose it."""
+        """At a cold shutdown this returns the job. At a revoke Redis has its outcome already, and the fence holds."""
         if self._job is None:
-            self._engine.jobs.call(self._interrupt)
-        elif self._job.lease.id in celery_state.revoked:
-            self._engine.end(self._job)
             self._engine.jobs.call(self._interrupt)
         else:
             self._engine.hand_back(self._job)
@@ -70,7 +71,9 @@ class Execution:
             self._interrupt()
             return
         loop = self._engine.jobs.loop
-        self._task = loop.create_task(self._run(), context=Context())
+        self._task = loop.create_task(
+            self._run(), name=asyncio_name(self._job) if self._job else None, context=Context()
+        )
         if soft := self._options.get("soft_timeout"):
             self._timers.append(loop.call_later(soft, self._pass_soft_limit, soft))
         if hard := self._options.get("timeout"):
@@ -78,13 +81,13 @@ class Execution:
 
     async def _run(self) -> None:
         current_job.set(self._job)
-        ThreadCalls.current.set(self._thread_calls)
+        ThreadRun.current.set(self._thread_run)
         tracing.pass_through(self._headers)
         try:
             if self._on_loop:
                 trace = await in_greenlet(self._trace, self._soft_limit_error)
             else:
-                trace = await self._engine.task_threads.run(partial(copy_context().run, self._trace))
+                trace = await self._engine.task_threads.run(self._trace)
         except Reject as rejection:
             trace = _failed_with(rejection)
         except BaseException as error:
@@ -114,7 +117,7 @@ class Execution:
         return not was_over
 
     def _requeue_if_asked(self, error: Any) -> None:
-        if self._job and isinstance(error, Reject) and error.requeue:
+        if self._job and isinstance(error, Reject) and error.requeue and not self._job.will_run_again:
             self._job.run_again()
 
     def _report_then_end(self, callback: str, *args: Any) -> None:
@@ -132,29 +135,39 @@ class Execution:
                 if self._job:
                     self._engine.end(self._job)
 
-        if self._job and self._job.request and self._job.request.errbacks:
-            # An errback is user code, which may wait out a whole outage; the main thread cannot.
-            self._engine.task_threads.run(report)
+        if self._job and self._job.request and self._job.request.chain:
+            # Failing the later steps reads from Redis, and so may wait out a whole outage; the main thread cannot.
+            self._engine.task_threads.submit(report)
         else:
             self._engine.mailbox.put(report)
 
     def _interrupt(self) -> None:
         if self._conclude():
             self._cancel()
-            # Only so that Celery stops listing the job as active.
-            self._engine.mailbox.put(self._options["callback"], _failed_with(Ignore()))
+            self._engine.mailbox.put(self._tell_celery_of_interruption)
+
+    def _tell_celery_of_interruption(self) -> None:
+        """For its list of active jobs, its events and its signals. The job is closed, so nothing is stored."""
+        callback = self._options["callback"]
+        if self._job and self._job.outcome == "revoked":
+            with on_behalf_of(self._job):
+                callback.__self__._announce_revoked("terminated", True, signal.SIGTERM, False)
+        else:
+            callback(_failed_with(Ignore()))
 
     def _cancel(self) -> None:
         """A thread cannot be stopped. It is left to run on, with its calls to the model cancelled."""
         if self._task:
             self._task.cancel()
-        self._thread_calls.cancel()
+        self._thread_run.cancel_calls()
 
     def _pass_soft_limit(self, seconds: float) -> None:
         self._engine.mailbox.put(self._options["timeout_callback"], True, seconds)
         if self._on_loop and self._task:
             self._is_past_soft_limit = True
             self._task.cancel()
+        else:
+            self._thread_run.raise_in_body(SoftTimeLimitExceeded)
 
     def _soft_limit_error(self) -> BaseException | None:
         if not self._is_past_soft_limit or self._is_over or self._task is None:
@@ -166,6 +179,7 @@ class Execution:
 
     def _pass_hard_limit(self, seconds: float) -> None:
         if self._conclude():
+            self._thread_run.raise_in_body(_PastHardLimit)
             self._cancel()
             self._report_then_end("timeout_callback", False, seconds)
 

@@ -1,10 +1,14 @@
 """Renewing this worker's leases, and returning those of workers that have died."""
 
+import logging
 import threading
+from collections.abc import Callable
 
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, connect
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, Redis, connect, server_info
 from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 _RENEWALS_A_LEASE = 4
 _CLOCK_GRAIN_SECONDS = 0.005
@@ -18,23 +22,39 @@ def hold_seconds(settings: Settings) -> float:
 class Heartbeat(threading.Thread):
     """A thread of its own: Celery's timers stop during a shutdown, and a task can block the job loop."""
 
-    def __init__(self, settings: Settings, worker: str) -> None:
+    def __init__(self, settings: Settings, worker: str, report: Callable[[], bytes], has_news: threading.Event) -> None:
+        """Setting `has_news` brings the next beat, and so the next report, forward."""
         super().__init__(name="forebay-heartbeat", daemon=True)
-        self._settings = settings
+        self._url = settings.shared_redis_url
+        self._hold = hold_seconds(settings)
         self._worker = worker
-        self._is_stopping = threading.Event()
+        self._report = report
+        self._has_news = has_news
+        self._is_stopping = False
+        self._was_away: bool | None = None
 
     def stop(self) -> None:
-        self._is_stopping.set()
+        self._is_stopping = True
+        self._has_news.set()
 
     def run(self) -> None:
-        hold = hold_seconds(self._settings)
-        wait = 0.0
-        with connect(self._settings.shared_redis_url) as client:
-            while not self._is_stopping.wait(wait):
+        with connect(self._url) as client:
+            while not self._is_stopping:
+                self._has_news.clear()
                 try:
-                    next_lapse = calls.renew(self._worker, hold).run(client)
+                    wait = self._beat(client)
                 except TROUBLE:
                     # The dispatcher reports the outage.
-                    next_lapse = RECONNECT_SECONDS
-                wait = min(hold / _RENEWALS_A_LEASE, hold if next_lapse is None else next_lapse + _CLOCK_GRAIN_SECONDS)
+                    self._was_away, wait = True, RECONNECT_SECONDS
+                self._has_news.wait(min(wait, self._hold / _RENEWALS_A_LEASE))
+
+    def _beat(self, client: Redis) -> float:
+        """Returns the seconds until the next worker would lapse."""
+        if self._was_away is None:
+            # A worker that starts just after Redis did must not take the others for dead.
+            self._was_away = server_info(client, "server").get("uptime_in_seconds", self._hold) < self._hold
+        renewal = calls.renew(self._worker, self._hold, was_away=self._was_away, report=self._report()).run(client)
+        self._was_away = False
+        for job_id in renewal.killers:
+            logger.error("Job %s failed: workers kept dying while they ran it. See `forebay dead`.", job_id)
+        return self._hold if renewal.next_lapse_seconds is None else renewal.next_lapse_seconds + _CLOCK_GRAIN_SECONDS

@@ -20,8 +20,12 @@ class HeldJob:
         """The server of the permit that came with the claim, until that is used or released."""
         self.name = ""
         self.trace_id = ""
-        self.outcome = "revoked"
-        """For the metrics: what it ends with, unless it runs again."""
+        self.depth = lease.need.depth
+        """How many ancestors may be waiting for it."""
+        self.outcome = "failure"
+        """For the metrics and totals: what it ends with, unless it runs again."""
+        self.error: BaseException | None = None
+        """What the task raised. Celery swaps an exception that it cannot pickle for another."""
         self.interrupt: Callable[[], None] | None = None
         """Set once the pool has the job."""
         self.is_closed = False
@@ -30,9 +34,15 @@ class HeldJob:
         self.request: Any = None
         """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
 
-    def run_again(self, seconds: float = 0, *, attempt_spent: bool = False) -> None:
-        self.ending.again_in_seconds = seconds
-        self.ending.attempt_spent = attempt_spent
+    @property
+    def will_run_again(self) -> bool:
+        return self.ending.again_in_seconds is not None
+
+    def run_again(self, seconds: float = 0, *, attempt_spent: bool = False, server_died: bool = False) -> None:
+        if not self.is_closed:
+            self.ending.again_in_seconds = seconds
+            self.ending.attempt_spent = attempt_spent
+            self.ending.server_died = server_died
 
 
 current_job: ContextVar[HeldJob | None] = ContextVar("forebay_job", default=None)

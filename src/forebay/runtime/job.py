@@ -1,13 +1,13 @@
 """What `delay` returns."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import AsyncResult
 
-from forebay.runtime.engine import Engine
+from forebay.queue.controls import Stage
+from forebay.runtime.resting import resting
 
 
 class WaitTimeout(CeleryTimeoutError, TimeoutError):
@@ -23,16 +23,14 @@ class Job(AsyncResult):
             return None
         if self._cache is None:
             try:
-                async with _resting(), asyncio.timeout(timeout):
+                async with resting(), asyncio.timeout(timeout):
                     meta = await self.backend.outcome(self.id)
             except TimeoutError:
                 raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None
             self._maybe_set_cache(meta)
         return self.maybe_throw(propagate=propagate)
 
-
-def _resting() -> AbstractAsyncContextManager[None]:
-    engine = Engine.running
-    if engine is None or asyncio.get_running_loop() is not engine.jobs.loop:
-        return nullcontext()
-    return engine.dispatcher.permits.resting(for_outage=False)
+    def locate(self) -> Stage:
+        """`waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING for all but `ended`."""
+        stage: Stage = self.backend.locate(self.id)
+        return stage

@@ -3,66 +3,83 @@
 import asyncio
 import json
 import logging
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-
-import redis.asyncio
+from typing import Any
 
 from forebay.errors import InvalidJob
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE
-from forebay.queue.records import NewJob, Refusal
-from forebay.runtime.messages import check_name, describe, invalid_job_outcome
+from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE, AsyncRedis
+from forebay.queue.records import InboxEntry, NewJob, Refusal
+from forebay.runtime.messages import LARGEST_MESSAGE, check_name, check_size, describe
 
 logger = logging.getLogger(__name__)
 
 _BLOCK_SECONDS = SOCKET_TIMEOUT_SECONDS - 2
-_ADOPTED_AT_ONCE = 64
+_ID_IN_TAIL = re.compile(rb'"correlation_id": ?"([ !#-\[\]-~]{1,256})"')
 
 
-async def listen_for_wakes(client: redis.asyncio.Redis, worker: str, wake: Callable[[], None]) -> None:
+async def listen_for_wakes(client: AsyncRedis, worker: str, wake: Callable[[], None]) -> None:
     while True:
         with suppress(*TROUBLE):
             async with client.pubsub() as pubsub:
-                await pubsub.subscribe(calls.WAKE_CHANNEL)
-                while True:
-                    heard = await pubsub.get_message(timeout=_BLOCK_SECONDS)
-                    # The confirmation wakes it too, for whatever was missed while there was no subscription.
-                    if heard and (heard["type"] != "message" or calls.is_wake_for(worker, heard["data"])):
-                        wake()
+                async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
+                    await pubsub.subscribe(calls.WAKE_CHANNEL)
+                await _hear_wakes(pubsub, worker, wake)
         await asyncio.sleep(RECONNECT_SECONDS)
 
 
+async def _hear_wakes(pubsub: Any, worker: str, wake: Callable[[], None]) -> None:
+    """Returns if the connection has died without a word, as that to a master which was cut off does."""
+    is_pinged = False
+    while (heard := await pubsub.get_message(timeout=_BLOCK_SECONDS)) or not is_pinged:
+        is_pinged = heard is None
+        if heard is None:
+            await pubsub.ping()
+        # The confirmation wakes it too, for whatever was missed while there was no subscription.
+        elif heard["type"] == "subscribe" or (heard["type"] == "message" and calls.is_wake_for(worker, heard["data"])):
+            wake()
+
+
 async def adopt_from(
-    client: redis.asyncio.Redis, inbox: str, queue: str, model_lanes: Mapping[str, str], result_ttl: int
+    client: AsyncRedis, inbox: str, queue: str, model_lanes: Mapping[str, str], result_ttl: int
 ) -> None:
     """Move each message from Celery's list into the queue, whether or not this worker has room to run it."""
     while True:
         try:
-            # Moving the oldest entry onto itself changes nothing, and is the only way to block without taking it.
-            if await client.blmove(inbox, inbox, _BLOCK_SECONDS, "RIGHT", "RIGHT") is not None:
-                entries = await client.lrange(inbox, -_ADOPTED_AT_ONCE, -1)
-                fates = [(raw, _fate(raw, queue, model_lanes)) for raw in entries[::-1] if isinstance(raw, bytes)]
-                await calls.adopt(inbox, fates, result_ttl).send(client)
+            if entries := await calls.peek(inbox, LARGEST_MESSAGE).send(client):
+                fates = [(entry, _fate(entry, queue, model_lanes)) for entry in entries]
+                for place in await calls.adopt(inbox, queue, fates, result_ttl).send(client):
+                    if isinstance(refusal := fates[place][1], Refusal):
+                        logger.warning("A message in the queue %r was set aside: %s", queue, refusal.reason)
+            else:
+                # Moving the oldest entry onto itself changes nothing, and is the only way to block without taking it.
+                # A full Redis refuses even that, and then this polls.
+                await client.blmove(inbox, inbox, _BLOCK_SECONDS, "RIGHT", "RIGHT")
         except TROUBLE:
             await asyncio.sleep(RECONNECT_SECONDS)
 
 
-def _fate(raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob | Refusal:
+def _fate(entry: InboxEntry, queue: str, model_lanes: Mapping[str, str]) -> NewJob | Refusal:
     try:
-        message = json.loads(raw)
-    except (ValueError, RecursionError):
-        message = None
-    try:
-        job = describe(message if isinstance(message, dict) else {}, raw, queue, model_lanes)
+        check_size(entry.size)
     except InvalidJob as error:
-        logger.warning("A message in the queue %r was set aside: %s", queue, error)
+        found = _ID_IN_TAIL.findall(entry.text)
+        return Refusal(str(error), found[-1].decode() if found else None)
+    try:
+        message = json.loads(entry.text)
+    except (ValueError, RecursionError):
+        return Refusal("The message is not JSON")
+    try:
+        job = describe(message if isinstance(message, dict) else {}, entry.text, queue, model_lanes)
+    except InvalidJob as error:
         try:
             # Protocol 1 has the id in its properties alone.
             job_id = check_name("id", message["headers"].get("id") or message["properties"]["correlation_id"])
         except (AttributeError, InvalidJob, LookupError, TypeError):
-            return Refusal()
-        return Refusal(job_id, invalid_job_outcome(job_id, str(error)))
+            job_id = None
+        return Refusal(str(error), job_id)
     # A key makes the job's id, and this job already has one.
     job.digest = None
     return job

@@ -1,8 +1,11 @@
 """Celery's task messages (protocol 2, in kombu's envelope): making one, and reading what the queue needs from one."""
 
 import base64
+import bz2
 import json
-from collections.abc import Mapping, Sequence
+import lzma
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,15 +15,26 @@ from kombu.utils import json as celery_json
 from forebay.errors import InvalidJob
 from forebay.protocol.routes import ROUTE_OF_TASK
 from forebay.queue.records import DEFAULT_TENANT, Need, NewJob
+from forebay.runtime.canvas import chords_of, followers_of
+from forebay.runtime.held import HeldJob
 from forebay.settings import LANES
+from forebay.telemetry import tracing
 
 Message = dict[str, Any]
 
 HIDDEN = "(hidden)"
 """Stands for a job's arguments in logs and events."""
 DIGEST_HEADER = "key_digest"
+DEPTH_HEADER = "job_depth"
+LARGEST_MESSAGE = 64 * 2**20
+"""In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
 
 _LONGEST_NAME = 256
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "application/x-gzip": zlib.decompressobj,
+    "application/x-bz2": bz2.BZ2Decompressor,
+    "application/x-lzma": lzma.LZMADecompressor,
+}
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
 
@@ -39,21 +53,52 @@ def make_job(
             "body_encoding": "base64",
         },
     }
-    return NewJob(job_id, json.dumps(message).encode(), queue, lane, tenant, _need_of(task, args, {}))
+    return NewJob(
+        job_id,
+        json.dumps(message).encode(),
+        queue,
+        lane,
+        tenant,
+        _need_of(task, args, {}, headers.get(DEPTH_HEADER, 0)),
+    )
+
+
+def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request: Any) -> NewJob:
+    """One of Forebay's own jobs, which takes over where the leased one ends."""
+    headers = {"root_id": request.root_id, "parent_id": request.id, DEPTH_HEADER: job.depth}
+    headers |= tracing.outgoing_headers()
+    lease = job.lease
+    return make_job(task, args, job_id=job_id, queue=lease.queue, lane=lease.lane, tenant=lease.tenant, **headers)
 
 
 def describe(message: Message, raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob:
     """Check a message and find its place in the queue. Raises InvalidJob."""
+    check_size(len(raw))
     headers = message.get("headers")
     if not isinstance(headers, dict) or "task" not in headers or not isinstance(message.get("properties"), dict):
         raise InvalidJob("The message is not a Celery task message of protocol 2")
     job_id = check_name("id", headers.get("id"))
-    need = _need_of(check_name("task name", headers.get("task")), *_arguments(message))
+    task = check_name("task name", headers.get("task"))
+    args, kwargs, canvas = read_body(message)
+    _check_numbers(headers)
+    need = _need_of(task, args, kwargs, headers.get(DEPTH_HEADER) or 0)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
     lane = headers.get("lane") or (not need.is_task and model_lanes.get(need.name)) or "default"
     if lane not in LANES:
         raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
-    return NewJob(job_id, raw, queue, lane, tenant, need, _delay(headers.get("eta")), headers.get(DIGEST_HEADER))
+    job = NewJob(job_id, raw, queue, lane, tenant, need, _delay(headers.get("eta")), headers.get(DIGEST_HEADER))
+    if any(canvas.values()):
+        job.followers = followers_of(canvas)
+        job.chords = tuple({check_name("group id", group) for group in chords_of(headers.get("group"), canvas)})
+    return job
+
+
+def check_size(size: int) -> None:
+    if size > LARGEST_MESSAGE:
+        raise InvalidJob(
+            f"The job's message is {size:,} bytes, and the limit is {LARGEST_MESSAGE // 2**20} MiB, "
+            f"which holds {LARGEST_MESSAGE * 3 // 4 // 2**20} MiB of arguments. Pass large files by URL or path."
+        )
 
 
 def check_name(what: str, name: Any) -> str:
@@ -62,19 +107,8 @@ def check_name(what: str, name: Any) -> str:
     return name
 
 
-def outcome_head(status: str, exception_module: str, exception_type: str, reason: str) -> bytes:
-    """A failure as Celery stores it, up to the value of its last field, which is the job's id."""
-    result = {"exc_type": exception_type, "exc_message": [reason], "exc_module": exception_module}
-    meta: dict[str, Any] = {"status": status, "result": result, "traceback": None, "children": []}
-    return json.dumps(meta | {"date_done": datetime.now(UTC).isoformat(), "task_id": 0}).removesuffix("0}").encode()
-
-
-def invalid_job_outcome(job_id: str, reason: str) -> bytes:
-    head = outcome_head("FAILURE", InvalidJob.__module__, InvalidJob.__name__, reason)
-    return head + json.dumps(job_id).encode() + b"}"
-
-
-def _arguments(message: Message) -> tuple[Sequence[Any], Mapping[str, Any]]:
+def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+    """The arguments, the keywords and the canvas. Raises InvalidJob."""
     if message.get("content-type") != "application/json":
         raise InvalidJob(f"Only JSON messages are accepted, and this one is {str(message.get('content-type'))[:80]}")
     try:
@@ -82,19 +116,50 @@ def _arguments(message: Message) -> tuple[Sequence[Any], Mapping[str, Any]]:
         if message["properties"].get("body_encoding") == "base64":
             body = base64.b64decode(body)
         if compression := message["headers"].get("compression"):
-            body = decompress(body, compression)
+            body = _decompress(body, compression)
         args, kwargs, canvas = celery_json.loads(body)
+    except InvalidJob:
+        raise
     except Exception as error:  # Each codec has errors of its own.
         raise InvalidJob(f"The message's body cannot be decoded ({type(error).__name__})") from None
     if not (isinstance(args, list) and isinstance(kwargs, dict) and isinstance(canvas, dict)):
         raise InvalidJob("The message's body is not a list of arguments, keywords and options")
-    return args, kwargs
+    return args, kwargs, canvas
 
 
-def _need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Need:
+def _decompress(body: bytes, compression: str) -> bytes:
+    """A few kilobytes can unpack to gigabytes, so Python's own codecs are stopped at the limit."""
+    if compression in _DECOMPRESSORS:
+        whole: bytes = _DECOMPRESSORS[compression]().decompress(body, LARGEST_MESSAGE + 1)
+    else:
+        whole = decompress(body, compression)
+    if len(whole) > LARGEST_MESSAGE:
+        raise InvalidJob(f"The job's body unpacks to more than the limit of {LARGEST_MESSAGE // 2**20} MiB")
+    return whole
+
+
+def _check_numbers(headers: Mapping[str, Any]) -> None:
+    """Those that go to Redis or to a timer, where a bad one would trouble more than its own job."""
+    for name in ("retries", "group_index", DEPTH_HEADER):
+        if not _is_absent_or(int, headers.get(name)):
+            raise InvalidJob(f"A job's {name} is a whole number of 0 or more")
+    limits = headers.get("timelimit") or (None, None)
+    if (
+        not isinstance(limits, list | tuple)
+        or len(limits) != 2
+        or not all(_is_absent_or(int | float, s) for s in limits)
+    ):
+        raise InvalidJob("A job's time limits are numbers of seconds")
+
+
+def _is_absent_or(kind: Any, number: Any) -> bool:
+    return number is None or (isinstance(number, kind) and not isinstance(number, bool) and 0 <= number < 2**31)
+
+
+def _need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int) -> Need:
     route = ROUTE_OF_TASK.get(task)
     if route is None:
-        return Need.of_task(task)
+        return Need.of_task(task, depth)
     request = args[0] if args else kwargs.get("request")
     model = kwargs.get("model", request.get("model") if isinstance(request, dict) else None)
     # A model of the wrong type is refused when the job runs, with the other bad fields.

@@ -23,7 +23,9 @@ class Permits:
         self.to_release: list[str] = []
 
     @asynccontextmanager
-    async def permit(self, servers: Sequence[str], *, for_canary: bool = False) -> AsyncIterator[str]:
+    async def permit(
+        self, servers: Sequence[str], *, for_canary: bool = False, for_suspect: bool = False
+    ) -> AsyncIterator[str]:
         job = None if for_canary else current_job.get()
         if job and job.permit_at is not None and job.permit_at in servers:
             name, server, job.permit_at = job.lease.token, job.permit_at, None
@@ -32,7 +34,8 @@ class Permits:
                 self.release_unused(job)
             name = f"ask{next(self._numbers)}"
             lane = job.lease.lane if job else "critical" if for_canary else "default"
-            server = await self._ask(Ask(name, lane, job.lease.tenant if job else DEFAULT_TENANT, tuple(servers)))
+            tenant = job.lease.tenant if job else DEFAULT_TENANT
+            server = await self._ask(Ask(name, lane, tenant, tuple(servers), for_suspect))
         try:
             yield server
         finally:

@@ -12,10 +12,13 @@ from forebay.runtime.task import runs_on_loop
 
 
 class Pool(BasePool):
+    # A plain task's `get` frees its slot, so it needs no ban.
+    task_join_will_block = False
     _engine: Engine | None = None
 
     def on_start(self) -> None:
-        self._engine = Engine(self.app.settings, self.limit, self.app.backend.ttl, self.app.metrics)
+        _, name = self.options["initargs"]
+        self._engine = Engine(self.app, name, self.limit)
 
     def register_with_event_loop(self, hub: Any) -> None:
         assert self._engine is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from forebay.client.servers import Servers
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
-from forebay.queue.records import Need, Rule
+from forebay.queue.records import DEEPEST, Need, Rule
 from forebay.runtime.slots import MOST_RESTING, Slots
 
 _MOST_REMEMBERED = 64
@@ -29,10 +29,13 @@ class Rules:
         return {need: self._rule(need) for need in self._needs}
 
     def _rule(self, need: Need) -> Rule:
+        if need.fate:
+            return True
         if need.is_task:
             # A task may call no model, so it runs during an outage, until one of its jobs turns out to need one.
             is_stuck = self._slots.resting_for_outage[need.name] and not self._servers.any_is_well
-            return not is_stuck and self._slots.resting[need.name] < MOST_RESTING
+            # At the last depth a job's children have the same need, and a limit would shut them out.
+            return not is_stuck and (self._slots.resting[need] < MOST_RESTING or need.depth == DEEPEST)
         if need.kind not in ROUTES:
             # Queued by a later release, and left for its workers.
             return False

@@ -5,11 +5,13 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+from forebay.queue.records import Need
 from forebay.runtime.held import HeldJob
+from forebay.runtime.seat import Seat
 
 _LEAST_CRITICAL_EXTRA = 16
 MOST_RESTING = 1000
-"""For one task. A resting job has no slot, so without this a backlog of them would all end up in memory."""
+"""For one task and depth. A resting job has no slot, so without this a backlog of them would all end up in memory."""
 
 
 class Slots:
@@ -18,13 +20,14 @@ class Slots:
     def __init__(self, limit: int, on_free: Callable[[], None]) -> None:
         self._limit = limit
         self._on_free = on_free
+        self.seat = Seat(on_free)
         self._working: set[HeldJob] = set()
         self._reserved = 0
         self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
         self._rests: Counter[HeldJob] = Counter()
-        self.resting: Counter[str] = Counter()
-        """Resting jobs by task name."""
+        self.resting: Counter[Need] = Counter()
         self.resting_for_outage: Counter[str] = Counter()
+        """By task name."""
 
     @contextmanager
     def reserve(self) -> Iterator[tuple[int, int]]:
@@ -42,6 +45,7 @@ class Slots:
 
     def free(self, job: HeldJob) -> None:
         self._working.discard(job)
+        self.seat.free(job)
         self._seat_returning()
 
     @asynccontextmanager
@@ -51,10 +55,12 @@ class Slots:
         self._on_free()
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             # The job may catch this and go on, but a timeout or a cancellation must not wait for a slot.
             if self._rests[job] == 1 and not job.is_closed:
                 self.take(job)
+                if job.lease.is_suspect and isinstance(error, Exception):
+                    await self.seat.wait_for(job)
             raise
         finally:
             self._count_rest(job, -1, for_outage)
@@ -66,10 +72,12 @@ class Slots:
         self._rests[job] += by
         if not self._rests[job]:
             del self._rests[job]
-        self.resting[job.name] += (job in self._rests) - was_resting
+        self.resting[job.lease.need] += (job in self._rests) - was_resting
         self.resting_for_outage[job.name] += by * for_outage
 
     async def _return(self, job: HeldJob) -> None:
+        if job.lease.is_suspect and not job.is_closed:
+            await self.seat.wait_for(job)
         if job.is_closed:
             return
         if job.lease.lane == "critical":

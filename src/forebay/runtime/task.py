@@ -4,15 +4,18 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import celery
 from celery._state import get_current_task
 
 from forebay.runtime import bridge
+from forebay.runtime.engine import Engine
 from forebay.runtime.held import behind_the_fence, current_job, in_body
 from forebay.runtime.job import Job
 from forebay.runtime.privacy import withhold_prompts
+from forebay.runtime.thread_run import ThreadRun
 
 JOB_OPTIONS = ("tenant", "lane", "key", "countdown", "eta", "expires")
 """The options of `apply_async` that `submit` takes as keywords."""
@@ -34,14 +37,16 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
             job.task, job.request = task, task.request
         # Celery calls errbacks, and the tasks of a map, as plain functions and awaits nothing.
         is_for_celery = job is not None and (not in_body.get() or job.name in ("celery.map", "celery.starmap"))
+        run = None if is_async or in_body.get() or bridge.can_finish() else ThreadRun.current.get()
         token = in_body.set(True)
         try:
-            if not is_async and bridge.can_finish():
-                result = bridge.finish(asyncio.to_thread(function, *args, **kwargs))
-            else:
-                result = function(*args, **kwargs)
-            # A plain decorator can hide that the function under it is async, so the result decides.
-            return _resolve(result, is_for_celery) if inspect.iscoroutine(result) else result
+            with run.body() if run else nullcontext():
+                if not is_async and bridge.can_finish():
+                    result = bridge.finish(asyncio.to_thread(function, *args, **kwargs))
+                else:
+                    result = function(*args, **kwargs)
+                # A plain decorator can hide that the function under it is async, so the result decides.
+                return _resolve(result, is_for_celery) if inspect.iscoroutine(result) else result
         finally:
             in_body.reset(token)
 
@@ -92,7 +97,10 @@ class Task(celery.Task):
         try:
             return super().__call__(*args, **kwargs)
         except Exception as error:
-            if current_job.get() is None or in_body.get() or (private := withhold_prompts(error)) is error:
+            if (job := current_job.get()) is None or in_body.get():
+                raise
+            job.error = private = withhold_prompts(error)
+            if private is error:
                 raise
         raise private
 
@@ -103,7 +111,8 @@ class Task(celery.Task):
         that name.
         """
         options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
-        return await asyncio.to_thread(self.apply_async, args, kwargs, **options)
+        send = functools.partial(self.apply_async, args, kwargs, **options)
+        return await (Engine.running.send_threads.run(send) if Engine.running else asyncio.to_thread(send))
 
     @functools.cached_property
     def _option_names(self) -> list[str]:
@@ -117,6 +126,11 @@ class Task(celery.Task):
             return request
         job = current_job.get()
         return job.request if job and job.task is self else super().request
+
+    def add_to_chord(self, sig: Any, lazy: bool = False) -> Any:
+        # A crash between counting the part and sending it would leave the chord waiting for ever.
+        with nullcontext() if lazy else behind_the_fence():
+            return super().add_to_chord(sig, lazy)
 
     def on_replace(self, sig: Any) -> Any:
         # The replacement ends under this job's id, so it must not start before this job is gone.

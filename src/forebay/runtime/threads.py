@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import logging
+import math
 import queue
 import select
 import socket
@@ -10,8 +12,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from contextvars import Context, ContextVar
-from typing import Any, ClassVar, TypeVar
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any, TypeVar
 
 import uvloop
 
@@ -28,6 +31,7 @@ class LoopThread:
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
+        self.thread_id = self._thread.ident or 0
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
         """From any thread. The caller's context stays behind, so that one job's does not leak into another."""
@@ -85,19 +89,25 @@ class Mailbox:
                 logger.exception("A callback of Celery's failed")
 
 
-class TaskThreads:
-    """Threads for plain `def` tasks. They are daemons, since one that is stuck must not hold up the exit."""
+class TaskThreads(concurrent.futures.Executor):
+    """Daemon threads, since one that is stuck must not hold up the exit as a ThreadPoolExecutor's would."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
         self._work: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
+        self._most = most
+        self._started = itertools.count()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._work.put((partial(function, *args, **kwargs), future))
+        if not self._idle.acquire(blocking=False) and next(self._started) < self._most:
+            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
+        return future
 
     def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._work.put((function, future))
-        if not self._idle.acquire(blocking=False):
-            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
-        return asyncio.wrap_future(future)
+        """From a loop, in a copy of the caller's context."""
+        return asyncio.wrap_future(self.submit(copy_context().run, function))
 
     def _serve(self) -> None:
         while True:
@@ -111,25 +121,3 @@ class TaskThreads:
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
-
-
-class ThreadCalls:
-    """The calls to the model that one run's threads wait on. A thread cannot be stopped, but these can."""
-
-    current: ClassVar[ContextVar["ThreadCalls | None"]] = ContextVar("forebay_thread_calls", default=None)
-
-    def __init__(self) -> None:
-        self._futures: set[concurrent.futures.Future[Any]] = set()
-        self._is_cancelled = False
-
-    def add(self, future: concurrent.futures.Future[Any]) -> None:
-        self._futures.add(future)
-        future.add_done_callback(self._futures.discard)
-        if self._is_cancelled:
-            future.cancel()
-
-    def cancel(self) -> None:
-        """Also those that are made later."""
-        self._is_cancelled = True
-        for future in tuple(self._futures):
-            future.cancel()

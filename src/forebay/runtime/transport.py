@@ -5,22 +5,27 @@ Fanout, control replies and events are left to the parent class.
 
 import json
 import logging
+from collections import deque
+from functools import cached_property
 from typing import Any
 
-from celery.exceptions import TaskRevokedError
+import redis
 from celery.worker import state as celery_state
 from kombu.transport import redis as kombu_redis
 from kombu.utils import json as celery_json
 
-from forebay.errors import KeyConflict
-from forebay.queue import calls
+from forebay.errors import InvalidJob, KeyConflict
+from forebay.queue import calls, controls, outcomes
+from forebay.queue.connection import Redis, connect, is_full, translate
+from forebay.queue.records import Cause, NewJob
 from forebay.runtime.engine import Engine
-from forebay.runtime.held import HeldJob, fencing_job, on_behalf_of
-from forebay.runtime.messages import HIDDEN, Message, describe, invalid_job_outcome, outcome_head
+from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
+from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, describe
 
 logger = logging.getLogger(__name__)
 
-_PURGED_RESULT_SECONDS = 86_400
+_in_doubt: deque[str] = deque(maxlen=1000)
+"""Jobs whose enqueue got no reply. If one is sent again it may have run meanwhile, and left no result to say so."""
 
 
 class LeaseTag(str):
@@ -53,16 +58,21 @@ class QoS(kombu_redis.QoS):
 
 class Channel(kombu_redis.Channel):
     QoS = QoS
-    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes")
+    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes", "redis_url")
     supports_batch_publish = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.model_lanes: dict[str, str] = {}
+        self.redis_url = ""
         self._job_queues: dict[str, str] = {}
         """By consumer tag."""
         self._held_by_celery: set[HeldJob] = set()
         """Delivered, and kept from the pool by a rate limit."""
         super().__init__(*args, **kwargs)
+
+    @cached_property
+    def _queue_client(self) -> Redis:
+        return connect(self.redis_url)
 
     @property
     def active_queues(self) -> list[str]:
@@ -85,16 +95,17 @@ class Channel(kombu_redis.Channel):
     def close(self) -> None:
         for consumer_tag in list(self._job_queues):
             self._stop_consuming(consumer_tag)
+        if "_queue_client" in vars(self):
+            self._queue_client.close()
         super().close()
 
-    def turn_away(self, job: HeldJob) -> None:
+    def turn_away(self, job: HeldJob, reason: str = "Celery could not read the message") -> None:
         """Celery has acknowledged or rejected the message. If the job never ran, it is revoked, expired or unfit."""
         self._held_by_celery.discard(job)
         if job.interrupt is None:
-            job_id = job.lease.id
-            if job_id not in celery_state.revoked:
-                job.outcome = "failure"
-                job.ending.results.setdefault(job_id, invalid_job_outcome(job_id, "Celery could not read the message"))
+            if job.outcome != "revoked" and job.ending.cause is None and not job.is_closed:
+                job.ending.results.setdefault(job.lease.id, outcomes.invalid_job(job.lease.id, reason))
+                job.ending.cause = Cause(InvalidJob.__name__, reason)
             _engine().end(job)
 
     def _put(self, queue: str, message: Message, **kwargs: Any) -> None:
@@ -108,27 +119,41 @@ class Channel(kombu_redis.Channel):
             if not sender.is_closed:
                 sender.ending.jobs.append(job)
             return
-        with self.conn_or_acquire() as client:
-            if calls.enqueue([job]).run(client) == ["conflict"]:
-                raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")
+        if self._enqueue(job) == "conflict":
+            raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")
+
+    def _enqueue(self, job: NewJob) -> calls.Verdict:
+        call = calls.enqueue([job], from_a_job=current_job.get() is not None, is_resent=job.id in _in_doubt)
+        try:
+            return call.run(self._queue_client)[0]
+        except redis.RedisError as error:
+            if is_full(error):
+                raise translate(self.redis_url, error) from None
+            _in_doubt.append(job.id)
+            # kombu sends the message again after these alone.
+            raise redis.ConnectionError(error) if isinstance(error, redis.ReadOnlyError) else error from None
+
+    def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
+        """A worker has to be able to start on a full Redis, since only workers can empty it."""
+        try:
+            super()._queue_bind(exchange, routing_key, pattern, queue)
+        except redis.ResponseError as error:
+            if not is_full(error):
+                raise
+            # Those that expire are for remote control and events, which can do without until there is room.
+            if queue not in self._expires:
+                binding = self.sep.join([routing_key or "", pattern or "", queue or ""])
+                for key in (self.keyprefix_queue, self.keyprefix_binding_permanent):
+                    calls.write("SADD", key % exchange, binding).run(self._queue_client)
 
     def _size(self, queue: str) -> int:
-        with self.conn_or_acquire() as client:
-            return int(super()._size(queue)) + calls.census(queue).run(client).backlog
+        return int(super()._size(queue)) + calls.census(queue).run(self._queue_client).backlog
 
     def _has_queue(self, queue: str, **kwargs: Any) -> bool:
         return self._size(queue) > 0
 
     def _purge(self, queue: str) -> int:
-        total: int = super()._purge(queue)
-        head = outcome_head("REVOKED", TaskRevokedError.__module__, TaskRevokedError.__name__, "purged")
-        cursor = "0"
-        with self.conn_or_acquire() as client:
-            while True:
-                purged, cursor = calls.purge(queue, cursor, head, _PURGED_RESULT_SECONDS).run(client)
-                total += purged
-                if not purged and cursor == "0":
-                    return total
+        return int(super()._purge(queue)) + controls.purge(self._queue_client, queue)
 
     def _deliver_job(self, job: HeldJob) -> None:
         lease = job.lease
@@ -138,6 +163,9 @@ class Channel(kombu_redis.Channel):
             message = json.loads(lease.message)
             job.name = message["headers"]["task"]
             job.trace_id = str(message["headers"].get("traceparent", ""))[3:35]
+            job.depth = message["headers"].get(DEPTH_HEADER) or 0
+            # Redis has the revokes. An id that Celery remembers has been forgotten there, and belongs to a new job.
+            celery_state.revoked.discard(lease.id)
             # Redis has already waited for the eta, and a plain producer spells the prompt out in the reprs.
             message["headers"].update(
                 eta=None, argsrepr=HIDDEN, kwargsrepr=HIDDEN, tenant=lease.tenant, lane=lease.lane
@@ -148,9 +176,9 @@ class Channel(kombu_redis.Channel):
                 self.connection._deliver(message, lease.queue)
         except self.connection_errors:
             _engine().hand_back(job)
-        except Exception:
-            logger.exception("Job %s could not be started", lease.id)
-            self.turn_away(job)
+        except Exception as error:
+            logger.error("Job %s failed: Celery could not start it (%s)", lease.id, type(error).__name__)
+            self.turn_away(job, f"Celery could not start the job: {error!r:.200}")
         if job.interrupt:
             self._held_by_celery.discard(job)
 
@@ -169,6 +197,15 @@ class Transport(kombu_redis.Transport):
     Channel = Channel
     # Each message is safely in the queue when its own publish returns, also inside `Producer.batch()`.
     supports_batch_publish = False
+
+
+class SentinelChannel(Channel, kombu_redis.SentinelChannel):
+    from_transport_options = (*kombu_redis.SentinelChannel.from_transport_options, "model_lanes", "redis_url")
+
+
+class SentinelTransport(Transport):
+    Channel = SentinelChannel
+    default_port = kombu_redis.SentinelTransport.default_port
 
 
 def _engine() -> Engine:

@@ -10,10 +10,8 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from contextvars import Context
 
-import redis
-
 from forebay.queue.calls import result_key
-from forebay.queue.connection import TROUBLE, connect_async
+from forebay.queue.connection import TROUBLE, Redis, connect_async
 from forebay.queue.watcher import Listener, ResultWatcher
 from forebay.runtime.threads import LoopThread
 
@@ -21,7 +19,7 @@ _TOO_SHORT_TO_SUBSCRIBE_SECONDS = 0.25
 
 
 def hear(
-    url: str, client: redis.Redis, unfinished: Set[str], timeout: float | None, interval: float
+    url: str, client: Redis, unfinished: Set[str], timeout: float | None, interval: float
 ) -> Generator[tuple[str, bytes] | None, None, None]:
     """Yield each new state of the jobs, and None after each quiet `interval`.
 
@@ -33,7 +31,7 @@ def hear(
     # Otherwise all reading is left to the subscription's thread, so that a frozen Redis cannot outlast the timeout.
     if timeout is not None and timeout < _TOO_SHORT_TO_SUBSCRIBE_SECONDS:
         with suppress(*TROUBLE):
-            for job_id, stored in zip(job_ids, client.mget(map(result_key, job_ids)), strict=True):
+            for job_id, stored in zip(job_ids, client.durably("MGET", *map(result_key, job_ids)), strict=True):
                 if isinstance(stored, bytes):
                     heard.put((job_id, stored))
 

@@ -1,25 +1,27 @@
--- adopt: Celery's list -> waiting, delayed or refused. Returns how many entries were taken.
+-- adopt: Celery's list -> waiting, delayed or dead. Returns the places in the call of the entries that were taken.
 --
 -- The worker has read and described the oldest entries. One is popped only while it is still the oldest,
 -- so two workers cannot both take it, and a crash at any moment leaves it in one place or the other.
+-- uses: dead
 
-local KEPT_REFUSALS = 1000
+go_on_when_full()
 
-local taken = 0
-for _, entry in ipairs(call.entries) do
-  if redis.call('LINDEX', call.inbox, -1) == ARGV[entry.raw] then
-    if entry.job then
-      admit(entry.job)
-    else
-      redis.call('LPUSH', REFUSED, ARGV[entry.raw])
-      redis.call('LTRIM', REFUSED, 0, KEPT_REFUSALS - 1)
-      -- Without an outcome the sender's get() would hang.
-      if entry.id and redis.call('EXISTS', job_key(entry.id)) == 0 then
-        store_result(entry.id, ARGV[entry.outcome], call.ttl)
-      end
-    end
+local function refuse(entry, raw)
+  -- Without an outcome the sender's get() would hang. A job that has the same id keeps its own.
+  local has_own_id = entry.id and redis.call('EXISTS', job_key(entry.id)) == 0
+  if has_own_id then store_result(entry.id, ARGV[entry.outcome]) end
+  local facts = {queue = call.queue, attempts = 0, deaths = 0, error = ARGV[entry.error]}
+  add_letter(has_own_id and entry.id or entry.name, facts, raw)
+  add_to_total('failure')
+end
+
+local taken = {}
+for place, entry in ipairs(call.entries) do
+  local raw, seen = redis.call('LINDEX', call.inbox, -1), ARGV[entry.raw]
+  if raw and #raw == entry.size and (raw == seen or string.sub(raw, -#seen) == seen) then
+    if entry.job then admit(entry.job) else refuse(entry, raw) end
     redis.call('RPOP', call.inbox)
-    taken = taken + 1
+    taken[#taken + 1] = place - 1
   end
 end
 wake_workers()

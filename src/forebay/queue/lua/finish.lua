@@ -1,46 +1,65 @@
 -- finish: leased -> gone, or back to waiting. Returns the tokens that the fence turned away.
 --
--- All that a job leaves behind is committed here or not at all: results, the jobs that follow it, and its
--- place in a chord. The fence is the lease's token, so sending the call twice changes nothing.
+-- All that a job leaves behind is committed here or not at all: results, the jobs that follow it, its place in
+-- a chord and its dead letter. The fence is the lease's token, so sending the call twice changes nothing.
+-- uses: workers dead
 
+-- Longer than a producer goes on sending a job whose reply it lost.
+local ENDED_SECONDS = 300
+
+go_on_when_full()
 take_step()
 local worker, leases = call.worker, leases_key(call.worker)
+
+local function holds(lease) return redis.call('HGET', leases, lease.id) == lease.token end
 
 for _, permit in ipairs(call.releases) do release(worker, permit) end
 
 for _, note in ipairs(call.notes) do
-  if redis.call('HGET', leases, note.id) == note.token then store_result(note.id, ARGV[note.payload], call.ttl) end
+  if holds(note) then store_result(note.id, ARGV[note.payload]) end
 end
 
 -- The keys and their format are Celery's own, which the chord's producer and its join both rely on.
 local function count_chord_part(part)
-  local parts, counted = part.key .. '.j', part.key .. '.d'
-  if redis.call('SADD', counted, part.member) == 0 then return end
-  redis.call('ZADD', parts, part.index, ARGV[part.payload])
-  local have = redis.call('ZCARD', parts)
-  local size = redis.call('MGET', part.key .. '.s', part.key .. '.t')
-  if part.ttl > 0 then
-    for _, suffix in ipairs({'.j', '.d', '.s', '.t'}) do redis.call('EXPIRE', part.key .. suffix, part.ttl) end
+  if redis.call('SADD', chord_key(part.group, '.d'), part.member) == 0 then return end
+  redis.call('ZADD', chord_key(part.group, '.j'), part.index, ARGV[part.payload])
+  local size = redis.call('MGET', chord_key(part.group, '.s'), chord_key(part.group, '.t'))
+  if size[1] and redis.call('ZCARD', chord_key(part.group, '.j')) == size[1] + (size[2] or 0) then admit(part.join) end
+  keep_chord(part.group)
+end
+
+local function commit(ending)
+  local id, has_result = ending.id, false
+  if ending.error then add_letter_of_job(id, ARGV[ending.error], ending.attempts, ending.deaths) end
+  if ending.outcome then add_to_total(ending.outcome) end
+  for _, group in ipairs(ending.chord_additions or {}) do redis.call('INCR', chord_key(group, '.t')) end
+  -- Removed first, because a retry or a replacement is admitted under the same id.
+  remove_job(id)
+  for _, result in ipairs(ending.results) do
+    store_result(result.id, ARGV[result.payload])
+    has_result = has_result or result.id == id
   end
-  if size[1] and have == size[1] + (size[2] or 0) then admit(part.join) end
+  if not has_result then
+    redis.call('SET', ended_key(id), 1, 'EX', result_ttl() > 0 and math.min(result_ttl(), ENDED_SECONDS) or ENDED_SECONDS)
+  end
+  for _, job in ipairs(ending.jobs) do
+    if admit(job) == 'accepted' and job.id == id then redis.call('PERSIST', digest_key(id)) end
+  end
+  for _, part in ipairs(ending.chord_parts) do count_chord_part(part) end
 end
 
 local fenced = {}
 for _, ending in ipairs(call.endings) do
-  local id = ending.id
-  if redis.call('HGET', leases, id) ~= ending.token then
+  if not holds(ending) then
     fenced[#fenced + 1] = ending.token
   else
-    redis.call('HDEL', leases, id)
+    redis.call('HDEL', leases, ending.id)
     if ending.delay_ms then
-      if ending.attempts > 0 then redis.call('HSET', job_key(id), 'attempts', ending.attempts) end
-      put_back(id, ending.delay_ms)
+      if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
+      if ending.deaths > 0 then note_death(ending.id, true) end
+      put_back(ending.id, ending.delay_ms)
     else
-      -- Removed first, because a retry or a replacement is admitted under the same id.
-      remove_job(id, ending.queue, call.ttl)
-      for _, result in ipairs(ending.results) do store_result(result.id, ARGV[result.payload], call.ttl) end
-      for _, job in ipairs(ending.jobs) do admit(job) end
-      for _, part in ipairs(ending.chord_parts) do count_chord_part(part) end
+      commit(ending)
     end
   end
 end

@@ -1,4 +1,8 @@
--- forget: removes a job's result and, unless the job is still to run, frees its key.
+-- forget: removes jobs' results and dead letters and, unless a job is still to run, frees its key.
+-- uses: dead
 
-redis.call('DEL', result_key(call.id))
-if redis.call('EXISTS', job_key(call.id)) == 0 then redis.call('DEL', digest_key(call.id)) end
+for _, id in ipairs(call.ids) do
+  redis.call('DEL', result_key(id), ended_key(id))
+  drop_letter(id)
+  if redis.call('EXISTS', job_key(id)) == 0 then redis.call('DEL', digest_key(id)) end
+end

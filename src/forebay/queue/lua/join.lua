@@ -2,13 +2,17 @@
 --
 -- What Redis has for the worker and the worker does not know of (a claim whose reply was lost) goes back.
 -- Returns the tokens that are really the worker's; it gives up the jobs of all others.
+-- uses: workers
 
+go_on_when_full()
 local worker = call.worker
 -- A join that was delayed on its way must not undo the calls that overtook it.
 if call.step > (tonumber(redis.call('HGET', STEPS, worker)) or 0) then
   take_back(worker, {leases = set_of(call.leases), permits = set_of(call.permits)})
   redis.call('HSET', STEPS, worker, call.step)
   redis.call('ZADD', WORKERS, now_ms() + call.hold_ms, worker)
+  redis.call('SREM', GRACED, worker)
+  if call.keeping then redis.call('SET', KEEPING, cjson.encode(call.keeping)) end
   wake_workers(worker)
 end
 return redis.call('HVALS', leases_key(worker))

@@ -1,4 +1,6 @@
--- leave: a worker hands back all that it still holds, with no attempt spent.
+-- leave: a worker hands back all that it still holds, with no attempt spent and no death counted.
+-- uses: workers
 
+go_on_when_full()
 remove_worker(call.worker)
 wake_workers()

@@ -1,21 +1,63 @@
 -- renew: extends all of one worker's leases and permits, and takes back those of workers that fell silent.
--- Returns the milliseconds until the next worker's would lapse, or -1.
+-- Returns the milliseconds until the next worker's would lapse, or -1, and the jobs that failed as killers.
+-- uses: workers dead settling
 
+local DEATHS_OF_A_KILLER = 4
+-- A suspect that rests is not to blame, unless each of its runs sends a new killer. This ends that loop.
+local MOST_DEATHS_AT_REST = 20
+local SAMPLE_MS, KEPT_SAMPLES = 2000, 32
+
+go_on_when_full()
 local now = now_ms()
 local deadline = tonumber(redis.call('ZSCORE', WORKERS, call.worker))
 
-if deadline and deadline < now then
-  -- This worker's own hold lapsed and nobody noticed, so it was probably Redis that was away.
-  -- The others get the time to come back as well.
-  for _, worker in ipairs(redis.call('ZRANGE', WORKERS, 0, -1)) do
-    redis.call('ZADD', WORKERS, 'GT', now + call.hold_ms, worker)
+-- If this worker's own hold lapsed and nobody noticed, it was probably Redis that was away. Those whose hold
+-- ran out meanwhile, or is about to, get the time to come back: once, or a dead one's jobs might never return.
+if call.was_away or (deadline and deadline < now) then
+  for _, worker in ipairs(redis.call('ZRANGE', WORKERS, '-inf', now + call.hold_ms / 2, 'BYSCORE')) do
+    if redis.call('SADD', GRACED, worker) == 1 then redis.call('ZADD', WORKERS, now + call.hold_ms, worker) end
   end
-elseif deadline then
+end
+if deadline then
   redis.call('ZADD', WORKERS, now + call.hold_ms, call.worker)
+  redis.call('SREM', GRACED, call.worker)
+  redis.call('HSET', REPORTS, call.worker, ARGV[call.report])
 end
 
-for _, worker in ipairs(redis.call('ZRANGE', WORKERS, '-inf', now, 'BYSCORE')) do remove_worker(worker) end
+local killers = {}
+
+local function count_deaths(worker)
+  local leases, seat = redis.call('HGETALL', leases_key(worker)), redis.call('HGET', SEATS, worker)
+  for i = 1, #leases, 2 do
+    local id, is_seated = leases[i], leases[i + 1] == seat
+    local deaths = note_death(id, is_seated)
+    local at_rest = deaths >= DEATHS_OF_A_SUSPECT and not is_seated
+      and redis.call('HINCRBY', job_key(id), 'deaths_at_rest', 1) or 0
+    if deaths >= DEATHS_OF_A_KILLER or at_rest >= MOST_DEATHS_AT_REST then
+      redis.call('HDEL', leases_key(worker), id)
+      if is_settled(redis.call('HGET', job_key(id), 'need')) then
+        remove_job(id)
+      else
+        add_letter_of_job(id, ARGV[call.error], 0, 0)
+        settle(id, 'killed')
+        killers[#killers + 1] = id
+      end
+    end
+  end
+end
+
+for _, worker in ipairs(redis.call('ZRANGE', WORKERS, '-inf', now, 'BYSCORE')) do
+  if redis.call('SISMEMBER', GRACED, worker) == 0 then count_deaths(worker) end
+  remove_worker(worker)
+end
 wake_workers()
+trim_letters()
+
+local newest = redis.call('LINDEX', SAMPLES, 0)
+if not newest or math.abs(now - cjson.decode(newest)[1]) >= SAMPLE_MS then
+  redis.call('LPUSH', SAMPLES, cjson.encode({now, redis.call('HGETALL', TOTALS)}))
+  redis.call('LTRIM', SAMPLES, 0, KEPT_SAMPLES - 1)
+end
 
 local soonest = redis.call('ZRANGE', WORKERS, 0, 0, 'WITHSCORES')[2]
-return soonest and soonest - now or -1
+return {soonest and soonest - now or -1, killers}

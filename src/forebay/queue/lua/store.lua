@@ -1,3 +1,4 @@
--- store: writes a result from outside any lease, such as a revocation.
+-- store: writes a result from outside its job's lease.
 
-store_result(call.id, ARGV[call.payload], call.ttl)
+go_on_when_full()
+store_result(call.id, ARGV[call.payload])

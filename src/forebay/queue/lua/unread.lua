@@ -1,5 +1,6 @@
 -- unread: notes how many rows a batch has yet to enqueue. The note lapses if its feeder dies.
 
+go_on_when_full()
 local now = now_ms()
 redis.call('HSET', UNREAD, call.batch, call.rows)
 redis.call('ZADD', BATCHES, call.rows > 0 and now + call.hold_ms or 0, call.batch)

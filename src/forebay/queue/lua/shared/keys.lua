@@ -2,8 +2,12 @@
 --
 -- Queue, tenant, model, task and server names arrive percent-encoded, so none of them can hold a ':'.
 -- A job id is always the last part of a key, and so needs no encoding.
--- A "need" says what a job waits for: 'chat:MODEL' (or another route), 'task:NAME' for a user's task,
--- or 'permit:CAP:SERVER,SERVER' for a running job that asks for a permit. Asks wait in the queue named ''.
+-- A "need" says what a job waits for:
+--   'chat:MODEL'                a server, and likewise for the other routes
+--   'task:NAME[:DEPTH]'         a slot for a user's task, which DEPTH ancestors may be waiting for
+--   'settled:FATE'              a worker to tell its chain, chord or errbacks that it was 'revoked' or 'killed'
+--   'permit:CAP:SERVER,SERVER'  a permit for a running job. Such asks wait in the queue named ''
+-- A suspect's need has 'suspect:' in front.
 
 local PREFIX = 'forebay:v1:'
 local LANES = {'critical', 'default', 'batch', 'sheddable'}
@@ -17,15 +21,31 @@ local STEPS = PREFIX .. 'steps'       -- hash: worker -> number of its last call
 local HUNGRY = PREFIX .. 'hungry'     -- flag: a worker has free slots and found no job
 local STARVED = PREFIX .. 'starved'   -- flag: something waits only because the stock is full
 local MODELS = PREFIX .. 'models'     -- set: every model that a server has ever offered
-local REFUSED = PREFIX .. 'refused'   -- list: inbox entries that were no jobs, newest first
+local PAUSED = PREFIX .. 'paused'     -- set: queues from which nothing is claimed
+local GRACED = PREFIX .. 'graced'     -- set: workers not heard from since Redis was away
+local REPORTS = PREFIX .. 'reports'   -- hash: worker -> JSON in which it describes itself and its servers
+local SEATS = PREFIX .. 'seats'       -- hash: worker -> token of the one suspect that it has at work
+local WATCHED = PREFIX .. 'watched'   -- set: servers that have a suspect's request
+local CHORDS = PREFIX .. 'chords'     -- hash: group id -> unfinished jobs that its chord depends on
+local TOTALS = PREFIX .. 'totals'     -- hash: 'accepted' or an outcome -> how many so far
+local SAMPLES = PREFIX .. 'samples'   -- list: JSON [ms, TOTALS], newest first, from which rates are taken
+local KEEPING = PREFIX .. 'keeping'   -- string: JSON, how long results and dead letters are kept. The last to join says
+local DEAD = PREFIX .. 'dead'         -- zset: dead letter -> when it failed, ms
+local DEAD_FACTS = DEAD .. ':facts'   -- hash: dead letter -> JSON
+local DEAD_MESSAGES = DEAD .. ':messages' -- hash: dead letter -> its message
+local DEAD_BYTES = DEAD .. ':bytes'   -- counter: the size of both hashes' values
+local NOTHING = PREFIX .. 'nothing'   -- never exists
 local BATCHES = PREFIX .. 'batches'   -- zset: batch -> when its count of unread rows lapses, ms
 local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
--- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms), and attempts once one is spent
+-- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply attempts,
+-- deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of, comma-separated)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
+-- flag: the job ended a moment ago and left no outcome to tell so
+local function ended_key(id) return PREFIX .. 'ended:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs
 local function needs_key(queue, lane) return PREFIX .. 'needs:' .. queue .. ':' .. lane end
 local function group_of(queue, lane, need) return queue .. ':' .. lane .. ':' .. need end
@@ -35,12 +55,16 @@ local function tenants_key(group) return PREFIX .. 'tenants:' .. group end
 local function line_key(group, tenant) return PREFIX .. 'line:' .. group .. ':' .. tenant end
 -- hash: job id -> token
 local function leases_key(worker) return PREFIX .. 'worker:' .. worker .. ':leases' end
--- hash: permit -> server
+-- hash: permit -> server, with '!' in front if it is a suspect's
 local function permits_key(worker) return PREFIX .. 'worker:' .. worker .. ':permits' end
 -- hash: permit -> JSON [lane, need, tenant]; those asked for and not yet granted
 local function asks_key(worker) return PREFIX .. 'worker:' .. worker .. ':asks' end
 -- list: permit, server, ...; those granted and not yet collected
 local function grants_key(worker) return PREFIX .. 'worker:' .. worker .. ':grants' end
+-- list: tokens of the leases that were revoked, until the worker collects them
+local function stops_key(worker) return PREFIX .. 'worker:' .. worker .. ':stops' end
+-- Celery's own. '' is the header, '.s' its size, '.t' what was added to it, '.j' the parts, '.d' who was counted.
+local function chord_key(group, suffix) return 'celery-taskset-meta-' .. group .. suffix end
 -- string and channel: Celery's own, so that a plain AsyncResult works
 local function result_key(id) return 'celery-task-meta-' .. id end
 

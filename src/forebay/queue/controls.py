@@ -1,0 +1,49 @@
+"""The scripts with which callers and operators find, revoke and hold back jobs."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from forebay.queue import outcomes
+from forebay.queue.calls import parse_words
+from forebay.queue.connection import Redis
+from forebay.queue.records import encode_name
+from forebay.queue.scripts import Blobs, Call
+
+Stage = Literal["waiting", "delayed", "running", "ended", "unknown"]
+
+_IDS_A_CALL = 1000
+
+
+def locate(job_id: str) -> Call[Stage]:
+    return Call("locate", {"id": job_id}, lambda stage: stage.decode())
+
+
+def pause(queue: str, *, is_paused: bool) -> Call[bool]:
+    return Call("pause", {"queue": encode_name(queue), "is_paused": is_paused}, bool, is_durable=True)
+
+
+def revoke(client: Redis, job_ids: Sequence[str], *, reason: str = "revoked") -> list[Stage]:
+    """Returns the stage that each job was in."""
+    stages: list[Stage] = []
+    for start in range(0, len(job_ids), _IDS_A_CALL):
+        blobs = Blobs()
+        fields: dict[str, Any] = {"ids": job_ids[start : start + _IDS_A_CALL]}
+        fields["outcome_head"] = blobs.add(outcomes.revoked_head(reason))
+        stages += Call("revoke", fields, parse_words, blobs, is_durable=True).run(client)
+    return stages
+
+
+def purge(client: Redis, queue: str, *, tenant: str | None = None, reason: str = "purged") -> int:
+    """Revoke the waiting and delayed jobs of a queue, or one tenant's, and say how many there were."""
+    total, cursor = 0, b"0"
+    while cursor:
+        blobs = Blobs()
+        fields = {
+            "queue": encode_name(queue),
+            "tenant": tenant is not None and encode_name(tenant),
+            "cursor": cursor.decode(),
+            "outcome_head": blobs.add(outcomes.revoked_head(reason)),
+        }
+        purged, cursor = Call("purge", fields, list, blobs, is_durable=True).run(client)
+        total += purged
+    return total

@@ -1,0 +1,50 @@
+-- What every script starts with: its call, the clock, and the books that are closed when it ends.
+--
+-- ARGV[1] is the call as JSON. Messages and results follow it, and the call names them by index,
+-- so that Redis never parses them.
+
+local call = cjson.decode(ARGV[1])
+
+local clock
+local function now_ms()
+  clock = clock or redis.call('TIME')
+  return clock[1] * 1000 + math.floor(clock[2] / 1000)
+end
+
+local function count(key, field, by)
+  if redis.call('HINCRBY', key, field, by) <= 0 then redis.call('HDEL', key, field) end
+end
+
+local function set_of(list)
+  local set = {}
+  for _, item in ipairs(list) do set[item] = true end
+  return set
+end
+
+-- At `maxmemory` Redis refuses a script only if its first write could take memory. Whatever moves
+-- accepted jobs along starts with a write that cannot. (The flag for this, allow-oom, needs Redis 7.)
+local function go_on_when_full() redis.call('DEL', NOTHING) end
+
+local keeping_read
+local function keeping()
+  keeping_read = keeping_read or cjson.decode(redis.call('GET', KEEPING) or
+    '{"results": 86400, "dead_seconds": 604800, "dead_jobs": 10000, "dead_bytes": 268435456}')
+  return keeping_read
+end
+
+-- In seconds, with 0 for ever. A command knows no Celery app, and so goes by what the workers said.
+local function result_ttl() return call.ttl or keeping().results end
+
+local new_totals = {}
+local function add_to_total(kind) new_totals[kind] = (new_totals[kind] or 0) + 1 end
+
+-- Waking. Flags keep a busy system quiet: nothing is published while no worker is waiting for it.
+
+local has_new_job, has_critical_job, has_free_stock = false, false, false
+
+local function wake_workers(sender)
+  local wake = has_critical_job
+  if has_new_job and redis.call('DEL', HUNGRY) == 1 then wake = true end
+  if has_free_stock and redis.call('DEL', STARVED) == 1 then wake = true end
+  if wake then redis.call('PUBLISH', WAKE, sender and '-' .. sender or '*') end
+end

@@ -1,0 +1,46 @@
+-- Dead letters. They share four keys, and are bounded in age, number and size.
+
+local DEAD_KEYS = {DEAD, DEAD_FACTS, DEAD_MESSAGES, DEAD_BYTES}
+
+local function drop_letter(id)
+  if redis.call('ZREM', DEAD, id) == 0 then return false end
+  redis.call('DECRBY', DEAD_BYTES, redis.call('HSTRLEN', DEAD_FACTS, id) + redis.call('HSTRLEN', DEAD_MESSAGES, id))
+  redis.call('HDEL', DEAD_FACTS, id)
+  redis.call('HDEL', DEAD_MESSAGES, id)
+  if redis.call('EXISTS', DEAD) == 0 then redis.call('DEL', unpack(DEAD_KEYS)) end
+  return true
+end
+
+local function trim_letters()
+  for _ = 1, 1000 do
+    local oldest = redis.call('ZRANGE', DEAD, 0, 0, 'WITHSCORES')
+    local is_over = oldest[1] and (oldest[2] + keeping().dead_seconds * 1000 <= now_ms()
+      or redis.call('ZCARD', DEAD) > keeping().dead_jobs
+      or tonumber(redis.call('GET', DEAD_BYTES) or 0) > keeping().dead_bytes)
+    if not is_over then return end
+    drop_letter(oldest[1])
+  end
+end
+
+local function add_letter(id, facts, message)
+  drop_letter(id)
+  facts.size = #message
+  -- One message must not push out all the other letters.
+  if #message > keeping().dead_bytes / 2 then message = '' end
+  local encoded = cjson.encode(facts)
+  redis.call('ZADD', DEAD, now_ms(), id)
+  redis.call('HSET', DEAD_FACTS, id, encoded)
+  redis.call('HSET', DEAD_MESSAGES, id, message)
+  redis.call('INCRBY', DEAD_BYTES, #encoded + #message)
+  -- So that they also go when no worker is left to trim them.
+  for _, key in ipairs(DEAD_KEYS) do redis.call('PEXPIRE', key, math.ceil(keeping().dead_seconds * 1000)) end
+  trim_letters()
+end
+
+-- `error` is JSON that only Python reads. `attempts` are those beyond what the job's record has.
+local function add_letter_of_job(id, error, attempts, deaths)
+  local job = redis.call('HMGET', job_key(id), 'message', 'queue', 'lane', 'tenant', 'need', 'attempts', 'deaths')
+  if not job[1] then return end
+  add_letter(id, {queue = job[2], lane = job[3], tenant = job[4], need = string.gsub(job[5], '^suspect:', '') or '',
+    attempts = (job[6] or 0) + attempts, deaths = (job[7] or 0) + deaths, error = error}, job[1])
+end

@@ -1,0 +1,66 @@
+-- What a worker holds: its permits, its leases, and the deaths that its jobs were present at.
+
+local DEATHS_OF_A_SUSPECT = 2
+
+-- Ends a permit, whether it is out or still asked for.
+local function release(worker, permit)
+  local server = redis.call('HGET', permits_key(worker), permit)
+  if server then
+    if string.sub(server, 1, 1) == '!' then
+      server = string.sub(server, 2)
+      redis.call('SREM', WATCHED, server)
+    end
+    redis.call('HDEL', permits_key(worker), permit)
+    count(STOCK, server, -1)
+    has_free_stock = true
+    return
+  end
+  local ask = redis.call('HGET', asks_key(worker), permit)
+  if ask then
+    redis.call('HDEL', asks_key(worker), permit)
+    leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask)))
+  end
+end
+
+-- For a leased job. Bystanders die with a killer, so a death counts against a suspect only if no other was at work.
+-- Returns the deaths that count against the job.
+local function note_death(id, was_only_suspect)
+  local job = redis.call('HMGET', job_key(id), 'need', 'deaths')
+  local deaths = tonumber(job[2] or 0)
+  if not job[1] or (deaths >= DEATHS_OF_A_SUSPECT and not was_only_suspect) then return deaths end
+  redis.call('HSET', job_key(id), 'deaths', deaths + 1)
+  if deaths + 1 == DEATHS_OF_A_SUSPECT then redis.call('HSET', job_key(id), 'need', 'suspect:' .. job[1]) end
+  return deaths + 1
+end
+
+-- Returns to the queue all that `worker` holds, except the lease tokens and permits in `kept`.
+local function take_back(worker, kept)
+  local leases = redis.call('HGETALL', leases_key(worker))
+  for i = 1, #leases, 2 do
+    if not kept.leases[leases[i + 1]] then
+      redis.call('HDEL', leases_key(worker), leases[i])
+      put_back(leases[i], 0)
+    end
+  end
+  for _, key in ipairs({permits_key(worker), asks_key(worker)}) do
+    for _, permit in ipairs(redis.call('HKEYS', key)) do
+      if not kept.permits[permit] then release(worker, permit) end
+    end
+  end
+  redis.call('DEL', grants_key(worker), stops_key(worker))
+end
+
+local function remove_worker(worker)
+  take_back(worker, {leases = {}, permits = {}})
+  redis.call('ZREM', WORKERS, worker)
+  redis.call('SREM', GRACED, worker)
+  for _, key in ipairs({STEPS, REPORTS, SEATS}) do redis.call('HDEL', key, worker) end
+end
+
+-- A worker numbers its calls. A gap means that its leases lapsed or that Redis lost writes,
+-- and a repeat that a reply was lost; either way the worker has to join again.
+local function take_step()
+  if tonumber(redis.call('HGET', STEPS, call.worker)) ~= call.step - 1 then return false end
+  redis.call('HSET', STEPS, call.worker, call.step)
+  return true
+end

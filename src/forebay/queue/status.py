@@ -1,0 +1,159 @@
+"""The state of the queue, its workers and their servers, as `forebay status` and `forebay doctor` see it."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from forebay.queue.connection import Redis
+from forebay.queue.records import DEFAULT_QUEUE, decode_name, encode_name
+from forebay.queue.scripts import Call
+from forebay.settings import LANES
+
+_RATE_MS = 60_000
+_TOTALS = {"accepted": "accepted", "success": "succeeded", "failure": "failed", "revoked": "revoked"}
+
+BreakerState = Literal["closed", "half-open", "open"]
+
+
+class ServerReport(BaseModel):
+    url: str
+    breaker: BreakerState
+    is_ready: bool
+    models: list[str]
+    problem: str | None
+
+
+class WorkerReport(BaseModel):
+    """What a worker says of itself with each heartbeat."""
+
+    name: str = ""
+    queues: list[str] = []
+    concurrency: int = 0
+    max_requests: int | None = None
+    model: str | None = None
+    servers: list[ServerReport] = []
+
+
+class WorkerStatus(WorkerReport):
+    is_alive: bool
+    """If not its lease has lapsed, and the next heartbeat of any worker returns its jobs."""
+    jobs: int
+
+
+class QueueStatus(BaseModel):
+    name: str
+    is_paused: bool
+    inbox: int
+    """Messages from plain Celery that no worker has adopted yet."""
+    waiting: int
+    delayed: int
+    running: int
+    oldest_wait_seconds: float
+    lanes: dict[str, int]
+    tenants: dict[str, int]
+
+
+class ServerStatus(BaseModel):
+    url: str
+    in_flight: int
+    models: list[str]
+    ready_for: int
+    """How many workers can send to it."""
+    breakers: dict[BreakerState, int]
+    problem: str | None
+
+
+class Status(BaseModel):
+    queues: list[QueueStatus]
+    workers: list[WorkerStatus]
+    servers: list[ServerStatus]
+    totals: dict[str, int]
+    rates: dict[str, float] | None
+    """Jobs a second, over up to a minute. Workers take the samples, so it is None without one."""
+    suspects: int
+    dead_letters: int
+
+
+def read_status(client: Redis) -> Status:
+    status = _status([DEFAULT_QUEUE]).run(client)
+    served = {queue for worker in status.workers for queue in worker.queues}
+    return (
+        status if served <= {queue.name for queue in status.queues} else _status({DEFAULT_QUEUE, *served}).run(client)
+    )
+
+
+def _status(queues: Collection[str]) -> Call[Status]:
+    return Call("status", {"queues": list(map(encode_name, queues))}, _parse)
+
+
+def _parse(reply: list[Any]) -> Status:
+    now, queues, workers, stock, counts, samples, suspects, dead_letters = reply
+    totals = _totals([count.decode() for count in counts])
+    all_workers = sorted((_worker(*worker) for worker in workers), key=lambda worker: worker.name)
+    in_flight = {decode_name(server): int(count) for server, count in zip(stock[::2], stock[1::2], strict=True)}
+    return Status(
+        queues=sorted((_queue(*queue) for queue in queues), key=lambda queue: queue.name),
+        workers=all_workers,
+        servers=list(_servers([worker for worker in all_workers if worker.is_alive], in_flight)),
+        totals=totals,
+        rates=_rates(now, totals, samples),
+        suspects=suspects,
+        dead_letters=dead_letters,
+    )
+
+
+def _queue(
+    name: bytes, is_paused: int, backlog: bytes, inbox: int, waiting: int, running: int, oldest_ms: int, lines: Any
+) -> QueueStatus:
+    lanes: Counter[str] = Counter(dict.fromkeys(LANES, 0))
+    tenants: Counter[str] = Counter()
+    for lane, tenant, length in lines:
+        lanes[lane.decode()] += length
+        tenants[decode_name(tenant)] += length
+    return QueueStatus(
+        name=decode_name(name),
+        is_paused=bool(is_paused),
+        inbox=inbox,
+        waiting=waiting,
+        delayed=int(backlog) - waiting - running,
+        running=running,
+        oldest_wait_seconds=oldest_ms / 1000,
+        lanes=lanes,
+        tenants=dict(tenants.most_common()),
+    )
+
+
+def _worker(worker_id: bytes, left_ms: int, jobs: int, report: bytes) -> WorkerStatus:
+    said = json.loads(report) if report else {"name": worker_id.decode()}
+    return WorkerStatus(**said, is_alive=left_ms > 0, jobs=jobs)
+
+
+def _servers(workers: list[WorkerStatus], in_flight: dict[str, int]) -> Iterator[ServerStatus]:
+    reports = [server for worker in workers for server in worker.servers]
+    for url in sorted({report.url for report in reports} | set(in_flight)):
+        views = [report for report in reports if report.url == url]
+        yield ServerStatus(
+            url=url,
+            in_flight=in_flight.get(url, 0),
+            models=sorted({model for view in views for model in view.models}),
+            ready_for=sum(view.is_ready for view in views),
+            breakers=Counter(view.breaker for view in views),
+            problem=next((view.problem for view in views if view.problem), None),
+        )
+
+
+def _totals(pairs: list[str]) -> dict[str, int]:
+    # Lua writes an empty list as an object.
+    counts = dict(zip(list(pairs)[::2], list(pairs)[1::2], strict=True))
+    return {shown: int(counts.get(stored, 0)) for stored, shown in _TOTALS.items()}
+
+
+def _rates(now: int, totals: dict[str, int], samples: list[bytes]) -> dict[str, float] | None:
+    recent = [(at, pairs) for at, pairs in map(json.loads, samples) if 0 < now - at <= _RATE_MS]
+    if not recent:
+        return None
+    at, pairs = recent[-1]
+    return {kind: round((totals[kind] - before) * 1000 / (now - at), 2) for kind, before in _totals(pairs).items()}

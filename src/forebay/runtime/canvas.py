@@ -1,0 +1,34 @@
+"""Reading the signatures that travel in a message: links, errbacks, the rest of a chain, a chord's body."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_LINKS = ("link", "link_error", "chain", "chord")
+
+
+def options_in(canvas: Mapping[str, Any], *, with_headers: bool) -> Iterator[dict[str, Any]]:
+    """The options of each signature, at any depth. `with_headers` takes in the headers of chords still to start."""
+    members = ("tasks", "body", "header") if with_headers else ("tasks", "body")
+    pending = list(canvas.values())
+    while pending:
+        node = pending.pop()
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict) and isinstance(options := node.get("options"), dict):
+            yield options
+            pending += map(options.get, _LINKS)
+            if node.get("subtask_type") and isinstance(node.get("kwargs"), dict):
+                pending += map(node["kwargs"].get, members)
+
+
+def chords_of(group_id: Any, canvas: Mapping[str, Any]) -> list[Any]:
+    """The group ids of the chord that a job is a part of, and of those that it leads up to a part of."""
+    later = (options.get("group_id") for options in options_in(canvas, with_headers=False) if options.get("chord"))
+    return [found for found in (canvas.get("chord") and group_id, *later) if found]
+
+
+def followers_of(canvas: Mapping[str, Any]) -> tuple[str, ...]:
+    """As in Celery, a revoke calls no errback."""
+    if canvas.get("chain") or canvas.get("chord"):
+        return "revoked", "killed"
+    return ("killed",) if canvas.get("errbacks") else ()

@@ -1,0 +1,57 @@
+"""Celery's remote control, with revokes that are stored in Redis and so need no worker to remember them."""
+
+from collections import ChainMap
+from typing import Any
+
+from celery.app import control
+from celery.platforms import signals
+from celery.utils.functional import maybe_list
+from celery.worker import state as celery_state
+from kombu import pidbox
+
+from forebay.queue import controls
+from forebay.queue.connection import connect
+from forebay.runtime.held import fencing_job
+from forebay.runtime.patience import patiently
+
+
+def _store_revokes(app: Any, job_ids: list[str]) -> None:
+    # A chord that fails its body goes on to revoke it, and the failure is still on its way behind the fence.
+    if job := fencing_job():
+        job_ids = [job_id for job_id in job_ids if job_id not in job.ending.results]
+    url = app.settings.shared_redis_url
+    with connect(url) as client:
+        patiently(url, lambda: controls.revoke(client, job_ids))
+
+
+def _on_revoke(
+    state: Any, task_id: Any, terminate: bool = False, signal: Any = None, is_stored: bool = False, **_: Any
+) -> dict[str, str]:
+    """A worker's part. Storing a revoke again could hit a new job that has been given the id since."""
+    job_ids = [str(each) for each in maybe_list(task_id) or ()]
+    if not is_stored:
+        _store_revokes(state.app, job_ids)
+    celery_state.revoked.update(job_ids)
+    # Redis tells the worker that holds a job to stop it, but a broadcast has no lease.
+    for request in tuple(celery_state.active_requests) if terminate else ():
+        if request.id in job_ids and not hasattr(request.message.delivery_tag, "job"):
+            request.terminate(state.consumer.pool, signal=signals.signum(signal or "TERM"))
+    return {"ok": f"tasks {set(job_ids)} flagged as revoked"}
+
+
+class _Mailbox(pidbox.Mailbox):
+    def Node(self, *args: Any, handlers: Any = None, **options: Any) -> Any:
+        return super().Node(*args, handlers=ChainMap({"revoke": _on_revoke}, handlers or {}), **options)
+
+
+class Control(control.Control):
+    """For an app that has `settings`."""
+
+    Mailbox = _Mailbox
+
+    def revoke(
+        self, task_id: Any, destination: Any = None, terminate: bool = False, signal: Any = "SIGTERM", **options: Any
+    ) -> Any:
+        _store_revokes(self.app, [str(each) for each in maybe_list(task_id) or ()])
+        arguments = {"task_id": task_id, "terminate": terminate, "signal": signal, "is_stored": True}
+        return self.broadcast("revoke", destination=destination, arguments=arguments, **options)
