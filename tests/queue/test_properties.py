@@ -1,114 +1,251 @@
-"""Random histories of the queue, checked against a plain model of it."""
+"""Random histories of the queue, in Redis and in a plain model side by side."""
 
+import dataclasses
+import functools
 import itertools
+import json
+import sys
 from collections import Counter
 
-from hypothesis import settings
+import pytest
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from forebay.queue import calls
-from forebay.queue.records import Ending, Need, decode_name
+from benchmarks.chaos.mutants import MUTATIONS, mutated
+from forebay.queue import calls, controls, dead, scripts
+from forebay.queue.records import Cause, Ending, Need
+from forebay.queue.status import read_status
 from forebay.settings import LANES
-from tests.queue.test_scripts import Worker, enqueue, job, outcome, stored
+from tests.queue.model import Model
+from tests.queue.test_scripts import Worker, enqueue, job, outcome
+from tests.support.cell import IDLE_KEYS
 
-CAP = 3
+CAP = 2
+SERVERS = ("http://x:1", "!http://y,z")
 # Names that would collide if a separator got into a key.
-NAMES = ["a", "a:b", "b", "a%3Ab", "é /,"]
-RULES = {Need("chat", name): ("http://x:1", "http://y,z") for name in NAMES} | {Need.of_task("a:b"): True}
+NAMES = ["a:b", "a%3Ab", "é /,"]
+NEEDS = [*(Need("chat", name) for name in NAMES[:2]), Need.of_task("a:b"), Need.of_task("a", 2)]
+RULES = {need: need.is_task or SERVERS for need in NEEDS} | {
+    Need("settled", fate): True for fate in ("revoked", "killed")
+}
+
 workers = st.sampled_from(["one", "two"])
+picks = st.integers(0, 1000)
+shapes = st.fixed_dictionaries(
+    {
+        "lane": st.sampled_from(LANES),
+        "tenant": st.sampled_from(NAMES),
+        "need": st.sampled_from(NEEDS),
+        "delay_seconds": st.sampled_from([0, 0, 0, 3600]),
+        "digest": st.sampled_from([None, "x"]),
+        "followers": st.sampled_from([(), ("killed",), ("revoked", "killed")]),
+        "chords": st.sampled_from([(), ("g",)]),
+    }
+)
 
 
-def test_no_job_is_lost_or_ends_twice_and_no_permit_leaks(redis_server):
-    client = redis_server.client
+def one_of(things, pick):
+    return things[pick % len(things)]
 
-    class Queue(RuleBasedStateMachine):
-        def __init__(self):
-            super().__init__()
-            client.flushall()
-            self.workers = {name: Worker(client, name) for name in ("one", "two")}
-            self.numbers = itertools.count()
-            self.jobs = {}
-            self.waiting = set()
-            self.leased = {}
-            self.stale = []
-            self.outcomes = {}
 
-        @rule(lane=st.sampled_from(LANES), tenant=st.sampled_from(NAMES), need=st.sampled_from(list(RULES)))
-        def submit(self, lane, tenant, need):
-            new = job(f"{len(self.jobs):04}", lane, tenant, need)
-            assert enqueue(client, new) == ["accepted"]
-            self.jobs[new.id] = new
-            self.waiting.add(new.id)
+class Queue(RuleBasedStateMachine):
+    def __init__(self, server, seen):
+        super().__init__()
+        self.server, self.client, self.seen = server, server.client, seen
+        self.client.flushall()
+        self.model = Model(SERVERS, CAP)
+        self.workers = {name: Worker(self.client, name) for name in ("one", "two")}
+        self.numbers = itertools.count()
+        self.sent = []
+        self.held = []
+        """What the workers believe that they hold."""
+        self.stale = []
 
-        @precondition(lambda self: self.jobs)
-        @rule(data=st.data())
-        def submit_again(self, data):
-            assert enqueue(client, self.jobs[data.draw(st.sampled_from(sorted(self.jobs)))]) == ["duplicate"]
+    def new_job(self, shape):
+        self.sent.append(job(f"{next(self.numbers):04}", **shape))
+        return self.sent[-1]
 
-        @rule(name=workers, slots=st.integers(0, 5))
-        def claim(self, name, slots):
-            leases = self.workers[name].claim(slots, rules=RULES, cap=CAP).leases
-            assert len(leases) <= slots
-            for lease in leases:
-                new = self.jobs[lease.id]
-                assert (lease.message, lease.lane, lease.tenant) == (new.message, new.lane, new.tenant)
-                rivals = [self.jobs[other] for other in self.runnable()]
-                assert LANES.index(new.lane) == min(LANES.index(rival.lane) for rival in rivals)
-                line = [r.id for r in rivals if (r.lane, r.tenant, r.need) == (new.lane, new.tenant, new.need)]
-                assert new.id == min(line)
-                self.waiting.remove(lease.id)
-                self.leased[lease.id] = name, lease
-            assert len(leases) == slots or not self.runnable()
+    @rule(batch=st.lists(shapes, min_size=1, max_size=3))
+    def submit(self, batch):
+        for new in map(self.new_job, batch):
+            assert enqueue(self.client, new) == [self.model.submit(new)]
 
-        @precondition(lambda self: self.leased)
-        @rule(data=st.data(), again=st.booleans())
-        def finish(self, data, again):
-            name, lease = self.leased.pop(data.draw(st.sampled_from(sorted(self.leased))))
-            value = next(self.numbers)
-            ending = Ending(lease, {lease.id: outcome(value)}, again_in_seconds=0 if again else None)
-            assert self.workers[name].finish(ending) == set()
-            self.stale.append((name, lease))
-            if again:
-                self.waiting.add(lease.id)
-            else:
-                self.outcomes[lease.id] = value
+    @precondition(lambda self: self.sent)
+    @rule(pick=picks, digest=st.sampled_from(["x", "other"]))
+    def submit_again(self, pick, digest):
+        new = one_of(self.sent, pick)
+        new = dataclasses.replace(new, digest=new.digest and digest)
+        assert enqueue(self.client, new) == [self.model.submit(new)]
 
-        @precondition(lambda self: self.stale)
-        @rule(data=st.data())
-        def finish_with_a_stale_lease(self, data):
-            name, lease = data.draw(st.sampled_from(self.stale))
-            assert self.workers[name].finish(Ending(lease, {lease.id: outcome("stale")})) == {lease.token}
+    @rule(name=workers, slots=st.integers(0, 5))
+    def claim(self, name, slots):
+        model = self.model
+        claim = self.workers[name].claim(slots, rules=RULES, cap=CAP, seat=model.seats.get(name))
+        for lease in claim.leases:
+            assert lease.id in model.claimable(name)
+            known = model.jobs[lease.id]
+            assert (lease.message, lease.lane, lease.tenant) == (known.new.message, known.new.lane, known.new.tenant)
+            assert (lease.attempts, lease.deaths, lease.need.fate) == (known.attempts, known.deaths, known.fate)
+            assert lease.is_suspect == known.is_suspect
+            assert lease.server in (model.open_servers(known) if known.needs_server else [None])
+            model.lease(name, lease.id, lease.token, lease.server)
+            self.held.append((name, lease))
+            self.seen.update(suspect=lease.is_suspect, settled=bool(known.fate))
+        assert len(claim.leases) == slots or (len(claim.leases) < slots and not model.claimable(name))
 
-        @rule(name=workers, by_lapse=st.booleans())
-        def lose_worker(self, name, by_lapse):
-            if by_lapse:
-                client.zadd("forebay:v1:workers", {name: 1})
-                calls.renew("bystander", 60).run(client)
-            self.workers[name].join()
-            for job_id, (holder, lease) in list(self.leased.items()):
-                if holder == name:
-                    del self.leased[job_id]
-                    self.waiting.add(job_id)
-                    self.stale.append((name, lease))
+    @precondition(lambda self: self.held)
+    @rule(pick=picks, fails=st.booleans(), follower=st.none() | shapes, times=st.sampled_from([1, 2]))
+    def finish(self, pick, fails, follower, times):
+        name, lease = self.held.pop(pick % len(self.held))
+        status = "FAILURE" if fails else "SUCCESS"
+        ending = Ending(lease, {lease.id: outcome(None, status)}, [self.new_job(follower)] if follower else [])
+        ending.cause = Cause("Error", "why") if fails and not lease.need.fate else None
+        for _ in range(times):
+            if self.send(name, ending):
+                self.model.end(lease.id, status, has_letter=bool(ending.cause))
+                for new in ending.jobs:
+                    self.model.submit(new)
+        self.stale.append((name, lease))
 
-        def stock(self):
-            return Counter(lease.server for _, lease in self.leased.values() if lease.server)
+    @precondition(lambda self: self.held)
+    @rule(pick=picks, delay=st.sampled_from([0, 0, 3600]), spent=st.booleans(), server_died=st.booleans())
+    def put_back(self, pick, delay, spent, server_died):
+        name, lease = self.held.pop(pick % len(self.held))
+        # At the fourth the worker fails the job itself.
+        server_died = server_died and lease.deaths < 3
+        if self.send(name, Ending(lease, again_in_seconds=delay, attempt_spent=spent, server_died=server_died)):
+            self.model.put_back(lease.id, delay, spent, server_died)
+        self.stale.append((name, lease))
 
-        def runnable(self):
-            has_room = self.stock().total() < 2 * CAP
-            return [job_id for job_id in self.waiting if has_room or self.jobs[job_id].need.is_task]
+    @precondition(lambda self: self.stale)
+    @rule(pick=picks)
+    def finish_with_a_stale_lease(self, pick):
+        name, lease = one_of(self.stale, pick)
+        assert not self.send(
+            name, Ending(lease, {lease.id: outcome("stale")}, [job("never")], cause=Cause("Stale", ""))
+        )
 
-        @invariant()
-        def redis_agrees_with_the_model(self):
-            stock = {decode_name(server): int(n) for server, n in client.hgetall("forebay:v1:stock").items()}
-            assert stock == self.stock()
-            assert max(stock.values(), default=0) <= CAP
-            assert calls.census("forebay").run(client).backlog == len(self.waiting) + len(self.leased)
-            assert client.llen(f"forebay\x06\x16{calls.TALLY_STEP}") == len(self.waiting)
-            assert len(client.keys("celery-task-meta-*")) == len(self.outcomes)
-            assert {job_id: stored(client, job_id) for job_id in self.outcomes} == self.outcomes
-            if not self.waiting and not self.leased:
-                assert set(redis_server.queue_keys()) <= {"sequence", "workers", "steps", "hungry", "starved"}
+    def send(self, name, ending):
+        lease = ending.lease
+        holds = self.model.holds(name, lease.id, lease.token)
+        assert self.workers[name].finish(ending) == (set() if holds else {lease.token})
+        self.model.release(name, lease.token)
+        return holds
 
-    run_state_machine_as_test(Queue, settings=settings(max_examples=60, stateful_step_count=60))
+    @rule(name=workers, how=st.sampled_from(["dies", "dies", "leaves", "loses a reply", "dies while Redis is away"]))
+    def lose_worker(self, name, how):
+        if how == "leaves":
+            calls.leave(name).run(self.client)
+        elif how.startswith("dies"):
+            if how != "dies":
+                self.lapse(name, was_away=True)
+                self.redis_agrees_with_the_model()
+            self.seen.update(killers=len(self.lapse(name).killers))
+        self.workers[name].join()
+        self.model.lose_worker(name, counts_death=how == "dies")
+        self.stale += [each for each in self.held if each[0] == name]
+        self.held = [each for each in self.held if each[0] != name]
+
+    @rule(name=workers, times=st.integers(2, 4))
+    def crash_loop(self, name, times):
+        for _ in range(times):
+            self.claim(name, 5)
+            self.lose_worker(name, "dies")
+
+    def lapse(self, name, **options):
+        self.client.zadd("forebay:v1:workers", {name: 1})
+        return calls.renew("bystander", 60, **options).run(self.client)
+
+    @precondition(lambda self: self.sent)
+    @rule(pick=picks, is_early=st.sampled_from([False, False, False, True]))
+    def revoke(self, pick, is_early):
+        job_id = f"{len(self.sent):04}" if is_early else one_of(self.sent, pick).id
+        assert controls.revoke(self.client, [job_id]) == [self.model.revoke(job_id)]
+
+    @rule(tenant=st.sampled_from(NAMES))
+    def cancel_backlog(self, tenant):
+        assert controls.purge(self.client, "forebay", tenant=tenant) == self.model.purge(tenant)
+
+    @rule(is_paused=st.sampled_from([False, False, True]))
+    def pause(self, is_paused):
+        assert controls.pause("forebay", is_paused=is_paused).run(self.client) == (is_paused != self.model.is_paused)
+        self.model.is_paused = is_paused
+
+    @precondition(lambda self: self.model.ids("delayed"))
+    @rule(pick=picks)
+    def come_due(self, pick):
+        job_id = one_of(self.model.ids("delayed"), pick)
+        self.client.zadd("forebay:v1:delayed", {job_id: 1})
+        self.model.jobs[job_id].stage = "waiting"
+        self.claim("one", 0)
+
+    @precondition(lambda self: self.model.letters)
+    @rule(pick=picks, shape=st.none() | shapes)
+    def retry_or_discard_a_letter(self, pick, shape):
+        letter_id = self.model.letters.pop(pick % len(self.model.letters))
+        if shape is None:
+            assert dead.discard(self.client, [letter_id] * 2) == 1
+        else:
+            new = self.new_job(shape)
+            assert [dead.revive(letter_id, new).run(self.client) for _ in range(2)] == [True, False]
+            self.model.submit(new)
+
+    @invariant()
+    def redis_agrees_with_the_model(self):
+        model, client = self.model, self.client
+        status = read_status(client)
+        (queue,) = status.queues
+        assert (queue.waiting, queue.delayed, queue.running) == tuple(
+            len(model.ids(stage)) for stage in ("waiting", "delayed", "running")
+        )
+        assert sum(queue.lanes.values()) == queue.waiting
+        assert client.zcard("forebay:v1:delayed") == queue.delayed
+        assert {server.url: server.in_flight for server in status.servers} == model.stock()
+        keys = client.keys("celery-task-meta-*")
+        stored = {
+            key.decode().rpartition("-")[2]: json.loads(meta)["status"]
+            for key, meta in zip(keys, client.mget(keys), strict=True)
+        }
+        assert stored == model.outcomes
+        assert sorted(letter.id for letter in dead.every_letter(client)) == sorted(model.letters)
+        assert int(client.hget("forebay:v1:chords", "g") or 0) == sum(bool(j.new.chords) for j in model.jobs.values())
+
+    def teardown(self):
+        """Whatever has happened, the rest can be run, and then nothing is left."""
+        if sys.exception():
+            return
+        self.pause(False)
+        while self.model.jobs or self.held:
+            if self.model.ids("delayed"):
+                self.come_due(0)
+            self.claim("one", 5)
+            while self.held:
+                self.finish(0, False, None, 1)
+        for name in self.workers:
+            self.claim(name, 0)
+        self.redis_agrees_with_the_model()
+        assert {key for key in self.server.queue_keys() if not key.startswith("digest:")} <= IDLE_KEYS
+
+
+def check(server, **options):
+    seen = Counter()
+    chosen = settings(max_examples=80, stateful_step_count=50, report_multiple_bugs=False, **options)
+    run_state_machine_as_test(lambda: Queue(server, seen), settings=chosen)
+    return seen
+
+
+def test_the_scripts_do_what_the_model_does(redis_server):
+    seen = check(redis_server)
+
+    assert min(seen[rare] for rare in ("suspect", "settled", "killers")) >= 10
+
+
+@pytest.mark.parametrize("safeguard", MUTATIONS)
+def test_the_model_notices_a_missing_safeguard(redis_server, monkeypatch, safeguard):
+    read = scripts._read
+    monkeypatch.setattr(scripts, "_read", lambda name: mutated(safeguard, name, read(name)))
+    monkeypatch.setattr(scripts, "_load", functools.cache(scripts._load.__wrapped__))
+
+    with pytest.raises(AssertionError):
+        check(redis_server, phases=[Phase.generate])

@@ -1,20 +1,23 @@
 """A Redis, a simulated server, a producer's app, and as many real workers as a test starts."""
 
+import json
 from contextlib import ExitStack
 
 from forebay import create_app
-from tests.support.processes import FOREBAY, Process, eventually, variables
+from forebay.queue.dead import every_letter
+from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 
 
 class Cell(ExitStack):
-    def __init__(self, redis_server, simulator):
+    def __init__(self, redis_server, simulator, url=None):
         super().__init__()
+        self.url = url or redis_server.url
         self.redis = redis_server
         self.simulator = simulator
-        self.app = self.enter_context(create_app("tests", redis_url=redis_server.url))
+        self.app = self.enter_context(create_app("tests", redis_url=self.url))
         self.workers = []
         self.callback(lambda: self.app.backend.client.close())
         self.callback(lambda: self.app.pool.force_close_all())
@@ -22,15 +25,29 @@ class Cell(ExitStack):
     def launch(self, command=None, *, concurrency=32, flags=(), env=None, **settings):
         """Keywords are settings, with `__` to nest."""
         command = command or [*FOREBAY, "worker", "--app", "tests.support.sample_tasks"]
-        settings = {"redis_url": self.redis.url, "servers": self.simulator.url} | settings
+        settings = {"redis_url": self.url, "servers": self.simulator.url} | settings
         arguments = [*command, "--concurrency", concurrency, "--loglevel", "INFO", *flags]
-        self.workers.append(self.enter_context(Process(arguments, env=variables(**settings) | (env or {}))))
+        env = variables(**settings) | {"SAMPLE_NOTES_URL": self.redis.url} | (env or {})
+        self.workers.append(self.enter_context(Process(arguments, env=env)))
         return self.workers[-1]
 
     def start_worker(self, *args, **options):
         worker = self.launch(*args, **options)
         worker.wait_for(r" ready\.")
         return worker
+
+    def command(self, *arguments, **settings):
+        """An operator's command: its exit status and what it printed."""
+        return run([*FOREBAY, *arguments], env=variables(**{"redis_url": self.url} | settings))
+
+    def report(self, *arguments):
+        return json.loads(self.command(*arguments, "--json")[1])
+
+    def letters(self):
+        return {letter.id: letter for letter in every_letter(self.redis.client)}
+
+    def until_idle(self):
+        eventually(lambda: not self.leftovers())
 
     def task(self, name, /, *args, **kwargs):
         """The signature of one of the sample tasks."""

@@ -130,5 +130,8 @@ class RedisServer:
     def kill(self):
         self._process.kill()
 
+    def signal(self, number):
+        self._process.signal(number)
+
     def queue_keys(self):
         return sorted(key.decode().removeprefix("forebay:v1:") for key in self.client.scan_iter("forebay*"))

@@ -3,19 +3,23 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
 import threading
 
 import pydantic
 import redis
-from celery import shared_task
+from celery import group, shared_task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from forebay import create_app, current_client, errors
 from forebay.tasks import chat
+from tests.support.own_error import OverBudget
 
 app = create_app("samples")
-notes = redis.Redis.from_url(app.settings.shared_redis_url, socket_timeout=None, max_connections=1000)
+notes = redis.Redis.from_url(
+    os.environ.get("SAMPLE_NOTES_URL", app.settings.shared_redis_url), socket_timeout=None, max_connections=1000
+)
 
 
 def started(mark):
@@ -254,3 +258,139 @@ async def gives_up(self, prompt):
 async def blocks_the_loop(mark):
     started(mark)
     notes.blpop([f"go:{mark}"])
+
+
+@app.task(name="spins_in_a_child_task")
+async def spins_in_a_child_task(mark):
+    async def spin():
+        started(mark)
+        while not notes.exists(f"go:{mark}"):
+            sum(range(100_000))
+
+    await asyncio.create_task(spin())
+
+
+@app.task(name="stuck_in_a_helper_thread")
+async def stuck_in_a_helper_thread(mark):
+    if started(mark) == 1:
+        await asyncio.to_thread(threading.Event().wait)
+
+
+@app.task(name="kills_its_worker")
+async def kills_its_worker(mark, after_a_child=False):
+    if after_a_child:
+        await (await add.submit(1, 1)).wait()
+    started(mark)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@app.task(name="outlives")
+async def outlives(mark, runs):
+    """Goes on until the job with that mark has run so often."""
+    while int(notes.get(f"runs:{mark}") or 0) < runs:  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
+
+
+@app.task(name="waits_for")
+async def waits_for(job_id):
+    return type(await app.AsyncResult(job_id).wait(propagate=False)).__name__
+
+
+@app.task(name="hold_then_fail")
+async def hold_then_fail(mark):
+    await hold(mark)
+    raise ValueError(mark)
+
+
+@app.task(name="note_error")
+def note_error(request, error, traceback, mark):
+    notes.rpush(f"errors:{mark}", f"{request.id} {type(error).__name__}")
+    started(mark)
+
+
+@app.task(name="ask_then_retry", bind=True)
+async def ask_then_retry(self, prompt):
+    await current_client().chat(prompt)
+    if not self.request.retries:
+        raise self.retry(countdown=0)
+    return "retried"
+
+
+@app.task(name="ask_then_send")
+async def ask_then_send(prompt):
+    await current_client().chat(prompt)
+    return await (await add.submit(1, 1)).wait()
+
+
+@app.task(name="tree")
+async def tree(depth, width):
+    if not depth:
+        return 1
+    children = [await tree.submit(depth - 1, width) for _ in range(width)]
+    return sum(await asyncio.gather(*(child.wait() for child in children)))
+
+
+@app.task(name="tree_of_threads")
+def tree_of_threads(depth, in_own_loop=False):
+    if not depth:
+        return len(current_client().chat("leaf").choices)
+    children = group(tree_of_threads.s(depth - 1, in_own_loop) for _ in range(2)).delay()
+    return sum(asyncio.run(child.wait()) for child in children) if in_own_loop else sum(children.get())
+
+
+@app.task(name="gets_on_the_loop")
+async def gets_on_the_loop():
+    return (await add.submit(1, 1)).get()
+
+
+@app.task(name="tidies_up_in_a_thread")
+def tidies_up_in_a_thread(how):
+    try:
+        while how == "spin":
+            sum(range(1000))
+        current_client().chat("too slow")
+    except SoftTimeLimitExceeded:
+        return "tidied"
+
+
+@app.task(name="spins_in_a_thread")
+def spins_in_a_thread(mark):
+    try:
+        while True:
+            sum(range(1000))
+    finally:
+        started(mark)
+
+
+@app.task(name="silent", ignore_result=True)
+async def silent(mark):
+    return started(mark)
+
+
+@app.task(name="mended")
+async def mended(mark):
+    """Fails until the test lets it go."""
+    if not notes.exists(f"go:{mark}"):
+        raise ValueError("not yet")
+    return 1
+
+
+@app.task(name="raises_its_own")
+async def raises_its_own():
+    raise OverBudget("support", spent=12)
+
+
+@app.task(name="grows_its_chord", bind=True)
+async def grows_its_chord(self, mark):
+    self.add_to_chord(add.s(10, 10))
+    await hold(mark)
+    return 1
+
+
+@app.task(name="slowly_limited", rate_limit="1/h")
+async def slowly_limited(mark):
+    return started(mark)
+
+
+app.conf.result_expires = int(os.environ.get("SAMPLE_RESULT_EXPIRES", "86400"))
+app.conf.beat_schedule = {"tick": {"task": "silent", "args": ["tick"], "schedule": 0.2, "options": {"lane": "batch"}}}

@@ -23,6 +23,7 @@ _ROWS_A_CALL = 256
 _GATHER_SECONDS = 0.02
 """Outcomes gather for this long, so that many share one write to disk."""
 _SILENCE_SECONDS = 15
+_FULL_SECONDS = 0.25
 _UNREAD_HOLD_SECONDS = 60
 
 
@@ -58,7 +59,7 @@ class Feeder:
         try:
             while self._window or not self._is_read:
                 if self._unsent:
-                    await asyncio.sleep(RECONNECT_SECONDS)
+                    await asyncio.sleep(_FULL_SECONDS)
                     await self._enqueue(self._unsent)
                 elif self._has_room():
                     await self._feed()
@@ -114,11 +115,16 @@ class Feeder:
 
     async def _enqueue(self, jobs: Sequence[NewJob]) -> None:
         """A job that Redis already has, waiting or ended, is left as it is."""
-        jobs, self._unsent = [job for job in jobs if job.id in self._window], []
-        for start in range(0, len(jobs), _ROWS_A_CALL):
-            if not await self._until_done(calls.enqueue(jobs[start : start + _ROWS_A_CALL]).send, self._client):
-                self._unsent = list(jobs[start:])
+        self._unsent = [job for job in jobs if job.id in self._window]
+        size = _ROWS_A_CALL
+        while self._unsent:
+            if await self._until_done(calls.enqueue(self._unsent[:size]).send, self._client):
+                del self._unsent[:size]
+            elif size == 1:
                 return
+            else:
+                # The call itself counts as memory in use, so a smaller one may fit.
+                size //= 2
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
         await self._until_done(calls.unread(self._run_id, self._unread, _UNREAD_HOLD_SECONDS).send, self._client)
 

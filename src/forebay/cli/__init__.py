@@ -5,14 +5,20 @@ from typing import Annotated
 
 import typer
 
+from forebay.cli.cancel import cancel
+from forebay.cli.dead import dead
+from forebay.cli.doctor import doctor
+from forebay.cli.pause import pause, resume
 from forebay.cli.run import run
 from forebay.cli.simulate import simulate
+from forebay.cli.status import status
 from forebay.cli.worker import worker
 from forebay.errors import ForebayError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, worker, simulate):
+for command in (run, worker, simulate, status, doctor, cancel, pause, resume):
     app.command()(command)
+app.add_typer(dead, name="dead")
 
 
 def _show_version(is_asked: bool) -> None:
@@ -29,7 +35,7 @@ def _forebay(
 ) -> None:
     """The job queue for self-hosted LLM inference.
 
-    Exit codes: 0 done, 1 some rows failed, 2 bad usage or input, 3 Redis or the server is unreachable.
+    Exit codes: 0 done, 1 some rows, jobs or checks failed, 2 bad usage or input, 3 Redis or the server is unreachable.
     """
 
 

@@ -11,6 +11,7 @@ Servers = Annotated[
 RedisUrl = Annotated[str | None, typer.Option("--redis-url", metavar="URL", help="The shared Redis.")]
 Model = Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for requests that name none.")]
 Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, metavar="N", help="Jobs at work at once.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def joined(servers: list[str] | None) -> str | None:

@@ -18,6 +18,7 @@ from rich.text import Text
 
 from forebay.batches.journal import Journal
 from forebay.batches.results import Result, tokens_of
+from forebay.cli.output import harmless
 
 _RATE_SECONDS = 30
 _PLAIN_LINE_SECONDS = 10
@@ -52,7 +53,7 @@ class Report(logging.Handler):
         self.say(record.getMessage())
 
     def say(self, text: str) -> None:
-        self._console.print(Text(_harmless(text, self._console.encoding)))
+        self._console.print(Text(harmless(text, self._console.encoding)))
 
     def start(self) -> None:
         if self._earlier:
@@ -123,13 +124,7 @@ def _show(result: Result) -> None:
     answer = f"(failed) {result['error']['message']}" if result["error"] else result["answer"]
     text = answer if isinstance(answer, str) else json.dumps(answer)
     try:
-        print(_harmless(f"{result['custom_id']}: {text}", sys.stdout.encoding), flush=True)
+        print(harmless(f"{result['custom_id']}: {text}", sys.stdout.encoding), flush=True)
     except BrokenPipeError:
         # Whoever read the answers, `head` perhaps, has gone. The run is for the output file, and goes on.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def _harmless(text: str, encoding: str) -> str:
-    """An id or an answer must not be able to send commands to the terminal."""
-    escaped = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)

@@ -3,16 +3,25 @@
 import json
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
+
+from forebay.errors import InvalidJob
 
 DEFAULT_QUEUE = "forebay"
 DEFAULT_TENANT = "default"
+LONGEST_NAME = 256
 DEEPEST = 32
 """Jobs that are nested deeper than this share one depth."""
 _TASK = "task"
 _SETTLED = "settled"
 SUSPECT_PREFIX = "suspect:"
+
+
+def check_name(what: str, name: Any) -> str:
+    if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise InvalidJob(f"A job's {what} is printable text of 1 to {LONGEST_NAME} characters")
+    return name
 
 
 @lru_cache(maxsize=4096)

@@ -16,14 +16,15 @@ from kombu.utils import json as celery_json
 from forebay.errors import InvalidJob
 from forebay.protocol.routes import ROUTES, Route
 from forebay.queue.connection import translate
-from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT
-from forebay.runtime.broker import broker_of
+from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, check_name
+from forebay.redis_url import parse_redis_url
+from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.job import Job
-from forebay.runtime.messages import DEPTH_HEADER, DIGEST_HEADER, HIDDEN, check_name
+from forebay.runtime.messages import DEPTH_HEADER, DIGEST_HEADER, HIDDEN
 from forebay.runtime.observability import in_callers_trace
 from forebay.runtime.patience import patiently
 from forebay.runtime.startup import Startup
@@ -46,17 +47,16 @@ class App(Celery):
 
     def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
         self.settings = settings
-        broker = broker_of(settings.shared_redis_url)
-        self._broker_url = broker.url
-        transport = "SentinelTransport" if broker.has_sentinels else "Transport"
+        parts = parse_redis_url(settings.shared_redis_url)
+        self._broker_url = broker_urls(parts)[0]
         super().__init__(
             name,
             set_as_current=set_as_current,
             broker=self._broker_url,
-            broker_transport=f"forebay.runtime.transport:{transport}",
-            broker_transport_options=broker.transport_options
+            broker_transport=f"forebay.runtime.{'sentinel' if parts.master_name else 'transport'}:Transport",
+            broker_transport_options=TIMEOUTS
             | {"model_lanes": settings.model_lanes, "redis_url": settings.shared_redis_url},
-            broker_use_ssl=broker.use_ssl,
+            broker_use_ssl=broker_tls(parts),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
             broker_channel_error_retry=True,
             broker_connection_max_retries=None,

@@ -16,6 +16,7 @@ from kombu.exceptions import EncodeError
 from forebay.errors import RedisUnreachable
 from forebay.queue import calls, controls
 from forebay.queue.connection import Redis, connect
+from forebay.redis_url import public_url
 from forebay.runtime import waiting
 from forebay.runtime.chords import chord_part
 from forebay.runtime.errbacks import errbacks_job
@@ -52,6 +53,9 @@ class Backend(RedisBackend):
     @property
     def ttl(self) -> int:
         return int(self.expires or 0)
+
+    def as_uri(self, include_password: bool = False) -> str:
+        return str(self.url) if include_password else public_url(self.url)
 
     def get(self, key: bytes) -> Any:
         return patiently(self.url, lambda: self.client.durably("GET", key))
@@ -165,6 +169,8 @@ class Backend(RedisBackend):
     def wait_for_pending(self, result: Any, callback: Any = None, propagate: bool = True, **options: Any) -> Any:
         for _, meta in self._outcomes([result.id], **options):
             result._maybe_set_cache(meta)
+        # As in Celery, where this makes a chord raise its part's own error and not the ChordError of its body.
+        _look_at_parents(options.get("on_interval"))
         return result.maybe_throw(callback=callback, propagate=propagate)
 
     def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
@@ -210,10 +216,7 @@ class Backend(RedisBackend):
                 if job and job.is_closed:
                     raise CancelledError
                 if news is None:
-                    # This is where `get` looks at a chain's earlier steps, which can wait until Redis is back.
-                    with suppress(RedisUnreachable):
-                        if on_interval:
-                            on_interval()
+                    _look_at_parents(on_interval)
                     continue
                 job_id, meta = news[0], self.decode_result(news[1])
                 if on_message:
@@ -223,3 +226,10 @@ class Backend(RedisBackend):
                     yield job_id, meta
         if unfinished:
             raise WaitTimeout(f"Job {min(unfinished)} did not end within {timeout:g} s")
+
+
+def _look_at_parents(on_interval: Callable[[], None] | None) -> None:
+    """Through `on_interval`, `get` looks at a chain's earlier steps, which can wait until Redis is back."""
+    with suppress(RedisUnreachable):
+        if on_interval:
+            on_interval()

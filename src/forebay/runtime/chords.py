@@ -11,9 +11,9 @@ from celery.canvas import maybe_signature
 from celery.exceptions import ChordError
 from celery.result import ResultSet
 
-from forebay.queue.records import ChordPart
+from forebay.queue.records import ChordPart, check_name
 from forebay.runtime.held import HeldJob, behind_the_fence
-from forebay.runtime.messages import check_name, follow_up
+from forebay.runtime.messages import follow_up
 from forebay.runtime.patience import patiently
 
 JOIN_TASK = "forebay.join_chord"

@@ -1,6 +1,7 @@
 """Celery's consumer, less its slow way back to Redis and its habit of logging a message that it cannot run."""
 
 import logging
+import time
 import warnings
 from typing import Any
 
@@ -11,6 +12,7 @@ from celery.worker.state import maybe_shutdown
 
 from forebay.errors import InvalidJob
 from forebay.queue.connection import RECONNECT_SECONDS
+from forebay.runtime.engine import Engine
 from forebay.runtime.held import current_job
 from forebay.runtime.settled import request_of
 
@@ -24,6 +26,11 @@ class Consumer(consumer.Consumer):
         conn.ensure_connection(callback=maybe_shutdown, **pace)
         self.first_connection_attempt = False
         return conn
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        """Celery cancels the timers that are set here when the connection ends."""
+        super().register_with_event_loop(hub)
+        hub.call_repeatedly(1, _leave_a_silent_redis, time.monotonic())
 
     def on_connection_error_after_connected(self, exc: Exception) -> None:
         # It warns that running jobs may be delivered again, which leases rule out.
@@ -55,3 +62,9 @@ class Consumer(consumer.Consumer):
         if job := current_job.get():
             self.app.backend.mark_as_failure(job.lease.id, error, request=request_of(job))
         message.reject_log_error(logger, self.connection_errors)
+
+
+def _leave_a_silent_redis(connected_at: float) -> None:
+    """kombu would listen for ever to a master that was cut off and replaced, and hear no more commands."""
+    if Engine.running and Engine.running.dispatcher.timed_out_at > connected_at:
+        raise ConnectionError("Redis fell silent")

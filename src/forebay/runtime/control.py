@@ -11,6 +11,7 @@ from kombu import pidbox
 
 from forebay.queue import controls
 from forebay.queue.connection import connect
+from forebay.queue.records import check_name
 from forebay.runtime.held import fencing_job
 from forebay.runtime.patience import patiently
 
@@ -19,6 +20,7 @@ def _store_revokes(app: Any, job_ids: list[str]) -> None:
     # A chord that fails its body goes on to revoke it, and the failure is still on its way behind the fence.
     if job := fencing_job():
         job_ids = [job_id for job_id in job_ids if job_id not in job.ending.results]
+    job_ids = [check_name("id", job_id) for job_id in job_ids]
     url = app.settings.shared_redis_url
     with connect(url) as client:
         patiently(url, lambda: controls.revoke(client, job_ids))

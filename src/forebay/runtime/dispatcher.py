@@ -2,8 +2,12 @@
 
 import asyncio
 import logging
+import math
+import time
 import uuid
 from collections.abc import Callable, Collection
+
+import redis
 
 from forebay.client.servers import Servers
 from forebay.protocol.routes import ROUTES
@@ -43,6 +47,8 @@ class Dispatcher:
         self.queues: Collection[str] = ()
         self.held: dict[str, HeldJob] = {}
         """By token, from the claim until Redis has the job's ending."""
+        self.timed_out_at = -math.inf
+        """When Redis last left a call unanswered, on the monotonic clock."""
         self.slots = Slots(concurrency, self.look_for_work)
         self._has_news = asyncio.Event()
         self.permits = Permits(self.slots, self._has_news.set)
@@ -102,6 +108,8 @@ class Dispatcher:
             except TROUBLE as error:
                 # The script may or may not have run.
                 self._has_joined = False
+                if isinstance(error, redis.TimeoutError):
+                    self.timed_out_at = time.monotonic()
                 outage.failed(error)
                 await asyncio.sleep(RECONNECT_SECONDS)
             else:

@@ -20,6 +20,8 @@ class HeldJob:
         """The server of the permit that came with the claim, until that is used or released."""
         self.name = ""
         self.trace_id = ""
+        self.eta: str | None = None
+        """Kept from Celery until the job starts, or it would wait again by its own clock."""
         self.depth = lease.need.depth
         """How many ancestors may be waiting for it."""
         self.outcome = "failure"

@@ -11,8 +11,8 @@ from typing import Any
 from forebay.errors import InvalidJob
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE, AsyncRedis
-from forebay.queue.records import InboxEntry, NewJob, Refusal
-from forebay.runtime.messages import LARGEST_MESSAGE, check_name, check_size, describe
+from forebay.queue.records import InboxEntry, NewJob, Refusal, check_name
+from forebay.runtime.messages import LARGEST_MESSAGE, check_size, describe
 
 logger = logging.getLogger(__name__)
 

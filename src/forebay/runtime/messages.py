@@ -14,7 +14,7 @@ from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob
 from forebay.protocol.routes import ROUTE_OF_TASK
-from forebay.queue.records import DEFAULT_TENANT, Need, NewJob
+from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, check_name
 from forebay.runtime.canvas import chords_of, followers_of
 from forebay.runtime.held import HeldJob
 from forebay.settings import LANES
@@ -29,7 +29,6 @@ DEPTH_HEADER = "job_depth"
 LARGEST_MESSAGE = 64 * 2**20
 """In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
 
-_LONGEST_NAME = 256
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-gzip": zlib.decompressobj,
     "application/x-bz2": bz2.BZ2Decompressor,
@@ -101,12 +100,6 @@ def check_size(size: int) -> None:
         )
 
 
-def check_name(what: str, name: Any) -> str:
-    if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
-        raise InvalidJob(f"A job's {what} is printable text of 1 to {_LONGEST_NAME} characters")
-    return name
-
-
 def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
     """The arguments, the keywords and the canvas. Raises InvalidJob."""
     if message.get("content-type") != "application/json":
@@ -163,7 +156,7 @@ def _need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: i
     request = args[0] if args else kwargs.get("request")
     model = kwargs.get("model", request.get("model") if isinstance(request, dict) else None)
     # A model of the wrong type is refused when the job runs, with the other bad fields.
-    return Need(route.name, model[: _LONGEST_NAME + 1] if isinstance(model, str) else "")
+    return Need(route.name, model[: LONGEST_NAME + 1] if isinstance(model, str) else "")
 
 
 def _delay(eta: Any) -> float:

@@ -29,6 +29,8 @@ class Pool(BasePool):
         assert self._engine is not None
         name, _, request, *_ = args
         job = getattr(request["properties"].get("delivery_tag"), "job", None)
+        if job:
+            request["eta"] = job.eta
         # `--time-limit` and `--soft-time-limit` reach the pool alone.
         for limit in ("timeout", "soft_timeout"):
             options[limit] = options[limit] or self.options[limit]

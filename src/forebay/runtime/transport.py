@@ -6,6 +6,7 @@ Fanout, control replies and events are left to the parent class.
 import json
 import logging
 from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -42,6 +43,11 @@ class QoS(kombu_redis.QoS):
     def append(self, message: Any, delivery_tag: str) -> None:
         if not isinstance(delivery_tag, LeaseTag):
             super().append(message, delivery_tag)
+
+    def restore_visible(self, *args: Any, **kwargs: Any) -> None:
+        """It starts by taking a lock, which a full Redis refuses. No job depends on it."""
+        with suppress(redis.OutOfMemoryError):
+            super().restore_visible(*args, **kwargs)
 
     def ack(self, delivery_tag: str) -> None:
         if isinstance(delivery_tag, LeaseTag):
@@ -85,8 +91,7 @@ class Channel(kombu_redis.Channel):
             self._job_queues[consumer_tag] = queue
         super().basic_consume(queue, no_ack, callback, consumer_tag, **kwargs)
         if is_job_queue:
-            inboxes = [self._q_for_pri(queue, priority) for priority in self.priority_steps]
-            _engine().consume(queue, inboxes, self._deliver_job)
+            _engine().consume(queue, self._inboxes(queue), self._deliver_job)
 
     def basic_cancel(self, consumer_tag: str) -> None:
         self._stop_consuming(consumer_tag)
@@ -146,14 +151,31 @@ class Channel(kombu_redis.Channel):
                 for key in (self.keyprefix_queue, self.keyprefix_binding_permanent):
                     calls.write("SADD", key % exchange, binding).run(self._queue_client)
 
-    def _size(self, queue: str) -> int:
-        return int(super()._size(queue)) + calls.census(queue).run(self._queue_client).backlog
+    def maybe_refresh_binding_expiry(self) -> None:
+        with suppress(redis.OutOfMemoryError):
+            super().maybe_refresh_binding_expiry()
 
     def _has_queue(self, queue: str, **kwargs: Any) -> bool:
         return self._size(queue) > 0
 
+    # The parent has these three in a MULTI, which a full Redis refuses whatever it holds.
+    def _size(self, queue: str) -> int:
+        return self._inbox_length(queue) + calls.census(queue).run(self._queue_client).backlog
+
     def _purge(self, queue: str) -> int:
-        return int(super()._purge(queue)) + controls.purge(self._queue_client, queue)
+        in_inbox = self._inbox_length(queue)
+        self._queue_client.delete(*self._inboxes(queue))
+        return in_inbox + controls.purge(self._queue_client, queue)
+
+    def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
+        with suppress(redis.OutOfMemoryError):
+            super()._delete(queue, *args, **kwargs)
+
+    def _inboxes(self, queue: str) -> list[str]:
+        return [self._q_for_pri(queue, priority) for priority in self.priority_steps]
+
+    def _inbox_length(self, queue: str) -> int:
+        return sum(map(self._queue_client.llen, self._inboxes(queue)))
 
     def _deliver_job(self, job: HeldJob) -> None:
         lease = job.lease
@@ -163,6 +185,7 @@ class Channel(kombu_redis.Channel):
             message = json.loads(lease.message)
             job.name = message["headers"]["task"]
             job.trace_id = str(message["headers"].get("traceparent", ""))[3:35]
+            job.eta = message["headers"].get("eta")
             job.depth = message["headers"].get(DEPTH_HEADER) or 0
             # Redis has the revokes. An id that Celery remembers has been forgotten there, and belongs to a new job.
             celery_state.revoked.discard(lease.id)
@@ -197,15 +220,6 @@ class Transport(kombu_redis.Transport):
     Channel = Channel
     # Each message is safely in the queue when its own publish returns, also inside `Producer.batch()`.
     supports_batch_publish = False
-
-
-class SentinelChannel(Channel, kombu_redis.SentinelChannel):
-    from_transport_options = (*kombu_redis.SentinelChannel.from_transport_options, "model_lanes", "redis_url")
-
-
-class SentinelTransport(Transport):
-    Channel = SentinelChannel
-    default_port = kombu_redis.SentinelTransport.default_port
 
 
 def _engine() -> Engine:

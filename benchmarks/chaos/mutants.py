@@ -1,0 +1,29 @@
+"""Forebay with one safeguard taken out, to show that the checks can fail."""
+
+import shutil
+from pathlib import Path
+
+import forebay
+
+MUTATIONS = {
+    "fence": ("finish", "return redis.call('HGET', leases, lease.id) == lease.token", "return true"),
+    "return": ("shared/workers", "      put_back(leases[i], 0)\n", ""),
+}
+"""The script, a part of it, and what replaces that."""
+
+
+def mutated(name: str, script: str, source: str) -> str:
+    target, part, replacement = MUTATIONS[name]
+    if script != target:
+        return source
+    if source.count(part) != 1:
+        raise SystemExit(f"The mutation {name!r} no longer fits {script}.lua")
+    return source.replace(part, replacement)
+
+
+def copy_without(name: str, folder: Path) -> None:
+    """With `folder` on PYTHONPATH, the copy is imported in place of the real package."""
+    package = shutil.copytree(Path(forebay.__file__).parent, folder / "forebay")
+    script = MUTATIONS[name][0]
+    path = package / "queue" / "lua" / f"{script}.lua"
+    path.write_text(mutated(name, script, path.read_text()))

@@ -1,0 +1,159 @@
+"""One system through one plan of faults."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import redis
+
+from benchmarks.chaos.checker import Verdict, has_callback, judge
+from benchmarks.chaos.faults import LEASE_SECONDS, WORKERS, Fault, Victim
+from forebay.local.process import free_port
+from forebay.local.redis import find_redis
+
+CONCURRENCY = {"forebay": 64, "celery": 8}
+_BACKLOG = 1500
+_LOOK_SECONDS = 0.02
+_SETTLE_SECONDS = 2 * LEASE_SECONDS
+
+
+class Result(NamedTuple):
+    verdict: Verdict
+    crashes: int
+    seconds: float
+
+
+class _Progress:
+    """Follows the server's log, to pace the callers and the faults."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._file = path.open("rb")
+        self._torn = b""
+        self.answered: set[bytes] = set()
+        self.called_back: set[bytes] = set()
+        self.moved_at = time.monotonic()
+
+    def read(self) -> None:
+        *lines, self._torn = (self._torn + self._file.read()).split(b"\n")
+        for _, prompt, *rest in map(bytes.split, lines):
+            if prompt == b"callback":
+                self.called_back.add(rest[0])
+            elif prompt.startswith(b"job-"):
+                self.answered.add(prompt)
+            else:
+                continue
+            self.moved_at = time.monotonic()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_seconds: float) -> Result:
+    """A job counts as lost when the server has seen no work for `patience_seconds`."""
+    module = f"benchmarks.chaos.on_{system}"
+    redis_port, server_port = str(free_port()), str(free_port())
+    redis_url = f"redis://127.0.0.1:{redis_port}/0"
+    variables = _variables(redis_url, f"http://127.0.0.1:{server_port}", folder)
+    callers_log, server_log = folder / "callers.seen", folder / "server.seen"
+    commands = {
+        "redis": [asyncio.run(find_redis()), "--bind", "127.0.0.1", "--port", redis_port, "--dir", str(folder)],
+        "server": [sys.executable, "-m", "benchmarks.chaos.server", server_port, str(server_log)],
+    }
+    commands["redis"] += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
+    worker = [sys.executable, "-m", "celery", "-A", module, "worker", "--concurrency", str(CONCURRENCY[system])]
+    commands |= {f"worker{number}": [*worker, "-n", f"worker{number}"] for number in range(WORKERS)}
+
+    started = time.monotonic()
+    with ExitStack() as stack:
+        progress = stack.enter_context(closing(_Progress(server_log)))
+        victims = {
+            name: stack.enter_context(closing(Victim(command, variables, folder / f"{name}.log")))
+            for name, command in commands.items()
+        }
+        caller = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.chaos.caller", module, redis_url, str(callers_log)],
+            env=variables,
+            stdin=subprocess.PIPE,
+            stderr=stack.enter_context((folder / "callers.log").open("w")),
+            bufsize=0,
+        )
+        stack.enter_context(caller)
+        stack.callback(caller.kill)
+        allowed = 0
+
+        def work_until(is_time: Callable[[], bool], most_jobs: int) -> None:
+            nonlocal allowed
+            while not is_time():
+                progress.read()
+                for victim in victims.values():
+                    victim.supervise()
+                if (limit := min(len(progress.answered) + _BACKLOG, most_jobs, jobs)) > allowed and caller.stdin:
+                    allowed = limit
+                    caller.stdin.write(b"%d\n" % allowed)
+                time.sleep(_LOOK_SECONDS)
+
+        def is_quiet_for(seconds: float) -> bool:
+            return time.monotonic() - progress.moved_at > seconds
+
+        def is_due(fault: Fault) -> bool:
+            has_come = len(progress.answered) >= fault.after_jobs or is_quiet_for(patience_seconds)
+            return has_come and not victims[fault.target].is_suffering
+
+        for fault in faults:
+            work_until(lambda: is_due(fault), fault.after_jobs + _BACKLOG)  # noqa: B023
+            victims[fault.target].suffer(fault, redis_url)
+        work_until(lambda: not any(victim.is_suffering for victim in victims.values()), jobs)
+
+        callbacks = sum(has_callback(f"job-{number}") for number in range(jobs))
+        progress.moved_at = time.monotonic()
+        work_until(
+            lambda: (
+                is_quiet_for(patience_seconds)
+                or (
+                    (len(progress.answered), len(progress.called_back)) == (jobs, callbacks)
+                    and is_quiet_for(_SETTLE_SECONDS)
+                    and _has_every_result(redis_url, jobs)
+                )
+            ),
+            jobs,
+        )
+        caller.communicate(b"%d\n" % jobs, timeout=600)
+        if caller.returncode:
+            raise SystemExit(f"The callers crashed:\n{(folder / 'callers.log').read_text()[-2000:]}")
+
+    with callers_log.open() as callers_saw, server_log.open() as server_saw:
+        verdict = judge(callers_saw, server_saw)
+    return Result(verdict, sum(victim.crashes for victim in victims.values()), time.monotonic() - started)
+
+
+def _has_every_result(redis_url: str, jobs: int) -> bool:
+    """Only to end the wait early. An answer may have died with its worker, and its job be yet to run again."""
+    with redis.Redis.from_url(redis_url) as client, suppress(redis.ConnectionError):
+        starts = range(0, jobs, 1000)
+        keys = ([f"celery-task-meta-job-{number}" for number in range(at, min(at + 1000, jobs))] for at in starts)
+        return all(stored and b"RETRY" not in stored[:24] for part in keys for stored in client.mget(part))
+    return False
+
+
+def _variables(redis_url: str, server_url: str, folder: Path) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "CELERY_"))}
+    return inherited | {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")])),
+        "PEER_REDIS_URL": redis_url,
+        "PEER_SERVER_URL": server_url,
+        "FOREBAY_REDIS_URL": redis_url,
+        "FOREBAY_SERVERS": server_url,
+        # Shortened so that a hundred faults take minutes. Retries keep their number.
+        "FOREBAY_LEASE_SECONDS": str(LEASE_SECONDS),
+        "FOREBAY_DRAIN_SECONDS": "2",
+        "FOREBAY_BREAKER__RESET_SECONDS": "0.5",
+        "FOREBAY_RETRY__WAITS": "0.5,1,2",
+        "FOREBAY_STARTUP_WAIT_SECONDS": "inf",
+    }

@@ -1,0 +1,214 @@
+"""`forebay dead`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from forebay.cli import flags
+from forebay.cli.output import counted, say, say_json, table
+from forebay.cli.shared_redis import checked, shared_redis
+from forebay.errors import ConfigurationError, InvalidJob, QueueError
+
+if TYPE_CHECKING:
+    from forebay.queue.connection import Redis
+    from forebay.queue.dead import Letter
+
+_SHOWN_MESSAGE = 80
+_SHOWN_BYTES = 4096
+
+dead = typer.Typer(rich_markup_mode=None)
+
+Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Dead letters.")]
+Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
+Tenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Those of this tenant.")]
+Task = Annotated[str | None, typer.Option("--task", metavar="NAME", help="Those of this task.")]
+Error = Annotated[str | None, typer.Option("--error", metavar="CLASS", help="Those that failed with this error.")]
+Limit = Annotated[int, typer.Option("--limit", min=0, metavar="N", help="The newest N; 0 is all.")]
+
+
+@dead.callback(invoke_without_command=True)
+def _dead(context: typer.Context, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
+    """List, show, retry and purge the jobs that failed. Alone it lists them."""
+    if context.invoked_subcommand is None:
+        list_letters(as_json=as_json, redis_url=redis_url)
+    else:
+        context.default_map = {context.invoked_subcommand: {"as_json": as_json, "redis_url": redis_url}}
+
+
+@dead.command("list")
+def list_letters(
+    tenant: Tenant = None,
+    task: Task = None,
+    error: Error = None,
+    limit: Limit = 50,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """List dead letters, newest first."""
+    with shared_redis(redis_url) as client:
+        letters = _matching(client, tenant, task, error)
+    shown = letters[: limit or None]
+    if as_json:
+        say_json({"total": len(letters), "letters": list(map(_facts, shown))})
+        return
+    if shown:
+        say(table(("ID", "FAILED (UTC)", "TASK", "TENANT", "ATTEMPTS", "ERROR"), map(_row, shown)))
+    more = f", of which these are the newest {len(shown):,}. --limit 0 lists all" if len(shown) < len(letters) else ""
+    say(f"{counted(len(letters), 'dead letter')}{more}.")
+
+
+@dead.command()
+def show(
+    letter_id: Annotated[str, typer.Argument(metavar="ID")],
+    prompt: Annotated[
+        bool, typer.Option("--prompt", help="Also the job's arguments, and the server's words, which may quote them.")
+    ] = False,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Show one dead letter."""
+    import json
+
+    from forebay.queue.dead import whole_letter
+
+    with shared_redis(redis_url) as client:
+        letter = whole_letter(client, checked("id", letter_id))
+    if letter is None:
+        raise QueueError(f"There is no dead letter {letter_id}")
+    facts = _facts(letter) | (_private_facts(letter) if prompt else {})
+    if as_json:
+        say_json(facts)
+        return
+    for name, value in facts.items():
+        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        say(f"{name + ':':<16}{'-' if text is None else text}")
+    if not prompt:
+        say("--prompt also shows its arguments and the server's message.")
+
+
+@dead.command()
+def retry(
+    letter_ids: Ids = None,
+    everything: Everything = False,
+    tenant: Tenant = None,
+    task: Task = None,
+    error: Error = None,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Run dead letters again, oldest first. An outcome never changes, so each becomes a new job with a new id."""
+    from forebay.settings import load_settings
+
+    model_lanes = load_settings(redis_url=redis_url).model_lanes
+    retried: dict[str, str] = {}
+    skipped: dict[str, str] = {}
+    with shared_redis(redis_url) as client:
+        chosen = _chosen(client, letter_ids, everything, tenant, task, error)
+        # Also if Redis fails midway, since nothing else tells the new ids.
+        try:
+            for letter_id in chosen:
+                try:
+                    retried[letter_id] = _retry(client, letter_id, model_lanes)
+                except InvalidJob as problem:
+                    skipped[letter_id] = str(problem)
+        finally:
+            if as_json:
+                say_json({"retried": retried, "skipped": skipped})
+            else:
+                lines = [f"{old} runs again as {new}" for old, new in retried.items()]
+                lines += [f"{old} cannot run again. {why}" for old, why in skipped.items()]
+                say("\n".join([*lines, f"Retried {counted(len(retried), 'job')}."]))
+    raise typer.Exit(bool(skipped))
+
+
+@dead.command()
+def purge(
+    letter_ids: Ids = None,
+    everything: Everything = False,
+    tenant: Tenant = None,
+    task: Task = None,
+    error: Error = None,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Delete dead letters. The jobs' outcomes stay."""
+    from forebay.queue.dead import discard
+
+    with shared_redis(redis_url) as client:
+        chosen = _chosen(client, letter_ids, everything, tenant, task, error)
+        purged = discard(client, chosen)
+    missing = len(chosen) - purged if letter_ids else 0
+    if as_json:
+        say_json({"purged": purged, "missing": missing})
+    else:
+        say(f"Purged {counted(purged, 'dead letter')}." + f" Not found: {missing:,}." * bool(missing))
+    raise typer.Exit(bool(missing))
+
+
+def _matching(client: "Redis", *wanted: str | None) -> list["Letter"]:
+    """`wanted` is a tenant, a task and an error, with None for any."""
+    from forebay.queue.dead import every_letter
+
+    return [
+        letter
+        for letter in every_letter(client)
+        if all(
+            one in (None, has) for one, has in zip(wanted, (letter.tenant, letter.task, letter.cause.type), strict=True)
+        )
+    ]
+
+
+def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wanted: str | None) -> list[str]:
+    if bool(letter_ids) == (everything or any(one is not None for one in wanted)):
+        raise ConfigurationError("Give either ids, or --all, or any of --tenant, --task and --error")
+    if letter_ids:
+        return [checked("id", letter_id) for letter_id in dict.fromkeys(letter_ids)]
+    return [letter.id for letter in reversed(_matching(client, *wanted))]
+
+
+def _retry(client: "Redis", letter_id: str, model_lanes: dict[str, str]) -> str:
+    from forebay.queue.dead import revive, whole_letter
+    from forebay.runtime.revival import revived
+
+    letter = whole_letter(client, letter_id)
+    if letter is None or not revive(letter_id, job := revived(letter, model_lanes)).run(client):
+        raise InvalidJob("There is no such dead letter")
+    return job.id
+
+
+def _row(letter: "Letter") -> tuple[Any, ...]:
+    message = letter.cause.message
+    error = f"{letter.cause.type}: {message[:_SHOWN_MESSAGE]}{'...' * (len(message) > _SHOWN_MESSAGE)}"
+    return letter.id, f"{letter.failed_at:%Y-%m-%d %H:%M:%S}", letter.task, letter.tenant, letter.attempts, error
+
+
+def _facts(letter: "Letter") -> dict[str, Any]:
+    return {
+        "id": letter.id,
+        "failed_at": letter.failed_at.isoformat(timespec="seconds"),
+        "task": letter.task,
+        "queue": letter.queue,
+        "tenant": letter.tenant,
+        "lane": letter.lane,
+        "attempts": letter.attempts,
+        "deaths": letter.deaths,
+        "bytes": letter.size,
+        "error": letter.cause.type,
+        "message": letter.cause.message,
+    }
+
+
+def _private_facts(letter: "Letter") -> dict[str, Any]:
+    import json
+
+    from kombu.utils import json as celery_json
+
+    from forebay.runtime.messages import read_body
+    from forebay.runtime.revival import message_of
+
+    try:
+        # Back to plain JSON, since Celery's has dates and the like.
+        args, kwargs = json.loads(celery_json.dumps(read_body(message_of(letter))[:2]))
+    except InvalidJob:
+        return {"start": letter.message[:_SHOWN_BYTES].decode(errors="backslashreplace")}
+    return {"server_message": letter.cause.server_message, "args": args, "kwargs": kwargs}

@@ -1,0 +1,52 @@
+"""Printing for a terminal or a script."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def harmless(text: str, encoding: str | None = None) -> str:
+    """An id or an answer must not be able to send commands to the terminal."""
+    encoding = encoding or sys.stdout.encoding
+    escaped = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str) -> None:
+    print(harmless(text), flush=True)
+
+
+def say_json(value: Any) -> None:
+    """On one line, so that a command that repeats gives JSON Lines."""
+    print(json.dumps(value), flush=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """Plain columns that no terminal's width cuts short, since an id has to be copied whole. Numbers go right."""
+    values = [list(row) for row in rows]
+    is_number = [all(isinstance(row[column], int) for row in values) for column in range(len(header))]
+    lines = [list(header), *([_cell(value) for value in row] for row in values)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.rjust(width) if is_right else cell.ljust(width)
+            for cell, width, is_right in zip(line, widths, is_number, strict=True)
+        ).rstrip()
+        for line in lines
+    )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def _cell(value: Any) -> str:
+    return f"{value:,}" if isinstance(value, int) else " ".join(harmless(str(value or "-")).split())

@@ -1,0 +1,67 @@
+"""Whether the settings suit the work, and whether every job has a worker that will take it."""
+
+from collections.abc import Iterator
+
+from forebay.doctor.findings import Finding, ok, problem, warning
+from forebay.queue.status import Status
+from forebay.settings import Settings
+
+_SHORT_LEASE_SECONDS = 5
+_KUBERNETES_GRACE_SECONDS = 30
+
+
+def check_settings(settings: Settings) -> Iterator[Finding]:
+    yield ok("settings", "The settings are valid")
+    if settings.lease_seconds < _SHORT_LEASE_SECONDS:
+        yield warning(
+            "settings",
+            f"lease_seconds is {settings.lease_seconds:g}, so a short stall counts as a worker's death",
+            f"Raise it to {_SHORT_LEASE_SECONDS} or more.",
+        )
+    if settings.drain_seconds >= _KUBERNETES_GRACE_SECONDS:
+        yield warning(
+            "settings",
+            f"drain_seconds is {settings.drain_seconds:g}, and Kubernetes kills a pod after 30 s by default",
+            "Keep it 5 s under your supervisor's grace period, or running jobs wait for their leases to lapse.",
+        )
+
+
+def check_workers(status: Status) -> Iterator[Finding]:
+    alive = [worker for worker in status.workers if worker.is_alive]
+    if alive:
+        yield ok("workers", f"{len(alive):,} running, with {sum(worker.concurrency for worker in alive):,} slots")
+    else:
+        yield problem("workers", "No worker is running", "Start `forebay worker`. Jobs wait until then.")
+    for worker in status.workers:
+        if not worker.is_alive:
+            found = f"{worker.name} fell silent while it held {worker.jobs:,} jobs"
+            yield warning("workers", found, "Its jobs return when any worker runs. Find out why it died.")
+
+    caps = {worker.max_requests for worker in alive}
+    if len(caps) > 1:
+        found = (
+            f"The workers differ in admission.max_requests: {', '.join(sorted(str(cap or 'unset') for cap in caps))}"
+        )
+        yield warning("workers", found, "Give every worker the same value.")
+    elif caps == {None}:
+        yield warning(
+            "workers",
+            "admission.max_requests is not set, so a backlog can fill a server's own queue and hold up urgent jobs",
+            "Set it to about what one server runs at once.",
+        )
+
+
+def check_queues(status: Status) -> Iterator[Finding]:
+    alive = [worker for worker in status.workers if worker.is_alive]
+    served = {queue for worker in alive for queue in worker.queues}
+    for queue in status.queues:
+        jobs = queue.waiting + queue.inbox + queue.delayed
+        if queue.is_paused:
+            yield warning(
+                "queues", f"{queue.name} is paused, with {jobs:,} jobs", f"Run `forebay resume {queue.name}`."
+            )
+        if jobs and alive and queue.name not in served:
+            found = f"{queue.name} has {jobs:,} jobs, and no worker serves it"
+            yield problem("queues", found, f"Start `forebay worker --queues {queue.name}`, or correct the route.")
+    if status.dead_letters:
+        yield warning("queues", f"Dead letters: {status.dead_letters:,}", "Look at them with `forebay dead`.")

@@ -1,0 +1,61 @@
+"""The short form of `make chaos`, and that its checker can fail."""
+
+import re
+import sys
+
+import pytest
+
+from benchmarks.chaos.checker import judge
+from benchmarks.chaos.faults import plan
+from tests.support.processes import run
+
+CALLERS = [
+    "accepted job-0",
+    "accepted job-1",
+    "final job-0 SUCCESS a",
+    "heard job-1 SUCCESS b",
+    "final job-1 SUCCESS b",
+]
+SERVER = ["a job-0", "b job-1", "c job-1", "d ping", "e callback job-0 a link-1", "f callback job-0 a link-1"]
+
+
+def test_the_checker_allows_repeated_inference():
+    verdict = judge(CALLERS, SERVER)
+
+    assert (verdict.accepted, verdict.repeated, verdict.breaches) == (2, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("breach", "callers", "server"),
+    [
+        ("lost", CALLERS[:-1], SERVER),
+        ("two_outcomes", [*CALLERS, "got job-1 SUCCESS c"], SERVER),
+        ("failed", [*CALLERS, "accepted job-2", "final job-2 FAILURE -"], SERVER),
+        ("wrong_answers", [*CALLERS, "accepted job-2", "final job-2 SUCCESS a"], SERVER),
+        ("callbacks_lost", CALLERS, SERVER[:4]),
+        ("callbacks_doubled", CALLERS, [*SERVER, "g callback job-0 a link-2"]),
+        ("callbacks_doubled", CALLERS, [*SERVER[:4], "g callback job-0 z link-1"]),
+        ("waits_broken", [*CALLERS, "raised job-1 ConnectionError"], SERVER),
+    ],
+)
+def test_the_checker_finds_each_kind_of_breach(breach, callers, server):
+    verdict = judge(callers, server)
+
+    assert getattr(verdict, breach) == verdict.breaches == 1
+
+
+def test_a_seed_gives_one_plan():
+    assert plan(1, 1000, 100) == plan(1, 1000, 100) != plan(2, 1000, 100)
+
+
+def chaos(*flags):
+    return run([sys.executable, "-m", "benchmarks.chaos", "--only", "forebay", *flags], timeout=280)
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(300)
+def test_a_short_chaos_run_keeps_the_promise():
+    status, output = chaos("--jobs", 6000, "--faults", 14, "--patience", 30)
+
+    assert status == 0, output
+    assert re.search("accepted +6,000", output)
