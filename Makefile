@@ -31,7 +31,9 @@ demo: $(if $(SERVER),.venv/installed,.venv/local-model)
 	@rm -f answers.jsonl
 	$(BIN)/forebay run examples/prompts.jsonl -o answers.jsonl --show $(if $(SERVER),--server '$(SERVER)',--local-model)
 
+# The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source.
 test: .venv/installed
+	@$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
 test-all: test

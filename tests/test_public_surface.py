@@ -38,9 +38,18 @@ def test_every_public_name_exists_and_is_listed():
 
 def test_every_setting_and_flag_is_documented():
     assert re.findall(r"^\| `([\w.]+)` \|", doc("docs/settings.md"), re.MULTILINE) == list(setting_names())
-    for command in typer.main.get_command(app).commands.values():
+    commands = typer.main.get_command(app).commands
+    for command in (*commands.values(), *commands["dead"].commands.values()):
         for flag in (name for option in command.params for name in option.opts if name.startswith("--")):
             assert f"`{flag}" in doc("docs/commands.md")
+
+
+def test_the_tests_that_the_docs_name_exist():
+    written = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = re.findall(r"`(test_\w+)`", doc("docs/reliability.md"))
+
+    assert len(named) > 17
+    assert [name for name in named if f"def {name}(" not in written] == []
 
 
 def test_help_loads_neither_celery_nor_httpx():

@@ -1,6 +1,12 @@
+from urllib.parse import quote
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forebay.errors import ConfigurationError
+from forebay.queue.connection import master_options
+from forebay.redis_url import parse_redis_url, public_url
 from forebay.settings import load_settings
 
 
@@ -86,3 +92,33 @@ def test_a_bad_file_is_named(config, content, message):
 
 def test_secrets_stay_out_of_the_repr():
     assert "secret" not in repr(load_settings(redis_url="redis://:secret@host", server_api_key="secret"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://a:1,b:2/0",
+        "redis+sentinel://:secret@a:1",
+        "redis+sentinel://:secret@a:port/jobs",
+        "redis+sentinel://a,/jobs/0",
+        "redis+sentinel://a/jobs/zero",
+        "redis://:secret/with-a-slash@a/0",
+        "redis://:secret@a/0?wait_replicas=-1",
+    ],
+)
+def test_a_bad_redis_url_is_refused_without_its_password(url):
+    with pytest.raises(ConfigurationError, match="Bad setting redis_url") as caught:
+        load_settings(redis_url=url)
+    assert "secret" not in str(caught.value)
+
+
+@given(st.text(min_size=1), st.text(min_size=1), st.lists(st.sampled_from(["a", "10.0.0.1", "::1"]), min_size=1))
+def test_a_sentinel_url_gives_back_its_parts(password, name, hosts):
+    places = ",".join(f"[{host}]:7" if ":" in host else f"{host}:7" for host in hosts)
+    url = f"rediss+sentinel://u:{quote(password, safe='')}@{places}/{quote(name, safe='')}/3?wait_replicas=2"
+
+    parts = parse_redis_url(url)
+
+    assert (parts.hosts, parts.master_name, parts.wait_replicas) == (tuple((host, 7) for host in hosts), name, 2)
+    assert master_options(parts) == {"username": "u", "password": password, "db": 3, "ssl": True}
+    assert public_url(url) == f"rediss+sentinel://{places}/{quote(name, safe='')}/3"

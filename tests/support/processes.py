@@ -50,7 +50,7 @@ class Process:
             start_new_session=True,
         )
         self.pid = self.popen.pid
-        self.output = ""
+        self._lines = []
         self._is_read = False
         self._news = threading.Condition()
         self._reader = threading.Thread(target=self._read, daemon=True)
@@ -61,6 +61,10 @@ class Process:
 
     def __exit__(self, *exc_info):
         self.kill()
+
+    @property
+    def output(self):
+        return "".join(self._lines)
 
     def wait_for(self, pattern, *, times=1, timeout=30):
         with self._news:
@@ -86,7 +90,7 @@ class Process:
         with self.popen.stdout as stream:
             for line in stream:
                 with self._news:
-                    self.output += line.decode(errors="replace")
+                    self._lines.append(line.decode(errors="replace"))
                     self._news.notify_all()
         with self._news:
             self._is_read = True

@@ -117,7 +117,7 @@ def test_a_full_redis_refuses_a_job_clearly(tmp_path):
         chat.delay("fits")
         server.client.config_set("maxmemory", 1)
 
-        with pytest.raises(errors.QueueError, match=r"refused the job.*maxmemory"):
+        with pytest.raises(errors.QueueFull, match="at its maxmemory, and takes no new job"):
             chat.delay("does not")
         app.pool.force_close_all()
 

@@ -16,23 +16,27 @@ from forebay.runtime.held import fencing_job
 from forebay.runtime.patience import patiently
 
 
-def _store_revokes(app: Any, job_ids: list[str]) -> None:
+def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
+    """Returns the jobs that were taken out of the queue before they started."""
     # A chord that fails its body goes on to revoke it, and the failure is still on its way behind the fence.
     if job := fencing_job():
         job_ids = [job_id for job_id in job_ids if job_id not in job.ending.results]
     job_ids = [check_name("id", job_id) for job_id in job_ids]
     url = app.settings.shared_redis_url
     with connect(url) as client:
-        patiently(url, lambda: controls.revoke(client, job_ids))
+        stages = patiently(url, lambda: controls.revoke(client, job_ids))
+    return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if stage in ("waiting", "delayed")]
 
 
 def _on_revoke(
-    state: Any, task_id: Any, terminate: bool = False, signal: Any = None, is_stored: bool = False, **_: Any
+    state: Any, task_id: Any, terminate: bool = False, signal: Any = None, removed: list[str] | None = None, **_: Any
 ) -> dict[str, str]:
-    """A worker's part. Storing a revoke again could hit a new job that has been given the id since."""
+    """A worker's part. With `removed` the revoke is stored already, and doing so again could hit a reused id."""
     job_ids = [str(each) for each in maybe_list(task_id) or ()]
-    if not is_stored:
-        _store_revokes(state.app, job_ids)
+    removed = _store_revokes(state.app, job_ids) if removed is None else removed
+    # For Flower, since no worker will ever see these jobs.
+    for job_id in removed if state.consumer.event_dispatcher else ():
+        state.consumer.event_dispatcher.send("task-revoked", uuid=job_id, terminated=False, signum=None, expired=False)
     celery_state.revoked.update(job_ids)
     # Redis tells the worker that holds a job to stop it, but a broadcast has no lease.
     for request in tuple(celery_state.active_requests) if terminate else ():
@@ -54,6 +58,6 @@ class Control(control.Control):
     def revoke(
         self, task_id: Any, destination: Any = None, terminate: bool = False, signal: Any = "SIGTERM", **options: Any
     ) -> Any:
-        _store_revokes(self.app, [str(each) for each in maybe_list(task_id) or ()])
-        arguments = {"task_id": task_id, "terminate": terminate, "signal": signal, "is_stored": True}
+        removed = _store_revokes(self.app, [str(each) for each in maybe_list(task_id) or ()])
+        arguments = {"task_id": task_id, "terminate": terminate, "signal": signal, "removed": removed}
         return self.broadcast("revoke", destination=destination, arguments=arguments, **options)
