@@ -13,10 +13,12 @@ from hypothesis import strategies as st
 
 from forebay import errors
 from forebay.queue import calls
-from forebay.queue.records import InboxEntry, NewJob
+from forebay.queue.records import InboxEntry, Lease, NewJob
+from forebay.runtime.held import MOST_SENT_WITH_ENDING, HeldJob
 from forebay.runtime.listeners import _fate
 from forebay.runtime.messages import LARGEST_MESSAGE, make_job
 from forebay.tasks import chat
+from tests.queue.test_scripts import TASK, job
 
 
 def message(job_id, body=None, envelope=(), **headers):
@@ -87,6 +89,31 @@ def test_an_unknown_task_fails_its_chain_and_its_chord(cell):
         body.get(timeout=10, follow_parents=False)
 
 
+def test_a_refused_message_fails_its_chain_and_calls_its_errback(cell):
+    later = cell.task("add", 1)
+    later_result = later.freeze()
+    canvas = {"chain": [later], "errbacks": [cell.task("note_error", mark="errback")]}
+    cell.redis.client.lpush("forebay", message("refused", json.dumps([[1, 2], {}, canvas]).encode(), lane="urgent"))
+    cell.start_worker()
+
+    with pytest.raises(errors.InvalidJob, match="job refused was refused"):
+        later_result.get(timeout=10)
+    cell.wait_for_start("errback")
+    assert "Unknown lane" in cell.letters()["refused"].cause.message
+
+
+def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
+    held = HeldJob(Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, b""), print)
+    large = job("link")
+    large.message = bytes(MOST_SENT_WITH_ENDING // 2)
+    held.send_with_ending(large)
+    held.send_with_ending(large)
+
+    with pytest.raises(errors.InvalidJob, match="256 MiB together"):
+        held.send_with_ending(job("one more"))
+    assert held.ending.jobs == []
+
+
 HEADERS = [
     "id",
     "task",
@@ -117,6 +144,7 @@ def test_whatever_a_message_holds_it_is_adopted_or_refused(redis_server):
 
         assert calls.adopt("inbox", "forebay", [(InboxEntry(len(raw), raw), fate)], 60).run(client) == [0]
         is_job = isinstance(fate, NewJob)
-        assert (calls.census("forebay").run(client).backlog, client.zcard("forebay:v1:dead")) == (is_job, not is_job)
+        assert calls.census("forebay").run(client).backlog == (is_job or bool(fate.to_followers))
+        assert client.zcard("forebay:v1:dead") == (not is_job)
 
     check()

@@ -60,8 +60,11 @@ def test_an_acl_user_over_tls(tmp_path, forebay_simulator, certificate):
         exercise(cell)
 
         assert "may not run INFO" in cell.command("doctor")[1]
-        assert "ss/w" not in worker.output
-        assert "ss%2Fw" not in worker.output
+        inspect = cell.app.control.inspect(limit=1, timeout=10)
+        for shown in map(str, (worker.output, inspect.stats(), inspect.conf(), inspect.report())):
+            assert str(port) in shown
+            assert "ss/w" not in shown
+            assert "ss%2Fw" not in shown
         for url, reason in [
             (f"rediss://forebay:wrong@{address}?ssl_ca_certs={certificate}", "invalid username-password"),
             (f"rediss://{LOGIN}@{address}", "certificate verify failed"),

@@ -394,3 +394,17 @@ async def slowly_limited(mark):
 
 app.conf.result_expires = int(os.environ.get("SAMPLE_RESULT_EXPIRES", "86400"))
 app.conf.beat_schedule = {"tick": {"task": "silent", "args": ["tick"], "schedule": 0.2, "options": {"lane": "batch"}}}
+
+
+@app.task(name="resists_its_time_limit")
+async def resists_its_time_limit(fails):
+    try:
+        await asyncio.Event().wait()
+    except asyncio.CancelledError:
+        if fails:
+            raise ValueError("in the tidying up") from None
+
+
+@app.task(name="tree_by_to_thread")
+async def tree_by_to_thread(depth):
+    return await asyncio.to_thread((await tree_by_to_thread.submit(depth - 1)).get) if depth else 1

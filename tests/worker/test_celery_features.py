@@ -11,6 +11,7 @@ from celery import chord
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded
 
 from forebay import errors
+from forebay.queue import controls
 from forebay.tasks import chat
 from tests.support.own_error import OverBudget
 from tests.support.processes import CELERY, Process, eventually, variables
@@ -28,6 +29,32 @@ def test_time_limits_reach_a_plain_task(cell):
     with pytest.raises(TimeLimitExceeded):
         cell.task("spins_in_a_thread", "stopped").apply_async(time_limit=0.3).get(timeout=10)
     cell.wait_for_start("stopped")
+
+
+def test_a_hard_time_limit_is_the_only_ending_whatever_the_task_does_next(cell):
+    cell.start_worker()
+    followers = {"link": cell.task("note", "link"), "link_error": cell.task("note_error", mark="errback")}
+
+    for fails in (False, True):
+        with pytest.raises(TimeLimitExceeded):
+            cell.task("resists_its_time_limit", fails).apply_async(time_limit=0.1, **followers).get(timeout=10)
+
+    cell.until_idle()
+    assert (cell.runs("link"), cell.runs("errback")) == (0, 2)
+
+
+def test_a_plain_task_that_ended_in_time_is_not_timed_out_by_a_blocked_loop(cell):
+    worker = cell.start_worker()
+    job = cell.task("hold_thread", "a").apply_async(time_limit=1)
+    cell.wait_for_start("a")
+    cell.task("blocks_the_loop", "b").delay()
+    cell.wait_for_start("b")
+
+    cell.let_go("a")
+    worker.wait_for("has blocked the event loop")
+    cell.let_go("b")
+
+    assert job.get(timeout=10) == "forebay-task"
 
 
 def test_a_delayed_job_outlasts_its_lease_and_its_worker_and_runs_once(cell):
@@ -64,6 +91,7 @@ def test_an_unknown_id_is_told_from_a_job(cell):
     cell.until_idle()
 
     assert [*stages, job.locate(), cell.app.AsyncResult("typo").locate()] == ["waiting", "running", "ended", "unknown"]
+    quiet.revoke()
     assert (quiet.state, quiet.locate()) == ("PENDING", "ended")
     assert cell.command("status", "--job", "typo") == (1, "typo: unknown\n")
 
@@ -121,16 +149,23 @@ def test_routes_beat_inspect_and_control(cell, tmp_path):
 
 def test_a_chord_outlasts_result_expires(cell):
     cell.app.conf.result_expires = 1
-    cell.start_worker(env={"SAMPLE_RESULT_EXPIRES": "1"})
-    slow = cell.task("hold", "a") | cell.task("add", 1, 2).set(immutable=True)
+    worker = cell.start_worker(env={"SAMPLE_RESULT_EXPIRES": "1"})
+    slow = cell.task("hold", "first") | cell.task("hold", "a").set(immutable=True)
     job = chord([cell.task("add", 1, 1), slow], cell.task("shared_total")).delay()
     quick = job.parent[0]
     quick.get(timeout=10)
     eventually(lambda: cell.app.AsyncResult(quick.id).locate() == "unknown")
 
+    cell.let_go("first")
+    cell.wait_for_start("a")
+    # Then the join waits too, for longer than results are kept.
+    controls.pause("forebay", is_paused=True).run(cell.redis.client)
     cell.let_go("a")
+    eventually(lambda: cell.redis.client.keys("forebay:v1:line:*") and not cell.redis.client.keys("celery-task-meta-*"))
+    controls.pause("forebay", is_paused=False).run(cell.redis.client)
 
-    assert job.get(timeout=10, follow_parents=False) == 5
+    assert job.get(timeout=10, follow_parents=False) == 2 + worker.pid
+    assert not cell.redis.client.keys("celery-taskset-meta-*")
 
 
 def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):

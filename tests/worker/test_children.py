@@ -31,3 +31,10 @@ def test_a_blocking_get_on_the_loop_is_refused(cell):
 
     with pytest.raises(RuntimeError, match=r"await job\.wait"):
         cell.task("gets_on_the_loop").delay().get(timeout=10)
+
+
+def test_parents_that_wait_in_helper_threads_leave_threads_for_their_children(cell):
+    parents = group(cell.task("tree_by_to_thread", 2) for _ in range(50)).delay()
+    cell.start_worker(concurrency=64)
+
+    assert parents.get(timeout=60) == [1] * 50

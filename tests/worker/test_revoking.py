@@ -4,8 +4,11 @@ import pytest
 from celery import Celery, chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
+from forebay.queue import controls
+from forebay.queue.status import read_status
 from forebay.tasks import chat
 from tests.support.cell import text_of
+from tests.support.processes import eventually
 
 
 def test_a_revoke_needs_no_worker_and_outlives_them_all(cell):
@@ -69,6 +72,34 @@ def test_a_revoked_job_ends_its_chain_and_its_chord_and_calls_no_link(cell):
         with pytest.raises(ChordError, match="TaskRevokedError"):
             job.get(timeout=10, follow_parents=False)
     assert cell.runs("link") == 0
+
+
+def test_a_chord_ends_when_a_step_fails_whose_successor_was_revoked(cell):
+    second = cell.task("add", 1)
+    second.freeze().revoke()
+    body = chord([cell.task("fails", "value") | second, cell.task("add", 1, 1)], cell.task("shared_total")).delay()
+    cell.start_worker()
+
+    with pytest.raises(ChordError):
+        body.get(timeout=10, follow_parents=False)
+
+
+def test_cancelling_a_backlog_spares_the_joins_and_errbacks_of_jobs_that_have_ended(cell):
+    cell.start_worker()
+    body = chord([cell.task("hold", "part")], cell.task("note", "body")).delay()
+    cell.task("hold_then_fail", "failing").apply_async(link_error=cell.task("note_error", mark="errback"))
+    for mark in ("part", "failing"):
+        cell.wait_for_start(mark)
+    controls.pause("forebay", is_paused=True).run(cell.redis.client)
+    for mark in ("part", "failing"):
+        cell.let_go(mark)
+    eventually(lambda: read_status(cell.redis.client).queues[0].waiting == 2)
+
+    assert controls.purge(cell.redis.client, "forebay", tenant="default") == 0
+
+    controls.pause("forebay", is_paused=False).run(cell.redis.client)
+    assert body.get(timeout=10) == 1
+    cell.wait_for_start("errback")
 
 
 def test_a_revoke_changes_no_outcome_and_does_not_haunt_a_key_that_is_used_again(cell):

@@ -91,6 +91,8 @@ def adopt(inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | R
             fields["error"] = blobs.add(Cause(InvalidJob.__name__, fate.reason).encode())
             if fate.id:
                 fields |= {"id": fate.id, "outcome": blobs.add(outcomes.invalid_job(fate.id, fate.reason))}
+            if fate.to_followers:
+                fields["to_followers"] = job_fields(fate.to_followers, blobs)
         described.append(fields)
     return Call("adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs)
 
@@ -266,6 +268,8 @@ def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
     fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
     if ending.outcome:
         fields["outcome"] = ending.outcome
+    if ending.joined_chord:
+        fields["joined_chord"] = ending.joined_chord
     if ending.chord_additions:
         fields["chord_additions"] = ending.chord_additions
     if ending.cause:

@@ -15,6 +15,7 @@ DEEPEST = 32
 """Jobs that are nested deeper than this share one depth."""
 _TASK = "task"
 _SETTLED = "settled"
+_OWN = "own"
 SUSPECT_PREFIX = "suspect:"
 
 
@@ -48,9 +49,22 @@ class Need:
     def of_task(cls, task_name: str, depth: int = 0) -> "Need":
         return cls(_TASK, task_name, min(depth, DEEPEST))
 
+    @classmethod
+    def of_follow_up(cls, task_name: str) -> "Need":
+        """For a job of Forebay's own that carries out part of another's ending, and that no purge may take."""
+        return cls(_OWN, task_name)
+
+    @classmethod
+    def of_fate(cls, fate: str) -> "Need":
+        return cls(_SETTLED, fate)
+
+    @property
+    def is_always_met(self) -> bool:
+        return self.kind in (_OWN, _SETTLED)
+
     @property
     def fate(self) -> str | None:
-        """`revoked` or `killed`, if the job has its outcome and only its followers are yet to be told."""
+        """`revoked`, `killed` or `refused`, if the job has its outcome and only its followers are yet to be told."""
         return self.name if self.kind == _SETTLED else None
 
     @property
@@ -112,6 +126,8 @@ class Refusal:
 
     reason: str
     id: str | None = None
+    to_followers: NewJob | None = None
+    """Admitted to tell its chain, chord or errbacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,6 +208,8 @@ class Ending:
     chord_parts: list[ChordPart] = field(default_factory=list)
     chord_additions: list[str] = field(default_factory=list)
     """The group id of a chord, for each part that the job adds to it."""
+    joined_chord: str | None = None
+    """The group id of a chord whose parts are no longer needed."""
     outcome: str | None = None
     """The total that it counts in."""
     cause: Cause | None = None

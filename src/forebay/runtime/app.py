@@ -18,7 +18,7 @@ from forebay.protocol.routes import ROUTES, Route
 from forebay.queue.connection import translate
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, check_name
 from forebay.redis_url import parse_redis_url
-from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls
+from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
@@ -55,7 +55,7 @@ class App(Celery):
             broker=self._broker_url,
             broker_transport=f"forebay.runtime.{'sentinel' if parts.master_name else 'transport'}:Transport",
             broker_transport_options=TIMEOUTS
-            | {"model_lanes": settings.model_lanes, "redis_url": settings.shared_redis_url},
+            | {"model_lanes": settings.model_lanes, "redis_handle": handle_of(settings.shared_redis_url)},
             broker_use_ssl=broker_tls(parts),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
             broker_channel_error_retry=True,

@@ -19,7 +19,7 @@ from forebay.queue.connection import Redis, connect
 from forebay.redis_url import public_url
 from forebay.runtime import waiting
 from forebay.runtime.chords import chord_part
-from forebay.runtime.errbacks import errbacks_job
+from forebay.runtime.errbacks import errbacks_job, split_errbacks
 from forebay.runtime.exceptions import cause_of, rebuilt, with_attributes
 from forebay.runtime.held import current_job, fencing_job
 from forebay.runtime.job import WaitTimeout
@@ -60,6 +60,14 @@ class Backend(RedisBackend):
     def get(self, key: bytes) -> Any:
         return patiently(self.url, lambda: self.client.durably("GET", key))
 
+    def get_state(self, task_id: str) -> str:
+        """Celery counts no chord part for a step that has failed already, as one that was revoked early has.
+
+        The finish script counts each part once, so behind the fence there is no need to ask.
+        """
+        state: str = states.PENDING if fencing_job() else super().get_state(task_id)
+        return state
+
     def locate(self, job_id: str) -> controls.Stage:
         return patiently(self.url, lambda: controls.locate(job_id).run(self.client))
 
@@ -96,8 +104,11 @@ class Backend(RedisBackend):
         job = fencing_job(request.id)
         if job is None:
             self.call_errbacks_now(request, exc, traceback)
-        elif request.errbacks and not job.is_closed:
-            job.ending.jobs.append(errbacks_job(self, job, request, exc, traceback))
+        elif not job.is_closed:
+            called, sent = split_errbacks(self, request)
+            if called.errbacks:
+                job.ending.jobs.append(errbacks_job(self, job, called, exc, traceback))
+            self.call_errbacks_now(sent, exc, traceback)
 
     def call_errbacks_now(self, request: Any, exc: BaseException, traceback: Any) -> None:
         super()._call_task_errbacks(request, exc, traceback)

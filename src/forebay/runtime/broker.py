@@ -1,6 +1,7 @@
 """From `redis_url` to the settings that kombu wants for the same Redis."""
 
 import ssl
+import uuid
 from typing import Any
 
 from forebay.queue.connection import SOCKET_TIMEOUT_SECONDS, tls_options
@@ -9,6 +10,18 @@ from forebay.redis_url import RedisUrl
 TIMEOUTS = {"socket_connect_timeout": 3, "socket_timeout": SOCKET_TIMEOUT_SECONDS}
 
 _CERT_REQS = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL}
+
+
+_handles: dict[str, str] = {}
+
+
+def handle_of(redis_url: str) -> str:
+    """Stands for the URL in the transport's options, which `inspect` and Flower show with nothing masked."""
+    return _handles.setdefault(redis_url, uuid.uuid4().hex)
+
+
+def url_of(handle: str) -> str:
+    return next(url for url, known in tuple(_handles.items()) if known == handle)
 
 
 def broker_urls(parts: RedisUrl, scheme: str = "redis") -> list[str]:

@@ -99,6 +99,15 @@ class Dispatcher:
             if job.interrupt:
                 job.interrupt()
 
+    def start_over(self, job: HeldJob) -> HeldJob:
+        """Close the job, and return one that has the same lease and an empty ending. Its run can write no more."""
+        job.is_closed = True
+        self.permits.release_unused(job)
+        self.slots.free(job)
+        self.held[job.lease.token] = fresh = HeldJob(job.lease, job.note)
+        fresh.name, fresh.trace_id, fresh.depth = job.name, job.trace_id, job.depth
+        return fresh
+
     async def run(self) -> None:
         outage = OutageLog(self._settings.shared_redis_url)
         while True:

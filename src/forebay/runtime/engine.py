@@ -42,7 +42,7 @@ class Engine:
         self.mailbox = Mailbox()
         self.task_threads = TaskThreads()
         self.send_threads = TaskThreads(_SEND_THREADS)
-        """For `submit`. The loop's own executor could be full of parents that wait for the job to be sent."""
+        """For `submit`. In an outage of Redis sends wait, and must not take the threads of every `to_thread`."""
         self.jobs = LoopThread("forebay-jobs")
         self._result_ttl: int = app.backend.ttl
         self._has_news = threading.Event()

@@ -5,6 +5,7 @@ call it too. Here the failure admits a small job that calls them.
 """
 
 import uuid
+from functools import partial
 from typing import Any
 
 from celery.app.task import Context
@@ -15,6 +16,17 @@ from forebay.runtime.held import HeldJob, behind_the_fence
 from forebay.runtime.messages import follow_up
 
 ERRBACKS_TASK = "forebay.call_errbacks"
+
+
+def split_errbacks(backend: Any, request: Any) -> tuple[Any, Any]:
+    """The request twice: with the errbacks that Celery would call, and with those that it sends as jobs."""
+    called, sent = Context(vars(request), errbacks=[]), Context(vars(request), errbacks=[])
+    for errback in request.errbacks:
+        signature = backend.app.signature(errback)
+        is_known = signature.task in backend.app.tasks and hasattr(signature.type, "__header__")
+        is_called = is_known and not isinstance(signature.type.__header__, partial)
+        (called if is_called and backend._errback_arity_greater(signature, 1) else sent).errbacks.append(errback)
+    return called, sent
 
 
 def errbacks_job(backend: Any, job: HeldJob, request: Any, error: BaseException, traceback: Any) -> NewJob:

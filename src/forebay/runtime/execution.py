@@ -27,7 +27,7 @@ class _PastHardLimit(BaseException):
 
 
 class Execution:
-    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread, unless a chain follows.
+    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread.
 
     `job` is None for a broadcast, which has no lease.
     """
@@ -51,6 +51,7 @@ class Execution:
         self._timers: list[asyncio.TimerHandle] = []
         self._thread_run = ThreadRun()
         self._is_over = False
+        self._has_thread_ended = False
         self._is_past_soft_limit = False
 
     def start(self) -> None:
@@ -87,7 +88,7 @@ class Execution:
             if self._on_loop:
                 trace = await in_greenlet(self._trace, self._soft_limit_error)
             else:
-                trace = await self._engine.task_threads.run(self._trace)
+                trace = await self._engine.task_threads.run(self._trace_in_thread)
         except Reject as rejection:
             trace = _failed_with(rejection)
         except BaseException as error:
@@ -105,6 +106,13 @@ class Execution:
                 self._job.outcome = "success"
                 self._engine.dispatcher.end(self._job)
             self._engine.mailbox.put(self._options["callback"], trace)
+
+    def _trace_in_thread(self) -> Trace:
+        try:
+            return self._trace()
+        finally:
+            # A loop that was blocked gets to the time limit before it hears of this.
+            self._has_thread_ended = True
 
     def _conclude(self) -> bool:
         """Say whether this is the first of the ways in which the run can end."""
@@ -135,11 +143,7 @@ class Execution:
                 if self._job:
                     self._engine.end(self._job)
 
-        if self._job and self._job.request and self._job.request.chain:
-            # Failing the later steps reads from Redis, and so may wait out a whole outage; the main thread cannot.
-            self._engine.task_threads.submit(report)
-        else:
-            self._engine.mailbox.put(report)
+        self._engine.mailbox.put(report)
 
     def _interrupt(self) -> None:
         if self._conclude():
@@ -178,7 +182,10 @@ class Execution:
         return error
 
     def _pass_hard_limit(self, seconds: float) -> None:
-        if self._conclude():
+        if not self._has_thread_ended and self._conclude():
+            if self._job:
+                # The task may yet end or fail while it is being stopped, and would send its own links or errbacks.
+                self._job = self._engine.dispatcher.start_over(self._job)
             self._thread_run.raise_in_body(_PastHardLimit)
             self._cancel()
             self._report_then_end("timeout_callback", False, seconds)

@@ -5,7 +5,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from forebay.queue.records import Ending, Lease
+from forebay.errors import InvalidJob
+from forebay.queue.records import Ending, Lease, NewJob
+
+MOST_SENT_WITH_ENDING = 256 * 2**20
+"""In bytes. An ending is one call, and one that Redis cannot take would hold up all the worker's others."""
 
 
 class HeldJob:
@@ -32,9 +36,20 @@ class HeldJob:
         """Set once the pool has the job."""
         self.is_closed = False
         """Its ending is decided. What it writes after that is dropped."""
+        self._sent_bytes = 0
         self.task: Any = None
         self.request: Any = None
         """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
+
+    def send_with_ending(self, job: NewJob) -> None:
+        self._sent_bytes += len(job.message)
+        if self._sent_bytes > MOST_SENT_WITH_ENDING:
+            self.ending.jobs.clear()
+            self._sent_bytes = 0
+            raise InvalidJob(
+                f"The jobs that follow this one come to over {MOST_SENT_WITH_ENDING // 2**20} MiB together"
+            )
+        self.ending.jobs.append(job)
 
     @property
     def will_run_again(self) -> bool:

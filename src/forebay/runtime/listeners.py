@@ -11,8 +11,9 @@ from typing import Any
 from forebay.errors import InvalidJob
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE, AsyncRedis
-from forebay.queue.records import InboxEntry, NewJob, Refusal, check_name
-from forebay.runtime.messages import LARGEST_MESSAGE, check_size, describe
+from forebay.queue.records import DEFAULT_TENANT, InboxEntry, Need, NewJob, Refusal, check_name
+from forebay.runtime.canvas import followers_of
+from forebay.runtime.messages import LARGEST_MESSAGE, check_size, describe, read_body
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,15 @@ def _fate(entry: InboxEntry, queue: str, model_lanes: Mapping[str, str]) -> NewJ
             job_id = check_name("id", message["headers"].get("id") or message["properties"]["correlation_id"])
         except (AttributeError, InvalidJob, LookupError, TypeError):
             job_id = None
-        return Refusal(str(error), job_id)
+        return Refusal(str(error), job_id, _to_followers(job_id, message, entry.text, queue) if job_id else None)
     # A key makes the job's id, and this job already has one.
     job.digest = None
     return job
+
+
+def _to_followers(job_id: str, message: Any, raw: bytes, queue: str) -> NewJob | None:
+    try:
+        has_followers = followers_of(read_body(message)[2])
+    except InvalidJob:
+        return None
+    return NewJob(job_id, raw, queue, "default", DEFAULT_TENANT, Need.of_fate("refused")) if has_followers else None

@@ -67,7 +67,9 @@ def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request
     headers = {"root_id": request.root_id, "parent_id": request.id, DEPTH_HEADER: job.depth}
     headers |= tracing.outgoing_headers()
     lease = job.lease
-    return make_job(task, args, job_id=job_id, queue=lease.queue, lane=lease.lane, tenant=lease.tenant, **headers)
+    made = make_job(task, args, job_id=job_id, queue=lease.queue, lane=lease.lane, tenant=lease.tenant, **headers)
+    made.need = Need.of_follow_up(task)
+    return made
 
 
 def describe(message: Message, raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob:

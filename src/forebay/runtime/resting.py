@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import current_job
 from forebay.runtime.thread_run import ThreadRun, shielded
+from forebay.runtime.threads import TaskThreads
 
 
 @asynccontextmanager
@@ -32,10 +33,11 @@ def resting_thread() -> Iterator[None]:
         return
     if engine.is_on_job_loop:
         raise RuntimeError("get() in an `async def` task would stop every job, its own too. Use `await job.wait()`.")
-    with _rest_on_job_loop(engine) as has_slot:
-        yield
-    with shielded():
-        has_slot.result()
+    with TaskThreads.not_counting_this_thread():
+        with _rest_on_job_loop(engine) as has_slot:
+            yield
+        with shielded():
+            has_slot.result()
 
 
 @contextmanager

@@ -29,7 +29,7 @@ class Rules:
         return {need: self._rule(need) for need in self._needs}
 
     def _rule(self, need: Need) -> Rule:
-        if need.fate:
+        if need.is_always_met:
             return True
         if need.is_task:
             # A task may call no model, so it runs during an outage, until one of its jobs turns out to need one.

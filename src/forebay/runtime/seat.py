@@ -20,9 +20,15 @@ class Seat:
         self._holder = job
 
     def free(self, job: HeldJob) -> None:
+        """Also withdraws it from the line: another of its coroutines may rest while one waits for the seat."""
+        if not job.lease.is_suspect:
+            return
+        for entry in [entry for entry in self._returning if entry[0] is job]:
+            self._returning.remove(entry)
+            self._to_resume.append(entry[1])
         if self._holder is job:
             self._holder = None
-            self._on_change()
+        self._on_change()
 
     async def wait_for(self, job: HeldJob) -> None:
         """Return once the job has the seat and Redis knows it."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.app.task import Context
 
-from forebay.errors import KilledWorker
+from forebay.errors import InvalidJob, KilledWorker
 from forebay.queue.outcomes import KILLED_WORKER
 from forebay.runtime.held import HeldJob, on_behalf_of
 from forebay.runtime.messages import DEPTH_HEADER, read_body
@@ -22,12 +22,15 @@ def request_of(job: HeldJob) -> Any:
 def tell_followers(backend: Any, job: HeldJob) -> None:
     job_id = job.lease.id
     request = request_of(job)
-    job.depth = request.get(DEPTH_HEADER) or 0
+    depth = request.get(DEPTH_HEADER)
+    job.depth = depth if isinstance(depth, int) else 0
     with on_behalf_of(job):
         if job.lease.need.fate == "revoked":
             backend.mark_as_revoked(job_id, "revoked", request=request)
-        else:
+        elif job.lease.need.fate == "killed":
             backend.mark_as_failure(job_id, KilledWorker(KILLED_WORKER), request=request)
+        else:
+            backend.mark_as_failure(job_id, InvalidJob(f"The message of job {job_id} was refused"), request=request)
     # The job's own outcome and dead letter are there already, unless someone has since forgotten them.
     job.ending.results.pop(job_id, None)
     job.ending.cause = None

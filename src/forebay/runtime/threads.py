@@ -2,16 +2,14 @@
 
 import asyncio
 import concurrent.futures
-import itertools
 import logging
 import math
-import queue
 import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, TypeVar
@@ -92,27 +90,60 @@ class Mailbox:
 class TaskThreads(concurrent.futures.Executor):
     """Daemon threads, since one that is stuck must not hold up the exit as a ThreadPoolExecutor's would."""
 
+    _local = threading.local()
+
     def __init__(self, most: float = math.inf) -> None:
-        self._work: queue.SimpleQueue[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
-        self._most = most
-        self._started = itertools.count()
+        self._work: deque[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = deque()
+        self._has_work = threading.Condition()
+        self._room = most
+        self._idle = 0
 
     def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._work.put((partial(function, *args, **kwargs), future))
-        if not self._idle.acquire(blocking=False) and next(self._started) < self._most:
-            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
+        with self._has_work:
+            self._work.append((partial(function, *args, **kwargs), future))
+            self._has_work.notify()
+            self._grow()
         return future
 
     def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """From a loop, in a copy of the caller's context."""
         return asyncio.wrap_future(self.submit(copy_context().run, function))
 
+    @classmethod
+    @contextmanager
+    def not_counting_this_thread(cls) -> Iterator[None]:
+        """While it waits for a job that may need a thread of the same pool."""
+        pool: TaskThreads = getattr(cls._local, "pool", None) or cls()
+        pool._add_room(1)
+        try:
+            yield
+        finally:
+            pool._add_room(-1)
+
+    def _add_room(self, threads: int) -> None:
+        with self._has_work:
+            self._room += threads
+            self._grow()
+
+    def _grow(self) -> None:
+        if len(self._work) > self._idle and self._room > 0:
+            self._room -= 1
+            self._idle += 1
+            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
+
     def _serve(self) -> None:
+        self._local.pool = self
         while True:
-            self._run_one(*self._work.get())
-            self._idle.release()
+            self._run_one(*self._take())
+            with self._has_work:
+                self._idle += 1
+
+    def _take(self) -> tuple[Callable[[], Any], concurrent.futures.Future[Any]]:
+        with self._has_work:
+            self._has_work.wait_for(lambda: self._work)
+            self._idle -= 1
+            return self._work.popleft()
 
     @staticmethod
     def _run_one(function: Callable[[], Any], future: concurrent.futures.Future[Any]) -> None:

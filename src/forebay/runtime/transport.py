@@ -19,6 +19,7 @@ from forebay.errors import InvalidJob, KeyConflict
 from forebay.queue import calls, controls, outcomes
 from forebay.queue.connection import Redis, connect, is_full, translate
 from forebay.queue.records import Cause, NewJob
+from forebay.runtime.broker import url_of
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
 from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, describe
@@ -64,17 +65,21 @@ class QoS(kombu_redis.QoS):
 
 class Channel(kombu_redis.Channel):
     QoS = QoS
-    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes", "redis_url")
+    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes", "redis_handle")
     supports_batch_publish = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.model_lanes: dict[str, str] = {}
-        self.redis_url = ""
+        self.redis_handle = ""
         self._job_queues: dict[str, str] = {}
         """By consumer tag."""
         self._held_by_celery: set[HeldJob] = set()
         """Delivered, and kept from the pool by a rate limit."""
         super().__init__(*args, **kwargs)
+
+    @property
+    def redis_url(self) -> str:
+        return url_of(self.redis_handle)
 
     @cached_property
     def _queue_client(self) -> Redis:
@@ -122,7 +127,7 @@ class Channel(kombu_redis.Channel):
             # A retry carries its job's key, which is already taken, by itself.
             job.digest = None if job.id == sender.lease.id else job.digest
             if not sender.is_closed:
-                sender.ending.jobs.append(job)
+                sender.send_with_ending(job)
             return
         if self._enqueue(job) == "conflict":
             raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")

@@ -9,6 +9,7 @@ go_on_when_full()
 local function refuse(entry, raw)
   -- Without an outcome the sender's get() would hang. A job that has the same id keeps its own.
   local has_own_id = entry.id and redis.call('EXISTS', job_key(entry.id)) == 0
+  if has_own_id and entry.to_followers then admit(entry.to_followers) end
   if has_own_id then store_result(entry.id, ARGV[entry.outcome]) end
   local facts = {queue = call.queue, attempts = 0, deaths = 0, error = ARGV[entry.error]}
   add_letter(has_own_id and entry.id or entry.name, facts, raw)

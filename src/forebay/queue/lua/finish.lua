@@ -33,6 +33,9 @@ local function commit(ending)
   if ending.error then add_letter_of_job(id, ARGV[ending.error], ending.attempts, ending.deaths) end
   if ending.outcome then add_to_total(ending.outcome) end
   for _, group in ipairs(ending.chord_additions or {}) do redis.call('INCR', chord_key(group, '.t')) end
+  for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or {}) do
+    redis.call('UNLINK', chord_key(ending.joined_chord, suffix))
+  end
   -- Removed first, because a retry or a replacement is admitted under the same id.
   remove_job(id)
   for _, result in ipairs(ending.results) do
@@ -40,7 +43,8 @@ local function commit(ending)
     has_result = has_result or result.id == id
   end
   if not has_result then
-    redis.call('SET', ended_key(id), 1, 'EX', result_ttl() > 0 and math.min(result_ttl(), ENDED_SECONDS) or ENDED_SECONDS)
+    local seconds = result_ttl() > 0 and math.min(result_ttl(), ENDED_SECONDS) or ENDED_SECONDS
+    redis.call('SET', ended_key(id), ending.outcome or '', 'EX', seconds)
   end
   for _, job in ipairs(ending.jobs) do
     if admit(job) == 'accepted' and job.id == id then redis.call('PERSIST', digest_key(id)) end

@@ -9,6 +9,7 @@ local function revoke(id)
   local stage, worker = stage_of(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant')
   if outcome_of(id) or (stage and is_settled(job[3])) then return 'ended' end
+  if not stage and redis.call('STRLEN', ended_key(id)) > 0 then return 'ended' end
   if stage == 'waiting' then
     leave_line(id, unpack(job))
   elseif stage == 'delayed' then

@@ -17,10 +17,12 @@ end
 
 -- A chord's keys start to expire only when none of its jobs is left, however long the backlog ahead of them.
 local function keep_chord(group)
-  local is_needed = redis.call('HEXISTS', CHORDS, group) == 1 or result_ttl() == 0
+  local is_needed = redis.call('HEXISTS', CHORDS, group) == 1
   for _, suffix in ipairs({'', '.s', '.t', '.j', '.d'}) do
     local key = chord_key(group, suffix)
-    if is_needed then redis.call('PERSIST', key) else redis.call('EXPIRE', key, result_ttl()) end
+    -- The header is also what GroupResult.save() writes, so it stays as long as results do. Nobody forgets the others.
+    local ttl = is_needed and 0 or (result_ttl() > 0 or suffix == '') and result_ttl() or 86400
+    if ttl == 0 then redis.call('PERSIST', key) else redis.call('EXPIRE', key, ttl) end
   end
 end
 

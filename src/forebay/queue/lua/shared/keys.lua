@@ -5,7 +5,8 @@
 -- A "need" says what a job waits for:
 --   'chat:MODEL'                a server, and likewise for the other routes
 --   'task:NAME[:DEPTH]'         a slot for a user's task, which DEPTH ancestors may be waiting for
---   'settled:FATE'              a worker to tell its chain, chord or errbacks that it was 'revoked' or 'killed'
+--   'own:NAME'                  a slot for one of Forebay's own jobs, which carry out part of another's ending
+--   'settled:FATE'              a worker to tell its chain, chord or errbacks that it was revoked, killed or refused
 --   'permit:CAP:SERVER,SERVER'  a permit for a running job. Such asks wait in the queue named ''
 -- A suspect's need has 'suspect:' in front.
 
@@ -44,7 +45,7 @@ local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherw
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
--- flag: the job ended a moment ago and left no outcome to tell so
+-- string: the job ended a moment ago and stored no outcome. Empty if it was ignored, retried or replaced
 local function ended_key(id) return PREFIX .. 'ended:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs
 local function needs_key(queue, lane) return PREFIX .. 'needs:' .. queue .. ':' .. lane end
