@@ -8,7 +8,7 @@ import pytest
 from forebay.queue import calls, controls
 from forebay.tasks import chat
 from tests.queue.test_scripts import enqueue, job
-from tests.support.processes import FOREBAY, Process, eventually, variables
+from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 
 def test_status_shows_the_backlog_the_flow_the_workers_and_the_breakers(cell):
@@ -62,6 +62,12 @@ def test_without_redis_a_command_says_so_and_exits_3(cell, command):
     cell.redis.start()
 
     assert (status, f"Redis unreachable at {cell.url}" in output) == (3, True)
+
+
+def test_a_full_disk_under_the_output_is_said_plainly(cell):
+    status, output = run(["sh", "-c", '"$0" status > /dev/full', *FOREBAY], env=variables(redis_url=cell.url))
+
+    assert (status, output) == (2, "Cannot write the output: No space left on device\n")
 
 
 def test_cancel_takes_jobs_or_a_tenants_backlog(cell):

@@ -69,10 +69,13 @@ def test_letters_are_chosen_by_id_tenant_task_or_error_and_go_with_forget(cell):
     jobs.pop().forget()
 
     assert [cell.report("dead", "list", *flags)["total"] for flags in ([], ["--error", "ValueError"])] == [4, 2]
-    assert "newest 1" in cell.command("dead", "list", "--limit", 1)[1]
-    assert "private" not in cell.command("dead")[1]
+    assert (
+        "2 of 4 dead letters, of which these are the newest 1" in cell.command("dead", "--tenant", "b", "--limit", 1)[1]
+    )
+    assert "in fails" in cell.command("dead", "show", jobs[0].id)[1]
+    assert "private" not in str(cell.report("dead"))
     assert [cell.command("dead", "purge", *bad)[0] for bad in ([], ["--all", "id"], [""])] == [2, 2, 2]
-    assert cell.report("dead", "purge", "--tenant", "b", "--task", "fails")["purged"] == 1
+    assert cell.report("dead", "--tenant", "b", "purge", "--task", "fails")["purged"] == 1
     assert cell.command("dead", "--redis-url", cell.url, "purge", jobs[0].id, redis_url="")[0] == 0
     assert set(cell.letters()) == {jobs[2].id, jobs[3].id}
     assert cell.report("dead", "purge", "--all")["purged"] == 2

@@ -64,6 +64,7 @@ def test_jobs_that_end_or_send_while_redis_is_away_do_not_fail_and_no_lease_is_l
     assert [job.get(timeout=40) for job in jobs][1:] == [3, "retried", 2, 1]
     assert (len(cell.sent("plain")), len(cell.sent("send"))) == (1, 1)
     assert not cell.letters()
+    assert not [line for worker in cell.workers for line in worker.output.splitlines() if '"level": "ERROR"' in line]
     assert not cell.sent("ping"), "a job that counts a death is sent only after a canary"
 
 

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from celery import chord
-from celery.exceptions import TaskRevokedError, TimeLimitExceeded
+from celery import chord, group
+from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded
 
 from forebay import errors
 from forebay.queue import controls
@@ -81,6 +81,21 @@ def test_an_expired_step_ends_its_chain(cell):
     assert not cell.letters()
 
 
+def test_a_failed_step_fails_the_members_of_a_later_group_and_the_chord_that_they_are_in(cell):
+    cell.start_worker()
+
+    def doomed():
+        return cell.task("fails", "value") | group(cell.task("add", 1), cell.task("add", 2) | cell.task("add", 3))
+
+    for member in doomed().delay():
+        with pytest.raises(ValueError, match="bad value"):
+            member.get(timeout=10, follow_parents=False)
+    with pytest.raises(ChordError):
+        chord([doomed(), cell.task("add", 1, 1)], cell.task("shared_total")).delay().get(
+            timeout=10, follow_parents=False
+        )
+
+
 def test_an_unknown_id_is_told_from_a_job(cell):
     job, quiet = cell.task("hold", "a").delay(), cell.task("silent", "b").delay()
     stages = [job.locate()]
@@ -94,6 +109,7 @@ def test_an_unknown_id_is_told_from_a_job(cell):
     quiet.revoke()
     assert (quiet.state, quiet.locate()) == ("PENDING", "ended")
     assert cell.command("status", "--job", "typo") == (1, "typo: unknown\n")
+    assert cell.command("status", "--job", job.id) == (0, f"{job.id}: ended as SUCCESS\n")
 
 
 def test_an_exception_with_its_own_constructor_arrives_whole(cell):

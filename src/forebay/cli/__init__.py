@@ -15,7 +15,13 @@ from forebay.cli.status import status
 from forebay.cli.worker import worker
 from forebay.errors import ForebayError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 for command in (run, worker, simulate, status, doctor, cancel, pause, resume):
     app.command()(command)
 app.add_typer(dead, name="dead")

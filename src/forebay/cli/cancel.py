@@ -7,7 +7,7 @@ import typer
 from forebay.cli import flags
 from forebay.cli.output import counted, say, say_json
 from forebay.cli.shared_redis import checked, shared_redis
-from forebay.errors import ConfigurationError
+from forebay.errors import ConfigurationError, QueueError
 
 _REASON = "cancelled"
 _WORDS = {
@@ -15,12 +15,12 @@ _WORDS = {
     "delayed": "cancelled before it was due",
     "running": "cancelled while it ran",
     "ended": "has ended already, and keeps its outcome",
-    "unknown": "is not in the queue. Should it still arrive, from an inbox or a chain, it will not run",
+    "unknown": "is unknown, so check the id. It is now marked REVOKED, in case it is still to be sent",
 }
 
 
 def cancel(
-    job_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Jobs, waiting or running.")] = None,
+    job_ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Jobs, waiting or running.")] = None,
     tenant: Annotated[
         str | None, typer.Option("--tenant", metavar="NAME", help="All of this tenant's jobs that have not started.")
     ] = None,
@@ -58,12 +58,17 @@ def _cancel_backlog(tenant: str, only: str | None, as_json: bool, redis_url: str
 
     with shared_redis(redis_url) as client:
         queues = [queue for queue in read_status(client).queues if only in (None, queue.name)]
+        if not queues:
+            raise QueueError(f"The queue {only} has no job and no worker. `forebay status` lists the queues.")
         cancelled = sum(controls.purge(client, queue.name, tenant=tenant, reason=_REASON) for queue in queues)
+        left = sum(queue.tenants.get(tenant, 0) for queue in read_status(client).queues if only in (None, queue.name))
     unsorted = sum(queue.inbox for queue in queues)
     if as_json:
         say_json({"cancelled": cancelled, "inbox": unsorted})
         return
     say(f"Cancelled {counted(cancelled, 'job')} of {tenant}. Running jobs go on.")
+    if left:
+        say(f"Still waiting: {left:,}. They need a worker of their queue, to tell their chains and chords.")
     if unsorted:
         say(
             f"Not looked at: {counted(unsorted, 'message')} from plain Celery that no worker has read yet. "

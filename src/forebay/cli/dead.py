@@ -1,5 +1,6 @@
 """`forebay dead`."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -13,12 +14,13 @@ if TYPE_CHECKING:
     from forebay.queue.connection import Redis
     from forebay.queue.dead import Letter
 
+_LISTED = 50
 _SHOWN_MESSAGE = 80
 _SHOWN_BYTES = 4096
 
 dead = typer.Typer(rich_markup_mode=None)
 
-Ids = Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Dead letters.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="Dead letters.")]
 Everything = Annotated[bool, typer.Option("--all", help="Every dead letter.")]
 Tenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Those of this tenant.")]
 Task = Annotated[str | None, typer.Option("--task", metavar="NAME", help="Those of this task.")]
@@ -27,12 +29,21 @@ Limit = Annotated[int, typer.Option("--limit", min=0, metavar="N", help="The new
 
 
 @dead.callback(invoke_without_command=True)
-def _dead(context: typer.Context, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
-    """List, show, retry and purge the jobs that failed. Alone it lists them."""
+def _dead(
+    context: typer.Context,
+    tenant: Tenant = None,
+    task: Task = None,
+    error: Error = None,
+    limit: Limit = _LISTED,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """List, show, retry and purge the jobs that failed. Alone it is `dead list`."""
     if context.invoked_subcommand is None:
-        list_letters(as_json=as_json, redis_url=redis_url)
+        list_letters(tenant, task, error, limit, as_json, redis_url)
     else:
-        context.default_map = {context.invoked_subcommand: {"as_json": as_json, "redis_url": redis_url}}
+        # So a flag means the same before the subcommand as after it.
+        context.default_map = {context.invoked_subcommand: context.params}
 
 
 @dead.command("list")
@@ -40,13 +51,16 @@ def list_letters(
     tenant: Tenant = None,
     task: Task = None,
     error: Error = None,
-    limit: Limit = 50,
+    limit: Limit = _LISTED,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """List dead letters, newest first."""
+    from forebay.queue.dead import every_letter
+
     with shared_redis(redis_url) as client:
-        letters = _matching(client, tenant, task, error)
+        every = list(every_letter(client))
+    letters = _matching(every, tenant, task, error)
     shown = letters[: limit or None]
     if as_json:
         say_json({"total": len(letters), "letters": list(map(_facts, shown))})
@@ -54,7 +68,8 @@ def list_letters(
     if shown:
         say(table(("ID", "FAILED (UTC)", "TASK", "TENANT", "ATTEMPTS", "ERROR"), map(_row, shown)))
     more = f", of which these are the newest {len(shown):,}. --limit 0 lists all" if len(shown) < len(letters) else ""
-    say(f"{counted(len(letters), 'dead letter')}{more}.")
+    share = f"{len(letters):,} of " if len(letters) < len(every) else ""
+    say(f"{share}{counted(len(every), 'dead letter')}{more}.")
 
 
 @dead.command()
@@ -75,13 +90,13 @@ def show(
         letter = whole_letter(client, checked("id", letter_id))
     if letter is None:
         raise QueueError(f"There is no dead letter {letter_id}")
-    facts = _facts(letter) | (_private_facts(letter) if prompt else {})
+    facts = _facts(letter) | {"traceback": letter.cause.traceback} | (_private_facts(letter) if prompt else {})
     if as_json:
         say_json(facts)
         return
     for name, value in facts.items():
         text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
-        say(f"{name + ':':<16}{'-' if text is None else text}")
+        say(f"{name + ':':<16}{'-' if text is None else text}".rstrip().replace("\n", "\n" + " " * 16))
     if not prompt:
         say("--prompt also shows its arguments and the server's message.")
 
@@ -96,7 +111,7 @@ def retry(
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
-    """Run dead letters again, oldest first. An outcome never changes, so each becomes a new job with a new id."""
+    """Turn dead letters back into jobs, oldest first. An outcome never changes, so each gets a new id."""
     from forebay.settings import load_settings
 
     model_lanes = load_settings(redis_url=redis_url).model_lanes
@@ -145,13 +160,11 @@ def purge(
     raise typer.Exit(bool(missing))
 
 
-def _matching(client: "Redis", *wanted: str | None) -> list["Letter"]:
+def _matching(letters: Iterable["Letter"], *wanted: str | None) -> list["Letter"]:
     """`wanted` is a tenant, a task and an error, with None for any."""
-    from forebay.queue.dead import every_letter
-
     return [
         letter
-        for letter in every_letter(client)
+        for letter in letters
         if all(
             one in (None, has) for one, has in zip(wanted, (letter.tenant, letter.task, letter.cause.type), strict=True)
         )
@@ -159,11 +172,13 @@ def _matching(client: "Redis", *wanted: str | None) -> list["Letter"]:
 
 
 def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wanted: str | None) -> list[str]:
+    from forebay.queue.dead import every_letter
+
     if bool(letter_ids) == (everything or any(one is not None for one in wanted)):
         raise ConfigurationError("Give either ids, or --all, or any of --tenant, --task and --error")
     if letter_ids:
         return [checked("id", letter_id) for letter_id in dict.fromkeys(letter_ids)]
-    return [letter.id for letter in reversed(_matching(client, *wanted))]
+    return [letter.id for letter in reversed(_matching(every_letter(client), *wanted))]
 
 
 def _retry(client: "Redis", letter_id: str, model_lanes: dict[str, str]) -> str:
@@ -177,7 +192,7 @@ def _retry(client: "Redis", letter_id: str, model_lanes: dict[str, str]) -> str:
 
 
 def _row(letter: "Letter") -> tuple[Any, ...]:
-    message = letter.cause.message
+    message = letter.cause.message.removeprefix(letter.cause.type)
     error = f"{letter.cause.type}: {message[:_SHOWN_MESSAGE]}{'...' * (len(message) > _SHOWN_MESSAGE)}"
     return letter.id, f"{letter.failed_at:%Y-%m-%d %H:%M:%S}", letter.task, letter.tenant, letter.attempts, error
 

@@ -1,9 +1,12 @@
 """Printing for a terminal or a script."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+from forebay.errors import InputError
 
 
 def harmless(text: str, encoding: str | None = None) -> str:
@@ -14,23 +17,25 @@ def harmless(text: str, encoding: str | None = None) -> str:
 
 
 def say(text: str) -> None:
-    print(harmless(text), flush=True)
+    _print(harmless(text))
 
 
 def say_json(value: Any) -> None:
     """On one line, so that a command that repeats gives JSON Lines."""
-    print(json.dumps(value), flush=True)
+    _print(json.dumps(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Plain columns that no terminal's width cuts short, since an id has to be copied whole. Numbers go right."""
+    from rich.cells import cell_len
+
     values = [list(row) for row in rows]
     is_number = [all(isinstance(row[column], int) for row in values) for column in range(len(header))]
     lines = [list(header), *([_cell(value) for value in row] for row in values)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(
         "  ".join(
-            cell.rjust(width) if is_right else cell.ljust(width)
+            cell.rjust(width) if is_right else cell + " " * (width - cell_len(cell))
             for cell, width, is_right in zip(line, widths, is_number, strict=True)
         ).rstrip()
         for line in lines
@@ -50,3 +55,14 @@ def duration(seconds: float) -> str:
 
 def _cell(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else " ".join(harmless(str(value or "-")).split())
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Or Python would fail again at the exit, on what is still in the buffer.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise InputError(f"Cannot write the output: {error.strerror}") from None

@@ -8,7 +8,7 @@ from forebay.cli import flags
 from forebay.cli.output import say, say_json
 from forebay.cli.shared_redis import checked, shared_redis
 
-Queue = Annotated[str, typer.Argument(metavar="[QUEUE]", help="A Celery queue.")]
+Queue = Annotated[str, typer.Argument(metavar="QUEUE", help="A Celery queue.")]
 
 
 def pause(queue: Queue = "forebay", as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:

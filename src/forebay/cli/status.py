@@ -41,11 +41,11 @@ def _show_job(job_id: str, as_json: bool, redis_url: str | None) -> None:
     from forebay.queue import controls
 
     with shared_redis(redis_url) as client:
-        stage = controls.locate(job_id).run(client)
+        stage, outcome = controls.locate(job_id).run(client)
     if as_json:
-        say_json({"id": job_id, "stage": stage})
+        say_json({"id": job_id, "stage": stage, "outcome": outcome})
     else:
-        say(f"{job_id}: {stage}")
+        say(f"{job_id}: {stage}" + (f" as {outcome}" if outcome else ""))
     raise typer.Exit(stage == "unknown")
 
 
@@ -58,15 +58,16 @@ def _read(redis_url: str | None) -> "Status":
 
 def _watch(as_json: bool, redis_url: str | None) -> None:
     """An outage is when one most wants to go on watching."""
-    between = "" if as_json else _CLEAR_SCREEN if sys.stdout.isatty() else "\n"
+    before = _CLEAR_SCREEN if sys.stdout.isatty() and not as_json else ""
     try:
         while True:
             try:
                 state = _read(redis_url)
-                print(end=between)
+                print(end=before)
                 _show(state, as_json)
+                print(end="" if as_json else "\n", flush=True)
             except RedisUnreachable as error:
-                print(end=between, flush=True)
+                print(end=before, flush=True)
                 print(error, file=sys.stderr)
             time.sleep(_WATCH_SECONDS)
     except KeyboardInterrupt:
@@ -82,7 +83,7 @@ def _show(state: "Status", as_json: bool) -> None:
 
 def _queues(state: "Status") -> Iterator[str]:
     yield table(
-        ("QUEUE", "WAITING", "DELAYED", "IN FLIGHT", "OLDEST WAIT", "STATE"),
+        ("QUEUE", "WAITING", "DELAYED", "RUNNING", "OLDEST WAIT", "STATE"),
         (
             (
                 queue.name,
@@ -100,7 +101,7 @@ def _queues(state: "Status") -> Iterator[str]:
             tenants = [f"{tenant} {count:,}" for tenant, count in queue.tenants.items()]
             more = [f"and {len(tenants) - _TENANTS_SHOWN:,} more"] * (len(tenants) > _TENANTS_SHOWN)
             lanes = ", ".join(f"{lane} {count:,}" for lane, count in queue.lanes.items() if count)
-            yield f"{queue.name} by lane: {lanes}. By tenant: {', '.join(tenants[:_TENANTS_SHOWN] + more)}"
+            yield f"Waiting in {queue.name}, by lane: {lanes}. By tenant: {', '.join(tenants[:_TENANTS_SHOWN] + more)}"
 
 
 def _flow(state: "Status") -> Iterator[str]:
@@ -114,7 +115,7 @@ def _workers(state: "Status") -> str:
     if not state.workers:
         return "No worker is running."
     return table(
-        ("WORKER", "JOBS", "CONCURRENCY", "QUEUES", "STATE"),
+        ("WORKER", "RUNNING", "CONCURRENCY", "QUEUES", "STATE"),
         (
             (
                 worker.name,
@@ -131,7 +132,7 @@ def _workers(state: "Status") -> str:
 def _servers(state: "Status") -> Iterator[str]:
     if state.servers:
         yield table(
-            ("SERVER", "IN FLIGHT", "READY FOR", "BREAKERS", "MODELS", "PROBLEM"),
+            ("SERVER", "REQUESTS", "USABLE BY", "BREAKERS", "MODELS", "PROBLEM"),
             (
                 (
                     server.url,

@@ -7,7 +7,7 @@ import redis
 
 from forebay.doctor.findings import Finding, ok, problem, warning
 from forebay.queue.connection import Redis, server_info
-from forebay.redis_url import parse_redis_url, public_url
+from forebay.redis_url import RedisUrl, parse_redis_url, public_url
 
 _NEARLY_FULL = 0.8
 
@@ -28,7 +28,7 @@ def check_redis_settings(client: Redis, url: str) -> Iterator[Finding]:
     yield _persistence(info, _config(client, "appendfsync"), _config(client, "no-appendfsync-on-rewrite"))
     yield _eviction(info)
     yield _memory(info)
-    yield from _replication(info, parse_redis_url(url).wait_replicas)
+    yield from _replication(info, parse_redis_url(url))
 
 
 def _config(client: Redis, name: str) -> str | None:
@@ -85,8 +85,8 @@ def _memory(info: Mapping[str, Any]) -> Finding:
     return warning("memory", found, advice) if used > _NEARLY_FULL * limit else ok("memory", found)
 
 
-def _replication(info: Mapping[str, Any], wait_replicas: int) -> Iterator[Finding]:
-    check, replicas = "replication", info.get("connected_slaves", 0)
+def _replication(info: Mapping[str, Any], url: RedisUrl) -> Iterator[Finding]:
+    check, replicas, wait_replicas = "replication", info.get("connected_slaves", 0), url.wait_replicas
     if info.get("role") != "master":
         yield problem(check, "This Redis is a replica", "Point redis_url at the master, or at its Sentinels.")
     elif replicas < wait_replicas:
@@ -97,3 +97,5 @@ def _replication(info: Mapping[str, Any], wait_replicas: int) -> Iterator[Findin
     elif replicas:
         found = "A failover loses what the replica had not yet received"
         yield warning(check, found, "Add ?wait_replicas=1 to redis_url, for producers and workers.")
+    elif url.master_name:
+        yield warning(check, "The master has no replica, so nothing can take over from it", "Bring a replica back.")

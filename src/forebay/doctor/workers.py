@@ -1,5 +1,6 @@
 """Whether the settings suit the work, and whether every job has a worker that will take it."""
 
+import shlex
 from collections.abc import Iterator
 
 from forebay.doctor.findings import Finding, ok, problem, warning
@@ -34,7 +35,7 @@ def check_workers(status: Status) -> Iterator[Finding]:
         yield problem("workers", "No worker is running", "Start `forebay worker`. Jobs wait until then.")
     for worker in status.workers:
         if not worker.is_alive:
-            found = f"{worker.name} fell silent while it held {worker.jobs:,} jobs"
+            found = f"{worker.name} fell silent with {worker.jobs:,} in flight"
             yield warning("workers", found, "Its jobs return when any worker runs. Find out why it died.")
 
     caps = {worker.max_requests for worker in alive}
@@ -58,10 +59,14 @@ def check_queues(status: Status) -> Iterator[Finding]:
         jobs = queue.waiting + queue.inbox + queue.delayed
         if queue.is_paused:
             yield warning(
-                "queues", f"{queue.name} is paused, with {jobs:,} jobs", f"Run `forebay resume {queue.name}`."
+                "queues",
+                f"{queue.name} is paused, with a backlog of {jobs:,}",
+                f"Run `forebay resume {shlex.quote(queue.name)}`.",
             )
         if jobs and alive and queue.name not in served:
-            found = f"{queue.name} has {jobs:,} jobs, and no worker serves it"
-            yield problem("queues", found, f"Start `forebay worker --queues {queue.name}`, or correct the route.")
+            found = f"{queue.name} has a backlog of {jobs:,}, and no worker serves it"
+            yield problem(
+                "queues", found, f"Start `forebay worker --queues {shlex.quote(queue.name)}`, or correct the route."
+            )
     if status.dead_letters:
         yield warning("queues", f"Dead letters: {status.dead_letters:,}", "Look at them with `forebay dead`.")

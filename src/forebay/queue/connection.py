@@ -196,7 +196,9 @@ def translate(url: str, error: BaseException) -> QueueError:
             f"Redis at {public_url(url)} is at its maxmemory, and takes no new job. Accepted jobs still run. "
             "Room comes back as results are forgotten or expire, or when maxmemory is raised."
         )
-    if isinstance(error, redis.ResponseError) and not _is_from_a_replica(error):
+    if _is_from_a_replica(error):
+        return RedisUnreachable(f"Redis at {public_url(url)} is a read-only replica, and Forebay needs the master.")
+    if isinstance(error, redis.ResponseError):
         return QueueError(f"Redis at {public_url(url)} refused a command: {error}")
     return unreachable(url, error)
 
@@ -214,11 +216,14 @@ def check_redis(url: str) -> None:
     try:
         with connect(url) as client:
             client.ping()
-            version = str(server_info(client, "server").get("redis_version", ""))
+            info = server_info(client, "server")
     except TROUBLE as error:
         raise unreachable(url, error) from None
     except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"Bad setting redis_url: {error}") from None
+        raise ConfigurationError(f"Bad setting redis_url: {str(error).partition('() got ')[2] or error}") from None
+    if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
+        raise ConfigurationError(f"{public_url(url)} is a Sentinel. Name it as redis+sentinel://HOST:PORT/MASTER/0")
+    version = str(info.get("redis_version", ""))
     if version and tuple(int(part) for part in version.split(".")[:2]) < OLDEST_REDIS:
         raise ConfigurationError(f"Redis at {public_url(url)} is version {version}; Forebay needs 6.2 or later")
 

@@ -14,8 +14,8 @@ Stage = Literal["waiting", "delayed", "running", "ended", "unknown"]
 _IDS_A_CALL = 1000
 
 
-def locate(job_id: str) -> Call[Stage]:
-    return Call("locate", {"id": job_id}, lambda stage: stage.decode())
+def locate(job_id: str) -> Call[tuple[Stage, str | None]]:
+    return Call("locate", {"id": job_id}, lambda reply: (reply[0].decode(), reply[1].decode() or None))
 
 
 def pause(queue: str, *, is_paused: bool) -> Call[bool]:

@@ -109,6 +109,7 @@ class Cause(NamedTuple):
     message: str
     server_message: str | None = None
     """Kept apart, since it may quote the prompt."""
+    traceback: str | None = None
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()

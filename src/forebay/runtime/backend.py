@@ -18,6 +18,7 @@ from forebay.queue import calls, controls
 from forebay.queue.connection import Redis, connect
 from forebay.redis_url import public_url
 from forebay.runtime import waiting
+from forebay.runtime.canvas import single_steps
 from forebay.runtime.chords import chord_part
 from forebay.runtime.errbacks import errbacks_job, split_errbacks
 from forebay.runtime.exceptions import cause_of, rebuilt, with_attributes
@@ -69,7 +70,7 @@ class Backend(RedisBackend):
         return state
 
     def locate(self, job_id: str) -> controls.Stage:
-        return patiently(self.url, lambda: controls.locate(job_id).run(self.client))
+        return patiently(self.url, lambda: controls.locate(job_id).run(self.client))[0]
 
     def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
         return with_attributes(super().prepare_exception(exc, serializer), exc)
@@ -86,7 +87,7 @@ class Backend(RedisBackend):
         if job and task_id == job.lease.id:
             if job.error and (isinstance(exc, UnpickleableExceptionWrapper) or isinstance(job.error, type(exc))):
                 exc = job.error
-            job.ending.cause, job.ending.retries = cause_of(exc), (request and request.retries) or 0
+            job.ending.cause, job.ending.retries = cause_of(exc, traceback), (request and request.retries) or 0
         super().mark_as_failure(task_id, exc, traceback, request, *more, **options)
 
     def mark_as_revoked(self, task_id: str, reason: str = "", request: Any = None, *more: Any, **options: Any) -> None:
@@ -99,6 +100,10 @@ class Backend(RedisBackend):
             super().mark_as_revoked(task_id, reason, request, *more, **options)
             # Celery leaves the later steps pending for ever, and with them a chord that they lead to.
             self._fail_chain(request and request.chain, TaskRevokedError(reason), state=states.REVOKED)
+
+    def _fail_chain(self, chain: Any, *args: Any, **options: Any) -> None:
+        """Celery leaves the members of a later group pending for ever."""
+        super()._fail_chain(single_steps(chain or ()), *args, **options)
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
         job = fencing_job(request.id)

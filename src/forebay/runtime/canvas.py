@@ -1,6 +1,6 @@
 """Reading the signatures that travel in a message: links, errbacks, the rest of a chain, a chord's body."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _LINKS = ("link", "link_error", "chain", "chord")
@@ -25,6 +25,22 @@ def chords_of(group_id: Any, canvas: Mapping[str, Any]) -> list[Any]:
     """The group ids of the chord that a job is a part of, and of those that it leads up to a part of."""
     later = (options.get("group_id") for options in options_in(canvas, with_headers=False) if options.get("chord"))
     return [found for found in (canvas.get("chord") and group_id, *later) if found]
+
+
+def single_steps(steps: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A chain's steps, with the members of each group or inner chain, which then stand for it in a chord."""
+    for step in steps:
+        kind, options = step.get("subtask_type"), step.get("options") or {}
+        members = step["kwargs"].get("tasks") if kind in ("group", "chain") else None
+        if not members or not isinstance(members, list):
+            yield step
+            continue
+        place = {name: options[name] for name in ("chord", "group_id") if "chord" in options and name in options}
+        yield step | {"options": {name: value for name, value in options.items() if name != "chord"}}
+        yield from single_steps(
+            member | {"options": member["options"] | place} if kind == "group" or member is members[-1] else member
+            for member in members
+        )
 
 
 def followers_of(canvas: Mapping[str, Any]) -> tuple[str, ...]:

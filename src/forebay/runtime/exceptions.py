@@ -15,14 +15,16 @@ _ATTRIBUTES = "exc_attributes"
 _LONGEST_MESSAGE = 2000
 
 
-def cause_of(error: BaseException) -> Cause:
+def cause_of(error: BaseException, traceback: Any) -> Cause:
     kind = type(error).__name__
     if isinstance(error, InferenceError) and error.status is not None:
         return Cause(kind, f"The server answered {error.status}", str(error.message)[:_LONGEST_MESSAGE])
-    try:
-        return Cause(kind, str(error)[:_LONGEST_MESSAGE])
-    except Exception:  # The exception's own `__str__` may fail.
-        return Cause(kind, "")
+    message = ""
+    # The exception's own `__str__` may fail.
+    with suppress(Exception):
+        message = str(error)[:_LONGEST_MESSAGE]
+    frames = str(traceback or "").replace("Traceback (most recent call last):\n", "")
+    return Cause(kind, message, traceback=frames[-_LONGEST_MESSAGE:] or None)
 
 
 def with_attributes(stored: dict[str, Any], error: BaseException) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob, KeyConflict
 from forebay.queue import calls, controls, outcomes
-from forebay.queue.connection import Redis, connect, is_full, translate
+from forebay.queue.connection import TROUBLE, Redis, connect, is_full, translate
 from forebay.queue.records import Cause, NewJob
 from forebay.runtime.broker import url_of
 from forebay.runtime.engine import Engine
@@ -173,7 +173,8 @@ class Channel(kombu_redis.Channel):
         return in_inbox + controls.purge(self._queue_client, queue)
 
     def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
-        with suppress(redis.OutOfMemoryError):
+        # A channel that is closing deletes its queues, often because Redis has gone. They expire by themselves.
+        with suppress(*TROUBLE if self._closing else [redis.OutOfMemoryError]):
             super()._delete(queue, *args, **kwargs)
 
     def _inboxes(self, queue: str) -> list[str]:
