@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all check format bench chaos lock
+.PHONY: help demo test test-all check format bench bench-client chaos lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -13,6 +13,7 @@ help:
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make bench    measure a job beside plain Celery'
+	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
 	@echo 'make lock     pin the dependencies again (needs uv)'
 
@@ -52,10 +53,13 @@ format: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.worker_cost
 
+bench-client: .venv/installed
+	$(BIN)/python -m benchmarks.client_cost
+
 chaos: .venv/installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 lock:
-	$(LOCK) pyproject.toml --extra embedded --extra flower --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra embedded --extra flower --extra parquet --extra plot --group dev -o requirements/dev.txt
 	$(LOCK) pyproject.toml --extra flower -c requirements/dev.txt -o requirements/worker.txt
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt

@@ -79,3 +79,12 @@ def fresh_rig(reply_seconds: float) -> Iterator[Rig]:
         with redis.Redis.from_url(rig.redis_url) as client:
             wait_until(lambda: client.ping() and rig.server_state(), "Redis and the simulator")
         yield rig
+
+
+@contextmanager
+def simulated_server(*flags: str) -> Iterator[str]:
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    with running([sys.executable, "-m", "forebay", "simulate", "--port", str(port), *flags]):
+        wait_until(lambda: httpx.get(f"{url}/health", trust_env=False), "the simulator")
+        yield url

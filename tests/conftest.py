@@ -1,8 +1,12 @@
+import asyncio
+import inspect
 import os
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
+from forebay.simulator.threaded import Simulator
 from tests.support.cell import Cell
 from tests.support.processes import RedisServer, eventually
 
@@ -37,6 +41,22 @@ def cell(redis_server, forebay_simulator):
         for worker in cell.workers:
             assert "CRITICAL" not in worker.output
             assert "A callback of Celery's failed" not in worker.output
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+@pytest.fixture
+def simulators():
+    """Starts as many as it is asked for."""
+    with ExitStack() as stack:
+        yield lambda count, **options: [stack.enter_context(Simulator(**options)) for _ in range(count)]
 
 
 def pytest_addoption(parser):

@@ -6,6 +6,7 @@ import sys
 import typer.main
 
 import forebay
+import forebay.sinks
 import forebay.tasks
 from forebay import errors
 from forebay.cli import app
@@ -19,6 +20,7 @@ def doc(name):
 
 def test_every_public_name_exists_and_is_listed():
     assert forebay.__all__ == [
+        "BlockingClient",
         "ChatRequest",
         "Client",
         "CompletionRequest",
@@ -26,14 +28,17 @@ def test_every_public_name_exists_and_is_listed():
         "create_app",
         "create_flower_app",
         "current_client",
+        "gather",
     ]
     assert all(getattr(forebay, name) for name in forebay.__all__)
     exceptions = [
         name for name, value in vars(errors).items() if isinstance(value, type) and issubclass(value, Exception)
     ]
 
-    for name in (*forebay.__all__, *forebay.tasks.__all__, *exceptions):
-        assert f"`{name}" in doc("docs/python.md")
+    for name in (*forebay.__all__, *forebay.tasks.__all__, *forebay.sinks.__all__, *exceptions):
+        assert re.search(rf"`(forebay\.)?{name}\b", doc("docs/python.md") + doc("docs/client.md")), name
+    for name in dir(forebay.Client):
+        assert name.startswith("_") or f"`{name}" in doc("docs/client.md"), name
 
 
 def test_every_setting_and_flag_is_documented():
@@ -74,3 +79,20 @@ def test_the_python_examples_in_the_docs_run(cell, tmp_path):
         status, output = run([sys.executable, "-c", local], cwd=tmp_path, env=settings)
         assert status == 0, output
         assert "print(" not in example or "[simulated]" in output
+
+
+def test_the_examples_of_the_client_run(forebay_mock, simulators, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", doc("docs/client.md") + doc("docs/workloads.md"), re.DOTALL)
+    first, second = simulators(2)
+    forebay_mock.reply({"name": "Oslo", "people": 7}, when=lambda body: "response_format" in body)
+
+    assert len(examples) >= 7
+    for example in examples:
+        urls = (first.url if "gpu-2" in example else forebay_mock.url), second.url
+        local = example.replace("http://gpu-1:8000", urls[0]).replace("http://gpu-2:8000", urls[1])
+        (tmp_path / "test_it.py").write_text(local)
+        command = ["-m", "pytest"] if "def test_" in example else ["-W", "error", "test_it.py"]
+        status, output = run([sys.executable, *command], cwd=tmp_path, env=variables(model="simulator"))
+        assert status == 0, output
+        assert ("print(" in example) <= bool(output.strip())
+        assert "Warning" not in output

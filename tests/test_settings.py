@@ -41,7 +41,7 @@ def test_arguments_win_over_variables_which_win_over_the_file(config, monkeypatc
 
     assert (settings.model, settings.lease_seconds, settings.redis_url) == ("argument", 1, None)
     assert (settings.breaker.failures, settings.breaker.successes) == (2, 9)
-    assert (settings.servers, settings.retry.waits) == (("http://a:1", "http://b:2"), (4, 16))
+    assert ([s.url for s in settings.servers], settings.retry.waits) == (["http://a:1", "http://b:2"], (4, 16))
     assert settings.tenants["support"].weight == 3
 
 

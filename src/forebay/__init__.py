@@ -4,13 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from forebay.client.blocking import BlockingClient
     from forebay.client.client import Client
+    from forebay.protocol.gathering import gather
     from forebay.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
     from forebay.runtime.app import create_app
     from forebay.runtime.current import current_client
     from forebay.runtime.flower import create_flower_app
 
 __all__ = [
+    "BlockingClient",
     "ChatRequest",
     "Client",
     "CompletionRequest",
@@ -18,10 +21,12 @@ __all__ = [
     "create_app",
     "create_flower_app",
     "current_client",
+    "gather",
 ]
 
 # Names load on first use, so that the command line starts without Celery or httpx.
 _HOMES = {
+    "BlockingClient": "forebay.client.blocking",
     "ChatRequest": "forebay.protocol.requests",
     "Client": "forebay.client.client",
     "CompletionRequest": "forebay.protocol.requests",
@@ -29,6 +34,7 @@ _HOMES = {
     "create_app": "forebay.runtime.app",
     "create_flower_app": "forebay.runtime.flower",
     "current_client": "forebay.runtime.current",
+    "gather": "forebay.protocol.gathering",
 }
 
 if not TYPE_CHECKING:

@@ -1,30 +1,34 @@
-"""Every exception that Forebay raises.
+"""Every exception that Forebay raises. Each has `retryable`.
 
 ForebayError
 ├── ConfigurationError        a setting, a flag or the installation is wrong
-├── InputError                a batch's files cannot be used
+│   └── InvalidServerUrl, InvalidTimeout, InvalidBatchConfig
+├── InputError                a file cannot be used
 ├── QueueError
-│   ├── RedisUnreachable
-│   ├── QueueFull
-│   ├── InvalidJob
-│   ├── KeyConflict
-│   └── KilledWorker
-└── InferenceError            has `message`, `status`, `body` and `retryable`
+│   └── RedisUnreachable, QueueFull, InvalidJob, KeyConflict, KilledWorker
+└── InferenceError            has `message`, `status` and `body`
     ├── RequestError          the request is at fault, and is sent at most once
     │   ├── InvalidParameters
-    │   │   └── PromptTooLong
+    │   │   └── PromptTooLong, SerializationFailed
     │   ├── InvalidModel
     │   │   └── AmbiguousModel
     │   └── Unauthorized
     ├── ServerError
     │   ├── InternalError
-    │   ├── OutOfMemory
-    │   ├── KilledServer
-    │   └── ServerOverloaded
+    │   │   └── ModelNotLoaded
+    │   ├── ServerOverloaded
+    │   │   └── KvCacheExhausted
+    │   └── OutOfMemory, KilledServer
     ├── ResponseError
+    │   └── DeserializationFailed, UnexpectedFormat, StreamInterrupted, MalformedSse, InvalidOutput
     ├── RequestTimeout
-    ├── ConnectionLost
-    ├── ServerUnreachable
+    │   └── GenerationTimeout, ReadTimeout, ConnectionTimeout
+    ├── ConnectionFailed
+    │   ├── ServerUnreachable
+    │   │   └── DnsResolutionFailed, TlsError, ConnectionTimeout
+    │   └── ConnectionLost, ConnectionPoolExhausted
+    ├── RateLimitError        the client's own limits turned the request away
+    │   └── WaitQueueFull, ConcurrencyExceeded
     └── CircuitOpen
 """
 
@@ -37,6 +41,9 @@ class ForebayError(Exception):
     exit_code: ClassVar[int] = 1
     """What a command exits with when this error stops it."""
 
+    retryable: ClassVar[bool] = False
+    """Whether the same call may succeed later."""
+
 
 class ConfigurationError(ForebayError):
     """A setting or flag is unknown or impossible, or something that it needs is not installed."""
@@ -44,8 +51,20 @@ class ConfigurationError(ForebayError):
     exit_code = 2
 
 
+class InvalidServerUrl(ConfigurationError):
+    """A server's URL is malformed, or names none of the client's servers."""
+
+
+class InvalidTimeout(ConfigurationError):
+    """A time is negative, or is no number."""
+
+
+class InvalidBatchConfig(ConfigurationError):
+    """A size, limit or time for many requests at once is impossible."""
+
+
 class InputError(ForebayError):
-    """A batch's input cannot be read or its output cannot be written. Recorded rows are untouched."""
+    """An input cannot be read or an output cannot be written. A batch's recorded rows are untouched."""
 
     exit_code = 2
 
@@ -57,11 +76,14 @@ class QueueError(ForebayError):
 class RedisUnreachable(QueueError):
     """Redis did not answer, or refused us. Submitting again under the same `key` or `task_id` is safe."""
 
+    retryable = True
     exit_code = 3
 
 
 class QueueFull(QueueError):
     """Redis is at its `maxmemory`. The job was not stored, so submitting it again later is safe."""
+
+    retryable = True
 
 
 class InvalidJob(QueueError):
@@ -78,9 +100,6 @@ class KilledWorker(QueueError):
 
 class InferenceError(ForebayError):
     """A call to a model failed."""
-
-    retryable: ClassVar[bool] = False
-    """Whether the same request may succeed later."""
 
     is_withheld = False
     """A worker sets this on an error that Celery is about to log, so that `str` leaves the server's words out."""
@@ -115,6 +134,10 @@ class PromptTooLong(InvalidParameters):
     """The prompt does not fit the model's context."""
 
 
+class SerializationFailed(InvalidParameters):
+    """The request holds a value that JSON cannot."""
+
+
 class InvalidModel(RequestError):
     """No server offers the model for this kind of request."""
 
@@ -139,8 +162,12 @@ class InternalError(ServerError):
     """The server answered with a 5xx status."""
 
 
+class ModelNotLoaded(InternalError):
+    """The server is still loading its model."""
+
+
 class OutOfMemory(ServerError):
-    """The server answered 507: the request does not fit in its memory."""
+    """The request does not fit in the server's memory."""
 
     retryable = False
 
@@ -155,29 +182,96 @@ class ServerOverloaded(ServerError):
     """The server has no room for now."""
 
 
+class KvCacheExhausted(ServerOverloaded):
+    """The server turned the request away because its KV cache is full."""
+
+
 class ResponseError(InferenceError):
     """The reply is not what an OpenAI-compatible server sends."""
 
     retryable = True
 
 
+class DeserializationFailed(ResponseError):
+    """The reply is not JSON."""
+
+
+class UnexpectedFormat(ResponseError):
+    """The reply is JSON of another shape."""
+
+
+class StreamInterrupted(ResponseError):
+    """The stream stopped before the answer was whole."""
+
+
+class MalformedSse(ResponseError):
+    """The stream is not server-sent events that hold chunks."""
+
+
+class InvalidOutput(ResponseError):
+    """The answer does not fit the Pydantic model that was its schema. `body` is the whole reply."""
+
+
 class RequestTimeout(InferenceError):
+    """One of the time limits was passed."""
+
+    retryable = True
+
+
+class GenerationTimeout(RequestTimeout):
     """No whole reply came within `request_timeout_seconds`, or the server answered 408."""
 
+
+class ReadTimeout(RequestTimeout):
+    """The server was silent for `http.read_seconds`."""
+
+
+class ConnectionFailed(InferenceError):
+    """There was no connection, or it broke."""
+
     retryable = True
 
 
-class ConnectionLost(InferenceError):
+class ConnectionLost(ConnectionFailed):
     """The connection broke after the request was sent."""
 
-    retryable = True
+
+class ConnectionPoolExhausted(ConnectionFailed):
+    """Nothing was sent, because no connection came free within `limits.wait_seconds`."""
 
 
-class ServerUnreachable(InferenceError):
+class ServerUnreachable(ConnectionFailed):
     """The request never reached the server."""
 
-    retryable = True
     exit_code = 3
+
+
+class DnsResolutionFailed(ServerUnreachable):
+    """The server's name has no address."""
+
+
+class TlsError(ServerUnreachable):
+    """The server's certificate is not trusted, or the two sides share no protocol."""
+
+    retryable = False
+
+
+class ConnectionTimeout(ServerUnreachable, RequestTimeout):
+    """No connection was made within `http.connect_seconds`."""
+
+
+class RateLimitError(InferenceError):
+    """Nothing was sent, because of the client's own limits."""
+
+    retryable = True
+
+
+class WaitQueueFull(RateLimitError, QueueFull):
+    """As many requests wait in the client as may."""
+
+
+class ConcurrencyExceeded(RateLimitError):
+    """Every connection is in use, and `limits.max_waiting` is 0."""
 
 
 class CircuitOpen(InferenceError):

@@ -1,6 +1,7 @@
 """Settings: flags first, then arguments, then `FOREBAY_*` variables, then the TOML file in `FOREBAY_CONFIG`."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -9,16 +10,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SecretStr,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
-from forebay.errors import ConfigurationError
+from forebay.errors import ConfigurationError, InvalidServerUrl, InvalidTimeout
 from forebay.redis_url import parse_redis_url
 
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
 DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
+_WITH_SECRETS = "with secrets"
 
 # Kubernetes sets these in every pod, for each Service whose name starts with "forebay".
 _SERVICE_LINK = re.compile(r"^\w*(_SERVICE_HOST=|_SERVICE_PORT\w*=|_PORT_\d+_(TCP|UDP)\w*=|_PORT=(tcp|udp)://)")
@@ -31,6 +42,19 @@ def _split_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
+def _server_entries(value: Any) -> Any:
+    """URLs and tables, in a list or in a variable's text: JSON, or URLs with commas between them."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise ValueError("it starts like JSON, and is not valid JSON") from None
+    value = [value] if isinstance(value, dict) else _split_commas(value)
+    if isinstance(value, list | tuple):
+        return [{"url": entry} if isinstance(entry, str) else entry for entry in value]
+    return value
+
+
 def _has_host(url: str, *schemes: str) -> bool:
     try:
         parts = urlsplit(url)
@@ -39,7 +63,7 @@ def _has_host(url: str, *schemes: str) -> bool:
         return False
 
 
-def _server_url(url: str) -> str:
+def server_url(url: str) -> str:
     url = url.strip()
     if (
         not _has_host(url, "http", "https", f"{DNS_PREFIX}http")
@@ -70,10 +94,62 @@ Seconds = Annotated[float, Field(ge=0, le=10**7, allow_inf_nan=False)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10**6)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
+Weight = Annotated[float, Field(ge=0.001, le=1000)]
+Key = Annotated[
+    SecretStr,
+    AfterValidator(_header_safe),
+    PlainSerializer(lambda key, info: key.get_secret_value() if info.context == _WITH_SECRETS else str(key)),
+]
+Strategy = Literal["least_loaded", "round_robin", "weighted", "prefix_affinity"]
 
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ServerSettings(_Section):
+    url: Annotated[str, AfterValidator(server_url)]
+    weight: Weight = 1
+    """Its share of the requests. With `dns+`, that of each address."""
+    api_key: Key | None = None
+    """In place of `server_api_key`. Empty sends none."""
+
+
+class RoutingSettings(_Section):
+    strategy: Strategy = "least_loaded"
+    load_factor: Annotated[float, Field(ge=1, le=100)] = 1.25
+    """How far over its share prefix affinity may load a server. Higher hits the cache more, and queues more."""
+
+
+class HttpSettings(_Section):
+    connect_seconds: PositiveSeconds = 3
+    read_seconds: PositiveSeconds | None = None
+    """The longest silence. A server is silent while a request queues, and to the end unless it streams."""
+    keepalive_seconds: Seconds = 2
+    """vLLM closes an idle connection after 5 s, and reusing one at that moment fails the request."""
+    ca_file: Path | None = None
+    """The authorities to trust, in place of the public ones."""
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    verify: bool = True
+
+
+class LimitSettings(_Section):
+    """For a client that is used alone. A worker's requests wait in Redis."""
+
+    requests_per_second: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
+    burst: Count = 1
+    """Requests that may go at once after a quiet time."""
+    max_connections: Count | None = None
+    """At each server. An open request has a connection to itself."""
+    max_waiting: Annotated[int, Field(ge=0, le=10**7)] = 10_000
+    wait_seconds: PositiveSeconds | None = None
+
+
+class RecordSettings(_Section):
+    path: Path | None = None
+    bodies: bool = False
+    """Also record requests and replies, with what looks like personal data removed."""
 
 
 class RetrySettings(_Section):
@@ -113,7 +189,7 @@ class ModelSettings(_Section):
 
 
 class TenantSettings(_Section):
-    weight: Annotated[float, Field(ge=0.001, le=1000)] = 1
+    weight: Weight = 1
     """This tenant's share of the turns in a lane, against the other tenants that have work."""
 
 
@@ -121,11 +197,11 @@ class Settings(_Section):
     redis_url: Annotated[str, AfterValidator(_redis_url)] | None = Field(default=None, repr=False)
     """Unset, `forebay run` starts a private Redis, and everything else uses the one on localhost."""
     servers: Annotated[
-        tuple[Annotated[str, AfterValidator(_server_url)], ...],
-        BeforeValidator(_split_commas),
-        AfterValidator(lambda urls: tuple(dict.fromkeys(urls))),
+        tuple[ServerSettings, ...],
+        BeforeValidator(_server_entries),
+        AfterValidator(lambda servers: tuple({server.url: server for server in servers}.values())),
     ] = ()
-    server_api_key: Annotated[SecretStr, AfterValidator(_header_safe)] | None = None
+    server_api_key: Key | None = None
     model: Name | None = None
     """For requests that name none. Unset, it is the only base model that serves the request's route."""
     models: dict[Name, ModelSettings] = {}
@@ -135,6 +211,10 @@ class Settings(_Section):
     """Limit on one whole request, the wait inside the server included."""
     retry: RetrySettings = RetrySettings()
     breaker: BreakerSettings = BreakerSettings()
+    routing: RoutingSettings = RoutingSettings()
+    http: HttpSettings = HttpSettings()
+    limits: LimitSettings = LimitSettings()
+    record: RecordSettings = RecordSettings()
     admission: AdmissionSettings = AdmissionSettings()
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
@@ -160,6 +240,10 @@ class Settings(_Section):
         lanes: dict[str, str] = {name: entry.lane for name, entry in self.models.items() if entry.lane}
         return lanes | ({"": lanes[self.model]} if self.model in lanes else {})
 
+    def with_secrets(self) -> dict[str, Any]:
+        """As JSON values, to hand to another process."""
+        return self.model_dump(mode="json", context=_WITH_SECRETS)
+
     def require_servers(self) -> None:
         if not self.servers:
             raise ConfigurationError("No inference server is set. Pass --server URL or set FOREBAY_SERVERS.")
@@ -183,7 +267,15 @@ def load_settings(**overrides: Any) -> Settings:
     try:
         return Settings.model_validate(merged)
     except ValidationError as error:
-        raise ConfigurationError("\n".join(_explain(problem, sources) for problem in error.errors())) from None
+        raise _refusal(error, sources) from None
+
+
+def load_server(**fields: Any) -> ServerSettings:
+    """Check one more server."""
+    try:
+        return Settings.model_validate({"servers": [fields]}).servers[0]
+    except ValidationError as error:
+        raise _refusal(error, []) from None
 
 
 _Source = tuple[str, dict[str, Any]]
@@ -228,10 +320,21 @@ def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _refusal(error: ValidationError, sources: list[_Source]) -> ConfigurationError:
+    first = error.errors()[0]
+    name = "" if first["type"] == "extra_forbidden" else str(first["loc"][-1])
+    kind = InvalidServerUrl if name == "url" else InvalidTimeout if name.endswith("_seconds") else ConfigurationError
+    return kind("\n".join(_explain(problem, sources) for problem in error.errors()))
+
+
 def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
     """Name the setting and where it came from. The value is left out, since it may hold a password."""
     path = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
-    origin = next((name for name, values in reversed(sources) if _holds(values, path)), "")
+    if path == ["servers", "url"] and problem["type"] != "missing":
+        path.pop()
+    # A list is replaced whole, so it has one origin.
+    whole = path[:1] if path[:1] == ["servers"] else path
+    origin = next((name for name, values in reversed(sources) if _holds(values, whole)), "")
     setting = ".".join(path) + (f" (from {origin})" if origin else "")
     if problem["type"] != "extra_forbidden":
         return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"

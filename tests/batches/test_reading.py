@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay.batches import lines
-from forebay.batches.lines import TextFile
+from forebay import text_file
 from forebay.batches.rows import BadRow, Row, parse_row, read_rows
 from forebay.errors import InputError
+from forebay.text_file import TextFile
 
 CLEAN = '{"id": "a", "prompt": "café “x”"}\n\n{"id": 7, "prompt": "two"}\n'
 
@@ -153,7 +153,7 @@ def test_a_repeated_id_names_both_lines():
     ],
 )
 def test_a_file_that_is_not_json_lines_is_refused_whole(saved, monkeypatch, content, reason):
-    monkeypatch.setattr(lines, "LONGEST_LINE", 100)
+    monkeypatch.setattr(text_file, "LONGEST_LINE", 100)
 
     with pytest.raises(InputError, match=reason):
         saved(content).survey()

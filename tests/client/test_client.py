@@ -11,6 +11,7 @@ from forebay import Client, errors
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.http import Http
 from forebay.protocol.routes import CHAT, EMBED
+from forebay.settings import HttpSettings
 
 ANSWER = {"choices": [{"message": {"content": "fine"}}]}
 
@@ -156,12 +157,12 @@ def verdict_behind_a_long_request(simulator, **then):
     simulator.set(slots=1, token_seconds=0.01, output_tokens=150)
 
     async def main():
-        http = Http(None)
+        http = Http(HttpSettings())
         async with Client(simulator.url) as someone_else:
             long = asyncio.create_task(someone_else.chat("long"))
             await asyncio.to_thread(simulator.wait_until, lambda: simulator.in_flight)
             simulator.set(**then)
-            verdict = await Canary(http, simulator.url, request_timeout=0.3).fly([Target(CHAT, "simulator")])
+            verdict = await Canary(http.link(simulator.url), request_timeout=0.3).fly([Target(CHAT, "simulator")])
             long.cancel()
             await asyncio.wait([long])
         await http.close()
@@ -183,8 +184,10 @@ def test_a_canary_moves_on_from_a_route_that_the_server_lacks(forebay_simulator,
     forebay_simulator.set(kind="embed", fault=fault)
 
     async def main():
-        http = Http(None)
-        found = await Canary(http, forebay_simulator.url, 5).fly(Target(route, "simulator") for route in (CHAT, EMBED))
+        http = Http(HttpSettings())
+        found = await Canary(http.link(forebay_simulator.url), 5).fly(
+            Target(route, "simulator") for route in (CHAT, EMBED)
+        )
         await http.close()
         return found
 

@@ -13,7 +13,7 @@ from forebay.client.catalog import Catalog, place
 from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after, wait_after
 from forebay.client.shared_check import SharedCheck
-from forebay.protocol.replies import error_from_reply
+from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.routes import CHAT, EMBED
 from forebay.settings import Settings
 from tests.support.recorded import recorded

@@ -15,6 +15,8 @@ LAUNCHER = SHARED / "bin" / "vllm-cpu"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 KEY = "test-key"
+_FOR_THE_CLIENT = ("--enable-lora", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
+_FOR_THE_CLIENT += ("--middleware", "tests.support.out_of_memory.Starve")
 
 needs_vllm = [
     pytest.mark.heavy,
@@ -31,6 +33,7 @@ def vllm(kind, folder, *flags):
     with OtlpReceiver() as receiver:
         launch = plan(["model", *flags], receiver.variables())
         variables |= receiver.variables() | launch.variables | {"PYTHONPATH": f"{ROOT}:{folder}", "VLLM_API_KEY": KEY}
+        variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         with Process(["bash", LAUNCHER, kind, port, *launch.arguments[1:]], env=variables) as process:
             # /health is asked all through the start, and it is the first 200 that lets the tests begin.
             eventually(lambda: status_of(f"{url}/health") == 200 or process.popen.poll() is not None, 800, every=0.2)
@@ -41,7 +44,7 @@ def vllm(kind, folder, *flags):
 @pytest.fixture(scope="session")
 def chat_vllm(tmp_path_factory):
     # One request at a time, so that a canary can be made to queue.
-    with vllm("chat", tmp_path_factory.mktemp("chat"), "--max-num-seqs", "1") as server:
+    with vllm("chat", tmp_path_factory.mktemp("chat"), "--max-num-seqs", "1", *_FOR_THE_CLIENT) as server:
         yield server
 
 

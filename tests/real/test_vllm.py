@@ -4,12 +4,14 @@ import asyncio
 import json
 
 import pytest
+from pydantic import SecretStr
 
 from forebay import Client, errors
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.discovery import discover
 from forebay.client.http import Http
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.settings import HttpSettings
 from forebay.tasks import chat, complete, embed
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
 from tests.support.processes import CELERY, FOREBAY, run
@@ -19,9 +21,9 @@ pytestmark = needs_vllm
 
 def with_http(work, key=KEY):
     async def main():
-        http = Http(key)
+        http = Http(HttpSettings())
         try:
-            return await work(http)
+            return await work(lambda url: http.link(url, SecretStr(key)))
         finally:
             await http.close()
 
@@ -29,13 +31,13 @@ def with_http(work, key=KEY):
 
 
 def test_discovery_finds_each_servers_routes_and_model(chat_server, embedding_server):
-    talker = with_http(lambda http: discover(http, chat_server))
-    embedder = with_http(lambda http: discover(http, embedding_server))
+    talker = with_http(lambda link_to: discover(link_to(chat_server)))
+    embedder = with_http(lambda link_to: discover(link_to(embedding_server)))
 
     assert (talker.routes, list(talker.models)) == ((CHAT, COMPLETE), [CHAT_MODEL])
     assert (embedder.routes, list(embedder.models)) == ((EMBED,), [EMBEDDING_MODEL])
     with pytest.raises(errors.Unauthorized):
-        with_http(lambda http: discover(http, chat_server), key="wrong")
+        with_http(lambda link_to: discover(link_to(chat_server)), key="wrong")
 
 
 def test_the_example_file_runs(chat_server, tmp_path, monkeypatch):
@@ -65,7 +67,7 @@ def test_jobs_run_through_celerys_own_command(cell, chat_server, embedding_serve
 
 def test_each_canary_fits_its_server(chat_server, embedding_server):
     def verdict(url, model, route):
-        return with_http(lambda http: Canary(http, url, 30)._try(Target(route, model)))
+        return with_http(lambda link_to: Canary(link_to(url), 30)._try(Target(route, model)))
 
     assert verdict(chat_server, CHAT_MODEL, CHAT) is Verdict.WELL
     assert verdict(chat_server, CHAT_MODEL, COMPLETE) is Verdict.WELL
@@ -74,15 +76,15 @@ def test_each_canary_fits_its_server(chat_server, embedding_server):
 
 
 def test_a_canary_that_queues_behind_a_long_answer_finds_the_server_well(chat_server):
-    async def work(http):
+    async def work(link_to):
         async with Client(chat_server, server_api_key=KEY) as someone_else:
             long = asyncio.create_task(someone_else.complete("Once", max_tokens=100, ignore_eos=True))
             while (
                 b'num_requests_running{engine="0",model_name="%b"} 1' % CHAT_MODEL.encode()
-                not in (await http.send(chat_server, "/metrics", None, 5)).content
+                not in (await link_to(chat_server).send("/metrics", None, 5)).content
             ):
                 assert not long.done()
-            verdict = await Canary(http, chat_server, request_timeout=2).fly([Target(CHAT, CHAT_MODEL)])
+            verdict = await Canary(link_to(chat_server), request_timeout=2).fly([Target(CHAT, CHAT_MODEL)])
             return verdict, long.done(), await long
 
     verdict, had_queued, _ = with_http(work)

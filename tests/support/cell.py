@@ -3,6 +3,8 @@
 import json
 from contextlib import ExitStack
 
+import kombu.pools
+
 from forebay import create_app
 from forebay.queue.dead import every_letter
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
@@ -20,7 +22,8 @@ class Cell(ExitStack):
         self.app = self.enter_context(create_app("tests", redis_url=self.url))
         self.workers = []
         self.callback(lambda: self.app.backend.client.close())
-        self.callback(lambda: self.app.pool.force_close_all())
+        # kombu keeps pools by URL, and a later Redis can get the same port.
+        self.callback(kombu.pools.reset)
 
     def launch(self, command=None, *, concurrency=32, flags=(), env=None, **settings):
         """Keywords are settings, with `__` to nest."""
@@ -70,7 +73,9 @@ class Cell(ExitStack):
     def leftovers(self):
         """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
         return [
-            key for key in self.redis.queue_keys() if key not in IDLE_KEYS and not key.startswith(("digest:", "ended:"))
+            key
+            for key in self.redis.queue_keys()
+            if key not in IDLE_KEYS and not key.startswith(("digest:", "ended:", "pieces:"))
         ]
 
 

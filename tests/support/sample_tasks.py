@@ -408,3 +408,18 @@ async def resists_its_time_limit(fails):
 @app.task(name="tree_by_to_thread")
 async def tree_by_to_thread(depth):
     return await asyncio.to_thread((await tree_by_to_thread.submit(depth - 1)).get) if depth else 1
+
+
+@app.task(name="stream_awaited")
+async def stream_awaited(prompt):
+    child = await chat.submit(prompt, stream=True, max_tokens=2)
+    streams = (current_client().stream(prompt, max_tokens=2), child.stream())
+    texts = ["".join([chunk.text async for chunk in stream]) for stream in streams]
+    return texts + [reply.text for reply in await current_client().many([prompt] * 2, max_tokens=2)]
+
+
+@app.task(name="stream_blocking")
+def stream_blocking(prompt):
+    streams = (current_client().stream(prompt, max_tokens=2), chat.delay(prompt, stream=True, max_tokens=2).stream())
+    texts = ["".join(chunk.text for chunk in stream) for stream in streams]
+    return texts + [reply.text for reply in current_client().many([prompt] * 2, max_tokens=2)]

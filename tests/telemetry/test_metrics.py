@@ -105,7 +105,6 @@ def test_a_worker_that_waits_for_its_server_is_alive_not_ready_and_reports_all_d
     with Celery(broker=cell.redis.url, set_as_current=False) as plain:
         for priority in (0, 9):
             plain.send_task("forebay.chat", ["in the inbox"], queue="forebay", priority=priority)
-        plain.pool.force_close_all()
     rows = WINDOW_ROWS + 904
     (tmp_path / "in").write_text((json.dumps({"prompt": "x"}) + "\n") * rows)
     with Process([*FOREBAY, "run", "in", "-o", "out", "--redis-url", cell.redis.url], cwd=tmp_path):

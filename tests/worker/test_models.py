@@ -1,3 +1,4 @@
+import kombu.pools
 import pytest
 
 from forebay import create_app, errors
@@ -87,4 +88,4 @@ def test_a_model_can_have_a_default_lane(cell, monkeypatch):
             b"default",
         ]
         app.control.purge()
-        app.pool.force_close_all()
+        kombu.pools.reset()

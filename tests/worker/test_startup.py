@@ -1,5 +1,6 @@
 import socket
 
+import kombu.pools
 import pytest
 
 from forebay import create_app, errors
@@ -113,13 +114,13 @@ def test_a_producer_without_redis_gets_a_typed_error():
 
 
 def test_a_full_redis_refuses_a_job_clearly(tmp_path):
-    with RedisServer(tmp_path) as server, create_app(redis_url=server.url) as app:
+    with RedisServer(tmp_path) as server, create_app(redis_url=server.url):
         chat.delay("fits")
         server.client.config_set("maxmemory", 1)
 
         with pytest.raises(errors.QueueFull, match="at its maxmemory, and takes no new job"):
             chat.delay("does not")
-        app.pool.force_close_all()
+        kombu.pools.reset()
 
 
 def test_redis_over_tls_with_a_password(tmp_path, forebay_simulator):

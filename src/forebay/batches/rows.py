@@ -8,10 +8,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.batches.lines import has_undecoded_bytes
 from forebay.errors import InvalidParameters
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import CHAT, ROUTE_OF_PATH, ROUTES, Route
+from forebay.text_file import has_undecoded_bytes
 
 DEEPEST_NESTING = 100
 

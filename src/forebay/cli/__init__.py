@@ -9,7 +9,9 @@ from forebay.cli.cancel import cancel
 from forebay.cli.dead import dead
 from forebay.cli.doctor import doctor
 from forebay.cli.pause import pause, resume
+from forebay.cli.replay import replay
 from forebay.cli.run import run
+from forebay.cli.runs import compare
 from forebay.cli.simulate import simulate
 from forebay.cli.status import status
 from forebay.cli.worker import worker
@@ -22,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (run, worker, simulate, status, doctor, cancel, pause, resume):
+for command in (run, worker, simulate, status, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(dead, name="dead")
 

@@ -25,12 +25,14 @@ def say_json(value: Any) -> None:
     _print(json.dumps(value))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, right_from: int | None = None) -> str:
     """Plain columns that no terminal's width cuts short, since an id has to be copied whole. Numbers go right."""
     from rich.cells import cell_len
 
     values = [list(row) for row in rows]
     is_number = [all(isinstance(row[column], int) for row in values) for column in range(len(header))]
+    if right_from is not None:
+        is_number[right_from:] = [True] * (len(header) - right_from)
     lines = [list(header), *([_cell(value) for value in row] for row in values)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     return "\n".join(

@@ -39,11 +39,11 @@ def run(
 
     from forebay.batches.feeder import Feeder
     from forebay.batches.journal import Journal
-    from forebay.batches.lines import TextFile
     from forebay.batches.rows import read_rows
     from forebay.cli.report import Report
     from forebay.local.stack import run_privately
     from forebay.settings import load_settings
+    from forebay.text_file import TextFile
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
     if not (settings.redis_url or settings.servers or local_model):

@@ -18,6 +18,9 @@ def simulate(
     slots: Annotated[int, typer.Option(help="Requests that run at once; the others queue.")] = 256,
     first_token_seconds: Annotated[float, typer.Option(help="Time before the first token.")] = 0.02,
     token_seconds: Annotated[float, typer.Option(help="Time for each token.")] = 0.002,
+    prefill_token_seconds: Annotated[float, typer.Option(help="Time for each prompt token that is not cached.")] = 0,
+    cache_tokens: Annotated[int, typer.Option(help="The size of its prefix cache.")] = 0,
+    max_model_len: Annotated[int, typer.Option(help="The length of its context.")] = 32768,
     output_tokens: Annotated[int, typer.Option(help="Tokens in an answer that max_tokens does not cut.")] = 16,
     poison: Annotated[str | None, typer.Option(help="A prompt that holds this text always draws a 500.")] = None,
 ) -> None:
@@ -40,6 +43,9 @@ def simulate(
                 "slots": slots,
                 "first_token_seconds": first_token_seconds,
                 "token_seconds": token_seconds,
+                "prefill_token_seconds": prefill_token_seconds,
+                "cache_tokens": cache_tokens,
+                "max_model_len": max_model_len,
                 "output_tokens": output_tokens,
                 "poison": poison,
             }

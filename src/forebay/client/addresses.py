@@ -5,19 +5,36 @@ import socket
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from forebay.settings import DNS_PREFIX
+from forebay.settings import DNS_PREFIX, ServerSettings
 
 _LOOKUP_SECONDS = 4
 _NO_SUCH_NAME = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
 
 
 class Addresses:
-    def __init__(self, entries: Sequence[str]) -> None:
-        self._urls = {entry: [] if entry.startswith(DNS_PREFIX) else [entry] for entry in entries}
+    def __init__(self, entries: Sequence[ServerSettings]) -> None:
+        self._entries: dict[str, ServerSettings] = {}
+        self._urls: dict[str, list[str]] = {}
+        for entry in entries:
+            self.add(entry)
 
     @property
-    def urls(self) -> list[str]:
-        return list(dict.fromkeys(url for urls in self._urls.values() for url in urls))
+    def urls(self) -> dict[str, ServerSettings]:
+        """Each server, with the entry that it comes from."""
+        return {url: self._entries[name] for name, urls in self._urls.items() for url in urls}
+
+    def entry(self, name: str) -> ServerSettings | None:
+        return self._entries.get(name)
+
+    def urls_of(self, name: str) -> list[str]:
+        return self._urls.get(name, [])
+
+    def add(self, entry: ServerSettings) -> None:
+        self._entries[entry.url] = entry
+        self._urls.setdefault(entry.url, [] if entry.url.startswith(DNS_PREFIX) else [entry.url])
+
+    def remove(self, name: str) -> None:
+        del self._entries[name], self._urls[name]
 
     @property
     def empty_names(self) -> list[str]:
@@ -34,10 +51,11 @@ class Addresses:
                 found = await asyncio.get_running_loop().getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM)
         except OSError as error:
             # A Service with no ready pod has no name. When DNS itself fails, the servers are still there.
-            if error.errno in _NO_SUCH_NAME:
+            if error.errno in _NO_SUCH_NAME and entry in self._urls:
                 self._urls[entry] = []
             return
         # A pod on a dual-stack cluster has two addresses, and must not count as two servers.
         hosts = {f"{address[0]}" for family, *_, address in found if family == socket.AF_INET}
         hosts = hosts or {f"[{address[0]}]" for *_, address in found}
-        self._urls[entry] = [f"http://{host}:{parts.port or 80}{parts.path}" for host in sorted(hosts)]
+        if entry in self._urls:
+            self._urls[entry] = [f"http://{host}:{parts.port or 80}{parts.path}" for host in sorted(hosts)]

@@ -30,7 +30,12 @@ class Breaker(pybreaker.CircuitBreakerListener):
     """Closed lets jobs through. Otherwise only `probe` reaches the server, on a timer and one at a time."""
 
     def __init__(
-        self, url: str, settings: BreakerSettings, probe: Callable[[], Awaitable[bool]], on_change: Callable[[], None]
+        self,
+        url: str,
+        settings: BreakerSettings,
+        probe: Callable[[], Awaitable[bool]],
+        on_change: Callable[[], None],
+        epoch: int = 0,
     ) -> None:
         self._url = url
         self._probe = probe
@@ -43,7 +48,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
         )
         self._recovery: asyncio.Task[None] | None = None
         self.is_closed = True
-        self.epoch = 0
+        self.epoch = epoch
         """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
 
     @property

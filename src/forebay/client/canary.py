@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forebay.client.http import Http
+from forebay.client.http import Link
 from forebay.errors import InferenceError, ServerOverloaded
-from forebay.protocol.replies import decode_answer, error_from_reply
+from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.routes import Route
 
 _LOOK_SECONDS = 10
@@ -32,9 +32,8 @@ class Target(NamedTuple):
 
 
 class Canary:
-    def __init__(self, http: Http, url: str, request_timeout: float) -> None:
-        self._http = http
-        self._url = url
+    def __init__(self, link: Link, request_timeout: float) -> None:
+        self._link = link
         self._request_timeout = request_timeout
         self._look_seconds = min(_LOOK_SECONDS, request_timeout / 4)
         self.answers = 0
@@ -50,7 +49,7 @@ class Canary:
 
     async def _try(self, target: Target) -> Verdict | None:
         content = json.dumps({"model": target.model, **target.route.canary}).encode()
-        request = asyncio.create_task(self._http.send(self._url, target.route.path, content, None))
+        request = asyncio.create_task(self._link.send(target.route.path, content, None))
         try:
             if verdict := await self._judge_while_queued(request):
                 return verdict
@@ -63,7 +62,7 @@ class Canary:
 
         status = reply.status_code
         if status == 200:
-            return Verdict.ILL if decode_answer(reply.content) is None else Verdict.WELL
+            return Verdict.ILL if target.route.decode(reply.content) is None else Verdict.WELL
         error = error_from_reply(status, reply.content, has_retry_after="retry-after" in reply.headers)
         if isinstance(error, ServerOverloaded):
             return Verdict.BUSY
@@ -92,7 +91,7 @@ class Canary:
 
     async def _engine_counters(self) -> list[bytes]:
         try:
-            reply = await self._http.send(self._url, "/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
+            reply = await self._link.send("/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
         except InferenceError:
             return []
         return _ENGINE_COUNTERS.findall(reply.content)

@@ -1,11 +1,12 @@
 """What each server offers, and from that, which model and which servers a request gets."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from forebay.errors import AmbiguousModel, InvalidModel
-from forebay.protocol.routes import Route
+from forebay.protocol.replies import ModelCard
+from forebay.protocol.routes import COMPLETE, Route
 from forebay.settings import Settings
 
 
@@ -14,6 +15,7 @@ class Catalog:
     routes: tuple[Route, ...]
     models: Mapping[str, str] | None
     """Each model's base model, which is itself unless it is an adapter. None if the server has no /v1/models."""
+    cards: tuple[ModelCard, ...] = field(default=(), compare=False)
 
     def offers(self, model: str) -> bool:
         return self.models is None or model in self.models
@@ -42,6 +44,10 @@ def place(
     """
     known = {url: catalog for url, catalog in catalogs.items() if catalog}
     on_route = {url: catalog for url, catalog in known.items() if route in catalog.routes}
+    if not route.canary:
+        # Every model has a tokenizer. Where none is named, that of the model which generates is meant.
+        generating = {url: catalog for url, catalog in known.items() if COMPLETE in catalog.routes}
+        on_route = known if requested or settings.model else generating or known
     may_appear = len(known) < len(catalogs)
 
     name = requested or settings.model or _only_base_model(route, on_route.values())

@@ -1,84 +1,126 @@
-"""The client that users call, inside a task or alone."""
+"""The client for use with no queue."""
 
-from collections.abc import Callable, Coroutine, Sequence
+import asyncio
+import os
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
+from prometheus_client import CollectorRegistry
 
+from forebay.client import admin
 from forebay.client.caller import Caller
-from forebay.client.gate import OpenGate
+from forebay.client.calls import Calls
+from forebay.client.gauges import ClientCollector
+from forebay.client.limits import LimitedGate
 from forebay.client.servers import Servers
-from forebay.errors import ResponseError
-from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, Reply
-from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest
-from forebay.protocol.routes import CHAT, COMPLETE, EMBED, Route
+from forebay.errors import ConfigurationError
+from forebay.open_files import raise_open_file_limit
+from forebay.protocol.replies import ModelCard
+from forebay.protocol.server_metrics import ServerMetrics
 from forebay.settings import load_settings
+from forebay.telemetry.metrics import RequestMetrics
 
-R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
 
-Content = str | Sequence[Any] | Body
-Send = Callable[[Route, Body], Coroutine[Any, Any, dict[str, Any]]]
-
-
-class Calls:
-    """Each call takes a string, a list, an OpenAI body or a request model, and body fields as keywords."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-
-    async def chat(self, request: Content | ChatRequest | None = None, /, **fields: Any) -> ChatReply:
-        return await self._call(CHAT, ChatReply, request, fields)
-
-    async def complete(self, request: Content | CompletionRequest | None = None, /, **fields: Any) -> CompletionReply:
-        return await self._call(COMPLETE, CompletionReply, request, fields)
-
-    async def embed(self, request: Content | EmbeddingRequest | None = None, /, **fields: Any) -> EmbeddingReply:
-        return await self._call(EMBED, EmbeddingReply, request, fields)
-
-    async def _call(self, route: Route, reply_type: type[R], request: Any, fields: Body) -> R:
-        reply = await self._send(route, route.request.body_from(request, fields))
-        try:
-            return reply_type.model_validate(reply)
-        except ValidationError as error:
-            field = ".".join(map(str, error.errors()[0]["loc"]))
-            raise ResponseError(f"The reply has a bad field {field!r}", 200, reply) from None
-
-
-class BlockingCalls:
-    """The same calls for code that cannot await. `run` takes a coroutine to its end."""
-
-    def __init__(self, calls: Calls, run: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
-        self._calls = calls
-        self._run = run
-
-    def chat(self, request: Content | ChatRequest | None = None, /, **fields: Any) -> ChatReply:
-        return self._finish(self._calls.chat(request, **fields))
-
-    def complete(self, request: Content | CompletionRequest | None = None, /, **fields: Any) -> CompletionReply:
-        return self._finish(self._calls.complete(request, **fields))
-
-    def embed(self, request: Content | EmbeddingRequest | None = None, /, **fields: Any) -> EmbeddingReply:
-        return self._finish(self._calls.embed(request, **fields))
-
-    def _finish(self, call: Coroutine[Any, Any, R]) -> R:
-        reply: R = self._run(call)
-        return reply
+ServerList = str | Sequence[str | Mapping[str, Any]] | None
 
 
 class Client(Calls):
-    """Calls servers directly, with retries and a breaker for each, and no queue. Keywords are settings."""
+    """Calls servers directly, with retries and a breaker for each, and no queue. Other keywords are settings."""
 
-    def __init__(self, servers: str | Sequence[str] | None = None, **settings: Any) -> None:
+    def __init__(
+        self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
+    ) -> None:
         loaded = load_settings(servers=servers, **settings)
         loaded.require_servers()
-        self._servers = Servers(loaded, OpenGate())
-        super().__init__(Caller(self._servers, waits_out_outages=False).call)
+        metrics = None if registry is None else RequestMetrics()
+        self._servers = Servers(loaded, LimitedGate(loaded), is_direct=True, metrics=metrics)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_closed = False
+        self._registration = None
+        if registry is not None and metrics:
+            self._registration = (registry, ClientCollector(self._servers, metrics))
+            try:
+                registry.register(self._registration[1])
+            except ValueError:
+                raise ConfigurationError("The registry has a client's series already. Give each its own.") from None
+        super().__init__(Caller(self._servers), self._here)
+
+    def __repr__(self) -> str:
+        return f"Client({self.servers})"
+
+    @property
+    def servers(self) -> list[str]:
+        return list(self._servers.members.by_url)
+
+    async def health(self, server: str | None = None) -> admin.Health:
+        """It raises for no server's trouble."""
+        return await self._here(admin.check_health(self._servers, server))
+
+    async def metrics(self, server: str | None = None) -> dict[str, ServerMetrics]:
+        """By URL, from the servers that answer."""
+        return await self._here(admin.read_metrics(self._servers, server))
+
+    async def version(self, server: str | None = None) -> dict[str, str]:
+        """By URL, from the servers that answer."""
+        return await self._here(admin.read_versions(self._servers, server))
+
+    async def adapters(self) -> list[ModelCard]:
+        return [card for card in await self.models() if card.parent]
+
+    async def load_adapter(
+        self, name: str, path: str | os.PathLike[str], *, model: str | None = None, server: str | None = None
+    ) -> list[str]:
+        """Load a LoRA adapter on each server of the base model, and return those. `path` is the servers' to read."""
+        return await self._here(admin.load_adapter(self._servers, name, os.fspath(path), server, model))
+
+    async def unload_adapter(self, name: str, *, server: str | None = None) -> list[str]:
+        return await self._here(admin.unload_adapter(self._servers, name, server))
+
+    async def add_server(self, url: str, *, weight: float | None = None, api_key: str | None = None) -> None:
+        """It gets requests as soon as it answers. One that is there already ends its drain and takes the options."""
+        options = {name: value for name, value in (("weight", weight), ("api_key", api_key)) if value is not None}
+        added = await self._here(self._servers.members.add(url, **options))
+        await asyncio.gather(*(server.come_back() for server in added))
+        self._servers.members.set_draining(url, False)
+
+    async def drain_server(self, url: str) -> None:
+        """Send it nothing new, and return when this client's requests there have ended."""
+        for server in self._servers.members.set_draining(url, True):
+            await self._here(server.until_idle())
+
+    async def remove_server(self, url: str) -> None:
+        """Drain it and forget it."""
+        for server in self._servers.members.remove(url):
+            await self._here(server.until_idle())
 
     async def aclose(self) -> None:
-        await self._servers.close()
+        if not self._is_closed:
+            self._is_closed = True
+            if self._registration:
+                self._registration[0].unregister(self._registration[1])
+            await self._caller.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+    def _here(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        loop = asyncio.get_running_loop()
+        if self._is_closed or self._loop not in (None, loop):
+            work.close()
+            raise ConfigurationError(
+                "The client is closed"
+                if self._is_closed
+                else "A Client works on one event loop. Make one for each loop, or use BlockingClient."
+            )
+        if self._loop is None:
+            self._loop = loop
+            # Each open request is an open file, and the usual limit is about a thousand.
+            raise_open_file_limit()
+            self._servers.in_background(self._servers.keep_fresh())
+            if self._registration:
+                self._servers.in_background(self._servers.keep_reading_load())
+        return work

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import ValidationError
 
 from forebay.client.catalog import Catalog
-from forebay.client.http import Http, unreachable
+from forebay.client.http import Link, unreachable
 from forebay.errors import InferenceError, ServerUnreachable, Unauthorized
 from forebay.protocol.replies import ModelList
 from forebay.protocol.routes import ROUTES
@@ -13,10 +13,11 @@ from forebay.protocol.routes import ROUTES
 _TIMEOUT_SECONDS = 4
 
 
-async def discover(http: Http, url: str) -> Catalog:
+async def discover(link: Link) -> Catalog:
     """Raises ServerUnreachable, or Unauthorized for a wrong key."""
+    url = link.url
     paths = ["/v1/models", *(route.path for route in ROUTES.values())]
-    asked = [http.send(url, path, None, _TIMEOUT_SECONDS) for path in paths]
+    asked = [link.send(path, None, _TIMEOUT_SECONDS) for path in paths]
     replies = []
     for reply in await asyncio.gather(*asked, return_exceptions=True):
         if isinstance(reply, InferenceError) and not isinstance(reply, ServerUnreachable):
@@ -44,4 +45,4 @@ async def discover(http: Http, url: str) -> Catalog:
     if not cards:
         # As a router does while it has no server behind it.
         raise unreachable(url, "/v1/models lists no model")
-    return Catalog(routes, {card.id: card.parent or card.id for card in cards})
+    return Catalog(routes, {card.id: card.parent or card.id for card in cards}, tuple(cards))

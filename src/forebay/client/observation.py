@@ -1,5 +1,6 @@
 """One request's span and metrics."""
 
+import logging
 import re
 import time
 from collections.abc import Mapping
@@ -11,10 +12,12 @@ from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
 from forebay.client.canary import Target
-from forebay.protocol.requests import Body
+from forebay.client.order import Order
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.telemetry import tracing
-from forebay.telemetry.metrics import Metrics
+from forebay.telemetry.metrics import RequestMetrics
+
+logger = logging.getLogger(__name__)
 
 _METHODS = {CHAT: "chat_completion", COMPLETE: "completion", EMBED: "embedding"}
 _OPERATIONS = {CHAT: "chat", COMPLETE: "text_completion", EMBED: "embeddings"}
@@ -26,23 +29,31 @@ class Observation:
     """With tracing and metrics both off it costs a few attribute reads."""
 
     def __init__(
-        self, url: str, target: Target, body: Body, metrics: Metrics | None, *, queued_seconds: float, round_trip: float
+        self,
+        url: str,
+        target: Target,
+        order: Order,
+        metrics: RequestMetrics | None,
+        *,
+        queued_seconds: float,
+        round_trip: float,
     ) -> None:
         self._url = url
         self._target = target
-        self._body = body
+        self._order = order
         self._metrics = metrics
         self._queued_seconds = queued_seconds
         self._round_trip = round_trip
         self._span: trace.Span | None = None
         self.status: int | None = None
+        self.chunks = 0
         self.error: Exception | None = None
         self.answer: Mapping[str, Any] = {}
         self.reply_headers: Mapping[str, str] = {}
 
     def __enter__(self) -> Self:
         if tracing.is_on():
-            name = f"{tracing.service_name()}.inference.{_METHODS[self._target.route]}"
+            name = f"{tracing.service_name()}.inference.{_METHODS.get(self._target.route, self._target.route.name)}"
             self._span = tracing.tracer.start_span(name, kind=SpanKind.CLIENT)
             with trace.use_span(self._span):
                 self.trace_headers = tracing.outgoing_headers()
@@ -52,16 +63,21 @@ class Observation:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None) -> None:
-        if not (self._span or self._metrics):
+        if not (self._span or self._metrics or logger.isEnabledFor(logging.DEBUG)):
             return
         seconds = time.monotonic() - self._started
         # The type alone, since a server's message can quote the prompt.
         error = type(self.error).__name__ if self.error else "Cancelled" if kind else None
-        usage = _table(self.answer.get("usage"))
-        tokens = int(_number(usage.get("prompt_tokens"))), int(_number(usage.get("completion_tokens")))
+        tokens = tokens_of(self.answer)
+        status = str(error if self.status is None or (error and self.status == 200) else self.status)
+        route, model = self._target
+        logger.debug(
+            "%s%s for %r: %s after %.3f s, %d + %d tokens", self._url, route.path, model, status, seconds, *tokens
+        )
         if self._metrics:
-            status = str(error if self.status is None or (error and self.status == 200) else self.status)
-            self._metrics.count_request(self._url, self._target.model, status, seconds, self._inputs(), tokens)
+            self._metrics.count_request(
+                self._url, model, status, seconds, count_inputs(self._order), tokens, self.chunks
+            )
         if self._span:
             if self._span.is_recording():
                 attributes = self._request_attributes() | ({"error.type": error} if error else self._outcome(tokens))
@@ -71,19 +87,17 @@ class Observation:
                     self._span.set_status(StatusCode.ERROR, error)
             self._span.end()
 
-    def _inputs(self) -> int:
-        content = self._body.get(self._target.route.request.content_field)
-        is_several = self._target.route is not CHAT and isinstance(content, list) and content
-        return len(content or ()) if is_several and not isinstance(is_several[0], int) else 1
-
     def _request_attributes(self) -> dict[str, Any]:
         address = urlsplit(self._url)
-        fields = {"max_tokens": self._body.get("max_completion_tokens")} | self._body
+        fields = {"max_tokens": self._order.body.get("max_completion_tokens")} | self._order.body
         sampling = {name: fields[name] for name in _SAMPLING if isinstance(fields.get(name), int | float)}
         return {
+            "server": self._url,
             "model": self._target.model,
+            "operation": self._target.route.name,
+            "stream": self._order.reader is not None,
             "max_tokens": sampling.get("max_tokens"),
-            "gen_ai.operation.name": _OPERATIONS[self._target.route],
+            "gen_ai.operation.name": _OPERATIONS.get(self._target.route),
             "gen_ai.provider.name": "vllm",
             "gen_ai.request.model": self._target.model,
             **{f"gen_ai.request.{name}": value for name, value in sampling.items()},
@@ -116,6 +130,18 @@ class Observation:
             "forebay.inference_seconds": in_server - in_queue,
             "forebay.times_are_estimated": not reported,
         }
+
+
+def count_inputs(order: Order) -> int:
+    content = order.body.get(order.route.request.content_field)
+    is_several = order.route is not CHAT and isinstance(content, list | tuple) and content
+    return len(content or ()) if is_several and not isinstance(is_several[0], int) else 1
+
+
+def tokens_of(answer: Mapping[str, Any]) -> tuple[int, int]:
+    """In and out, with 0 where the reply does not say."""
+    usage = _table(answer.get("usage"))
+    return int(_number(usage.get("prompt_tokens"))), int(_number(usage.get("completion_tokens")))
 
 
 def _table(value: Any) -> Mapping[str, Any]:

@@ -1,6 +1,6 @@
 """One inference server: sending it a request, and judging whose fault a failure was."""
 
-import json
+import asyncio
 import logging
 import math
 import time
@@ -14,18 +14,19 @@ from forebay.client.breaker import Breaker
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.catalog import Catalog
 from forebay.client.discovery import discover
+from forebay.client.exchange import exchange
 from forebay.client.gate import Gate
-from forebay.client.http import Http
-from forebay.client.load import Load, parse_load
+from forebay.client.http import Link
 from forebay.client.notices import Notices
 from forebay.client.observation import Observation
+from forebay.client.order import Order
 from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after
 from forebay.client.shared_check import SharedCheck
-from forebay.protocol.replies import decode_answer, error_from_reply
-from forebay.protocol.requests import Body
+from forebay.protocol.requests import encode
+from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
 from forebay.settings import Settings
-from forebay.telemetry.metrics import Metrics
+from forebay.telemetry.metrics import RequestMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -53,30 +54,31 @@ class Surroundings:
     """What all the servers of one client share."""
 
     settings: Settings
-    http: Http
     gate: Gate
-    metrics: Metrics | None
+    metrics: RequestMetrics | None
     on_change: Callable[[], None]
     until_probe_is_wanted: Callable[[], Awaitable[None]]
 
 
 class Server:
-    def __init__(self, url: str, surroundings: Surroundings) -> None:
-        settings, http, on_change = surroundings.settings, surroundings.http, surroundings.on_change
-        self.url = url
+    def __init__(self, link: Link, surroundings: Surroundings) -> None:
+        settings, on_change = surroundings.settings, surroundings.on_change
+        self.link = link
+        self.url = url = link.url
         self.catalog: Catalog | None = None
         self.problem: errors.InferenceError | None = None
         """Why the last discovery failed, if it did."""
         self.open_requests = 0
-        self.load: Load | None = None
+        self.load: ServerMetrics | None = None
+        self.is_draining = False
         self.is_retired = False
         """It has left the set. Its open requests run on, and none of them is to blame if it fails."""
         self.breaker = Breaker(url, settings.breaker, self._probe, on_change)
-        self._http = http
+        self._is_idle = asyncio.Event()
         self._surroundings = surroundings
         self._timeout = settings.request_timeout_seconds
         self._on_change = on_change
-        self._canary = Canary(http, url, self._timeout)
+        self._canary = Canary(link, self._timeout)
         self._canary_check = SharedCheck(self._fly_canary)
         self._vouching = SharedCheck(self._fly_under_callers_permit)
         self._discovery = SharedCheck(self._discover)
@@ -95,20 +97,33 @@ class Server:
 
     @property
     def is_ready(self) -> bool:
-        return self.is_well and not self._overload.is_paused
+        return self.is_well and not (self._overload.is_paused or self.is_draining)
 
     async def refresh(self) -> bool:
         """Ask again what the server offers, and say whether it answered."""
         return await self._discovery.result()
 
+    async def come_back(self) -> None:
+        """Someone says that it is there, so an open breaker need not rest to its end."""
+        if await self.refresh() and not self.breaker.is_closed:
+            self.breaker.stop()
+            self.breaker = Breaker(
+                self.url, self._surroundings.settings.breaker, self._probe, self._on_change, self.breaker.epoch + 1
+            )
+
     async def read_load(self) -> None:
         """Only from a server that has had work since the last reading, since polling would keep an idle one awake."""
         was_busy, self._was_busy = self._was_busy or self.open_requests, False
         try:
-            reply = await self._http.send(self.url, "/metrics", None, _LOAD_TIMEOUT_SECONDS) if was_busy else None
+            reply = await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS) if was_busy else None
         except errors.InferenceError:
             reply = None
-        self.load = parse_load(reply.content) if reply else None
+        self.load = parse_metrics(reply.content) if reply else None
+
+    async def until_idle(self) -> None:
+        while self.open_requests:
+            self._is_idle.clear()
+            await self._is_idle.wait()
 
     async def vouch(self) -> None:
         """Raise a Setback unless the server is alive now. The caller holds a permit for it.
@@ -120,40 +135,40 @@ class Server:
             self._count_illness(epoch)
             raise Setback(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
 
-    async def post(self, target: Target, body: Body, queued_seconds: float) -> dict[str, Any]:
+    async def post(self, target: Target, order: Order, queued_seconds: float) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
-        content = _encode({**body, "model": target.model})
+        content = encode({**order.body, "model": target.model})
         metrics = self._surroundings.metrics
         with Observation(
-            self.url, target, body, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
+            self.url, target, order, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
         ) as seen:
             self.open_requests += 1
             self._was_busy = True
             try:
-                seen.answer = answer = await self._post(target, content, seen)
+                seen.answer = answer = await self._post(target, order, content, seen)
             except Failure as failure:
                 seen.error = failure.error
                 raise
             finally:
                 self.open_requests -= 1
+                if not self.open_requests:
+                    self._is_idle.set()
         return answer
 
-    async def _post(self, target: Target, content: bytes, seen: Observation) -> dict[str, Any]:
+    async def _post(self, target: Target, order: Order, content: bytes, seen: Observation) -> dict[str, Any]:
         failure = partial(Failure, target=target, content=content, epoch=self.breaker.epoch, illnesses=self._illnesses)
         epoch, answers, sent_at = self.breaker.epoch, self._canary.answers, time.monotonic()
         try:
-            reply = await self._http.send(self.url, target.route.path, content, self._timeout, seen.trace_headers)
-        except errors.RequestTimeout as error:
-            is_overtaken = self._youngest_answer_sent_at > sent_at + _SENT_TOGETHER * self._timeout
-            raise failure(error, was_queued=self._canary.answers > answers and not is_overtaken) from None
+            body = await exchange(self.link, order, content, self._timeout, seen)
         except errors.InferenceError as error:
-            raise failure(error) from None
-
-        seen.status, seen.reply_headers = reply.status_code, reply.headers
-        if reply.status_code != 200 or (body := decode_answer(reply.content)) is None:
-            retry_after = reply.headers.get("retry-after")
-            problem = error_from_reply(reply.status_code, reply.content, has_retry_after=retry_after is not None)
-            raise failure(problem, retry_after=parse_retry_after(retry_after))
+            is_unanswered = isinstance(error, errors.GenerationTimeout | errors.ReadTimeout) and error.status is None
+            is_overtaken = self._youngest_answer_sent_at > sent_at + _SENT_TOGETHER * self._timeout
+            was_queued = is_unanswered and not seen.chunks and self._canary.answers > answers and not is_overtaken
+            retry_after = parse_retry_after(seen.reply_headers.get("retry-after"))
+            raise failure(error, retry_after=retry_after, was_queued=was_queued) from None
+        if not target.route.canary:
+            # The tokenizer answers with the engine dead too.
+            return body
         self._canary.answers += 1
         self._youngest_answer_sent_at = max(self._youngest_answer_sent_at, sent_at)
         self._last_answered = target
@@ -179,9 +194,16 @@ class Server:
                 return self._blame_server(failure)
             if self.catalog and not self.catalog.offers(failure.target.model):
                 return Setback(error, spends_attempt=False)
-        if not error.retryable:
+        if isinstance(error, errors.ServerUnreachable):
+            return self._blame_server(failure)
+        # An engine that dies for want of memory says so to every request that it had.
+        if not error.retryable and not (isinstance(error, errors.OutOfMemory) and error.status != 507):
             return error
-        if isinstance(error, errors.ServerUnreachable) or self.is_retired:
+        return await self._judge_by_canary(failure)
+
+    async def _judge_by_canary(self, failure: Failure) -> Exception:
+        error = failure.error
+        if self.is_retired:
             return self._blame_server(failure)
         if failure.epoch != self.breaker.epoch:
             return self._blame_server(failure, died=True)
@@ -194,6 +216,8 @@ class Server:
             return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
         was_ill = failure.illnesses != self._illnesses
+        if not (was_ill or error.retryable):
+            return error
         return Setback(error, spends_attempt=not was_ill, retry_after=failure.retry_after, server_died=was_ill)
 
     def retire(self) -> None:
@@ -224,14 +248,14 @@ class Server:
     async def _discover(self) -> bool:
         started = time.monotonic()
         try:
-            catalog = await discover(self._http, self.url)
+            catalog = await discover(self.link)
         except errors.InferenceError as error:
             self.problem = error
             return False
         self.problem = None
         self._round_trip = min(self._round_trip, time.monotonic() - started)
-        if catalog != self.catalog:
-            self.catalog = catalog
+        known, self.catalog = self.catalog, catalog
+        if catalog != known:
             logger.info("Inference server at %s offers %s", self.url, ", ".join(catalog.models or ["any model"]))
             self._on_change()
         return True
@@ -241,7 +265,7 @@ class Server:
         return await self.refresh() and await self._canary_check.result() is not Verdict.ILL
 
     async def _fly_canary(self) -> Verdict:
-        async with self._surroundings.gate.permit([self.url], for_canary=True):
+        async with self._surroundings.gate.permit([self.url], None):
             return await self._fly_under_callers_permit()
 
     async def _fly_under_callers_permit(self) -> Verdict:
@@ -261,10 +285,3 @@ class Server:
         ]
         models = [target.model for target in used] or list((catalog.models or {}).values())
         return list(dict.fromkeys([*used, *(Target(route, model) for model in models[:1] for route in catalog.routes)]))
-
-
-def _encode(body: Body) -> bytes:
-    try:
-        return json.dumps(body, allow_nan=False).encode()
-    except (TypeError, ValueError, RecursionError) as error:
-        raise errors.InvalidParameters(f"The request is not JSON: {error}") from None

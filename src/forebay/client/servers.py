@@ -1,32 +1,37 @@
 """All the servers together: which can take a request now, and one attempt at it."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from contextvars import Context
+from typing import Any, TypeVar
 
 from forebay import errors
-from forebay.client.addresses import Addresses
 from forebay.client.canary import Target
 from forebay.client.catalog import Placement, place
-from forebay.client.gate import Gate, OpenGate
-from forebay.client.http import Http, unreachable
+from forebay.client.gate import Gate
+from forebay.client.http import unreachable
+from forebay.client.limits import LimitedGate
+from forebay.client.members import Members
 from forebay.client.notices import Notices
+from forebay.client.order import Order
 from forebay.client.retry import Setback
 from forebay.client.server import Failure, Server, Surroundings
-from forebay.client.suspects import DEATHS_OF_A_KILLER, DEATHS_OF_A_SUSPECT
-from forebay.protocol.requests import Body
+from forebay.client.suspects import DEATHS_OF_A_KILLER
 from forebay.protocol.routes import Route
 from forebay.settings import Settings
-from forebay.telemetry.metrics import Metrics
+from forebay.telemetry.metrics import RequestMetrics
 
-logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _LOAD_SECONDS = 5
 _WANTED_REFRESH_SECONDS = 2
 _ROUTINE_REFRESH_SECONDS = 30
+_VERDICT_SECONDS = 0.1
+"""How long a request that need not wait for its verdict does so all the same, since most come at once."""
+_STRAGGLER_SECONDS = 0.5
+"""How long a direct call waits for the last servers to say what they offer, when another could take it."""
 
 Memory = Callable[[Collection[str]], Awaitable[Collection[str]]]
 """Takes the models seen here, and returns those that anyone has seen."""
@@ -47,22 +52,21 @@ class Servers:
         settings: Settings,
         gate: Gate,
         *,
+        is_direct: bool = False,
         memory: Memory | None = None,
-        metrics: Metrics | None = None,
+        metrics: RequestMetrics | None = None,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
+        """`is_direct` says that there is no queue: someone waits for each request, and it cannot be put back."""
+        self.is_direct = is_direct
         self.settings = settings
         self.gate = gate
         self._memory = memory
         self._on_change = on_change
-        self._http = Http(settings.server_api_key.get_secret_value() if settings.server_api_key else None)
         self._metrics = metrics
-        self._surroundings = Surroundings(
-            settings, self._http, gate, metrics, self._changed, self._until_probe_is_wanted
-        )
-        self._addresses = Addresses(settings.servers)
-        self._servers = {url: Server(url, self._surroundings) for url in self._addresses.urls}
-        self._retired: list[Server] = []
+        self.members = Members(Surroundings(settings, gate, metrics, self._changed, self._until_probe_is_wanted))
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._last_defaults: dict[Route, str] = {}
         self._demand = asyncio.Event()
         self._once_seen: set[str] = set()
         self._change = asyncio.Event()
@@ -72,17 +76,26 @@ class Servers:
 
     @property
     def all(self) -> list[Server]:
-        """Safe to read from any thread, since the set is replaced and never changed."""
-        return list(self._servers.values())
+        """For any thread."""
+        return list(self.members.by_url.values())
 
     @property
     def any_is_well(self) -> bool:
-        return any(server.is_well for server in self._servers.values())
+        return any(server.is_well for server in self.members.by_url.values())
 
     def place(self, route: Route, requested: str | None) -> Placement:
-        catalogs = {url: server.catalog for url, server in self._servers.items()}
-        catalogs |= dict.fromkeys(self._addresses.empty_names)
-        return place(route, requested, catalogs, self.settings, self._once_seen)
+        catalogs = {url: server.catalog for url, server in self.members.by_url.items()}
+        catalogs |= dict.fromkeys(self.members.addresses.empty_names)
+        try:
+            return place(route, requested, catalogs, self.settings, self._once_seen)
+        except errors.AmbiguousModel:
+            if route not in self._last_defaults:
+                raise
+        # There was one model, so the servers are changing to another, one by one. Stay with it while it is served.
+        ready = {server.url: server.catalog for server in self.all if server.is_ready and server.catalog} or catalogs
+        last = self._last_defaults[route]
+        is_served = any(catalog and catalog.offers(last) for catalog in ready.values())
+        return place(route, last if is_served else None, ready, self.settings, self._once_seen)
 
     def ready_for(self, route: Route, requested: str | None) -> Placement:
         """The model, and the servers that can take it at this moment. Raises InvalidModel if none ever will."""
@@ -93,29 +106,37 @@ class Servers:
             if self.any_is_well:
                 raise
             return Placement("", ())
-        return Placement(model, tuple(url for url in urls if self._servers[url].is_ready))
+        return Placement(model, tuple(url for url in urls if self.members.by_url[url].is_ready))
 
-    async def attempt(self, route: Route, body: Body, deaths: int = 0) -> dict[str, Any]:
-        """Send the request once. Raises a Setback if it may be sent again, or else its final error.
+    def has_another_for(self, order: Order) -> bool:
+        """Whether a server is ready at which the request has not failed."""
+        with suppress(errors.InvalidModel):
+            return not order.failed_at.issuperset(self.ready_for(order.route, order.model).servers)
+        return False
 
-        `deaths` are those that already count against the request.
-        """
+    async def attempt(self, order: Order) -> dict[str, Any]:
+        """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
         self._is_used = True
         self._demand.set()
-        model, urls = await self._place_or_wait(route, body.get("model"))
+        model, urls = await self._place_or_wait(order.route, order.model)
+        if order.failed_at:
+            urls = tuple(url for url in urls if url not in order.failed_at) or urls
+        if self.is_direct and not order.model and all(server.catalog for server in self.all):
+            self._last_defaults[order.route] = model
         queued_since = time.monotonic() - self.gate.take_queued_seconds()
-        async with self.gate.permit(urls, for_suspect=deaths >= DEATHS_OF_A_SUSPECT) as url:
-            server = self._servers.get(url)
+        async with self.gate.permit(urls, order) as url:
+            server = self.members.by_url.get(url)
             if server is None or not server.is_ready:
                 raise NoServer(self._why_none_is_ready())
-            if deaths:
+            if order.deaths:
                 await server.vouch()
             try:
-                return await server.post(Target(route, model), body, time.monotonic() - queued_since)
+                return await server.post(Target(order.route, model), order, time.monotonic() - queued_since)
             except Failure as caught:
                 failure = caught
-        verdict = await server.judge(failure)
-        if isinstance(verdict, Setback) and verdict.server_died and deaths + 1 >= DEATHS_OF_A_KILLER:
+        order.failed_at.add(url)
+        verdict = await self._judge(server, failure, order)
+        if isinstance(verdict, Setback) and verdict.server_died and order.deaths + 1 >= DEATHS_OF_A_KILLER:
             raise errors.KilledServer(
                 f"Servers kept dying under this request, also when it was the only suspect. The last was {url}."
             )
@@ -146,8 +167,8 @@ class Servers:
 
     async def refresh(self) -> list[errors.InferenceError]:
         """Ask each server what it offers, and return the problems. One with an open breaker is left to its probes."""
-        await self._follow_addresses()
-        servers = [server for server in self._servers.values() if server.breaker.is_closed]
+        await self.members.follow_addresses()
+        servers = [server for server in self.members.by_url.values() if server.breaker.is_closed]
         await asyncio.gather(*(server.refresh() for server in servers))
         if self._memory:
             self._once_seen.update(await self._memory(self._once_seen))
@@ -156,10 +177,10 @@ class Servers:
     async def keep_fresh(self) -> None:
         """Follow the servers and their models. An idle worker that knows all its servers sends them nothing."""
         routine_at = 0.0
-        is_eager = not self.settings.probe_on_demand
+        is_eager = not (self.settings.probe_on_demand or self.is_direct)
         while True:
-            await self._follow_addresses()
-            is_unknown = any(server.catalog is None for server in self._servers.values())
+            await self.members.follow_addresses()
+            is_unknown = any(server.catalog is None for server in self.members.by_url.values())
             is_due = self._is_used and (is_unknown or time.monotonic() >= routine_at)
             if self._is_wanted or is_due or (is_unknown and is_eager):
                 is_wanted, self._is_wanted, self._is_used = self._is_wanted, False, False
@@ -175,25 +196,26 @@ class Servers:
             await asyncio.gather(*(server.read_load() for server in self.all))
 
     async def close(self) -> None:
-        for server in (*self.all, *self._retired):
-            server.stop()
-        await self._http.close()
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.members.close()
 
-    async def _follow_addresses(self) -> None:
-        await self._addresses.look_up()
-        urls = self._addresses.urls
-        for server in self.all:
-            if server.url not in urls:
-                logger.info("Inference server at %s has left", server.url)
-                server.retire()
-                self._retired.append(server)
-        if list(self._servers) != urls:
-            self._servers = {url: self._servers.get(url) or Server(url, self._surroundings) for url in urls}
-            self._changed()
-        for server in [server for server in self._retired if not server.open_requests]:
-            self._retired.remove(server)
-            if self._metrics and server.url not in urls:
-                self._metrics.forget_server(server.url)
+    def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """It runs until it ends or the servers are closed."""
+        chore = asyncio.create_task(work, context=Context())
+        self._chores.add(chore)
+        chore.add_done_callback(self._chores.discard)
+        return chore
+
+    async def _judge(self, server: Server, failure: Failure, order: Order) -> Exception:
+        """A canary can queue for minutes. A request that cannot be sent again, or can go elsewhere, does not wait."""
+        has_way_out = order.is_past_retrying or (self.is_direct and self.has_another_for(order))
+        if not (has_way_out and failure.error.retryable):
+            return await server.judge(failure)
+        judging = self.in_background(server.judge(failure))
+        await asyncio.wait([judging], timeout=_VERDICT_SECONDS)
+        return judging.result() if judging.done() else Setback(failure.error, spends_attempt=False)
 
     async def _until_probe_is_wanted(self) -> None:
         if self.settings.probe_on_demand:
@@ -203,7 +225,10 @@ class Servers:
     async def _place_or_wait(self, route: Route, requested: str | None) -> Placement:
         try:
             placement = self.ready_for(route, requested)
-            is_stale = not placement.servers and all(server.catalog is None for server in self._servers.values())
+            is_stale = not placement.servers and all(server.catalog is None for server in self.members.by_url.values())
+            if self.is_direct and not placement.servers:
+                # Nothing else would look for a model that has gone, before the call fails for it.
+                is_stale = is_stale or (self.any_is_well and not self.place(route, requested).servers)
         except errors.InvalidModel:
             # An adapter may have been loaded a moment ago, so a job fails only on a fresh answer.
             is_stale = True
@@ -214,29 +239,41 @@ class Servers:
         return placement
 
     async def _place_afresh(self, route: Route, requested: str | None) -> Placement:
-        epochs = {server: server.breaker.epoch for server in self._servers.values() if server.is_well}
-        await self.refresh()
+        epochs = {server: server.breaker.epoch for server in self.members.by_url.values() if server.is_well}
+        await (self._refresh_enough(route, requested) if self.is_direct else self.refresh())
         for server, epoch in epochs.items():
             if server.problem and not server.is_retired:
                 server.breaker.record(epoch, succeeded=False)
-        if all(server.problem or not server.is_well for server in self._servers.values()):
+        if all(server.problem or not server.is_well for server in self.members.by_url.values()):
             return Placement("", ())
         return self.ready_for(route, requested)
 
+    async def _refresh_enough(self, route: Route, requested: str | None) -> None:
+        refreshing = self.in_background(self.refresh())
+        while not (await asyncio.wait([refreshing], timeout=_STRAGGLER_SECONDS))[0]:
+            with suppress(errors.InvalidModel):
+                if self.ready_for(route, requested).servers:
+                    return
+
     def _why_none_is_ready(self) -> errors.InferenceError:
-        servers = self._servers.values()
+        servers = self.members.by_url.values()
         if any(not server.breaker.is_closed for server in servers):
             return errors.CircuitOpen("Every server that offers the model is unhealthy")
+        if any(server.is_draining for server in servers) or not (servers or self.members.addresses.empty_names):
+            return errors.ServerUnreachable("Every server that offers the model has been drained or removed")
         if any(server.is_well and not server.is_ready for server in servers):
             return errors.ServerOverloaded("Every server that offers the model has asked for a pause")
         return next(iter(self._problems(servers)), errors.InvalidModel("No server offers the model at the moment"))
 
     def _problems(self, servers: Iterable[Server]) -> list[errors.InferenceError]:
-        nameless = (unreachable(entry, "the name has no address") for entry in self._addresses.empty_names)
+        nameless = (
+            unreachable(entry, "the name has no address", errors.DnsResolutionFailed)
+            for entry in self.members.addresses.empty_names
+        )
         return [*(server.problem for server in servers if server.problem), *nameless]
 
     def _changed(self) -> None:
-        for server in self._servers.values():
+        for server in self.members.by_url.values():
             self._once_seen.update((server.catalog and server.catalog.models) or ())
         self._change.set()
         self._change = asyncio.Event()
@@ -245,7 +282,7 @@ class Servers:
 
 async def survey(settings: Settings) -> tuple[Servers, list[errors.InferenceError]]:
     """Ask the servers once what they offer. They come back closed, with their problems: to read, not to send to."""
-    servers = Servers(settings, OpenGate())
+    servers = Servers(settings, LimitedGate(settings))
     try:
         return servers, await servers.refresh()
     finally:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from forebay.errors import ServerUnreachable
-from forebay.local.extras import require_extra
+from forebay.extras import require_extra
 from forebay.local.process import Child, child, free_port
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from forebay.errors import RedisUnreachable
-from forebay.local.extras import require_extra
+from forebay.extras import require_extra
 from forebay.local.process import Child, child, free_port
 
 logger = logging.getLogger(__name__)

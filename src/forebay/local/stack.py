@@ -13,7 +13,7 @@ from forebay.local.process import Child
 from forebay.local.redis import private_redis
 from forebay.local.worker import private_worker
 from forebay.protocol.routes import ROUTES
-from forebay.settings import Settings
+from forebay.settings import ServerSettings, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ async def run_privately(
         if local_model:
             name = settings.model or model.DEFAULT_MODEL
             url, children["model"] = await stack.enter_async_context(model.local_model(name))
-            changes |= {"servers": (url,), "server_api_key": None}
+            changes |= {"servers": (ServerSettings(url=url),), "server_api_key": None}
             concurrency = min(concurrency, model.CONCURRENCY)
         settings = settings.model_copy(update=changes)
         children["worker"] = await _start_worker(stack, settings, concurrency)

@@ -16,9 +16,7 @@ _SPAN_EXPORT_SECONDS = 4
 
 @asynccontextmanager
 async def private_worker(settings: Settings, concurrency: int, on_line: Callable[[str], None]) -> AsyncIterator[Child]:
-    values = settings.model_dump() | {"drain_seconds": 0}
-    if settings.server_api_key:
-        values["server_api_key"] = settings.server_api_key.get_secret_value()
+    values = settings.with_secrets() | {"drain_seconds": 0}
     # It gets its settings whole, and the user's Celery variables are for another app.
     environment = {name: value for name, value in os.environ.items() if not name.startswith((PREFIX, "CELERY_"))}
     async with child(

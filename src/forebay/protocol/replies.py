@@ -1,13 +1,16 @@
-"""Reply bodies, and the errors that refusals stand for."""
+"""Reply bodies."""
 
-import json
-from typing import Any
+import base64
+import struct
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forebay import errors
 
-_LONGEST_QUOTE = 2000
+M = TypeVar("M", bound=BaseModel)
+
+_FLOATS = {"float32": "f", "float16": "e"}
 
 
 class _Open(BaseModel):
@@ -32,18 +35,67 @@ class Reply(_Open):
         raise NotImplementedError
 
 
+class Generated(Reply):
+    _parsed: Any = None
+
+    @property
+    def parsed(self) -> Any:
+        """The answer as an instance of the Pydantic model that was the request's schema, or else None."""
+        return self._parsed
+
+    def parse_as(self, schema: type[BaseModel]) -> None:
+        reply: Any = self
+        try:
+            self._parsed = schema.model_validate_json(reply.text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
+            if reply.choices[0].finish_reason == "length":
+                reason = "it was cut off at max_tokens, or at the end of the context"
+            message = f"The answer is no valid {schema.__name__} ({reason})"
+            raise errors.InvalidOutput(message, 200, self.model_dump(exclude_unset=True)) from None
+
+
+class Function(_Open):
+    name: str
+    arguments: str
+    """JSON, as the model wrote it."""
+
+
+class ToolCall(_Open):
+    id: str | None = None
+    type: str | None = "function"
+    function: Function
+
+
 class Message(_Open):
     role: str | None = None
     content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+    @property
+    def thoughts(self) -> str:
+        """Older releases of vLLM, and other servers, call the field `reasoning_content`."""
+        return self.reasoning or (self.model_extra or {}).get("reasoning_content") or ""
 
 
 class ChatChoice(_Open):
     message: Message
     finish_reason: str | None = None
+    logprobs: dict[str, Any] | None = None
 
 
-class ChatReply(Reply):
+class ChatReply(Generated):
     choices: list[ChatChoice] = Field(min_length=1)
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].message.thoughts
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [typed(ToolCall, call) for call in self.choices[0].message.tool_calls or ()]
 
     @property
     def text(self) -> str:
@@ -58,9 +110,10 @@ class ChatReply(Reply):
 class CompletionChoice(_Open):
     text: str
     finish_reason: str | None = None
+    logprobs: dict[str, Any] | None = None
 
 
-class CompletionReply(Reply):
+class CompletionReply(Generated):
     choices: list[CompletionChoice] = Field(min_length=1)
 
     @property
@@ -81,6 +134,34 @@ class Embedding(_Open):
 class EmbeddingReply(Reply):
     data: list[Embedding]
 
+    _packing: tuple[str, str] = ("float32", "native")
+
+    def packed_as(self, request: dict[str, Any]) -> None:
+        """Only the request says how the numbers of a base64 vector are laid out."""
+        self._packing = (request.get("embed_dtype") or "float32", request.get("endianness") or "native")
+
+    @property
+    def vectors(self) -> list[list[float]]:
+        """One for each input, in order, and decoded if they came as base64."""
+        return [self._unpack(item.embedding) for item in self.data]
+
+    @property
+    def vector(self) -> list[float]:
+        return self._unpack(self.data[0].embedding)
+
+    def _unpack(self, embedding: list[float] | str) -> list[float]:
+        if not isinstance(embedding, str):
+            return embedding
+        dtype, endianness = self._packing
+        if dtype not in _FLOATS:
+            raise errors.InvalidParameters(f"Only float32 and float16 are decoded. Read {dtype} from `data`.")
+        try:
+            packed = base64.b64decode(embedding, validate=True)
+            count = len(packed) // struct.calcsize(_FLOATS[dtype])
+            return list(struct.unpack(f"{'>' if endianness == 'big' else '<'}{count}{_FLOATS[dtype]}", packed))
+        except (ValueError, struct.error):
+            raise errors.UnexpectedFormat(f"An embedding is not base64 of {dtype} numbers", 200) from None
+
     @property
     def answer(self) -> Any:
         return _one_or_all([item.embedding for item in self.data])
@@ -94,59 +175,29 @@ class ModelCard(_Open):
     id: str
     parent: str | None = None
     """Set for a LoRA adapter."""
+    root: str | None = None
+    max_model_len: int | None = None
+    servers: list[str] = []
+    """The URLs of those that offer it."""
 
 
 class ModelList(_Open):
     data: list[ModelCard]
 
 
-def decode_answer(content: bytes) -> dict[str, Any] | None:
-    """The body of a 200, or None if it is no answer: a proxy can send a page or an error with that status."""
+class Tokens(Reply):
+    tokens: list[int]
+    count: int
+    max_model_len: int | None = None
+
+
+class Detokenized(Reply):
+    prompt: str
+
+
+def typed(kind: type[M], body: dict[str, Any]) -> M:
     try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        return None
-    is_answer = isinstance(body, dict) and isinstance(body.get("choices", body.get("data")), list)
-    return body if is_answer else None
-
-
-def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = False) -> errors.InferenceError:
-    """The typed error for a reply that is no answer, carrying the server's own message."""
-    body: Any
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        body = content[:_LONGEST_QUOTE].decode(errors="replace")
-    message, param = _message_and_param(body)
-    return _error_class(status, message, param, has_retry_after)(message or f"HTTP {status}", status, body)
-
-
-def _message_and_param(body: Any) -> tuple[str, Any]:
-    # vLLM alone uses {"error": {...}}, {"error": "..."} and {"detail": "..."}; its older releases a flat object.
-    detail = (body.get("error") or body.get("detail") or body) if isinstance(body, dict) else body
-    if isinstance(detail, dict) and isinstance(detail.get("message"), str):
-        return detail["message"], detail.get("param")
-    return (detail.strip() if isinstance(detail, str) else json.dumps(detail)[:_LONGEST_QUOTE]), None
-
-
-_BY_STATUS: dict[int, type[errors.InferenceError]] = {
-    401: errors.Unauthorized,
-    403: errors.Unauthorized,
-    404: errors.InvalidModel,
-    408: errors.RequestTimeout,
-    429: errors.ServerOverloaded,
-    507: errors.OutOfMemory,
-}
-
-
-def _error_class(status: int, message: str, param: Any, has_retry_after: bool) -> type[errors.InferenceError]:
-    if status in _BY_STATUS:
-        return _BY_STATUS[status]
-    # A proxy with nothing behind it says 503 too, so only a 503 that asks for patience is an overload.
-    if status == 503 and (has_retry_after or any(word in message.lower() for word in ("busy", "overload"))):
-        return errors.ServerOverloaded
-    if status >= 500:
-        return errors.InternalError
-    if status >= 400:
-        return errors.PromptTooLong if param in ("input_tokens", "input_text") else errors.InvalidParameters
-    return errors.ResponseError
+        return kind.model_validate(body)
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise errors.UnexpectedFormat(f"The reply has a bad field {field!r}", 200, body) from None

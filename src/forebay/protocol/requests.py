@@ -1,10 +1,13 @@
 """Request bodies."""
 
-from typing import Any, ClassVar, Literal
+import json
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from forebay.errors import InvalidParameters
+from forebay.errors import InvalidParameters, SerializationFailed
+from forebay.protocol.guidance import translate
+from forebay.protocol.images import image_part
 
 Body = dict[str, Any]
 
@@ -18,24 +21,28 @@ class Request(BaseModel):
     """The field that a bare string or list stands for."""
 
     model: str | None = None
-    stream: Literal[False] | None = None
-
-    @field_validator("stream", mode="before")
-    @classmethod
-    def _refuse_streams(cls, value: Any) -> Any:
-        if value:
-            raise ValueError("this call returns one whole reply, so it cannot be streamed")
-        return value
+    stream: bool | None = None
 
     def __json__(self) -> Body:
         """The body as sent. Celery's serializer calls this too, so a request can be a task's argument."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        return translate(self._given())[0]
+
+    def _given(self) -> Body:
+        classes = {name: value for name, value in self if isinstance(value, type)}
+        return self.model_dump(mode="json", exclude_unset=True, exclude=set(classes)) | classes
 
     @classmethod
-    def body_from(cls, request: Any, fields: Body | None = None) -> Body:
+    def body_from(cls, request: Any, fields: Body | None = None, *, may_stream: bool = False) -> Body:
         """Turn any accepted form of a request, with `fields` laid over it, into a checked body."""
+        return cls.read(request, fields, may_stream=may_stream)[0]
+
+    @classmethod
+    def read(
+        cls, request: Any, fields: Body | None = None, *, may_stream: bool = False
+    ) -> tuple[Body, type[BaseModel] | None]:
+        """The body, and the Pydantic model that the answer has to fit."""
         if isinstance(request, Request):
-            body = request.__json__()
+            body = request._given()
         elif isinstance(request, dict):
             body = request
         elif isinstance(request, str | list | tuple):
@@ -46,13 +53,21 @@ class Request(BaseModel):
             raise InvalidParameters(f"A request is a string, a list or a dict, not {type(request).__name__}")
         if fields:
             body = cls._with_fields(body, fields)
+        if isinstance(body.get("extra_body"), dict):
+            # OpenAI's SDK takes vLLM's own fields in this, and a server would ignore them there.
+            body = {name: value for name, value in body.items() if name != "extra_body"} | body["extra_body"]
+        if body.get("stream") and not may_stream:
+            raise InvalidParameters(
+                "Bad request field 'stream': this call returns one whole reply, so it cannot be streamed"
+            )
+        body, schema = translate(body)
         try:
             cls.model_validate(body)
         except ValidationError as error:
             first = error.errors()[0]
             reason = first["msg"].removeprefix("Value error, ")
             raise InvalidParameters(f"Bad request field {first['loc'][0]!r}: {reason}") from None
-        return body
+        return body, schema
 
     @classmethod
     def _content_from(cls, content: Any) -> Any:
@@ -63,12 +78,48 @@ class Request(BaseModel):
         return body | fields
 
 
-class ChatRequest(Request):
+class _Sampled(Request):
+    """vLLM's sampling fields. Only their types are checked, since the ranges are the server's to set."""
+
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    logit_bias: dict[Any, float] | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    echo: bool | None = None
+    stream_options: dict[str, Any] | None = None
+
+
+class ChatRequest(_Sampled):
     """The body of `/v1/chat/completions`."""
 
     content_field = "messages"
 
     messages: list[dict[str, Any]] = Field(min_length=1)
+    max_completion_tokens: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
 
     @classmethod
     def _content_from(cls, content: Any) -> Any:
@@ -76,19 +127,28 @@ class ChatRequest(Request):
 
     @classmethod
     def _with_fields(cls, body: Body, fields: Body) -> Body:
-        """A server would ignore a `system` field without a word, so that keyword becomes a message."""
-        body = body | {name: value for name, value in fields.items() if name != "system"}
-        if fields.get("system") and isinstance(body.get("messages"), list | tuple):
+        """A server would ignore `system` and `images` without a word, so those keywords go into the messages."""
+        body = body | {name: value for name, value in fields.items() if name not in ("system", "images")}
+        messages = body.get("messages")
+        if not (isinstance(messages, list | tuple) and messages and isinstance(messages[-1], dict)):
+            return body
+        if images := fields.get("images"):
+            parts = [image_part(image) for image in (images if isinstance(images, list | tuple) else [images])]
+            content = messages[-1].get("content") or []
+            parts += content if isinstance(content, list) else [{"type": "text", "text": content}]
+            body["messages"] = [*messages[:-1], messages[-1] | {"content": parts}]
+        if fields.get("system"):
             body["messages"] = [{"role": "system", "content": fields["system"]}, *body["messages"]]
         return body
 
 
-class CompletionRequest(Request):
+class CompletionRequest(_Sampled):
     """The body of `/v1/completions`."""
 
     content_field = "prompt"
 
     prompt: str | list[Any]
+    logprobs: int | None = None
 
 
 class EmbeddingRequest(Request):
@@ -105,3 +165,37 @@ class EmbeddingRequest(Request):
         if value is None and not info.data.get("messages"):
             raise ValueError("Field required")
         return value
+
+
+class TokenizeRequest(Request):
+    """A string is a prompt, and a list is messages, to which the server applies the chat template."""
+
+    content_field = "prompt"
+
+    messages: list[dict[str, Any]] | None = None
+    prompt: str | None = Field(default=None, validate_default=True)
+
+    @field_validator("prompt")
+    @classmethod
+    def _require_content(cls, value: Any, info: Any) -> Any:
+        if value is None and not info.data.get("messages"):
+            raise ValueError("Field required")
+        return value
+
+
+class DetokenizeRequest(Request):
+    content_field = "tokens"
+
+    tokens: list[int]
+
+
+def as_stream(body: Body) -> Body:
+    """Without `include_usage` a stream would not say how many tokens it was."""
+    return body | {"stream": True, "stream_options": {"include_usage": True} | (body.get("stream_options") or {})}
+
+
+def encode(body: Body) -> bytes:
+    try:
+        return json.dumps(body, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SerializationFailed(f"The request is not JSON: {error}") from None

@@ -1,9 +1,19 @@
-"""The three inference routes, and all that differs between them."""
+"""The routes that take a model, and all that differs between them."""
 
+import json
 from dataclasses import dataclass
+from typing import Any
 
-from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, Reply
-from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, Request
+from forebay.protocol.replies import ChatReply, CompletionReply, Detokenized, EmbeddingReply, Reply, Tokens
+from forebay.protocol.requests import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    Request,
+    TokenizeRequest,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,7 +23,17 @@ class Route:
     request: type[Request]
     reply: type[Reply]
     canary: Body
-    """The smallest request that makes the engine work."""
+    """The smallest request that makes the engine work. Empty for the tokenizer's routes, which need no engine."""
+    answer_field: str = "choices"
+
+    def decode(self, content: bytes) -> dict[str, Any] | None:
+        """The body of a 200, or None if it is no answer: a proxy can send a page or an error with that status."""
+        try:
+            body = json.loads(content)
+        except (ValueError, RecursionError):
+            return None
+        shape = str if self is DETOKENIZE else list
+        return body if isinstance(body, dict) and isinstance(body.get(self.answer_field), shape) else None
 
     @property
     def task_name(self) -> str:
@@ -28,8 +48,11 @@ CHAT = Route(
     {"messages": [{"role": "user", "content": "ping"}], "max_tokens": 1},
 )
 COMPLETE = Route("complete", "/v1/completions", CompletionRequest, CompletionReply, {"prompt": "ping", "max_tokens": 1})
-EMBED = Route("embed", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, {"input": "ping"})
+EMBED = Route("embed", "/v1/embeddings", EmbeddingRequest, EmbeddingReply, {"input": "ping"}, "data")
+TOKENIZE = Route("tokenize", "/tokenize", TokenizeRequest, Tokens, {}, "tokens")
+DETOKENIZE = Route("detokenize", "/detokenize", DetokenizeRequest, Detokenized, {}, "prompt")
 
 ROUTES = {route.name: route for route in (CHAT, COMPLETE, EMBED)}
+"""Those that run the model, and so have a task."""
 ROUTE_OF_PATH = {route.path: route for route in ROUTES.values()}
 ROUTE_OF_TASK = {route.task_name: route for route in ROUTES.values()}

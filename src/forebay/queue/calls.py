@@ -21,6 +21,7 @@ from forebay.queue.records import (
     Lease,
     Need,
     NewJob,
+    Piece,
     Refusal,
     Rule,
     decode_name,
@@ -58,6 +59,10 @@ class Renewal(NamedTuple):
 
 def result_key(job_id: str) -> str:
     return f"celery-task-meta-{job_id}"
+
+
+def pieces_key(job_id: str) -> str:
+    return f"forebay:v1:pieces:{job_id}"
 
 
 def is_wake_for(worker: str, message: bytes) -> bool:
@@ -108,6 +113,7 @@ def claim(
     asks: Iterable[Ask] = (),
     cap: int | None = None,
     weights: Mapping[str, float] | None = None,
+    server_weights: Mapping[str, float] | None = None,
     seat: str | None = None,
 ) -> Call[Claim | None]:
     fields = {
@@ -119,6 +125,7 @@ def claim(
         "seat": seat or False,
         "cap": cap or 0,
         "weights": {encode_name(tenant): weight for tenant, weight in (weights or {}).items()},
+        "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
         "rules": {
             need.encode(): rule if isinstance(rule, bool) else [encode_name(server) for server in rule]
             for need, rule in rules.items()
@@ -128,13 +135,16 @@ def claim(
                 "permit": ask.permit,
                 "lane": ask.lane,
                 "tenant": encode_name(ask.tenant),
-                "need": SUSPECT_PREFIX * ask.is_suspect
-                + f"permit:{cap or 0}:{','.join(map(encode_name, ask.servers))}",
+                "need": SUSPECT_PREFIX * ask.is_suspect + f"permit:{cap or 0}:{_servers_of(ask)}",
             }
             for ask in asks
         ],
     }
     return Call("claim", fields, _parse_claim, is_durable=True)
+
+
+def _servers_of(ask: Ask) -> str:
+    return ",".join("*" * (server == ask.preferred) + encode_name(server) for server in ask.servers)
 
 
 def finish(
@@ -144,6 +154,7 @@ def finish(
     endings: Iterable[Ending] = (),
     releases: Sequence[str] = (),
     notes: Iterable[tuple[Lease, bytes]] = (),
+    pieces: Iterable[Piece] = (),
     ttl: int,
 ) -> Call[set[str]]:
     """`notes` are states short of an outcome, such as STARTED."""
@@ -154,6 +165,10 @@ def finish(
         "ttl": ttl,
         "releases": releases,
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
+        "pieces": [
+            {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
+            for lease, number, payload in pieces
+        ],
         "endings": [_ending(ending, blobs) for ending in endings],
     }
     return Call("finish", fields, _parse_tokens, blobs)
@@ -200,6 +215,12 @@ def leave(worker: str) -> Call[None]:
 def store(job_id: str, payload: bytes, ttl: int) -> Call[None]:
     blobs = Blobs()
     return Call("store", {"id": job_id, "payload": blobs.add(payload), "ttl": ttl}, lambda _: None, blobs)
+
+
+def read_pieces(job_id: str, run: str, start: int) -> Call[tuple[str, list[bytes]]]:
+    """The run that the stored pieces are of, and some of them: from `start` if it is `run`, and else from the first."""
+    fields = {"id": job_id, "run": run, "start": start}
+    return Call("pieces", fields, lambda reply: (reply[0].decode(), reply[1]))
 
 
 def forget(job_ids: Iterable[str]) -> Call[None]:
@@ -273,7 +294,7 @@ def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
     if ending.chord_additions:
         fields["chord_additions"] = ending.chord_additions
     if ending.cause:
-        fields |= {"error": blobs.add(ending.cause.encode()), "attempts": 1 + ending.retries}
+        fields |= {"error": blobs.add(ending.cause.encode()), "attempts": 1 + ending.retries + ending.moves}
         fields["deaths"] = +ending.server_died
     return fields
 

@@ -171,6 +171,8 @@ class Ask:
     tenant: str
     servers: tuple[str, ...]
     is_suspect: bool = False
+    preferred: str | None = None
+    """The one of them that it gets, unless that is full."""
 
 
 @dataclass(slots=True)
@@ -187,6 +189,15 @@ class Claim:
     """Something was left only because the stock is full."""
     stranded: list[Need]
     """Those that were left because their rule says not now."""
+
+
+class Piece(NamedTuple):
+    """Some chunks of a job's streamed answer."""
+
+    lease: Lease
+    number: int
+    """From 0 in each run of the job."""
+    payload: bytes
 
 
 @dataclass(slots=True)
@@ -217,6 +228,8 @@ class Ending:
     """If set the job leaves a dead letter."""
     retries: int = 0
     """Celery's own, for the dead letter."""
+    moves: int = 0
+    """Attempts that were spent within this run, and that Redis has not counted."""
     again_in_seconds: float | None = None
     """If set the job returns to the queue, and nothing above is committed."""
     attempt_spent: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.calls import result_key
+from forebay.queue.calls import pieces_key, result_key
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis
 
 Listener = Callable[[str, bytes], None]
@@ -13,14 +13,15 @@ Listener = Callable[[str, bytes], None]
 
 _QUIET_SECONDS = 5
 _MOST_KEYS = 1000
-_KEY_PREFIX = len(result_key(""))
 
 
 class ResultWatcher:
     """Belongs to one event loop, on which `run` has to be running."""
 
+    _prefix = result_key("")
+
     def __init__(self, client: AsyncRedis) -> None:
-        self._client = client
+        self.client = client
         self._listeners: dict[str, list[Listener]] = {}
         self._changed: set[str] = set()
         """Jobs whose subscription may not match their listeners."""
@@ -48,7 +49,7 @@ class ResultWatcher:
         while True:
             await self._has_work.wait()
             try:
-                async with self._client.pubsub() as pubsub:
+                async with self.client.pubsub() as pubsub:
                     async with asyncio.timeout(_QUIET_SECONDS):
                         await pubsub.connect()
                     assert pubsub.connection is not None
@@ -70,8 +71,8 @@ class ResultWatcher:
 
     async def _update_subscriptions(self, connection: redis.asyncio.Connection) -> None:
         changed, self._changed = self._changed, set()
-        wanted = [result_key(job_id) for job_id in changed if job_id in self._listeners]
-        unwanted = [result_key(job_id) for job_id in changed if job_id not in self._listeners]
+        wanted = [self._prefix + job_id for job_id in changed if job_id in self._listeners]
+        unwanted = [self._prefix + job_id for job_id in changed if job_id not in self._listeners]
         for command, channels in (("SUBSCRIBE", wanted), ("UNSUBSCRIBE", unwanted)):
             if channels:
                 await connection.send_command(command, *channels)
@@ -79,7 +80,7 @@ class ResultWatcher:
     async def _read_stored(self) -> None:
         while self._confirmed:
             job_ids, self._confirmed = self._confirmed[:_MOST_KEYS], self._confirmed[_MOST_KEYS:]
-            stored = await self._client.durably("MGET", *map(result_key, job_ids))
+            stored = await self.client.durably("MGET", *map(result_key, job_ids))
             for job_id, payload in zip(job_ids, stored, strict=True):
                 if isinstance(payload, bytes):
                     self._tell(job_id, payload)
@@ -93,15 +94,26 @@ class ResultWatcher:
                 if is_pinged:
                     raise redis.TimeoutError("No answer to a ping")
                 await connection.send_command("PING")
-            elif reply[0] == b"message" and not self._client.wait_replicas:
-                self._tell(reply[1][_KEY_PREFIX:].decode(), reply[2])
+            elif reply[0] == b"message" and not self.client.wait_replicas:
+                self._tell(reply[1][len(self._prefix) :].decode(), reply[2])
             elif reply[0] in (b"subscribe", b"message"):
                 # Read only once the subscription stands: a result is then either stored already or will be heard.
                 # With replicas to wait for, a message is only a cue, since the replicas may not have the result yet.
-                self._confirmed.append(reply[1][_KEY_PREFIX:].decode())
+                self._confirmed.append(reply[1][len(self._prefix) :].decode())
                 self._has_work.set()
             is_pinged = reply is None
 
     def _tell(self, job_id: str, payload: bytes) -> None:
         for listener in tuple(self._listeners.get(job_id, ())):
             listener(job_id, payload)
+
+
+class CueWatcher(ResultWatcher):
+    """Tells that there may be more of a job's streamed answer, which the listener then reads for itself."""
+
+    _prefix = pieces_key("")
+
+    async def _read_stored(self) -> None:
+        job_ids, self._confirmed = self._confirmed, []
+        for job_id in job_ids:
+            self._tell(job_id, b"")

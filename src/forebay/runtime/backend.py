@@ -23,7 +23,6 @@ from forebay.runtime.chords import chord_part
 from forebay.runtime.errbacks import errbacks_job, split_errbacks
 from forebay.runtime.exceptions import cause_of, rebuilt, with_attributes
 from forebay.runtime.held import current_job, fencing_job
-from forebay.runtime.job import WaitTimeout
 from forebay.runtime.patience import patiently
 from forebay.runtime.resting import resting_thread
 
@@ -241,7 +240,7 @@ class Backend(RedisBackend):
                     unfinished.remove(job_id)
                     yield job_id, meta
         if unfinished:
-            raise WaitTimeout(f"Job {min(unfinished)} did not end within {timeout:g} s")
+            raise waiting.WaitTimeout(f"Job {min(unfinished)} did not end within {timeout:g} s")
 
 
 def _look_at_parents(on_interval: Callable[[], None] | None) -> None:

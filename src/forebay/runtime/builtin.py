@@ -1,16 +1,20 @@
 """The tasks `forebay.chat`, `forebay.complete` and `forebay.embed`."""
 
 import logging
+import time
 from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
+from forebay.client.order import Order
 from forebay.client.retry import Setback, wait_after
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
-from forebay.protocol.routes import Route
+from forebay.protocol.requests import Body, as_stream
+from forebay.protocol.routes import EMBED, Route
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.job import Job
+from forebay.runtime.pieces import PieceWriter
 from forebay.runtime.task import JOB_OPTIONS, Task
 
 logger = logging.getLogger(__name__)
@@ -29,13 +33,14 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            body = self.route.request.body_from(request, fields)
-            return await engine.dispatcher.servers.attempt(self.route, body, job.lease.deaths)
+            body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
+            return await _Run(engine, job, self.route, body).answer()
         except Setback as setback:
             raise self._after(setback, job, engine.settings.retry.waits) from None
         except InferenceError as error:
             job.ending.server_died = isinstance(error, KilledServer)
-            logger.warning("Job %s failed: %r", job.lease.id, error)
+            after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
+            logger.warning("Job %s failed%s: %r", job.lease.id, after, error)
             raise
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
@@ -47,17 +52,55 @@ class InferenceTask(Task):
                 raise InvalidParameters(
                     f"{self.name} takes one request, as in delay(request) or apply_async([request])"
                 )
-            args, fields = [self.route.request.body_from(args[0] if args else fields.pop("request", None), fields)], {}
+            request = args[0] if args else fields.pop("request", None)
+            args, fields = [self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)], {}
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
 
     @staticmethod
     def _after(setback: Setback, job: HeldJob, waits: tuple[float, ...]) -> Exception:
         lease = job.lease
-        wait = wait_after(setback, lease.attempts, waits)
-        if wait is None:
-            logger.warning("Job %s failed after %d attempts: %r", lease.id, lease.attempts + 1, setback.error)
-            return setback.error
+        wait = wait_after(setback, lease.attempts, waits) or 0
         job.run_again(wait, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
         signal: Exception = Retry(exc=setback.error, when=round(wait, 1)) if setback.spends_attempt else Ignore()
         return signal
+
+
+class _Run:
+    """One run of a job. It raises a Setback only if the job is to wait in Redis."""
+
+    def __init__(self, engine: Engine, job: HeldJob, route: Route, body: Body) -> None:
+        self._servers = engine.dispatcher.servers
+        self._recorder = engine.caller.recorder
+        self._most_retries = len(engine.settings.retry.waits)
+        self._job = job
+        self._writer = PieceWriter(job.lease, engine.dispatcher.add_piece) if body.get("stream") else None
+        self._order = Order(
+            route,
+            as_stream(body) if self._writer else body,
+            self._writer,
+            may_restart=True,
+            deaths=job.lease.deaths,
+            made_at=time.monotonic() - job.lease.waited_seconds,
+        )
+
+    async def answer(self) -> dict[str, Any]:
+        work = self._attempts
+        answer = await (self._recorder.record(self._order, work) if self._recorder else work(self._order))
+        return self._writer.finish() if self._writer else answer
+
+    async def _attempts(self, order: Order) -> dict[str, Any]:
+        lease = self._job.lease
+        while True:
+            try:
+                return await self._servers.attempt(order)
+            except Setback as setback:
+                if not setback.spends_attempt:
+                    raise
+                if lease.attempts >= self._most_retries:
+                    raise setback.error from None
+                # The waits are for a server to recover, and another one needs none. A second answer needs a new run.
+                if order.first_chunk_at or not self._servers.has_another_for(order):
+                    raise
+                lease.attempts += 1
+                self._job.ending.moves += 1

@@ -1,15 +1,14 @@
 """The client of the task that is running."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, Literal, overload
 
-from forebay.client.client import BlockingCalls, Calls
+from forebay.client.blocking import BlockingCalls
+from forebay.client.calls import Calls
 from forebay.errors import ConfigurationError
-from forebay.protocol.requests import Body
-from forebay.protocol.routes import Route
 from forebay.runtime.engine import Engine
 from forebay.runtime.thread_run import ThreadRun, shielded
 
@@ -38,19 +37,15 @@ def current_client(*, blocking: bool | None = None) -> Calls | BlockingCalls:
 
 @cache
 def _clients(engine: Engine) -> tuple[Calls, BlockingCalls]:
-    async def send(route: Route, body: Body) -> dict[str, Any]:
-        call = engine.caller.call(route, body)
-        if asyncio.get_running_loop() is engine.jobs.loop:
-            return await call
-        # A plain task that runs a loop of its own.
-        reply: dict[str, Any] = await asyncio.wrap_future(_on_job_loop(engine, call))
-        return reply
+    def hop(call: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+        # A plain task may run a loop of its own.
+        return call if engine.is_on_job_loop else asyncio.wrap_future(_on_job_loop(engine, call))
 
     def block_on(call: Coroutine[Any, Any, Any]) -> Any:
         with shielded():
             return _on_job_loop(engine, call).result()
 
-    calls = Calls(send)
+    calls = Calls(engine.caller, hop)
     return calls, BlockingCalls(calls, block_on)
 
 

@@ -9,11 +9,12 @@ from collections.abc import Callable, Collection
 
 import redis
 
+from forebay.client.routing import Router
 from forebay.client.servers import Servers
 from forebay.protocol.routes import ROUTES
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
-from forebay.queue.records import Claim, Ending, Keeping, Lease
+from forebay.queue.records import Claim, Ending, Keeping, Lease, Piece
 from forebay.runtime.heartbeat import hold_seconds
 from forebay.runtime.held import HeldJob
 from forebay.runtime.permits import Permits
@@ -51,7 +52,7 @@ class Dispatcher:
         """When Redis last left a call unanswered, on the monotonic clock."""
         self.slots = Slots(concurrency, self.look_for_work)
         self._has_news = asyncio.Event()
-        self.permits = Permits(self.slots, self._has_news.set)
+        self.permits = Permits(self.slots, Router(settings.routing), self._has_news.set)
         self.servers = Servers(
             settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self._on_servers_change
         )
@@ -66,6 +67,7 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         self._endings: list[Ending] = []
         self._notes: list[tuple[Lease, bytes]] = []
+        self._pieces: list[Piece] = []
         self._step = 0
         self._has_joined = False
         self._should_claim = True
@@ -89,6 +91,10 @@ class Dispatcher:
         elif job.outcome != "ignored" and not job.lease.need.fate:
             job.ending.outcome = job.outcome
         self._endings.append(job.ending)
+        self._has_news.set()
+
+    def add_piece(self, piece: Piece) -> None:
+        self._pieces.append(piece)
         self._has_news.set()
 
     def hand_back(self, job: HeldJob) -> None:
@@ -134,9 +140,10 @@ class Dispatcher:
         await calls.leave(self.worker).send(self._client)
 
     async def _exchange(self) -> None:
-        if self._endings or self._notes or self.permits.to_release:
+        frees_room = bool(self._endings or self.permits.to_release)
+        if frees_room or self._notes or self._pieces:
             await self._finish()
-            self._should_claim |= self._is_limited
+            self._should_claim |= self._is_limited and frees_room
         if not self._has_joined:
             await self._join()
         if self._should_claim or self.permits.to_ask:
@@ -145,11 +152,19 @@ class Dispatcher:
     async def _finish(self) -> None:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
         endings, notes, releases = self._next_endings(), self._notes[:], self.permits.to_release[:]
+        pieces = self._pieces[:]
         call = calls.finish(
-            self.worker, self._next_step(), endings=endings, releases=releases, notes=notes, ttl=self._result_ttl
+            self.worker,
+            self._next_step(),
+            endings=endings,
+            releases=releases,
+            notes=notes,
+            pieces=pieces,
+            ttl=self._result_ttl,
         )
         fenced = await call.send(self._client)
         del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
+        del self._pieces[: len(pieces)]
         for ending in endings:
             job = self.held.pop(ending.lease.token)
             # Its traceback leads back to the job.
@@ -209,6 +224,7 @@ class Dispatcher:
                 asks=asks.values(),
                 cap=self._settings.admission.max_requests,
                 weights=self._weights,
+                server_weights=self.permits.router.weights,
                 seat=self.slots.seat.before_claim(),
             ).send(self._client)
             if claim is None:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from celery.worker import state as celery_state
 
 from forebay.client.caller import Caller
+from forebay.loop_thread import LoopThread
 from forebay.queue import calls
 from forebay.queue.connection import TROUBLE, connect, connect_async
 from forebay.runtime.dispatcher import Dispatcher
@@ -18,7 +19,7 @@ from forebay.runtime.held import HeldJob
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
 from forebay.runtime.report import report
 from forebay.runtime.settled import tell_followers
-from forebay.runtime.threads import LoopThread, Mailbox, TaskThreads
+from forebay.runtime.threads import Mailbox, TaskThreads
 from forebay.runtime.watchdog import Watchdog, named_task
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
@@ -126,7 +127,7 @@ class Engine:
             metrics,
             self._has_news.set,
         )
-        self.caller = Caller(dispatcher.servers, waits_out_outages=True)
+        self.caller = Caller(dispatcher.servers)
         self._services = [
             self._service(dispatcher.run()),
             self._service(dispatcher.servers.keep_fresh()),
@@ -142,7 +143,7 @@ class Engine:
         try:
             await self.dispatcher.leave()
         finally:
-            await self.dispatcher.servers.close()
+            await self.caller.close()
             await self._client.aclose()
 
     def _set_queue(self, queue: str, inboxes: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.metrics_core import GaugeMetricFamily as Gauge
 from prometheus_client.registry import Collector
 
+from forebay.client.gauges import server_gauges
 from forebay.queue.calls import Demand
 from forebay.runtime.engine import Engine
 
@@ -37,15 +38,4 @@ class Gauges(Collector):
         engine = Engine.running
         servers = engine.dispatcher.servers.all if engine else []
         yield Gauge("forebay_jobs_held", "Jobs that this worker holds", len(engine.dispatcher.held) if engine else 0)
-        yield Gauge("forebay_servers_ready", "Servers that can take a request", sum(s.is_ready for s in servers))
-        breaker = Gauge("circuit_breaker_state", "0 closed, 1 half open, 2 open", labels=["server"])
-        pool = Gauge("vllm_connection_pool_size", "This worker's connections that carry a request", labels=["server"])
-        waiting = Gauge("vllm_queue_depth", "Requests that wait inside the server", labels=["server"])
-        cache = Gauge("vllm_server_kv_cache_utilization", "The share of its KV cache in use", labels=["server"])
-        for server in servers:
-            breaker.add_metric([server.url], server.breaker.state_number)
-            pool.add_metric([server.url], server.open_requests)
-            if load := server.load:
-                waiting.add_metric([server.url], load.waiting)
-                cache.add_metric([server.url], load.kv_cache_use)
-        yield from (breaker, pool, waiting, cache)
+        yield from server_gauges(servers)

@@ -3,15 +3,12 @@
 import asyncio
 from typing import Any
 
-from celery.exceptions import TimeoutError as CeleryTimeoutError
 from celery.result import AsyncResult
 
 from forebay.queue.controls import Stage
+from forebay.runtime.job_stream import JobStream
 from forebay.runtime.resting import resting
-
-
-class WaitTimeout(CeleryTimeoutError, TimeoutError):
-    """Both Celery's timeout and asyncio's, so that either habit catches it. The job itself goes on."""
+from forebay.runtime.waiting import WaitTimeout
 
 
 class Job(AsyncResult):
@@ -29,6 +26,10 @@ class Job(AsyncResult):
                 raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None
             self._maybe_set_cache(meta)
         return self.maybe_throw(propagate=propagate)
+
+    def stream(self, timeout: float | None = None) -> JobStream:
+        """The chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
+        return JobStream(self, timeout)
 
     def locate(self) -> Stage:
         """`waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING for all but `ended`."""

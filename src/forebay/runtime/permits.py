@@ -5,6 +5,9 @@ import itertools
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
+from forebay.client.order import Order
+from forebay.client.routing import Router
+from forebay.client.suspects import DEATHS_OF_A_SUSPECT
 from forebay.queue.records import DEFAULT_TENANT, Ask
 from forebay.runtime.held import HeldJob, current_job
 from forebay.runtime.slots import Slots
@@ -13,7 +16,8 @@ from forebay.runtime.slots import Slots
 class Permits:
     """Belongs to the job loop. It only keeps the books; the dispatcher takes them to Redis."""
 
-    def __init__(self, slots: Slots, on_news: Callable[[], None]) -> None:
+    def __init__(self, slots: Slots, router: Router, on_news: Callable[[], None]) -> None:
+        self.router = router
         self._slots = slots
         self._on_news = on_news
         self._numbers = itertools.count(1)
@@ -23,23 +27,19 @@ class Permits:
         self.to_release: list[str] = []
 
     @asynccontextmanager
-    async def permit(
-        self, servers: Sequence[str], *, for_canary: bool = False, for_suspect: bool = False
-    ) -> AsyncIterator[str]:
-        job = None if for_canary else current_job.get()
-        if job and job.permit_at is not None and job.permit_at in servers:
-            name, server, job.permit_at = job.lease.token, job.permit_at, None
-        else:
-            if job:
-                self.release_unused(job)
-            name = f"ask{next(self._numbers)}"
-            lane = job.lease.lane if job else "critical" if for_canary else "default"
-            tenant = job.lease.tenant if job else DEFAULT_TENANT
-            server = await self._ask(Ask(name, lane, tenant, tuple(servers), for_suspect))
+    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
+        # The queue knows every worker's requests, so it finds the least loaded server better than the router.
+        is_routed = order and len(servers) > 1 and self.router.strategy != "least_loaded"
+        preferred = self.router.take(servers, order.body) if order and is_routed else None
+        name = None
         try:
+            name, server = await self._obtain(servers, preferred, order)
             yield server
         finally:
-            self._release(name)
+            if name:
+                self._release(name)
+            if preferred:
+                self.router.release(preferred)
 
     def take_queued_seconds(self) -> float:
         job = current_job.get()
@@ -67,6 +67,19 @@ class Permits:
     def ask_again(self) -> None:
         """Joining drops every ask that Redis had."""
         self.to_ask = {name: ask for name, (ask, _) in self._asked.items()}
+
+    async def _obtain(self, servers: Sequence[str], preferred: str | None, order: Order | None) -> tuple[str, str]:
+        job = current_job.get() if order else None
+        if job and job.permit_at is not None and job.permit_at in ([preferred] if preferred else servers):
+            server, job.permit_at = job.permit_at, None
+            return job.lease.token, server
+        if job:
+            self.release_unused(job)
+        name = f"ask{next(self._numbers)}"
+        lane = job.lease.lane if job else "default" if order else "critical"
+        tenant = job.lease.tenant if job else DEFAULT_TENANT
+        is_suspect = order is not None and order.deaths >= DEATHS_OF_A_SUSPECT
+        return name, await self._ask(Ask(name, lane, tenant, tuple(servers), is_suspect, preferred))
 
     async def _ask(self, ask: Ask) -> str:
         grant: asyncio.Future[str] = asyncio.get_running_loop().create_future()

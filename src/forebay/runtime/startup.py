@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import sys
 import time
@@ -9,6 +10,8 @@ from typing import Any
 
 from celery import bootsteps
 
+from forebay.client.http import tls_context
+from forebay.client.recorder import open_recording
 from forebay.client.servers import survey
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
@@ -60,6 +63,9 @@ def wait_until_reachable(settings: Settings) -> None:
 
 def _check_worker(worker: Any) -> None:
     worker.app.settings.require_servers()
+    if worker.app.settings.record.path:
+        os.close(open_recording(worker.app.settings.record))
+    tls_context(worker.app.settings.http)
     if not issubclass(worker.pool_cls, Pool):
         raise ConfigurationError("Forebay brings its own pool. Leave out --pool and worker_pool.")
     if worker.options.get("autoscale") or worker.concurrency < 1:

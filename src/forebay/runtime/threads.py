@@ -8,47 +8,15 @@ import select
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
-
-import uvloop
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-class LoopThread:
-    """An event loop on a daemon thread."""
-
-    def __init__(self, name: str) -> None:
-        self.loop = uvloop.new_event_loop()
-        self._is_stopping = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
-        self.thread_id = self._thread.ident or 0
-
-    def call(self, function: Callable[..., object], *args: Any) -> None:
-        """From any thread. The caller's context stays behind, so that one job's does not leak into another."""
-        self.loop.call_soon_threadsafe(function, *args, context=Context())
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        """From any thread, in a copy of the caller's context."""
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
-
-    def stop(self) -> None:
-        self._is_stopping = True
-        self.call(self.loop.stop)
-
-    def _run(self) -> None:
-        asyncio.set_event_loop(self.loop)
-        while not self._is_stopping:
-            # asyncio lets these two out of any task, and one task's sys.exit() must not end all the others.
-            with suppress(SystemExit, KeyboardInterrupt):
-                self.loop.run_forever()
 
 
 class Mailbox:

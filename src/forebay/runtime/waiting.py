@@ -10,12 +10,18 @@ from collections.abc import AsyncGenerator, Generator, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
 from contextvars import Context
 
+from celery.exceptions import TimeoutError as CeleryTimeoutError
+
+from forebay.loop_thread import LoopThread
 from forebay.queue.calls import result_key
 from forebay.queue.connection import TROUBLE, Redis, connect_async
-from forebay.queue.watcher import Listener, ResultWatcher
-from forebay.runtime.threads import LoopThread
+from forebay.queue.watcher import CueWatcher, Listener, ResultWatcher
 
 _TOO_SHORT_TO_SUBSCRIBE_SECONDS = 0.25
+
+
+class WaitTimeout(CeleryTimeoutError, TimeoutError):
+    """Both Celery's timeout and asyncio's, so that either habit catches it. The job itself goes on."""
 
 
 def hear(
@@ -68,8 +74,10 @@ async def hear_async(url: str, job_id: str) -> AsyncGenerator[bytes, None]:
 class _Subscription:
     def __init__(self, url: str) -> None:
         self.thread = LoopThread("forebay-results")
-        self.watcher = ResultWatcher(connect_async(url))
-        self._running = Context().run(self.thread.submit, self.watcher.run())
+        client = connect_async(url)
+        self.watcher = ResultWatcher(client)
+        self.cues = CueWatcher(client)
+        self._running = [Context().run(self.thread.submit, watcher.run()) for watcher in (self.watcher, self.cues)]
 
 
 # By process too, since a thread does not survive a fork. The parent's entry is kept, so that the child never
@@ -78,14 +86,18 @@ _subscriptions: dict[tuple[int, str], _Subscription] = {}
 _lock = threading.Lock()
 
 
-@contextmanager
-def _watching(url: str, job_ids: Sequence[str], listener: Listener) -> Iterator[None]:
+def subscription_for(url: str) -> _Subscription:
     key = (os.getpid(), url)
     if key not in _subscriptions:
         with _lock:
             if key not in _subscriptions:
                 _subscriptions[key] = _Subscription(url)
-    subscription = _subscriptions[key]
+    return _subscriptions[key]
+
+
+@contextmanager
+def _watching(url: str, job_ids: Sequence[str], listener: Listener) -> Iterator[None]:
+    subscription = subscription_for(url)
     subscription.thread.call(subscription.watcher.watch, job_ids, listener)
     try:
         yield

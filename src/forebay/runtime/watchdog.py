@@ -8,8 +8,8 @@ import threading
 import traceback
 from typing import Any
 
+from forebay.loop_thread import LoopThread
 from forebay.runtime.held import HeldJob, current_job
-from forebay.runtime.threads import LoopThread
 
 logger = logging.getLogger(__name__)
 

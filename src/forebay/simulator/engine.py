@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from forebay.simulator.cache import PrefixCache
 from forebay.simulator.options import Options
 
 
@@ -15,6 +16,9 @@ class Generation:
     prompt_tokens: int
     output_tokens: int
     finish_reason: str
+    text: str = ""
+    extra_seconds: float = 0
+    """Before the first token, on top of the option's."""
     arrived_at: float = 0
     started_at: float = 0
 
@@ -22,6 +26,7 @@ class Generation:
 class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.cache = PrefixCache()
         self.running: set[Generation] = set()
         self.finished: Counter[str] = Counter()
         self.prompt_tokens = 0
@@ -74,7 +79,7 @@ class Engine:
 
     async def until_token(self, generation: Generation, count: int) -> None:
         """Return when `count` tokens are out."""
-        due = generation.started_at + self.options.first_token_seconds + count * self.options.token_seconds
+        due = self._first_token_at(generation) + count * self.options.token_seconds
         if (left := due - time.monotonic()) > 0:
             await asyncio.sleep(left)
         await self._is_moving.wait()
@@ -84,13 +89,18 @@ class Engine:
             generation, turn = self._waiting.popleft()
             if not turn.done():
                 generation.started_at = time.monotonic()
+                uncached = generation.prompt_tokens - self.cache.use(generation.text, self.options.cache_tokens)
+                generation.extra_seconds += uncached * self.options.prefill_token_seconds
                 self.running.add(generation)
                 self.prompt_tokens += generation.prompt_tokens
                 turn.set_result(None)
 
+    def _first_token_at(self, generation: Generation) -> float:
+        return generation.started_at + self.options.first_token_seconds + generation.extra_seconds
+
     def _tokens_so_far(self, generation: Generation) -> int:
         now = time.monotonic() if self._is_moving.is_set() else self._stopped_at
-        elapsed = now - generation.started_at - self.options.first_token_seconds
+        elapsed = now - self._first_token_at(generation)
         if elapsed <= 0 or not self.options.token_seconds:
             return 0
         return min(int(elapsed / self.options.token_seconds), generation.output_tokens)
@@ -98,5 +108,5 @@ class Engine:
     def _count_success(self, generation: Generation) -> None:
         self.finished[generation.finish_reason] += 1
         self._generated_tokens += generation.output_tokens
-        self.first_token_seconds += generation.started_at - generation.arrived_at + self.options.first_token_seconds
+        self.first_token_seconds += self._first_token_at(generation) - generation.arrived_at
         self.request_seconds += time.monotonic() - generation.arrived_at

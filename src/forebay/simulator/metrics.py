@@ -19,6 +19,8 @@ def render(engine: Engine) -> str:
         ("kv_cache_usage_perc", "gauge", min(cached / cache_size, 1)),
         ("prompt_tokens_total", "counter", engine.prompt_tokens),
         ("generation_tokens_total", "counter", engine.generated_tokens),
+        ("prefix_cache_queries_total", "counter", engine.cache.queries),
+        ("prefix_cache_hits_total", "counter", engine.cache.hits),
     ):
         lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{name}{{{labels}}} {float(value)}"]
 

@@ -15,12 +15,18 @@ class Options(BaseModel):
     model: str = Field(default="simulator", min_length=1)
     adapters: tuple[str, ...] = ()
     """Names of LoRA adapters on the model."""
+    any_model: bool = False
+    """Answer for every name, and list none."""
     kind: Literal["generate", "embed", "both"] = "both"
     """Which routes exist. A real vLLM is never `both`."""
     slots: int = Field(default=256, ge=1)
     """Requests that run at once; the others queue."""
     first_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    prefill_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
+    """Added before the first token, for each token of the prompt that is not in the cache."""
+    cache_tokens: int = Field(default=0, ge=0)
+    """The size of the prefix cache."""
     output_tokens: int = Field(default=16, ge=1)
     """The length of an answer that `max_tokens` does not cut."""
     max_model_len: int = Field(default=32768, ge=1)

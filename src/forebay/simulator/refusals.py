@@ -6,10 +6,9 @@ from typing import Any
 
 from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.simulator import replies
+from forebay.simulator.cache import CHARACTERS_A_TOKEN
 from forebay.simulator.engine import Generation
 from forebay.simulator.options import Options
-
-_CHARACTERS_A_TOKEN = 4
 
 
 class Refusal(Exception):
@@ -44,7 +43,7 @@ def read(route: Route, content: bytes) -> Reading:
         return Reading(body, [str(item) for item in items] if isinstance(items, list) else [str(items)])
     if not isinstance(items, list) or not all(isinstance(message, dict) for message in items):
         raise _invalid("body.messages", "list_type", "Input should be a valid list")
-    return Reading(body, [_text_of(message.get("content")) for message in items])
+    return Reading(body, [text_of(message.get("content")) for message in items])
 
 
 def check_faults(reading: Reading, options: Options) -> None:
@@ -60,11 +59,15 @@ def check_faults(reading: Reading, options: Options) -> None:
         raise Refusal(500, message, "InternalServerError")
 
 
+def check_model(body: dict[str, Any], options: Options) -> None:
+    model = body.get("model") or options.model
+    if not (options.any_model or model == options.model or model in options.adapters):
+        raise Refusal(404, f"The model `{model}` does not exist.", "NotFoundError", "model")
+
+
 def plan(route: Route, reading: Reading, options: Options) -> Generation:
     body = reading.body
-    model = body.get("model") or options.model
-    if model != options.model and model not in options.adapters:
-        raise Refusal(404, f"The model `{model}` does not exist.", "NotFoundError", "model")
+    check_model(body, options)
     if not reading.texts:
         raise _bad("Provide at least one message or input.")
 
@@ -74,18 +77,20 @@ def plan(route: Route, reading: Reading, options: Options) -> Generation:
     limit = int(_number(body, "max_completion_tokens", _number(body, "max_tokens", options.max_model_len)))
     if not 1 <= limit <= options.max_model_len:
         raise _bad(f"max_tokens={limit} must be between 1 and max_model_len={options.max_model_len}.", "max_tokens")
-    prompt_tokens = sum(len(text) // _CHARACTERS_A_TOKEN + 1 for text in reading.texts)
+    prompt_tokens = sum(len(text) // CHARACTERS_A_TOKEN + 1 for text in reading.texts)
     if prompt_tokens > options.max_model_len:
         message = f"This model's maximum context length is {options.max_model_len} tokens; got {prompt_tokens}."
         raise _bad(message, "input_tokens")
 
     if route is EMBED:
         return Generation(prompt_tokens, 0, "stop")
-    output_tokens = min(limit, options.output_tokens)
-    return Generation(prompt_tokens, output_tokens, "stop" if output_tokens == options.output_tokens else "length")
+    text = "".join(reading.texts) if options.cache_tokens else ""
+    if body.get("ignore_eos") or limit < options.output_tokens:
+        return Generation(prompt_tokens, max(min(limit, options.max_model_len - prompt_tokens), 1), "length", text)
+    return Generation(prompt_tokens, options.output_tokens, "stop", text)
 
 
-def _text_of(content: Any) -> str:
+def text_of(content: Any) -> str:
     if isinstance(content, list):
         return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     return "" if content is None else str(content)

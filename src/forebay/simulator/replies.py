@@ -21,14 +21,14 @@ def error(status: int, message: str, kind: str, param: str | None = None) -> Jso
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-def model_list(options: Options) -> Json:
+def model_list(options: Options, adapter_paths: dict[str, str]) -> Json:
     def card(name: str, parent: str | None) -> Json:
         return {
             "id": name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": _FINGERPRINT,
-            "root": name,
+            "root": adapter_paths.get(name, name),
             "parent": parent,
             "max_model_len": None if parent else options.max_model_len,
             "permission": [],
@@ -83,23 +83,25 @@ def _choice(route: Route, index: int, text: str, finish_reason: str) -> Json:
     return choice | {"message": {"role": "assistant", "content": text, **extras}}
 
 
-def chunk_choice(route: Route, text: str, finish_reason: str | None, *, opens: bool = False) -> Json:
-    delta = {"role": "assistant", "content": text} if opens else {"content": text}
-    content = {"delta": delta} if route is CHAT else {"text": text}
+def chunk_choice(route: Route, delta: Json, finish_reason: str | None) -> Json:
+    content = {"delta": delta} if route is CHAT else {"text": delta.get("content", "")}
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def embeddings(model: str, texts: list[str], generation: Generation, *, as_base64: bool) -> Json:
-    def vector(text: str) -> list[float] | str:
-        digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_DIMENSIONS).digest()
-        values = [byte / 128 - 1 for byte in digest]
-        return base64.b64encode(struct.pack(f"<{_DIMENSIONS}f", *values)).decode() if as_base64 else values
+def vector_of(text: str) -> list[float]:
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_DIMENSIONS).digest()
+    return [byte / 128 - 1 for byte in digest]
+
+
+def embeddings(model: str, vectors: list[list[float]], generation: Generation, *, as_base64: bool) -> Json:
+    def packed(values: list[float]) -> list[float] | str:
+        return base64.b64encode(struct.pack(f"<{len(values)}f", *values)).decode() if as_base64 else values
 
     return {
         "id": f"embd-{uuid.uuid4().hex[:16]}",
         "object": "list",
         "created": int(time.time()),
         "model": model,
-        "data": [{"index": i, "object": "embedding", "embedding": vector(text)} for i, text in enumerate(texts)],
+        "data": [{"index": i, "object": "embedding", "embedding": packed(v)} for i, v in enumerate(vectors)],
         "usage": usage(generation),
     }

@@ -1,7 +1,6 @@
 """The simulator's HTTP side."""
 
 import asyncio
-import json
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -11,15 +10,19 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, Route
-from forebay.simulator import metrics, refusals, replies
-from forebay.simulator.engine import Engine, Generation
+from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, Route
+from forebay.simulator import chores, metrics, refusals, replies
+from forebay.simulator.answers import Answer
+from forebay.simulator.engine import Engine
 from forebay.simulator.options import Options
+from forebay.simulator.script import Script
 
 _KEPT_REQUESTS = 10_000
 _LARGEST_BODY = 2**27
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
+_TOKENIZER = {"/tokenize": chores.tokenize, "/detokenize": chores.detokenize}
+_ADAPTERS = {"/v1/load_lora_adapter": chores.with_adapter, "/v1/unload_lora_adapter": chores.without_adapter}
 
 
 @dataclass
@@ -46,6 +49,8 @@ class Server:
         self.host = host
         self.port = port
         self.requests: deque[Received] = deque(maxlen=_KEPT_REQUESTS if keeps_requests else 0)
+        self.script: Script | None = None
+        self._adapter_paths: dict[str, str] = {}
         self.hits = 0
         self.total = 0
         self.in_flight = 0
@@ -66,7 +71,7 @@ class Server:
             "/version": lambda: web.json_response({"version": "simulator"}),
             "/load": lambda: web.json_response({"server_load": self.in_flight}),
             "/metrics": lambda: web.Response(text=metrics.render(self.engine)),
-            "/v1/models": lambda: web.json_response(replies.model_list(self.engine.options)),
+            "/v1/models": self._models,
         }
 
     async def configure(self, **changes: Any) -> None:
@@ -113,6 +118,9 @@ class Server:
         if route and options.kind in ("both", "embed" if route is EMBED else "generate"):
             if request.method == "POST":
                 return await self._count(self._infer(route, request))
+        elif path in _TOKENIZER or path in _ADAPTERS:
+            if request.method == "POST":
+                return await self._chore(request)
         elif path not in self._pages:
             return web.json_response({"detail": "Not Found"}, status=404)
         elif request.method == "GET":
@@ -143,54 +151,38 @@ class Server:
             self.on_activity()
             generation = refusals.plan(route, reading, self.engine.options)
             refusals.check_faults(reading, self.engine.options)
+            answer = Answer(
+                self.engine,
+                route,
+                request,
+                reading,
+                generation,
+                self.script.take(route, reading) if self.script else None,
+            )
             async with self.engine.slot(generation):
-                response = await self._answer(route, request, reading, generation)
+                response = await answer.send()
         except refusals.Refusal as refusal:
             response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
         received.status = response.status
         return response
 
-    async def _answer(
-        self, route: Route, request: web.BaseRequest, reading: refusals.Reading, generation: Generation
-    ) -> web.StreamResponse:
-        model = reading.body.get("model") or self.engine.options.model
-        if route is not EMBED and reading.body.get("stream"):
-            return await self._stream(route, request, reading, generation, model)
-        await self.engine.until_token(generation, generation.output_tokens)
-        if self.engine.options.fault == "dead":
-            refusals.check_faults(reading, self.engine.options)
-        if route is EMBED:
-            as_base64 = reading.body.get("encoding_format") == "base64"
-            return web.json_response(replies.embeddings(model, reading.texts, generation, as_base64=as_base64))
-        prompts = [reading.prompt] if route is CHAT else reading.texts
-        texts = ["".join(replies.tokens_of(prompt, generation.output_tokens)) for prompt in prompts]
-        return web.json_response(replies.answer(route, model, texts, generation))
-
-    async def _stream(
-        self, route: Route, request: web.BaseRequest, reading: refusals.Reading, generation: Generation, model: str
-    ) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
-        await response.prepare(request)
-        head = replies.head(route, model, streamed=True)
-
-        async def send(event: replies.Json) -> None:
-            await response.write(f"data: {json.dumps(event)}\n\n".encode())
-
+    async def _chore(self, request: web.BaseRequest) -> web.Response:
         try:
-            await send(head | {"choices": [replies.chunk_choice(route, "", None, opens=True)]})
-            for count, token in enumerate(replies.tokens_of(reading.prompt, generation.output_tokens), 1):
-                await self.engine.until_token(generation, count)
-                if self.engine.options.fault == "dead":
-                    refusals.check_faults(reading, self.engine.options)
-                finish_reason = generation.finish_reason if count == generation.output_tokens else None
-                await send(head | {"choices": [replies.chunk_choice(route, token, finish_reason)]})
-            stream_options = reading.body.get("stream_options")
-            if isinstance(stream_options, dict) and stream_options.get("include_usage"):
-                await send(head | {"choices": [], "usage": replies.usage(generation)})
+            body = await request.json()
+            if tokenizer := _TOKENIZER.get(request.path):
+                return web.json_response(tokenizer(body, self.engine.options))
+            await self.configure(adapters=_ADAPTERS[request.path](body, self.engine.options))
+            self._adapter_paths[body["lora_name"]] = body.get("lora_path", "")
         except refusals.Refusal as refusal:
-            await send(refusal.body)
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
+            return web.json_response(refusal.body, status=refusal.status)
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+            return web.json_response(replies.error(400, "The body is not valid.", "BadRequestError"), status=400)
+        return web.Response(text="Success")
+
+    def _models(self) -> web.Response:
+        if self.engine.options.any_model:
+            return web.json_response({"detail": "Not Found"}, status=404)
+        return web.json_response(replies.model_list(self.engine.options, self._adapter_paths))
 
     async def _control(self, request: web.BaseRequest) -> web.Response:
         """GET shows the options and counters. POST changes options, and with `seconds` changes them back after."""

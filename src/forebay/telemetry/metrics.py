@@ -1,4 +1,4 @@
-"""The series that a worker counts as it goes. Those that are read at each scrape are in `runtime/gauges.py`."""
+"""The series that are counted as things happen. Those that are read at each scrape are in the `gauges` modules."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
@@ -9,11 +9,9 @@ MOST_MODELS = 50
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 
 
-class Metrics:
+class RequestMetrics:
     def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
         self._models: set[str] = set()
         request = ("server", "model")
         self._requests = Counter(
@@ -36,9 +34,46 @@ class Metrics:
         self._retries = Counter(
             "forebay_retries", "Failed attempts, by whether the job spent one", ["attempt"], registry=registry
         )
-        self._jobs = Counter("forebay_jobs", "Jobs that ended", ["task", "outcome"], registry=registry)
         for attempt in ("spent", "kept"):
             self._retries.labels(attempt)
+
+    def count_retry(self, *, attempt_spent: bool) -> None:
+        self._retries.labels("spent" if attempt_spent else "kept").inc()
+
+    def count_request(
+        self,
+        server: str,
+        model: str,
+        status: str,
+        seconds: float,
+        inputs: int,
+        tokens: tuple[int, int],
+        chunks: int = 0,
+    ) -> None:
+        if len(self._models) < MOST_MODELS:
+            self._models.add(model)
+        model = model if model in self._models else "other"
+        self._requests.labels(server, model, status).inc()
+        self._seconds.labels(server, model).observe(seconds)
+        self._inputs.labels(server).observe(inputs)
+        self._chunks.labels(server, model).inc(chunks)
+        for direction, count in zip(("input", "output"), tokens, strict=True):
+            self._tokens.labels(server, model, direction).inc(count)
+
+    def forget_server(self, server: str) -> None:
+        """Replicas come and go under new addresses."""
+        for metric in (self._requests, self._seconds, self._tokens, self._chunks, self._inputs):
+            metric.remove_by_labels({"server": server})
+
+
+class Metrics(RequestMetrics):
+    """A worker's."""
+
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        super().__init__()
+        ProcessCollector(registry=self.registry)
+        self._jobs = Counter("forebay_jobs", "Jobs that ended", ["task", "outcome"], registry=self.registry)
 
     def expect_task(self, task: str) -> None:
         """A series has to start at 0 for `rate` to see its first event."""
@@ -47,24 +82,3 @@ class Metrics:
 
     def count_job(self, task: str, outcome: str) -> None:
         self._jobs.labels(task, outcome).inc()
-
-    def count_retry(self, *, attempt_spent: bool) -> None:
-        self._retries.labels("spent" if attempt_spent else "kept").inc()
-
-    def count_request(
-        self, server: str, model: str, status: str, seconds: float, inputs: int, tokens: tuple[int, int]
-    ) -> None:
-        if len(self._models) < MOST_MODELS:
-            self._models.add(model)
-        model = model if model in self._models else "other"
-        self._requests.labels(server, model, status).inc()
-        self._seconds.labels(server, model).observe(seconds)
-        self._inputs.labels(server).observe(inputs)
-        self._chunks.labels(server, model)
-        for direction, count in zip(("input", "output"), tokens, strict=True):
-            self._tokens.labels(server, model, direction).inc(count)
-
-    def forget_server(self, server: str) -> None:
-        """Replicas come and go under new addresses."""
-        for metric in (self._requests, self._seconds, self._tokens, self._chunks, self._inputs):
-            metric.remove_by_labels({"server": server})

@@ -1,7 +1,8 @@
 """OpenTelemetry: setting it up, and carrying a trace's context."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -23,6 +24,23 @@ def service_name() -> str:
     resource = getattr(trace.get_tracer_provider(), "resource", None)
     name = str(resource.attributes.get("service.name", "")) if resource else ""
     return DEFAULT_SERVICE if not name or name.startswith("unknown_service") else name
+
+
+@contextmanager
+def span(name: str, **attributes: Any) -> Iterator[dict[str, Any]]:
+    """Yields the attributes, to add to. Of an error it keeps only the type, since a message can quote the prompt."""
+    if not is_on():
+        yield attributes
+        return
+    with tracer.start_as_current_span(name, record_exception=False, set_status_on_exception=False) as current:
+        try:
+            yield attributes
+        except Exception as error:
+            attributes["error.type"] = type(error).__name__
+            current.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            raise
+        finally:
+            current.set_attributes(attributes)
 
 
 def outgoing_headers() -> dict[str, str]:

@@ -43,7 +43,13 @@ for _, lane in ipairs(LANES) do
       if queue == '' then
         local cap, servers = string.match(need, '^permit:(%d+):(.*)$')
         offer.cap, rule = tonumber(cap), {}
-        for server in string.gmatch(servers, '[^,]+') do rule[#rule + 1] = server end
+        for server in string.gmatch(servers, '[^,]+') do
+          if string.sub(server, 1, 1) == '*' then
+            server = string.sub(server, 2)
+            offer.preferred = server
+          end
+          rule[#rule + 1] = server
+        end
       else
         needs[#needs + 1] = need
         if rule == nil then has_unknown_need = true elseif not rule then stranded[#stranded + 1] = need end
@@ -61,13 +67,17 @@ end
 local stock = {}
 
 -- The least loaded server with room. A cap of 0 is no cap.
+-- With the request that it is about to get, so that of two idle servers the heavier comes first.
+local function load_of(server) return (stock[server] + 1) / (call.server_weights[server] or 1) end
+
 local function roomiest(offer)
   local best
   for _, server in ipairs(offer.servers) do
     stock[server] = stock[server] or tonumber(redis.call('HGET', STOCK, server)) or 0
     local has_room = (offer.cap == 0 or stock[server] < offer.cap)
       and not (offer.is_suspect and redis.call('SISMEMBER', WATCHED, server) == 1)
-    if has_room and (not best or stock[server] < stock[best]) then best = server end
+    if has_room and server == offer.preferred then return server end
+    if has_room and (not best or load_of(server) < load_of(best)) then best = server end
   end
   return best
 end

@@ -19,6 +19,24 @@ for _, note in ipairs(call.notes) do
   if holds(note) then store_result(note.id, ARGV[note.payload]) end
 end
 
+-- A piece is stored only right after the one before it, so neither a call sent twice nor a lost write garbles a text.
+local function add_piece(piece)
+  local key, run = pieces_key(piece.id), worker .. '/' .. piece.token
+  if piece.number == 0 and redis.call('LINDEX', key, 0) ~= run then
+    redis.call('DEL', key)
+    redis.call('RPUSH', key, run)
+  end
+  if redis.call('LLEN', key) == piece.number + 1 and redis.call('LINDEX', key, 0) == run then
+    redis.call('RPUSH', key, ARGV[piece.payload])
+    redis.call('HSET', job_key(piece.id), 'streams', 1)
+    redis.call('PUBLISH', key, '')
+  end
+end
+
+for _, piece in ipairs(call.pieces) do
+  if holds(piece) then add_piece(piece) end
+end
+
 -- The keys and their format are Celery's own, which the chord's producer and its join both rely on.
 local function count_chord_part(part)
   if redis.call('SADD', chord_key(part.group, '.d'), part.member) == 0 then return end

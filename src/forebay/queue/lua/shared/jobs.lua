@@ -62,8 +62,10 @@ end
 
 -- A job's key is remembered for as long as its result.
 local function remove_job(id)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'chords')
+  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams')
   if not job[1] then return end
+  -- For readers that are behind. A later one gets the answer from the result.
+  if job[3] then redis.call('EXPIRE', pieces_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end
   redis.call('DEL', job_key(id))
   count(BACKLOG, job[1], -1)
   if job[2] then count_in_chords(cjson.decode(job[2]), -1) end

@@ -7,7 +7,8 @@
 --   'task:NAME[:DEPTH]'         a slot for a user's task, which DEPTH ancestors may be waiting for
 --   'own:NAME'                  a slot for one of Forebay's own jobs, which carry out part of another's ending
 --   'settled:FATE'              a worker to tell its chain, chord or errbacks that it was revoked, killed or refused
---   'permit:CAP:SERVER,SERVER'  a permit for a running job. Such asks wait in the queue named ''
+--   'permit:CAP:SERVER,SERVER'  a permit for a running job. Such asks wait in the queue named ''. A '*' in
+--                               front of a server says that it is preferred
 -- A suspect's need has 'suspect:' in front.
 
 local PREFIX = 'forebay:v1:'
@@ -41,12 +42,14 @@ local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply attempts,
--- deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of, comma-separated)
+-- streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of, comma-separated)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
 -- string: the job ended a moment ago and stored no outcome. Empty if it was ignored, retried or replaced
 local function ended_key(id) return PREFIX .. 'ended:' .. id end
+-- list: the worker and token of the run that streams the job's answer, and then its pieces. Also a channel
+local function pieces_key(id) return PREFIX .. 'pieces:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs
 local function needs_key(queue, lane) return PREFIX .. 'needs:' .. queue .. ':' .. lane end
 local function group_of(queue, lane, need) return queue .. ':' .. lane .. ':' .. need end

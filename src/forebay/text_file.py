@@ -70,6 +70,13 @@ class TextFile:
         except OSError as error:
             raise self._unreadable(error) from None
 
+    def text(self) -> str:
+        """All of it, for a file that is one JSON value."""
+        try:
+            return self.path.read_text(self._encoding, "replace").strip("\ufeff\x1a")
+        except OSError as error:
+            raise self._unreadable(error) from None
+
     def _encoding_of(self, start: bytes) -> str:
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):

@@ -1,0 +1,159 @@
+"""The clients for code that cannot await. They work on a loop in another thread, and so beside a notebook's too."""
+
+import asyncio
+import concurrent.futures
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from prometheus_client import CollectorRegistry
+from pydantic import BaseModel
+
+from forebay.client.calls import Calls, Content, Kind, listed
+from forebay.client.client import Client, ServerList
+from forebay.client.embedding import EmbeddingReport
+from forebay.client.streams import BlockingStream, Run
+from forebay.errors import ConfigurationError, InferenceError
+from forebay.loop_thread import LoopThread
+from forebay.protocol.requests import ChatRequest, CompletionRequest
+from forebay.sinks import Sink
+
+P = ParamSpec("P")
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+
+def _blocking(call: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[Any, P], T]:
+    def method(self: "BlockingCalls", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = self._run(call(self._calls, *args, **kwargs))
+        return result
+
+    functools.update_wrapper(method, call)
+    return method
+
+
+class BlockingCalls:
+    def __init__(self, calls: Calls, run: Run) -> None:
+        self._calls = calls
+        self._run = run
+
+    chat = _blocking(Calls.chat)
+    complete = _blocking(Calls.complete)
+    embed = _blocking(Calls.embed)
+    tokenize = _blocking(Calls.tokenize)
+    detokenize = _blocking(Calls.detokenize)
+    models = _blocking(Calls.models)
+
+    def parse(self, schema: type[M], request: Content | ChatRequest | None = None, /, **fields: Any) -> M:
+        parsed: M = self._run(self._calls.parse(schema, request, **fields))
+        return parsed
+
+    def stream(
+        self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any
+    ) -> BlockingStream:
+        return BlockingStream(self._calls._reading(request, fields), self._run)
+
+    # These two read what they are given on the caller's thread, since a database's cursor may work on no other.
+
+    def many(
+        self, requests: Iterable[Any], /, *, kind: Kind = "chat", concurrency: int = 64, **fields: Any
+    ) -> list[Any | InferenceError]:
+        results: list[Any] = self._run(self._calls.many(listed(requests), kind=kind, concurrency=concurrency, **fields))
+        return results
+
+    def embed_into(
+        self, sink: Sink, documents: Iterable[Any], /, *, batch_size: int = 32, concurrency: int = 8, **fields: Any
+    ) -> EmbeddingReport:
+        if inspect.iscoroutinefunction(sink.write):
+            raise ConfigurationError("A sink whose write is `async def` needs a Client, not a blocking one")
+        run = self._calls._embedding_run(batch_size, concurrency, fields)
+        for window in run.windows(documents):
+            if records := self._run(run.embed(window)):
+                sink.write(records)
+        return run.report
+
+
+class BlockingClient(BlockingCalls):
+    """`Client` with no `await`. Any number of threads can share one."""
+
+    def __init__(
+        self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
+    ) -> None:
+        self._client = Client(servers, registry=registry, **settings)
+        runner = _Runner(self._client)
+        super().__init__(self._client, runner)
+        # A stream holds the runner too, and so outlives a client that nothing else refers to.
+        self._close = runner.close
+
+    health = _blocking(Client.health)
+    metrics = _blocking(Client.metrics)
+    version = _blocking(Client.version)
+    adapters = _blocking(Client.adapters)
+    load_adapter = _blocking(Client.load_adapter)
+    unload_adapter = _blocking(Client.unload_adapter)
+    add_server = _blocking(Client.add_server)
+    drain_server = _blocking(Client.drain_server)
+    remove_server = _blocking(Client.remove_server)
+
+    def __repr__(self) -> str:
+        return f"BlockingClient({self.servers})"
+
+    @property
+    def servers(self) -> list[str]:
+        return self._client.servers
+
+    def close(self) -> None:
+        """It also happens by itself, when the client is dropped or the program ends."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class _Runner:
+    def __init__(self, client: Client) -> None:
+        self._thread = LoopThread("forebay-client")
+        self._process = os.getpid()
+        self.close = weakref.finalize(self, _shut_down, client, self._thread, self._process)
+
+    def __call__(self, work: Coroutine[Any, Any, T]) -> T:
+        if not self.close.alive or os.getpid() != self._process:
+            work.close()
+            after_fork = "A BlockingClient does not survive a fork. Make it in the process that uses it."
+            raise ConfigurationError(after_fork if self.close.alive else "The client is closed")
+        future = self._thread.submit(work)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise ConfigurationError("The client was closed during the call") from None
+        finally:
+            # After Ctrl-C this closes the request.
+            future.cancel()
+
+
+def _shut_down(client: Client, thread: LoopThread, process: int) -> None:
+    async def end_all() -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await client.aclose()
+
+    def shut_down() -> None:
+        thread.submit(end_all()).result()
+        thread.close()
+
+    if os.getpid() != process:
+        return
+    if threading.get_ident() == thread.thread_id:
+        # The collector can run on any thread, and this one cannot wait for itself.
+        threading.Thread(target=shut_down).start()
+    else:
+        shut_down()

@@ -1,0 +1,139 @@
+"""The calls that a client has, inside a task or alone."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from forebay.client.admin import list_models
+from forebay.client.batcher import Batcher
+from forebay.client.caller import Caller
+from forebay.client.embedding import EmbeddingReport, EmbeddingRun
+from forebay.client.many import check_counts, each
+from forebay.client.order import Order
+from forebay.client.streams import Hop, Pump, Reading, Stream
+from forebay.errors import InferenceError, InvalidBatchConfig, InvalidParameters
+from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens, typed
+from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, as_stream
+from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
+from forebay.sinks import Sink
+
+M = TypeVar("M", bound=BaseModel)
+
+Content = str | Sequence[Any] | Body
+Kind = Literal["chat", "complete", "embed"]
+
+
+class Calls:
+    """Each call takes a string, a list, an OpenAI body or a request model, and body fields as keywords."""
+
+    def __init__(self, caller: Caller, hop: Hop) -> None:
+        self._caller = caller
+        self._hop = hop
+
+    async def chat(self, request: Content | ChatRequest | None = None, /, **fields: Any) -> ChatReply:
+        reply: ChatReply = await self._prepare(CHAT, request, fields)()
+        return reply
+
+    async def complete(self, request: Content | CompletionRequest | None = None, /, **fields: Any) -> CompletionReply:
+        reply: CompletionReply = await self._prepare(COMPLETE, request, fields)()
+        return reply
+
+    async def embed(self, request: Content | EmbeddingRequest | None = None, /, **fields: Any) -> EmbeddingReply:
+        reply: EmbeddingReply = await self._prepare(EMBED, request, fields)()
+        return reply
+
+    async def parse(self, schema: type[M], request: Content | ChatRequest | None = None, /, **fields: Any) -> M:
+        """A chat whose answer is held to a Pydantic model, and comes back as an instance of it."""
+        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+            raise InvalidParameters("parse takes a Pydantic model's class first, and then the request")
+        parsed: M = (await self.chat(request, response_format=schema, **fields)).parsed
+        return parsed
+
+    def stream(self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any) -> Stream:
+        """A chat, or a completion if the request has a `prompt`, chunk by chunk."""
+        return Stream(self._reading(request, fields), self._hop)
+
+    async def tokenize(self, request: Content | None = None, /, **fields: Any) -> Tokens:
+        """Of a string, or of messages with the chat template around them."""
+        request = {"messages": request} if isinstance(request, list | tuple) else request
+        reply: Tokens = await self._prepare(TOKENIZE, request, fields)()
+        return reply
+
+    async def detokenize(self, tokens: Sequence[int], /, **fields: Any) -> str:
+        text: str = (await self._prepare(DETOKENIZE, tokens, fields)()).prompt
+        return text
+
+    async def models(self) -> list[ModelCard]:
+        """What the servers offer at this moment, adapters too."""
+        cards: list[ModelCard] = await self._hop(list_models(self._caller.servers))
+        return cards
+
+    async def many(
+        self, requests: Iterable[Any], /, *, kind: Kind = "chat", concurrency: int = 64, **fields: Any
+    ) -> list[Any | InferenceError]:
+        """A reply or an error for each request, in order. `fields` go into them all."""
+        route = _route(kind)
+        check_counts(concurrency=concurrency)
+        return await each(lambda request: self._prepare(route, request, fields)(), listed(requests), concurrency)
+
+    def batcher(
+        self,
+        *,
+        kind: Kind = "chat",
+        max_batch_size: int = 32,
+        batch_timeout_seconds: float = 0.05,
+        max_queue_depth: int = 1000,
+        max_concurrent_batches: int = 8,
+    ) -> Batcher:
+        prepare = partial(self._prepare, _route(kind))
+        return Batcher(prepare, max_batch_size, batch_timeout_seconds, max_queue_depth, max_concurrent_batches)
+
+    async def embed_into(
+        self, sink: Sink, documents: Iterable[Any], /, *, batch_size: int = 32, concurrency: int = 8, **fields: Any
+    ) -> EmbeddingReport:
+        """Embed `(id, text, metadata)` and write each vector to the sink, in order and in bounded memory."""
+        run = self._embedding_run(batch_size, concurrency, fields)
+        for window in run.windows(documents):
+            if (records := await run.embed(window)) and inspect.isawaitable(writing := sink.write(records)):
+                await writing
+        return run.report
+
+    def _embedding_run(self, batch_size: int, concurrency: int, fields: Body) -> EmbeddingRun:
+        return EmbeddingRun(partial(self.embed, **fields), batch_size, concurrency)
+
+    def _reading(self, request: Any, fields: Body) -> Reading:
+        has_prompt = "prompt" in fields or (isinstance(request, dict) and "prompt" in request)
+        route = COMPLETE if has_prompt or isinstance(request, CompletionRequest) else CHAT
+        body, schema = route.request.read(request, fields, may_stream=True)
+        shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
+        return Reading(Pump(self._caller.call, Order(route, as_stream(body))), schema, shows_usage=shows_usage)
+
+    def _prepare(
+        self, route: Route, request: Any, fields: Body, is_urgent: bool = False
+    ) -> Callable[[], Awaitable[Any]]:
+        body, schema = route.request.read(request, fields)
+        return partial(self._send, Order(route, body, is_urgent=is_urgent), schema)
+
+    async def _send(self, order: Order, schema: type[BaseModel] | None) -> Any:
+        reply = typed(order.route.reply, await self._hop(self._caller.call(order)))
+        if isinstance(reply, EmbeddingReply):
+            reply.packed_as(order.body)
+        elif schema and isinstance(reply, ChatReply | CompletionReply):
+            reply.parse_as(schema)
+        return reply
+
+
+def listed(requests: Iterable[Any]) -> list[Any]:
+    """A string would be a request for each of its characters, and a dict one for each of its keys."""
+    if isinstance(requests, str | bytes | dict | BaseModel) or not isinstance(requests, Iterable):
+        raise InvalidParameters(f"many takes a list of requests, not one {type(requests).__name__}")
+    return list(requests)
+
+
+def _route(kind: str) -> Route:
+    if kind not in ROUTES:
+        raise InvalidBatchConfig(f"kind is chat, complete or embed, not {kind!r}")
+    return ROUTES[kind]

@@ -1,0 +1,86 @@
+"""Embedding any number of documents, a window of them at a time."""
+
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from forebay import errors
+from forebay.client.many import check_counts, each
+from forebay.protocol.replies import EmbeddingReply
+from forebay.sinks import Embedded
+
+_ROUNDS = 4
+"""A window is this many rounds of requests, so that the wait for its last one is a small part of the whole."""
+_A_DOCUMENTS_FAULT = (errors.InvalidParameters, errors.InternalError, errors.OutOfMemory, errors.KilledServer)
+
+
+@dataclass
+class EmbeddingReport:
+    written: int = 0
+    failed: dict[str | int, errors.InferenceError] = field(default_factory=dict)
+    """By id, the documents that the model would not take."""
+
+
+class Document(NamedTuple):
+    id: str | int
+    text: str
+    metadata: Mapping[str, Any]
+
+
+class EmbeddingRun:
+    def __init__(
+        self, embed: Callable[[list[str]], Awaitable[EmbeddingReply]], batch_size: int, concurrency: int
+    ) -> None:
+        check_counts(batch_size=batch_size, concurrency=concurrency)
+        self.report = EmbeddingReport()
+        self._embed = embed
+        self._size = batch_size
+        self._concurrency = concurrency
+        self._trouble: errors.InferenceError | None = None
+
+    def windows(self, documents: Iterable[Any]) -> Iterator[list[Document]]:
+        """Trouble that is no document's fault ends the run, once what has been embedded is written."""
+        checked = (_document(number, document) for number, document in enumerate(documents, 1))
+        while window := list(islice(checked, self._size * self._concurrency * _ROUNDS)):
+            yield window
+            if self._trouble:
+                raise self._trouble
+
+    async def embed(self, window: list[Document]) -> list[Embedded]:
+        batches = [window[at : at + self._size] for at in range(0, len(window), self._size)]
+        records = []
+        for result in await each(self._embed_batch, batches, self._concurrency):
+            if isinstance(result, errors.InferenceError):
+                self._trouble = self._trouble or result
+            else:
+                records += result
+        self.report.written += len(records)
+        return records
+
+    async def _embed_batch(self, batch: list[Document]) -> list[Embedded]:
+        """One bad text fails its whole request, so a request that fails is halved until that text is alone."""
+        try:
+            vectors = (await self._embed([document.text for document in batch])).vectors
+        except _A_DOCUMENTS_FAULT as error:
+            if len(batch) == 1:
+                self.report.failed[batch[0].id] = error.with_traceback(None)
+                return []
+            half = len(batch) // 2
+            return await self._embed_batch(batch[:half]) + await self._embed_batch(batch[half:])
+        if len(vectors) != len(batch):
+            raise errors.UnexpectedFormat(f"{len(batch)} texts got {len(vectors)} vectors", 200)
+        return [Embedded(item.id, vector, item.metadata) for item, vector in zip(batch, vectors, strict=True)]
+
+
+def _document(number: int, given: Any) -> Document:
+    if isinstance(given, Mapping):
+        rest = {name: value for name, value in given.items() if name not in ("id", "text")}
+        is_nested = list(rest) == ["metadata"] and isinstance(rest["metadata"], Mapping)
+        given = (given.get("id"), given.get("text"), rest["metadata"] if is_nested else rest)
+    match given:
+        case [str() | int() as name, str() as text]:
+            return Document(name, text, {})
+        case [str() | int() as name, str() as text, Mapping() | None as metadata]:
+            return Document(name, text, metadata or {})
+    raise errors.InputError(f"Document {number} is not (id, text), (id, text, metadata) or a dict with id and text")

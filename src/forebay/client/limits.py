@@ -1,0 +1,134 @@
+"""The gate of a client that is used alone: a rate, a number of connections, and a bounded line for both."""
+
+import asyncio
+import time
+from collections import Counter, OrderedDict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextvars import Context
+
+from forebay import errors
+from forebay.client.notices import Notices
+from forebay.client.order import Order
+from forebay.client.routing import Router
+from forebay.settings import Settings
+
+_LATEST_TIMER_SECONDS = 0.02
+
+_Line = OrderedDict[asyncio.Future[str], Order]
+
+
+class LimitedGate:
+    def __init__(self, settings: Settings) -> None:
+        self.router = Router(settings.routing)
+        self._limits = settings.limits
+        self._tokens = float(self._limits.burst)
+        self._filled_at = time.monotonic()
+        self._lines: dict[tuple[bool, tuple[str, ...]], _Line] = {}
+        """By urgency and servers, so that a request for a full model does not hold up those for another."""
+        self._waiting: Counter[bool] = Counter()
+        self._timer: asyncio.TimerHandle | None = None
+        self._notices = Notices()
+
+    @asynccontextmanager
+    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
+        if order is None:
+            yield servers[0]
+            return
+        # While the timer runs, those in line have first call on the next token.
+        if self._timer is None and (roomy := self._with_room(servers)) and self._take_token():
+            server = self.router.take(roomy, order.body)
+        else:
+            server = await self._wait(tuple(servers), order)
+        try:
+            yield server
+        finally:
+            self._release(server)
+
+    def take_queued_seconds(self) -> float:
+        return 0
+
+    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def _wait(self, servers: tuple[str, ...], order: Order) -> str:
+        self._check_line(servers, order)
+        key = (order.is_urgent, servers)
+        grant: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._lines.setdefault(key, OrderedDict())[grant] = order
+        self._waiting[order.is_urgent] += 1
+        self._serve()
+        try:
+            async with asyncio.timeout(self._limits.wait_seconds):
+                return await asyncio.shield(grant)
+        except BaseException as error:
+            if grant.done():
+                self._release(grant.result())
+            else:
+                self._leave(key, grant)
+            if isinstance(error, TimeoutError):
+                raise self._why_it_waited(servers) from None
+            raise
+
+    def _check_line(self, servers: Sequence[str], order: Order) -> None:
+        most = self._limits.max_waiting
+        if self._waiting[order.is_urgent] < most:
+            return
+        self._notices.warn("The client turns requests away, since limits.max_waiting is reached")
+        if not most and not self._with_room(servers):
+            raise errors.ConcurrencyExceeded("Every connection is in use, and limits.max_waiting is 0")
+        raise errors.WaitQueueFull(f"{most:,} requests wait in the client already, which is limits.max_waiting")
+
+    def _why_it_waited(self, servers: Sequence[str]) -> errors.InferenceError:
+        within = f"within limits.wait_seconds, {self._limits.wait_seconds:g} s"
+        if self._with_room(servers):
+            return errors.RateLimitError(f"limits.requests_per_second left no turn {within}")
+        return errors.ConnectionPoolExhausted(f"No connection came free {within}")
+
+    def _release(self, server: str) -> None:
+        self.router.release(server)
+        if self._lines:
+            self._serve()
+
+    def _serve(self) -> None:
+        while self._timer is None and (keys := [key for key in self._lines if self._with_room(key[1])]):
+            if not self._take_token():
+                wait = (1 - self._tokens) / (self._limits.requests_per_second or 1)
+                self._timer = asyncio.get_running_loop().call_later(wait, self._on_token, context=Context())
+                return
+            key = min(keys, key=lambda key: (not key[0], next(iter(self._lines[key].values())).made_at))
+            grant, order = next(iter(self._lines[key].items()))
+            self._leave(key, grant)
+            grant.set_result(self.router.take(self._with_room(key[1]), order.body))
+
+    def _on_token(self) -> None:
+        self._timer = None
+        self._fill(is_in_demand=True)
+        self._serve()
+
+    def _leave(self, key: tuple[bool, tuple[str, ...]], grant: asyncio.Future[str]) -> None:
+        del self._lines[key][grant]
+        self._waiting[key[0]] -= 1
+        if not self._lines[key]:
+            del self._lines[key]
+
+    def _with_room(self, servers: Sequence[str]) -> Sequence[str]:
+        most = self._limits.max_connections
+        return [server for server in servers if self.router.open[server] < most] if most else servers
+
+    def _take_token(self) -> bool:
+        if not self._limits.requests_per_second:
+            return True
+        if self._tokens <= self._limits.burst or not self._lines:
+            self._fill()
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    def _fill(self, *, is_in_demand: bool = False) -> None:
+        """Timers fire late. Those in line are owed that time, or a high rate would never be reached."""
+        now, rate = time.monotonic(), self._limits.requests_per_second or 0
+        most = self._limits.burst + (min(rate * _LATEST_TIMER_SECONDS, self._waiting.total()) if is_in_demand else 0)
+        self._tokens = min(self._tokens + (now - self._filled_at) * rate, most)
+        self._filled_at = now

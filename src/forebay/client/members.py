@@ -1,0 +1,102 @@
+"""Which servers there are, as entries come and go and names change their addresses."""
+
+import logging
+
+from forebay import errors
+from forebay.client.addresses import Addresses
+from forebay.client.http import Http
+from forebay.client.server import Server, Surroundings
+from forebay.settings import ServerSettings, load_server
+
+logger = logging.getLogger(__name__)
+
+
+class Members:
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._http = Http(surroundings.settings.http)
+        self.addresses = Addresses(surroundings.settings.servers)
+        self._retired: list[Server] = []
+        self._draining: set[str] = set()
+        self.by_url: dict[str, Server] = {}
+        """Safe to read from any thread, since it is replaced and never changed."""
+        self._settle()
+
+    async def follow_addresses(self) -> None:
+        await self.addresses.look_up()
+        if self._settle():
+            self._surroundings.on_change()
+
+    def named(self, url: str) -> list[Server]:
+        """A `dns+` entry stands for several."""
+        url = load_server(url=url).url
+        if url in self.by_url:
+            return [self.by_url[url]]
+        if self.addresses.entry(url) is None:
+            known = ", ".join(self.by_url) or "none"
+            raise errors.InvalidServerUrl(f"{url} is not one of this client's servers. It has: {known}")
+        return [self.by_url[address] for address in self.addresses.urls_of(url)]
+
+    async def add(self, url: str, **options: object) -> list[Server]:
+        """One that is there already takes requests again, and keeps the options that are not given."""
+        entry = load_server(url=url, **options)
+        if known := self.addresses.entry(entry.url):
+            self.addresses.add(known.model_copy(update={name: getattr(entry, name) for name in options}))
+        elif options or entry.url not in self.by_url:
+            self.addresses.add(entry)
+        await self.follow_addresses()
+        return self.named(url)
+
+    def set_draining(self, url: str, is_draining: bool) -> list[Server]:
+        servers, name = self.named(url), load_server(url=url).url
+        if is_draining:
+            self._draining.add(name)
+        else:
+            self._draining -= {name, *(server.url for server in servers)}
+        self._settle()
+        self._surroundings.on_change()
+        return servers
+
+    def remove(self, url: str) -> list[Server]:
+        servers, name = self.named(url), load_server(url=url).url
+        if self.addresses.entry(name) is None:
+            raise errors.InvalidServerUrl(f"{name} is an address of a dns+ entry. Drain it, or remove the entry.")
+        self.addresses.remove(name)
+        self._draining.discard(name)
+        self._settle()
+        self._surroundings.on_change()
+        return servers
+
+    async def close(self) -> None:
+        for server in (*self.by_url.values(), *self._retired):
+            server.stop()
+        await self._http.close()
+
+    def _settle(self) -> bool:
+        """Make the servers match the addresses, and say whether the set has changed."""
+        entries = self.addresses.urls
+        for server in self.by_url.values():
+            if server.url not in entries:
+                logger.info("Inference server at %s has left", server.url)
+                server.retire()
+                self._retired.append(server)
+        has_changed = list(self.by_url) != list(entries)
+        self.by_url = {url: self._configured(url, entry) for url, entry in entries.items()}
+        for server in [server for server in self._retired if not server.open_requests]:
+            self._retired.remove(server)
+            if server.url not in entries:
+                self._surroundings.gate.router.forget(server.url)
+                if self._surroundings.metrics:
+                    self._surroundings.metrics.forget_server(server.url)
+        return has_changed
+
+    def _configured(self, url: str, entry: ServerSettings) -> Server:
+        server = self.by_url.get(url) or Server(self._http.link(url), self._surroundings)
+        server.link.use_key(self._surroundings.settings.server_api_key if entry.api_key is None else entry.api_key)
+        server.is_draining = not self._draining.isdisjoint((url, entry.url))
+        weights = self._surroundings.gate.router.weights
+        if entry.weight == 1:
+            weights.pop(url, None)
+        else:
+            weights[url] = entry.weight
+        return server

@@ -1,0 +1,41 @@
+"""One request, as it goes from attempt to attempt."""
+
+import time
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from forebay.protocol.chunks import Event
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import Route
+
+
+class Reader(Protocol):
+    """Where the chunks of a streamed reply go."""
+
+    def put(self, events: list[Event]) -> Awaitable[object] | None:
+        """What it returns is awaited before more is read from the server."""
+
+
+@dataclass(slots=True)
+class Order:
+    route: Route
+    body: Body
+    reader: Reader | None = None
+    is_urgent: bool = False
+    may_restart: bool = False
+    """The reader can cope with a second answer after a part of the first."""
+    deaths: int = 0
+    """Of servers and workers, that count against the request."""
+    failed_at: set[str] = field(default_factory=set)
+    """These servers get it again only if no other is ready."""
+    made_at: float = field(default_factory=time.monotonic)
+    first_chunk_at: float | None = None
+
+    @property
+    def model(self) -> str | None:
+        return self.body.get("model")
+
+    @property
+    def is_past_retrying(self) -> bool:
+        return self.first_chunk_at is not None and not self.may_restart

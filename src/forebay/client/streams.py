@@ -1,0 +1,242 @@
+"""A streamed reply, for a reader on any loop or thread. A task of its own holds the request."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, Self
+
+from forebay import errors
+from forebay.client.observation import tokens_of
+from forebay.client.order import Order
+from forebay.protocol.chunks import Chunk, Event
+from forebay.protocol.gathering import Gatherer, typed_reply
+from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
+from forebay.telemetry import tracing
+
+Hop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
+"""Runs a coroutine on the client's loop, for a caller that awaits."""
+Run = Callable[[Coroutine[Any, Any, Any]], Any]
+"""The same for a caller that blocks."""
+
+MOST_BUFFERED = 64
+"""Chunks. With this many unread, nothing more is read from the socket."""
+
+
+class Pump:
+    """Belongs to the client's loop, except for `close`."""
+
+    def __init__(self, call: Callable[[Order], Awaitable[dict[str, Any]]], order: Order) -> None:
+        self._call = call
+        self._order = order
+        self._events: list[Event] = []
+        self._count = 0
+        self._task: asyncio.Task[Exception | None] | None = None
+        self._news: asyncio.Future[None] | None = None
+        self._room: asyncio.Future[None] | None = None
+        self._is_closed = False
+
+    def put(self, events: list[Event]) -> Awaitable[None] | None:
+        self._events += events
+        self._count += len(events)
+        _settle(self._news)
+        if len(self._events) < MOST_BUFFERED:
+            return None
+        self._room = asyncio.get_running_loop().create_future()
+        return self._room
+
+    async def take(self) -> list[Event]:
+        """All that has come, and nothing once the answer is whole."""
+        if self._task is None and not self._is_closed:
+            self._task = asyncio.create_task(self._run())
+            self._task.add_done_callback(lambda _: _settle(self._news))
+        while self._task and not (self._events or self._task.done()):
+            self._news = self._task.get_loop().create_future()
+            await self._news
+        if self._task is None or self._is_closed or self._task.cancelled():
+            raise errors.StreamInterrupted("The stream was closed before its end")
+        events, self._events = self._events, []
+        _settle(self._room)
+        if not events and (error := self._task.result()):
+            raise error
+        return events
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._task and not self._task.done():
+            # The loop may be gone by the time that a forgotten stream is collected.
+            with suppress(RuntimeError):
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    async def closed(self) -> None:
+        self.close()
+        if self._task:
+            await asyncio.wait([self._task])
+
+    async def _run(self) -> Exception | None:
+        """It returns its error, since no one may be left to take it."""
+        self._order.reader = self
+        try:
+            with tracing.span("vllm.stream") as attributes:
+                try:
+                    attributes["total_tokens"] = sum(tokens_of(await self._call(self._order)))
+                finally:
+                    attributes["chunks_received"] = self._count
+        except Exception as error:
+            return error
+        finally:
+            self._order.reader = None
+        return None
+
+
+def _settle(future: asyncio.Future[None] | None) -> None:
+    if future and not future.done():
+        future.set_result(None)
+
+
+class Reading:
+    """What a stream's reader has yet to take. It closes the request when no one holds it any more."""
+
+    def __init__(self, pump: Pump, schema: Any, *, shows_usage: bool) -> None:
+        self.pump = pump
+        self.usage: Usage | None = None
+        self._schema = schema
+        self._shows_usage = shows_usage
+        self._events: deque[Event] = deque()
+        self._gatherer = Gatherer()
+        self._has_yielded = False
+        self.is_over = False
+
+    def __del__(self) -> None:
+        self.pump.close()
+
+    def add(self, events: list[Event]) -> None:
+        self._events.extend(events)
+        self.is_over = not events
+
+    def next_chunk(self) -> Chunk | None:
+        while self._events:
+            self._has_yielded = True
+            chunk = typed(Chunk, self._events.popleft())
+            self.usage = chunk.usage or self.usage
+            # Usage is always asked for, and a chunk with no choices would surprise whoever did not ask.
+            if chunk.choices or self._shows_usage:
+                return chunk
+        return None
+
+    def gather(self) -> None:
+        if self._has_yielded:
+            raise RuntimeError("reply() needs the whole stream. Keep the chunks that you read, for forebay.gather.")
+        while self._events:
+            self._gatherer.add(self._events.popleft())
+
+    def reply(self) -> ChatReply | CompletionReply:
+        reply = typed_reply(self._gatherer.reply())
+        self.usage = reply.usage
+        if self._schema:
+            reply.parse_as(self._schema)
+        return reply
+
+
+class Stream:
+    """The request goes out at the first read. Leaving the loop, by any way, closes it."""
+
+    def __init__(self, reading: Reading, hop: Hop) -> None:
+        self._reading = reading
+        self._hop = hop
+
+    @property
+    def usage(self) -> Usage | None:
+        """The token counts, once the stream has been read to its end."""
+        return self._reading.usage
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        try:
+            while chunk := self._reading.next_chunk() or await anext(self, None):
+                yield chunk
+        finally:
+            self._reading.pump.close()
+
+    async def __anext__(self) -> Chunk:
+        while (chunk := self._reading.next_chunk()) is None:
+            if self._reading.is_over:
+                raise StopAsyncIteration
+            await self._read()
+        return chunk
+
+    async def reply(self) -> ChatReply | CompletionReply:
+        """Read it all, and give the reply that the server would have sent whole."""
+        while True:
+            self._reading.gather()
+            if self._reading.is_over:
+                return self._reading.reply()
+            await self._read()
+
+    async def aclose(self) -> None:
+        self._reading.pump.close()
+        with suppress(errors.ConfigurationError):
+            await self._hop(self._reading.pump.closed())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.aclose()
+
+    async def _read(self) -> None:
+        try:
+            self._reading.add(await self._hop(self._reading.pump.take()))
+        except asyncio.CancelledError:
+            self._reading.pump.close()
+            raise
+
+
+class BlockingStream:
+    """`Stream` for code that cannot await."""
+
+    def __init__(self, reading: Reading, run: Run) -> None:
+        self._reading = reading
+        self._run = run
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._reading.usage
+
+    def __iter__(self) -> Iterator[Chunk]:
+        try:
+            while chunk := next(self, None):
+                yield chunk
+        finally:
+            self.close()
+
+    def __next__(self) -> Chunk:
+        while (chunk := self._reading.next_chunk()) is None:
+            if self._reading.is_over:
+                raise StopIteration
+            self._read()
+        return chunk
+
+    def reply(self) -> ChatReply | CompletionReply:
+        while True:
+            self._reading.gather()
+            if self._reading.is_over:
+                return self._reading.reply()
+            self._read()
+
+    def close(self) -> None:
+        self._reading.pump.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _read(self) -> None:
+        try:
+            self._reading.add(self._run(self._reading.pump.take()))
+        except errors.InferenceError:
+            raise
+        except BaseException:
+            self.close()
+            raise

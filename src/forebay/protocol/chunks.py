@@ -1,0 +1,133 @@
+"""The chunks of a streamed answer, and how to tell that none is missing."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from forebay import errors
+from forebay.protocol.refusals import error_from_event
+from forebay.protocol.replies import Message, Usage
+from forebay.protocol.sse import SseReader
+
+Event = dict[str, Any]
+"""A chunk as the server sent it."""
+
+_CUT_SHORT = ("abort", "error")
+
+
+class ChunkChoice(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    index: int = 0
+    delta: Message | None = None
+    """Set in a chat, where a completion has `text`."""
+    text: str | None = None
+    finish_reason: str | None = None
+    logprobs: dict[str, Any] | None = None
+
+
+class Chunk(BaseModel):
+    """`text`, `reasoning` and `finish_reason` are those of the first choice. With `n`, read `choices`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    choices: list[ChunkChoice] = []
+    usage: Usage | None = None
+    restarted: bool = False
+    """Only from a job: all that came before is void, and the answer starts again."""
+
+    @property
+    def text(self) -> str:
+        first = self._first()
+        return (first and (first.delta.content if first.delta else first.text)) or ""
+
+    @property
+    def reasoning(self) -> str:
+        first = self._first()
+        return first.delta.thoughts if first and first.delta else ""
+
+    @property
+    def finish_reason(self) -> str | None:
+        first = self._first()
+        return first.finish_reason if first else None
+
+    def _first(self) -> ChunkChoice | None:
+        for choice in self.choices:
+            if choice.index == 0:
+                return choice
+        return None
+
+
+class ChunkReader:
+    """Turns the bytes of one reply into events, and raises where they are not a whole answer."""
+
+    def __init__(self, choices_asked_for: int = 1) -> None:
+        self._sse = SseReader()
+        self._expected = choices_asked_for
+        self._reasons: dict[int, str | None] = {}
+        self._head: Event = {}
+        self._usage: Any = None
+        self.count = 0
+        self.is_done = False
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """The reply so far, without its text."""
+        choices = [{"finish_reason": reason} for reason in self._reasons.values()]
+        return {"id": self._head.get("id"), "model": self._head.get("model"), "usage": self._usage, "choices": choices}
+
+    def feed(self, piece: bytes) -> Iterator[Event]:
+        """A generator, so that the events in front of an error still get out."""
+        for data in self._sse.feed(piece):
+            if self.is_done or not data or data.isspace():
+                continue
+            if data.startswith(b"[DONE]"):
+                self.is_done = True
+            else:
+                yield self._read(data)
+
+    def end(self) -> None:
+        """The body is over. Some servers send no [DONE], and then each choice has to have said that it is whole."""
+        are_all_whole = len(self._reasons) >= self._expected and all(self._reasons.values())
+        if not self._reasons or not (self.is_done or (are_all_whole and not self._sse.is_inside_event)):
+            raise errors.StreamInterrupted(f"The stream stopped after {self.count} chunks, before its end", 200)
+
+    def _read(self, data: bytes) -> Event:
+        try:
+            event = json.loads(data.decode())
+        except (ValueError, RecursionError):
+            quote = data[:200].decode(errors="replace")
+            raise errors.MalformedSse("An event in the stream is not JSON in UTF-8", 200, quote) from None
+        if not isinstance(event, dict):
+            raise errors.MalformedSse("An event in the stream is no JSON object", 200, event)
+        if event.get("error") or event.get("object") == "error":
+            raise error_from_event(event)
+        if event.get("choices") is None and event.get("usage"):
+            event["choices"] = []
+        if not isinstance(event.get("choices"), list):
+            raise errors.MalformedSse("An event in the stream has no list of choices", 200, event)
+        for choice in event["choices"]:
+            self._note(choice, event)
+        self._head = self._head or event
+        self._usage = event.get("usage") or self._usage
+        self.count += 1
+        return event
+
+    def _note(self, choice: Any, event: Event) -> None:
+        if not isinstance(choice, dict) or not isinstance(index := choice.get("index", 0), int):
+            raise errors.MalformedSse("An event in the stream has a bad choice", 200, event)
+        reason = choice.get("finish_reason")
+        if reason in _CUT_SHORT:
+            raise errors.StreamInterrupted(f"The server gave the answer up, with the reason {reason!r}", 200, event)
+        self._reasons[index] = reason or self._reasons.get(index)
+
+
+def as_event(reply: dict[str, Any]) -> Event:
+    """A whole reply as a stream of one chunk."""
+    choices = [
+        {"index": index} | {"delta" if name == "message" else name: value for name, value in choice.items()}
+        for index, choice in enumerate(reply["choices"])
+    ]
+    return reply | {"choices": choices}

@@ -1,0 +1,100 @@
+"""A job's streamed answer on its way through Redis: lists of chunks in JSON, and an empty piece after the last."""
+
+import asyncio
+import json
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from forebay.protocol.chunks import Event, as_event
+from forebay.protocol.gathering import Gatherer
+from forebay.queue import calls
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE
+from forebay.queue.records import Lease, Piece
+from forebay.queue.watcher import CueWatcher
+
+RESTARTED: Event = {"restarted": True, "choices": []}
+
+
+class PieceWriter:
+    """It never holds the server up, since the job's reader may be slow, late or gone."""
+
+    def __init__(self, lease: Lease, send: Callable[[Piece], None]) -> None:
+        self._lease = lease
+        self._send = send
+        self._count = 0
+        self._gatherer = Gatherer()
+
+    def put(self, events: list[Event]) -> None:
+        for event in events:
+            self._gatherer.add(event)
+        self._add(json.dumps(events).encode())
+
+    def finish(self) -> dict[str, Any]:
+        self._add(b"")
+        return self._gatherer.reply()
+
+    def _add(self, payload: bytes) -> None:
+        self._send(Piece(self._lease, self._count, payload))
+        self._count += 1
+
+
+class PieceReader:
+    """Belongs to the loop of its watcher. It reads from Redis only as fast as it is read from."""
+
+    def __init__(self, job_id: str, watcher: CueWatcher, outcome: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        self._id = job_id
+        self._watcher = watcher
+        self._get_outcome = outcome
+        self._outcome: asyncio.Task[Any] | None = None
+        self._has_news = asyncio.Event()
+        self._run = ""
+        self._count = 0
+        self._is_whole = False
+
+    async def take(self) -> list[Event]:
+        """The next chunks, or none once the job has its outcome and no piece is left."""
+        if self._outcome is None:
+            self._watcher.watch([self._id], self._on_cue)
+            self._outcome = asyncio.create_task(self._get_outcome())
+            self._outcome.add_done_callback(self._on_cue)
+        while True:
+            self._has_news.clear()
+            # Looked at first, since all pieces are stored before the outcome is.
+            has_ended = self._outcome.done()
+            try:
+                events = self._events(
+                    *await calls.read_pieces(self._id, self._run, self._count).send(self._watcher.client)
+                )
+            except TROUBLE:
+                await asyncio.sleep(RECONNECT_SECONDS)
+                continue
+            if events or has_ended:
+                return events
+            await self._has_news.wait()
+
+    @property
+    def outcome(self) -> Any:
+        return self._outcome and self._outcome.result()
+
+    def rest_from(self, reply: dict[str, Any]) -> list[Event]:
+        """What the reader still needs, if the pieces had expired, were lost or never existed."""
+        return [] if self._is_whole else [*[RESTARTED] * bool(self._count), as_event(reply)]
+
+    def close(self) -> None:
+        if self._outcome:
+            self._outcome.cancel()
+            self._watcher.unwatch([self._id], self._on_cue)
+
+    def _events(self, run: str, pieces: list[bytes]) -> list[Event]:
+        events = []
+        if pieces and run != self._run:
+            events += [RESTARTED] * bool(self._count)
+            self._run, self._count, self._is_whole = run, 0, False
+        for piece in pieces:
+            self._count += 1
+            self._is_whole = not piece
+            events += json.loads(piece or "[]")
+        return events
+
+    def _on_cue(self, *_: object) -> None:
+        self._has_news.set()

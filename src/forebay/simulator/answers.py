@@ -1,0 +1,103 @@
+"""Answering one request that has a slot, whole or as a stream."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.simulator import refusals, replies
+from forebay.simulator.engine import Engine, Generation
+from forebay.simulator.script import Scene
+
+
+@dataclass
+class Answer:
+    engine: Engine
+    route: Route
+    request: web.BaseRequest
+    reading: refusals.Reading
+    generation: Generation
+    scene: Scene | None
+
+    def __post_init__(self) -> None:
+        self._model = self.reading.body.get("model") or self.engine.options.model
+        self._deltas: list[replies.Json] = []
+        if self.scene:
+            self.generation.extra_seconds += self.scene.seconds
+        if self.scene and self.scene.message:
+            self._deltas = list(self.scene.deltas()) or [{"content": ""}]
+            self.generation.output_tokens = len(self._deltas)
+            usual = "tool_calls" if self.scene.message.get("tool_calls") else "stop"
+            self.generation.finish_reason = self.scene.finish_reason or usual
+
+    async def send(self) -> web.StreamResponse:
+        is_stream = self.route is not EMBED and self.reading.body.get("stream")
+        if self.scene and self.scene.fails and not (is_stream and self.scene.after_chunks):
+            await self.engine.until_token(self.generation, 0)
+            self._fail()
+        return await self._stream() if is_stream else web.json_response(await self._whole())
+
+    async def _whole(self) -> replies.Json:
+        reading, generation, scene = self.reading, self.generation, self.scene
+        await self._until_token(generation.output_tokens)
+        if self.route is EMBED:
+            as_base64 = reading.body.get("encoding_format") == "base64"
+            vectors = [(scene and scene.vector) or replies.vector_of(text) for text in reading.texts]
+            return replies.embeddings(self._model, vectors, generation, as_base64=as_base64)
+        prompts = [reading.prompt] if self.route is CHAT else reading.texts
+        if not scene:
+            texts = ["".join(replies.tokens_of(prompt, generation.output_tokens)) for prompt in prompts]
+            return replies.answer(self.route, self._model, texts, generation)
+        answer = replies.answer(
+            self.route, self._model, [scene.message.get("content") or ""] * len(prompts), generation
+        )
+        if self.route is CHAT:
+            answer["choices"][0]["message"] |= scene.message
+        return answer
+
+    async def _stream(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(self.request)
+        head = replies.head(self.route, self._model, streamed=True)
+        generation = self.generation
+        words = () if self._deltas else replies.tokens_of(self.reading.prompt, generation.output_tokens)
+
+        async def send(event: replies.Json) -> None:
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        async def send_delta(delta: replies.Json, finish_reason: str | None = None) -> None:
+            await send(head | {"choices": [replies.chunk_choice(self.route, delta, finish_reason)]})
+
+        try:
+            for count, delta in enumerate(self._deltas or ({"content": word} for word in words), 1):
+                await self._until_token(count)
+                if count == 1 and self.route is CHAT:
+                    # As in vLLM, it comes with the first token and no sooner.
+                    await send_delta({"role": "assistant", "content": ""})
+                is_last = count == generation.output_tokens
+                fails_now = self.scene and self.scene.fails and (is_last or count == self.scene.after_chunks)
+                await send_delta(delta, generation.finish_reason if is_last and not fails_now else None)
+                if fails_now:
+                    self._fail()
+            stream_options = self.reading.body.get("stream_options")
+            if isinstance(stream_options, dict) and stream_options.get("include_usage"):
+                await send(head | {"choices": [], "usage": replies.usage(generation)})
+        except refusals.Refusal as refusal:
+            await send(refusal.body)
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def _until_token(self, count: int) -> None:
+        await self.engine.until_token(self.generation, count)
+        if self.engine.options.fault == "dead":
+            refusals.check_faults(self.reading, self.engine.options)
+
+    def _fail(self) -> None:
+        if self.scene and self.scene.refusal:
+            raise self.scene.refusal()
+        if self.request.transport:
+            self.request.transport.close()
+        # Which is what aiohttp does to a handler whose connection has gone.
+        raise asyncio.CancelledError

@@ -1,0 +1,147 @@
+"""The simulator with a script, for users' tests. Their code runs the real client, with its retries and its errors."""
+
+import json
+import os
+import uuid
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from forebay import errors
+from forebay.protocol.redaction import redact_text
+from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, ROUTES, Route
+from forebay.recording import read_recording
+from forebay.simulator import refusals
+from forebay.simulator.refusals import Reading, Refusal
+from forebay.simulator.script import Scene, Script, is_canary
+from forebay.simulator.server import Received, Server
+from forebay.simulator.threaded import Simulator
+
+When = str | Callable[[dict[str, Any]], object] | None
+"""Text that the request has to hold, or a test of its body."""
+
+_REFUSALS: dict[type[errors.InferenceError], tuple[int, str, str | None]] = {
+    errors.InvalidParameters: (400, "A field is not valid.", None),
+    errors.PromptTooLong: (400, "The prompt does not fit the context.", "input_tokens"),
+    errors.Unauthorized: (401, "Unauthorized", None),
+    errors.InvalidModel: (404, "The model does not exist.", "model"),
+    errors.RequestTimeout: (408, "The request timed out.", None),
+    errors.GenerationTimeout: (408, "The request timed out.", None),
+    errors.InternalError: (500, "The engine has failed.", None),
+    errors.ServerOverloaded: (503, "The engine is busy.", None),
+    errors.KvCacheExhausted: (503, "The KV cache is full.", None),
+    errors.ModelNotLoaded: (503, "The model is loading.", None),
+    errors.OutOfMemory: (507, "Out of memory.", None),
+}
+_HANG_UPS = (errors.ConnectionLost, errors.StreamInterrupted)
+
+
+class Mock(Simulator):
+    """It answers for any model. What fits nothing in its script gets the simulator's answer."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"any_model": True} | options)
+        self._script = Script()
+
+    @property
+    def requests(self) -> list[Received]:
+        """Without the client's canaries."""
+        return [seen for seen in super().requests if not is_canary(ROUTE_OF_PATH[seen.path], seen.body)]
+
+    def reply(
+        self,
+        text: str | BaseModel | Mapping[str, Any] | None = None,
+        *,
+        tool_calls: Mapping[str, Any] | Sequence[tuple[str, Any]] = (),
+        reasoning: str | None = None,
+        vector: Sequence[float] | None = None,
+        finish_reason: str | None = None,
+        when: When = None,
+        times: int | None = None,
+        seconds: float = 0,
+    ) -> None:
+        """A model or a dict is sent as JSON. `tool_calls` are names with their arguments. `vector` is for `embed`."""
+        scene = Scene(_fits(when), times, seconds, finish_reason=finish_reason)
+        if vector is not None:
+            scene.vector = list(vector)
+        else:
+            pairs = tool_calls.items() if isinstance(tool_calls, Mapping) else tool_calls
+            calls = [_tool_call(name, arguments) for name, arguments in pairs]
+            scene.message = {"content": _as_text(text), "reasoning": reasoning} | (
+                {"tool_calls": calls} if calls else {}
+            )
+        self._script.scenes.append(scene)
+
+    def fail(
+        self,
+        error: type[errors.InferenceError] | int = errors.InternalError,
+        *,
+        after_chunks: int = 0,
+        when: When = None,
+        times: int | None = None,
+        seconds: float = 0,
+    ) -> None:
+        """Answer so that the client raises `error`, or with that HTTP status. Each attempt counts in `times`."""
+        scene = Scene(_fits(when), times, seconds, hangs_up=error in _HANG_UPS, after_chunks=after_chunks)
+        if not scene.hangs_up:
+            answer = (error, "The mock refuses.", None) if isinstance(error, int) else _REFUSALS.get(error)
+            if answer is None or not 400 <= answer[0] < 600:
+                names = ", ".join(kind.__name__ for kind in (*_REFUSALS, *_HANG_UPS))
+                raise errors.ConfigurationError(f"The mock fails with a status from 400 to 599, or one of {names}")
+            scene.refusal = lambda: Refusal(answer[0], answer[1], "MockError", answer[2])
+        self._script.scenes.append(scene)
+
+    def play(self, recording: str | os.PathLike[str], *, speed: float | None = None) -> None:
+        """Answer each prompt as it was answered then, and refuse any other. `speed` 1 takes as long as it did then."""
+        scenes: defaultdict[tuple[Any, ...], deque[Scene]] = defaultdict(deque)
+        for call in read_recording(Path(recording)):
+            route = ROUTES[call.kind]
+            if call.request and call.reply and call.reply.get("choices") and route is not EMBED:
+                choice = call.reply["choices"][0]
+                message = choice.get("message") or {"content": choice.get("text")}
+                seconds = (call.seconds or 0) / speed if speed else 0
+                scene = Scene(_fits(None), None, seconds, message, finish_reason=choice.get("finish_reason"))
+                scenes[_key(route, refusals.read(route, json.dumps(call.request).encode()))].append(scene)
+        if not scenes:
+            raise errors.InputError(f"{recording} has no replies. Record with record.bodies set.")
+        earlier = self._script.recorded
+
+        def find(route: Route, reading: Reading) -> Scene | None:
+            if route is EMBED:
+                return None
+            if found := scenes.get(_key(route, reading)):
+                return found.popleft() if len(found) > 1 else found[0]
+            missing = f"{recording} has no reply to {reading.prompt[:100]!r}"
+            return earlier(route, reading) or Scene(_fits(None), refusal=lambda: Refusal(400, missing, "MockError"))
+
+        self._script.recorded = find
+
+    async def _start(self) -> Server:
+        server = await super()._start()
+        server.script = self._script
+        return server
+
+
+def _fits(when: When) -> Callable[[Route, Reading], bool]:
+    if isinstance(when, str):
+        return lambda _, reading: any(when in text for text in reading.texts)
+    return lambda _, reading: when is None or bool(when(reading.body))
+
+
+def _key(route: Route, reading: Reading) -> tuple[Any, ...]:
+    """The recording's prompts are redacted, so the same is done to those that come."""
+    return (route, *map(redact_text, reading.texts))
+
+
+def _as_text(value: Any) -> str | None:
+    if isinstance(value, BaseModel):
+        return value.model_dump_json(by_alias=True)
+    return value if value is None or isinstance(value, str) else json.dumps(value)
+
+
+def _tool_call(name: str, arguments: Any) -> dict[str, Any]:
+    function = {"name": name, "arguments": _as_text(arguments) or "{}"}
+    return {"id": f"call-{uuid.uuid4().hex[:16]}", "type": "function", "function": function}

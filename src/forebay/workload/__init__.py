@@ -1,0 +1,1 @@
+"""Replaying traffic at servers, and reporting on how they took it."""

@@ -1,0 +1,87 @@
+"""Playing a workload in an open loop: each request goes when it is due, however many are still open."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from forebay.client.client import Client
+from forebay.errors import InferenceError
+from forebay.protocol.replies import Reply, Usage
+from forebay.protocol.requests import Body
+from forebay.workload.arrivals import Arrival, body_of
+from forebay.workload.runs import Sample
+
+CLIENT_SETTINGS = {
+    "retry": {"waits": ()},
+    "limits": {"requests_per_second": None, "max_connections": None},
+    "record": {"path": None},
+}
+"""A retry or a limit would change the load, and a replay is no traffic to record."""
+
+
+@dataclass
+class Replay:
+    client: Client
+    speed: float = 1
+    scale: float = 1
+    model: str | None = None
+    """In place of each request's own."""
+    streams: bool = True
+    samples: list[Sample] = field(default_factory=list)
+    """They are kept when `play` is cancelled."""
+    messages: dict[str, str] = field(default_factory=dict)
+    """The first of each kind of error."""
+    cache_hit_rate: float | None = None
+
+    async def play(self, arrivals: Sequence[Arrival]) -> None:
+        # Also the first contact, which no request should pay for.
+        await self.client.models()
+        before = await self._cache_counts()
+        salt = uuid.uuid4().hex
+        start = time.monotonic()
+        async with asyncio.TaskGroup() as group:
+            for number, arrival in enumerate(arrivals):
+                body = body_of(arrival, salt, number, self.scale) | ({"model": self.model} if self.model else {})
+                due = arrival.at / self.speed
+                await asyncio.sleep(start + due - time.monotonic())
+                group.create_task(self._send(arrival.kind, body, start, due))
+        after = await self._cache_counts()
+        both = before.keys() & after.keys()
+        queries, hits = (sum(after[url][part] - before[url][part] for url in both) for part in (0, 1))
+        self.cache_hit_rate = hits / queries if 0 <= hits <= queries > 0 else None
+
+    async def _send(self, kind: str, body: Body, start: float, due: float) -> None:
+        def since_due() -> float:
+            return round(max(time.monotonic() - start - due, 0), 6)
+
+        lag, first_token, usage = since_due(), None, None
+        error: str | None = "Cancelled"
+        try:
+            if self.streams and kind != "embed":
+                stream, chunks = self.client.stream(body), 0
+                async for chunk in stream:
+                    # A chunk that only names the role may come before any work is done.
+                    delta = chunk.choices[0].delta
+                    if chunk.text or chunk.reasoning or chunk.finish_reason or (delta and delta.tool_calls):
+                        chunks += 1
+                        first_token = since_due() if first_token is None else first_token
+                usage = stream.usage or Usage(completion_tokens=chunks)
+            else:
+                reply: Reply = await getattr(self.client, kind)(body)
+                usage = reply.usage
+            error = None
+        except InferenceError as failure:
+            error = type(failure).__name__
+            self.messages.setdefault(error, failure.message)
+        finally:
+            tokens = (usage.prompt_tokens or 0, usage.completion_tokens or 0) if usage else (0, 0)
+            self.samples.append(Sample(round(due, 6), lag, since_due(), first_token, *tokens, error))
+
+    async def _cache_counts(self) -> dict[str, tuple[float, float]]:
+        with suppress(InferenceError):
+            pages = await self.client.metrics()
+            return {url: (page.prefix_cache_queries or 0, page.prefix_cache_hits or 0) for url, page in pages.items()}
+        return {}
