@@ -4,12 +4,13 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all check format bench bench-client chaos lock
+.PHONY: help demo test test-all coverage check format bench bench-client chaos lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
 	@echo 'make test     run the tests; ARGS=... goes to pytest'
 	@echo 'make test-all also run those that download, or need the whole machine'
+	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make bench    measure a job beside plain Celery'
@@ -39,6 +40,10 @@ test: .venv/installed
 
 test-all: test
 	$(BIN)/pytest --heavy -m heavy $(ARGS)
+
+coverage: .venv/installed
+	$(BIN)/coverage run --branch --source=forebay.client,forebay.protocol -m pytest -q tests/client tests/workload
+	$(BIN)/coverage report --fail-under=80
 
 check: .venv/installed
 	$(BIN)/ruff format --check

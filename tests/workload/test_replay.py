@@ -28,6 +28,7 @@ RUN_FORMAT_1 = {
     "content",
     [
         AZURE.encode(),
+        AZURE.replace(",30,4", ",3.0E+01,4.0").encode(),
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
         ("sep=;\n" + AZURE.replace(",", ";") + ";;\n").encode(),
         AZURE.replace(",", "\t").lower().encode("utf-16"),

@@ -2,7 +2,7 @@
 
 import csv
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -104,7 +104,8 @@ def _moment(text: str, place: str) -> float:
 
 
 def _count(text: str, column: str, place: str) -> int:
-    digits = text.removesuffix(".0")
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 10 and int(digits) <= MOST_TOKENS):
-        raise InputError(f"{place}: {column} is {text[:40]!r}, and no whole number from 0 to {MOST_TOKENS:,}")
-    return int(digits)
+    with suppress(ValueError):
+        # In many locales 1.000 is a thousand.
+        if (count := float(text)).is_integer() and 0 <= count <= MOST_TOKENS and not text.endswith(".000"):
+            return int(count)
+    raise InputError(f"{place}: {column} is {text[:40]!r}, and no whole number from 0 to {MOST_TOKENS:,}")
