@@ -30,6 +30,7 @@ CONFIG_VARIABLE = "FOREBAY_CONFIG"
 DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
 _WITH_SECRETS = "with secrets"
+_SDK_NAMES = {"timeout": ["request_timeout_seconds"], "max_retries": ["retry.waits"], "base_url": ["servers"]}
 
 # Kubernetes sets these in every pod, for each Service whose name starts with "forebay".
 _SERVICE_LINK = re.compile(r"^\w*(_SERVICE_HOST=|_SERVICE_PORT\w*=|_PORT_\d+_(TCP|UDP)\w*=|_PORT=(tcp|udp)://)")
@@ -338,7 +339,9 @@ def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
     setting = ".".join(path) + (f" (from {origin})" if origin else "")
     if problem["type"] != "extra_forbidden":
         return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"
-    close = difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
+    if path[0] == "servers":
+        return f"Unknown setting {setting}. A server has {', '.join(ServerSettings.model_fields)}."
+    close = _SDK_NAMES.get(path[0], [])[:] or difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
     if close and origin.startswith(PREFIX):
         close[0] = PREFIX + close[0].upper().replace(".", "__")
     return f"Unknown setting {setting}" + (f". Did you mean {close[0]}?" if close else "")

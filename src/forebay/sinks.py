@@ -1,15 +1,19 @@
 """Where embeddings go. A sink is anything with a `write`."""
 
 import json
+import logging
 import os
+import weakref
 from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import IO, Any, NamedTuple, Protocol, Self
 
 from forebay.errors import InputError
 from forebay.extras import require_extra
 
 __all__ = ["Embedded", "ParquetSink", "Sink"]
+
+logger = logging.getLogger(__name__)
 
 
 class Embedded(NamedTuple):
@@ -39,6 +43,7 @@ class ParquetSink:
             raise self._unwritable(error) from None
         self._writer: Any = None
         self._dimensions = 0
+        weakref.finalize(self, _warn_if_open, self._file, self._path)
 
     def write(self, records: Sequence[Embedded], /) -> None:
         import pyarrow
@@ -86,8 +91,10 @@ class ParquetSink:
                 f"The vector of {record.id!r} has {len(record.vector)} numbers, and not {self._dimensions}"
             )
         try:
-            # Dates and the like become their text.
-            return str(record.id), record.vector, json.dumps(dict(record.metadata), default=str)
+            text = json.dumps(dict(record.metadata), default=_plain)
+            if "NaN" in text or "Infinity" in text:
+                text = json.dumps(json.loads(text, parse_constant=lambda _: None))
+            return str(record.id), record.vector, text
         except (TypeError, ValueError) as error:
             raise InputError(f"The metadata of {record.id!r} is not JSON: {error}") from None
 
@@ -106,3 +113,13 @@ class ParquetSink:
 
     def _unwritable(self, error: OSError) -> InputError:
         return InputError(f"Cannot write {self._path}: {error.strerror or error}")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values stay numbers, and dates and the like become their text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _warn_if_open(file: IO[bytes], path: Path) -> None:
+    if not file.closed:
+        logger.warning("%s was not written, because its ParquetSink was never closed. Use it in a `with`.", path)

@@ -207,6 +207,13 @@ def said(status, message):
         (said(503, "The KV cache is full"), errors.KvCacheExhausted, 2),
         (reply(200, "<html>"), errors.DeserializationFailed, 2),
         (reply(200, {"ok": True}), errors.UnexpectedFormat, 2),
+        (
+            reply(
+                200, {"choices": [{"finish_reason": "abort"}], "why": "The server gave the answer up before its end"}
+            ),
+            errors.InternalError,
+            2,
+        ),
         (b"", errors.ConnectionLost, 2),
     ],
 )

@@ -131,3 +131,47 @@ async def test_a_handshake_that_never_ends_is_a_connection_timeout():
         async with Client(url, http={"connect_seconds": 0.2}, **ONCE) as client:
             with pytest.raises(errors.ConnectionTimeout, match=r"0\.2 s"):
                 await client.chat("x")
+
+
+async def test_those_in_line_go_to_a_server_that_is_added(simulators):
+    (stuck,), (added,) = simulators(1, fault="hang"), simulators(1)
+    async with Client(stuck.url, limits={"max_connections": 1}) as client:
+        await client.models()
+        first, *waiting = (asyncio.create_task(client.chat("x")) for _ in range(4))
+        await until(stuck, lambda: stuck.in_flight)
+        await client.add_server(added.url)
+        await asyncio.gather(*waiting)
+        assert (first.done(), len(added.requests)) == (False, 3)
+        stuck.set(fault="none")
+        await first
+
+
+async def test_a_request_that_moves_on_from_a_failure_is_not_refused_by_a_full_line(simulators):
+    dies, lives = simulators(2, fault="hang")
+    async with Client([dies.url, lives.url], limits={"max_connections": 1, "max_waiting": 0}, **ONCE) as client:
+        calls = asyncio.create_task(client.many(["a", "b"]))
+        for server in (dies, lives):
+            await until(server, lambda server=server: server.in_flight)
+        dies.set(fault="closed")
+        while not (client._servers.gate.is_contended or calls.done()):
+            await client.health(lives.url)
+        lives.set(fault="none")
+        assert [result.text.split()[1] for result in await calls] == ["a", "b"]
+
+
+async def test_a_call_inside_a_streams_loop_gets_the_only_connection(forebay_simulator):
+    forebay_simulator.set(output_tokens=3000)
+    async with Client(forebay_simulator.url, limits={"max_connections": 1}) as client:
+        stream = client.stream("x")
+        await anext(stream)
+        assert (await client.chat("inside")).text
+        assert len([chunk async for chunk in stream]) == 3000
+
+
+async def test_closing_the_client_ends_every_call_with_an_error_of_its_own(forebay_simulator):
+    forebay_simulator.set(fault="hang")
+    async with Client(forebay_simulator.url, limits={"max_connections": 2}) as client:
+        calls = [client.chat("x"), client.stream("x").reply(), client.chat("x"), client.batcher().submit("x")]
+        ended = asyncio.gather(*calls, return_exceptions=True)
+        await until(forebay_simulator, lambda: forebay_simulator.in_flight == 2)
+    assert {type(error) for error in await ended} == {errors.ConfigurationError}

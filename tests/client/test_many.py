@@ -2,8 +2,10 @@ import asyncio
 import json
 import sqlite3
 import sys
+import uuid
 from contextlib import closing
 
+import numpy
 import pytest
 from pyarrow import parquet
 
@@ -147,3 +149,28 @@ def test_the_search_example_finds_a_text_by_its_own_vector(forebay_simulator, tm
 
     assert status == 0, output
     assert output.splitlines()[0] == f"1.00  {text}"
+
+
+async def test_generators_that_reuse_their_objects_and_values_from_a_data_frame(forebay_simulator, tmp_path):
+    def requests(messages):
+        for word in "ab":
+            messages[0]["content"] = word
+            yield messages
+
+    def documents(metadata):
+        for page, (name, text) in enumerate([(uuid.UUID(int=1), "a"), (numpy.int64(7), "b"), ("empty", None)]):
+            metadata["page"] = numpy.int64(page)
+            yield name, text, metadata
+
+    async with Client(forebay_simulator.url) as client:
+        assert [one.text.split()[1] for one in await client.many(requests([{"role": "user"}]))] == ["a", "b"]
+        with ParquetSink(tmp_path / "v") as sink:
+            report = await client.embed_into(sink, documents({"gap": float("nan")}))
+        with pytest.raises(errors.InvalidParameters, match="request_timeout_seconds"):
+            await client.chat("x", timeout=1)
+
+    assert list(report.failed) == ["empty"]
+    assert [(row["id"][-1], row["metadata"]) for row in parquet.read_table(tmp_path / "v").to_pylist()] == [
+        ("1", '{"gap": null, "page": 0}'),
+        ("7", '{"gap": null, "page": 1}'),
+    ]

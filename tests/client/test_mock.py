@@ -4,6 +4,7 @@ import time
 import pytest
 
 from forebay import BlockingClient, errors, gather
+from forebay.simulator.mock import Mock
 
 
 @pytest.fixture
@@ -92,3 +93,13 @@ def test_a_recording_is_played_back_by_its_prompts(forebay_mock, client, tmp_pat
     assert [client.chat("Write to a@example.org").text for _ in range(3)] == ["one", "two", "two"]
     with pytest.raises(errors.InvalidParameters, match="no reply to 'other'"):
         client.chat("other")
+
+
+def test_a_mistake_in_a_condition_fails_the_test():
+    def use_it():
+        with Mock() as mock, BlockingClient(mock.url, model="m") as client:
+            mock.reply("x", when=lambda body: body.prompt)
+            client.chat("x")
+
+    with pytest.raises(errors.ConfigurationError, match="`when`"):
+        use_it()

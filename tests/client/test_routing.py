@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from forebay import Client, errors
 from forebay.client.routing import Router
 from forebay.settings import RoutingSettings
-from tests.support.processes import FOREBAY, Process
+from tests.support.processes import FOREBAY, Process, eventually
 from tests.support.raw_server import FINE, raw_server, reply, until
 
 NO_WAIT_ENDS = {"retry": {"waits": [999]}}
@@ -278,3 +278,39 @@ async def test_a_server_that_keeps_its_adapters_fixed_says_how_to_change_that():
     async with raw_server(reply(404, {"detail": "Not Found"})) as server, Client(server.url) as client:
         with pytest.raises(errors.RequestError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
             await client.load_adapter("legal", "/a")
+
+
+async def test_a_pause_is_waited_out_though_another_servers_breaker_is_open(simulators):
+    dead, busy = simulators(2)
+    async with Client([dead.url, busy.url], breaker={"failures": 1}, retry={"waits": [0]}) as client:
+        await client.models()
+        dead.set(fault="closed")
+        await client.many(["x"] * 2)
+        busy.set(fault="rate_limited")
+        first = asyncio.create_task(client.chat("x"))
+        while await client.health():
+            pass
+        busy.set(fault="none")
+        assert (await client.chat("x")).text == (await first).text
+
+
+async def test_trouble_at_a_server_does_not_hand_its_requests_to_another_model(simulators):
+    (old,), (new,) = simulators(1, model="old"), simulators(1, model="new")
+    async with Client(old.url, retry={"waits": []}) as client:
+        await client.embed("x")
+        await client.add_server(new.url)
+        old.set(fault="rate_limited")
+        assert [type(one) for one in await client.many(["x", "y"], kind="embed", concurrency=1)] == [
+            errors.ServerOverloaded
+        ] * 2
+        await client.drain_server(old.url)
+        assert (await client.embed("x")).model == "new"
+
+
+async def test_a_request_that_finds_every_server_drained_goes_as_soon_as_one_is_back(forebay_simulator, caplog):
+    async with Client(forebay_simulator.url, **NO_WAIT_ENDS) as client:
+        await client.drain_server(forebay_simulator.url)
+        waiting = asyncio.create_task(client.chat("x"))
+        await asyncio.to_thread(eventually, lambda: "drained or removed" in caplog.text)
+        await client.add_server(forebay_simulator.url)
+        assert (await waiting).text

@@ -81,9 +81,10 @@ def test_a_stream_that_is_cut_anywhere_gives_the_whole_answer_or_an_error(words,
                 chunks_of(content[:end])
 
 
-def test_without_done_every_choice_has_to_have_ended():
+@pytest.mark.parametrize("end", [b"", DONE])
+def test_every_choice_has_to_have_ended(end):
     with pytest.raises(errors.StreamInterrupted):
-        chunks_of(event("a", "stop"), choices=2)
+        chunks_of(event("a", "stop"), end, choices=2)
     assert len(chunks_of(event("a", "stop"), event("b", "stop", index=1), choices=2)) == 2
 
 

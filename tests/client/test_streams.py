@@ -165,3 +165,20 @@ async def test_a_reply_is_not_made_from_the_rest_of_a_stream(forebay_simulator):
         await anext(stream)
         with pytest.raises(RuntimeError, match="whole stream"):
             await stream.reply()
+
+
+async def test_a_key_is_cut_from_an_error_inside_a_stream():
+    answer = STREAM_HEAD + b'data: {"error": {"message": "Bad key secret-key", "code": 400}}\n\n'
+    async with raw_server(answer) as server, Client(server.url, server_api_key="secret-key") as client:
+        with pytest.raises(errors.InvalidParameters) as raised:
+            await client.stream("x").reply()
+    assert (raised.value.message, "secret" in str(raised.value.body)) == ("Bad key [key]", False)
+
+
+async def test_what_is_sent_later_is_what_was_given(forebay_simulator):
+    messages = [{"role": "user", "content": "given"}]
+    async with Client(forebay_simulator.url) as client, client.batcher() as batcher:
+        calls = client.stream(messages).reply(), batcher.submit(messages)
+        messages[0]["content"] = "changed"
+        await asyncio.gather(*calls)
+    assert [request.prompt for request in forebay_simulator.requests] == ["given"] * 2

@@ -423,3 +423,10 @@ def stream_blocking(prompt):
     streams = (current_client().stream(prompt, max_tokens=2), chat.delay(prompt, stream=True, max_tokens=2).stream())
     texts = ["".join(chunk.text for chunk in stream) for stream in streams]
     return texts + [reply.text for reply in current_client().many([prompt] * 2, max_tokens=2)]
+
+
+@app.task(name="dawdle_over_a_stream")
+def dawdle_over_a_stream(mark):
+    for _ in current_client().stream(mark):
+        started(mark)
+        notes.blpop([f"go:{mark}"])

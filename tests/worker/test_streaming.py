@@ -31,6 +31,7 @@ def test_a_caller_reads_a_jobs_tokens_while_it_runs(cell):
     assert (len(chunks), result["usage"]["completion_tokens"], text_of(result)) == (51, 50, "one two")
     assert gather(chunks).text == result["choices"][0]["message"]["content"]
     assert asyncio.run(read(job)) == chunks
+    assert {chunk.id for chunk in chunks} == {result["id"]}
     assert gather(asyncio.run(read(complete.delay("a", stream=True, max_tokens=2)))).text == "[simulated] a"
 
     assert 0 < cell.redis.client.ttl(pieces_key(job.id)) <= 60
@@ -153,3 +154,13 @@ def test_a_job_that_fails_on_one_server_moves_with_no_wait_and_its_attempts_coun
     failed = chat.delay("bad")
     failed.get(timeout=20, propagate=False)
     assert cell.letters()[failed.id].attempts == 2
+
+
+def test_revoking_a_task_that_is_busy_with_a_chunk_closes_its_stream(cell):
+    cell.simulator.set(output_tokens=30_000, token_seconds=0.02)
+    cell.start_worker()
+    job = cell.task("dawdle_over_a_stream", "a").delay()
+    cell.wait_for_start("a")
+    job.revoke()
+    cell.simulator.wait_until(lambda: not cell.simulator.in_flight)
+    assert cell.sent("a")[0].status is None

@@ -103,3 +103,12 @@ def test_a_worker_records_each_job_once(cell, tmp_path):
     eventually(lambda: "output_tokens" in path.read_text())
 
     assert [call.error for call in read_recording(path)] == ["InternalError", None]
+
+
+def test_personal_data_is_found_behind_json_escapes_and_all_through_a_long_text():
+    assert json.loads(redact_text(json.dumps({"to": "jörg@müller.example", "at": "x\n192.0.2.1"}))) == {
+        "to": "[EMAIL]",
+        "at": "x\n[IP]",
+    }
+    sentence = "call +44 20 7946 0958 with Bearer abcdefghijklmnopq or "
+    assert redact_text(sentence * 999) == "call [NUMBER] with Bearer [KEY] or " * 999

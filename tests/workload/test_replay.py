@@ -183,3 +183,10 @@ def test_failures_are_counted_and_ctrl_c_still_reports(forebay_simulator):
 def test_bad_usage_is_refused_before_anything_is_sent(forebay_simulator, flags, message):
     status, output = run([*FOREBAY, "replay", "--server", forebay_simulator.url, *flags])
     assert (status, message in output, forebay_simulator.hits) == (2, True, 0)
+
+
+def test_a_replay_does_not_start_with_a_server_missing(simulators):
+    there, missing = simulators(2)
+    missing.set(fault="closed")
+    status, output = run([*FOREBAY, "replay", "--rate", "9", "--server", there.url, "--server", missing.url])
+    assert (status, f"{missing.url} is not ready" in output, there.requests) == (3, True, [])

@@ -92,6 +92,8 @@ def replay(
     summary = run.summary()
     for error, count in summary["errors"].items():
         _note(f"{count:,} {error}: {player.messages.get(error, 'open when the replay was stopped')[:200]}")
+    for url in player.lost:
+        _note(f"{url} was no longer ready at the end")
     if (lag := summary["lag_seconds"]["p99"] or 0) > _LAG_WORTH_A_WORD_SECONDS:
         _note(f"This process fell behind, by {lag * 1000:,.0f} ms at p99. That is part of the times above.")
     raise typer.Exit(_INTERRUPTED if not is_whole else int(summary["failed"] > 0))

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from forebay.errors import ConfigurationError, InvalidBatchConfig, WaitQueueFull
 
 Prepare = Callable[[Any, dict[str, Any], bool], Callable[[], Awaitable[Any]]]
 """Takes a request, its fields and whether it is urgent. Checks it, and returns what sends it."""
-_Item = tuple[Callable[[], Awaitable[Any]], asyncio.Future[Any]]
+_Send = Callable[[], Awaitable[Any]]
 
 
 class Batcher:
@@ -37,8 +37,8 @@ class Batcher:
         self._timeout = batch_timeout_seconds
         self._most_waiting = max_queue_depth
         self._most_batches = max_concurrent_batches
-        self._waiting: deque[_Item] = deque()
-        self._due_at: deque[float] = deque()
+        self._waiting: OrderedDict[asyncio.Future[Any], tuple[_Send, float]] = OrderedDict()
+        """With what sends each, and when it has waited long enough."""
         self._batches: set[asyncio.Task[None]] = set()
         self._unanswered: set[asyncio.Future[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -61,14 +61,14 @@ class Batcher:
         self._unanswered.add(reply)
         reply.add_done_callback(self._unanswered.discard)
         if not urgent:
-            self._waiting.append((send, reply))
-            self._due_at.append(loop.time() + self._timeout)
+            self._waiting[reply] = (send, loop.time() + self._timeout)
+            reply.add_done_callback(lambda _: self._waiting.pop(reply, None))
             self._send_what_is_due()
         return reply
 
     async def flush(self) -> None:
         """Hold nothing back, and return when all that was submitted so far has its reply or its error."""
-        self._due_at = deque([-math.inf] * len(self._waiting))
+        self._waiting = OrderedDict((reply, (send, -math.inf)) for reply, (send, _) in self._waiting.items())
         self._send_what_is_due()
         if self._unanswered:
             await asyncio.wait(self._unanswered)
@@ -87,15 +87,15 @@ class Batcher:
             for reply in self._unanswered:
                 reply.cancel()
 
-    def _send_what_is_due(self, *_: object) -> None:
+    def _send_what_is_due(self, _ended: object = None) -> None:
         loop = asyncio.get_running_loop()
         while self._waiting and len(self._batches) < self._most_batches:
-            if len(self._waiting) < self._size and loop.time() < self._due_at[0]:
-                self._timer = self._timer or loop.call_at(self._due_at[0], self._on_timer)
+            _, due_at = next(iter(self._waiting.values()))
+            if len(self._waiting) < self._size and loop.time() < due_at:
+                self._timer = self._timer or loop.call_at(due_at, self._on_timer)
                 return
-            items = [self._waiting.popleft() for _ in range(min(self._size, len(self._waiting)))]
-            for _item in items:
-                self._due_at.popleft()
+            taken = [self._waiting.popitem(last=False) for _ in range(min(self._size, len(self._waiting)))]
+            items = [(send, reply) for reply, (send, _) in taken]
             batch = loop.create_task(_send(items))
             self._batches.add(batch)
             batch.add_done_callback(self._batches.discard)
@@ -106,7 +106,7 @@ class Batcher:
         self._send_what_is_due()
 
 
-async def _send(items: list[_Item]) -> None:
+async def _send(items: list[tuple[_Send, asyncio.Future[Any]]]) -> None:
     with batch_span(len(items)):
         tasks = [_start(_answer(send, reply), reply) for send, reply in items if not reply.done()]
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -115,6 +115,7 @@ async def _send(items: list[_Item]) -> None:
 def _start(work: Coroutine[Any, Any, None], reply: asyncio.Future[Any]) -> asyncio.Task[None]:
     task = asyncio.create_task(work)
     reply.add_done_callback(lambda _: task.cancel())
+    task.add_done_callback(lambda _: reply.cancel())
     return task
 
 

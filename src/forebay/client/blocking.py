@@ -68,9 +68,9 @@ class BlockingCalls:
     def embed_into(
         self, sink: Sink, documents: Iterable[Any], /, *, batch_size: int = 32, concurrency: int = 8, **fields: Any
     ) -> EmbeddingReport:
+        run = self._calls._embedding_run(sink, batch_size, concurrency, fields)
         if inspect.iscoroutinefunction(sink.write):
             raise ConfigurationError("A sink whose write is `async def` needs a Client, not a blocking one")
-        run = self._calls._embedding_run(batch_size, concurrency, fields)
         for window in run.windows(documents):
             if records := self._run(run.embed(window)):
                 sink.write(records)
@@ -121,14 +121,19 @@ class _Runner:
     def __init__(self, client: Client) -> None:
         self._thread = LoopThread("forebay-client")
         self._process = os.getpid()
-        self.close = weakref.finalize(self, _shut_down, client, self._thread, self._process)
+        self._lock = threading.Lock()
+        self.close = weakref.finalize(self, _shut_down, client, self._thread, self._process, self._lock)
 
     def __call__(self, work: Coroutine[Any, Any, T]) -> T:
-        if not self.close.alive or os.getpid() != self._process:
+        if os.getpid() != self._process:
             work.close()
-            after_fork = "A BlockingClient does not survive a fork. Make it in the process that uses it."
-            raise ConfigurationError(after_fork if self.close.alive else "The client is closed")
-        future = self._thread.submit(work)
+            raise ConfigurationError("A BlockingClient does not survive a fork. Make it in the process that uses it.")
+        # No call may reach the loop after the one that ends them all.
+        with self._lock:
+            if not self.close.alive:
+                work.close()
+                raise ConfigurationError("The client is closed")
+            future = self._thread.submit(work)
         try:
             return future.result()
         except concurrent.futures.CancelledError:
@@ -138,7 +143,7 @@ class _Runner:
             future.cancel()
 
 
-def _shut_down(client: Client, thread: LoopThread, process: int) -> None:
+def _shut_down(client: Client, thread: LoopThread, process: int, lock: threading.Lock) -> None:
     async def end_all() -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
@@ -147,7 +152,9 @@ def _shut_down(client: Client, thread: LoopThread, process: int) -> None:
         await client.aclose()
 
     def shut_down() -> None:
-        thread.submit(end_all()).result()
+        with lock:
+            ending = thread.submit(end_all())
+        ending.result()
         thread.close()
 
     if os.getpid() != process:

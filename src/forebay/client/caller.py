@@ -1,6 +1,7 @@
 """A whole call: attempts, and the waits between them."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_attempt
@@ -10,7 +11,7 @@ from forebay.client.order import Order
 from forebay.client.recorder import Recorder
 from forebay.client.retry import Setback, wait_after
 from forebay.client.servers import NoServer, Servers
-from forebay.errors import ServerOverloaded, ServerUnreachable
+from forebay.errors import ConfigurationError, InferenceError, ServerOverloaded, ServerUnreachable
 
 _MOST_FREE_MOVES = 3
 """After failures that the request itself may have caused, so that one request cannot bring down a whole fleet."""
@@ -24,12 +25,20 @@ class Caller:
         self.recorder = Recorder(servers.settings.record) if servers.settings.record.path else None
         self._attempt = self._attempt_now if servers.is_direct else self._attempt_when_ready
         self._waits = servers.settings.retry.waits
+        self.is_closed = False
         self._notices = Notices()
 
     async def call(self, order: Order) -> dict[str, Any]:
-        return await (self.recorder.record(order, self._call) if self.recorder else self._call(order))
+        try:
+            return await (self.recorder.record(order, self._call) if self.recorder else self._call(order))
+        except (InferenceError, asyncio.CancelledError):
+            # Closing cuts connections, and cancels the checks that calls wait for.
+            if self.is_closed and (task := asyncio.current_task()) and not task.cancelling():
+                raise ConfigurationError("The client was closed during the call") from None
+            raise
 
     async def close(self) -> None:
+        self.is_closed = True
         await self.servers.close()
         if self.recorder:
             self.recorder.close()
@@ -50,7 +59,7 @@ class Caller:
             retry=retry_if_exception_type(Setback),
             stop=stop_after_attempt(len(self._waits) + 1),
             wait=lambda state: self._wait(state, order),
-            sleep=self._rest,
+            sleep=lambda seconds: self._rest(seconds, order),
             reraise=True,
         )
         try:
@@ -83,11 +92,8 @@ class Caller:
             except Setback as caught:
                 setback = caught
             error = setback.error
-            if order.is_past_retrying:
+            if order.is_past_retrying or self.is_closed:
                 raise error
-            if error.status == 404:
-                # The server has changed its model, and a request that names none fits the new one too.
-                order.failed_at.clear()
             moves += not (isinstance(setback, NoServer) or isinstance(error, ServerUnreachable | ServerOverloaded))
             if not setback.spends_attempt and moves <= _MOST_FREE_MOVES and self.servers.has_another_for(order):
                 continue
@@ -100,11 +106,15 @@ class Caller:
         setback = state.outcome.exception() if state.outcome else None
         assert isinstance(setback, Setback)
         if state.attempt_number <= len(self._waits):
-            self._notices.warn(f"Requests fail with {type(setback.error).__name__}, and are sent again")
+            # A server's own message can quote the prompt.
+            cause = setback.error.message if setback.error.status is None else repr(setback.error)
+            self._notices.warn(f"Requests fail, and are sent again by retry.waits: {cause}")
         if self.servers.has_another_for(order):
             return 0
         return wait_after(setback, state.attempt_number - 1, self._waits) or 0
 
-    async def _rest(self, seconds: float) -> None:
+    async def _rest(self, seconds: float, order: Order) -> None:
         async with self.servers.gate.resting(for_outage=False):
-            await asyncio.sleep(seconds)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self.servers.until_another_for(order)

@@ -1,6 +1,8 @@
 """The calls that a client has, inside a task or alone."""
 
+import copy
 import inspect
+import json
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -16,7 +18,7 @@ from forebay.client.order import Order
 from forebay.client.streams import Hop, Pump, Reading, Stream
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidParameters
 from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens, typed
-from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, as_stream
+from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, as_stream, encode
 from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
 from forebay.sinks import Sink
 
@@ -88,20 +90,22 @@ class Calls:
         max_queue_depth: int = 1000,
         max_concurrent_batches: int = 8,
     ) -> Batcher:
-        prepare = partial(self._prepare, _route(kind))
+        prepare = partial(self._prepare, _route(kind), is_for_later=True)
         return Batcher(prepare, max_batch_size, batch_timeout_seconds, max_queue_depth, max_concurrent_batches)
 
     async def embed_into(
         self, sink: Sink, documents: Iterable[Any], /, *, batch_size: int = 32, concurrency: int = 8, **fields: Any
     ) -> EmbeddingReport:
         """Embed `(id, text, metadata)` and write each vector to the sink, in order and in bounded memory."""
-        run = self._embedding_run(batch_size, concurrency, fields)
+        run = self._embedding_run(sink, batch_size, concurrency, fields)
         for window in run.windows(documents):
             if (records := await run.embed(window)) and inspect.isawaitable(writing := sink.write(records)):
                 await writing
         return run.report
 
-    def _embedding_run(self, batch_size: int, concurrency: int, fields: Body) -> EmbeddingRun:
+    def _embedding_run(self, sink: Sink, batch_size: int, concurrency: int, fields: Body) -> EmbeddingRun:
+        if not callable(getattr(sink, "write", None)):
+            raise InvalidBatchConfig("embed_into takes a sink first, such as forebay.sinks.ParquetSink(path)")
         return EmbeddingRun(partial(self.embed, **fields), batch_size, concurrency)
 
     def _reading(self, request: Any, fields: Body) -> Reading:
@@ -109,13 +113,13 @@ class Calls:
         route = COMPLETE if has_prompt or isinstance(request, CompletionRequest) else CHAT
         body, schema = route.request.read(request, fields, may_stream=True)
         shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
-        return Reading(Pump(self._caller.call, Order(route, as_stream(body))), schema, shows_usage=shows_usage)
+        return Reading(Pump(self._caller, Order(route, _snapshot(as_stream(body)))), schema, shows_usage=shows_usage)
 
     def _prepare(
-        self, route: Route, request: Any, fields: Body, is_urgent: bool = False
+        self, route: Route, request: Any, fields: Body, is_urgent: bool = False, *, is_for_later: bool = False
     ) -> Callable[[], Awaitable[Any]]:
         body, schema = route.request.read(request, fields)
-        return partial(self._send, Order(route, body, is_urgent=is_urgent), schema)
+        return partial(self._send, Order(route, _snapshot(body) if is_for_later else body, is_urgent=is_urgent), schema)
 
     async def _send(self, order: Order, schema: type[BaseModel] | None) -> Any:
         reply = typed(order.route.reply, await self._hop(self._caller.call(order)))
@@ -130,7 +134,16 @@ def listed(requests: Iterable[Any]) -> list[Any]:
     """A string would be a request for each of its characters, and a dict one for each of its keys."""
     if isinstance(requests, str | bytes | dict | BaseModel) or not isinstance(requests, Iterable):
         raise InvalidParameters(f"many takes a list of requests, not one {type(requests).__name__}")
-    return list(requests)
+    if isinstance(requests, Sequence):
+        return list(requests)
+    # A generator may yield one list again and again, changed each time.
+    return [copy.deepcopy(request) if isinstance(request, list | dict) else request for request in requests]
+
+
+def _snapshot(body: Body) -> Body:
+    """For a request that is sent later, by when the caller may have changed its messages."""
+    copy: Body = json.loads(encode(body))
+    return copy
 
 
 def _route(kind: str) -> Route:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Coroutine, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from prometheus_client import CollectorRegistry
 
@@ -32,11 +32,15 @@ class Client(Calls):
         self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
     ) -> None:
         loaded = load_settings(servers=servers, **settings)
-        loaded.require_servers()
+        if not loaded.servers:
+            raise ConfigurationError("No inference server is set. Give the client a URL, or set FOREBAY_SERVERS.")
         metrics = None if registry is None else RequestMetrics()
-        self._servers = Servers(loaded, LimitedGate(loaded), is_direct=True, metrics=metrics)
+        gate = LimitedGate(loaded)
+        self._servers: Servers = Servers(
+            loaded, gate, is_direct=True, metrics=metrics, on_change=lambda: gate.reroute(self._servers.candidates)
+        )
+        super().__init__(Caller(self._servers), self._here)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._is_closed = False
         self._registration = None
         if registry is not None and metrics:
             self._registration = (registry, ClientCollector(self._servers, metrics))
@@ -44,7 +48,6 @@ class Client(Calls):
                 registry.register(self._registration[1])
             except ValueError:
                 raise ConfigurationError("The registry has a client's series already. Give each its own.") from None
-        super().__init__(Caller(self._servers), self._here)
 
     def __repr__(self) -> str:
         return f"Client({self.servers})"
@@ -95,11 +98,17 @@ class Client(Calls):
             await self._here(server.until_idle())
 
     async def aclose(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
+        if not self._caller.is_closed:
             if self._registration:
                 self._registration[0].unregister(self._registration[1])
             await self._caller.close()
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self) -> None:
+            raise TypeError("A Client needs `async with`. For code that does not await, use forebay.BlockingClient.")
+
+        __exit__ = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -109,11 +118,11 @@ class Client(Calls):
 
     def _here(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         loop = asyncio.get_running_loop()
-        if self._is_closed or self._loop not in (None, loop):
+        if self._caller.is_closed or self._loop not in (None, loop):
             work.close()
             raise ConfigurationError(
                 "The client is closed"
-                if self._is_closed
+                if self._caller.is_closed
                 else "A Client works on one event loop. Make one for each loop, or use BlockingClient."
             )
         if self._loop is None:

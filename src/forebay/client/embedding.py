@@ -1,9 +1,12 @@
 """Embedding any number of documents, a window of them at a time."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from numbers import Integral
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from forebay import errors
 from forebay.client.many import check_counts, each
@@ -24,7 +27,8 @@ class EmbeddingReport:
 
 class Document(NamedTuple):
     id: str | int
-    text: str
+    text: Any
+    """An empty cell gives None, and fails alone."""
     metadata: Mapping[str, Any]
 
 
@@ -37,6 +41,7 @@ class EmbeddingRun:
         self._embed = embed
         self._size = batch_size
         self._concurrency = concurrency
+        self._model: str | None = None
         self._trouble: errors.InferenceError | None = None
 
     def windows(self, documents: Iterable[Any]) -> Iterator[list[Document]]:
@@ -48,6 +53,11 @@ class EmbeddingRun:
                 raise self._trouble
 
     async def embed(self, window: list[Document]) -> list[Embedded]:
+        for document in window:
+            if not isinstance(document.text, str):
+                reason = f"The text is a {type(document.text).__name__}"
+                self.report.failed[document.id] = errors.InvalidParameters(reason)
+        window = [document for document in window if isinstance(document.text, str)]
         batches = [window[at : at + self._size] for at in range(0, len(window), self._size)]
         records = []
         for result in await each(self._embed_batch, batches, self._concurrency):
@@ -61,13 +71,18 @@ class EmbeddingRun:
     async def _embed_batch(self, batch: list[Document]) -> list[Embedded]:
         """One bad text fails its whole request, so a request that fails is halved until that text is alone."""
         try:
-            vectors = (await self._embed([document.text for document in batch])).vectors
+            reply = await self._embed([document.text for document in batch])
         except _A_DOCUMENTS_FAULT as error:
             if len(batch) == 1:
                 self.report.failed[batch[0].id] = error.with_traceback(None)
                 return []
             half = len(batch) // 2
             return await self._embed_batch(batch[:half]) + await self._embed_batch(batch[half:])
+        vectors, self._model = reply.vectors, self._model or reply.model
+        if reply.model != self._model:
+            raise errors.InvalidModel(
+                f"The model changed from {self._model!r} to {reply.model!r}, so the vectors differ"
+            )
         if len(vectors) != len(batch):
             raise errors.UnexpectedFormat(f"{len(batch)} texts got {len(vectors)} vectors", 200)
         return [Embedded(item.id, vector, item.metadata) for item, vector in zip(batch, vectors, strict=True)]
@@ -75,12 +90,17 @@ class EmbeddingRun:
 
 def _document(number: int, given: Any) -> Document:
     if isinstance(given, Mapping):
+        if not {"id", "text"} <= given.keys():
+            raise errors.InputError(f"Document {number} needs the keys 'id' and 'text', and has {list(given)[:10]}")
         rest = {name: value for name, value in given.items() if name not in ("id", "text")}
         is_nested = list(rest) == ["metadata"] and isinstance(rest["metadata"], Mapping)
-        given = (given.get("id"), given.get("text"), rest["metadata"] if is_nested else rest)
-    match given:
-        case [str() | int() as name, str() as text]:
-            return Document(name, text, {})
-        case [str() | int() as name, str() as text, Mapping() | None as metadata]:
-            return Document(name, text, metadata or {})
-    raise errors.InputError(f"Document {number} is not (id, text), (id, text, metadata) or a dict with id and text")
+        given = (given["id"], given["text"], rest["metadata"] if is_nested else rest)
+    if isinstance(given, str | bytes) or not isinstance(given, Sequence) or len(given) not in (2, 3):
+        raise errors.InputError(f"Document {number} is not (id, text), (id, text, metadata) or a dict with id and text")
+    name, text, metadata = (*given, None)[:3]
+    if not isinstance(name, str | Integral | UUID):
+        raise errors.InputError(f"The id of document {number} is a {type(name).__name__}, not text or a whole number")
+    if not isinstance(metadata, Mapping | None):
+        raise errors.InputError(f"The metadata of document {number} is a {type(metadata).__name__}, not a dict")
+    # A copy, since a generator may yield one dict again and again.
+    return Document(int(name) if isinstance(name, Integral) else str(name), text, copy.deepcopy(dict(metadata or {})))

@@ -1,6 +1,7 @@
 """One request and its reply, whole or streamed. Whatever is not a whole answer is raised."""
 
 import asyncio
+import json
 import time
 from contextlib import aclosing
 from typing import Any, cast
@@ -9,7 +10,7 @@ from forebay import errors
 from forebay.client.http import Link
 from forebay.client.observation import Observation, count_inputs
 from forebay.client.order import Order
-from forebay.protocol.chunks import ChunkReader, Event, as_event
+from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
 from forebay.protocol.refusals import error_from_reply
 
 _LINGER_SECONDS = 0.05
@@ -30,12 +31,14 @@ def _whole(link: Link, order: Order, content: bytes, seen: Observation) -> dict[
     if seen.status != 200 or (body := order.route.decode(content)) is None:
         has_retry_after = "retry-after" in seen.reply_headers
         raise error_from_reply(seen.status, link.without_key(content), has_retry_after=has_retry_after)
+    if any(isinstance(one, dict) and one.get("finish_reason") in CUT_SHORT for one in body.get("choices") or ()):
+        raise errors.InternalError("The server gave the answer up before its end", 200, body)
     return body
 
 
 async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen: Observation) -> dict[str, Any]:
     asked = order.body.get("n")
-    chunks = ChunkReader(count_inputs(order) * (asked if isinstance(asked, int) else 1))
+    chunks = ChunkReader(count_inputs(order) * (max(asked, 1) if isinstance(asked, int) else 1))
     try:
         async with link.open(order.route.path, content, timeout, seen.trace_headers) as (reply, limit):
             seen.status, seen.reply_headers = reply.status_code, reply.headers
@@ -56,6 +59,9 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
                 message = f"The stream from {link.url} was cut after {chunks.count} chunks"
                 raise errors.StreamInterrupted(message, 200) from None
             raise
+    except errors.InferenceError as error:
+        message, body = json.loads(link.without_key(json.dumps([error.message, error.body]).encode()))
+        raise type(error)(message, error.status, body) from None
     chunks.end()
     return chunks.summary
 

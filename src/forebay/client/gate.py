@@ -11,6 +11,10 @@ from forebay.client.routing import Router
 class Gate(Protocol):
     router: Router
 
+    @property
+    def is_contended(self) -> bool:
+        """Whether a permit that is held may be keeping a request waiting."""
+
     def permit(self, servers: Sequence[str], order: Order | None) -> AbstractAsyncContextManager[str]:
         """Hold the right to one open request at one of `servers`, and yield which. A canary has no order."""
 

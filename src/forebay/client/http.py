@@ -82,6 +82,8 @@ class Link:
     def _request(
         self, path: str, content: bytes | None, timeout: float | None, headers: Mapping[str, str] | None
     ) -> httpx.Request:
+        if self._client.is_closed:
+            raise unreachable(self.url, "the client is closed")
         if path not in self._urls:
             self._urls[path] = httpx.URL(self.url + path)
         request = httpx.Request(

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import Context
 
@@ -15,6 +15,7 @@ from forebay.settings import Settings
 
 _LATEST_TIMER_SECONDS = 0.02
 
+_Key = tuple[bool, tuple[str, ...]]
 _Line = OrderedDict[asyncio.Future[str], Order]
 
 
@@ -24,8 +25,9 @@ class LimitedGate:
         self._limits = settings.limits
         self._tokens = float(self._limits.burst)
         self._filled_at = time.monotonic()
-        self._lines: dict[tuple[bool, tuple[str, ...]], _Line] = {}
+        self._lines: dict[_Key, _Line] = {}
         """By urgency and servers, so that a request for a full model does not hold up those for another."""
+        self._keys: dict[asyncio.Future[str], _Key] = {}
         self._waiting: Counter[bool] = Counter()
         self._timer: asyncio.TimerHandle | None = None
         self._notices = Notices()
@@ -40,10 +42,27 @@ class LimitedGate:
             server = self.router.take(roomy, order.body)
         else:
             server = await self._wait(tuple(servers), order)
+        order.was_let_in = True
         try:
             yield server
         finally:
             self._release(server)
+
+    @property
+    def is_contended(self) -> bool:
+        return bool(self._lines)
+
+    def reroute(self, candidates: Callable[[Order], tuple[str, ...]]) -> None:
+        """The servers have changed, so those in line wait for the ones that are ready now."""
+        waiting = [(grant, order, key[1]) for key, line in self._lines.items() for grant, order in line.items()]
+        found: dict[tuple[object, ...], tuple[str, ...]] = {}
+        self._lines, self._waiting = {}, Counter()
+        for grant, order, servers in sorted(waiting, key=lambda one: one[1].made_at):
+            kind = (order.route, order.model, *order.failed_at)
+            if kind not in found:
+                found[kind] = candidates(order)
+            self._join((order.is_urgent, found[kind] or servers), grant, order)
+        self._serve()
 
     def take_queued_seconds(self) -> float:
         return 0
@@ -52,11 +71,13 @@ class LimitedGate:
         return nullcontext()
 
     async def _wait(self, servers: tuple[str, ...], order: Order) -> str:
-        self._check_line(servers, order)
-        key = (order.is_urgent, servers)
+        # One that was let in before, and is moving on from a failure, is not turned away or sent to the back.
+        if not order.was_let_in:
+            self._check_line(servers, order)
         grant: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(key, OrderedDict())[grant] = order
-        self._waiting[order.is_urgent] += 1
+        self._join((order.is_urgent, servers), grant, order)
+        if order.was_let_in:
+            self._lines[order.is_urgent, servers].move_to_end(grant, last=False)
         self._serve()
         try:
             async with asyncio.timeout(self._limits.wait_seconds):
@@ -65,7 +86,7 @@ class LimitedGate:
             if grant.done():
                 self._release(grant.result())
             else:
-                self._leave(key, grant)
+                self._leave(grant)
             if isinstance(error, TimeoutError):
                 raise self._why_it_waited(servers) from None
             raise
@@ -98,7 +119,7 @@ class LimitedGate:
                 return
             key = min(keys, key=lambda key: (not key[0], next(iter(self._lines[key].values())).made_at))
             grant, order = next(iter(self._lines[key].items()))
-            self._leave(key, grant)
+            self._leave(grant)
             grant.set_result(self.router.take(self._with_room(key[1]), order.body))
 
     def _on_token(self) -> None:
@@ -106,7 +127,13 @@ class LimitedGate:
         self._fill(is_in_demand=True)
         self._serve()
 
-    def _leave(self, key: tuple[bool, tuple[str, ...]], grant: asyncio.Future[str]) -> None:
+    def _join(self, key: _Key, grant: asyncio.Future[str], order: Order) -> None:
+        self._lines.setdefault(key, OrderedDict())[grant] = order
+        self._keys[grant] = key
+        self._waiting[key[0]] += 1
+
+    def _leave(self, grant: asyncio.Future[str]) -> None:
+        key = self._keys.pop(grant)
         del self._lines[key][grant]
         self._waiting[key[0]] -= 1
         if not self._lines[key]:

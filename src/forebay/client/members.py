@@ -42,8 +42,10 @@ class Members:
         entry = load_server(url=url, **options)
         if known := self.addresses.entry(entry.url):
             self.addresses.add(known.model_copy(update={name: getattr(entry, name) for name in options}))
-        elif options or entry.url not in self.by_url:
+        elif entry.url not in self.by_url:
             self.addresses.add(entry)
+        elif options:
+            raise errors.InvalidServerUrl(f"{entry.url} is an address of a dns+ entry. Give the options to the entry.")
         await self.follow_addresses()
         return self.named(url)
 

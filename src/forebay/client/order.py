@@ -25,6 +25,7 @@ class Order:
     is_urgent: bool = False
     may_restart: bool = False
     """The reader can cope with a second answer after a part of the first."""
+    was_let_in: bool = False
     deaths: int = 0
     """Of servers and workers, that count against the request."""
     failed_at: set[str] = field(default_factory=set)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 8.0
+_TIMER_SECONDS = 0.01
 _MOST_REMEMBERED = 10_000
 
 
@@ -20,6 +21,11 @@ class Overload:
     @property
     def is_paused(self) -> bool:
         return self._pause is not None
+
+    @property
+    def seconds_left(self) -> float:
+        # A timer fires a little after its time.
+        return max(self._paused_until - time.monotonic(), 0) + _TIMER_SECONDS
 
     def answered(self) -> None:
         self._next_pause = _FIRST_PAUSE_SECONDS

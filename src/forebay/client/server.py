@@ -99,6 +99,10 @@ class Server:
     def is_ready(self) -> bool:
         return self.is_well and not (self._overload.is_paused or self.is_draining)
 
+    @property
+    def pause_seconds(self) -> float:
+        return self._overload.seconds_left
+
     async def refresh(self) -> bool:
         """Ask again what the server offers, and say whether it answered."""
         return await self._discovery.result()
@@ -225,7 +229,7 @@ class Server:
         self.breaker.stop()
 
     def stop(self) -> None:
-        self.breaker.stop()
+        self.retire()
         self._canary_check.cancel()
         self._vouching.cancel()
         self._discovery.cancel()

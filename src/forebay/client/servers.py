@@ -40,8 +40,8 @@ Memory = Callable[[Collection[str]], Awaitable[Collection[str]]]
 class NoServer(Setback):
     """Nothing was sent, because no server that offers the model is ready."""
 
-    def __init__(self, error: errors.InferenceError) -> None:
-        super().__init__(error, spends_attempt=False)
+    def __init__(self, error: errors.InferenceError, retry_after: float = 0) -> None:
+        super().__init__(error, spends_attempt=False, retry_after=retry_after)
 
 
 class Servers:
@@ -91,11 +91,11 @@ class Servers:
         except errors.AmbiguousModel:
             if route not in self._last_defaults:
                 raise
-        # There was one model, so the servers are changing to another, one by one. Stay with it while it is served.
-        ready = {server.url: server.catalog for server in self.all if server.is_ready and server.catalog} or catalogs
+        # There was one model, so the servers are changing to another, one by one. Keep to it while it is offered.
+        staying = {server.url: server.catalog for server in self.all if not server.is_draining} or catalogs
         last = self._last_defaults[route]
-        is_served = any(catalog and catalog.offers(last) for catalog in ready.values())
-        return place(route, last if is_served else None, ready, self.settings, self._once_seen)
+        is_served = any(catalog and catalog.offers(last) for catalog in staying.values())
+        return place(route, last if is_served else None, staying, self.settings, self._once_seen)
 
     def ready_for(self, route: Route, requested: str | None) -> Placement:
         """The model, and the servers that can take it at this moment. Raises InvalidModel if none ever will."""
@@ -108,11 +108,19 @@ class Servers:
             return Placement("", ())
         return Placement(model, tuple(url for url in urls if self.members.by_url[url].is_ready))
 
-    def has_another_for(self, order: Order) -> bool:
-        """Whether a server is ready at which the request has not failed."""
+    def candidates(self, order: Order) -> tuple[str, ...]:
+        """The ready servers at which the request has not failed, or else all that are ready."""
         with suppress(errors.InvalidModel):
-            return not order.failed_at.issuperset(self.ready_for(order.route, order.model).servers)
-        return False
+            urls = self.ready_for(order.route, order.model).servers
+            return tuple(url for url in urls if url not in order.failed_at) or urls
+        return ()
+
+    def has_another_for(self, order: Order) -> bool:
+        return not order.failed_at.issuperset(self.candidates(order))
+
+    async def until_another_for(self, order: Order) -> None:
+        while not self.has_another_for(order):
+            await self._change.wait()
 
     async def attempt(self, order: Order) -> dict[str, Any]:
         """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
@@ -120,14 +128,14 @@ class Servers:
         self._demand.set()
         model, urls = await self._place_or_wait(order.route, order.model)
         if order.failed_at:
-            urls = tuple(url for url in urls if url not in order.failed_at) or urls
-        if self.is_direct and not order.model and all(server.catalog for server in self.all):
+            urls = self.candidates(order)
+        if self.is_direct and not order.model:
             self._last_defaults[order.route] = model
         queued_since = time.monotonic() - self.gate.take_queued_seconds()
         async with self.gate.permit(urls, order) as url:
             server = self.members.by_url.get(url)
             if server is None or not server.is_ready:
-                raise NoServer(self._why_none_is_ready())
+                raise self._no_server(order.route, order.model)
             if order.deaths:
                 await server.vouch()
             try:
@@ -136,6 +144,9 @@ class Servers:
                 failure = caught
         order.failed_at.add(url)
         verdict = await self._judge(server, failure, order)
+        if server.catalog and not server.catalog.offers(model):
+            # It has changed its model, and a request that names none may fit the new one.
+            order.failed_at.discard(url)
         if isinstance(verdict, Setback) and verdict.server_died and order.deaths + 1 >= DEATHS_OF_A_KILLER:
             raise errors.KilledServer(
                 f"Servers kept dying under this request, also when it was the only suspect. The last was {url}."
@@ -235,7 +246,7 @@ class Servers:
         if is_stale:
             placement = await self._place_afresh(route, requested)
         if not placement.servers:
-            raise NoServer(self._why_none_is_ready())
+            raise self._no_server(route, requested)
         return placement
 
     async def _place_afresh(self, route: Route, requested: str | None) -> Placement:
@@ -255,15 +266,21 @@ class Servers:
                 if self.ready_for(route, requested).servers:
                     return
 
-    def _why_none_is_ready(self) -> errors.InferenceError:
-        servers = self.members.by_url.values()
+    def _no_server(self, route: Route, requested: str | None) -> NoServer:
+        """Why none is ready, by those that offer the model, or by all if none is known to."""
+        offering: list[Server] = []
+        with suppress(errors.InvalidModel):
+            offering = [self.members.by_url[url] for url in self.place(route, requested).servers]
+        servers = [server for server in offering or self.all if not server.is_draining]
+        if pauses := [server.pause_seconds for server in servers if server.is_well and not server.is_ready]:
+            error = errors.ServerOverloaded("Every server that offers the model has asked for a pause")
+            return NoServer(error, min(pauses) if self.is_direct else 0)
         if any(not server.breaker.is_closed for server in servers):
-            return errors.CircuitOpen("Every server that offers the model is unhealthy")
-        if any(server.is_draining for server in servers) or not (servers or self.members.addresses.empty_names):
-            return errors.ServerUnreachable("Every server that offers the model has been drained or removed")
-        if any(server.is_well and not server.is_ready for server in servers):
-            return errors.ServerOverloaded("Every server that offers the model has asked for a pause")
-        return next(iter(self._problems(servers)), errors.InvalidModel("No server offers the model at the moment"))
+            return NoServer(errors.CircuitOpen("Every server that offers the model is unhealthy"))
+        if not (servers or self.members.addresses.empty_names):
+            return NoServer(errors.ServerUnreachable("Every server that offers the model has been drained or removed"))
+        unoffered = errors.InvalidModel("No server offers the model at the moment")
+        return NoServer(next(iter(self._problems(servers)), unoffered))
 
     def _problems(self, servers: Iterable[Server]) -> list[errors.InferenceError]:
         nameless = (

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from forebay import errors
+from forebay.client.caller import Caller
 from forebay.client.observation import tokens_of
 from forebay.client.order import Order
 from forebay.protocol.chunks import Chunk, Event
@@ -21,13 +22,17 @@ Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
 MOST_BUFFERED = 64
 """Chunks. With this many unread, nothing more is read from the socket."""
+_MOST_BUFFERED_FOR_OTHERS = 100_000
+"""While requests wait for its permit. The reader itself may be waiting for one of them, and would do so for ever."""
+_STALL_SECONDS = 1
 
 
 class Pump:
     """Belongs to the client's loop, except for `close`."""
 
-    def __init__(self, call: Callable[[Order], Awaitable[dict[str, Any]]], order: Order) -> None:
-        self._call = call
+    def __init__(self, caller: Caller, order: Order) -> None:
+        self._caller = caller
+        self._most = MOST_BUFFERED
         self._order = order
         self._events: list[Event] = []
         self._count = 0
@@ -40,10 +45,14 @@ class Pump:
         self._events += events
         self._count += len(events)
         _settle(self._news)
-        if len(self._events) < MOST_BUFFERED:
-            return None
+        return None if len(self._events) < self._most else self._until_room()
+
+    async def _until_room(self) -> None:
         self._room = asyncio.get_running_loop().create_future()
-        return self._room
+        while len(self._events) >= self._most:
+            await asyncio.wait([self._room], timeout=_STALL_SECONDS)
+            if not self._room.done() and self._caller.servers.gate.is_contended:
+                self._most = _MOST_BUFFERED_FOR_OTHERS
 
     async def take(self) -> list[Event]:
         """All that has come, and nothing once the answer is whole."""
@@ -79,7 +88,7 @@ class Pump:
         try:
             with tracing.span("vllm.stream") as attributes:
                 try:
-                    attributes["total_tokens"] = sum(tokens_of(await self._call(self._order)))
+                    attributes["total_tokens"] = sum(tokens_of(await self._caller.call(self._order)))
                 finally:
                     attributes["chunks_received"] = self._count
         except Exception as error:

@@ -14,7 +14,7 @@ from forebay.protocol.sse import SseReader
 Event = dict[str, Any]
 """A chunk as the server sent it."""
 
-_CUT_SHORT = ("abort", "error")
+CUT_SHORT = ("abort", "error")
 
 
 class ChunkChoice(BaseModel):
@@ -91,7 +91,12 @@ class ChunkReader:
     def end(self) -> None:
         """The body is over. Some servers send no [DONE], and then each choice has to have said that it is whole."""
         are_all_whole = len(self._reasons) >= self._expected and all(self._reasons.values())
-        if not self._reasons or not (self.is_done or (are_all_whole and not self._sse.is_inside_event)):
+        if self.is_done:
+            # A server that names no finish reason at all is taken at its word.
+            is_whole = are_all_whole or (len(self._reasons) >= self._expected and not any(self._reasons.values()))
+        else:
+            is_whole = are_all_whole and not self._sse.is_inside_event
+        if not is_whole:
             raise errors.StreamInterrupted(f"The stream stopped after {self.count} chunks, before its end", 200)
 
     def _read(self, data: bytes) -> Event:
@@ -119,7 +124,7 @@ class ChunkReader:
         if not isinstance(choice, dict) or not isinstance(index := choice.get("index", 0), int):
             raise errors.MalformedSse("An event in the stream has a bad choice", 200, event)
         reason = choice.get("finish_reason")
-        if reason in _CUT_SHORT:
+        if reason in CUT_SHORT:
             raise errors.StreamInterrupted(f"The server gave the answer up, with the reason {reason!r}", 200, event)
         self._reasons[index] = reason or self._reasons.get(index)
 

@@ -1,6 +1,9 @@
 """Taking what looks like personal data out of a body. Patterns find forms, and never names or meaning."""
 
+import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 BLANK_IMAGE = (
@@ -21,6 +24,9 @@ _PATTERNS = {
     "NUMBER": r"(?<!\d)[+(]{0,2}\d(?:[ .()/\xa0-]{0,2}\d){8,30}",
 }
 _PERSONAL = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()))
+_PART = 4096
+_GAP = re.compile(r"\n|[^\W\dA-Zr] |\u3002")
+"""No pattern goes on across one of these."""
 
 # They spell the text out again, name a person, or are not text at all.
 _DROPPED = frozenset(
@@ -30,8 +36,27 @@ _KEPT = frozenset(("model", "tool_call_id", "system_fingerprint"))
 
 
 def redact_text(text: str) -> str:
+    if "\\" in text and text.lstrip().startswith(("{", "[")):
+        # In JSON, as a tool call's arguments are, an escape can hide a pattern.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            if (redacted := _value(value, is_schema=True)) != value:
+                text = json.dumps(redacted, ensure_ascii=False)
+    return "".join(_PERSONAL.sub(_mark, part) for part in _parts(text))
+
+
+def _mark(found: re.Match[str]) -> str:
     # A date is matched only so that it and the time after it are not taken for a number.
-    return _PERSONAL.sub(lambda found: found[0] if found.lastgroup == "DATE" else f"[{found.lastgroup}]", text)
+    return found[0] if found.lastgroup == "DATE" else f"[{found.lastgroup}]"
+
+
+def _parts(text: str) -> Iterator[str]:
+    """A search holds the GIL, and so would hold up the event loop for as long as a whole prompt takes."""
+    start = 0
+    while gap := _GAP.search(text, start + _PART):
+        yield text[start : gap.end()]
+        start = gap.end()
+    yield text[start:]
 
 
 def redact(body: dict[str, Any]) -> dict[str, Any] | None:

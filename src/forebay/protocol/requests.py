@@ -11,6 +11,12 @@ from forebay.protocol.images import image_part
 
 Body = dict[str, Any]
 
+_FOR_THE_SDK = {
+    "timeout": "Use the setting request_timeout_seconds, or asyncio.timeout.",
+    "extra_headers": "Forebay sends no headers of yours.",
+    "extra_query": "Forebay sends no query of yours.",
+}
+
 
 class Request(BaseModel):
     """The fields that all routes share. Any other field is sent as given."""
@@ -52,6 +58,9 @@ class Request(BaseModel):
         else:
             raise InvalidParameters(f"A request is a string, a list or a dict, not {type(request).__name__}")
         if fields:
+            if for_the_sdk := _FOR_THE_SDK.keys() & fields.keys():
+                name = min(for_the_sdk)
+                raise InvalidParameters(f"{name!r} would go into the body and be ignored. {_FOR_THE_SDK[name]}")
             body = cls._with_fields(body, fields)
         if isinstance(body.get("extra_body"), dict):
             # OpenAI's SDK takes vLLM's own fields in this, and a server would ignore them there.

@@ -46,6 +46,8 @@ class InferenceTask(Task):
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
         fields = dict(kwargs or {})
         options.update({name: fields.pop(name) for name in JOB_OPTIONS if name in fields})
+        if options.pop("stream", False):
+            fields["stream"] = True
         # A bad step of a chain has to fail as itself when it runs, and not fail the step that sends it.
         if fencing_job() is None:
             if args and (not isinstance(args, list | tuple) or len(args) > 1):

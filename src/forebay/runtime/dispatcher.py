@@ -52,7 +52,9 @@ class Dispatcher:
         """When Redis last left a call unanswered, on the monotonic clock."""
         self.slots = Slots(concurrency, self.look_for_work)
         self._has_news = asyncio.Event()
-        self.permits = Permits(self.slots, Router(settings.routing), self._has_news.set)
+        self.permits = Permits(
+            self.slots, Router(settings.routing), self._has_news.set, has_cap=bool(settings.admission.max_requests)
+        )
         self.servers = Servers(
             settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self._on_servers_change
         )
@@ -83,7 +85,7 @@ class Dispatcher:
         """Close the job and send its ending. Only the first call counts."""
         if job.is_closed:
             return
-        job.is_closed = True
+        job.close()
         self.permits.release_unused(job)
         self.slots.free(job)
         if any(sent.id == job.lease.id for sent in job.ending.jobs):
@@ -107,7 +109,7 @@ class Dispatcher:
 
     def start_over(self, job: HeldJob) -> HeldJob:
         """Close the job, and return one that has the same lease and an empty ending. Its run can write no more."""
-        job.is_closed = True
+        job.close()
         self.permits.release_unused(job)
         self.slots.free(job)
         self.held[job.lease.token] = fresh = HeldJob(job.lease, job.note)

@@ -1,5 +1,6 @@
 """A job that this worker holds, and how code finds the job that it runs for."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -37,9 +38,22 @@ class HeldJob:
         self.is_closed = False
         """Its ending is decided. What it writes after that is dropped."""
         self._sent_bytes = 0
+        self._streams: set[asyncio.Task[Any]] = set()
         self.task: Any = None
         self.request: Any = None
         """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
+
+    def add_stream(self, stream: asyncio.Task[Any] | None) -> None:
+        """A stream runs beside the body, which may be busy with a chunk when the job is stopped."""
+        if stream:
+            self._streams.add(stream)
+            stream.add_done_callback(self._streams.discard)
+
+    def close(self) -> None:
+        """On the job loop."""
+        self.is_closed = True
+        for stream in self._streams:
+            stream.cancel()
 
     def send_with_ending(self, job: NewJob) -> None:
         self._sent_bytes += len(job.message)

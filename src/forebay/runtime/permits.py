@@ -16,7 +16,8 @@ from forebay.runtime.slots import Slots
 class Permits:
     """Belongs to the job loop. It only keeps the books; the dispatcher takes them to Redis."""
 
-    def __init__(self, slots: Slots, router: Router, on_news: Callable[[], None]) -> None:
+    def __init__(self, slots: Slots, router: Router, on_news: Callable[[], None], *, has_cap: bool) -> None:
+        self.is_contended = has_cap
         self.router = router
         self._slots = slots
         self._on_news = on_news
@@ -32,6 +33,8 @@ class Permits:
         is_routed = order and len(servers) > 1 and self.router.strategy != "least_loaded"
         preferred = self.router.take(servers, order.body) if order and is_routed else None
         name = None
+        if order and order.reader and not order.may_restart and (job := current_job.get()):
+            job.add_stream(asyncio.current_task())
         try:
             name, server = await self._obtain(servers, preferred, order)
             yield server

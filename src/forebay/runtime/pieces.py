@@ -13,6 +13,7 @@ from forebay.queue.records import Lease, Piece
 from forebay.queue.watcher import CueWatcher
 
 RESTARTED: Event = {"restarted": True, "choices": []}
+_REPEATED = ("id", "object", "created", "model")
 
 
 class PieceWriter:
@@ -27,7 +28,10 @@ class PieceWriter:
     def put(self, events: list[Event]) -> None:
         for event in events:
             self._gatherer.add(event)
-        self._add(json.dumps(events).encode())
+        if self._count:
+            # Every chunk repeats these, which would double what Redis holds.
+            events = [{name: value for name, value in event.items() if name not in _REPEATED} for event in events]
+        self._add(json.dumps(events, separators=(",", ":")).encode())
 
     def finish(self) -> dict[str, Any]:
         self._add(b"")
@@ -48,6 +52,7 @@ class PieceReader:
         self._outcome: asyncio.Task[Any] | None = None
         self._has_news = asyncio.Event()
         self._run = ""
+        self._head: Event = {}
         self._count = 0
         self._is_whole = False
 
@@ -91,9 +96,12 @@ class PieceReader:
             events += [RESTARTED] * bool(self._count)
             self._run, self._count, self._is_whole = run, 0, False
         for piece in pieces:
+            found = json.loads(piece or "[]")
+            if found and not self._count:
+                self._head = {name: found[0][name] for name in _REPEATED if name in found[0]}
             self._count += 1
             self._is_whole = not piece
-            events += json.loads(piece or "[]")
+            events += [self._head | event for event in found]
         return events
 
     def _on_cue(self, *_: object) -> None:

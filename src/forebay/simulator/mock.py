@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import uuid
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -20,8 +21,8 @@ from forebay.simulator.script import Scene, Script, is_canary
 from forebay.simulator.server import Received, Server
 from forebay.simulator.threaded import Simulator
 
-When = str | Callable[[dict[str, Any]], object] | None
-"""Text that the request has to hold, or a test of its body."""
+When = str | re.Pattern[str] | Callable[[dict[str, Any]], object] | None
+"""Text or a pattern that the request has to hold, or a test of its body."""
 
 _REFUSALS: dict[type[errors.InferenceError], tuple[int, str, str | None]] = {
     errors.InvalidParameters: (400, "A field is not valid.", None),
@@ -45,6 +46,14 @@ class Mock(Simulator):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"any_model": True} | options)
         self._script = Script()
+        self._mistakes: list[Exception] = []
+
+    def __exit__(self, *exc_info: object) -> None:
+        super().__exit__(*exc_info)
+        if self._mistakes:
+            raise errors.ConfigurationError(
+                "A `when` of the mock raised. It takes a body, as a dict."
+            ) from self._mistakes[0]
 
     @property
     def requests(self) -> list[Received]:
@@ -64,7 +73,7 @@ class Mock(Simulator):
         seconds: float = 0,
     ) -> None:
         """A model or a dict is sent as JSON. `tool_calls` are names with their arguments. `vector` is for `embed`."""
-        scene = Scene(_fits(when), times, seconds, finish_reason=finish_reason)
+        scene = Scene(self._fits(when), times, seconds, finish_reason=finish_reason)
         if vector is not None:
             scene.vector = list(vector)
         else:
@@ -85,13 +94,16 @@ class Mock(Simulator):
         seconds: float = 0,
     ) -> None:
         """Answer so that the client raises `error`, or with that HTTP status. Each attempt counts in `times`."""
-        scene = Scene(_fits(when), times, seconds, hangs_up=error in _HANG_UPS, after_chunks=after_chunks)
+        scene = Scene(self._fits(when), times, seconds, hangs_up=error in _HANG_UPS, after_chunks=after_chunks)
         if not scene.hangs_up:
             answer = (error, "The mock refuses.", None) if isinstance(error, int) else _REFUSALS.get(error)
             if answer is None or not 400 <= answer[0] < 600:
                 names = ", ".join(kind.__name__ for kind in (*_REFUSALS, *_HANG_UPS))
-                raise errors.ConfigurationError(f"The mock fails with a status from 400 to 599, or one of {names}")
-            scene.refusal = lambda: Refusal(answer[0], answer[1], "MockError", answer[2])
+                raise errors.ConfigurationError(
+                    f"The mock fails with a status from 400 to 599, or one of {names}. "
+                    "For a server that is down, use set(fault='closed')."
+                )
+            scene.refusal = lambda: Refusal(answer[0], answer[1], "MockError", answer[2], waits=False)
         self._script.scenes.append(scene)
 
     def play(self, recording: str | os.PathLike[str], *, speed: float | None = None) -> None:
@@ -103,7 +115,7 @@ class Mock(Simulator):
                 choice = call.reply["choices"][0]
                 message = choice.get("message") or {"content": choice.get("text")}
                 seconds = (call.seconds or 0) / speed if speed else 0
-                scene = Scene(_fits(None), None, seconds, message, finish_reason=choice.get("finish_reason"))
+                scene = Scene(self._fits(None), None, seconds, message, finish_reason=choice.get("finish_reason"))
                 scenes[_key(route, refusals.read(route, json.dumps(call.request).encode()))].append(scene)
         if not scenes:
             raise errors.InputError(f"{recording} has no replies. Record with record.bodies set.")
@@ -115,20 +127,29 @@ class Mock(Simulator):
             if found := scenes.get(_key(route, reading)):
                 return found.popleft() if len(found) > 1 else found[0]
             missing = f"{recording} has no reply to {reading.prompt[:100]!r}"
-            return earlier(route, reading) or Scene(_fits(None), refusal=lambda: Refusal(400, missing, "MockError"))
+            return earlier(route, reading) or Scene(
+                self._fits(None), refusal=lambda: Refusal(400, missing, "MockError")
+            )
 
         self._script.recorded = find
+
+    def _fits(self, when: When) -> Callable[[Route, Reading], bool]:
+        def fits(_: Route, reading: Reading) -> bool:
+            if isinstance(when, str | re.Pattern):
+                return any(when in text if isinstance(when, str) else when.search(text) for text in reading.texts)
+            try:
+                return when is None or bool(when(reading.body))
+            except Exception as mistake:
+                # As a 500 it could pass for a failure that the test expects.
+                self._mistakes.append(mistake)
+                return False
+
+        return fits
 
     async def _start(self) -> Server:
         server = await super()._start()
         server.script = self._script
         return server
-
-
-def _fits(when: When) -> Callable[[Route, Reading], bool]:
-    if isinstance(when, str):
-        return lambda _, reading: any(when in text for text in reading.texts)
-    return lambda _, reading: when is None or bool(when(reading.body))
 
 
 def _key(route: Route, reading: Reading) -> tuple[Any, ...]:

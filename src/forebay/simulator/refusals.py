@@ -12,11 +12,11 @@ from forebay.simulator.options import Options
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str, kind: str, param: str | None = None) -> None:
+    def __init__(self, status: int, message: str, kind: str, param: str | None = None, *, waits: bool = True) -> None:
         super().__init__(message)
         self.status = status
         self.body = replies.error(status, message, kind, param)
-        self.headers = {"Retry-After": "1"} if status == 429 else {}
+        self.headers = {"Retry-After": "1"} if status == 429 and waits else {}
 
 
 @dataclass

@@ -37,7 +37,9 @@ def draw(runs: Sequence[tuple[str, Run]], path: Path) -> bytes:
             _shares(first_token, [sample.first_token for sample in done if sample.first_token is not None], color)
             for samples, marker in ((done, "."), ([sample for sample in run.samples if sample.error], "x")):
                 some = _thinned(samples)
-                over_time.scatter([one.due for one in some], [one.latency for one in some], 12, color, marker=marker)
+                over_time.scatter(
+                    [one.due for one in some], [one.latency for one in some], 12, color, marker=marker, clip_on=False
+                )
             _throughput(throughput, run, color)
         latency.set(title="Latency", xlabel="seconds", ylabel="% of requests within")
         first_token.set(title="Time to first token", xlabel="seconds", ylabel="% of requests within")

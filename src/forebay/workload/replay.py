@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from forebay.client.client import Client
-from forebay.errors import InferenceError
+from forebay.errors import InferenceError, ServerUnreachable
 from forebay.protocol.replies import Reply, Usage
 from forebay.protocol.requests import Body
 from forebay.workload.arrivals import Arrival, body_of
@@ -35,10 +35,15 @@ class Replay:
     messages: dict[str, str] = field(default_factory=dict)
     """The first of each kind of error."""
     cache_hit_rate: float | None = None
+    lost: list[str] = field(default_factory=list)
+    """The servers that were not ready at the end."""
 
     async def play(self, arrivals: Sequence[Arrival]) -> None:
         # Also the first contact, which no request should pay for.
         await self.client.models()
+        for url, health in (await self.client.health()).servers.items():
+            if not health.ready:
+                raise ServerUnreachable(f"{url} is not ready, and the figures would be of the others. {health.problem}")
         before = await self._cache_counts()
         salt = uuid.uuid4().hex
         start = time.monotonic()
@@ -49,6 +54,7 @@ class Replay:
                 await asyncio.sleep(start + due - time.monotonic())
                 group.create_task(self._send(arrival.kind, body, start, due))
         after = await self._cache_counts()
+        self.lost = [url for url, health in (await self.client.health()).servers.items() if not health.ready]
         both = before.keys() & after.keys()
         queries, hits = (sum(after[url][part] - before[url][part] for url in both) for part in (0, 1))
         self.cache_hit_rate = hits / queries if 0 <= hits <= queries > 0 else None

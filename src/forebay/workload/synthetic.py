@@ -49,7 +49,7 @@ def _sizes(text: str, flag: str) -> Draw:
             return lambda generator: generator.expovariate(1 / mean)
     raise ConfigurationError(
         f"Bad flag {flag}: expected a number, uniform:LOW,HIGH, normal:MEAN,SD, lognormal:MEDIAN,SIGMA or "
-        f"exponential:MEAN, with numbers up to {MOST_TOKENS:,}"
+        f"exponential:MEAN. LOW is at most HIGH, SIGMA at most 10, and any number at most {MOST_TOKENS:,}."
     )
 
 

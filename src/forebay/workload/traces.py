@@ -25,6 +25,8 @@ def read_workload(path: Path, limit: int | None = None) -> list[Arrival]:
         _, first = next(lines, (0, ""))
     if not first:
         raise InputError(f"{path} is empty")
+    if first.startswith('{"forebay_run"'):
+        raise InputError(f"{path} is a saved run, which cannot be played. Show it with `forebay compare`.")
     reader = _recording if FORMAT_FIELD in first else _mooncake if first.startswith("{") else _azure
     with closing(cast(Any, reader(path))) as found:
         arrivals: list[Arrival] = list(islice(found, limit or MOST_ARRIVALS + 1))
@@ -100,7 +102,9 @@ def _moment(text: str, place: str) -> float:
         moment = datetime.fromisoformat(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     except (ValueError, OverflowError):
-        raise InputError(f"{place}: TIMESTAMP is {text[:40]!r}, and no time like 2023-11-16 18:15:46.68") from None
+        raise InputError(
+            f"{place}: TIMESTAMP is {text[:40]!r}. Expected a date and time like 2023-11-16 18:15:46.68"
+        ) from None
 
 
 def _count(text: str, column: str, place: str) -> int:
@@ -108,4 +112,4 @@ def _count(text: str, column: str, place: str) -> int:
         # In many locales 1.000 is a thousand.
         if (count := float(text)).is_integer() and 0 <= count <= MOST_TOKENS and not text.endswith(".000"):
             return int(count)
-    raise InputError(f"{place}: {column} is {text[:40]!r}, and no whole number from 0 to {MOST_TOKENS:,}")
+    raise InputError(f"{place}: {column} is {text[:40]!r}. Expected a whole number from 0 to {MOST_TOKENS:,}")
