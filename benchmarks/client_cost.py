@@ -27,7 +27,7 @@ Call = Callable[[], Awaitable[object]]
 
 MESSAGES: Any = [{"role": "system", "content": "word " * 200}, {"role": "user", "content": "word " * 600}]
 BODY = {"model": "simulator", "messages": MESSAGES, "max_tokens": 256, "temperature": 0.7}
-ROUNDS = 5
+ROUNDS = 9
 STREAMS = 1000
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import json
 import time
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from typing import Any, cast
+from typing import Any
 
 from forebay import errors
 from forebay.client.http import Link
@@ -48,11 +49,12 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
                 whole = _whole(link, order, await reply.aread(), seen)
                 if not all(isinstance(choice, dict) for choice in whole["choices"]):
                     raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, whole)
-                await _deliver(order, [as_event(whole)], limit, seen)
+                _deliver(order, [as_event(whole)], seen)
                 return whole
-            async with aclosing(cast(Any, reply.aiter_bytes())) as pieces:
-                async for piece in pieces:
-                    await _take(piece, chunks, order, limit, seen)
+            # httpx's layers for decoding cost a tenth of a chunk, and no encoding is asked for.
+            body: Any = reply.aiter_bytes() if "content-encoding" in reply.headers else reply.stream
+            async with aclosing(aiter(body)) as pieces:
+                await _read(pieces, chunks, order, limit, seen)
     except (errors.ConnectionLost, errors.RequestTimeout) as error:
         if not chunks.is_done:
             if seen.status == 200 and isinstance(error, errors.ConnectionLost):
@@ -66,27 +68,31 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
     return chunks.summary
 
 
-async def _take(piece: bytes, chunks: ChunkReader, order: Order, limit: asyncio.Timeout, seen: Observation) -> None:
-    events: list[Event] = []
-    was_done = chunks.is_done
-    try:
-        events.extend(chunks.feed(piece))
-    finally:
-        if events:
-            await _deliver(order, events, limit, seen)
-    if chunks.is_done and not was_done:
-        limit.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
+async def _read(
+    pieces: AsyncIterator[bytes], chunks: ChunkReader, order: Order, limit: asyncio.Timeout, seen: Observation
+) -> None:
+    clock = asyncio.get_running_loop().time
+    async for piece in pieces:
+        if chunks.is_done:
+            continue
+        events: list[Event] = []
+        try:
+            events.extend(chunks.feed(piece))
+        finally:
+            is_full = events and _deliver(order, events, seen)
+        if chunks.is_done:
+            limit.reschedule(clock() + _LINGER_SECONDS)
+        elif is_full and order.reader:
+            # The time that a slow reader takes is not the server's.
+            left = (limit.when() or 0) - clock()
+            limit.reschedule(None)
+            await order.reader.until_room()
+            limit.reschedule(clock() + left)
 
 
-async def _deliver(order: Order, events: list[Event], limit: asyncio.Timeout, seen: Observation) -> None:
+def _deliver(order: Order, events: list[Event], seen: Observation) -> bool:
     assert order.reader
     if order.first_chunk_at is None:
         order.first_chunk_at = time.monotonic()
     seen.chunks += len(events)
-    if room := order.reader.put(events):
-        # The time that a slow reader takes is not the server's.
-        clock = asyncio.get_running_loop().time
-        left = (limit.when() or 0) - clock()
-        limit.reschedule(None)
-        await room
-        limit.reschedule(clock() + left)
+    return order.reader.put(events)

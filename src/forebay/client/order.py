@@ -1,7 +1,6 @@
 """One request, as it goes from attempt to attempt."""
 
 import time
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,8 +12,10 @@ from forebay.protocol.routes import Route
 class Reader(Protocol):
     """Where the chunks of a streamed reply go."""
 
-    def put(self, events: list[Event]) -> Awaitable[object] | None:
-        """What it returns is awaited before more is read from the server."""
+    def put(self, events: list[Event]) -> bool:
+        """True says that it is full, and no more is read from the server until it has room."""
+
+    async def until_room(self) -> None: ...
 
 
 @dataclass(slots=True)

@@ -130,11 +130,14 @@ class _Tap:
         self._reader = reader
         self._gathers = gathers
 
-    def put(self, events: list[Event]) -> Awaitable[object] | None:
+    def put(self, events: list[Event]) -> bool:
         self.count += len(events)
         for event in events if self._gathers else ():
             self.gatherer.add(event)
         return self._reader.put(events)
+
+    async def until_room(self) -> None:
+        await self._reader.until_room()
 
 
 def _redacted(bodies: str) -> dict[str, Any]:

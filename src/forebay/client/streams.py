@@ -41,13 +41,13 @@ class Pump:
         self._room: asyncio.Future[None] | None = None
         self._is_closed = False
 
-    def put(self, events: list[Event]) -> Awaitable[None] | None:
+    def put(self, events: list[Event]) -> bool:
         self._events += events
         self._count += len(events)
         _settle(self._news)
-        return None if len(self._events) < self._most else self._until_room()
+        return len(self._events) >= self._most
 
-    async def _until_room(self) -> None:
+    async def until_room(self) -> None:
         self._room = asyncio.get_running_loop().create_future()
         while len(self._events) >= self._most:
             await asyncio.wait([self._room], timeout=_STALL_SECONDS)
@@ -161,8 +161,12 @@ class Stream:
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         try:
-            while chunk := self._reading.next_chunk() or await anext(self, None):
-                yield chunk
+            while True:
+                while (chunk := self._reading.next_chunk()) is not None:
+                    yield chunk
+                if self._reading.is_over:
+                    return
+                await self._read()
         finally:
             self._reading.pump.close()
 

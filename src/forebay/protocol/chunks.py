@@ -1,10 +1,10 @@
 """The chunks of a streamed answer, and how to tell that none is missing."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
 
 from forebay import errors
 from forebay.protocol.refusals import error_from_event
@@ -101,8 +101,8 @@ class ChunkReader:
 
     def _read(self, data: bytes) -> Event:
         try:
-            event = json.loads(data.decode())
-        except (ValueError, RecursionError):
+            event = from_json(data)
+        except ValueError:
             quote = data[:200].decode(errors="replace")
             raise errors.MalformedSse("An event in the stream is not JSON in UTF-8", 200, quote) from None
         if not isinstance(event, dict):

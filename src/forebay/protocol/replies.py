@@ -197,7 +197,8 @@ class Detokenized(Reply):
 
 def typed(kind: type[M], body: dict[str, Any]) -> M:
     try:
-        return kind.model_validate(body)
+        made: M = kind.__pydantic_validator__.validate_python(body)
+        return made
     except ValidationError as error:
         field = ".".join(map(str, error.errors()[0]["loc"]))
         raise errors.UnexpectedFormat(f"The reply has a bad field {field!r}", 200, body) from None

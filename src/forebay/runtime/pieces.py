@@ -25,13 +25,17 @@ class PieceWriter:
         self._count = 0
         self._gatherer = Gatherer()
 
-    def put(self, events: list[Event]) -> None:
+    def put(self, events: list[Event]) -> bool:
         for event in events:
             self._gatherer.add(event)
         if self._count:
             # Every chunk repeats these, which would double what Redis holds.
             events = [{name: value for name, value in event.items() if name not in _REPEATED} for event in events]
         self._add(json.dumps(events, separators=(",", ":")).encode())
+        return False
+
+    async def until_room(self) -> None:
+        """It is never full."""
 
     def finish(self) -> dict[str, Any]:
         self._add(b"")
