@@ -49,7 +49,7 @@ def test_what_composes_own_check_misses(monkeypatch):
             assert need["condition"] != "service_healthy" or "healthcheck" in services[other]
     for name, value in services["worker"]["environment"].items():
         monkeypatch.setenv(name, value)
-    assert load_settings().servers == ("dns+http://vllm:8000",)
+    assert [server.url for server in load_settings().servers] == ["dns+http://vllm:8000"]
 
 
 @pytest.mark.parametrize("endpoint", ["", "http://collector:4318"])
