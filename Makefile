@@ -38,8 +38,11 @@ test: .venv/installed
 	@$(BIN)/python -m compileall -q src tests/support
 	$(BIN)/pytest --numprocesses 4 $(ARGS)
 
+# Status 5 says that ARGS chose no test there.
+# pip and vLLM keep one core busy each, so those two groups run side by side. The rest need the whole machine.
 test-all: test
-	$(BIN)/pytest --heavy -m heavy $(ARGS)
+	$(BIN)/pytest --heavy -m 'heavy and xdist_group' --numprocesses 2 --dist loadgroup $(ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest --heavy -m 'heavy and not xdist_group' $(ARGS) || [ $$? = 5 ]
 
 coverage: .venv/installed
 	$(BIN)/coverage run --branch --source=forebay.client,forebay.protocol -m pytest -q tests/client tests/workload

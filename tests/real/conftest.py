@@ -20,6 +20,7 @@ _FOR_THE_CLIENT += ("--middleware", "tests.support.out_of_memory.Starve")
 
 needs_vllm = [
     pytest.mark.heavy,
+    pytest.mark.xdist_group("vllm"),
     pytest.mark.timeout(900),
     pytest.mark.skipif(not LAUNCHER.exists(), reason="needs the launcher of vLLM's CPU build in ../shared"),
 ]

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.processes import FOREBAY, ROOT, run
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("installs"), pytest.mark.timeout(900)]
 
 
 @pytest.fixture
