@@ -190,3 +190,16 @@ def test_a_replay_does_not_start_with_a_server_missing(simulators):
     missing.set(fault="closed")
     status, output = run([*FOREBAY, "replay", "--rate", "9", "--server", there.url, "--server", missing.url])
     assert (status, f"{missing.url} is not ready" in output, there.requests) == (3, True, [])
+
+
+@pytest.mark.parametrize(("cache_tokens", "hit_rate"), [(1024, 0.25), (256, 0.125)])
+async def test_a_replay_reports_the_hits_in_a_cache_that_forgets_a_prompts_end_first(
+    forebay_simulator, cache_tokens, hit_rate
+):
+    forebay_simulator.set(cache_tokens=cache_tokens)
+    async with Client(forebay_simulator.url, **CLIENT_SETTINGS) as client:
+        replay = Replay(client, streams=False)
+        await replay.play([Arrival(0, 1024, 1, blocks=(1, 2)), Arrival(0, 1024, 1, blocks=(1, 3))])
+
+    assert replay.cache_hit_rate == hit_rate
+    assert [sample.first_token for sample in replay.samples] == [None, None]

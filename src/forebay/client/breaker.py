@@ -30,12 +30,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
     """Closed lets jobs through. Otherwise only `probe` reaches the server, on a timer and one at a time."""
 
     def __init__(
-        self,
-        url: str,
-        settings: BreakerSettings,
-        probe: Callable[[], Awaitable[bool]],
-        on_change: Callable[[], None],
-        epoch: int = 0,
+        self, url: str, settings: BreakerSettings, probe: Callable[[], Awaitable[bool]], on_change: Callable[[], None]
     ) -> None:
         self._url = url
         self._probe = probe
@@ -48,7 +43,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
         )
         self._recovery: asyncio.Task[None] | None = None
         self.is_closed = True
-        self.epoch = epoch
+        self.epoch = 0
         """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
 
     @property
@@ -63,6 +58,11 @@ class Breaker(pybreaker.CircuitBreakerListener):
         """Count the outcome of a request that was sent in `epoch`."""
         if epoch == self.epoch and self.is_closed and (not succeeded or self._breaker.fail_counter):
             self._count(succeeded)
+
+    def close(self) -> None:
+        """Without waiting for the probes."""
+        self.stop()
+        self._breaker.close()
 
     def stop(self) -> None:
         if self._recovery:

@@ -58,7 +58,7 @@ class Caller:
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(Setback),
             stop=stop_after_attempt(len(self._waits) + 1),
-            wait=lambda state: self._wait(state, order),
+            wait=self._wait,
             sleep=lambda seconds: self._rest(seconds, order),
             reraise=True,
         )
@@ -102,18 +102,17 @@ class Caller:
                 raise error
             raise Setback(error, spends_attempt=True, retry_after=setback.retry_after)
 
-    def _wait(self, state: RetryCallState, order: Order) -> float:
+    def _wait(self, state: RetryCallState) -> float:
         setback = state.outcome.exception() if state.outcome else None
         assert isinstance(setback, Setback)
         if state.attempt_number <= len(self._waits):
             # A server's own message can quote the prompt.
             cause = setback.error.message if setback.error.status is None else repr(setback.error)
             self._notices.warn(f"Requests fail, and are sent again by retry.waits: {cause}")
-        if self.servers.has_another_for(order):
-            return 0
         return wait_after(setback, state.attempt_number - 1, self._waits) or 0
 
     async def _rest(self, seconds: float, order: Order) -> None:
+        """The wait is for a server to recover, so it ends as soon as another is ready."""
         async with self.servers.gate.resting(for_outage=False):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):

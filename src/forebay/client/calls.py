@@ -17,6 +17,7 @@ from forebay.client.many import check_counts, each
 from forebay.client.order import Order
 from forebay.client.streams import Hop, Pump, Reading, Stream
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidParameters
+from forebay.protocol.guidance import is_model
 from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens, typed
 from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, as_stream, encode
 from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
@@ -49,7 +50,7 @@ class Calls:
 
     async def parse(self, schema: type[M], request: Content | ChatRequest | None = None, /, **fields: Any) -> M:
         """A chat whose answer is held to a Pydantic model, and comes back as an instance of it."""
-        if not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+        if not is_model(schema):
             raise InvalidParameters("parse takes a Pydantic model's class first, and then the request")
         parsed: M = (await self.chat(request, response_format=schema, **fields)).parsed
         return parsed

@@ -44,7 +44,7 @@ def place(
     """
     known = {url: catalog for url, catalog in catalogs.items() if catalog}
     on_route = {url: catalog for url, catalog in known.items() if route in catalog.routes}
-    if not route.canary:
+    if not route.needs_engine:
         # Every model has a tokenizer. Where none is named, that of the model which generates is meant.
         generating = {url: catalog for url, catalog in known.items() if COMPLETE in catalog.routes}
         on_route = known if requested or settings.model else generating or known
@@ -58,14 +58,17 @@ def place(
             raise InvalidModel("The request names no model and the servers list none. Name one, or set `model`.")
         raise InvalidModel(f"No server serves {route.path}")
 
-    declared = settings.models.get(name)
-    model = (declared and declared.target) or name
+    model = settings.target_of(name)
     servers = tuple(url for url, catalog in on_route.items() if catalog.offers(model))
     if servers:
         return Placement(model, servers)
     if any(model in (catalog.models or ()) for catalog in known.values()):
         raise InvalidModel(f"The model {model!r} does not serve {route.path}")
-    if declared or model in once_seen or any(entry.target == model for entry in settings.models.values()):
+    if (
+        name in settings.models
+        or model in once_seen
+        or any(entry.target == model for entry in settings.models.values())
+    ):
         return Placement(model, ())
     offered = sorted({other for catalog in known.values() for other in catalog.models or ()})
     raise InvalidModel(f"No server offers the model {model!r}. They offer: {', '.join(offered) or 'none'}")

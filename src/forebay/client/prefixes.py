@@ -1,7 +1,6 @@
-"""Which server has seen how much of a prompt's opening. It is a guess at the servers' caches, from what was sent."""
+"""A prompt's opening, by which prefix affinity guesses at what the servers have cached."""
 
 import json
-from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from forebay.protocol.requests import Body
 BLOCK = 256
 """In characters: about 64 tokens."""
 _LONGEST_OPENING = 256 * BLOCK
-_MOST_BLOCKS = 32_768
+MOST_BLOCKS = 32_768
 """For each server: 2 million tokens, which is more than most caches hold, in about 4 MB."""
 
 
@@ -22,28 +21,6 @@ def opening_of(body: Body) -> str:
         if len(opening) >= _LONGEST_OPENING:
             break
     return opening
-
-
-def blocks_of(opening: str, model: str) -> list[int]:
-    """Each hash covers all that comes before its block too, as the cache's own do."""
-    chain = hash(model)
-    return [chain := hash((chain, opening[at : at + BLOCK])) for at in range(0, len(opening) - BLOCK + 1, BLOCK)]
-
-
-class SeenBlocks:
-    def __init__(self) -> None:
-        self._blocks: OrderedDict[int, None] = OrderedDict()
-
-    def match(self, blocks: list[int]) -> int:
-        return next((count for count, block in enumerate(blocks) if block not in self._blocks), len(blocks))
-
-    def add(self, blocks: list[int]) -> None:
-        # Backwards, so that the end of a prompt is forgotten before its start.
-        for block in reversed(blocks):
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        while len(self._blocks) > _MOST_BLOCKS:
-            self._blocks.popitem(last=False)
 
 
 def _texts(body: Body) -> Iterator[str]:

@@ -62,7 +62,7 @@ class Recorder:
         self._thread.join(_CLOSE_SECONDS)
 
     def _add(self, order: Order, answer: dict[str, Any], tap: "_Tap | None", error: str | None) -> None:
-        if not order.route.canary:
+        if not order.route.needs_engine:
             return
         if self._given_bytes - self._written_bytes > _MOST_UNWRITTEN_BYTES:
             self._notices.warn(f"Calls come faster than they can be written to {self._path}, so some are left out")

@@ -5,7 +5,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from forebay.client.prefixes import BLOCK, SeenBlocks, blocks_of, opening_of
+from forebay.blocks import SeenBlocks, blocks_of
+from forebay.client.prefixes import BLOCK, MOST_BLOCKS, opening_of
 from forebay.protocol.requests import Body
 from forebay.settings import RoutingSettings
 
@@ -69,7 +70,7 @@ class Router:
 
     def _warmest(self, servers: Sequence[str], body: Body) -> str:
         opening = opening_of(body)
-        blocks = blocks_of(opening, body.get("model") or "")
+        blocks = blocks_of(opening, BLOCK, body.get("model") or "")
         if not blocks:
             return self._least_loaded(servers)
         matches = {server: self._seen[server].match(blocks) for server in self._within_bound(servers)}
@@ -78,7 +79,7 @@ class Router:
         else:
             # By a hash, so that clients and workers agree on a home for an opening without a word between them.
             server = max(matches, key=lambda url: self._claim(url, opening[:BLOCK]))
-        self._seen[server].add(blocks)
+        self._seen[server].add(blocks, MOST_BLOCKS)
         return server
 
     def _within_bound(self, servers: Sequence[str]) -> list[str]:

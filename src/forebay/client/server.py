@@ -110,10 +110,7 @@ class Server:
     async def come_back(self) -> None:
         """Someone says that it is there, so an open breaker need not rest to its end."""
         if await self.refresh() and not self.breaker.is_closed:
-            self.breaker.stop()
-            self.breaker = Breaker(
-                self.url, self._surroundings.settings.breaker, self._probe, self._on_change, self.breaker.epoch + 1
-            )
+            self.breaker.close()
 
     async def read_load(self) -> None:
         """Only from a server that has had work since the last reading, since polling would keep an idle one awake."""
@@ -170,7 +167,7 @@ class Server:
             was_queued = is_unanswered and not seen.chunks and self._canary.answers > answers and not is_overtaken
             retry_after = parse_retry_after(seen.reply_headers.get("retry-after"))
             raise failure(error, retry_after=retry_after, was_queued=was_queued) from None
-        if not target.route.canary:
+        if not target.route.needs_engine:
             # The tokenizer answers with the engine dead too.
             return body
         self._canary.answers += 1

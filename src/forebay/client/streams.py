@@ -160,6 +160,7 @@ class Stream:
         return self._reading.usage
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
+        # Not through `__anext__`, which would cost a coroutine for each chunk.
         try:
             while True:
                 while (chunk := self._reading.next_chunk()) is not None:

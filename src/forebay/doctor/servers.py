@@ -44,8 +44,7 @@ def _ask(settings: Settings) -> Iterator[Finding]:
     offered = {model for catalog in catalogs.values() for model in catalog.models or ()}
     yield from _declared_models(settings, offered)
     if settings.model:
-        declared = settings.models.get(settings.model)
-        yield _default_model((declared and declared.target) or settings.model, offered)
+        yield _default_model(settings.target_of(settings.model), offered)
         return
     for route in ROUTES.values():
         try:
@@ -85,8 +84,8 @@ def _default_model(model: str, offered: set[str]) -> Finding:
 
 
 def _declared_models(settings: Settings, offered: set[str]) -> Iterator[Finding]:
-    for name, entry in settings.models.items():
-        if (target := entry.target or name) not in offered:
+    for name in settings.models:
+        if (target := settings.target_of(name)) not in offered:
             found = f"No server offers {target!r}, so the jobs of models.{name} wait"
             yield warning("model", found, _name_advice(target, offered))
 

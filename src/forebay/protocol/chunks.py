@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
 from pydantic_core import from_json
 
 from forebay import errors
 from forebay.protocol.refusals import error_from_event
-from forebay.protocol.replies import Message, Usage
+from forebay.protocol.replies import Message, Open, Usage
 from forebay.protocol.sse import SseReader
 
 Event = dict[str, Any]
@@ -17,9 +17,7 @@ Event = dict[str, Any]
 CUT_SHORT = ("abort", "error")
 
 
-class ChunkChoice(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
+class ChunkChoice(Open):
     index: int = 0
     delta: Message | None = None
     """Set in a chat, where a completion has `text`."""
@@ -28,12 +26,10 @@ class ChunkChoice(BaseModel):
     logprobs: dict[str, Any] | None = None
 
 
-class Chunk(BaseModel):
+class Chunk(Open):
     """`text`, `reasoning` and `finish_reason` are those of the first choice. With `n`, read `choices`."""
 
-    model_config = ConfigDict(extra="allow")
-
-    choices: list[ChunkChoice] = []
+    choices: list[ChunkChoice] = Field(default_factory=list)
     usage: Usage | None = None
     restarted: bool = False
     """Only from a job: all that came before is void, and the answer starts again."""

@@ -27,7 +27,7 @@ def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | N
 
     schema = None
     response_format = body.get("response_format")
-    if _is_model(response_format):
+    if is_model(response_format):
         schema = response_format
         named = {"name": schema.__name__, "schema": _json_schema(schema)}
         body["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -36,13 +36,13 @@ def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | N
         given.append("response_format")
     if len(given) > 1:
         raise InvalidParameters(f"A request takes one constraint, and this has {' and '.join(given)}")
-    if _is_model(outputs.get("json")):
+    if is_model(outputs.get("json")):
         schema = outputs["json"]
         outputs["json"] = _json_schema(schema)
     return body | ({"structured_outputs": outputs} if outputs else {}), schema
 
 
-def _is_model(value: Any) -> TypeGuard[type[BaseModel]]:
+def is_model(value: Any) -> TypeGuard[type[BaseModel]]:
     return isinstance(value, type) and issubclass(value, BaseModel)
 
 

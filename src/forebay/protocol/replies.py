@@ -13,17 +13,17 @@ M = TypeVar("M", bound=BaseModel)
 _FLOATS = {"float32": "f", "float16": "e"}
 
 
-class _Open(BaseModel):
+class Open(BaseModel):
     model_config = ConfigDict(extra="allow")
 
 
-class Usage(_Open):
+class Usage(Open):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
 
 
-class Reply(_Open):
+class Reply(Open):
     """The fields that all replies share. Unknown fields are kept as attributes."""
 
     model: str | None = None
@@ -56,19 +56,19 @@ class Generated(Reply):
             raise errors.InvalidOutput(message, 200, self.model_dump(exclude_unset=True)) from None
 
 
-class Function(_Open):
+class Function(Open):
     name: str
     arguments: str
     """JSON, as the model wrote it."""
 
 
-class ToolCall(_Open):
+class ToolCall(Open):
     id: str | None = None
     type: str | None = "function"
     function: Function
 
 
-class Message(_Open):
+class Message(Open):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
@@ -80,7 +80,7 @@ class Message(_Open):
         return self.reasoning or (self.model_extra or {}).get("reasoning_content") or ""
 
 
-class ChatChoice(_Open):
+class ChatChoice(Open):
     message: Message
     finish_reason: str | None = None
     logprobs: dict[str, Any] | None = None
@@ -107,7 +107,7 @@ class ChatReply(Generated):
         return _one_or_all([choice.message.content or "" for choice in self.choices])
 
 
-class CompletionChoice(_Open):
+class CompletionChoice(Open):
     text: str
     finish_reason: str | None = None
     logprobs: dict[str, Any] | None = None
@@ -126,7 +126,7 @@ class CompletionReply(Generated):
         return _one_or_all([choice.text for choice in self.choices])
 
 
-class Embedding(_Open):
+class Embedding(Open):
     embedding: list[float] | str
     """A string when the request asked for base64."""
 
@@ -171,7 +171,7 @@ def _one_or_all(answers: list[Any]) -> Any:
     return answers[0] if len(answers) == 1 else answers
 
 
-class ModelCard(_Open):
+class ModelCard(Open):
     id: str
     parent: str | None = None
     """Set for a LoRA adapter."""
@@ -181,7 +181,7 @@ class ModelCard(_Open):
     """The URLs of those that offer it."""
 
 
-class ModelList(_Open):
+class ModelList(Open):
     data: list[ModelCard]
 
 

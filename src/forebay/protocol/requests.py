@@ -160,36 +160,31 @@ class CompletionRequest(_Sampled):
     logprobs: int | None = None
 
 
-class EmbeddingRequest(Request):
+class _TextOrMessages(Request):
+    messages: list[dict[str, Any]] | None = None
+
+    @field_validator("input", "prompt", check_fields=False)
+    @classmethod
+    def _require_content(cls, value: Any, info: Any) -> Any:
+        if value is None and not info.data.get("messages"):
+            raise ValueError("Field required")
+        return value
+
+
+class EmbeddingRequest(_TextOrMessages):
     """The body of `/v1/embeddings`. Multimodal models take `messages` in place of `input`."""
 
     content_field = "input"
 
-    messages: list[dict[str, Any]] | None = None
     input: str | list[Any] | None = Field(default=None, validate_default=True)
 
-    @field_validator("input")
-    @classmethod
-    def _require_content(cls, value: Any, info: Any) -> Any:
-        if value is None and not info.data.get("messages"):
-            raise ValueError("Field required")
-        return value
 
-
-class TokenizeRequest(Request):
+class TokenizeRequest(_TextOrMessages):
     """A string is a prompt, and a list is messages, to which the server applies the chat template."""
 
     content_field = "prompt"
 
-    messages: list[dict[str, Any]] | None = None
     prompt: str | None = Field(default=None, validate_default=True)
-
-    @field_validator("prompt")
-    @classmethod
-    def _require_content(cls, value: Any, info: Any) -> Any:
-        if value is None and not info.data.get("messages"):
-            raise ValueError("Field required")
-        return value
 
 
 class DetokenizeRequest(Request):

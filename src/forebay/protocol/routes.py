@@ -36,6 +36,10 @@ class Route:
         return body if isinstance(body, dict) and isinstance(body.get(self.answer_field), shape) else None
 
     @property
+    def needs_engine(self) -> bool:
+        return bool(self.canary)
+
+    @property
     def task_name(self) -> str:
         return f"forebay.{self.name}"
 

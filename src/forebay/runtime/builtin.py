@@ -74,7 +74,7 @@ class _Run:
     def __init__(self, engine: Engine, job: HeldJob, route: Route, body: Body) -> None:
         self._servers = engine.dispatcher.servers
         self._recorder = engine.caller.recorder
-        self._most_retries = len(engine.settings.retry.waits)
+        self._waits = engine.settings.retry.waits
         self._job = job
         self._writer = PieceWriter(job.lease, engine.dispatcher.add_piece) if body.get("stream") else None
         self._order = Order(
@@ -99,7 +99,7 @@ class _Run:
             except Setback as setback:
                 if not setback.spends_attempt:
                     raise
-                if lease.attempts >= self._most_retries:
+                if wait_after(setback, lease.attempts, self._waits) is None:
                     raise setback.error from None
                 # The waits are for a server to recover, and another one needs none. A second answer needs a new run.
                 if order.first_chunk_at or not self._servers.has_another_for(order):

@@ -85,9 +85,7 @@ class Dispatcher:
         """Close the job and send its ending. Only the first call counts."""
         if job.is_closed:
             return
-        job.close()
-        self.permits.release_unused(job)
-        self.slots.free(job)
+        self._close(job)
         if any(sent.id == job.lease.id for sent in job.ending.jobs):
             job.outcome = "retried"
         elif job.outcome != "ignored" and not job.lease.need.fate:
@@ -109,9 +107,7 @@ class Dispatcher:
 
     def start_over(self, job: HeldJob) -> HeldJob:
         """Close the job, and return one that has the same lease and an empty ending. Its run can write no more."""
-        job.close()
-        self.permits.release_unused(job)
-        self.slots.free(job)
+        self._close(job)
         self.held[job.lease.token] = fresh = HeldJob(job.lease, job.note)
         fresh.name, fresh.trace_id, fresh.depth = job.name, job.trace_id, job.depth
         return fresh
@@ -140,6 +136,11 @@ class Dispatcher:
         while self._endings:
             await self._finish()
         await calls.leave(self.worker).send(self._client)
+
+    def _close(self, job: HeldJob) -> None:
+        job.close()
+        self.permits.release_unused(job)
+        self.slots.free(job)
 
     async def _exchange(self) -> None:
         frees_room = bool(self._endings or self.permits.to_release)

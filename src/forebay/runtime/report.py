@@ -20,13 +20,12 @@ def report(name: str, concurrency: int, queues: Collection[str], servers: Server
         for server in servers.all
     ]
     settings = servers.settings
-    declared = settings.models.get(settings.model or "")
     said = WorkerReport(
         name=name,
         queues=list(queues),
         concurrency=concurrency,
         max_requests=settings.admission.max_requests,
-        model=(declared and declared.target) or settings.model,
+        model=settings.model and settings.target_of(settings.model),
         servers=views,
     )
     return said.model_dump_json().encode()

@@ -12,62 +12,12 @@ MOST_TOKENS = 10**7
 BLOCK_TOKENS = 512
 
 # With its space, each is one token in common tokenizers, and four characters.
-_WORDS = [
-    "the",
-    "and",
-    "for",
-    "you",
-    "not",
-    "are",
-    "can",
-    "all",
-    "but",
-    "one",
-    "out",
-    "new",
-    "has",
-    "was",
-    "our",
-    "use",
-    "may",
-    "any",
-    "its",
-    "see",
-    "way",
-    "who",
-    "how",
-    "now",
-    "get",
-    "day",
-    "two",
-    "man",
-    "old",
-    "end",
-    "set",
-    "own",
-    "few",
-    "big",
-    "put",
-    "run",
-    "top",
-    "car",
-    "age",
-    "law",
-    "art",
-    "act",
-    "job",
-    "key",
-    "low",
-    "map",
-    "sea",
-    "war",
-    "air",
-    "red",
-    "box",
-    "son",
-    "eye",
-    "far",
-]
+_WORDS = (
+    "the", "and", "for", "you", "not", "are", "can", "all", "but", "one", "out", "new", "has", "was", "our", "use",
+    "may", "any", "its", "see", "way", "who", "how", "now", "get", "day", "two", "man", "old", "end", "set", "own",
+    "few", "big", "put", "run", "top", "car", "age", "law", "art", "act", "job", "key", "low", "map", "sea", "war",
+    "air", "red", "box", "son", "eye", "far",
+)  # fmt: skip
 
 
 @dataclass(slots=True)
@@ -81,7 +31,6 @@ class Arrival:
     inputs: int = 1
     blocks: tuple[int, ...] = ()
     """Ids of the prompt's leading blocks. Equal ids get equal text, so that a prefix cache sees what it saw then."""
-    block_tokens: int = BLOCK_TOKENS
     request: Body | None = None
     """The recorded body, which is sent in place of one that is made up."""
 
@@ -103,7 +52,7 @@ def body_of(arrival: Arrival, salt: str, number: int, scale: float) -> Body:
 
 
 def _text(arrival: Arrival, own_seed: str, salt: str, size: int, scale: float) -> str:
-    block_size = _scaled(arrival.block_tokens, scale)
+    block_size = _scaled(BLOCK_TOKENS, scale)
     blocks = arrival.blocks[: -(-size // block_size)]
     shared = "".join(_shared_words(f"{salt} block {block}", block_size) for block in blocks)
     return shared[: 4 * size] + _words(own_seed, size - len(shared) // 4)

@@ -66,10 +66,10 @@ end
 
 local stock = {}
 
--- The least loaded server with room. A cap of 0 is no cap.
 -- With the request that it is about to get, so that of two idle servers the heavier comes first.
 local function load_of(server) return (stock[server] + 1) / (call.server_weights[server] or 1) end
 
+-- The preferred server if it has room, and else the least loaded that has. A cap of 0 is no cap.
 local function roomiest(offer)
   local best
   for _, server in ipairs(offer.servers) do

@@ -42,7 +42,8 @@ local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply attempts,
--- streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of, comma-separated)
+-- streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of,
+-- comma-separated)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end

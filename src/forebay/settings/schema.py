@@ -1,13 +1,8 @@
-"""Settings: flags first, then arguments, then `FOREBAY_*` variables, then the TOML file in `FOREBAY_CONFIG`."""
+"""Every setting, with its default and its limits."""
 
-import difflib
 import json
-import os
-import re
-import tomllib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -18,22 +13,14 @@ from pydantic import (
     Field,
     PlainSerializer,
     SecretStr,
-    ValidationError,
 )
-from pydantic_core import ErrorDetails
 
-from forebay.errors import ConfigurationError, InvalidServerUrl, InvalidTimeout
+from forebay.errors import ConfigurationError
 from forebay.redis_url import parse_redis_url
 
-PREFIX = "FOREBAY_"
-CONFIG_VARIABLE = "FOREBAY_CONFIG"
 DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
 _WITH_SECRETS = "with secrets"
-_SDK_NAMES = {"timeout": ["request_timeout_seconds"], "max_retries": ["retry.waits"], "base_url": ["servers"]}
-
-# Kubernetes sets these in every pod, for each Service whose name starts with "forebay".
-_SERVICE_LINK = re.compile(r"^\w*(_SERVICE_HOST=|_SERVICE_PORT\w*=|_PORT_\d+_(TCP|UDP)\w*=|_PORT=(tcp|udp)://)")
 
 Lane = Literal["critical", "default", "batch", "sheddable"]
 LANES: tuple[Lane, ...] = get_args(Lane)
@@ -64,7 +51,7 @@ def _has_host(url: str, *schemes: str) -> bool:
         return False
 
 
-def server_url(url: str) -> str:
+def _server_url(url: str) -> str:
     url = url.strip()
     if (
         not _has_host(url, "http", "https", f"{DNS_PREFIX}http")
@@ -104,25 +91,25 @@ Key = Annotated[
 Strategy = Literal["least_loaded", "round_robin", "weighted", "prefix_affinity"]
 
 
-class _Section(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
 
-class ServerSettings(_Section):
-    url: Annotated[str, AfterValidator(server_url)]
+class ServerSettings(Section):
+    url: Annotated[str, AfterValidator(_server_url)]
     weight: Weight = 1
     """Its share of the requests. With `dns+`, that of each address."""
     api_key: Key | None = None
     """In place of `server_api_key`. Empty sends none."""
 
 
-class RoutingSettings(_Section):
+class RoutingSettings(Section):
     strategy: Strategy = "least_loaded"
     load_factor: Annotated[float, Field(ge=1, le=100)] = 1.25
     """How far over its share prefix affinity may load a server. Higher hits the cache more, and queues more."""
 
 
-class HttpSettings(_Section):
+class HttpSettings(Section):
     connect_seconds: PositiveSeconds = 3
     read_seconds: PositiveSeconds | None = None
     """The longest silence. A server is silent while a request queues, and to the end unless it streams."""
@@ -135,7 +122,7 @@ class HttpSettings(_Section):
     verify: bool = True
 
 
-class LimitSettings(_Section):
+class LimitSettings(Section):
     """For a client that is used alone. A worker's requests wait in Redis."""
 
     requests_per_second: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
@@ -147,18 +134,18 @@ class LimitSettings(_Section):
     wait_seconds: PositiveSeconds | None = None
 
 
-class RecordSettings(_Section):
+class RecordSettings(Section):
     path: Path | None = None
     bodies: bool = False
     """Also record requests and replies, with what looks like personal data removed."""
 
 
-class RetrySettings(_Section):
+class RetrySettings(Section):
     waits: Annotated[tuple[Seconds, ...], BeforeValidator(_split_commas)] = (4, 16, 64)
     """Seconds before each retry, jittered by up to 25% either way. The length is the number of retries."""
 
 
-class BreakerSettings(_Section):
+class BreakerSettings(Section):
     failures: Count = 5
     """Failures in a row that open a server's breaker. Only those that a canary confirms are counted."""
     reset_seconds: PositiveSeconds = 60
@@ -167,12 +154,12 @@ class BreakerSettings(_Section):
     """Probes in a row that must succeed to close the breaker."""
 
 
-class AdmissionSettings(_Section):
+class AdmissionSettings(Section):
     max_requests: Count | None = None
     """Hard cap on the requests in flight at each server, over all workers. Unset, only concurrency limits them."""
 
 
-class DeadLetterSettings(_Section):
+class DeadLetterSettings(Section):
     """The oldest letters go first. A letter holds its prompt, so these also say how long that stays in Redis."""
 
     keep_seconds: PositiveSeconds = 7 * 86_400
@@ -182,19 +169,19 @@ class DeadLetterSettings(_Section):
     """A message of over half of this is recorded without its text, and cannot be retried."""
 
 
-class ModelSettings(_Section):
+class ModelSettings(Section):
     target: Name | None = None
     """The name that the servers know, when this entry is an alias."""
     lane: Lane | None = None
     """The lane of jobs that ask for this model and name no lane."""
 
 
-class TenantSettings(_Section):
+class TenantSettings(Section):
     weight: Weight = 1
     """This tenant's share of the turns in a lane, against the other tenants that have work."""
 
 
-class Settings(_Section):
+class Settings(Section):
     redis_url: Annotated[str, AfterValidator(_redis_url)] | None = Field(default=None, repr=False)
     """Unset, `forebay run` starts a private Redis, and everything else uses the one on localhost."""
     servers: Annotated[
@@ -241,6 +228,10 @@ class Settings(_Section):
         lanes: dict[str, str] = {name: entry.lane for name, entry in self.models.items() if entry.lane}
         return lanes | ({"": lanes[self.model]} if self.model in lanes else {})
 
+    def target_of(self, model: str) -> str:
+        """The name that the servers know, which differs if `model` is an alias."""
+        return (model in self.models and self.models[model].target) or model
+
     def with_secrets(self) -> dict[str, Any]:
         """As JSON values, to hand to another process."""
         return self.model_dump(mode="json", context=_WITH_SECRETS)
@@ -248,116 +239,3 @@ class Settings(_Section):
     def require_servers(self) -> None:
         if not self.servers:
             raise ConfigurationError("No inference server is set. Pass --server URL or set FOREBAY_SERVERS.")
-
-
-_flags: dict[str, Any] = {}
-
-
-def set_flags(**flags: Any) -> None:
-    """Keep a command's flags for the `create_app` in a user's module, which the command cannot pass them to."""
-    _flags.update(flags)
-
-
-def load_settings(**overrides: Any) -> Settings:
-    """Read and check every source. An override of None counts as not given."""
-    sources = [*_file_source(), *_variable_sources()]
-    sources += [("", {name: value}) for name, value in (*overrides.items(), *_flags.items()) if value is not None]
-    merged: dict[str, Any] = {}
-    for _, values in sources:
-        merged = _merge(merged, values)
-    try:
-        return Settings.model_validate(merged)
-    except ValidationError as error:
-        raise _refusal(error, sources) from None
-
-
-def load_server(**fields: Any) -> ServerSettings:
-    """Check one more server."""
-    try:
-        return Settings.model_validate({"servers": [fields]}).servers[0]
-    except ValidationError as error:
-        raise _refusal(error, []) from None
-
-
-_Source = tuple[str, dict[str, Any]]
-
-
-def _file_source() -> Iterator[_Source]:
-    path = os.environ.get(CONFIG_VARIABLE)
-    if not path:
-        return
-    try:
-        content = Path(path).read_bytes()
-        # Windows editors write a byte order mark, and PowerShell writes UTF-16.
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        yield path, tomllib.loads(content.decode(encoding))
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path}, named by {CONFIG_VARIABLE}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
-
-
-def _variable_sources() -> Iterator[_Source]:
-    for variable, text in sorted(os.environ.items()):
-        # Compose and Helm write an empty value for a variable that is not set.
-        if not variable.startswith(PREFIX) or variable == CONFIG_VARIABLE or not text:
-            continue
-        if _SERVICE_LINK.search(f"{variable}={text}"):
-            continue
-        path = variable.removeprefix(PREFIX).split("__")
-        value: Any = text
-        for depth, part in reversed(list(enumerate(path))):
-            # The name of a model or a tenant keeps its case, unless it is all capitals like the rest.
-            is_name = depth == 1 and path[0].lower() in ("models", "tenants") and not part.isupper()
-            value = {part if is_name else part.lower(): value}
-        yield variable, value
-
-
-def _merge(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(below)
-    for key, value in above.items():
-        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = _merge(merged[key], value) if both_tables else value
-    return merged
-
-
-def _refusal(error: ValidationError, sources: list[_Source]) -> ConfigurationError:
-    first = error.errors()[0]
-    name = "" if first["type"] == "extra_forbidden" else str(first["loc"][-1])
-    kind = InvalidServerUrl if name == "url" else InvalidTimeout if name.endswith("_seconds") else ConfigurationError
-    return kind("\n".join(_explain(problem, sources) for problem in error.errors()))
-
-
-def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
-    """Name the setting and where it came from. The value is left out, since it may hold a password."""
-    path = [part for part in problem["loc"] if isinstance(part, str) and part != "[key]"]
-    if path == ["servers", "url"] and problem["type"] != "missing":
-        path.pop()
-    # A list is replaced whole, so it has one origin.
-    whole = path[:1] if path[:1] == ["servers"] else path
-    origin = next((name for name, values in reversed(sources) if _holds(values, whole)), "")
-    setting = ".".join(path) + (f" (from {origin})" if origin else "")
-    if problem["type"] != "extra_forbidden":
-        return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"
-    if path[0] == "servers":
-        return f"Unknown setting {setting}. A server has {', '.join(ServerSettings.model_fields)}."
-    close = _SDK_NAMES.get(path[0], [])[:] or difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
-    if close and origin.startswith(PREFIX):
-        close[0] = PREFIX + close[0].upper().replace(".", "__")
-    return f"Unknown setting {setting}" + (f". Did you mean {close[0]}?" if close else "")
-
-
-def _holds(values: Any, path: list[str]) -> bool:
-    return not path or (isinstance(values, dict) and path[0] in values and _holds(values[path[0]], path[1:]))
-
-
-def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
-    """Every setting's dotted name, with NAME for a model or a tenant."""
-    for name, field in section.model_fields.items():
-        kind = field.annotation
-        if get_origin(kind) is dict:
-            yield from setting_names(get_args(kind)[1], f"{prefix}{name}.NAME.")
-        elif isinstance(kind, type) and issubclass(kind, _Section):
-            yield from setting_names(kind, f"{prefix}{name}.")
-        else:
-            yield prefix + name
