@@ -44,7 +44,7 @@ def test_every_public_name_exists_and_is_listed():
 def test_every_setting_and_flag_is_documented():
     assert re.findall(r"^\| `([\w.]+)` \|", doc("docs/settings.md"), re.MULTILINE) == list(setting_names())
     commands = typer.main.get_command(app).commands
-    for command in (*commands.values(), *commands["dead"].commands.values()):
+    for command in (*commands.values(), *commands["dead"].commands.values(), *commands["tenant"].commands.values()):
         for flag in (name for option in command.params for name in option.opts if name.startswith("--")):
             assert f"`{flag}" in doc("docs/commands.md")
 

@@ -5,7 +5,7 @@ ForebayError
 │   └── InvalidServerUrl, InvalidTimeout, InvalidBatchConfig
 ├── InputError                a file cannot be used
 ├── QueueError
-│   └── RedisUnreachable, QueueFull, InvalidJob, KeyConflict, KilledWorker
+│   └── RedisUnreachable, QueueFull, Evicted, InvalidJob, KeyConflict, KilledWorker
 └── InferenceError            has `message`, `status` and `body`
     ├── RequestError          the request is at fault, and is sent at most once
     │   ├── InvalidParameters
@@ -81,7 +81,13 @@ class RedisUnreachable(QueueError):
 
 
 class QueueFull(QueueError):
-    """Redis is at its `maxmemory`. The job was not stored, so submitting it again later is safe."""
+    """The queue, the job's flow or Redis is full. The job was not stored, so submitting it again later is safe."""
+
+    retryable = True
+
+
+class Evicted(QueueError):
+    """The job was sheddable, and was dropped from a full queue to make room for one of a higher lane."""
 
     retryable = True
 

@@ -7,7 +7,7 @@ import pytest
 
 from forebay.queue import calls, controls
 from forebay.tasks import chat
-from tests.queue.test_scripts import enqueue, job
+from tests.queue.support import enqueue, job
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 

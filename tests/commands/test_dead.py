@@ -4,7 +4,7 @@ from forebay import errors
 from forebay.queue import calls, dead
 from forebay.queue.records import Cause, Ending, Keeping
 from forebay.tasks import chat
-from tests.queue.test_scripts import Worker, enqueue, job
+from tests.queue.support import Worker, enqueue, job
 from tests.support.cell import text_of
 from tests.support.processes import eventually
 

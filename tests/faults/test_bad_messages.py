@@ -18,7 +18,7 @@ from forebay.runtime.held import MOST_SENT_WITH_ENDING, HeldJob
 from forebay.runtime.listeners import _fate
 from forebay.runtime.messages import LARGEST_MESSAGE, make_job
 from forebay.tasks import chat
-from tests.queue.test_scripts import TASK, job
+from tests.queue.support import TASK, job
 
 
 def message(job_id, body=None, envelope=(), **headers):

@@ -8,7 +8,7 @@ from celery.exceptions import ChordError
 
 from forebay import errors
 from forebay.queue import calls
-from tests.queue.test_scripts import TASK, Worker, enqueue, job
+from tests.queue.support import TASK, Worker, enqueue, job
 from tests.support.processes import eventually
 
 

@@ -14,19 +14,19 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from benchmarks.chaos.mutants import MUTATIONS, mutated
 from forebay.queue import calls, controls, dead, scripts
-from forebay.queue.records import Cause, Ending, Need
+from forebay.queue.records import Cause, Ending, Need, Way
 from forebay.queue.status import read_status
 from forebay.settings import LANES
 from tests.queue.model import Model
-from tests.queue.test_scripts import Worker, enqueue, job, outcome
-from tests.support.cell import IDLE_KEYS
+from tests.queue.support import Worker, enqueue, job, outcome
+from tests.support.cell import leftovers
 
 CAP = 2
 SERVERS = ("http://x:1", "!http://y,z")
 # Names that would collide if a separator got into a key.
 NAMES = ["a:b", "a%3Ab", "é /,"]
 NEEDS = [*(Need("chat", name) for name in NAMES[:2]), Need.of_task("a:b"), Need.of_task("a", 2)]
-RULES = {need: need.is_task or SERVERS for need in NEEDS} | {
+RULES = {need: need.is_task or Way(SERVERS) for need in NEEDS} | {
     Need("settled", fate): True for fate in ("revoked", "killed")
 }
 
@@ -225,7 +225,7 @@ class Queue(RuleBasedStateMachine):
         for name in self.workers:
             self.claim(name, 0)
         self.redis_agrees_with_the_model()
-        assert {key for key in self.server.queue_keys() if not key.startswith("digest:")} <= IDLE_KEYS
+        assert leftovers(self.server) == []
 
 
 def check(server, **options):

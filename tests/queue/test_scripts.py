@@ -1,61 +1,11 @@
 """The Lua scripts on a real Redis, with no worker."""
 
-import itertools
-import json
 from collections import Counter
 
-import pytest
-
 from forebay.queue import calls
-from forebay.queue.records import Ask, ChordPart, Ending, Need, NewJob, Refusal
+from forebay.queue.records import Ask, ChordPart, Ending, Need, Refusal, Release
+from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, outcome, stored
 from tests.support.processes import eventually
-
-CHAT = Need("chat", "")
-TASK = Need.of_task("mine")
-GPU = "http://gpu:8000"
-
-
-def job(job_id, lane="default", tenant="default", need=CHAT, **more):
-    return NewJob(job_id, f"message {job_id}".encode(), "forebay", lane, tenant, need, **more)
-
-
-def outcome(value, status="SUCCESS"):
-    return json.dumps({"status": status, "result": value}).encode()
-
-
-class Worker:
-    def __init__(self, client, name, hold_seconds=60):
-        self.client, self.name, self.hold_seconds = client, name, hold_seconds
-        self.steps = itertools.count(1)
-        self.join()
-
-    def join(self, **known):
-        return calls.join(self.name, next(self.steps), hold_seconds=self.hold_seconds, **known).run(self.client)
-
-    def claim(self, slots=100, **options):
-        options = {"rules": {CHAT: (GPU,), TASK: True}, "critical_slots": slots, "queues": ["forebay"]} | options
-        return calls.claim(self.name, next(self.steps), slots=slots, **options).run(self.client)
-
-    def ids(self, *args, **options):
-        return [lease.id for lease in self.claim(*args, **options).leases]
-
-    def finish(self, *endings, releases=None, **options):
-        releases = [ending.lease.token for ending in endings] if releases is None else releases
-        call = calls.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
-        return call.run(self.client)
-
-
-@pytest.fixture
-def client(redis_server):
-    return redis_server.client
-
-
-def enqueue(client, *jobs):
-    return calls.enqueue(jobs).run(client)
-
-
-def stored(client, job_id):
-    return json.loads(client.get(calls.result_key(job_id)))["result"]
 
 
 def test_enqueue_is_safe_to_repeat_before_during_and_after_the_run(client):
@@ -88,7 +38,7 @@ def test_a_quiet_tenant_overtakes_a_flood(client):
 def test_tenants_take_turns_by_weight(client):
     enqueue(client, *(job(f"{tenant}{n}", tenant=tenant) for tenant in "ab" for n in range(200)))
 
-    shares = Counter(lease.tenant for lease in Worker(client, "w").claim(200, weights={"a": 3}).leases)
+    shares = Counter(lease.tenant for lease in Worker(client, "w", tenants={"a": {"weight": 3}}).claim(200).leases)
 
     assert 148 <= shares["a"] <= 152
 
@@ -99,7 +49,7 @@ def test_needs_take_turns_and_one_that_cannot_be_met_blocks_no_other(client):
 
     first = worker.claim()
     assert (first.leases, set(first.needs)) == ([], {absent, CHAT, TASK})
-    rules = {absent: False, CHAT: (GPU,), TASK: True}
+    rules = {absent: False, CHAT: WAY, TASK: True}
     assert [worker.ids(1, rules=rules) for _ in range(5)] == [["c1"], ["t1"], ["c2"], ["t2"], []]
 
 
@@ -110,7 +60,7 @@ def test_the_cap_counts_every_workers_permits_and_spares_jobs_that_need_none(cli
     enqueue(client, job("t", need=TASK))
 
     assert sorted(two.ids(cap=3)) == ["c2", "t"]
-    one.finish(releases=[leases[0].token])
+    one.finish(releases=[Release(leases[0].token)])
     assert two.ids(cap=3) == ["c3"]
 
 
@@ -118,12 +68,12 @@ def test_an_ask_waits_in_the_same_order_and_any_worker_grants_it(client):
     asker, other = Worker(client, "asker"), Worker(client, "other")
     enqueue(client, job("running", "batch"), job("next", "batch"))
     (lease,) = other.claim(cap=1).leases
-    assert asker.claim(0, cap=1, asks=[Ask("p", "default", "default", (GPU,))]).grants == {}
+    assert asker.claim(0, cap=1, asks=[Ask("p", "default", "default", WAY)]).grants == {}
 
     other.finish(Ending(lease))
 
     assert other.ids(cap=1) == []
-    assert asker.claim(0, cap=1).grants == {"p": GPU}
+    assert asker.claim(0, cap=1).grants["p"].server == GPU
 
 
 def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):

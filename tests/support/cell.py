@@ -11,6 +11,13 @@ from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
+IDLE_KEYS |= {"policy", "weights", "tenants", "events"}
+_KEPT_A_WHILE = ("digest:", "ended:", "pieces:", "account:", "pool:", "server:")
+
+
+def leftovers(redis_server):
+    """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
+    return [key for key in redis_server.queue_keys() if key not in IDLE_KEYS and not key.startswith(_KEPT_A_WHILE)]
 
 
 class Cell(ExitStack):
@@ -71,12 +78,7 @@ class Cell(ExitStack):
         return [request for request in self.simulator.requests if request.prompt == prompt]
 
     def leftovers(self):
-        """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
-        return [
-            key
-            for key in self.redis.queue_keys()
-            if key not in IDLE_KEYS and not key.startswith(("digest:", "ended:", "pieces:"))
-        ]
+        return leftovers(self.redis)
 
 
 def text_of(reply):

@@ -22,7 +22,7 @@ def test_max_requests_holds_over_all_workers_and_kinds_of_job(cell):
 def test_the_cap_is_for_each_server(cell):
     with Simulator(fault="hang") as other:
         cell.simulator.set(fault="hang")
-        cell.start_worker(servers=f"{cell.simulator.url},{other.url}", admission__max_requests=3)
+        cell.start_worker(servers=f"{cell.simulator.url},{other.url}", admission__max_requests=3, admission__headroom=0)
         jobs = [chat.delay(f"job {n}") for n in range(20)]
 
         for server in (cell.simulator, other):

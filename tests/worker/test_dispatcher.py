@@ -4,7 +4,7 @@ from forebay.queue import calls
 from forebay.queue.connection import connect_async
 from forebay.runtime import dispatcher as module
 from forebay.settings import Settings
-from tests.queue.test_scripts import TASK, job
+from tests.queue.support import TASK, job
 
 
 def test_a_follow_up_is_claimed_at_once_though_its_sender_ended_during_another_finish(redis_server, monkeypatch):

@@ -3,19 +3,23 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 from forebay.batches import results
 from forebay.batches.journal import Journal
 from forebay.batches.results import Result
 from forebay.batches.rows import BadRow, Row
 from forebay.client.notices import Notices
-from forebay.errors import InvalidJob
+from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async, is_full
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
+from forebay.queue.scripts import Call
 from forebay.queue.watcher import ResultWatcher
+from forebay.runtime.intake import Intake
 from forebay.runtime.messages import check_size, make_job
+
+T = TypeVar("T")
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 64 * 2**20
@@ -31,12 +35,14 @@ class Feeder:
     def __init__(
         self,
         redis_url: str,
+        intake: Intake,
         rows: Iterator[Row | BadRow],
         total: int,
         journal: Journal,
         on_results: Callable[[Sequence[Result]], None],
     ) -> None:
         self._client = connect_async(redis_url)
+        self._intake = intake
         self._outage = OutageLog(redis_url)
         self._notices = Notices()
         self._watcher = ResultWatcher(self._client)
@@ -47,7 +53,7 @@ class Feeder:
         self._window: dict[str, tuple[Row, NewJob]] = {}
         self._window_bytes = 0
         self._unsent: list[NewJob] = []
-        """In the window, and refused by a full Redis, which only recording the other rows can make room in."""
+        """In the window, and refused by a full queue or Redis. Only recording the other rows makes room in Redis."""
         self._unread = total - journal.done
         self._is_read = False
         self._ended: dict[str, Result] = {}
@@ -59,8 +65,10 @@ class Feeder:
         try:
             while self._window or not self._is_read:
                 if self._unsent:
-                    await asyncio.sleep(_FULL_SECONDS)
-                    await self._enqueue(self._unsent)
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._has_ended.wait(), _FULL_SECONDS)
+                    await self._record()
+                    await self._enqueue(self._unsent, first_size=1)
                 elif self._has_room():
                     await self._feed()
                 else:
@@ -89,13 +97,10 @@ class Feeder:
             elif isinstance(row, BadRow):
                 bad.append(results.of_bad_row(row))
             else:
-                job = self._job_of(row)
                 try:
-                    check_size(len(job.message))
+                    job = self._job_of(row)
                 except InvalidJob as error:
-                    bad.append(
-                        results.of_bad_row(BadRow(row.line, row.custom_id, "invalid_job", f"line {row.line}: {error}"))
-                    )
+                    bad.append(_unfit(row, error))
                     continue
                 self._window[job.id] = row, job
                 self._window_bytes += len(job.message)
@@ -109,24 +114,41 @@ class Feeder:
         job = make_job(
             row.route.task_name, [row.body], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT
         )
+        check_size(len(job.message))
+        job.size = self._intake.sizer.measure(row.route, row.body)
         # The message has it now.
         row.body = {}
         return job
 
-    async def _enqueue(self, jobs: Sequence[NewJob]) -> None:
+    async def _enqueue(self, jobs: Sequence[NewJob], first_size: int = _ROWS_A_CALL) -> None:
         """A job that Redis already has, waiting or ended, is left as it is."""
         self._unsent = [job for job in jobs if job.id in self._window]
-        size = _ROWS_A_CALL
+        size = first_size
         while self._unsent:
-            if await self._until_done(calls.enqueue(self._unsent[:size]).send, self._client):
-                del self._unsent[:size]
-            elif size == 1:
-                return
-            else:
+            sent = self._unsent[:size]
+            verdicts = await self._until_done(calls.enqueue(sent, capacity=self._intake.capacity))
+            if verdicts is None:
+                if size == 1:
+                    return
                 # The call itself counts as memory in use, so a smaller one may fit.
                 size //= 2
+                continue
+            self._unsent[:size] = refused = self._refused(sent, verdicts)
+            if refused:
+                self._notices.warn("The queue is at its capacity, so the rows go in as room comes free.")
+                break
+            size = min(2 * size, _ROWS_A_CALL)
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
-        await self._until_done(calls.unread(self._run_id, self._unread, _UNREAD_HOLD_SECONDS).send, self._client)
+        unread = self._unread + len(self._unsent)
+        await self._until_done(calls.unread(self._run_id, unread, _UNREAD_HOLD_SECONDS))
+
+    def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[calls.Verdict]) -> list[NewJob]:
+        """Those that may fit later. One that never will has ended."""
+        for job, verdict in zip(jobs, verdicts, strict=True):
+            if isinstance(verdict, InvalidJob):
+                self._ended[job.id] = _unfit(self._window[job.id][0], verdict)
+                self._has_ended.set()
+        return [job for job, verdict in zip(jobs, verdicts, strict=True) if isinstance(verdict, QueueFull)]
 
     async def _wait(self) -> None:
         with suppress(TimeoutError):
@@ -153,24 +175,28 @@ class Feeder:
             self._window_bytes -= len(self._window.pop(job_id)[1].message)
         # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
         self._write(list(ended.values()))
-        await self._until_done(calls.forget(ended).send, self._client)
+        await self._until_done(calls.forget(ended))
 
     def _write(self, batch: Sequence[Result]) -> None:
         if batch:
             self._journal.append(batch)
             self._on_results(batch)
 
-    async def _until_done(self, command: Callable[..., Any], *args: Any) -> bool:
-        """False if Redis is full."""
+    async def _until_done(self, call: Call[T]) -> T | None:
+        """None if Redis is full."""
         while True:
             try:
-                await command(*args)
+                reply = await call.send(self._client)
             except TROUBLE as error:
                 if is_full(error):
                     self._notices.warn("Redis is at its maxmemory, so the rows go in as room comes free.")
-                    return False
+                    return None
                 self._outage.failed(error)
                 await asyncio.sleep(RECONNECT_SECONDS)
             else:
                 self._outage.succeeded()
-                return True
+                return reply
+
+
+def _unfit(row: Row, error: InvalidJob) -> Result:
+    return results.of_bad_row(BadRow(row.line, row.custom_id, "invalid_job", f"line {row.line}: {error}"))

@@ -14,6 +14,8 @@ from forebay.cli.run import run
 from forebay.cli.runs import compare
 from forebay.cli.simulate import simulate
 from forebay.cli.status import status
+from forebay.cli.tenant import tenant
+from forebay.cli.why import why
 from forebay.cli.worker import worker
 from forebay.errors import ForebayError
 
@@ -24,9 +26,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (run, worker, simulate, status, doctor, cancel, pause, resume, replay, compare):
+for command in (run, worker, simulate, status, why, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(dead, name="dead")
+app.add_typer(tenant, name="tenant")
 
 
 def _show_version(is_asked: bool) -> None:

@@ -5,9 +5,10 @@ from typing import Annotated
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import counted, say, say_json
+from forebay.cli.output import say, say_json
 from forebay.cli.shared_redis import checked, shared_redis
 from forebay.errors import ConfigurationError, QueueError
+from forebay.wording import counted
 
 _REASON = "cancelled"
 _WORDS = {

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import counted, say, say_json, table
+from forebay.cli.output import say, say_json, table
 from forebay.cli.shared_redis import checked, shared_redis
 from forebay.errors import ConfigurationError, InvalidJob, QueueError
+from forebay.wording import counted
 
 if TYPE_CHECKING:
     from forebay.queue.connection import Redis
     from forebay.queue.dead import Letter
+    from forebay.runtime.intake import Intake
 
 _LISTED = 50
 _SHOWN_MESSAGE = 80
@@ -112,9 +114,10 @@ def retry(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Turn dead letters back into jobs, oldest first. An outcome never changes, so each gets a new id."""
+    from forebay.runtime.intake import Intake
     from forebay.settings import load_settings
 
-    model_lanes = load_settings(redis_url=redis_url).model_lanes
+    intake = Intake.of(load_settings(redis_url=redis_url))
     retried: dict[str, str] = {}
     skipped: dict[str, str] = {}
     with shared_redis(redis_url) as client:
@@ -123,7 +126,7 @@ def retry(
         try:
             for letter_id in chosen:
                 try:
-                    retried[letter_id] = _retry(client, letter_id, model_lanes)
+                    retried[letter_id] = _retry(client, letter_id, intake)
                 except InvalidJob as problem:
                     skipped[letter_id] = str(problem)
         finally:
@@ -181,12 +184,12 @@ def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wa
     return [letter.id for letter in reversed(_matching(every_letter(client), *wanted))]
 
 
-def _retry(client: "Redis", letter_id: str, model_lanes: dict[str, str]) -> str:
+def _retry(client: "Redis", letter_id: str, intake: "Intake") -> str:
     from forebay.queue.dead import revive, whole_letter
     from forebay.runtime.revival import revived
 
     letter = whole_letter(client, letter_id)
-    if letter is None or not revive(letter_id, job := revived(letter, model_lanes)).run(client):
+    if letter is None or not revive(letter_id, job := revived(letter, intake)).run(client):
         raise InvalidJob("There is no such dead letter")
     return job.id
 

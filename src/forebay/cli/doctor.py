@@ -3,7 +3,8 @@
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import counted, say, say_json
+from forebay.cli.output import say, say_json
+from forebay.wording import counted
 
 
 def doctor(

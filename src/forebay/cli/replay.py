@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import counted, duration, harmless
+from forebay.cli.output import harmless
 from forebay.cli.runs import Plot, check_writable, show, write
 from forebay.errors import ConfigurationError
+from forebay.wording import counted, duration
 
 if TYPE_CHECKING:
     from forebay.workload.arrivals import Arrival

@@ -42,6 +42,7 @@ def run(
     from forebay.batches.rows import read_rows
     from forebay.cli.report import Report
     from forebay.local.stack import run_privately
+    from forebay.runtime.intake import Intake
     from forebay.settings import load_settings
     from forebay.text_file import TextFile
 
@@ -63,7 +64,8 @@ def run(
 
         async def feed(url: str) -> None:
             report.start()
-            await Feeder(url, read_rows(file.lines(), settings.model), total, journal, report.add).run()
+            rows = read_rows(file.lines(), settings.model)
+            await Feeder(url, Intake.of(settings), rows, total, journal, report.add).run()
 
         # A shell script starts its background commands with SIGINT ignored, and SIGTERM has to work there too.
         signal.signal(signal.SIGINT, signal.default_int_handler)

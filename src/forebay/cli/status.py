@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import counted, duration, say, say_json, table
+from forebay.cli.output import say, say_json, table
 from forebay.cli.shared_redis import checked, shared_redis
 from forebay.errors import ConfigurationError, RedisUnreachable
+from forebay.wording import counted, duration
 
 if TYPE_CHECKING:
     from forebay.queue.status import Status
@@ -76,7 +77,7 @@ def _watch(as_json: bool, redis_url: str | None) -> None:
 
 def _show(state: "Status", as_json: bool) -> None:
     if as_json:
-        say_json(state.model_dump())
+        say_json(state.model_dump(exclude={"workers": {"__all__": {"rules"}}}))
     else:
         say("\n\n".join(["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_servers(state)]))
 
@@ -132,11 +133,12 @@ def _workers(state: "Status") -> str:
 def _servers(state: "Status") -> Iterator[str]:
     if state.servers:
         yield table(
-            ("SERVER", "REQUESTS", "USABLE BY", "BREAKERS", "MODELS", "PROBLEM"),
+            ("SERVER", "REQUESTS", "LIMIT", "USABLE BY", "BREAKERS", "MODELS", "PROBLEM"),
             (
                 (
                     server.url,
                     server.in_flight,
+                    server.limit,
                     counted(server.ready_for, "worker"),
                     ", ".join(f"{count} {breaker}" for breaker, count in server.breakers.items()),
                     ", ".join(server.models),

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from forebay.errors import AmbiguousModel, InvalidModel
@@ -16,6 +17,10 @@ class Catalog:
     models: Mapping[str, str] | None
     """Each model's base model, which is itself unless it is an adapter. None if the server has no /v1/models."""
     cards: tuple[ModelCard, ...] = field(default=(), compare=False)
+
+    @cached_property
+    def first_base(self) -> str:
+        return min((self.models or {}).values(), default="")
 
     def offers(self, model: str) -> bool:
         return self.models is None or model in self.models

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from forebay.admission.sizes import Use
 from forebay.protocol.chunks import Event
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
@@ -33,6 +34,8 @@ class Order:
     """These servers get it again only if no other is ready."""
     made_at: float = field(default_factory=time.monotonic)
     first_chunk_at: float | None = None
+    use: Use | None = None
+    """Of the latest attempt, for the gate."""
 
     @property
     def model(self) -> str | None:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from forebay import errors
+from forebay.admission.sizes import Use
 from forebay.client.breaker import Breaker
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.catalog import Catalog
@@ -18,7 +19,7 @@ from forebay.client.exchange import exchange
 from forebay.client.gate import Gate
 from forebay.client.http import Link
 from forebay.client.notices import Notices
-from forebay.client.observation import Observation
+from forebay.client.observation import Observation, tokens_of
 from forebay.client.order import Order
 from forebay.client.overload import Overload
 from forebay.client.retry import Setback, parse_retry_after
@@ -58,6 +59,15 @@ class Surroundings:
     metrics: RequestMetrics | None
     on_change: Callable[[], None]
     until_probe_is_wanted: Callable[[], Awaitable[None]]
+
+
+def _use_of(failure: Failure, seen: Observation) -> Use | None:
+    if isinstance(failure.error, errors.ServerOverloaded):
+        return Use(is_refused=True)
+    has_run_too_long = (
+        isinstance(failure.error, errors.GenerationTimeout | errors.ReadTimeout) and not failure.was_queued
+    )
+    return Use() if has_run_too_long or seen.chunks else None
 
 
 class Server:
@@ -115,11 +125,13 @@ class Server:
     async def read_load(self) -> None:
         """Only from a server that has had work since the last reading, since polling would keep an idle one awake."""
         was_busy, self._was_busy = self._was_busy or self.open_requests, False
+        self.load = await self.read_metrics() if was_busy else None
+
+    async def read_metrics(self) -> ServerMetrics | None:
         try:
-            reply = await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS) if was_busy else None
+            return parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
         except errors.InferenceError:
-            reply = None
-        self.load = parse_metrics(reply.content) if reply else None
+            return None
 
     async def until_idle(self) -> None:
         while self.open_requests:
@@ -146,9 +158,15 @@ class Server:
             self.open_requests += 1
             self._was_busy = True
             try:
+                # It stands if the request is cancelled: the server has worked on it, and will not say how much.
+                order.use, sent_at = Use(), time.monotonic()
                 seen.answer = answer = await self._post(target, order, content, seen)
+                tokens = tokens_of(answer)
+                seconds = time.monotonic() - sent_at
+                order.use = Use(tokens if any(tokens) else None, seconds) if target.route.needs_engine else None
             except Failure as failure:
                 seen.error = failure.error
+                order.use = _use_of(failure, seen)
                 raise
             finally:
                 self.open_requests -= 1
@@ -186,7 +204,7 @@ class Server:
         if failure.was_queued:
             self._notices.warn(
                 f"Requests time out in the queue of the server at {self.url}, and are sent again. "
-                "Set admission.max_requests, or lower --concurrency, to about what it runs at once."
+                "If that goes on, set admission.max_requests to about what it runs at once."
             )
             return Setback(error, spends_attempt=False)
         if isinstance(error, errors.InvalidModel | errors.Unauthorized):

@@ -108,6 +108,11 @@ class Servers:
             return Placement("", ())
         return Placement(model, tuple(url for url in urls if self.members.by_url[url].is_ready))
 
+    def pool_of(self, urls: Iterable[str]) -> str:
+        """A name for what these servers are, which the requests for their models and adapters have in common."""
+        catalogs = (server.catalog for url in urls if (server := self.members.by_url.get(url)))
+        return min((catalog.first_base for catalog in catalogs if catalog), default="")
+
     def candidates(self, order: Order) -> tuple[str, ...]:
         """The ready servers at which the request has not failed, or else all that are ready."""
         with suppress(errors.InvalidModel):

@@ -44,11 +44,13 @@ def check_workers(status: Status) -> Iterator[Finding]:
             f"The workers differ in admission.max_requests: {', '.join(sorted(str(cap or 'unset') for cap in caps))}"
         )
         yield warning("workers", found, "Give every worker the same value.")
-    elif caps == {None}:
+    elif len({worker.admission for worker in alive}) > 1:
+        yield warning("workers", "The workers differ in their admission settings", "Give every worker the same.")
+    elif caps == {None} and not status.admission.find_limit:
         yield warning(
             "workers",
-            "admission.max_requests is not set, so a backlog can fill a server's own queue and hold up urgent jobs",
-            "Set it to about what one server runs at once.",
+            "Nothing limits the stock, so a backlog can fill a server's own queue and hold up urgent jobs",
+            "Turn admission.find_limit on, or set admission.max_requests to what one server runs at once.",
         )
 
 

@@ -1,4 +1,4 @@
-"""One typed function for each script that producers and workers run. The script's header says what it does."""
+"""One typed function for each script that producers and workers run, but the claim. Its header says what it does."""
 
 import dataclasses
 import hashlib
@@ -6,34 +6,32 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from forebay.errors import InvalidJob, KilledWorker
+from forebay.errors import InvalidJob, KilledWorker, QueueFull
 from forebay.queue import outcomes
+from forebay.queue.policy import policy_of
 from forebay.queue.records import (
     DEFAULT_QUEUE,
-    SUSPECT_PREFIX,
-    Ask,
     Cause,
     ChordPart,
-    Claim,
     Ending,
     InboxEntry,
     Keeping,
     Lease,
-    Need,
     NewJob,
     Piece,
     Refusal,
-    Rule,
+    Release,
     decode_name,
-    decode_need,
     encode_name,
 )
 from forebay.queue.scripts import Blobs, Call
+from forebay.settings import Settings
 
 WAKE_CHANNEL = "forebay:v1:wake"
 TALLY_STEP = 10
 
-Verdict = Literal["accepted", "duplicate", "conflict"]
+Verdict = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
+"""An error says that there was no room: for now, or for a job of this size ever."""
 
 
 class Census(NamedTuple):
@@ -71,10 +69,17 @@ def is_wake_for(worker: str, message: bytes) -> bool:
     return is_named if message.startswith(b"+") else not is_named
 
 
-def enqueue(jobs: Iterable[NewJob], *, from_a_job: bool = False, is_resent: bool = False) -> Call[list[Verdict]]:
+def enqueue(
+    jobs: Iterable[NewJob],
+    *,
+    capacity: Mapping[str, int] | None = None,
+    from_a_job: bool = False,
+    is_resent: bool = False,
+) -> Call[list[Verdict]]:
+    """`capacity` has the producer's own limits, which win over those of the workers."""
     blobs = Blobs()
     fields = {"jobs": [job_fields(job, blobs) for job in jobs], "from_a_job": from_a_job, "is_resent": is_resent}
-    return Call("enqueue", fields, parse_words, blobs, is_durable=True)
+    return Call("enqueue", fields | {"capacity": capacity or False}, _parse_verdicts, blobs, is_durable=True)
 
 
 def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:
@@ -102,57 +107,12 @@ def adopt(inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | R
     return Call("adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs)
 
 
-def claim(
-    worker: str,
-    step: int,
-    *,
-    queues: Iterable[str],
-    slots: int,
-    critical_slots: int,
-    rules: Mapping[Need, Rule],
-    asks: Iterable[Ask] = (),
-    cap: int | None = None,
-    weights: Mapping[str, float] | None = None,
-    server_weights: Mapping[str, float] | None = None,
-    seat: str | None = None,
-) -> Call[Claim | None]:
-    fields = {
-        "worker": worker,
-        "step": step,
-        "queues": [encode_name(queue) for queue in queues],
-        "slots": slots,
-        "critical_slots": critical_slots,
-        "seat": seat or False,
-        "cap": cap or 0,
-        "weights": {encode_name(tenant): weight for tenant, weight in (weights or {}).items()},
-        "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
-        "rules": {
-            need.encode(): rule if isinstance(rule, bool) else [encode_name(server) for server in rule]
-            for need, rule in rules.items()
-        },
-        "asks": [
-            {
-                "permit": ask.permit,
-                "lane": ask.lane,
-                "tenant": encode_name(ask.tenant),
-                "need": SUSPECT_PREFIX * ask.is_suspect + f"permit:{cap or 0}:{_servers_of(ask)}",
-            }
-            for ask in asks
-        ],
-    }
-    return Call("claim", fields, _parse_claim, is_durable=True)
-
-
-def _servers_of(ask: Ask) -> str:
-    return ",".join("*" * (server == ask.preferred) + encode_name(server) for server in ask.servers)
-
-
 def finish(
     worker: str,
     step: int,
     *,
     endings: Iterable[Ending] = (),
-    releases: Sequence[str] = (),
+    releases: Iterable[Release] = (),
     notes: Iterable[tuple[Lease, bytes]] = (),
     pieces: Iterable[Piece] = (),
     ttl: int,
@@ -163,7 +123,7 @@ def finish(
         "worker": worker,
         "step": step,
         "ttl": ttl,
-        "releases": releases,
+        "releases": list(map(_release, releases)),
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
         "pieces": [
             {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
@@ -182,6 +142,7 @@ def join(
     leases: Collection[str] = (),
     permits: Collection[str] = (),
     keeping: Keeping | None = None,
+    settings: Settings | None = None,
 ) -> Call[set[str]]:
     fields = {
         "worker": worker,
@@ -191,7 +152,7 @@ def join(
         "permits": list(permits),
         "keeping": dataclasses.asdict(keeping) if keeping else False,
     }
-    return Call("join", fields, _parse_tokens)
+    return Call("join", fields | (policy_of(settings) if settings else {}), _parse_tokens)
 
 
 def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> Call[Renewal]:
@@ -202,10 +163,10 @@ def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: b
         "hold_ms": _ms(hold_seconds),
         "was_away": was_away,
         "report": blobs.add(report),
-        "outcome_head": blobs.add(outcomes.killed_worker_head()),
+        "reason": outcomes.KILLED_WORKER,
         "error": blobs.add(Cause(KilledWorker.__name__, outcomes.KILLED_WORKER).encode()),
     }
-    return Call("renew", fields, lambda reply: Renewal(_seconds(reply[0]), parse_words(reply[1])), blobs)
+    return Call("renew", fields, lambda reply: Renewal(seconds_or_none(reply[0]), parse_words(reply[1])), blobs)
 
 
 def leave(worker: str) -> Call[None]:
@@ -255,7 +216,7 @@ def _ms(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
-def _seconds(ms: int) -> float | None:
+def seconds_or_none(ms: int) -> float | None:
     return None if ms < 0 else ms / 1000
 
 
@@ -264,11 +225,15 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
         "id": job.id,
         "message": blobs.add(job.message),
         "queue": encode_name(job.queue),
-        "lane": job.lane,
+        "lane": job.lane or False,
         "tenant": encode_name(job.tenant),
         "need": job.need.encode(),
         "delay_ms": _ms(job.delay_seconds),
     }
+    if job.size:
+        fields["size"] = job.size.encode()
+    if job.expires_in_seconds is not None:
+        fields["expires_ms"] = _ms(job.expires_in_seconds)
     if job.digest:
         fields["digest"] = job.digest
     if job.followers:
@@ -276,6 +241,17 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
     if job.chords:
         fields["chords"] = job.chords
     return fields
+
+
+def _release(release: Release) -> dict[str, Any]:
+    if (use := release.use) is None:
+        return {"permit": release.permit}
+    fields: dict[str, Any] = {"is_refused": use.is_refused}
+    if use.tokens:
+        fields["prompt"], fields["output"] = use.tokens
+    if use.seconds is not None:
+        fields["ms"] = use.seconds * 1000
+    return {"permit": release.permit, "use": fields}
 
 
 def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
@@ -313,38 +289,11 @@ def parse_words(words: list[bytes]) -> list[Any]:
     return [word.decode() for word in words]
 
 
+def _parse_verdicts(words: list[bytes]) -> list[Verdict]:
+    errors: dict[str, type[QueueFull | InvalidJob]] = {"full": QueueFull, "large": InvalidJob}
+    verdicts = (word.partition(": ") for word in parse_words(words))
+    return [errors[kind](reason) if reason else kind for kind, _, reason in verdicts]
+
+
 def _parse_tokens(tokens: list[bytes]) -> set[str]:
     return set(parse_words(tokens))
-
-
-def _parse_claim(reply: list[Any] | None) -> Claim | None:
-    if reply is None:
-        return None
-    leased, grants, revoked, needs, next_due_ms, starved, stranded = reply
-    return Claim(
-        leases=list(map(_parse_lease, leased)),
-        grants={permit.decode(): decode_name(server) for permit, server in zip(grants[::2], grants[1::2], strict=True)},
-        revoked=parse_words(revoked),
-        needs=list(map(decode_need, parse_words(needs))),
-        next_due_seconds=_seconds(next_due_ms),
-        starved=bool(starved),
-        stranded=list(map(decode_need, parse_words(stranded))),
-    )
-
-
-def _parse_lease(fields: list[Any]) -> Lease:
-    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, message = fields
-    return Lease(
-        id=job_id.decode(),
-        token=token.decode(),
-        queue=decode_name(queue),
-        lane=lane.decode(),
-        tenant=decode_name(tenant),
-        need=decode_need(need.decode()),
-        server=decode_name(server) or None,
-        attempts=int(attempts),
-        deaths=int(deaths),
-        is_suspect=need.decode().startswith(SUSPECT_PREFIX),
-        waited_seconds=waited_ms / 1000,
-        message=message,
-    )

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from forebay.queue import outcomes
 from forebay.queue.calls import parse_words
 from forebay.queue.connection import Redis
 from forebay.queue.records import encode_name
-from forebay.queue.scripts import Blobs, Call
+from forebay.queue.scripts import Call
 
 Stage = Literal["waiting", "delayed", "running", "ended", "unknown"]
 
@@ -26,10 +25,8 @@ def revoke(client: Redis, job_ids: Sequence[str], *, reason: str = "revoked") ->
     """Returns the stage that each job was in."""
     stages: list[Stage] = []
     for start in range(0, len(job_ids), _IDS_A_CALL):
-        blobs = Blobs()
-        fields: dict[str, Any] = {"ids": job_ids[start : start + _IDS_A_CALL]}
-        fields["outcome_head"] = blobs.add(outcomes.revoked_head(reason))
-        stages += Call("revoke", fields, parse_words, blobs, is_durable=True).run(client)
+        fields = {"ids": job_ids[start : start + _IDS_A_CALL], "reason": reason}
+        stages += Call("revoke", fields, parse_words, is_durable=True).run(client)
     return stages
 
 
@@ -37,13 +34,12 @@ def purge(client: Redis, queue: str, *, tenant: str | None = None, reason: str =
     """Revoke the waiting and delayed jobs of a queue, or one tenant's, and say how many there were."""
     total, cursor = 0, b"0"
     while cursor:
-        blobs = Blobs()
-        fields = {
+        fields: dict[str, Any] = {
             "queue": encode_name(queue),
             "tenant": tenant is not None and encode_name(tenant),
             "cursor": cursor.decode(),
-            "outcome_head": blobs.add(outcomes.revoked_head(reason)),
+            "reason": reason,
         }
-        purged, cursor = Call("purge", fields, list, blobs, is_durable=True).run(client)
+        purged, cursor = Call("purge", fields, list, is_durable=True).run(client)
         total += purged
     return total

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from forebay.admission.sizes import Size, Use
 from forebay.errors import InvalidJob
 
 DEFAULT_QUEUE = "forebay"
@@ -64,7 +65,7 @@ class Need:
 
     @property
     def fate(self) -> str | None:
-        """`revoked`, `killed` or `refused`, if the job has its outcome and only its followers are yet to be told."""
+        """How the job has ended, if it has its outcome and only its followers are yet to be told."""
         return self.name if self.kind == _SETTLED else None
 
     @property
@@ -81,8 +82,26 @@ def decode_need(text: str) -> Need:
     return Need(kind, decode_name(name), *map(int, depth))
 
 
-Rule = tuple[str, ...] | bool
-"""How a worker can meet a need: with a permit for one of these servers, with none (True), or not now (False)."""
+class Way(NamedTuple):
+    """The servers that can meet a need."""
+
+    servers: tuple[str, ...]
+    pool: str = ""
+    """Needs of one pool share their servers, so a tenant has one virtual time for all of them."""
+
+
+Rule = Way | bool
+"""How a worker can meet a need: with a permit for a server, with none (True), or not now (False)."""
+
+
+class FreeSlots(NamedTuple):
+    """How many jobs a claim may take in all, by the kind of the one that it is about to take."""
+
+    free: int
+    tasks: int
+    critical: int
+    guarded: int
+    """For a lower lane whose turn the starvation guard takes from the critical one."""
 
 
 @dataclass(slots=True)
@@ -90,10 +109,13 @@ class NewJob:
     id: str
     message: bytes
     queue: str
-    lane: str
+    lane: str | None
+    """None leaves it to the default that the workers have for the job's model."""
     tenant: str
     need: Need
+    size: Size | None = None
     delay_seconds: float = 0
+    expires_in_seconds: float | None = None
     digest: str | None = None
     """Of the arguments, for a job submitted under a key."""
     followers: tuple[str, ...] = ()
@@ -159,34 +181,52 @@ class Lease:
     is_suspect: bool
     waited_seconds: float
     """Since the job was first due."""
+    is_bypass: bool
+    """It got its permit at once, with nothing waiting."""
     message: bytes
 
 
 @dataclass(slots=True)
 class Ask:
-    """A running job's place in line for a permit at any one of `servers`."""
+    """A running job's place in line for a permit at any one server of its way."""
 
     permit: str
     lane: str
     tenant: str
-    servers: tuple[str, ...]
+    way: Way
+    model: str = ""
+    """As requested."""
+    size: Size | None = None
+    is_a_tasks: bool = False
     is_suspect: bool = False
     preferred: str | None = None
-    """The one of them that it gets, unless that is full."""
+    """The server that it gets, unless that is full."""
+
+
+class Grant(NamedTuple):
+    server: str
+    waited_seconds: float
+    is_bypass: bool
+
+
+class Release(NamedTuple):
+    permit: str
+    use: Use | None = None
+    """None if the server did no work under it, so that the tenant pays nothing."""
 
 
 @dataclass(slots=True)
 class Claim:
     leases: list[Lease]
-    grants: dict[str, str]
-    """The server of each permit that was asked for and is now out."""
+    grants: dict[str, Grant]
+    """For each permit that was asked for and is now out."""
     revoked: list[str]
     """The tokens of leases that a revoke has taken away."""
     needs: list[Need]
     """Every need that waits, if one of them had no rule. Nothing was leased then."""
     next_due_seconds: float | None
     starved: bool
-    """Something was left only because the stock is full."""
+    """Something was left only because the stock is full, or its tenant is at its cap."""
     stranded: list[Need]
     """Those that were left because their rule says not now."""
 

@@ -15,12 +15,14 @@ from forebay.queue.connection import AsyncRedis, Redis
 
 T = TypeVar("T")
 
+_IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "jobs")
+
 
 @cache
 def _load(name: str) -> tuple[str, str]:
     """A script gets the shared parts that all have, and those that its `uses:` line names."""
     script = _read(name)
-    parts = ["keys", "call", "lines", "jobs", *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
+    parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
     shared = "\n".join(_read(f"shared/{part}") for part in parts)
     source = f"{shared}\nlocal function script()\n{script}\nend\n{_read('shared/closing')}"
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

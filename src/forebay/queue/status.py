@@ -8,9 +8,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from forebay.queue.connection import Redis
-from forebay.queue.records import DEFAULT_QUEUE, decode_name, encode_name
+from forebay.queue.records import DEFAULT_QUEUE, Rule, decode_name, encode_name
 from forebay.queue.scripts import Call
-from forebay.settings import LANES
+from forebay.queue.stock import levels
+from forebay.settings import LANES, AdmissionSettings
 
 _RATE_MS = 60_000
 _TOTALS = {"accepted": "accepted", "success": "succeeded", "failure": "failed", "revoked": "revoked"}
@@ -33,6 +34,9 @@ class WorkerReport(BaseModel):
     queues: list[str] = []
     concurrency: int = 0
     max_requests: int | None = None
+    admission: AdmissionSettings = AdmissionSettings()
+    rules: dict[str, Rule] = {}
+    """How it can meet each need that it has seen waiting."""
     model: str | None = None
     servers: list[ServerReport] = []
 
@@ -59,6 +63,8 @@ class QueueStatus(BaseModel):
 class ServerStatus(BaseModel):
     url: str
     in_flight: int
+    limit: int | None = None
+    """The most that there may be, with the headroom."""
     models: list[str]
     ready_for: int
     """How many workers can send to it."""
@@ -76,13 +82,20 @@ class Status(BaseModel):
     suspects: int
     dead_letters: int
 
+    @property
+    def admission(self) -> AdmissionSettings:
+        return next((worker.admission for worker in self.workers if worker.is_alive), AdmissionSettings())
+
 
 def read_status(client: Redis) -> Status:
     status = _status([DEFAULT_QUEUE]).run(client)
     served = {queue for worker in status.workers for queue in worker.queues}
-    return (
-        status if served <= {queue.name for queue in status.queues} else _status({DEFAULT_QUEUE, *served}).run(client)
-    )
+    if not served <= {queue.name for queue in status.queues}:
+        status = _status({DEFAULT_QUEUE, *served}).run(client)
+    found = levels([server.url for server in status.servers], status.admission).run(client).servers
+    for server in status.servers:
+        server.limit = found[server.url].limit
+    return status
 
 
 def _status(queues: Collection[str]) -> Call[Status]:

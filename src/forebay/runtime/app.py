@@ -5,6 +5,7 @@ import json
 import threading
 import uuid
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
 
@@ -23,6 +24,7 @@ from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
 from forebay.runtime.held import HeldJob, current_job, fencing_job
+from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.messages import DEPTH_HEADER, DIGEST_HEADER, HIDDEN
 from forebay.runtime.observability import in_callers_trace
@@ -55,7 +57,7 @@ class App(Celery):
             broker=self._broker_url,
             broker_transport=f"forebay.runtime.{'sentinel' if parts.master_name else 'transport'}:Transport",
             broker_transport_options=TIMEOUTS
-            | {"model_lanes": settings.model_lanes, "redis_handle": handle_of(settings.shared_redis_url)},
+            | {"intake": asdict(Intake.of(settings)), "redis_handle": handle_of(settings.shared_redis_url)},
             broker_use_ssl=broker_tls(parts),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
             broker_channel_error_retry=True,

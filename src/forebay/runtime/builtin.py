@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
+from forebay.admission.sizes import has_prompt
 from forebay.client.order import Order
 from forebay.client.retry import Setback, wait_after
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
@@ -56,6 +57,8 @@ class InferenceTask(Task):
                 )
             request = args[0] if args else fields.pop("request", None)
             args, fields = [self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)], {}
+            if not has_prompt(args[0]):
+                raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
 

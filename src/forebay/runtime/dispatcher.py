@@ -5,18 +5,21 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import redis
 
 from forebay.client.routing import Router
 from forebay.client.servers import Servers
 from forebay.protocol.routes import ROUTES
-from forebay.queue import calls
+from forebay.queue import calls, claiming
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
-from forebay.queue.records import Claim, Ending, Keeping, Lease, Piece
+from forebay.queue.records import Claim, Ending, Keeping, Lease, Need, Piece, Rule
 from forebay.runtime.heartbeat import hold_seconds
 from forebay.runtime.held import HeldJob
+from forebay.runtime.intake import Intake
+from forebay.runtime.lookout import Lookout
+from forebay.runtime.meter import Meter
 from forebay.runtime.permits import Permits
 from forebay.runtime.rules import Rules
 from forebay.runtime.slots import Slots
@@ -43,7 +46,7 @@ class Dispatcher:
         metrics: Metrics | None,
         on_change: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_change` is called when the worker has joined, and when a server's state changes."""
+        """`on_change` is called when the worker has joined, and when a server's state or a rule changes."""
         self.worker = uuid.uuid4().hex
         self.queues: Collection[str] = ()
         self.held: dict[str, HeldJob] = {}
@@ -52,15 +55,23 @@ class Dispatcher:
         """When Redis last left a call unanswered, on the monotonic clock."""
         self.slots = Slots(concurrency, self.look_for_work)
         self._has_news = asyncio.Event()
+        self._meter = Meter(metrics, lambda: self.servers)
         self.permits = Permits(
-            self.slots, Router(settings.routing), self._has_news.set, has_cap=bool(settings.admission.max_requests)
+            self.slots,
+            Router(settings.routing),
+            Intake.of(settings).sizer,
+            self._meter,
+            lambda urls: self.servers.pool_of(urls),
+            self._has_news.set,
         )
-        self.servers = Servers(
+        self.servers: Servers = Servers(
             settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self._on_servers_change
         )
-        self._rules = Rules(self.servers, self.slots)
+        self._rulebook = Rules(self.servers, self.slots)
+        self.rules: Mapping[Need, Rule] = {}
+        """As of the latest claim. Safe to read from any thread."""
+        self._lookout = Lookout(self.servers, client)
         self._settings = settings
-        self._weights = {name: tenant.weight for name, tenant in settings.tenants.items()}
         self._client = client
         self._metrics = metrics
         self._result_ttl = result_ttl
@@ -202,6 +213,7 @@ class Dispatcher:
             leases=self.held,
             permits=self.permits.held,
             keeping=Keeping(self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes),
+            settings=self._settings,
         )
         confirmed = await call.send(self._client)
         self._has_joined = self._should_claim = True
@@ -215,18 +227,19 @@ class Dispatcher:
 
     async def _claim(self) -> None:
         self._should_claim = False
-        asks, self.permits.to_ask = self.permits.to_ask, {}
-        with self.slots.reserve() as (slots, critical_slots):
-            claim = await calls.claim(
+        rules, self.rules = self.rules, self._rulebook.current()
+        if rules != self.rules:
+            self._on_change()
+        with self.slots.reserve(self.permits.waiting) as slots:
+            asks, self.permits.to_ask = self.permits.to_ask, {}
+            claim = await claiming.claim(
                 self.worker,
                 self._next_step(),
                 queues=self.queues,
                 slots=slots,
-                critical_slots=critical_slots,
-                rules=self._rules.current(),
+                rules=self.rules,
                 asks=asks.values(),
-                cap=self._settings.admission.max_requests,
-                weights=self._weights,
+                admission=self._settings.admission,
                 server_weights=self.permits.router.weights,
                 seat=self.slots.seat.before_claim(),
             ).send(self._client)
@@ -235,7 +248,7 @@ class Dispatcher:
                 self.look_for_work()
                 return
             self._accept(claim)
-        self._is_limited = claim.starved or bool(claim.stranded) or len(claim.leases) >= slots
+        self._is_limited = claim.starved or bool(claim.stranded) or len(claim.leases) >= slots.tasks
         if self._timer:
             self._timer.cancel()
         wait = _BACKSTOP_SECONDS if claim.next_due_seconds is None else min(claim.next_due_seconds, _BACKSTOP_SECONDS)
@@ -243,6 +256,9 @@ class Dispatcher:
 
     def _accept(self, claim: Claim) -> None:
         self.permits.granted(claim.grants)
+        self._lookout.is_starved = claim.starved
+        for grant in claim.grants.values():
+            self._lookout.notice(grant.server)
         self.slots.seat.after_claim()
         for token in claim.revoked:
             self._stop_revoked(self.held.get(token))
@@ -254,10 +270,12 @@ class Dispatcher:
                 self.slots.seat.take(job)
             if job.permit_at:
                 self.permits.held.add(job.lease.token)
+                self._lookout.notice(job.permit_at)
+            self._meter.count_lease(job.lease)
         if jobs:
             self._deliver(jobs)
         if claim.needs:
-            self._rules.learn(claim.needs)
+            self._rulebook.learn(claim.needs)
             self.look_for_work()
         if claim.starved:
             self.servers.want_room()

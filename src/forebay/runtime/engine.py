@@ -16,6 +16,7 @@ from forebay.queue.connection import TROUBLE, connect, connect_async
 from forebay.runtime.dispatcher import Dispatcher
 from forebay.runtime.heartbeat import Heartbeat
 from forebay.runtime.held import HeldJob
+from forebay.runtime.intake import Intake
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
 from forebay.runtime.report import report
 from forebay.runtime.settled import tell_followers
@@ -56,7 +57,7 @@ class Engine:
         self._heartbeat = Heartbeat(
             self.settings,
             dispatcher.worker,
-            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers),
+            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules),
             self._has_news,
         )
         self._heartbeat.start()
@@ -150,9 +151,9 @@ class Engine:
         for adopter in self._adopters.pop(queue, ()):
             adopter.cancel()
         if inboxes:
-            lanes = self.settings.model_lanes
+            intake = Intake.of(self.settings)
             self._adopters[queue] = [
-                self._service(adopt_from(self._client, inbox, queue, lanes, self._result_ttl)) for inbox in inboxes
+                self._service(adopt_from(self._client, inbox, queue, intake, self._result_ttl)) for inbox in inboxes
             ]
         self.dispatcher.queues = tuple(self._adopters)
         self.dispatcher.look_for_work()

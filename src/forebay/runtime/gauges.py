@@ -1,28 +1,43 @@
 """The series that are read when Prometheus asks: the state of the queue and of each server."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client.metrics_core import GaugeMetricFamily as Gauge
+from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from forebay.client.gauges import server_gauges
 from forebay.queue.calls import Demand
+from forebay.queue.stock import Levels
 from forebay.runtime.engine import Engine
+from forebay.runtime.level_gauges import LevelGauges
+from forebay.telemetry.metrics import Metrics
 
 
 class Gauges(Collector):
-    """`read_demand` gives None when Redis does not answer."""
+    """The two readers give None when Redis does not answer."""
 
-    def __init__(self, read_demand: Callable[[], Demand | None]) -> None:
+    def __init__(
+        self,
+        metrics: Metrics,
+        read_demand: Callable[[], Demand | None],
+        read_levels: Callable[[Sequence[str]], Levels | None],
+    ) -> None:
+        self._metrics = metrics
         self._read_demand = read_demand
+        self._read_levels = read_levels
 
-    def collect(self) -> Iterator[Gauge]:
-        yield from self._queue()
-        yield from self._servers()
-
-    def _queue(self) -> Iterator[Gauge]:
-        """Every worker reports the same figures here, so take their max and not their sum."""
+    def collect(self) -> Iterator[Metric]:
         demand = self._read_demand()
+        yield from self._queue(demand)
+        yield from self._servers()
+        if demand and (engine := Engine.running):
+            servers = engine.dispatcher.servers
+            if levels := self._read_levels([server.url for server in servers.all]):
+                yield from LevelGauges(levels, servers, self._metrics).collect()
+
+    def _queue(self, demand: Demand | None) -> Iterator[Gauge]:
+        """Every worker reports the same figures here, so take their max and not their sum."""
         yield Gauge("forebay_redis_up", "Whether Redis answered this scrape", demand is not None)
         if demand is None:
             return

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE, AsyncRedis
 from forebay.queue.records import DEFAULT_TENANT, InboxEntry, Need, NewJob, Refusal, check_name
 from forebay.runtime.canvas import followers_of
+from forebay.runtime.intake import Intake
 from forebay.runtime.messages import LARGEST_MESSAGE, check_size, describe, read_body
 
 logger = logging.getLogger(__name__)
@@ -43,14 +44,12 @@ async def _hear_wakes(pubsub: Any, worker: str, wake: Callable[[], None]) -> Non
             wake()
 
 
-async def adopt_from(
-    client: AsyncRedis, inbox: str, queue: str, model_lanes: Mapping[str, str], result_ttl: int
-) -> None:
+async def adopt_from(client: AsyncRedis, inbox: str, queue: str, intake: Intake, result_ttl: int) -> None:
     """Move each message from Celery's list into the queue, whether or not this worker has room to run it."""
     while True:
         try:
             if entries := await calls.peek(inbox, LARGEST_MESSAGE).send(client):
-                fates = [(entry, _fate(entry, queue, model_lanes)) for entry in entries]
+                fates = [(entry, _fate(entry, queue, intake)) for entry in entries]
                 for place in await calls.adopt(inbox, queue, fates, result_ttl).send(client):
                     if isinstance(refusal := fates[place][1], Refusal):
                         logger.warning("A message in the queue %r was set aside: %s", queue, refusal.reason)
@@ -62,7 +61,7 @@ async def adopt_from(
             await asyncio.sleep(RECONNECT_SECONDS)
 
 
-def _fate(entry: InboxEntry, queue: str, model_lanes: Mapping[str, str]) -> NewJob | Refusal:
+def _fate(entry: InboxEntry, queue: str, intake: Intake) -> NewJob | Refusal:
     try:
         check_size(entry.size)
     except InvalidJob as error:
@@ -73,7 +72,7 @@ def _fate(entry: InboxEntry, queue: str, model_lanes: Mapping[str, str]) -> NewJ
     except (ValueError, RecursionError):
         return Refusal("The message is not JSON")
     try:
-        job = describe(message if isinstance(message, dict) else {}, entry.text, queue, model_lanes)
+        job = describe(message if isinstance(message, dict) else {}, entry.text, queue, intake)
     except InvalidJob as error:
         try:
             # Protocol 1 has the id in its properties alone.

@@ -12,11 +12,13 @@ from typing import Any
 from kombu.compression import decompress
 from kombu.utils import json as celery_json
 
-from forebay.errors import InvalidJob
-from forebay.protocol.routes import ROUTE_OF_TASK
+from forebay.errors import InvalidJob, InvalidParameters
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import ROUTE_OF_TASK, Route
 from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, check_name
 from forebay.runtime.canvas import chords_of, followers_of
 from forebay.runtime.held import HeldJob
+from forebay.runtime.intake import Intake
 from forebay.settings import LANES
 from forebay.telemetry import tracing
 
@@ -72,7 +74,7 @@ def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request
     return made
 
 
-def describe(message: Message, raw: bytes, queue: str, model_lanes: Mapping[str, str]) -> NewJob:
+def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob:
     """Check a message and find its place in the queue. Raises InvalidJob."""
     check_size(len(raw))
     headers = message.get("headers")
@@ -84,10 +86,13 @@ def describe(message: Message, raw: bytes, queue: str, model_lanes: Mapping[str,
     _check_numbers(headers)
     need = _need_of(task, args, kwargs, headers.get(DEPTH_HEADER) or 0)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
-    lane = headers.get("lane") or (not need.is_task and model_lanes.get(need.name)) or "default"
-    if lane not in LANES:
+    lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
+    if lane is not None and lane not in LANES:
         raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
-    job = NewJob(job_id, raw, queue, lane, tenant, need, _delay(headers.get("eta")), headers.get(DIGEST_HEADER))
+    job = NewJob(job_id, raw, queue, lane, tenant, need, digest=headers.get(DIGEST_HEADER))
+    job.delay_seconds, job.expires_in_seconds = _seconds_until(headers, "eta") or 0, _seconds_until(headers, "expires")
+    if route := ROUTE_OF_TASK.get(task):
+        job.size = intake.sizer.measure(route, _body_of(route, args, kwargs))
     if any(canvas.values()):
         job.followers = followers_of(canvas)
         job.chords = tuple({check_name("group id", group) for group in chords_of(headers.get("group"), canvas)})
@@ -161,12 +166,24 @@ def _need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: i
     return Need(route.name, model[: LONGEST_NAME + 1] if isinstance(model, str) else "")
 
 
-def _delay(eta: Any) -> float:
-    """A delay and not a time, because only Redis's clock may decide when a job is due."""
-    if eta is None:
-        return 0
+def _body_of(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Body:
+    """Empty for a request that is not valid, which is refused when the job runs."""
+    fields = dict(kwargs)
+    request = args[0] if args else fields.pop("request", None)
+    if isinstance(request, dict) and not fields:
+        return request
     try:
-        moment = datetime.fromisoformat(eta)
+        return route.request.body_from(request, fields, may_stream=True)
+    except InvalidParameters:
+        return {}
+
+
+def _seconds_until(headers: Mapping[str, Any], name: str) -> float | None:
+    """A span and not a time, because only Redis's clock may decide when a job is due."""
+    if headers.get(name) is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(headers[name])
     except (TypeError, ValueError):
-        raise InvalidJob("A job's eta is a time in ISO 8601") from None
+        raise InvalidJob(f"A job's {name} is a time in ISO 8601") from None
     return max((moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds(), 0)

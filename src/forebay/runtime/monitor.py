@@ -9,13 +9,14 @@ import socketserver
 import threading
 from collections.abc import Callable, Collection
 from http.server import BaseHTTPRequestHandler
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import generate_latest
 
 from forebay.errors import ConfigurationError
-from forebay.queue import calls
+from forebay.queue import calls, stock
 from forebay.queue.connection import TROUBLE, connect
+from forebay.queue.scripts import Call
 from forebay.runtime.engine import Engine
 from forebay.runtime.gauges import Gauges
 from forebay.settings import Settings
@@ -24,6 +25,7 @@ from forebay.telemetry.metrics import Metrics
 _LOOP_PATIENCE_SECONDS = 4
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+T = TypeVar("T")
 Page = tuple[int, str, bytes]
 
 
@@ -46,16 +48,21 @@ class Monitor(socketserver.ThreadingTCPServer):
             "/readyz": self._readiness,
             "/demand": self._demand,
         }
-        metrics.registry.register(Gauges(self._read_demand))
+        metrics.registry.register(
+            Gauges(metrics, self._read_demand, lambda urls: self._read(stock.levels(urls, settings.admission)))
+        )
         threading.Thread(target=self.serve_forever, name="forebay-monitor", daemon=True).start()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A prober that hangs up early is not worth a traceback."""
 
     def _read_demand(self) -> calls.Demand | None:
+        return self._read(calls.demand(list(self._queues())))
+
+    def _read(self, call: Call[T]) -> T | None:
         try:
             with connect(self._redis_url) as client:
-                return calls.demand(list(self._queues())).run(client)
+                return call.run(client)
         except TROUBLE:
             return None
 

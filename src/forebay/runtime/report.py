@@ -1,13 +1,14 @@
 """What a worker tells operators about itself, through Redis."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import cast
 
 from forebay.client.servers import Servers
+from forebay.queue.records import Need, Rule
 from forebay.queue.status import BreakerState, ServerReport, WorkerReport
 
 
-def report(name: str, concurrency: int, queues: Collection[str], servers: Servers) -> bytes:
+def report(name: str, concurrency: int, queues: Collection[str], servers: Servers, rules: Mapping[Need, Rule]) -> bytes:
     """Safe to call from any thread."""
     views = [
         ServerReport(
@@ -25,6 +26,8 @@ def report(name: str, concurrency: int, queues: Collection[str], servers: Server
         queues=list(queues),
         concurrency=concurrency,
         max_requests=settings.admission.max_requests,
+        admission=settings.admission,
+        rules={need.encode(): rule for need, rule in rules.items()},
         model=settings.model and settings.target_of(settings.model),
         servers=views,
     )

@@ -3,7 +3,6 @@
 import base64
 import json
 import uuid
-from collections.abc import Mapping
 
 from kombu.utils import json as celery_json
 
@@ -11,6 +10,7 @@ from forebay.errors import InvalidJob
 from forebay.queue.dead import Letter
 from forebay.queue.records import NewJob
 from forebay.runtime.canvas import options_in
+from forebay.runtime.intake import Intake
 from forebay.runtime.messages import DIGEST_HEADER, Message, check_size, describe, read_body
 
 _SPENT_HEADERS = ("eta", "expires", "group", "group_index", "compression", DIGEST_HEADER)
@@ -32,7 +32,7 @@ def message_of(letter: Letter) -> Message:
     return message
 
 
-def revived(letter: Letter, model_lanes: Mapping[str, str]) -> NewJob:
+def revived(letter: Letter, intake: Intake) -> NewJob:
     """It keeps its links, its errbacks and the rest of its chain. The chord that it was in has failed for good."""
     message = message_of(letter)
     args, kwargs, canvas = read_body(message)
@@ -50,4 +50,4 @@ def revived(letter: Letter, model_lanes: Mapping[str, str]) -> NewJob:
     message["headers"] = headers
     message["properties"] |= {"correlation_id": str(job_id), "body_encoding": "base64"}
     message["body"] = base64.b64encode(celery_json.dumps([args, kwargs, canvas]).encode()).decode()
-    return describe(message, json.dumps(message).encode(), letter.queue, model_lanes)
+    return describe(message, json.dumps(message).encode(), letter.queue, intake)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from forebay.client.servers import Servers
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
-from forebay.queue.records import DEEPEST, Need, Rule
+from forebay.queue.records import DEEPEST, Need, Rule, Way
 from forebay.runtime.slots import MOST_RESTING, Slots
 
 _MOST_REMEMBERED = 64
@@ -40,7 +40,8 @@ class Rules:
             # Queued by a later release, and left for its workers.
             return False
         try:
-            return self._servers.ready_for(ROUTES[need.kind], need.name).servers or False
+            urls = self._servers.ready_for(ROUTES[need.kind], need.name).servers
         except InvalidModel:
             # Claimed so that it can fail, for which it needs no permit.
             return True
+        return Way(urls, self._servers.pool_of(urls)) if urls else False

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery.app.task import Context
 
-from forebay.errors import InvalidJob, KilledWorker
+from forebay.errors import Evicted, InvalidJob, KilledWorker, QueueError, QueueFull
 from forebay.queue.outcomes import KILLED_WORKER
 from forebay.runtime.held import HeldJob, on_behalf_of
 from forebay.runtime.messages import DEPTH_HEADER, read_body
@@ -27,10 +27,17 @@ def tell_followers(backend: Any, job: HeldJob) -> None:
     with on_behalf_of(job):
         if job.lease.need.fate == "revoked":
             backend.mark_as_revoked(job_id, "revoked", request=request)
-        elif job.lease.need.fate == "killed":
-            backend.mark_as_failure(job_id, KilledWorker(KILLED_WORKER), request=request)
         else:
-            backend.mark_as_failure(job_id, InvalidJob(f"The message of job {job_id} was refused"), request=request)
+            backend.mark_as_failure(job_id, _error_of(job_id, job.lease.need.fate), request=request)
     # The job's own outcome and dead letter are there already, unless someone has since forgotten them.
     job.ending.results.pop(job_id, None)
     job.ending.cause = None
+
+
+def _error_of(job_id: str, fate: str | None) -> QueueError:
+    errors: dict[str | None, QueueError] = {
+        "killed": KilledWorker(KILLED_WORKER),
+        "evicted": Evicted(f"Job {job_id} was sheddable, and made room in a full queue"),
+        "unadmitted": QueueFull(f"The queue had no room for job {job_id}"),
+    }
+    return errors.get(fate, InvalidJob(f"The message of job {job_id} was refused"))

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-from forebay.queue.records import Need
+from forebay.queue.records import FreeSlots, Need
 from forebay.runtime.held import HeldJob
 from forebay.runtime.seat import Seat
 
@@ -22,6 +22,7 @@ class Slots:
         self._on_free = on_free
         self.seat = Seat(on_free)
         self._working: set[HeldJob] = set()
+        self._critical: set[HeldJob] = set()
         self._reserved = 0
         self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
         self._rests: Counter[HeldJob] = Counter()
@@ -30,21 +31,27 @@ class Slots:
         """By task name."""
 
     @contextmanager
-    def reserve(self) -> Iterator[tuple[int, int]]:
-        """Set the free slots aside for a claim. Yields how many jobs it may take, and how many if they are critical."""
-        self._reserved = max(self._limit - len(self._working), 0)
-        ceiling = self._limit + max(self._limit, _LEAST_CRITICAL_EXTRA)
+    def reserve(self, waiting_asks: int = 0) -> Iterator[FreeSlots]:
+        """Set the free slots aside for a claim."""
+        self._reserved = free = max(self._limit - len(self._working), 0)
+        critical = max(self._limit + max(self._limit, _LEAST_CRITICAL_EXTRA) - len(self._working), 0)
+        # Tasks that wait for permits would take every slot, and a built-in job whose turn it is would find none.
+        for_tasks = max(free - min(waiting_asks, self._limit // 8), 0)
+        is_crowded = len(self._working) - len(self._critical) < max(self._limit // 10, 1)
         try:
-            yield self._reserved, max(ceiling - len(self._working), 0)
+            yield FreeSlots(free, for_tasks, critical, critical if is_crowded else free)
         finally:
             self._reserved = 0
             self._seat_returning()
 
     def take(self, job: HeldJob) -> None:
         self._working.add(job)
+        if job.lease.lane == "critical":
+            self._critical.add(job)
 
     def free(self, job: HeldJob) -> None:
         self._working.discard(job)
+        self._critical.discard(job)
         self.seat.free(job)
         self._seat_returning()
 

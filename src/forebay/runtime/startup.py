@@ -16,6 +16,7 @@ from forebay.client.servers import survey
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
 from forebay.queue.connection import check_redis
+from forebay.runtime.intake import Intake
 from forebay.runtime.observability import observe_worker
 from forebay.runtime.pool import Pool
 from forebay.settings import Settings
@@ -35,6 +36,7 @@ class Startup(bootsteps.Step):
         raise_open_file_limit()
         try:
             _check_worker(worker)
+            Intake.of(worker.app.settings).sizer.check()
             observe_worker(worker)
             wait_until_reachable(worker.app.settings)
         except ForebayError as error:

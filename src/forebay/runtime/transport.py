@@ -22,6 +22,7 @@ from forebay.queue.records import Cause, NewJob
 from forebay.runtime.broker import url_of
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
+from forebay.runtime.intake import Intake
 from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, describe
 
 logger = logging.getLogger(__name__)
@@ -65,11 +66,11 @@ class QoS(kombu_redis.QoS):
 
 class Channel(kombu_redis.Channel):
     QoS = QoS
-    from_transport_options = (*kombu_redis.Channel.from_transport_options, "model_lanes", "redis_handle")
+    from_transport_options = (*kombu_redis.Channel.from_transport_options, "intake", "redis_handle")
     supports_batch_publish = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.model_lanes: dict[str, str] = {}
+        self.intake: dict[str, Any] = {}
         self.redis_handle = ""
         self._job_queues: dict[str, str] = {}
         """By consumer tag."""
@@ -122,18 +123,21 @@ class Channel(kombu_redis.Channel):
         if "task" not in message["headers"]:
             super()._put(queue, message, **kwargs)
             return
-        job = describe(message, celery_json.dumps(message).encode(), queue, self.model_lanes)
+        job = describe(message, celery_json.dumps(message).encode(), queue, Intake(**self.intake))
         if sender := fencing_job(job.id):
             # A retry carries its job's key, which is already taken, by itself.
             job.digest = None if job.id == sender.lease.id else job.digest
             if not sender.is_closed:
                 sender.send_with_ending(job)
             return
-        if self._enqueue(job) == "conflict":
+        if isinstance(verdict := self._enqueue(job), Exception):
+            raise verdict
+        if verdict == "conflict":
             raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")
 
     def _enqueue(self, job: NewJob) -> calls.Verdict:
-        call = calls.enqueue([job], from_a_job=current_job.get() is not None, is_resent=job.id in _in_doubt)
+        is_child, capacity = current_job.get() is not None, self.intake["capacity"]
+        call = calls.enqueue([job], capacity=capacity, from_a_job=is_child, is_resent=job.id in _in_doubt)
         try:
             return call.run(self._queue_client)[0]
         except redis.RedisError as error:

@@ -4,6 +4,8 @@ from forebay.settings.loading import PREFIX, load_server, load_settings, set_fla
 from forebay.settings.schema import (
     DNS_PREFIX,
     LANES,
+    SIZERS,
+    AdmissionSettings,
     BreakerSettings,
     HttpSettings,
     RecordSettings,
@@ -16,6 +18,8 @@ __all__ = [
     "DNS_PREFIX",
     "LANES",
     "PREFIX",
+    "SIZERS",
+    "AdmissionSettings",
     "BreakerSettings",
     "HttpSettings",
     "RecordSettings",

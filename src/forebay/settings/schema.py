@@ -1,6 +1,7 @@
 """Every setting, with its default and its limits."""
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
@@ -20,6 +21,7 @@ from forebay.redis_url import parse_redis_url
 
 DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
+SIZERS = ("tokens", "bytes", "requests")
 _WITH_SECRETS = "with secrets"
 
 Lane = Literal["critical", "default", "batch", "sheddable"]
@@ -70,6 +72,12 @@ def _redis_url(url: str) -> str:
     return url
 
 
+def _sizer(name: str) -> str:
+    if name not in SIZERS and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
+        raise ValueError(f"expected {', '.join(SIZERS)}, or a function of yours as MODULE:FUNCTION")
+    return name
+
+
 def _header_safe(key: SecretStr) -> SecretStr:
     # A key read from a mounted secret often ends in a newline.
     text = key.get_secret_value().strip()
@@ -81,6 +89,9 @@ def _header_safe(key: SecretStr) -> SecretStr:
 Seconds = Annotated[float, Field(ge=0, le=10**7, allow_inf_nan=False)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10**6)]
+Amount = Annotated[int, Field(ge=1, le=10**13)]
+Share = Annotated[float, Field(ge=0, le=0.25)]
+Cost = Annotated[float, Field(ge=0, le=1000)]
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Weight = Annotated[float, Field(ge=0.001, le=1000)]
 Key = Annotated[
@@ -156,7 +167,40 @@ class BreakerSettings(Section):
 
 class AdmissionSettings(Section):
     max_requests: Count | None = None
-    """Hard cap on the requests in flight at each server, over all workers. Unset, only concurrency limits them."""
+    """Hard cap on the requests in flight at each server, over all workers and lanes."""
+    max_size: Amount | None = None
+    """The same for their size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
+    find_limit: bool = True
+    """Find what each server runs at once, and hold the rest back. Off, only the two caps and concurrency limit it."""
+    headroom: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    """Requests at each server that only critical jobs may use. More absorbs their bursts, and idles that many slots."""
+
+
+class ShareSettings(Section):
+    """What each lower lane gets while higher ones could take it all. 0 lets it wait for ever."""
+
+    default: Share = 0.05
+    batch: Share = 0.02
+    sheddable: Share = 0.01
+
+
+class SchedulingSettings(Section):
+    sizer: Annotated[str, AfterValidator(_sizer)] = "tokens"
+    """`tokens`, `bytes`, `requests`, or `MODULE:FUNCTION`, which is given a request's body and returns a number."""
+    image_tokens: Count = 1000
+    """The first estimate for an image, a sound or a video."""
+    prompt_token_cost: Cost = 1
+    output_token_cost: Cost = 1
+    shares: ShareSettings = ShareSettings()
+
+
+class CapacitySettings(Section):
+    """For the jobs that have no outcome yet. A flow is one tenant in one lane."""
+
+    jobs: Amount | None = None
+    bytes: Amount | None = None
+    flow_jobs: Amount | None = None
+    flow_bytes: Amount | None = None
 
 
 class DeadLetterSettings(Section):
@@ -178,7 +222,7 @@ class ModelSettings(Section):
 
 class TenantSettings(Section):
     weight: Weight = 1
-    """This tenant's share of the turns in a lane, against the other tenants that have work."""
+    """This tenant's share of the tokens in a lane, against the other tenants that have work."""
 
 
 class Settings(Section):
@@ -204,6 +248,8 @@ class Settings(Section):
     limits: LimitSettings = LimitSettings()
     record: RecordSettings = RecordSettings()
     admission: AdmissionSettings = AdmissionSettings()
+    scheduling: SchedulingSettings = SchedulingSettings()
+    capacity: CapacitySettings = CapacitySettings()
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""

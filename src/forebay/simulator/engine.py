@@ -1,6 +1,7 @@
 """Slots, time and counters."""
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator
@@ -22,12 +23,17 @@ class Generation:
     arrived_at: float = 0
     started_at: float = 0
 
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
 
 class Engine:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.cache = PrefixCache()
         self.running: set[Generation] = set()
+        self.tokens_in_memory = 0
         self.finished: Counter[str] = Counter()
         self.prompt_tokens = 0
         self.first_token_seconds = 0.0
@@ -52,6 +58,11 @@ class Engine:
         return len(self._waiting)
 
     @property
+    def is_refusing(self) -> bool:
+        most = self.options.max_waiting
+        return most is not None and len(self.running) + self.waiting >= self.options.slots + most
+
+    @property
     def generated_tokens(self) -> int:
         """Those of running requests count too, since that is how a caller sees a busy server make progress."""
         return self._generated_tokens + sum(map(self._tokens_so_far, self.running))
@@ -73,6 +84,7 @@ class Engine:
         finally:
             if generation in self.running:
                 self.running.remove(generation)
+                self.tokens_in_memory -= generation.tokens
             elif entry in self._waiting:
                 self._waiting.remove(entry)
             self._fill_slots()
@@ -85,15 +97,20 @@ class Engine:
         await self._is_moving.wait()
 
     def _fill_slots(self) -> None:
-        while self._waiting and len(self.running) < self.options.slots and self._is_moving.is_set():
+        while self._waiting and self._has_room_for(self._waiting[0][0]) and self._is_moving.is_set():
             generation, turn = self._waiting.popleft()
             if not turn.done():
                 generation.started_at = time.monotonic()
                 uncached = generation.prompt_tokens - self.cache.use(generation.text, self.options.cache_tokens)
                 generation.extra_seconds += uncached * self.options.prefill_token_seconds
                 self.running.add(generation)
+                self.tokens_in_memory += generation.tokens
                 self.prompt_tokens += generation.prompt_tokens
                 turn.set_result(None)
+
+    def _has_room_for(self, generation: Generation) -> bool:
+        fits = self.tokens_in_memory + generation.tokens <= (self.options.memory_tokens or math.inf)
+        return not self.running or (fits and len(self.running) < self.options.slots)
 
     def _first_token_at(self, generation: Generation) -> float:
         return generation.started_at + self.options.first_token_seconds + generation.extra_seconds

@@ -8,15 +8,14 @@ from forebay.simulator.engine import Engine
 def render(engine: Engine) -> str:
     options = engine.options
     labels = f'engine="0",model_name={json.dumps(options.model, ensure_ascii=False)}'
-    cache_size = options.slots * options.max_model_len
-    cached = sum(generation.prompt_tokens + generation.output_tokens for generation in engine.running)
+    cache_size = options.memory_tokens or options.slots * options.max_model_len
     answered = engine.finished["stop"] + engine.finished["length"]
 
     lines = []
     for name, kind, value in (
         ("num_requests_running", "gauge", len(engine.running)),
         ("num_requests_waiting", "gauge", engine.waiting),
-        ("kv_cache_usage_perc", "gauge", min(cached / cache_size, 1)),
+        ("kv_cache_usage_perc", "gauge", min(engine.tokens_in_memory / cache_size, 1)),
         ("prompt_tokens_total", "counter", engine.prompt_tokens),
         ("generation_tokens_total", "counter", engine.generated_tokens),
         ("prefix_cache_queries_total", "counter", engine.cache.queries),

@@ -21,6 +21,12 @@ class Options(BaseModel):
     """Which routes exist. A real vLLM is never `both`."""
     slots: int = Field(default=256, ge=1)
     """Requests that run at once; the others queue."""
+    memory_tokens: int | None = Field(default=None, ge=1)
+    """The prompts and answers that fit its memory at once. A request queues until there is room for it."""
+    max_waiting: int | None = Field(default=None, ge=0)
+    """Requests that may queue; any more draw a 429."""
+    metrics: bool = True
+    """Whether it has /metrics."""
     first_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     prefill_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)

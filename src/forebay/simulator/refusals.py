@@ -46,12 +46,12 @@ def read(route: Route, content: bytes) -> Reading:
     return Reading(body, [text_of(message.get("content")) for message in items])
 
 
-def check_faults(reading: Reading, options: Options) -> None:
+def check_faults(reading: Reading, options: Options, *, is_full: bool = False) -> None:
     if options.fault in ("error", "dead"):
         raise Refusal(500, "The simulated engine has failed.", "InternalServerError")
     if options.fault == "overloaded":
         raise Refusal(503, "The engine is currently busy and cannot accept new requests.", "Service Unavailable")
-    if options.fault == "rate_limited":
+    if options.fault == "rate_limited" or is_full:
         raise Refusal(429, "Too many requests.", "RateLimitError")
     if options.poison and any(options.poison in text for text in reading.texts):
         # vLLM's errors can quote the input too.

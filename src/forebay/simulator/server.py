@@ -121,7 +121,7 @@ class Server:
         elif path in _TOKENIZER or path in _ADAPTERS:
             if request.method == "POST":
                 return await self._chore(request)
-        elif path not in self._pages:
+        elif path not in self._pages or (path == "/metrics" and not options.metrics):
             return web.json_response({"detail": "Not Found"}, status=404)
         elif request.method == "GET":
             return self._pages[path]()
@@ -150,7 +150,7 @@ class Server:
                 self.requests.append(received)
             self.on_activity()
             generation = refusals.plan(route, reading, self.engine.options)
-            refusals.check_faults(reading, self.engine.options)
+            refusals.check_faults(reading, self.engine.options, is_full=self.engine.is_refusing)
             answer = Answer(
                 self.engine,
                 route,

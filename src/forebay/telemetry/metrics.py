@@ -3,9 +3,12 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 OUTCOMES = ("success", "failure", "revoked")
+BY_LANE_AND_MODEL = ("lane", "model", "target_model")
 MOST_MODELS = 50
 """Callers choose the model's name, and a server can have any number of adapters. Later ones count as `other`."""
+MOST_TENANTS = 200
 
+_WAIT_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600, 14_400, 86_400)
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 
 
@@ -37,6 +40,9 @@ class RequestMetrics:
         for attempt in ("spent", "kept"):
             self._retries.labels(attempt)
 
+    def model_label(self, model: str) -> str:
+        return _bounded(model, self._models, MOST_MODELS)
+
     def count_retry(self, *, attempt_spent: bool) -> None:
         self._retries.labels("spent" if attempt_spent else "kept").inc()
 
@@ -50,9 +56,7 @@ class RequestMetrics:
         tokens: tuple[int, int],
         chunks: int = 0,
     ) -> None:
-        if len(self._models) < MOST_MODELS:
-            self._models.add(model)
-        model = model if model in self._models else "other"
+        model = self.model_label(model)
         self._requests.labels(server, model, status).inc()
         self._seconds.labels(server, model).observe(seconds)
         self._inputs.labels(server).observe(inputs)
@@ -74,6 +78,29 @@ class Metrics(RequestMetrics):
         super().__init__()
         ProcessCollector(registry=self.registry)
         self._jobs = Counter("forebay_jobs", "Jobs that ended", ["task", "outcome"], registry=self.registry)
+        self._tenants: set[str] = set()
+        self._waits = Histogram(
+            "forebay_queue_wait_seconds",
+            "Time in the queue, of jobs and of tasks' requests",
+            BY_LANE_AND_MODEL,
+            buckets=_WAIT_SECONDS,
+            registry=self.registry,
+        )
+        self._bypasses = Counter(
+            "forebay_bypasses", "Requests that went straight through", BY_LANE_AND_MODEL, registry=self.registry
+        )
+        self._tenant_tokens = Counter(
+            "forebay_tenant_tokens", "Tokens, by the replies' usage", ["tenant", "direction"], registry=self.registry
+        )
+
+    def count_wait(self, lane: str, model: str, target: str, seconds: float, *, is_bypass: bool) -> None:
+        labels = lane, self.model_label(model), self.model_label(target)
+        self._waits.labels(*labels).observe(max(seconds, 0))
+        self._bypasses.labels(*labels).inc(is_bypass)
+
+    def count_tokens(self, tenant: str, tokens: tuple[int, int]) -> None:
+        for direction, count in zip(("input", "output"), tokens, strict=True):
+            self._tenant_tokens.labels(_bounded(tenant, self._tenants, MOST_TENANTS), direction).inc(count)
 
     def expect_task(self, task: str) -> None:
         """A series has to start at 0 for `rate` to see its first event."""
@@ -82,3 +109,9 @@ class Metrics(RequestMetrics):
 
     def count_job(self, task: str, outcome: str) -> None:
         self._jobs.labels(task, outcome).inc()
+
+
+def _bounded(label: str, known: set[str], most: int) -> str:
+    if len(known) < most:
+        known.add(label)
+    return label if label in known else "other"

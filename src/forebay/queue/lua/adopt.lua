@@ -2,7 +2,7 @@
 --
 -- The worker has read and described the oldest entries. One is popped only while it is still the oldest,
 -- so two workers cannot both take it, and a crash at any moment leaves it in one place or the other.
--- uses: dead
+-- uses: dead settling capacity
 
 go_on_when_full()
 
@@ -13,14 +13,26 @@ local function refuse(entry, raw)
   if has_own_id then store_result(entry.id, ARGV[entry.outcome]) end
   local facts = {queue = call.queue, attempts = 0, deaths = 0, error = ARGV[entry.error]}
   add_letter(has_own_id and entry.id or entry.name, facts, raw)
-  add_to_total('failure')
+  count(TOTALS, 'failure', 1)
+end
+
+-- Its sender has gone on, so a refusal for capacity becomes its outcome.
+local function adopt(job)
+  local reason = string.match(admit(job, refusal_of), '^%a+: (.*)')
+  if not reason then return end
+  if job.followers then
+    job.need, job.delay_ms = 'settled:unadmitted', 0
+    admit(job)
+  end
+  store_fate(job.id, 'unadmitted', reason)
+  count(TOTALS, 'failure', 1)
 end
 
 local taken = {}
 for place, entry in ipairs(call.entries) do
   local raw, seen = redis.call('LINDEX', call.inbox, -1), ARGV[entry.raw]
   if raw and #raw == entry.size and (raw == seen or string.sub(raw, -#seen) == seen) then
-    if entry.job then admit(entry.job) else refuse(entry, raw) end
+    if entry.job then adopt(entry.job) else refuse(entry, raw) end
     redis.call('RPOP', call.inbox)
     taken[#taken + 1] = place - 1
   end

@@ -1,167 +1,135 @@
 -- claim: waiting -> leased, and asked -> granted. Returns nil when the worker has to join again.
 --
--- Lanes go in order. Within a lane needs take turns, and within a need tenants go by virtual time.
--- `call.rules` says how this worker can meet each need: a list of servers (the job gets a permit for one),
--- true (no permit), or false (not now). Any worker grants any worker's asks, so that all wait in one order.
+-- `call.rules` says how this worker can meet each need: with a permit for one of some servers, true (with none),
+-- or false (not now). Any worker grants any worker's asks, so that all wait in one order.
 -- A suspect also needs the worker's one seat, which `call.seat` says is taken, and a server with no other suspect.
--- uses: workers
+-- uses: settling accounts stock workers room offers turns
 
 local MOST_PROMOTED = 1000
 local MOST_BYTES = 64 * 2 ^ 20
+-- A job that found no worker, or a pause, has not gone straight through.
+local LONGEST_BYPASS_MS = 1000
 
 go_on_when_full()
 if not take_step() then return nil end
-local worker, now = call.worker, now_ms()
+local worker, now, seat, slots = call.worker, now_ms(), call.seat, call.slots
 
-local seat = call.seat
-local queues = {''}
-for _, queue in ipairs(call.queues) do
-  if redis.call('SISMEMBER', PAUSED, queue) == 0 then queues[#queues + 1] = queue end
-end
-
+expire_jobs()
 for _, id in ipairs(redis.call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST_PROMOTED)) do
   redis.call('ZREM', DELAYED, id)
   put_back(id, 0)
 end
 
 for _, ask in ipairs(call.asks) do
-  redis.call('HSET', asks_key(worker), ask.permit, cjson.encode({ask.lane, ask.need, ask.tenant}))
+  redis.call('HSET', asks_key(worker), ask.permit, cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
   join_line(worker .. '/' .. ask.permit, '', ask.lane, ask.need, ask.tenant, redis.call('INCR', SEQUENCE))
 end
 
--- What could run, lane by lane, longest unserved first.
-local offers, needs, has_unknown_need, stranded = {}, {}, false, {}
-for _, lane in ipairs(LANES) do
-  local found = {}
-  for _, queue in ipairs(queues) do
-    local waiting = redis.call('ZRANGE', needs_key(queue, lane), 0, -1, 'WITHSCORES')
-    for i = 1, #waiting, 2 do
-      local need, prefixes = string.gsub(waiting[i], '^suspect:', '')
-      local offer = {queue = queue, need = waiting[i], turn = tonumber(waiting[i + 1]), cap = call.cap}
-      offer.is_suspect = prefixes == 1
-      local rule = call.rules[need]
-      if queue == '' then
-        local cap, servers = string.match(need, '^permit:(%d+):(.*)$')
-        offer.cap, rule = tonumber(cap), {}
-        for server in string.gmatch(servers, '[^,]+') do
-          if string.sub(server, 1, 1) == '*' then
-            server = string.sub(server, 2)
-            offer.preferred = server
-          end
-          rule[#rule + 1] = server
-        end
-      else
-        needs[#needs + 1] = need
-        if rule == nil then has_unknown_need = true elseif not rule then stranded[#stranded + 1] = need end
-      end
-      if rule then
-        offer.servers = rule ~= true and rule
-        found[#found + 1] = offer
-      end
-    end
-  end
-  table.sort(found, function(a, b) return a.turn < b.turn end)
-  offers[lane] = found
+local leased, bytes, to_tell = {}, 0, {}
+
+local function has_slot(offer, is_guarded)
+  if offer.queue == '' or offer.is_foreign then return true end
+  local most = offer.lane == 'critical' and slots.critical or is_guarded and slots.guarded
+    or string.find(offer.need, '^task:') and slots.tasks or slots.free
+  return #leased < most and bytes < MOST_BYTES and not (offer.is_suspect and seat)
 end
 
-local stock = {}
-
--- With the request that it is about to get, so that of two idle servers the heavier comes first.
-local function load_of(server) return (stock[server] + 1) / (call.server_weights[server] or 1) end
-
--- The preferred server if it has room, and else the least loaded that has. A cap of 0 is no cap.
-local function roomiest(offer)
-  local best
-  for _, server in ipairs(offer.servers) do
-    stock[server] = stock[server] or tonumber(redis.call('HGET', STOCK, server)) or 0
-    local has_room = (offer.cap == 0 or stock[server] < offer.cap)
-      and not (offer.is_suspect and redis.call('SISMEMBER', WATCHED, server) == 1)
-    if has_room and server == offer.preferred then return server end
-    if has_room and (not best or load_of(server) < load_of(best)) then best = server end
-  end
-  return best
+local function give_permit(owner, name, bid)
+  local offer, head, server = bid.offer, bid.head, bid.server
+  local permit = {server = server.name, lane = offer.lane, tenant = head.tenant, pool = offer.pool, label = offer.label,
+    subject = subject_of(offer.need), units = bid.units, cost = bid.cost, tokens = head.size and head.size[1] or nil,
+    is_suspect = offer.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil,
+    stock = counted(STOCK, server.name) + 1, round = server.state.round or 0}
+  count_permit(permit, 1)
+  redis.call('HSET', permits_key(owner), name, cjson.encode(permit))
 end
 
-local function give_permit(owner, permit, server, offer)
-  stock[server] = stock[server] + 1
-  redis.call('HINCRBY', STOCK, server, 1)
-  if offer.is_suspect then redis.call('SADD', WATCHED, server) end
-  redis.call('HSET', permits_key(owner), permit, offer.is_suspect and '!' .. server or server)
+local function is_bypass(offer, since) return offer.servers and offer.may_bypass and now - since < LONGEST_BYPASS_MS and 1 or 0 end
+
+local function grant(bid)
+  local head = bid.head
+  redis.call('HDEL', asks_key(head.owner), head.permit)
+  give_permit(head.owner, head.permit, bid)
+  redis.call('RPUSH', grants_key(head.owner), head.permit, bid.server.name, now - head.since, is_bypass(bid.offer, head.since))
+  to_tell[head.owner] = head.owner ~= worker or nil
 end
 
--- Takes the next member, and says whether any is left.
-local function take_turn(offer, lane)
-  local group = group_of(offer.queue, lane, offer.need)
-  local tenants = tenants_key(group)
-  local tenant = redis.call('ZRANGE', tenants, 0, 0)[1]
-  local line = line_key(group, tenant)
-  local first = redis.call('ZRANGE', line, 0, 1)
-  if first[2] then
-    tally(offer.queue, -redis.call('ZREM', line, first[1]))
-    redis.call('ZINCRBY', tenants, 1 / (call.weights[tenant] or 1), tenant)
-    return first[1], tenant, true
-  end
-  leave_line(first[1], offer.queue, lane, offer.need, tenant)
-  return first[1], tenant, redis.call('EXISTS', tenants) == 1
-end
-
-local leased, lease_count, bytes, to_tell, starved = {}, 0, 0, {}, 0
-
-local function grant(ask, offer, server)
-  local owner, permit = string.match(ask, '^(.*)/(.-)$')
-  redis.call('HDEL', asks_key(owner), permit)
-  give_permit(owner, permit, server, offer)
-  redis.call('RPUSH', grants_key(owner), permit, server)
-  to_tell[owner] = owner ~= worker or nil
-end
-
-local function lease(id, offer, lane, tenant, server)
+local function lease(bid)
+  local offer, id, tenant = bid.offer, bid.head.member, bid.head.tenant
+  if offer.lane == 'sheddable' then spare_from_eviction(id, tenant) end
   local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since', 'deaths')
   -- Only a Redis that evicts keys, or a hand that deletes them, leaves an id without its job.
-  if not job[1] then return count(BACKLOG, offer.queue, -1) end
-  lease_count, bytes = lease_count + 1, bytes + #job[1]
-  local token = call.step .. '.' .. lease_count
-  redis.call('HSET', leases_key(worker), id, token)
-  if server then give_permit(worker, token, server, offer) end
-  if offer.is_suspect then seat = token end
-  leased[lease_count] = {id, token, offer.queue, lane, tenant, offer.need, server or '', job[2] or 0, job[4] or 0,
-    now - (job[3] or now), job[1]}
-end
-
--- Gives the offer one turn if it can be met, and says whether it may get another.
-local function serve(offer, lane)
-  local is_job = offer.queue ~= ''
-  if is_job and lease_count >= (lane == 'critical' and call.critical_slots or call.slots) then return false end
-  if is_job and (bytes >= MOST_BYTES or (offer.is_suspect and seat)) then return false end
-  local server = offer.servers and roomiest(offer)
-  if offer.servers and not server then
-    starved = 1
-    return false
+  if not job[1] then
+    count_in_flow(offer.lane, tenant, 0, -1)
+    return count(BACKLOG, offer.queue, -1)
   end
-  local member, tenant, has_more = take_turn(offer, lane)
-  if is_job then lease(member, offer, lane, tenant, server) else grant(member, offer, server) end
-  if has_more then redis.call('ZADD', needs_key(offer.queue, lane), redis.call('INCR', SEQUENCE), offer.need) end
-  return has_more
+  local token = call.step .. '.' .. #leased + 1
+  bytes = bytes + #job[1]
+  redis.call('HSET', leases_key(worker), id, token)
+  if bid.server then give_permit(worker, token, bid) end
+  if is_capped_task(offer.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end
+  if offer.is_suspect then seat = token end
+  leased[#leased + 1] = {id, token, offer.queue, offer.lane, tenant, offer.need, bid.server and bid.server.name or '',
+    job[2] or 0, job[4] or 0, now - job[3], is_bypass(offer, job[3]), job[1]}
 end
 
--- A need without a rule might be the most urgent of all, so nothing goes until the worker has one.
-if not has_unknown_need then
-  for _, lane in ipairs(LANES) do
-    local round = offers[lane]
-    while #round > 0 do
-      local next_round = {}
-      for _, offer in ipairs(round) do
-        if serve(offer, lane) then next_round[#next_round + 1] = offer end
-      end
-      round = next_round
+local function serve(contenders)
+  allow_bypasses(contenders)
+  while true do
+    local bid, passed = next_bid(contenders, has_slot)
+    if not bid then return end
+    local offer = bid.offer
+    if offer.is_foreign or (offer.servers and not bid.server) then
+      -- It is its turn, but it is another worker's to take, or too large as yet. Others must not use the room up.
+      local server = bid.server or bid.server_to_drain
+      server.kept_for, offer.is_done = offer.lane, true
+      if bid.server then must_wake = true else server.state.is_closed = 1 end
+    else
+      take_turn(bid, passed)
+      if offer.queue == '' then grant(bid) else lease(bid) end
     end
   end
 end
+
+-- Notes what is left and why. Returns 1 if any of it waits only for stock, or for its tenant's cap.
+local function note_the_rest(contenders)
+  local starved, wants = 0, {}
+  for _, contender in ipairs(contenders) do
+    for _, offer in ipairs(contender.offers) do
+      if offer.has_had_turn then redis.call('ZADD', needs_key(offer.queue, offer.lane), 'XX', offer.turn, offer.need) end
+      local front = not offer.is_foreign and redis.call('ZRANGE', tenants_key(offer.group), 0, 0, 'WITHSCORES')[2]
+      if front and has_slot(offer) then starved = 1 end
+      if front and front ~= 'inf' and offer.servers then
+        contender.state.held_at = tonumber(redis.call('GET', SEQUENCE))
+        note_waiting(offer, has_slot(offer) and math.max(slots.free - #leased, 0))
+        if offer.queue ~= '' and not offer.is_suspect and has_slot(offer) then
+          wants[offer.queue] = wants[offer.queue] or {}
+          wants[offer.queue][offer.need] = call.rules[offer.need]
+        end
+      end
+    end
+  end
+  if next(wants) and redis.call('HLEN', BACKLOG) > 1 then
+    redis.call('HSET', WANTS, worker, cjson.encode({at = now, queues = wants}))
+  elseif redis.call('HDEL', WANTS, worker) == 1 then
+    -- Another worker may have left room for this one.
+    has_free_stock = true
+  end
+  return starved
+end
+
+local contenders, needs, stranded = read_offers()
+local has_unknown_need = false
+for _, need in ipairs(needs) do has_unknown_need = has_unknown_need or call.rules[need] == nil end
+-- A need without a rule might be the most urgent of all, so nothing goes until the worker has one.
+if has_unknown_need then contenders = {} end
+serve(contenders)
+local starved = note_the_rest(contenders)
 
 if seat then redis.call('HSET', SEATS, worker, seat) else redis.call('HDEL', SEATS, worker) end
 for owner in pairs(to_tell) do redis.call('PUBLISH', WAKE, '+' .. owner) end
 wake_workers(worker)
-if lease_count < call.slots then redis.call('SET', HUNGRY, 1) end
+if #leased < slots.free then redis.call('SET', HUNGRY, 1) end
 if starved == 1 then redis.call('SET', STARVED, 1) end
 
 local function collect(key)
@@ -170,6 +138,9 @@ local function collect(key)
   return entries
 end
 
-local next_due = bytes >= MOST_BYTES and now or redis.call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]
+local next_due = bytes >= MOST_BYTES and now or math.huge
+for _, key in ipairs({DELAYED, EXPIRING}) do
+  next_due = math.min(next_due, tonumber(redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]) or math.huge)
+end
 return {leased, collect(grants_key(worker)), collect(stops_key(worker)), has_unknown_need and needs or {},
-  next_due and math.max(next_due - now, 0) or -1, starved, stranded}
+  next_due < math.huge and math.max(next_due - now, 0) or -1, starved, stranded}

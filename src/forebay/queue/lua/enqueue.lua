@@ -1,13 +1,14 @@
--- enqueue: new -> waiting or delayed. Returns 'accepted', 'duplicate' or 'conflict' for each job.
+-- enqueue: new -> waiting or delayed. Returns 'accepted', 'duplicate', 'conflict' or a refusal for each job.
 --
--- A full Redis refuses the call, unless a running job makes it: that job has to be able to end.
+-- What a running job sends is refused neither for capacity nor by a full Redis: that job has to be able to end.
+-- uses: settling capacity
 
 if call.from_a_job then go_on_when_full() end
 
 local verdicts = {}
 for i, job in ipairs(call.jobs) do
   local has_run = call.is_resent and redis.call('EXISTS', ended_key(job.id)) == 1
-  verdicts[i] = has_run and 'duplicate' or admit(job)
+  verdicts[i] = has_run and 'duplicate' or admit(job, not call.from_a_job and refusal_of)
 end
 wake_workers()
 return verdicts

@@ -2,7 +2,7 @@
 --
 -- All that a job leaves behind is committed here or not at all: results, the jobs that follow it, its place in
 -- a chord and its dead letter. The fence is the lease's token, so sending the call twice changes nothing.
--- uses: workers dead
+-- uses: accounts stock workers dead
 
 -- Longer than a producer goes on sending a job whose reply it lost.
 local ENDED_SECONDS = 300
@@ -13,7 +13,7 @@ local worker, leases = call.worker, leases_key(call.worker)
 
 local function holds(lease) return redis.call('HGET', leases, lease.id) == lease.token end
 
-for _, permit in ipairs(call.releases) do release(worker, permit) end
+for _, each in ipairs(call.releases) do release(worker, each.permit, each.use) end
 
 for _, note in ipairs(call.notes) do
   if holds(note) then store_result(note.id, ARGV[note.payload]) end
@@ -49,7 +49,7 @@ end
 local function commit(ending)
   local id, has_result = ending.id, false
   if ending.error then add_letter_of_job(id, ARGV[ending.error], ending.attempts, ending.deaths) end
-  if ending.outcome then add_to_total(ending.outcome) end
+  if ending.outcome then count(TOTALS, ending.outcome, 1) end
   for _, group in ipairs(ending.chord_additions or {}) do redis.call('INCR', chord_key(group, '.t')) end
   for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or {}) do
     redis.call('UNLINK', chord_key(ending.joined_chord, suffix))
@@ -75,7 +75,7 @@ for _, ending in ipairs(call.endings) do
   if not holds(ending) then
     fenced[#fenced + 1] = ending.token
   else
-    redis.call('HDEL', leases, ending.id)
+    end_lease(worker, ending.id)
     if ending.delay_ms then
       if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
       if ending.deaths > 0 then note_death(ending.id, true) end

@@ -2,7 +2,7 @@
 --
 -- What Redis has for the worker and the worker does not know of (a claim whose reply was lost) goes back.
 -- Returns the tokens that are really the worker's; it gives up the jobs of all others.
--- uses: workers
+-- uses: accounts stock workers
 
 go_on_when_full()
 local worker = call.worker
@@ -13,6 +13,14 @@ if call.step > (tonumber(redis.call('HGET', STEPS, worker)) or 0) then
   redis.call('ZADD', WORKERS, now_ms() + call.hold_ms, worker)
   redis.call('SREM', GRACED, worker)
   if call.keeping then redis.call('SET', KEEPING, cjson.encode(call.keeping)) end
+  if call.policy then
+    redis.call('SET', POLICY, call.policy)
+    redis.call('DEL', WEIGHTS)
+    for tenant, weight in pairs(call.weights) do
+      redis.call('HSET', WEIGHTS, tenant, weight)
+      rank_for_eviction(tenant)
+    end
+  end
   wake_workers(worker)
 end
 return redis.call('HVALS', leases_key(worker))

@@ -9,16 +9,13 @@ local purged = 0
 
 go_on_when_full()
 
--- These finish what has already ended, and callers would wait for ever without them.
-local function is_spared(need) return is_settled(need) or string.find(need, '^own:') or string.find(need, '^suspect:own:') end
-
 local function purge_need(lane, need)
   local group = group_of(call.queue, lane, need)
   for _, tenant in ipairs(call.tenant and {call.tenant} or redis.call('ZRANGE', tenants_key(group), 0, MOST - 1)) do
     if purged == MOST then return end
     for _, id in ipairs(redis.call('ZRANGE', line_key(group, tenant), 0, MOST - purged - 1)) do
       leave_line(id, call.queue, lane, need, tenant)
-      settle(id, 'revoked')
+      settle(id, 'revoked', call.reason)
       purged = purged + 1
     end
   end
@@ -26,7 +23,7 @@ end
 
 for _, lane in ipairs(LANES) do
   for _, need in ipairs(redis.call('ZRANGE', needs_key(call.queue, lane), 0, -1)) do
-    if not is_spared(need) then purge_need(lane, need) end
+    if not is_follow_up(need) then purge_need(lane, need) end
   end
 end
 
@@ -36,9 +33,9 @@ if purged < MOST then
   for i = 1, #scan[2], 2 do
     local id = scan[2][i]
     local job = redis.call('HMGET', job_key(id), 'queue', 'tenant', 'need')
-    if job[1] == call.queue and job[2] == (call.tenant or job[2]) and not is_spared(job[3]) then
+    if job[1] == call.queue and job[2] == (call.tenant or job[2]) and not is_follow_up(job[3]) then
       redis.call('ZREM', DELAYED, id)
-      settle(id, 'revoked')
+      settle(id, 'revoked', call.reason)
       purged = purged + 1
     end
   end

@@ -1,6 +1,6 @@
 -- renew: extends all of one worker's leases and permits, and takes back those of workers that fell silent.
 -- Returns the milliseconds until the next worker's would lapse, or -1, and the jobs that failed as killers.
--- uses: workers dead settling
+-- uses: accounts stock workers dead settling
 
 local DEATHS_OF_A_KILLER = 4
 -- A suspect that rests is not to blame, unless each of its runs sends a new killer. This ends that loop.
@@ -34,12 +34,12 @@ local function count_deaths(worker)
     local at_rest = deaths >= DEATHS_OF_A_SUSPECT and not is_seated
       and redis.call('HINCRBY', job_key(id), 'deaths_at_rest', 1) or 0
     if deaths >= DEATHS_OF_A_KILLER or at_rest >= MOST_DEATHS_AT_REST then
-      redis.call('HDEL', leases_key(worker), id)
+      end_lease(worker, id)
       if is_settled(redis.call('HGET', job_key(id), 'need')) then
         remove_job(id)
       else
         add_letter_of_job(id, ARGV[call.error], 0, 0)
-        settle(id, 'killed')
+        settle(id, 'killed', call.reason)
         killers[#killers + 1] = id
       end
     end

@@ -1,29 +1,24 @@
 -- revoke: any stage -> revoked. Returns the stage that each job was in, or 'ended' or 'unknown'.
 --
 -- An unknown job gets the outcome too: it may be in an inbox or a later step of a chain, and so never runs.
--- uses: reading settling
+-- uses: reading settling accounts stock workers
 
 go_on_when_full()
 
 local function revoke(id)
   local stage, worker = stage_of(id)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant')
-  if outcome_of(id) or (stage and is_settled(job[3])) then return 'ended' end
+  if outcome_of(id) or (stage and is_settled(redis.call('HGET', job_key(id), 'need'))) then return 'ended' end
   if not stage and redis.call('STRLEN', ended_key(id)) > 0 then return 'ended' end
-  if stage == 'waiting' then
-    leave_line(id, unpack(job))
-  elseif stage == 'delayed' then
-    redis.call('ZREM', DELAYED, id)
-  elseif stage == 'running' then
+  if stage == 'running' then
     -- Without its lease the job is fenced. Its permit stays out until the worker has closed the request.
     redis.call('RPUSH', stops_key(worker), redis.call('HGET', leases_key(worker), id))
-    redis.call('HDEL', leases_key(worker), id)
+    end_lease(worker, id)
     redis.call('PUBLISH', WAKE, '+' .. worker)
-  else
-    store_given_outcome(id)
+  elseif not stop_waiting(id) then
+    store_fate(id, 'revoked', call.reason)
     return 'unknown'
   end
-  settle(id, 'revoked')
+  settle(id, 'revoked', call.reason)
   return stage
 end
 

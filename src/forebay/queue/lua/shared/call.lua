@@ -1,4 +1,4 @@
--- What every script starts with: its call, the clock, and the books that are closed when it ends.
+-- What every script starts with: its call, the clock, and the waking of workers.
 --
 -- ARGV[1] is the call as JSON. Messages and results follow it, and the call names them by index,
 -- so that Redis never parses them.
@@ -11,8 +11,13 @@ local function now_ms()
   return clock[1] * 1000 + math.floor(clock[2] / 1000)
 end
 
-local function count(key, field, by)
-  if redis.call('HINCRBY', key, field, by) <= 0 then redis.call('HDEL', key, field) end
+-- Makes a function of at most one argument that works each answer out once in a script.
+local function remembering(work_out)
+  local answers = {}
+  return function(key)
+    if answers[key or true] == nil then answers[key or true] = work_out(key) end
+    return answers[key or true]
+  end
 end
 
 local function set_of(list)
@@ -25,25 +30,20 @@ end
 -- accepted jobs along starts with a write that cannot. (The flag for this, allow-oom, needs Redis 7.)
 local function go_on_when_full() redis.call('DEL', NOTHING) end
 
-local keeping_read
-local function keeping()
-  keeping_read = keeping_read or cjson.decode(redis.call('GET', KEEPING) or
+local keeping = remembering(function()
+  return cjson.decode(redis.call('GET', KEEPING) or
     '{"results": 86400, "dead_seconds": 604800, "dead_jobs": 10000, "dead_bytes": 268435456}')
-  return keeping_read
-end
+end)
 
 -- In seconds, with 0 for ever. A command knows no Celery app, and so goes by what the workers said.
 local function result_ttl() return call.ttl or keeping().results end
 
-local new_totals = {}
-local function add_to_total(kind) new_totals[kind] = (new_totals[kind] or 0) + 1 end
-
 -- Waking. Flags keep a busy system quiet: nothing is published while no worker is waiting for it.
 
-local has_new_job, has_critical_job, has_free_stock = false, false, false
+local has_new_job, must_wake, has_free_stock = false, false, false
 
 local function wake_workers(sender)
-  local wake = has_critical_job
+  local wake = must_wake
   if has_new_job and redis.call('DEL', HUNGRY) == 1 then wake = true end
   if has_free_stock and redis.call('DEL', STARVED) == 1 then wake = true end
   if wake then redis.call('PUBLISH', WAKE, sender and '-' .. sender or '*') end

@@ -2,5 +2,5 @@
 
 local reply = script()
 update_tallies()
-for kind, by in pairs(new_totals) do redis.call('HINCRBY', TOTALS, kind, by) end
+close_books()
 return reply

@@ -17,7 +17,7 @@ end
 
 -- A chord's keys start to expire only when none of its jobs is left, however long the backlog ahead of them.
 local function keep_chord(group)
-  local is_needed = redis.call('HEXISTS', CHORDS, group) == 1
+  local is_needed = counted(CHORDS, group) > 0
   for _, suffix in ipairs({'', '.s', '.t', '.j', '.d'}) do
     local key = chord_key(group, suffix)
     -- The header is also what GroupResult.save() writes, so it stays as long as results do. Nobody forgets the others.
@@ -33,7 +33,8 @@ local function count_in_chords(groups, by)
   end
 end
 
-local function admit(job)
+-- `refusal_of` is given the job and its lane, and returns a verdict if there is no room for it.
+local function admit(job, refusal_of)
   local known = job.digest and redis.call('GET', digest_key(job.id))
   if known and known ~= job.digest then return 'conflict' end
   if known or redis.call('EXISTS', job_key(job.id)) == 1 then return 'duplicate' end
@@ -46,24 +47,39 @@ local function admit(job)
   end
 
   local key, sequence = job_key(job.id), redis.call('INCR', SEQUENCE)
-  redis.call('HSET', key, 'message', ARGV[job.message], 'queue', job.queue, 'lane', job.lane,
-    'need', need, 'tenant', job.tenant, 'sequence', sequence, 'since', now_ms() + delay_ms)
-  if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
-  if job.followers then redis.call('HSET', key, 'followers', job.followers) end
-  if job.chords then
-    redis.call('HSET', key, 'chords', cjson.encode(job.chords))
-    count_in_chords(job.chords, 1)
+  local lane = job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default'
+  local is_work = not is_follow_up(need)
+  local refusal = is_work and refusal_of and refusal_of(job, lane)
+  if refusal then return refusal end
+
+  local fields = {'message', ARGV[job.message], 'queue', job.queue, 'lane', lane, 'need', need, 'tenant', job.tenant,
+    'sequence', sequence, 'since', now_ms() + delay_ms}
+  local function add(field, value) fields[#fields + 1], fields[#fields + 2] = field, value end
+  if job.followers then add('followers', job.followers) end
+  if job.chords then add('chords', cjson.encode(job.chords)) end
+  if is_work then
+    add('bytes', #ARGV[job.message])
+    count_in_flow(lane, job.tenant, #ARGV[job.message], 1)
   end
+  if is_work and job.size then add('size', cjson.encode(job.size)) end
+  if is_work and job.expires_ms then
+    add('expires', now_ms() + job.expires_ms)
+    redis.call('ZADD', EXPIRING, now_ms() + job.expires_ms, job.id)
+  end
+  redis.call('HSET', key, unpack(fields))
+  if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
+  if job.chords then count_in_chords(job.chords, 1) end
   count(BACKLOG, job.queue, 1)
-  add_to_total('accepted')
-  make_waiting(job.id, job.queue, job.lane, need, job.tenant, sequence, delay_ms)
+  count(TOTALS, 'accepted', 1)
+  make_waiting(job.id, job.queue, lane, need, job.tenant, sequence, delay_ms)
   return 'accepted'
 end
 
 -- A job's key is remembered for as long as its result.
 local function remove_job(id)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams')
+  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires')
   if not job[1] then return end
+  leave_flow(id, unpack(job, 4, 7))
   -- For readers that are behind. A later one gets the answer from the result.
   if job[3] then redis.call('EXPIRE', pieces_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end
   redis.call('DEL', job_key(id))

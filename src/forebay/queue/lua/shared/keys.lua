@@ -6,10 +6,12 @@
 --   'chat:MODEL'                a server, and likewise for the other routes
 --   'task:NAME[:DEPTH]'         a slot for a user's task, which DEPTH ancestors may be waiting for
 --   'own:NAME'                  a slot for one of Forebay's own jobs, which carry out part of another's ending
---   'settled:FATE'              a worker to tell its chain, chord or errbacks that it was revoked, killed or refused
---   'permit:CAP:SERVER,SERVER'  a permit for a running job. Such asks wait in the queue named ''. A '*' in
---                               front of a server says that it is preferred
+--   'settled:FATE'              a worker to tell its chain, chord or errbacks how it has ended without a run
+--   'permit:MODEL:POOL:A,B'     a permit at server A or B, for a running job. Such asks wait in the queue named ''.
+--                               A '*' in front of a server says that it is preferred
 -- A suspect's need has 'suspect:' in front.
+-- A "pool" is what tenants compete for: the servers of one base model, or else the workers' slots.
+-- A "flow" is 'LANE:TENANT'.
 
 local PREFIX = 'forebay:v1:'
 local LANES = {'critical', 'default', 'batch', 'sheddable'}
@@ -17,7 +19,22 @@ local LANES = {'critical', 'default', 'batch', 'sheddable'}
 local SEQUENCE = PREFIX .. 'sequence' -- counter: orders arrivals and turns
 local BACKLOG = PREFIX .. 'backlog'   -- hash: queue -> jobs accepted and not finished
 local DELAYED = PREFIX .. 'delayed'   -- zset: job id -> when it is due, ms
+local EXPIRING = PREFIX .. 'expiring' -- zset: job id -> when it expires, ms
+local DEPTHS = PREFIX .. 'depths'     -- hash: 'LANE:KIND:NAME' of a need -> jobs and asks that wait
+local FLOWS = PREFIX .. 'flows'       -- hash: flow, or '*' for all -> jobs that have no outcome yet
+local FLOW_BYTES = FLOWS .. ':bytes'  -- hash: the same -> the size of their messages
+local SHED = PREFIX .. 'shed'         -- zset: tenant -> the size of its evictable jobs, over its weight
+local SHED_SIZES = SHED .. ':sizes'   -- hash: tenant -> that size
 local STOCK = PREFIX .. 'stock'       -- hash: server -> permits out
+local STOCK_SIZES = STOCK .. ':sizes' -- hash: server -> their size
+local STOCK_PLAIN = STOCK .. ':plain' -- hash: server -> those of them that are not critical
+local STOCK_LANES = STOCK .. ':lanes' -- hash: 'LANE:KIND:NAME' of a need -> permits out
+local IN_FLIGHT = PREFIX .. 'flying'  -- hash: 'requests:TENANT' or 'tasks:TENANT' -> what counts against its cap
+local WANTS = PREFIX .. 'wants'       -- hash: worker -> JSON, the needs for which it has slots and found no stock
+local POLICY = PREFIX .. 'policy'     -- string: JSON, the settings for scheduling. The last to join says
+local WEIGHTS = PREFIX .. 'weights'   -- hash: tenant -> the weight in those settings
+local TENANTS = PREFIX .. 'tenants'   -- hash: tenant -> JSON, what `forebay tenant` has set
+local EVENTS = PREFIX .. 'events'     -- hash: a kind of refusal or eviction -> how many so far
 local WORKERS = PREFIX .. 'workers'   -- zset: worker -> when its leases and permits lapse, ms
 local STEPS = PREFIX .. 'steps'       -- hash: worker -> number of its last call
 local HUNGRY = PREFIX .. 'hungry'     -- flag: a worker has free slots and found no job
@@ -41,9 +58,10 @@ local BATCHES = PREFIX .. 'batches'   -- zset: batch -> when its count of unread
 local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
--- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply attempts,
--- streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the fates that others have to be told of,
--- comma-separated)
+-- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
+-- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own), shed (its
+-- part of SHED_SIZES), expires, attempts, streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the
+-- fates that others have to be told of, comma-separated)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
@@ -54,17 +72,25 @@ local function pieces_key(id) return PREFIX .. 'pieces:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs
 local function needs_key(queue, lane) return PREFIX .. 'needs:' .. queue .. ':' .. lane end
 local function group_of(queue, lane, need) return queue .. ':' .. lane .. ':' .. need end
--- zset: tenant -> virtual time; holds the tenants that have waiting jobs
+-- zset: tenant -> its virtual time when last looked at, -1 if it has just joined, or inf while it is at its cap
 local function tenants_key(group) return PREFIX .. 'tenants:' .. group end
 -- zset: job id or ask -> sequence; one tenant's waiting jobs, first in first out
 local function line_key(group, tenant) return PREFIX .. 'line:' .. group .. ':' .. tenant end
+-- set: the groups in which the tenant is at its cap
+local function parked_key(tenant) return PREFIX .. 'parked:' .. tenant end
+-- zset: job id -> sequence; the tenant's sheddable jobs that wait or are delayed
+local function evictable_key(tenant) return PREFIX .. 'evictable:' .. tenant end
+-- hashes of numbers, whose fields are described in accounts.lua and stock.lua
+local function pool_key(pool) return PREFIX .. 'pool:' .. pool end
+local function account_key(pool, lane, tenant) return PREFIX .. 'account:' .. pool .. ':' .. lane .. ':' .. tenant end
+local function server_key(server) return PREFIX .. 'server:' .. server end
 -- hash: job id -> token
 local function leases_key(worker) return PREFIX .. 'worker:' .. worker .. ':leases' end
--- hash: permit -> server, with '!' in front if it is a suspect's
+-- hash: permit -> JSON, its server and all that was counted and charged for it
 local function permits_key(worker) return PREFIX .. 'worker:' .. worker .. ':permits' end
--- hash: permit -> JSON [lane, need, tenant]; those asked for and not yet granted
+-- hash: permit -> JSON [lane, need, tenant, size, when it was asked for, whether by a task]; those asked for and not yet granted
 local function asks_key(worker) return PREFIX .. 'worker:' .. worker .. ':asks' end
--- list: permit, server, ...; those granted and not yet collected
+-- list: permit, server, ms waited, whether a bypass, ...; those granted and not yet collected
 local function grants_key(worker) return PREFIX .. 'worker:' .. worker .. ':grants' end
 -- list: tokens of the leases that were revoked, until the worker collects them
 local function stops_key(worker) return PREFIX .. 'worker:' .. worker .. ':stops' end

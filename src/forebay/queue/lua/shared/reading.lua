@@ -2,13 +2,13 @@
 
 local MOST_TENANTS_READ = 1000
 
--- Calls `visit(lane, tenant, line's key)` for the lines of a queue.
+-- Calls `visit(lane, tenant, line's key, need)` for the lines of a queue.
 local function each_line(queue, visit)
   for _, lane in ipairs(LANES) do
     for _, need in ipairs(redis.call('ZRANGE', needs_key(queue, lane), 0, -1)) do
       local group = group_of(queue, lane, need)
       for _, tenant in ipairs(redis.call('ZRANGE', tenants_key(group), 0, MOST_TENANTS_READ - 1)) do
-        visit(lane, tenant, line_key(group, tenant))
+        visit(lane, tenant, line_key(group, tenant), need)
       end
     end
   end

@@ -1,18 +1,68 @@
 -- Ending a job without running it.
 
--- `call.outcome_head` is an outcome's JSON up to the value of its last field, the job's id.
-local function store_given_outcome(id)
-  store_result(id, ARGV[call.outcome_head] .. cjson.encode(id) .. '}')
+-- By fate: the outcome, the exception's module and name, and the word among a job's `followers` that calls for telling them.
+local FATES = {
+  revoked = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
+  killed = {'FAILURE', 'forebay.errors', 'KilledWorker', 'killed'},
+  evicted = {'FAILURE', 'forebay.errors', 'Evicted', 'killed'},
+  unadmitted = {'FAILURE', 'forebay.errors', 'QueueFull', 'killed'},
+}
+
+-- Scripts have no calendar. Years are counted from March here, which puts a leap day last.
+local now_in_iso = remembering(function()
+  local ms = now_ms() % 86400000
+  local day = math.floor(now_ms() / 86400000) + 719468
+  local function days_before(year) return 365 * year + math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400) end
+  local year = math.floor((day + 2) / 365.2425)
+  if days_before(year) > day then year = year - 1 end
+  day = day - days_before(year)
+  local month = math.floor((5 * day + 2) / 153)
+  return string.format('%d-%02d-%02dT%02d:%02d:%06.3f+00:00', year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1,
+    day - math.floor((153 * month + 2) / 5) + 1, math.floor(ms / 3600000), math.floor(ms / 60000) % 60, ms % 60000 / 1000)
+end)
+
+local function store_fate(id, fate, reason)
+  local status, module, exception = unpack(FATES[fate])
+  store_result(id, string.format('{"status": "%s", "result": ', status)
+    .. cjson.encode({exc_type = exception, exc_message = {reason}, exc_module = module})
+    .. ', "traceback": null, "children": [], "date_done": "' .. now_in_iso() .. '", "task_id": ' .. cjson.encode(id) .. '}')
 end
 
 local function is_settled(need) return string.find(need, '^settled:') or string.find(need, '^suspect:settled:') end
 
 -- For a job that is in no line and under no lease. Its caller has the outcome at once. Only Celery can
 -- tell its chain, chord and errbacks, so a job that has those goes to a worker one more time.
-local function settle(id, fate)
-  store_given_outcome(id)
-  add_to_total(fate == 'revoked' and 'revoked' or 'failure')
-  if not string.find(redis.call('HGET', job_key(id), 'followers') or '', fate) then return remove_job(id) end
+local function settle(id, fate, reason)
+  store_fate(id, fate, reason)
+  count(TOTALS, fate == 'revoked' and 'revoked' or 'failure', 1)
+  local job = redis.call('HMGET', job_key(id), 'followers', 'lane', 'tenant', 'bytes', 'expires')
+  if not string.find(job[1] or '', FATES[fate][4]) then return remove_job(id) end
+  leave_flow(id, unpack(job, 2, 5))
+  redis.call('HDEL', job_key(id), 'bytes', 'expires', 'size')
   redis.call('HSET', job_key(id), 'need', 'settled:' .. fate, 'deaths', 0)
   put_back(id, 0)
+end
+
+local MOST_KINDS_OF_EVENT = 1000
+
+-- Callers choose a model's name, so there is a limit to how many are told apart.
+local function count_event(event, reason, lane, victims_lane, need)
+  local start = table.concat({event, reason, lane, victims_lane, ''}, ':')
+  local field = start .. subject_of(need)
+  if counted(EVENTS, field) == 0 and redis.call('HLEN', EVENTS) >= MOST_KINDS_OF_EVENT then field = start .. 'other:' end
+  count(EVENTS, field, 1)
+end
+
+local MOST_EXPIRED = 1000
+
+-- One that is running is left to end. If it comes back to wait, it is among those that expire again.
+local function expire_jobs()
+  for _, id in ipairs(redis.call('ZRANGE', EXPIRING, '-inf', now_ms(), 'BYSCORE', 'LIMIT', 0, MOST_EXPIRED)) do
+    redis.call('ZREM', EXPIRING, id)
+    if stop_waiting(id) then
+      local job = redis.call('HMGET', job_key(id), 'lane', 'need')
+      count_event('evicted', 'expired', '', job[1] or '', job[2] or ':')
+      settle(id, 'revoked', 'expired')
+    end
+  end
 end

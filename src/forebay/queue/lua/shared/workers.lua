@@ -3,22 +3,28 @@
 local DEATHS_OF_A_SUSPECT = 2
 
 -- Ends a permit, whether it is out or still asked for.
-local function release(worker, permit)
-  local server = redis.call('HGET', permits_key(worker), permit)
-  if server then
-    if string.sub(server, 1, 1) == '!' then
-      server = string.sub(server, 2)
-      redis.call('SREM', WATCHED, server)
-    end
+local function release(worker, permit, use)
+  local out = redis.call('HGET', permits_key(worker), permit)
+  if out then
     redis.call('HDEL', permits_key(worker), permit)
-    count(STOCK, server, -1)
-    has_free_stock = true
-    return
+    return return_permit(cjson.decode(out), use)
   end
   local ask = redis.call('HGET', asks_key(worker), permit)
   if ask then
     redis.call('HDEL', asks_key(worker), permit)
-    leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask)))
+    leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask), 1, 3))
+  end
+end
+
+-- A child does not count against its tenant's cap, or parents that wait for theirs could fill it for good.
+local function is_capped_task(need) return string.find((string.gsub(need, '^suspect:', '')), '^task:[^:]*$') end
+
+local function end_lease(worker, id)
+  redis.call('HDEL', leases_key(worker), id)
+  local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
+  if job[1] and is_capped_task(job[1]) then
+    count(IN_FLIGHT, 'tasks:' .. job[2], -1)
+    unpark_if_capped(job[2])
   end
 end
 
@@ -38,7 +44,7 @@ local function take_back(worker, kept)
   local leases = redis.call('HGETALL', leases_key(worker))
   for i = 1, #leases, 2 do
     if not kept.leases[leases[i + 1]] then
-      redis.call('HDEL', leases_key(worker), leases[i])
+      end_lease(worker, leases[i])
       put_back(leases[i], 0)
     end
   end
@@ -54,7 +60,7 @@ local function remove_worker(worker)
   take_back(worker, {leases = {}, permits = {}})
   redis.call('ZREM', WORKERS, worker)
   redis.call('SREM', GRACED, worker)
-  for _, key in ipairs({STEPS, REPORTS, SEATS}) do redis.call('HDEL', key, worker) end
+  for _, key in ipairs({STEPS, REPORTS, SEATS, WANTS}) do redis.call('HDEL', key, worker) end
 end
 
 -- A worker numbers its calls. A gap means that its leases lapsed or that Redis lost writes,

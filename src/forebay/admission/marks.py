@@ -1,0 +1,38 @@
+"""The band within which a server's stock is kept."""
+
+import math
+from typing import NamedTuple
+
+from forebay.settings import AdmissionSettings
+
+FIRST_LEVEL = 15
+"""The upper mark of a server of which nothing is known."""
+
+
+class Marks(NamedTuple):
+    limit: int
+    """Critical jobs go up to here."""
+    upper: int
+    """The others stop here, and start again at `lower`."""
+    lower: int
+
+
+def under_capacity(capacity: int, headroom: int | None) -> Marks:
+    """For a server that runs `capacity` requests at once."""
+    upper = max(capacity - _headroom(capacity, headroom), 1)
+    return Marks(capacity, upper, upper - max(upper // 32, 1))
+
+
+def up_to(level: int, headroom: int | None) -> Marks:
+    """For a trial of whether a server takes `level` requests."""
+    return Marks(level + _headroom(level, headroom), level, level - 1)
+
+
+def allowed_by(settings: AdmissionSettings) -> dict[str, int]:
+    marks = under_capacity(settings.max_requests, settings.headroom)._asdict() if settings.max_requests else {}
+    return marks | ({"size_limit": settings.max_size} if settings.max_size else {})
+
+
+def _headroom(capacity: int, chosen: int | None) -> int:
+    """Arrivals even out on a large server, so it needs a smaller share. A server of two slots cannot spare one."""
+    return max(min(capacity // 10, math.isqrt(capacity)), capacity > 2) if chosen is None else chosen

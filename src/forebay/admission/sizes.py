@@ -1,0 +1,141 @@
+"""How large a request is, as far as that can be told before it runs, and as it turns out."""
+
+import json
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from numbers import Real
+from typing import Any, NamedTuple
+
+from forebay.errors import ConfigurationError, InvalidJob
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import EMBED, Route
+from forebay.settings import SIZERS
+
+LARGEST_SIZE = 10**9
+_BYTES_A_TOKEN = 4
+_TOKENS_A_MESSAGE = 4
+
+
+class Size(NamedTuple):
+    """Every measure goes to Redis, so that the workers' setting decides which counts."""
+
+    tokens: int
+    """Of the prompt."""
+    bytes: int
+    most_output: int
+    own: int | None = None
+
+    def encode(self) -> list[int]:
+        return [measure for measure in self if measure is not None]
+
+
+class Use(NamedTuple):
+    """What became of a request that the server worked on, or turned away for want of room."""
+
+    tokens: tuple[int, int] | None = None
+    """In and out, if the reply said."""
+    seconds: float | None = None
+    """If it was answered."""
+    is_refused: bool = False
+
+
+@dataclass(frozen=True)
+class Sizer:
+    name: str
+    image_tokens: int
+
+    def measure(self, route: Route, body: Body) -> Size:
+        """`body` need not be valid. Raises InvalidJob if the user's function fails."""
+        tokens = size = 0.0
+        for part in _parts(body):
+            if isinstance(part, str):
+                length = len(part) if part.isascii() else len(part.encode(errors="replace"))
+                tokens, size = tokens + length / _BYTES_A_TOKEN, size + length
+            elif isinstance(part, dict):
+                tokens, size = tokens + self.image_tokens, size + _length_of_media(part)
+            else:
+                tokens, size = tokens + 1, size + _BYTES_A_TOKEN
+        tokens += _TOKENS_A_MESSAGE * len(_listed(body.get("messages")))
+        own = None if self.name in SIZERS else self._own(body)
+        return Size(min(round(tokens), LARGEST_SIZE), round(size), _most_output(route, body), own)
+
+    def check(self) -> None:
+        if self.name not in SIZERS:
+            _function_named(self.name)
+
+    def _own(self, body: Body) -> int:
+        function = _function_named(self.name)
+        try:
+            size = function(body)
+        except Exception as error:
+            # Its message may quote the prompt, and this one is logged.
+            raise InvalidJob(f"The sizer {self.name} raised {type(error).__name__}") from error
+        if not (isinstance(size, Real) and 0 <= float(size) <= LARGEST_SIZE):
+            raise InvalidJob(f"The sizer {self.name} has to return a number from 0 to {LARGEST_SIZE:,}")
+        return round(float(size))
+
+
+def has_prompt(body: Body) -> bool:
+    return any(part != "" for part in _prompt_parts(body))
+
+
+@cache
+def _function_named(name: str) -> Callable[[Body], Any]:
+    try:
+        function: Callable[[Body], Any] = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigurationError(f"Bad setting scheduling.sizer: {error}") from None
+    if not callable(function):
+        raise ConfigurationError(f"Bad setting scheduling.sizer: {name} is not a function")
+    return function
+
+
+def _parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
+    yield from _prompt_parts(body)
+    if body.get("tools"):
+        yield _as_text(body["tools"])
+
+
+def _prompt_parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
+    """Each text, token id, and part that is an image, a sound or a video."""
+    for message in _listed(body.get("messages")):
+        if isinstance(message, dict):
+            for part in _listed(message.get("content")):
+                is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+                yield part["text"] if is_text else part if isinstance(part, str | dict) else ""
+            if message.get("tool_calls"):
+                yield _as_text(message["tool_calls"])
+    for field in ("prompt", "input"):
+        for each in _listed(body.get(field)):
+            yield from (part for part in _listed(each) if isinstance(part, str | int))
+    if body.get("prompt_embeds"):
+        yield {"data": body["prompt_embeds"]}
+
+
+def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _as_text(value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        # The request is refused for this when it is encoded.
+        return ""
+
+
+def _length_of_media(part: dict[str, Any]) -> int:
+    values = (inner for value in part.values() for inner in (value.values() if isinstance(value, dict) else [value]))
+    return sum(len(value) for value in values if isinstance(value, str))
+
+
+def _most_output(route: Route, body: Body) -> int:
+    if route is EMBED or not route.needs_engine:
+        return 0
+    limit, choices = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("n")
+    if not (isinstance(limit, int) and limit > 0):
+        return LARGEST_SIZE
+    prompts = sum(not isinstance(each, int) for each in _listed(body.get("prompt"))) or 1
+    return min(limit * prompts * (choices if isinstance(choices, int) and choices > 0 else 1), LARGEST_SIZE)

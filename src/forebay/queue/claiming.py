@@ -1,0 +1,103 @@
+"""The claim script's call and its reply."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from forebay.queue.calls import parse_words, seconds_or_none
+from forebay.queue.policy import bounds_of
+from forebay.queue.records import (
+    SUSPECT_PREFIX,
+    Ask,
+    Claim,
+    FreeSlots,
+    Grant,
+    Lease,
+    Need,
+    Rule,
+    decode_name,
+    decode_need,
+    encode_name,
+)
+from forebay.queue.scripts import Call
+from forebay.settings import AdmissionSettings
+
+
+def claim(
+    worker: str,
+    step: int,
+    *,
+    queues: Iterable[str],
+    slots: FreeSlots,
+    rules: Mapping[Need, Rule],
+    admission: AdmissionSettings,
+    asks: Iterable[Ask] = (),
+    server_weights: Mapping[str, float] | None = None,
+    seat: str | None = None,
+) -> Call[Claim | None]:
+    fields = {
+        "worker": worker,
+        "step": step,
+        "queues": [encode_name(queue) for queue in queues],
+        "slots": slots._asdict(),
+        "seat": seat or False,
+        "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
+        "rules": {need.encode(): _rule(rule) for need, rule in rules.items()},
+        "asks": list(map(_ask, asks)),
+    }
+    return Call("claim", fields | bounds_of(admission), _parse_claim, is_durable=True)
+
+
+def _rule(rule: Rule) -> Any:
+    if isinstance(rule, bool):
+        return rule
+    return {"pool": encode_name(rule.pool), "servers": [encode_name(server) for server in rule.servers]}
+
+
+def _ask(ask: Ask) -> dict[str, Any]:
+    servers = ",".join("*" * (server == ask.preferred) + encode_name(server) for server in ask.way.servers)
+    return {
+        "permit": ask.permit,
+        "lane": ask.lane,
+        "tenant": encode_name(ask.tenant),
+        "need": SUSPECT_PREFIX * ask.is_suspect
+        + f"permit:{encode_name(ask.model)}:{encode_name(ask.way.pool)}:{servers}",
+        "size": ask.size.encode() if ask.size else False,
+        "is_a_tasks": ask.is_a_tasks,
+    }
+
+
+def _parse_claim(reply: list[Any] | None) -> Claim | None:
+    if reply is None:
+        return None
+    leased, grants, revoked, needs, next_due_ms, starved, stranded = reply
+    return Claim(
+        leases=list(map(_parse_lease, leased)),
+        grants={
+            permit.decode(): Grant(decode_name(server), int(waited_ms) / 1000, is_bypass == b"1")
+            for permit, server, waited_ms, is_bypass in zip(*[iter(grants)] * 4, strict=True)
+        },
+        revoked=parse_words(revoked),
+        needs=list(map(decode_need, parse_words(needs))),
+        next_due_seconds=seconds_or_none(next_due_ms),
+        starved=bool(starved),
+        stranded=list(map(decode_need, parse_words(stranded))),
+    )
+
+
+def _parse_lease(fields: list[Any]) -> Lease:
+    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, is_bypass, message = fields
+    return Lease(
+        id=job_id.decode(),
+        token=token.decode(),
+        queue=decode_name(queue),
+        lane=lane.decode(),
+        tenant=decode_name(tenant),
+        need=decode_need(need.decode()),
+        server=decode_name(server) or None,
+        attempts=int(attempts),
+        deaths=int(deaths),
+        is_suspect=need.decode().startswith(SUSPECT_PREFIX),
+        waited_seconds=waited_ms / 1000,
+        is_bypass=bool(is_bypass),
+        message=message,
+    )

@@ -1,0 +1,83 @@
+-- Virtual time: start-time fair queuing between the tenants of one lane in one pool.
+--
+-- A pool's record has, each with ':LANE' after it:
+--   floor   the virtual time at which the last turn started. No later turn starts before it
+--   entry   where a tenant that was idle starts
+--   top     the latest virtual time that any tenant has had
+--   credit  what the starvation guard owes the lane
+--   turn    the sequence at its last turn
+-- and held_at, the sequence when a claim last left something waiting.
+--
+-- A tenant's account has:
+--   clock   the virtual time at which its next turn may start
+--   owed    what its ended requests cost beyond their estimates. It is paid with the next turn, so that a clock
+--           moves only forwards and only in a claim
+--   level, at:LABEL   the same in small, between the tenant's own models and tasks
+--   scale:LABEL, output:LABEL   what replies have shown of its requests
+
+local SLOTS_POOL = '-'
+local ACCOUNT_SECONDS = 3600
+local LEARNING_RATE = 0.1
+-- A refund is paid out by charging less, but never less than this share, so that others' turns still come.
+local LEAST_CHARGE = 1 / 8
+-- Of a turn. At 0 a stream of new tenants would hold virtual time still, and shut the old ones out.
+local ENTRY_LAG = 1 / 4
+
+local function account_of(pool, lane, tenant) return record(account_key(pool, lane, tenant), ACCOUNT_SECONDS) end
+
+local function enter(account, pool, lane)
+  local state = record(pool_key(pool))
+  if (account.clock or 0) < (state['floor:' .. lane] or 0) and (account.owed or 0) < 0 then account.owed = nil end
+  account.clock = math.max(account.clock or 0, state['entry:' .. lane] or 0)
+  state['top:' .. lane] = math.max(state['top:' .. lane] or 0, account.clock)
+end
+
+-- For tenants that bring their virtual times from another pool, as when the servers change their model.
+local function catch_up(pool, lane, time)
+  local state = record(pool_key(pool))
+  if time > (state['top:' .. lane] or 0) then
+    state['floor:' .. lane], state['entry:' .. lane], state['top:' .. lane] = time, time, time
+  end
+end
+
+local function place_among_own(account, label) return math.max(account['at:' .. label] or 0, account.level or 0) end
+
+-- `bid` is as in turns.lua. While no other tenant waits nobody gains or loses by an estimate, so nothing is owed.
+local function charge(bid)
+  local account, offer, cost = bid.head.account, bid.offer, bid.cost
+  local state, lane, weight = record(pool_key(offer.pool)), offer.lane, terms_of(bid.head.tenant).weight
+  local due = cost + (bid.has_rival and account.owed or 0)
+  local paid = math.max(due, cost * LEAST_CHARGE)
+  local start = math.max(account.clock, state['floor:' .. lane] or 0)
+  account.clock, account.owed = start + paid / weight, due - paid
+  state['floor:' .. lane], state['entry:' .. lane] = start, start + math.min(paid, cost) / weight * ENTRY_LAG
+  state['top:' .. lane] = math.max(state['top:' .. lane] or 0, account.clock)
+
+  if #offer.contender.offers > 1 then
+    account.level = place_among_own(account, offer.label)
+    for field, at in pairs(account) do
+      if string.sub(field, 1, 3) == 'at:' and at <= account.level then account[field] = nil end
+    end
+    account['at:' .. offer.label] = account.level + cost
+  end
+end
+
+local function learn(account, field, value)
+  account[field] = account[field] and account[field] + (value - account[field]) * LEARNING_RATE or value
+end
+
+-- `use` is nil if the server did no work for the request, and has no tokens if the reply gave none.
+local function correct_charge(permit, use)
+  local account, cost = account_of(permit.pool, permit.lane, permit.tenant), use and permit.cost or 0
+  if use and use.prompt and permit.tokens and policy().sizer == 'tokens' then
+    cost = use.prompt * policy().prompt_cost + use.output * policy().output_cost
+    learn(account, 'scale:' .. permit.label, use.prompt / math.max(permit.tokens, 1))
+    learn(account, 'output:' .. permit.label, use.output)
+  end
+  account.owed = (account.owed or 0) + cost - permit.cost
+  if permit.is_a_tasks then
+    -- Or slots would go by the number of jobs, and that would decide the shares of the servers too.
+    local for_slots = account_of(SLOTS_POOL, permit.lane, permit.tenant)
+    for_slots.owed = (for_slots.owed or 0) + cost
+  end
+end

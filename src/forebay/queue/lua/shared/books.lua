@@ -1,0 +1,52 @@
+-- Counters and small records. A script changes them many times, so they are kept here and written once, at its end.
+
+local counters, records = {}, {}
+
+local function counter(key, field)
+  counters[key] = counters[key] or {}
+  counters[key][field] = counters[key][field] or {change = 0}
+  return counters[key][field]
+end
+
+local function count(key, field, by)
+  local entry = counter(key, field)
+  entry.change = entry.change + by
+end
+
+local function counted(key, field)
+  local entry = counter(key, field)
+  entry.stored = entry.stored or tonumber(redis.call('HGET', key, field)) or 0
+  return entry.stored + entry.change
+end
+
+-- A hash as a table. Once changed it is kept for `seconds`, or for good.
+local function record(key, seconds)
+  if not records[key] then
+    local stored, fields, flat = {}, {}, redis.call('HGETALL', key)
+    for i = 1, #flat, 2 do
+      stored[flat[i]] = tonumber(flat[i + 1]) or flat[i + 1]
+      fields[flat[i]] = stored[flat[i]]
+    end
+    records[key] = {stored = stored, fields = fields, seconds = seconds}
+  end
+  return records[key].fields
+end
+
+local function close_books()
+  for key, fields in pairs(counters) do
+    for field, entry in pairs(fields) do
+      if entry.change ~= 0 and redis.call('HINCRBY', key, field, entry.change) <= 0 then redis.call('HDEL', key, field) end
+    end
+  end
+  for key, entry in pairs(records) do
+    local changed = {}
+    for field, value in pairs(entry.fields) do
+      if value ~= entry.stored[field] then changed[#changed + 1], changed[#changed + 2] = field, value end
+    end
+    for field in pairs(entry.stored) do
+      if entry.fields[field] == nil then redis.call('HDEL', key, field) end
+    end
+    if changed[1] then redis.call('HSET', key, unpack(changed)) end
+    if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
+  end
+end

@@ -1,0 +1,44 @@
+"""The terms that an operator sets for a tenant while the system runs."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from forebay.queue.records import decode_name, encode_name
+from forebay.queue.scripts import Call
+
+
+class Tenant(BaseModel):
+    name: str
+    weight: float
+    max_in_flight: int | None = None
+    max_backlog: int | None = None
+    backlog: int
+    """Its jobs that have no outcome yet."""
+    requests: int
+    tasks: int
+
+
+def read_tenants(name: str | None = None, changes: Mapping[str, float | None] | None = None) -> Call[list[Tenant]]:
+    """That tenant after `changes`, in which None unsets a term. Without a name, those that have terms or jobs."""
+    fields = {
+        "tenant": name is not None and encode_name(name),
+        "changes": {term: value or False for term, value in changes.items()} if changes else False,
+    }
+    return Call("tenant", fields, _parse, is_durable=bool(changes))
+
+
+def _parse(rows: list[Any]) -> list[Tenant]:
+    tenants = (
+        Tenant(
+            name=decode_name(name),
+            backlog=backlog,
+            requests=requests,
+            tasks=tasks,
+            **{"weight": float(weight)} | json.loads(terms),
+        )
+        for name, terms, weight, backlog, requests, tasks in rows
+    )
+    return sorted(tenants, key=lambda tenant: tenant.name)

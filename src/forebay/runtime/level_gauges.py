@@ -1,0 +1,89 @@
+"""The series about scheduling that are read from Redis. Every worker reports the same figures, so take their max."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from forebay.client.servers import Servers
+from forebay.errors import InvalidModel
+from forebay.protocol.routes import ROUTES
+from forebay.queue.stock import Levels, Subject
+from forebay.runtime.meter import model_labels
+from forebay.settings import LANES
+from forebay.telemetry.metrics import BY_LANE_AND_MODEL, Metrics
+
+Labels = tuple[str, ...]
+
+
+class LevelGauges:
+    def __init__(self, levels: Levels, servers: Servers, metrics: Metrics) -> None:
+        self._levels = levels
+        self._servers = servers
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[Metric]:
+        limits = self._limits()
+        for name, text, counts in (
+            ("forebay_lane_depth", "Jobs, and tasks' requests, that wait", self._levels.depths),
+            ("forebay_stock", "Requests in flight", self._levels.stock),
+        ):
+            samples = [*((labels, 0) for labels in limits), *((self._labels(of), n) for of, n in counts.items())]
+            yield _summed(GaugeMetricFamily, name, text, BY_LANE_AND_MODEL, samples)
+        text = "The most requests in flight, over the model's ready servers"
+        yield _summed(GaugeMetricFamily, "forebay_stock_limit", text, BY_LANE_AND_MODEL, limits.items())
+        yield from self._events()
+        for name, text, field in (
+            ("forebay_server_stock", "Requests in flight, over all workers", "stock"),
+            ("forebay_server_stock_limit", "The most that there may be, with the headroom", "limit"),
+            ("forebay_server_stock_size", "Their size, in the sizer's units", "size"),
+            ("forebay_server_stock_size_limit", "The most that it may be", "size_limit"),
+        ):
+            values = (((url,), getattr(levels, field)) for url, levels in self._levels.servers.items())
+            yield _summed(GaugeMetricFamily, name, text, ["server"], (each for each in values if each[1] is not None))
+
+    def _events(self) -> Iterator[Metric]:
+        events = self._levels.events.items()
+        refusals = (((e.reason, *self._labels(e.subject)), n) for e, n in events if e.kind == "refused")
+        labels = ("reason", *BY_LANE_AND_MODEL)
+        yield _summed(CounterMetricFamily, "forebay_refusals", "Jobs that found no room", labels, refusals)
+        evictions = (
+            ((e.victims_lane, e.reason, *self._labels(e.subject)), n) for e, n in events if e.kind != "refused"
+        )
+        text = "Jobs that left the queue for another's sake, or expired in it"
+        yield _summed(CounterMetricFamily, "forebay_evictions", text, ("victim_lane", *labels), evictions)
+
+    def _limits(self) -> dict[Labels, float]:
+        """For each model that is offered or declared."""
+        offered = {model for server in self._servers.all for model in (server.catalog and server.catalog.models) or ()}
+        limits: dict[Labels, float] = {}
+        for model in sorted({*offered, *self._servers.settings.models}):
+            urls: set[str] = set()
+            for route in ROUTES.values():
+                with suppress(InvalidModel, KeyError):
+                    urls.update(self._servers.ready_for(route, model).servers)
+            ready = [levels for url, levels in self._levels.servers.items() if url in urls]
+            for lane in LANES:
+                marks = ((levels.limit if lane == "critical" else levels.upper) or float("inf") for levels in ready)
+                limits[self._labels(Subject(lane, "permit", model))] = sum(marks)
+        return limits
+
+    def _labels(self, subject: Subject) -> Labels:
+        return subject.lane, *map(self._metrics.model_label, model_labels(self._servers, subject.kind, subject.name))
+
+
+def _summed(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    text: str,
+    labels: Sequence[str],
+    samples: Iterable[tuple[Labels, float]],
+) -> Metric:
+    """Several needs can come to one set of labels."""
+    sums: dict[Labels, float] = {}
+    for values, amount in samples:
+        sums[values] = sums.get(values, 0) + amount
+    family = kind(name, text, labels=labels)
+    for values, amount in sums.items():
+        family.add_metric(values, amount)
+    return family

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def client(redis_server):
+    return redis_server.client

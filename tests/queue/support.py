@@ -1,0 +1,57 @@
+"""Calling the scripts as a worker and a producer do."""
+
+import itertools
+import json
+
+from forebay.queue import calls, claiming
+from forebay.queue.records import FreeSlots, Need, NewJob, Release, Way
+from forebay.settings import AdmissionSettings, Settings
+
+CHAT = Need("chat", "")
+TASK = Need.of_task("mine")
+GPU = "http://gpu:8000"
+WAY = Way((GPU,))
+
+
+def job(job_id, lane="default", tenant="default", need=CHAT, **more):
+    return NewJob(job_id, f"message {job_id}".encode(), "forebay", lane, tenant, need, **more)
+
+
+def outcome(value, status="SUCCESS"):
+    return json.dumps({"status": status, "result": value}).encode()
+
+
+def enqueue(client, *jobs):
+    return calls.enqueue(jobs).run(client)
+
+
+def stored(client, job_id):
+    return json.loads(client.get(calls.result_key(job_id)))["result"]
+
+
+class Worker:
+    """Keywords are settings. Without them there is no starvation guard."""
+
+    def __init__(self, client, name, hold_seconds=60, **settings):
+        self.client, self.name, self.hold_seconds = client, name, hold_seconds
+        self.settings = Settings(**settings) if settings else None
+        self.steps = itertools.count(1)
+        self.join()
+
+    def join(self, **known):
+        call = calls.join(self.name, next(self.steps), hold_seconds=self.hold_seconds, settings=self.settings, **known)
+        return call.run(self.client)
+
+    def claim(self, slots=100, *, cap=None, headroom=0, max_size=None, find_limit=False, **options):
+        options = {"rules": {CHAT: WAY, TASK: True}, "queues": ["forebay"]} | options
+        admission = AdmissionSettings(max_requests=cap, headroom=headroom, max_size=max_size, find_limit=find_limit)
+        slots = FreeSlots(*[slots] * 4)
+        return claiming.claim(self.name, next(self.steps), slots=slots, admission=admission, **options).run(self.client)
+
+    def ids(self, *args, **options):
+        return [lease.id for lease in self.claim(*args, **options).leases]
+
+    def finish(self, *endings, releases=None, **options):
+        releases = [Release(ending.lease.token) for ending in endings] if releases is None else releases
+        call = calls.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
+        return call.run(self.client)
