@@ -70,15 +70,19 @@ class Rig:
 
 @contextmanager
 def fresh_rig(reply_seconds: float) -> Iterator[Rig]:
-    redis_port, server_port = free_port(), free_port()
-    redis_command = [asyncio.run(find_redis()), "--bind", "127.0.0.1", "--port", str(redis_port), "--save", ""]
-    server_command = [sys.executable, "-m", "forebay", "simulate", "--port", str(server_port), "--slots", "4096"]
-    server_command += ["--first-token-seconds", str(reply_seconds), "--token-seconds", "0"]
-    with running(redis_command) as redis_process, running(server_command), httpx.Client(trust_env=False) as http:
-        rig = Rig(f"redis://127.0.0.1:{redis_port}/0", redis_process, f"http://127.0.0.1:{server_port}", http)
-        with redis.Redis.from_url(rig.redis_url) as client:
-            wait_until(lambda: client.ping() and rig.server_state(), "Redis and the simulator")
-        yield rig
+    flags = ("--slots", "4096", "--first-token-seconds", str(reply_seconds), "--token-seconds", "0")
+    with fresh_redis() as (url, process), simulated_server(*flags) as server, httpx.Client(trust_env=False) as http:
+        yield Rig(url, process, server, http)
+
+
+@contextmanager
+def fresh_redis() -> Iterator[tuple[str, psutil.Process]]:
+    port = free_port()
+    url = f"redis://127.0.0.1:{port}/0"
+    with running([asyncio.run(find_redis()), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]) as process:
+        with redis.Redis.from_url(url) as client:
+            wait_until(client.ping, "Redis")
+        yield url, process
 
 
 @contextmanager

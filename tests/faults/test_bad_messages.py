@@ -41,7 +41,7 @@ def test_each_kind_of_bad_message_is_a_dead_letter_with_its_reason(cell):
         "bomb": ("unpacks to more", {"body": zlib.compress(b" " * 2**27), "compression": "application/x-gzip"}),
         "limit": ("time limits", {"timelimit": ["soon", None]}),
         "index": ("group_index", {"group_index": 10**400}),
-        "expiry": ("invalid expires", {"expires": "never"}),
+        "expiry": ("expires is a time", {"expires": "never"}),
         "unknown": ("'missing'", {"task": "missing"}),
     }
     pushed = [message(job_id, **parts) for job_id, (_, parts) in bad.items()]
@@ -103,7 +103,7 @@ def test_a_refused_message_fails_its_chain_and_calls_its_errback(cell):
 
 
 def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
-    held = HeldJob(Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, b""), print)
+    held = HeldJob(Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, False, b""), print)
     large = job("link")
     large.message = bytes(MOST_SENT_WITH_ENDING // 2)
     held.send_with_ending(large)

@@ -3,8 +3,9 @@
 import itertools
 import json
 
+from forebay.admission.sizes import Size, Use
 from forebay.queue import calls, claiming
-from forebay.queue.records import FreeSlots, Need, NewJob, Release, Way
+from forebay.queue.records import Ending, FreeSlots, Need, NewJob, Release, Way
 from forebay.settings import AdmissionSettings, Settings
 
 CHAT = Need("chat", "")
@@ -15,6 +16,11 @@ WAY = Way((GPU,))
 
 def job(job_id, lane="default", tenant="default", need=CHAT, **more):
     return NewJob(job_id, f"message {job_id}".encode(), "forebay", lane, tenant, need, **more)
+
+
+def sized(job_id, tokens, *args, **more):
+    """A job whose prompt is estimated at `tokens`, and that asks for no output."""
+    return job(job_id, *args, size=Size(tokens, 4 * tokens, 0), **more)
 
 
 def outcome(value, status="SUCCESS"):
@@ -50,6 +56,19 @@ class Worker:
 
     def ids(self, *args, **options):
         return [lease.id for lease in self.claim(*args, **options).leases]
+
+    def answer(self, *leases, tokens=None):
+        """`tokens` gives a lease's usage, in and out."""
+        releases = [Release(lease.token, Use(tokens and tokens(lease), 1)) for lease in leases]
+        self.finish(*(Ending(lease, {lease.id: outcome(1)}) for lease in leases), releases=releases)
+
+    def work(self, turns, at_once=4, tokens=None, **options):
+        """Run that many jobs, with `at_once` of them in flight, and return their leases."""
+        leases = []
+        while len(leases) < turns and (claim := self.claim(min(at_once, turns - len(leases)), **options)).leases:
+            self.answer(*claim.leases, tokens=tokens)
+            leases += claim.leases
+        return leases
 
     def finish(self, *endings, releases=None, **options):
         releases = [Release(ending.lease.token) for ending in endings] if releases is None else releases

@@ -36,7 +36,7 @@ def test_requests_tokens_retries_and_jobs_are_counted(cell, port, url):
     for job in jobs:
         job.get(timeout=10, propagate=False)
 
-    scrape = eventually(lambda: (scrape := Scrape(url))("forebay_jobs_total") == 9 and scrape)
+    scrape = eventually(lambda: (scrape := Scrape(url))("forebay_jobs_total") == 8 and scrape)
 
     server = {"server": cell.simulator.url, "model": "simulator"}
     assert [scrape("vllm_requests_total", status=status, **server) for status in ("200", "400", "500")] == [2, 1, 2]
@@ -45,7 +45,8 @@ def test_requests_tokens_retries_and_jobs_are_counted(cell, port, url):
     assert (scrape("vllm_batch_size_sum"), scrape("vllm_stream_chunks_total")) == (6, 0)
     assert scrape("forebay_retries_total", attempt="spent") == 2
     outcomes = ("success", "failure", "revoked", "retried")
-    assert [scrape("forebay_jobs_total", outcome=outcome) for outcome in outcomes] == [3, 3, 1, 2]
+    assert [scrape("forebay_jobs_total", outcome=outcome) for outcome in outcomes] == [3, 3, 0, 2]
+    assert scrape("forebay_evictions_total", reason="expired", victim_lane="default") == 1
     assert "no such task" not in scrape.text
 
 

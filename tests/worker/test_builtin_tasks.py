@@ -185,7 +185,7 @@ def test_an_idle_worker_is_woken_and_does_not_poll_hard(cell):
 
         def commands_until_claim():
             commands = [monitor.next_command()]
-            while "critical_slots" not in commands[-1]["command"]:
+            while "server_weights" not in commands[-1]["command"]:
                 commands.append(monitor.next_command())
             return [command for command in commands if command["client_type"] != "lua"]
 

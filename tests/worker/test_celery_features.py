@@ -205,9 +205,10 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
         worker.signal(signal.SIGKILL)
 
     def keys():
-        # The flags come and go, and the rest of these are the sample tasks' own.
+        # The flags come and go, tenants' accounts expire, and the rest of these are the sample tasks' own.
         names = {key.decode() for key in client.scan_iter()} - {"forebay:v1:hungry", "forebay:v1:starved"}
-        return {name for name in names if not name.startswith(("runs:", "started:", "errors:"))}
+        accounts = {name for name in names if name.startswith("forebay:v1:account:") and client.ttl(name) > 0}
+        return {name for name in names - accounts if not name.startswith(("runs:", "started:", "errors:"))}
 
     work(0, 1)
     eventually(lambda: not any(0 <= client.ttl(key) <= 1 for key in keys()))

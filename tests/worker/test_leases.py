@@ -14,6 +14,7 @@ from tests.support.processes import RedisServer, eventually
 
 def test_a_killed_workers_jobs_finish_on_another(cell):
     settings = {"lease_seconds": 2, "admission__max_requests": 20}
+    settings |= {"admission__find_limit": False, "admission__headroom": 0}
     cell.simulator.set(fault="hang")
     doomed = cell.start_worker(**settings)
     jobs = [chat.delay(f"job {n}") for n in range(50)]

@@ -23,7 +23,8 @@ def is_canary(request):
 @pytest.mark.parametrize("fault", ["closed", "hang", "error", "dead"])
 def test_a_backlog_goes_through_an_outage_with_none_failed(cell, fault):
     # With no retries at all, one wrongly spent attempt would fail its job.
-    worker = cell.start_worker(retry__waits=",", breaker__reset_seconds=0.3, request_timeout_seconds=1)
+    timeout = 2 if fault == "hang" else 60
+    worker = cell.start_worker(retry__waits=",", breaker__reset_seconds=0.3, request_timeout_seconds=timeout)
     simulator = cell.simulator
     simulator.set(first_token_seconds=0.2)
     jobs = [chat.delay(f"job {n}") for n in range(300)]
@@ -85,14 +86,14 @@ def test_a_server_that_is_merely_busy_is_not_ill(cell):
 
 
 def test_requests_that_time_out_in_the_servers_own_queue_keep_their_attempts(cell):
-    worker = cell.start_worker(retry__waits=",", request_timeout_seconds=2)
+    worker = cell.start_worker(retry__waits=",", request_timeout_seconds=2, admission__find_limit=False)
     cell.simulator.set(slots=1, first_token_seconds=0.25)
     cell.app.control.cancel_consumer("forebay", reply=True, limit=1, timeout=10)
     jobs = [chat.delay(f"job {n}") for n in range(20)]
     cell.app.control.add_consumer("forebay")
 
     assert all(job.get(timeout=30) for job in jobs)
-    worker.wait_for("Set admission.max_requests")
+    worker.wait_for("set admission.max_requests")
 
 
 def test_a_request_that_is_too_slow_by_itself_uses_up_its_attempts(cell):

@@ -25,8 +25,8 @@ def tell_followers(backend: Any, job: HeldJob) -> None:
     depth = request.get(DEPTH_HEADER)
     job.depth = depth if isinstance(depth, int) else 0
     with on_behalf_of(job):
-        if job.lease.need.fate == "revoked":
-            backend.mark_as_revoked(job_id, "revoked", request=request)
+        if job.lease.need.fate in ("revoked", "expired"):
+            backend.mark_as_revoked(job_id, job.lease.need.fate, request=request)
         else:
             backend.mark_as_failure(job_id, _error_of(job_id, job.lease.need.fate), request=request)
     # The job's own outcome and dead letter are there already, unless someone has since forgotten them.

@@ -34,7 +34,7 @@ class Options(BaseModel):
     cache_tokens: int = Field(default=0, ge=0)
     """The size of the prefix cache."""
     output_tokens: int = Field(default=16, ge=1)
-    """The length of an answer that `max_tokens` does not cut."""
+    """The length of an answer that `max_tokens` does not cut, and `min_tokens` does not lengthen."""
     max_model_len: int = Field(default=32768, ge=1)
     api_key: str | None = None
     poison: str | None = None

@@ -85,9 +85,10 @@ def plan(route: Route, reading: Reading, options: Options) -> Generation:
     if route is EMBED:
         return Generation(prompt_tokens, 0, "stop")
     text = "".join(reading.texts) if options.cache_tokens else ""
-    if body.get("ignore_eos") or limit < options.output_tokens:
+    length = max(options.output_tokens, int(_number(body, "min_tokens", 0)))
+    if body.get("ignore_eos") or limit < length:
         return Generation(prompt_tokens, max(min(limit, options.max_model_len - prompt_tokens), 1), "length", text)
-    return Generation(prompt_tokens, options.output_tokens, "stop", text)
+    return Generation(prompt_tokens, length, "stop", text)
 
 
 def text_of(content: Any) -> str:

@@ -79,7 +79,7 @@ class Server:
         options = Options.model_validate(self.engine.options.model_dump() | changes)
         self.engine.configure(options)
         if options.fault == "closed":
-            self._close_port()
+            await self._close_port()
         elif self._listener is None:
             loop = asyncio.get_running_loop()
             self._listener = await loop.create_server(self._handler, self.host, self.port, backlog=4096)
@@ -88,13 +88,18 @@ class Server:
     async def stop(self) -> None:
         if self._undo:
             self._undo.cancel()
-        self._close_port()
+        await self._close_port()
         await self._handler.shutdown(1)
 
-    def _close_port(self) -> None:
-        if self._listener:
-            self._listener.close()
-            self._listener = None
+    async def _close_port(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            # asyncio leaks a connection that it has accepted and not yet set up, which takes it three turns.
+            for each in listener.sockets:
+                asyncio.get_running_loop().remove_reader(each.fileno())
+            for _ in range(3):
+                await asyncio.sleep(0)
+            listener.close()
         for connection in self._handler.connections:
             if connection.transport:
                 connection.transport.abort()
@@ -195,6 +200,7 @@ class Server:
             except (ValueError, TypeError) as error:
                 return web.json_response({"error": str(error)}, status=400)
         state = {"requests": self.total, "in_flight": self.in_flight, "peak_in_flight": self.peak_in_flight}
+        state["running"] = len(self.engine.running)
         return web.json_response(state | self.engine.options.model_dump(exclude={"api_key"}))
 
     async def _change(self, changes: dict[str, Any]) -> None:

@@ -38,7 +38,7 @@ local function give_permit(owner, name, bid)
   local offer, head, server = bid.offer, bid.head, bid.server
   local permit = {server = server.name, lane = offer.lane, tenant = head.tenant, pool = offer.pool, label = offer.label,
     subject = subject_of(offer.need), units = bid.units, cost = bid.cost, tokens = head.size and head.size[1] or nil,
-    is_suspect = offer.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil,
+    is_suspect = offer.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil, had_rival = bid.has_rival or nil,
     stock = counted(STOCK, server.name) + 1, round = server.state.round or 0}
   count_permit(permit, 1)
   redis.call('HSET', permits_key(owner), name, cjson.encode(permit))

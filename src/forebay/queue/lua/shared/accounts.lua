@@ -10,8 +10,8 @@
 --
 -- A tenant's account has:
 --   clock   the virtual time at which its next turn may start
---   owed    what its ended requests cost beyond their estimates. It is paid with the next turn, so that a clock
---           moves only forwards and only in a claim
+--   owed    what its ended requests cost beyond their estimates. It is paid with the next turn, so that a reply
+--           need not reorder the tenants
 --   level, at:LABEL   the same in small, between the tenant's own models and tasks
 --   scale:LABEL, output:LABEL   what replies have shown of its requests
 
@@ -50,7 +50,10 @@ local function charge(bid)
   local paid = math.max(due, cost * LEAST_CHARGE)
   local start = math.max(account.clock, state['floor:' .. lane] or 0)
   account.clock, account.owed = start + paid / weight, due - paid
-  state['floor:' .. lane], state['entry:' .. lane] = start, start + math.min(paid, cost) / weight * ENTRY_LAG
+  -- It grows by steps, or a tenant that came just after one large turn would wait for many small ones.
+  local last_lag = (state['entry:' .. lane] or 0) - (state['floor:' .. lane] or 0)
+  local lag = math.min(math.min(paid, cost) / weight * ENTRY_LAG, last_lag > 0 and 2 * last_lag or math.huge)
+  state['floor:' .. lane], state['entry:' .. lane] = start, start + lag
   state['top:' .. lane] = math.max(state['top:' .. lane] or 0, account.clock)
 
   if #offer.contender.offers > 1 then
@@ -66,10 +69,23 @@ local function learn(account, field, value)
   account[field] = account[field] and account[field] + (value - account[field]) * LEARNING_RATE or value
 end
 
+-- The clock goes back at once, as far as a new tenant's. The rest is credit, if a rival had turns for it.
+local function refund(account, permit)
+  local weight, entry = terms_of(permit.tenant).weight, record(pool_key(permit.pool))['entry:' .. permit.lane] or 0
+  local back = math.min(permit.cost / weight, math.max((account.clock or 0) - entry, 0))
+  if back > 0 then
+    account.clock = account.clock - back
+    local queue, need = string.match(permit.label, '^(.-):(.*)$')
+    redis.call('ZADD', tenants_key(group_of(queue, permit.lane, need)), 'XX', 'LT', account.clock, permit.tenant)
+  end
+  if permit.had_rival then account.owed = (account.owed or 0) - (permit.cost - back * weight) end
+end
+
 -- `use` is nil if the server did no work for the request, and has no tokens if the reply gave none.
 local function correct_charge(permit, use)
-  local account, cost = account_of(permit.pool, permit.lane, permit.tenant), use and permit.cost or 0
-  if use and use.prompt and permit.tokens and policy().sizer == 'tokens' then
+  local account, cost = account_of(permit.pool, permit.lane, permit.tenant), permit.cost
+  if not use then return refund(account, permit) end
+  if use.prompt and permit.tokens and policy().sizer == 'tokens' then
     cost = use.prompt * policy().prompt_cost + use.output * policy().output_cost
     learn(account, 'scale:' .. permit.label, use.prompt / math.max(permit.tokens, 1))
     learn(account, 'output:' .. permit.label, use.output)

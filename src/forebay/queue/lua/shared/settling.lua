@@ -3,6 +3,7 @@
 -- By fate: the outcome, the exception's module and name, and the word among a job's `followers` that calls for telling them.
 local FATES = {
   revoked = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
+  expired = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
   killed = {'FAILURE', 'forebay.errors', 'KilledWorker', 'killed'},
   evicted = {'FAILURE', 'forebay.errors', 'Evicted', 'killed'},
   unadmitted = {'FAILURE', 'forebay.errors', 'QueueFull', 'killed'},
@@ -34,7 +35,7 @@ local function is_settled(need) return string.find(need, '^settled:') or string.
 -- tell its chain, chord and errbacks, so a job that has those goes to a worker one more time.
 local function settle(id, fate, reason)
   store_fate(id, fate, reason)
-  count(TOTALS, fate == 'revoked' and 'revoked' or 'failure', 1)
+  count(TOTALS, FATES[fate][1] == 'REVOKED' and 'revoked' or 'failure', 1)
   local job = redis.call('HMGET', job_key(id), 'followers', 'lane', 'tenant', 'bytes', 'expires')
   if not string.find(job[1] or '', FATES[fate][4]) then return remove_job(id) end
   leave_flow(id, unpack(job, 2, 5))
@@ -62,7 +63,7 @@ local function expire_jobs()
     if stop_waiting(id) then
       local job = redis.call('HMGET', job_key(id), 'lane', 'need')
       count_event('evicted', 'expired', '', job[1] or '', job[2] or ':')
-      settle(id, 'revoked', 'expired')
+      settle(id, 'expired', 'expired')
     end
   end
 end

@@ -1,0 +1,1 @@
+"""Fairness and admission, measured on real workers."""
