@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format bench bench-client chaos lock
+.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling chaos lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -15,6 +15,7 @@ help:
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make bench    measure a job beside plain Celery'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
+	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
 	@echo 'make lock     pin the dependencies again (needs uv)'
 
@@ -63,6 +64,10 @@ bench: .venv/installed
 
 bench-client: .venv/installed
 	$(BIN)/python -m benchmarks.client_cost
+
+bench-scheduling: .venv/installed
+	$(BIN)/python -m benchmarks.scheduling.targets
+	$(BIN)/python -m benchmarks.scheduling $(ARGS)
 
 chaos: .venv/installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)

@@ -89,8 +89,7 @@ TARGETS: dict[str, Callable[[], bool]] = {
     "8-slots": partial(urgency, 8, 0.75),
     "24-slots": partial(urgency, 24, 0.85),
     "256-slots": partial(urgency, 256, 0.85),
-    "refusals": partial(urgency, 24, 0.85, "--no-metrics", "--max-waiting", "0"),
-    "latency": partial(urgency, 24, 0.75, "--no-metrics", settling_seconds=30),
+    "no-metrics": partial(urgency, 24, 0.75, "--no-metrics", settling_seconds=30),
 }
 
 

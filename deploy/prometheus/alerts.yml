@@ -40,6 +40,24 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "More than 5% of jobs fail."}
 
+      - alert: ForebayCriticalJobsWaiting
+        expr: histogram_quantile(0.95, sum by (le, target_model) (rate(forebay_queue_wait_seconds_bucket{lane="critical"}[5m]))) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Critical jobs wait for {{ $labels.target_model }}. Raise admission.headroom, or add servers."}
+
+      - alert: ForebayRefusingJobs
+        expr: max by (lane) (rate(forebay_refusals_total{lane!="sheddable"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The queue has no room for new jobs in the lane {{ $labels.lane }}."}
+
+      - alert: ForebayEvictingJobs
+        expr: max by (reason) (rate(forebay_evictions_total[5m])) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations: {summary: "Jobs keep leaving the queue without a run, for the reason {{ $labels.reason }}."}
+
       - alert: VllmFailingRequests
         expr: sum by (instance) (rate(vllm:request_failure_total{status!~"4.."}[5m])) > 0.1
         for: 10m
@@ -50,7 +68,7 @@ groups:
         expr: max by (instance) (vllm:num_requests_waiting) > 8
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "Requests wait inside {{ $labels.instance }}, where an urgent one cannot overtake. Lower admission.max_requests."}
+        annotations: {summary: "Requests wait inside {{ $labels.instance }}, where an urgent one cannot overtake. Look for other callers, or set admission.max_requests."}
 
       - alert: VllmCacheFull
         expr: max by (instance) (vllm:kv_cache_usage_perc) > 0.95

@@ -108,9 +108,49 @@ tests:
         eval_time: 11m
         exp_alerts:
           - exp_labels: {severity: warning, instance: b}
-            exp_annotations: {summary: "Requests wait inside b, where an urgent one cannot overtake. Lower admission.max_requests."}
+            exp_annotations: {summary: "Requests wait inside b, where an urgent one cannot overtake. Look for other callers, or set admission.max_requests."}
       - alertname: VllmCacheFull
         eval_time: 11m
         exp_alerts:
           - exp_labels: {severity: warning, instance: b}
             exp_annotations: {summary: "The KV cache of b is full, so it preempts requests."}
+
+  - name: a wait matters only in the critical lane
+    interval: 1m
+    input_series:
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="quick",le="1"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="quick",le="10"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="quick",le="+Inf"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="batch",target_model="quick",le="1"}', values: 0x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="batch",target_model="quick",le="10"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="batch",target_model="quick",le="+Inf"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="slow",le="1"}', values: 0+5x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="slow",le="10"}', values: 0+10x15}
+      - {series: 'forebay_queue_wait_seconds_bucket{lane="critical",target_model="slow",le="+Inf"}', values: 0+10x15}
+    alert_rule_test:
+      - alertname: ForebayCriticalJobsWaiting
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: warning, target_model: slow}
+            exp_annotations: {summary: "Critical jobs wait for slow. Raise admission.headroom, or add servers."}
+
+  - name: the queue stays full
+    interval: 1m
+    input_series:
+      - {series: 'forebay_refusals_total{lane="default"}', values: 0+3x40}
+      - {series: 'forebay_refusals_total{lane="batch"}', values: 7x40}
+      - {series: 'forebay_refusals_total{lane="sheddable"}', values: 0+50x40}
+      - {series: 'forebay_evictions_total{reason="jobs"}', values: 0+3x40}
+      - {series: 'forebay_evictions_total{reason="expired"}', values: 0x5 1x35}
+    alert_rule_test:
+      - alertname: ForebayRefusingJobs
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: {severity: warning, lane: default}
+            exp_annotations: {summary: "The queue has no room for new jobs in the lane default."}
+      - {alertname: ForebayEvictingJobs, eval_time: 14m, exp_alerts: []}
+      - alertname: ForebayEvictingJobs
+        eval_time: 38m
+        exp_alerts:
+          - exp_labels: {severity: info, reason: jobs}
+            exp_annotations: {summary: "Jobs keep leaving the queue without a run, for the reason jobs."}

@@ -6,6 +6,7 @@ import pytest
 from celery import Celery
 
 from forebay.batches.feeder import WINDOW_ROWS
+from forebay.errors import QueueFull
 from forebay.local.process import free_port
 from forebay.tasks import chat, embed
 from forebay.telemetry.metrics import MOST_MODELS
@@ -151,3 +152,35 @@ def test_a_port_in_use_stops_the_start(cell):
 
         assert worker.wait() == 2
     assert "for metrics_port: Address already in use" in worker.output
+
+
+def test_scheduling_is_shown_by_lane_model_and_target(cell, port, url):
+    settings = {"admission__max_requests": 3, "capacity__jobs": 5, "models__live__target": "simulator"}
+    cell.start_worker(metrics_port=port, **settings)
+    alias = {"model": "live", "target_model": "simulator"}
+    assert Scrape(url)("forebay_refusals_total", lane="batch", reason="jobs", **alias) == 0
+    chat.delay("abcd", model="live", tenant="web", max_tokens=5).get(timeout=10)
+    cell.simulator.set(fault="hang")
+    jobs = [chat.delay("x", model="live", lane="batch") for _ in range(4)]
+    cell.simulator.wait_until(lambda: cell.simulator.in_flight == 2)
+    chat.delay("evicted", model="live", lane="sheddable")
+    jobs.append(chat.delay("evicts", lane="default"))
+    with pytest.raises(QueueFull):
+        chat.delay("refused", model="live", lane="batch")
+
+    scrape = Scrape(url)
+
+    assert [scrape(f"forebay_{name}", lane="batch", **alias) for name in ("lane_depth", "stock", "stock_limit")] == [
+        2
+    ] * 3
+    assert scrape("forebay_lane_depth", lane="default", model="simulator", target_model="simulator") == 1
+    assert (scrape("forebay_stock_limit", lane="critical", **alias), scrape("forebay_server_stock_limit")) == (3, 3)
+    assert (
+        scrape("forebay_refusals_total", lane="batch", reason="jobs", **alias) == scrape("forebay_refusals_total") == 1
+    )
+    assert scrape("forebay_evictions_total", lane="default", victim_lane="sheddable", reason="jobs", **alias) == 1
+    assert [scrape("forebay_tenant_tokens_total", tenant="web", direction=way) for way in ("input", "output")] == [2, 5]
+    cell.simulator.set(fault="none")
+    assert all(job.get(timeout=10) for job in jobs)
+    scrape = Scrape(url)
+    assert (scrape("forebay_queue_wait_seconds_count"), scrape("forebay_bypasses_total", **alias)) == (6, 3)

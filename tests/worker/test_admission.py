@@ -1,5 +1,11 @@
+import httpx
+
+from forebay.queue import stock
+from forebay.queue.status import read_status
+from forebay.settings import AdmissionSettings
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat
+from tests.support.processes import eventually
 
 
 def test_max_requests_holds_over_all_workers_and_kinds_of_job(cell):
@@ -59,3 +65,54 @@ def test_a_users_task_is_not_starved_by_another_workers_backlog(cell):
     assert not backlog[-1].ready()
     cell.simulator.set(first_token_seconds=0)
     backlog[-1].get(timeout=30)
+
+
+def limit_of(cell):
+    return read_status(cell.redis.client).servers[0].limit
+
+
+def inside(cell):
+    state = httpx.get(f"{cell.simulator.url}/simulator", trust_env=False).json()
+    return state["running"], state["in_flight"] - state["running"]
+
+
+def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
+    cell.simulator.set(slots=24, token_seconds=0.05, output_tokens=1)
+    for _ in range(2):
+        cell.start_worker(concurrency=64)
+    backlog = [chat.delay(f"bulk {n}", lane="batch", min_tokens=10 + n % 20) for n in range(600)]
+    eventually(lambda: limit_of(cell) == 24 and inside(cell) == (22, 0))
+
+    cell.simulator.set(fault="hang")
+    eventually(lambda: cell.simulator.in_flight == 22)
+    urgent = [chat.delay("urgent", lane="critical") for _ in range(3)]
+    cell.simulator.wait_until(lambda: len(cell.sent("urgent")) == 2)
+
+    assert (cell.simulator.in_flight, urgent[2].locate()) == (24, "waiting")
+    cell.simulator.set(fault="none", token_seconds=0)
+    assert all(job.get(timeout=30) for job in (*urgent, *backlog))
+
+
+def test_refusals_give_the_limit_of_a_server_with_no_metrics(cell):
+    cell.simulator.set(slots=6, max_waiting=0, metrics=False, first_token_seconds=0.5)
+    cell.start_worker(retry__waits=",")
+    backlog = [chat.delay(f"bulk {n}") for n in range(60)]
+
+    eventually(lambda: limit_of(cell) == 6)
+
+    cell.simulator.set(first_token_seconds=0, max_waiting=None)
+    assert all(job.get(timeout=30) for job in backlog)
+
+
+def test_the_caches_use_gives_a_limit_in_size(cell):
+    cell.simulator.set(memory_tokens=10_000, first_token_seconds=0.3)
+    cell.start_worker()
+    backlog = [chat.delay(" the" * 1000) for _ in range(300)]
+
+    def size_limit():
+        levels = stock.levels([cell.simulator.url], AdmissionSettings()).run(cell.redis.client)
+        return levels.servers[cell.simulator.url].size_limit or 0
+
+    eventually(lambda: 8000 < size_limit() < 10_000 and inside(cell) == (8, 0))
+    cell.simulator.set(first_token_seconds=0)
+    assert all(job.get(timeout=30) for job in backlog)

@@ -11,6 +11,8 @@ configMapGenerator:
       - FOREBAY_SERVERS=http://model-predictor.forebay.svc.cluster.local
       # All replicas are behind this one address: 64 for each of maxReplicas.
       - FOREBAY_ADMISSION__MAX_REQUESTS=128
+      # Knative adds a replica only when it gets more requests than the present ones run.
+      - FOREBAY_ADMISSION__FIND_LIMIT=false
       # The request that wakes the server is held until the model has loaded.
       - FOREBAY_REQUEST_TIMEOUT_SECONDS=600
 patches:

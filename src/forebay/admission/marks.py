@@ -35,4 +35,4 @@ def allowed_by(settings: AdmissionSettings) -> dict[str, int]:
 
 def _headroom(capacity: int, chosen: int | None) -> int:
     """Arrivals even out on a large server, so it needs a smaller share. A server of two slots cannot spare one."""
-    return max(min(capacity // 10, math.isqrt(capacity)), capacity > 2) if chosen is None else chosen
+    return max(min((capacity + 5) // 10, math.isqrt(capacity)), capacity > 2) if chosen is None else chosen

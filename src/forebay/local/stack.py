@@ -37,6 +37,9 @@ async def run_privately(
             url, children["model"] = await stack.enter_async_context(model.local_model(name))
             changes |= {"servers": (ServerSettings(url=url),), "server_api_key": None}
             concurrency = min(concurrency, model.CONCURRENCY)
+        if settings.admission.headroom is None:
+            # No critical job can reach this Redis.
+            changes["admission"] = settings.admission.model_copy(update={"headroom": 0})
         settings = settings.model_copy(update=changes)
         children["worker"] = await _start_worker(stack, settings, concurrency)
         if settings.model:

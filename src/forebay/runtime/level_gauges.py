@@ -1,5 +1,6 @@
 """The series about scheduling that are read from Redis. Every worker reports the same figures, so take their max."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
@@ -8,9 +9,9 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from forebay.client.servers import Servers
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
-from forebay.queue.stock import Levels, Subject
+from forebay.queue.stock import Event, Levels, Subject
 from forebay.runtime.meter import model_labels
-from forebay.settings import LANES
+from forebay.settings import LANES, CapacitySettings
 from forebay.telemetry.metrics import BY_LANE_AND_MODEL, Metrics
 
 Labels = tuple[str, ...]
@@ -32,7 +33,7 @@ class LevelGauges:
             yield _summed(GaugeMetricFamily, name, text, BY_LANE_AND_MODEL, samples)
         text = "The most requests in flight, over the model's ready servers"
         yield _summed(GaugeMetricFamily, "forebay_stock_limit", text, BY_LANE_AND_MODEL, limits.items())
-        yield from self._events()
+        yield from self._events(limits)
         for name, text, field in (
             ("forebay_server_stock", "Requests in flight, over all workers", "stock"),
             ("forebay_server_stock_limit", "The most that there may be, with the headroom", "limit"),
@@ -42,8 +43,8 @@ class LevelGauges:
             values = (((url,), getattr(levels, field)) for url, levels in self._levels.servers.items())
             yield _summed(GaugeMetricFamily, name, text, ["server"], (each for each in values if each[1] is not None))
 
-    def _events(self) -> Iterator[Metric]:
-        events = self._levels.events.items()
+    def _events(self, known: Iterable[Labels]) -> Iterator[Metric]:
+        events = [*_none_yet({model for _, model, _ in known}), *self._levels.events.items()]
         refusals = (((e.reason, *self._labels(e.subject)), n) for e, n in events if e.kind == "refused")
         labels = ("reason", *BY_LANE_AND_MODEL)
         yield _summed(CounterMetricFamily, "forebay_refusals", "Jobs that found no room", labels, refusals)
@@ -70,6 +71,16 @@ class LevelGauges:
 
     def _labels(self, subject: Subject) -> Labels:
         return subject.lane, *map(self._metrics.model_label, model_labels(self._servers, subject.kind, subject.name))
+
+
+def _none_yet(models: Iterable[str]) -> Iterator[tuple[Event, int]]:
+    """A series has to start at 0 for `rate` to see its first event."""
+    for model, lane in itertools.product(models, LANES):
+        for limit in CapacitySettings.model_fields:
+            yield Event("refused", limit, "", Subject(lane, "permit", model)), 0
+        for limit in ("jobs", "bytes") if lane != "sheddable" else ():
+            yield Event("evicted", limit, "sheddable", Subject(lane, "permit", model)), 0
+        yield Event("evicted", "expired", lane, Subject("", "permit", model)), 0
 
 
 def _summed(

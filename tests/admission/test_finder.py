@@ -1,0 +1,110 @@
+"""The search for a limit, against a server that is a few lines of arithmetic, so that an hour takes no time."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from forebay.admission import finder
+from forebay.admission.belief import Belief, Replies, Sight
+from forebay.protocol.server_metrics import ServerMetrics
+
+
+@dataclass
+class World:
+    """Under an endless backlog of requests of one second."""
+
+    slots: int
+    strangers: int = 0
+    has_metrics: bool = True
+    refuses: bool = False
+    now: float = 1000
+    answered: float = 0
+    belief: Belief = field(default_factory=Belief)
+    replies: Replies = field(default_factory=Replies)
+
+    @property
+    def limit(self):
+        return self.belief.marks(None).limit
+
+    def run(self, seconds):
+        """Returns the share of the time in which our stock left a critical job no slot."""
+        start, crowded = self.now, 0
+        while self.now < start + seconds:
+            step, stock = finder.seconds_to_next_look(self.belief)[1], self.belief.marks(None).upper
+            crowded += step * (stock + self.strangers >= self.slots)
+            self.look(step, stock)
+        return crowded / seconds
+
+    def look(self, step, stock):
+        accepted = self.slots if self.refuses and stock > self.slots else None
+        stock = accepted or stock
+        inside = stock + self.strangers
+        running = min(inside, self.slots)
+        done = step * running * stock / inside
+        self.now, self.answered = self.now + step, self.answered + done
+        more = (done, done * 1000 * inside / running, done * 100, done * stock)
+        self.replies = Replies._make(map(sum, zip(self.replies, more, strict=True)))
+        sight = Sight(
+            self.now, stock, spare_slots=9999, accepted=accepted, answered=int(self.answered), round=self.replies
+        )
+        load = ServerMetrics(running, inside - running, 0, 0, self.now, 0, 0, "")
+        before = self.belief.round
+        finder.follow(self.belief, sight, load if self.has_metrics else None)
+        self.replies = self.replies if self.belief.round == before else Replies()
+
+
+@pytest.mark.parametrize("slots", [1, 3, 8, 16, 24, 256, 2048])
+def test_metrics_give_the_limit_within_seconds(slots):
+    world = World(slots)
+
+    world.run(3)
+
+    assert (world.belief.phase, world.limit) == ("holding", slots)
+
+
+@pytest.mark.parametrize("kind", [{}, {"has_metrics": False}, {"has_metrics": False, "refuses": True}], ids=str)
+def test_probes_are_rare_and_find_a_server_that_has_grown(kind):
+    world = World(64, **kind)
+    world.run(60)
+    assert 0.85 * 64 <= world.limit <= 64
+
+    assert world.run(3600) < 0.02
+    world.slots = 200
+    world.run(700)
+
+    assert 0.85 * 200 <= world.limit <= 200
+
+
+@pytest.mark.parametrize(("has_metrics", "seconds"), [(True, 3), (False, 60)])
+def test_the_limit_backs_off_for_other_callers_and_comes_back(has_metrics, seconds):
+    world = World(64, has_metrics=has_metrics)
+    world.run(30)
+
+    world.strangers = 40
+    world.run(seconds)
+    # Without metrics it stops once replies are within 30% of their old pace.
+    assert 18 <= world.limit <= (24 if has_metrics else 1.3 * 64 - 40)
+
+    world.strangers = 0
+    world.run(seconds * 3)
+    assert 0.85 * 64 <= world.limit <= 64
+
+
+def test_a_caller_that_floods_the_server_does_not_get_all_of_it():
+    world = World(100)
+    world.run(5)
+    world.strangers = 5000
+
+    world.run(120)
+
+    assert world.limit == 10
+
+
+def test_a_server_that_comes_back_smaller_is_followed():
+    world = World(256)
+    world.run(5)
+    world.slots = 32
+
+    world.run(10)
+
+    assert world.limit == 32
