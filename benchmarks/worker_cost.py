@@ -59,9 +59,9 @@ def _submit_to_plain(rig: Rig, count: int) -> list[str]:
     return _send_all(Celery(broker=rig.redis_url), "plain.chat", count)
 
 
-def _start_forebay(rig: Rig, concurrency: int = 256) -> AbstractContextManager[psutil.Process]:
+def _start_forebay(rig: Rig, concurrency: int = 256, **variables: str) -> AbstractContextManager[psutil.Process]:
     flags = ["--concurrency", str(concurrency), "--redis-url", rig.redis_url, "--server", rig.server_url]
-    return running([sys.executable, "-m", "forebay", "worker", *flags])
+    return running([sys.executable, "-m", "forebay", "worker", *flags], variables)
 
 
 def _start_plain(rig: Rig) -> AbstractContextManager[psutil.Process]:
@@ -97,7 +97,8 @@ def measure_memory() -> tuple[int, float]:
     with fresh_rig(REPLY_SECONDS) as rig:
         job_ids = _submit_to_forebay(rig, 5 * HELD_REQUESTS)
         rig.set_fault("hang")
-        with _start_forebay(rig, HELD_REQUESTS) as worker:
+        # Admission would not send more to a server that answers nothing.
+        with _start_forebay(rig, HELD_REQUESTS, FOREBAY_ADMISSION__FIND_LIMIT="false") as worker:
             wait_until(lambda: rig.server_state()["in_flight"] >= HELD_REQUESTS, f"{HELD_REQUESTS} open requests")
             rig.set_fault("none")
             _check_answers(rig, job_ids)

@@ -21,7 +21,8 @@ for _, id in ipairs(redis.call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT
 end
 
 for _, ask in ipairs(call.asks) do
-  redis.call('HSET', asks_key(worker), ask.permit, cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
+  redis.call('HSET', asks_key(worker), ask.permit,
+    cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
   join_line(worker .. '/' .. ask.permit, '', ask.lane, ask.need, ask.tenant, redis.call('INCR', SEQUENCE))
 end
 
@@ -44,13 +45,16 @@ local function give_permit(owner, name, bid)
   redis.call('HSET', permits_key(owner), name, cjson.encode(permit))
 end
 
-local function is_bypass(offer, since) return offer.servers and offer.may_bypass and now - since < LONGEST_BYPASS_MS and 1 or 0 end
+local function is_bypass(offer, since)
+  return offer.servers and offer.may_bypass and now - since < LONGEST_BYPASS_MS and 1 or 0
+end
 
 local function grant(bid)
   local head = bid.head
   redis.call('HDEL', asks_key(head.owner), head.permit)
   give_permit(head.owner, head.permit, bid)
-  redis.call('RPUSH', grants_key(head.owner), head.permit, bid.server.name, now - head.since, is_bypass(bid.offer, head.since))
+  redis.call('RPUSH', grants_key(head.owner), head.permit, bid.server.name, now - head.since,
+    is_bypass(bid.offer, head.since))
   to_tell[head.owner] = head.owner ~= worker or nil
 end
 
@@ -96,7 +100,9 @@ local function note_the_rest(contenders)
   local starved, wants = 0, {}
   for _, contender in ipairs(contenders) do
     for _, offer in ipairs(contender.offers) do
-      if offer.has_had_turn then redis.call('ZADD', needs_key(offer.queue, offer.lane), 'XX', offer.turn, offer.need) end
+      if offer.has_had_turn then
+        redis.call('ZADD', needs_key(offer.queue, offer.lane), 'XX', offer.turn, offer.need)
+      end
       local front = not offer.is_foreign and redis.call('ZRANGE', tenants_key(offer.group), 0, 0, 'WITHSCORES')[2]
       if front and has_slot(offer) then starved = 1 end
       if front and front ~= 'inf' and offer.servers then

@@ -5,7 +5,7 @@ local servers = {}
 for i, name in ipairs(call.servers) do
   local server = marks_of(name)
   local function finite(mark) return server[mark] < math.huge and server[mark] end
-  servers[i] = {counted(STOCK, name), counted(STOCK_SIZES, name), finite('limit'), finite('upper'), finite('size_limit'),
-    tostring(server.state.rate or 0)}
+  servers[i] = {counted(STOCK, name), counted(STOCK_SIZES, name), finite('limit'), finite('upper'),
+    finite('size_limit'), tostring(server.state.rate or 0)}
 end
 return {redis.call('HGETALL', DEPTHS), redis.call('HGETALL', STOCK_LANES), redis.call('HGETALL', EVENTS), servers}

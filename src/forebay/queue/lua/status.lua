@@ -18,7 +18,8 @@ for i = 1, #deadlines, 2 do
       if string.find(job[2], '^suspect:') then suspects = suspects + 1 end
     end
   end
-  workers[#workers + 1] = {deadlines[i], deadlines[i + 1] - now, #leases, redis.call('HGET', REPORTS, deadlines[i]) or ''}
+  workers[#workers + 1] = {deadlines[i], deadlines[i + 1] - now, #leases,
+    redis.call('HGET', REPORTS, deadlines[i]) or ''}
 end
 
 local queues = {}
@@ -27,11 +28,14 @@ for queue in pairs(names) do
   each_line(queue, function(lane, tenant, line)
     local length = redis.call('ZCARD', line)
     lines[#lines + 1] = {lane, tenant, length}
-    if string.find(line, line_key(group_of(queue, lane, 'suspect'), ''), 1, true) == 1 then suspects = suspects + length end
+    if string.find(line, line_key(group_of(queue, lane, 'suspect'), ''), 1, true) == 1 then
+      suspects = suspects + length
+    end
   end)
   queues[#queues + 1] = {queue, paused[queue] and 1 or 0, redis.call('HGET', BACKLOG, queue) or 0, inbox_length(queue),
     redis.call('LLEN', tally_key(queue)), running[queue] or 0, oldest_wait(queue), lines}
 end
 
 return {now, queues, workers, redis.call('HGETALL', STOCK), redis.call('HGETALL', TOTALS),
-  redis.call('LRANGE', SAMPLES, 0, -1), suspects, redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf')}
+  redis.call('LRANGE', SAMPLES, 0, -1), suspects,
+  redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf')}

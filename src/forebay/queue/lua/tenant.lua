@@ -6,7 +6,11 @@ if call.changes then
   go_on_when_full()
   local terms = cjson.decode(redis.call('HGET', TENANTS, call.tenant) or '{}')
   for name, value in pairs(call.changes) do terms[name] = value or nil end
-  if next(terms) then redis.call('HSET', TENANTS, call.tenant, cjson.encode(terms)) else redis.call('HDEL', TENANTS, call.tenant) end
+  if next(terms) then
+    redis.call('HSET', TENANTS, call.tenant, cjson.encode(terms))
+  else
+    redis.call('HDEL', TENANTS, call.tenant)
+  end
   rank_for_eviction(call.tenant)
   unpark(call.tenant)
   wake_workers()
@@ -24,7 +28,7 @@ local tenants = {}
 for name in pairs(names) do
   local backlog = 0
   for _, lane in ipairs(LANES) do backlog = backlog + counted(FLOWS, lane .. ':' .. name) end
-  tenants[#tenants + 1] = {name, redis.call('HGET', TENANTS, name) or '{}', redis.call('HGET', WEIGHTS, name) or '1', backlog,
-    counted(IN_FLIGHT, 'requests:' .. name), counted(IN_FLIGHT, 'tasks:' .. name)}
+  tenants[#tenants + 1] = {name, redis.call('HGET', TENANTS, name) or '{}', redis.call('HGET', WEIGHTS, name) or '1',
+    backlog, counted(IN_FLIGHT, 'requests:' .. name), counted(IN_FLIGHT, 'tasks:' .. name)}
 end
 return tenants

@@ -35,7 +35,9 @@ end
 local function close_books()
   for key, fields in pairs(counters) do
     for field, entry in pairs(fields) do
-      if entry.change ~= 0 and redis.call('HINCRBY', key, field, entry.change) <= 0 then redis.call('HDEL', key, field) end
+      if entry.change ~= 0 and redis.call('HINCRBY', key, field, entry.change) <= 0 then
+        redis.call('HDEL', key, field)
+      end
     end
   end
   for key, entry in pairs(records) do

@@ -7,7 +7,8 @@ local function capacity(name) return call.capacity and call.capacity[name] or po
 
 -- How far over its limits a flow would be with the job, in jobs and in bytes.
 local function excess(flow, bytes, most_jobs, most_bytes)
-  return most_jobs and counted(FLOWS, flow) + 1 - most_jobs or 0, most_bytes and counted(FLOW_BYTES, flow) + bytes - most_bytes or 0
+  return most_jobs and counted(FLOWS, flow) + 1 - most_jobs or 0,
+    most_bytes and counted(FLOW_BYTES, flow) + bytes - most_bytes or 0
 end
 
 -- The jobs that would finish last, as many as make the room. Nil if MOST_EVICTED would not. It changes nothing.
@@ -40,7 +41,9 @@ local function limit_reached(job, lane)
   if jobs > 0 then return 'flow_jobs', own or capacity('flow_jobs') end
   if bytes > 0 then return 'flow_bytes', capacity('flow_bytes') end
   jobs, bytes = excess('*', size, capacity('jobs'), capacity('bytes'))
-  if jobs > 0 or bytes > 0 then return jobs > 0 and 'jobs' or 'bytes', capacity(jobs > 0 and 'jobs' or 'bytes'), jobs, bytes end
+  if jobs > 0 or bytes > 0 then
+    return jobs > 0 and 'jobs' or 'bytes', capacity(jobs > 0 and 'jobs' or 'bytes'), jobs, bytes
+  end
 end
 
 local has_expired_jobs = false
@@ -50,7 +53,8 @@ local function refusal_of(job, lane)
   for _, limit in ipairs({'bytes', 'flow_bytes'}) do
     if #ARGV[job.message] > (capacity(limit) or math.huge) then
       count_event('refused', limit, lane, '', job.need)
-      return string.format("large: The job's message is %d bytes, and capacity.%s is %d", #ARGV[job.message], limit, capacity(limit))
+      return string.format("large: The job's message is %d bytes, and capacity.%s is %d",
+        #ARGV[job.message], limit, capacity(limit))
     end
   end
   local limit, most, jobs, bytes = limit_reached(job, lane)

@@ -16,7 +16,11 @@ end
 -- Tenants that wait have about the same virtual time, so this orders them by when their last job would finish.
 local function rank_for_eviction(tenant)
   local size = counted(SHED_SIZES, tenant)
-  if size > 0 then redis.call('ZADD', SHED, size / terms_of(tenant).weight, tenant) else redis.call('ZREM', SHED, tenant) end
+  if size > 0 then
+    redis.call('ZADD', SHED, size / terms_of(tenant).weight, tenant)
+  else
+    redis.call('ZREM', SHED, tenant)
+  end
 end
 
 local function make_evictable(id, tenant, sequence)

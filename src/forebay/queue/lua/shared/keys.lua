@@ -88,7 +88,8 @@ local function server_key(server) return PREFIX .. 'server:' .. server end
 local function leases_key(worker) return PREFIX .. 'worker:' .. worker .. ':leases' end
 -- hash: permit -> JSON, its server and all that was counted and charged for it
 local function permits_key(worker) return PREFIX .. 'worker:' .. worker .. ':permits' end
--- hash: permit -> JSON [lane, need, tenant, size, when it was asked for, whether by a task]; those asked for and not yet granted
+-- hash: permit -> JSON [lane, need, tenant, size, when it was asked for, whether by a task]; those asked for and not
+-- yet granted
 local function asks_key(worker) return PREFIX .. 'worker:' .. worker .. ':asks' end
 -- list: permit, server, ms waited, whether a bypass, ...; those granted and not yet collected
 local function grants_key(worker) return PREFIX .. 'worker:' .. worker .. ':grants' end

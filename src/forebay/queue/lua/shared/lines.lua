@@ -5,7 +5,9 @@ local tally_changes = {}
 local JUST_JOINED = -1
 
 -- 'KIND:NAME', by which the metrics go.
-local subject_of = remembering(function(need) return string.match((string.gsub(need, '^suspect:', '')), '^[^:]*:[^:]*') end)
+local subject_of = remembering(function(need)
+  return string.match((string.gsub(need, '^suspect:', '')), '^[^:]*:[^:]*')
+end)
 
 local function tally(queue, lane, need, by)
   count(DEPTHS, lane .. ':' .. subject_of(need), by)

@@ -17,7 +17,8 @@ local function make_head(offer, tenant, account, has_rival)
     has_more = first[2] ~= nil}
   if offer.queue == '' then
     head.owner, head.permit = string.match(head.member, '^(.*)/(.-)$')
-    head.size, head.since, head.is_a_tasks = unpack(cjson.decode(redis.call('HGET', asks_key(head.owner), head.permit)), 4)
+    local ask = cjson.decode(redis.call('HGET', asks_key(head.owner), head.permit))
+    head.size, head.since, head.is_a_tasks = unpack(ask, 4)
   elseif offer.servers then
     local size = redis.call('HGET', job_key(head.member), 'size')
     head.size = size and cjson.decode(size)
@@ -102,9 +103,12 @@ local function read_offers()
           local offer = {queue = queue, lane = lane, need = waiting[i], group = group_of(queue, lane, waiting[i]),
             turn = tonumber(waiting[i + 1]), is_suspect = prefixes == 1, is_foreign = queue ~= '' and not own[queue],
             pool = SLOTS_POOL, label = queue .. ':' .. (queue == '' and subject_of(need) or need)}
-          if rule ~= true then offer.pool, offer.servers, offer.preferred = '+' .. rule.pool, rule.servers, rule.preferred end
+          if rule ~= true then
+            offer.pool, offer.servers, offer.preferred = '+' .. rule.pool, rule.servers, rule.preferred
+          end
           if not by_pool[offer.pool] then
-            by_pool[offer.pool] = {lane = lane, rank = rank, pool = offer.pool, state = record(pool_key(offer.pool)), offers = {}}
+            by_pool[offer.pool] = {lane = lane, rank = rank, pool = offer.pool, state = record(pool_key(offer.pool)),
+              offers = {}}
             contenders[#contenders + 1] = by_pool[offer.pool]
           end
           offer.contender = by_pool[offer.pool]

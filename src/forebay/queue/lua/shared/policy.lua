@@ -16,7 +16,8 @@ end)
 local FIRST_GUESS_OF_OUTPUT = 16
 
 -- What a request takes of a server's stock, and what its tenant is charged. `size` is as in a job's record.
--- `scale` and `output` are what earlier replies have shown: real prompt tokens for each estimated one, and their length.
+-- `scale` and `output` are what earlier replies have shown: real prompt tokens for each estimated one, and their
+-- length.
 local function estimate(size, scale, output)
   local sizer = policy().sizer
   if not size or sizer == 'requests' then return 1, 1 end

@@ -17,7 +17,8 @@ end)
 
 -- A job that is larger than the whole limit fits once only critical ones are left.
 local function fits(server, units, share)
-  return counted(STOCK_PLAIN, server.name) == 0 or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
+  return counted(STOCK_PLAIN, server.name) == 0
+    or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
 end
 
 local function is_within_band(server, skips_band)

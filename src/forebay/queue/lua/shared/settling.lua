@@ -1,6 +1,7 @@
 -- Ending a job without running it.
 
--- By fate: the outcome, the exception's module and name, and the word among a job's `followers` that calls for telling them.
+-- By fate: the outcome, the exception's module and name, and the word among a job's `followers` that calls for telling
+-- them.
 local FATES = {
   revoked = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
   expired = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
@@ -13,20 +14,24 @@ local FATES = {
 local now_in_iso = remembering(function()
   local ms = now_ms() % 86400000
   local day = math.floor(now_ms() / 86400000) + 719468
-  local function days_before(year) return 365 * year + math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400) end
+  local function days_before(year)
+    return 365 * year + math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400)
+  end
   local year = math.floor((day + 2) / 365.2425)
   if days_before(year) > day then year = year - 1 end
   day = day - days_before(year)
   local month = math.floor((5 * day + 2) / 153)
   return string.format('%d-%02d-%02dT%02d:%02d:%06.3f+00:00', year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1,
-    day - math.floor((153 * month + 2) / 5) + 1, math.floor(ms / 3600000), math.floor(ms / 60000) % 60, ms % 60000 / 1000)
+    day - math.floor((153 * month + 2) / 5) + 1, math.floor(ms / 3600000), math.floor(ms / 60000) % 60,
+    ms % 60000 / 1000)
 end)
 
 local function store_fate(id, fate, reason)
   local status, module, exception = unpack(FATES[fate])
   store_result(id, string.format('{"status": "%s", "result": ', status)
     .. cjson.encode({exc_type = exception, exc_message = {reason}, exc_module = module})
-    .. ', "traceback": null, "children": [], "date_done": "' .. now_in_iso() .. '", "task_id": ' .. cjson.encode(id) .. '}')
+    .. ', "traceback": null, "children": [], "date_done": "' .. now_in_iso()
+    .. '", "task_id": ' .. cjson.encode(id) .. '}')
 end
 
 local function is_settled(need) return string.find(need, '^settled:') or string.find(need, '^suspect:settled:') end
@@ -50,7 +55,9 @@ local MOST_KINDS_OF_EVENT = 1000
 local function count_event(event, reason, lane, victims_lane, need)
   local start = table.concat({event, reason, lane, victims_lane, ''}, ':')
   local field = start .. subject_of(need)
-  if counted(EVENTS, field) == 0 and redis.call('HLEN', EVENTS) >= MOST_KINDS_OF_EVENT then field = start .. 'other:' end
+  if counted(EVENTS, field) == 0 and redis.call('HLEN', EVENTS) >= MOST_KINDS_OF_EVENT then
+    field = start .. 'other:'
+  end
   count(EVENTS, field, 1)
 end
 
