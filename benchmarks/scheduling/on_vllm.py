@@ -73,8 +73,8 @@ async def _directly(url: str, count: int) -> Round:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scheduling.on_vllm", description=__doc__)
     parser.add_argument("server", metavar="URL")
-    parser.add_argument("--jobs", type=int, default=120)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=72)
+    parser.add_argument("--rounds", type=int, default=10, help="many short ones even out a machine whose speed drifts")
     options = parser.parse_args()
 
     rounds: dict[str, list[Round]] = {"Forebay": [], "All at once": []}
@@ -89,9 +89,11 @@ def main() -> None:
             beside = ", ".join(f"{seconds:.2f}" for seconds in one.beside)
             print(f"{name}: {one.tokens_a_second:.1f} tokens/s. Urgent, s: {one.alone:.2f} alone; {beside}", flush=True)
 
-    ours, direct = (statistics.median(one.tokens_a_second for one in each) for each in rounds.values())
+    ours, direct = (statistics.harmonic_mean([one.tokens_a_second for one in each]) for each in rounds.values())
+    ratios = [a.tokens_a_second / b.tokens_a_second for a, b in zip(*rounds.values(), strict=True)]
     slowdowns = [seconds / one.alone for one in rounds["Forebay"] for seconds in one.beside]
     print(f"Tokens/s: {ours / direct:.1%} of all at once (target: {LEAST_THROUGHPUT:.0%})")
+    print(f"In single rounds: {min(ratios):.0%} to {max(ratios):.0%}")
     print(
         f"An urgent job: {statistics.median(slowdowns):.2f} times its time alone at the median, "
         f"and {max(slowdowns):.2f} at most (target: {MOST_SLOWDOWN})"
