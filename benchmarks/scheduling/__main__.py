@@ -13,7 +13,7 @@ import httpx
 
 from benchmarks.rig import simulated_server
 from benchmarks.scheduling.figures import Run
-from benchmarks.scheduling.player import Cell, fresh_cell, player_of
+from benchmarks.scheduling.player import Cell, Job, fresh_cell, player_of
 from benchmarks.scheduling.plots import draw
 from benchmarks.scheduling.scenarios import PREFILL_SHARE, Scenario, scenarios
 
@@ -30,6 +30,10 @@ def compare(scenario: Scenario) -> list[Run]:
         return [stack.enter_context(simulated_server("--slots", str(slots), *flags)) for slots in scenario.slots]
 
     async def both(cells: list[Cell]) -> list[Run]:
+        for cell in cells:
+            # A worker takes its first job a second after it joins, which would count against the later cell.
+            async with player_of(cell, samples=False) as player:
+                await player.seconds_of(Job("default", "warm-up", 2, 1))
         return await asyncio.gather(*(_play(scenario, cell) for cell in cells))
 
     with ExitStack() as stack:
