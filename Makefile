@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling chaos lock
+.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling bench-files chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -16,7 +16,9 @@ help:
 	@echo 'make bench    measure a job beside plain Celery'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
+	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
+	@echo 'make pipeline compile the Kubeflow pipeline; ARGS="--image IMAGE -o FILE"'
 	@echo 'make lock     pin the dependencies again (needs uv)'
 
 .venv/installed: pyproject.toml requirements/dev.txt
@@ -69,10 +71,23 @@ bench-scheduling: .venv/installed
 	$(BIN)/python -m benchmarks.scheduling.targets
 	$(BIN)/python -m benchmarks.scheduling $(ARGS)
 
+bench-files: .venv/installed
+	$(BIN)/python -m benchmarks.large_file
+	$(BIN)/python -m benchmarks.documents
+
 chaos: .venv/installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
+.venv-kubeflow/installed: requirements/kubeflow.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --require-hashes -r $<
+	@touch $@
+
+pipeline: .venv-kubeflow/installed
+	$(<D)/bin/python deploy/kubeflow/pipeline.py $(ARGS)
+
 lock:
-	$(LOCK) pyproject.toml --extra embedded --extra flower --extra parquet --extra plot --group dev -o requirements/dev.txt
-	$(LOCK) pyproject.toml --extra flower -c requirements/dev.txt -o requirements/worker.txt
+	$(LOCK) pyproject.toml --extra documents --extra embedded --extra flower --extra parquet --extra plot --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra documents --extra flower -c requirements/dev.txt -o requirements/worker.txt
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt
+	$(LOCK) --group kubeflow -o requirements/kubeflow.txt

@@ -1,21 +1,23 @@
 """A text file's lines, however it was saved."""
 
 import codecs
-import hashlib
+import gzip
 import io
-import os
 import re
-import stat
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import IO, cast
 
-from forebay.errors import InputError
+from forebay.errors import ConfigurationError, InputError
+from forebay.source import Source
 
 LONGEST_LINE = 32 * 2**20
 """In characters. Several page images fit in it."""
 
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]+")
 _DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -23,87 +25,133 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "ZIP or Excel", b"PAR1": "Parquet", b"%PDF": "PDF"}
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = {
+    b"PK\x03\x04": "a ZIP or Excel file. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF": "a PDF. `forebay extract` reads those",
+    b"\x89PNG": "an image. `forebay extract` reads those",
+    b"\xff\xd8\xff": "an image. `forebay extract` reads those",
+    _GZIP: "gzip inside gzip. Unpack it",
+    b"BZh91AY": "a bzip2 file. Unpack it",
+    b"\xfd7zXZ": "an xz file. Unpack it",
+    b"\x28\xb5\x2f\xfd": "a Zstandard file. Unpack it",
+}
+_TAR = (257, b"ustar")
 
 
 class TextFile:
-    """It is read twice, first to count and identify it, and so has to be a regular file that does not change."""
+    def __init__(self, source: Path | Source, encoding: str | None = None) -> None:
+        self._source = Source(source) if isinstance(source, Path) else source
+        self.name = self._source.name
+        self._is_gzip = self._source.start(2) == _GZIP
+        with self._bytes() as file:
+            found = self._encoding_of(file.read(512))
+        self._encoding = _text_encoding(encoding) if encoding else found
+        self._may_guess = encoding is None
+        self._runs = self._long_runs = 0
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise InputError(f"Cannot read {path}: it is not a regular file")
-            with path.open("rb") as file:
-                self._version = _version(file.fileno())
-                self._encoding = self._encoding_of(file.read(4))
-        except OSError as error:
-            raise self._unreadable(error) from None
+    @property
+    def is_windows_1252(self) -> bool:
+        """Whether any of what was read so far was taken to be."""
+        return self._runs > 0
 
-    def survey(self) -> tuple[int, str]:
-        """Count the lines that are not blank, and give a digest that does not depend on encoding or line endings."""
-        digest = hashlib.sha256()
-        count = 0
-        for number, text in self.lines():
-            if not count and text == "[":
-                raise InputError(f"{self.path} is a JSON array. Forebay reads JSON Lines: one object on each line.")
-            count += 1
-            digest.update(f"{number}:{text}\n".encode(errors="surrogatepass"))
-        return count, digest.hexdigest()
+    @property
+    def is_in_another_alphabet(self) -> bool:
+        """Western words have an accent here and there. Whole words outside ASCII are of another code page."""
+        return self._long_runs >= 3 and 2 * self._long_runs > self._runs
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Each line that is not blank, stripped, with its number. Bytes that fit no encoding stay as surrogates."""
-        number = 0
-        errors = "surrogateescape" if self._encoding == "utf-8" else "strict"
-        try:
-            with self.path.open("rb") as raw, io.TextIOWrapper(raw, self._encoding, errors) as file:
-                for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
-                    if _version(raw.fileno()) != self._version:
-                        raise InputError(f"{self.path} changed while it was being read")
-                    if len(line) > LONGEST_LINE and not line.endswith("\n"):
-                        raise InputError(f"{self.path}, line {number}: longer than {LONGEST_LINE:,} characters")
-                    # Joined files have a byte order mark in the middle, and DOS ends a file with Ctrl-Z.
-                    if text := line.strip().strip("\ufeff\x1a").strip():
-                        yield number, text if text.isascii() else _mend_encoding(text)
-        except UnicodeError:
-            raise InputError(f"{self.path}, after line {number}: not valid {self._encoding.upper()}") from None
-        except OSError as error:
-            raise self._unreadable(error) from None
+        """Each line that is not blank, stripped, with its number."""
+        for number, line in self.whole_lines():
+            # Joined files have a byte order mark in the middle, and DOS ends a file with Ctrl-Z.
+            if text := line.strip().strip("\ufeff\x1a").strip():
+                yield number, text
+
+    def whole_lines(self) -> Iterator[tuple[int, str]]:
+        """Any line ending comes as "\\n". Bytes that fit no encoding stay as surrogates."""
+        for number, line in enumerate(self._parts(LONGEST_LINE + 1, by_line=True), 1):
+            if len(line) > LONGEST_LINE and not line.endswith("\n"):
+                raise self.too_long(number)
+            yield number, self.mended(line)
+
+    def pieces(self, size: int) -> Iterator[str]:
+        """For a file whose lines may be of any length. The caller has to have each whole value `mended`."""
+        return self._parts(size, by_line=False)
 
     def text(self) -> str:
-        """All of it, for a file that is one JSON value."""
-        try:
-            return self.path.read_text(self._encoding, "replace").strip("\ufeff\x1a")
-        except OSError as error:
-            raise self._unreadable(error) from None
+        """All of it, for a file that is one value."""
+        whole = next(self.pieces(LONGEST_LINE + 1), "")
+        if len(whole) > LONGEST_LINE:
+            raise InputError(f"{self.name} is longer than {LONGEST_LINE:,} characters")
+        return self.mended(whole).strip("\ufeff\x1a")
+
+    def mended(self, text: str) -> str:
+        """A text with no UTF-8 in it is Windows-1252. One that mixes the two is damaged, and is left to fail."""
+        if not (self._may_guess and has_undecoded_bytes(text)) or _DECODED.search(text):
+            return text
+        runs = _UNDECODED.findall(text, 0, 10_000) or [""]
+        self._runs += len(runs)
+        self._long_runs += sum(len(run) >= 4 for run in runs)
+        return text.encode(errors="surrogateescape").decode("cp1252", errors="surrogateescape")
+
+    def too_long(self, line: int, advice: str = "") -> InputError:
+        return InputError(f"{self.name}, line {line}: longer than {LONGEST_LINE:,} characters{advice}")
+
+    def _parts(self, size: int, *, by_line: bool) -> Iterator[str]:
+        lines = 0
+        errors = "surrogateescape" if self._encoding == "utf-8" else "strict"
+        with self._bytes() as raw, io.TextIOWrapper(raw, self._encoding, errors) as file:
+            try:
+                for part in iter(partial(file.readline if by_line else file.read, size), ""):
+                    self._source.check_unchanged()
+                    lines += 1 if by_line else part.count("\n")
+                    yield part
+            except UnicodeError:
+                raise InputError(
+                    f"{self.name}, after line {lines}: not valid {self._encoding.upper()}. "
+                    "It is cut short, joined from files of different encodings, or of another encoding."
+                ) from None
+            self._source.check_unchanged()
+
+    @contextmanager
+    def _bytes(self) -> Iterator[IO[bytes]]:
+        with self._source.opened() as file:
+            try:
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")) if self._is_gzip else file
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+                raise InputError(f"{self.name} is a gzip file that is damaged or cut short: {error}") from None
 
     def _encoding_of(self, start: bytes) -> str:
         for magic, kind in _NOT_TEXT.items():
             if start.startswith(magic):
-                raise InputError(f"{self.path} is a {kind} file. Forebay reads JSON Lines: one object on each line.")
+                raise InputError(f"{self.name} is not text, but {kind}.")
+        if start.startswith(_TAR[1], _TAR[0]) and b"\0" in start[:100]:
+            raise InputError(f"{self.name} is not text, but a tar archive. Unpack it.")
         for mark, encoding in _MARKS:
             if start.startswith(mark):
                 return encoding
-        # JSON starts with ASCII, so the zero byte of UTF-16 shows even without a mark.
-        if len(start) == 4 and start[1::2] == b"\0\0":
-            return "utf-16-le"
-        return "utf-16-be" if len(start) == 4 and start[::2] == b"\0\0" else "utf-8"
+        # Most of what starts a file is ASCII, so the zero bytes of UTF-16 show even without a mark.
+        even, odd = start[:64:2].count(0), start[1:64:2].count(0)
+        if max(even, odd) >= max(len(start[:64]) // 4, 2) and min(even, odd) * 4 < max(even, odd):
+            return "utf-16-le" if odd > even else "utf-16-be"
+        return "utf-8"
 
-    def _unreadable(self, error: OSError) -> InputError:
-        return InputError(f"Cannot read {self.path}: {error.strerror}")
+
+def read_text(path: Path) -> str:
+    """All of a small file or a pipe."""
+    with Source.of(path) as source:
+        return TextFile(source).text()
 
 
 def has_undecoded_bytes(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def _mend_encoding(text: str) -> str:
-    """A line with no UTF-8 in it is Windows-1252. One that mixes the two is damaged, and is left to fail."""
-    if not has_undecoded_bytes(text) or _DECODED.search(text):
-        return text
-    return text.encode(errors="surrogateescape").decode("cp1252", errors="surrogateescape")
-
-
-def _version(descriptor: int) -> tuple[int, int, int]:
-    status = os.fstat(descriptor)
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _text_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name).close()
+    except (LookupError, ValueError):
+        raise ConfigurationError(f"--encoding: {name!r} is no text encoding. Try one like cp1251 or gbk.") from None
+    return codecs.lookup(name).name

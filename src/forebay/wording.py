@@ -1,4 +1,6 @@
-"""Numbers as a sentence has them."""
+"""Numbers and names as a sentence has them."""
+
+import re
 
 
 def counted(count: int, noun: str) -> str:
@@ -10,3 +12,8 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def snake_case(name: str) -> str:
+    """`InvalidModel` is `invalid_model`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

@@ -1,169 +1,332 @@
+"""Files as people save them."""
+
+import csv
+import datetime
+import decimal
 import gzip
+import io
 import json
 import os
+import random
 
+import pyarrow
+import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from forebay import text_file
-from forebay.batches.rows import BadRow, Row, parse_row, read_rows
 from forebay.errors import InputError
+from forebay.prompts.recipe import Recipe
+from forebay.prompts.rows import read_rows
+from forebay.prompts.survey import survey
+from forebay.tables import json_records
+from forebay.tables.records import value_of
 from forebay.text_file import TextFile
+from tests.support.files import table_of
 
-CLEAN = '{"id": "a", "prompt": "café “x”"}\n\n{"id": 7, "prompt": "two"}\n'
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=5,
-)
-FIELDS = st.sampled_from(
-    ["id", "custom_id", "prompt", "messages", "input", "url", "method", "model", "system", "stream"]
-)
-bodies = st.dictionaries(FIELDS, json_values)
+ROWS = [("007", "café, “x”; y"), ("a", 'two\n\nlines "q"'), ("9" * 25, " =1+1\tz ")]
+OBJECTS = [{"id": name, "prompt": prompt} for name, prompt in ROWS]
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    path = tmp_path_factory.mktemp("inputs") / "in.jsonl"
+def as_csv(rows=ROWS, header=("id", "prompt"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
+    return text.getvalue()
 
-    def save(content):
-        path.write_bytes(content)
-        return TextFile(path)
 
-    return save
+def as_parquet(columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
+def as_lines(objects=OBJECTS):
+    return "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in objects)
+
+
+def read(content, name="in.csv", **layout):
+    """Each row's id and prompt, or why it fails."""
+    with table_of(content, name, **layout) as table:
+        count = survey(table, Recipe()).count
+        rows = list(read_rows(table.records(), Recipe()))
+    assert len(rows) == count
+    return [row.problem[1] if row.problem else (row.custom_id, row.body["messages"][0]["content"]) for row in rows]
+
+
+LAYOUTS = {
+    "in.csv": as_csv(),
+    "semicolons.csv": as_csv(delimiter=";"),
+    "tabs.csv": as_csv(delimiter="\t"),
+    "in.tsv": as_csv(delimiter="\t"),
+    "unicode-text.txt": as_csv(delimiter="\t"),
+    "no-ending": as_csv(delimiter="|"),
+    "quoted.CSV": as_csv(quoting=csv.QUOTE_ALL),
+    "sep.csv": "sep=;\n" + as_csv(delimiter=";"),
+    "odd-sep.csv": '"sep=~"\n' + as_csv(delimiter="~"),
+    "title.csv": "Reviews, by month; 2025\n,\n" + as_csv(),
+    "title-like-a-header.csv": "Prompt,\n" + as_csv(),
+    "title-with-a-quote.csv": '"Reviews\n' + as_csv(),
+    "case.csv": as_csv(header=(" ID ", " Prompt  ")),
+    "broken-name.csv": as_csv([(*row, "") for row in ROWS], ("id", "prompt", "Other\nname")),
+    "padded.csv": as_csv([(*row, "", "") for row in ROWS], ("id", "prompt", "", "")),
+    "empty-rows.csv": "\n" + as_csv([(), ROWS[0], ("", " "), *ROWS[1:], ("", "")]) + "\n\n",
+    "joined.csv": as_csv(ROWS[:1]) + "\ufeff" + as_csv(ROWS[1:]),
+    "joined-plainly.csv": "Title\n" + as_csv(ROWS[:1]) + "Title\n" + as_csv(ROWS[1:]),
+    "joined-in-another-order.csv": as_csv(ROWS[:1])
+    + as_csv([row[::-1] for row in ROWS[1:]], ("Prompt", "id"), delimiter=";"),
+    "in.jsonl": as_lines(),
+    "lines.txt": as_lines(),
+    "joined.jsonl": as_lines(OBJECTS[:1]) + " \n\ufeff" + as_lines(OBJECTS[1:]),
+    "capitals.jsonl": as_lines().replace('"id"', '"ID "').replace('"prompt"', '"Prompt"'),
+    "in.json": json.dumps(OBJECTS, ensure_ascii=False),
+    "pretty-array": json.dumps(OBJECTS, indent=2),
+    "joined.json": json.dumps(OBJECTS[:1]) + "\n\ufeff" + json.dumps(OBJECTS[1:]),
+    "pretty-objects.jsonl": "\n".join(json.dumps(each, indent=1) for each in OBJECTS),
+}
+SAVINGS = {
+    **{name: lambda text, name=name: text.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")},
+    **{name: lambda text, name=name: text.encode(name) for name in ("utf-16-le", "utf-16-be")},
+    "cp1252": lambda text: text.replace("\ufeff", "").encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last break": lambda text: text.rstrip("\n").encode(),
+    "ctrl-z": lambda text: text.encode() + b"\n\x1a",
+    "gzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(name):
+    for saving, save in SAVINGS.items():
+        assert read(save(LAYOUTS[name]), name + ".gz" * (saving == "gzip")) == ROWS, saving
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl", "in.json"])
+def test_saving_a_file_another_way_does_not_stop_a_resume(name):
+    digests = set()
+    for save in SAVINGS.values():
+        with table_of(save(LAYOUTS[name]), name) as table:
+            digests.add(survey(table, Recipe()).digest)
+
+    assert len(digests) == 1
+
+
+@pytest.mark.parametrize("prompt", ["x,\n" * 400_000, "a\u2028b\u2029c\x85d\x0ce"], ids=["a megabyte", "U+2028"])
+def test_a_cell_arrives_whole(prompt):
+    objects = [{"id": "a", "prompt": prompt}]
+
+    assert read(as_csv([("a", prompt)])) == read(as_lines(objects), "in.jsonl") == [("a", prompt)]
+    assert read(json.dumps(objects, ensure_ascii=False), "in.json") == [("a", prompt)]
+
+
+def test_plain_text_is_a_prompt_on_each_line():
+    assert read("[Draft] Hi, you\r\n\r\nName a\u2028river, please\r\n", "in.txt") == [
+        ("line-1", "[Draft] Hi, you"),
+        ("line-3", "Name a\u2028river, please"),
+    ]
+    assert read('["a", "b"]', "stdin") == [("row-1", "a"), ("row-2", "b")]
+
+
+def test_with_one_column_commas_and_quotes_are_text():
+    prompts = ["Be brief, prompt", '"Hi" he said; ok', "a\nb"]
+
+    assert [prompt for _, prompt in read(f'prompt\n{prompts[0]}\n{prompts[1]}\n"a\nb"\n')] == prompts
+
+
+def test_a_space_after_each_comma_belongs_to_the_comma():
+    assert read('id, prompt\n1, "a, b"\n2, c\n') == [("1", "a, b"), ("2", "c")]
+
+
+def test_parquet_is_known_by_its_content_and_its_values_become_json():
+    day = datetime.date(2025, 3, 4)
+    others = {
+        "day": [day] * 3,
+        "at": pyarrow.array([1] * 3, pyarrow.timestamp("ns")),
+        "price": [decimal.Decimal("1.10")] * 3,
+        "gap": [float("nan")] * 3,
+        "nested": [{"on": day, "raw": b"\xff"}] * 3,
+    }
+    content = as_parquet({"ID": [name for name, _ in ROWS], "Prompt": [prompt for _, prompt in ROWS]} | others)
+
+    assert read(content, "data") == ROWS
+    with table_of(content, "in.parquet") as table:
+        assert list(next(table.records()).fields.values())[2:] == [
+            *("2025-03-04", "1970-01-01 00:00:00.000000001", "1.10", None),
+            {"on": "2025-03-04", "raw": "/w=="},
+        ]
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("name", "content", "reason"),
     [
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")),
-        *(CLEAN.replace("\n", ending).encode() for ending in ("\r\n", "\r", " \t\n")),
-        CLEAN.replace('{"id": 7', '\ufeff{"id": 7').encode(),
-        CLEAN.rstrip().encode(),
-        CLEAN.encode() + b"\n\n\x1a",
+        ("in.csv", "id,prompt\n1,a\n2,b, c\n3,z", "line 3: has 3 cells where the header has 2"),
+        ("in.csv", "id,prompt\n1,a\n2\n3,z", "line 3: has neither 'prompt'"),
+        ("in.csv", 'id,prompt\n1,a\n2,"never closed\n3,z', "line 3: has a stray quote"),
+        ("in.csv", 'id,prompt\n1,a\n2,"never closed\n3,"z"', "line 3: has a stray quote"),
+        ("in.csv", 'id,prompt\n1,a\n2,"say "hi" now"\n3,z', "line 3: has a stray quote"),
+        ("in.csv", "id,prompt\n1,a\n2,b\0\n3,z", "line 3: holds a zero byte"),
+        ("in.csv", "id,prompt\n1,a\n2,é\udce9\n3,z", "line 3: holds bytes that are not UTF-8"),
+        ("in.jsonl", '{"id": 1, "prompt": "a"}\n{"prompt": "b\n{"id": 3, "prompt": "z"}', "line 2: not valid JSON"),
+        (
+            "in.json",
+            '[{"id": 1, "prompt": "a"},\n{"prompt": b},\n{"id": 3, "prompt": "z"}]',
+            "item 2 (line 2): not valid",
+        ),
+        ("in.json", '[{"id": 1, "prompt": "a"}, 5, {"id": 3, "prompt": "z"}]', "item 2 (line 1): not a JSON object"),
     ],
 )
-def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, content):
-    file = saved(CLEAN.encode())
-    expected = file.survey(), list(read_rows(file.lines()))
+def test_a_malformed_row_fails_alone(name, content, reason):
+    first, failure, last = read(content, name)
 
-    file = saved(content)
-
-    assert (file.survey(), list(read_rows(file.lines()))) == expected
-    assert [(row.line, row.custom_id) for row in expected[1]] == [(1, "a"), (3, "7")]
+    assert (first, last) == (("1", "a"), ("3", "z"))
+    assert failure.startswith(reason)
 
 
-@given(st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=5), st.booleans())
-def test_any_prompt_arrives_as_it_was_written(saved, prompts, ensure_ascii):
-    content = "".join(json.dumps({"prompt": prompt}, ensure_ascii=ensure_ascii) + "\n" for prompt in prompts)
+@pytest.mark.parametrize("first", ["{", '["a"]', "[broken", '{"prompt": "a",', '{"prompt": ', "nonsense"])
+def test_a_malformed_first_line_does_not_change_the_format(first):
+    failure, *others = read(f"{first}\n{as_lines()}", "in.jsonl")
 
-    rows = read_rows(saved(content.encode()).lines())
-
-    assert [row.body["messages"][0]["content"] for row in rows] == prompts
-
-
-@given(st.binary(max_size=200))
-def test_any_bytes_give_one_row_for_each_line_or_a_clear_refusal(saved, content):
-    try:
-        file = saved(content)
-        total, _ = file.survey()
-    except InputError:
-        return
-    assert len(list(read_rows(file.lines()))) == total
+    assert failure.startswith("line 1: not")
+    assert others == ROWS
 
 
-@given(bodies | st.builds(lambda record, body: record | {"body": body}, bodies, bodies | json_values))
-def test_any_record_is_a_request_that_can_be_sent_or_a_failure_that_names_its_line(record):
-    row = parse_row(12, json.dumps(record))
+def test_quotes_in_tab_separated_text_are_kept():
+    assert read('id\tprompt\n1\t"Hi" he said\n2\t"Open\n3\tz', "in.tsv") == [
+        ("1", '"Hi" he said'),
+        ("2", '"Open'),
+        ("3", "z"),
+    ]
 
-    if isinstance(row, Row):
-        assert json.loads(json.dumps(row.body, allow_nan=False)) == row.body
-    else:
-        assert row.message.startswith("line 12: ")
+
+RUSSIAN = "Привет, как дела сегодня"
 
 
 @pytest.mark.parametrize(
-    ("line", "route"),
+    ("name", "content", "flag", "layout", "rows"),
     [
-        ('{"custom_id": "a", "body": {"messages": [{"role": "user", "content": null}]}}', "chat"),
-        ('{"custom_id": "a", "body": {"prompt": "x"}}', "complete"),
-        ('{"custom_id": "a", "body": {"input": ["x"]}}', "embed"),
-        ('{"custom_id": "a", "method": "post", "url": "/v1/embeddings", "body": {"input": "x"}}', "embed"),
-        ('{" ID": "a", "Prompt": "x", "label": "not sent", "body": "nor this"}', "chat"),
+        ("in.tsv", 'id\tprompt\n1\t"a\n2\tb"', "--no-quotes", {"quotes": False}, [("1", '"a'), ("2", 'b"')]),
+        ("in.tsv", 'id\tprompt\n1\t"a\n2\tb"', "--quotes", {"quotes": True}, [("1", "a\n2\tb")]),
+        ("in.csv", 'prompt\n"a\nb', "--no-quotes", {"quotes": False}, [("row-1", '"a'), ("row-2", "b")]),
+        ("in.csv", "prompt,a;prompt\nx,y;z", "--delimiter", {"delimiter": ";"}, [("row-1", "z")]),
+        ("in.csv", "id:prompt\n1:x", "--delimiter", {"delimiter": ":"}, [("1", "x")]),
+        ("in.csv", "a,b\n" * 4 + "id,prompt\n1,x", "--header-line 5", {"header_line": 5}, [("1", "x")]),
+        ("in.csv", "note\n" * 70 + "id,prompt\n1,x", "--header-line", {"header_line": 71}, [("1", "x")]),
+        ("in.txt", "a,b\nc,d", "--format text", {"format": "text"}, [("line-1", "a,b"), ("line-2", "c,d")]),
+        ("in.csv", "Name a river", "--format text", {"format": "text"}, [("line-1", "Name a river")]),
+        ("in.txt", RUSSIAN.encode("cp1251"), "--encoding", {"encoding": "cp1251"}, [("line-1", RUSSIAN)]),
     ],
 )
-def test_method_and_url_may_be_left_out(line, route):
-    row = parse_row(1, line)
+def test_an_ambiguous_file_names_the_flag_that_settles_it(name, content, flag, layout, rows):
+    with pytest.raises(InputError, match=flag):
+        read(content, name)
 
-    assert (row.custom_id, row.route.name) == ("a", route)
-    assert "label" not in row.body
-
-
-@pytest.mark.parametrize(
-    ("written", "kept"), [('"007"', "007"), ("0", "0"), ("1.10", "1.10"), ("9" * 30, "9" * 30), ("null", "line-4")]
-)
-def test_ids_stay_as_they_were_written(written, kept):
-    assert parse_row(4, f'{{"id": {written}, "prompt": "x"}}').custom_id == kept
+    assert read(content, name, **layout) == rows
 
 
 @pytest.mark.parametrize(
-    ("line", "reason"),
+    ("name", "content", "reason"),
     [
-        ('{"id": "a", "prompt": ', "not valid JSON"),
-        ('["a"]', "not a JSON object"),
-        ('{"id": "a"}', "neither 'prompt' nor 'body'"),
-        ('{"prompt": " "}', "is empty"),
-        ('{"prompt": 3}', "has to be text"),
-        ('{"prompt": "x", "temperature": NaN}', "NaN"),
-        ('{"prompt": "x", "seed": ' + "1" * 5000 + "}", "too many digits"),
-        ('{"prompt": "é\udcff"}', "not UTF-8"),
-        ('{"body": {"prompt": "x", "a": {"__type__": "x", "__value__": 1}}}', "Celery reserves"),
-        ('{"body": {"messages": []}}', "'messages'"),
-        ('{"body": {"prompt": "x", "stream": true}}', "cannot be streamed"),
-        ('{"url": "/v1/images", "body": {}}', "'url' has to be one of"),
-        ('{"method": "GET", "body": {}}', "has to be POST"),
-        ('{"body": {"prompt": ' + "[" * 200 + "]" * 200 + "}}", "nested"),
-        ("[" * 100_000, "nested"),
+        ("in.jsonl", "{}\n" + "x" * 1001, "line 2: longer than 1,000 characters"),
+        ("in.txt.gz", gzip.compress(b"a\n" + b"x" * 10**6, mtime=0), "line 2: longer than 1,000"),
+        ("in.json", '[\n"a",\n"' + "x" * 1001 + '"]', "line 3: longer than 1,000"),
+        ("in.csv", 'id,prompt\n1,"' + "x\n" * 600 + '"', "line 2: longer than 1,000"),
+        ("in.parquet", as_parquet({"prompt": ["a", "x" * 1001]}), "row 2: longer than 1,000"),
+        ("in.jsonl", '{}\n{"a": ' + "[" * 100 + "]" * 100 + "}", "line 2: nested more than 100 levels"),
+        ("in.json", "[\n" + "[" * 200, "line 2: nested more than 100 levels"),
+        ("in.json", '[{"prompt": "a"},\n{"prompt": "b"', "line 2: .* cut short"),
+        ("in.json", '[{"prompt": "a"},\n', "line 2: the array never ends"),
+        ("in.json", '[{"prompt": "5" nail"},\n{"prompt": "b"}]', "line 1: the brackets"),
+        ("in.csv", 'id,prompt\n1,"a\nsay "hi"\nb"\n2,c', "line 2: a quote opens here"),
+        ("in.csv", "Prompt,PROMPT\na,b", "2 columns are called 'prompt'"),
+        ("in.csv", "id,prompt\n", "has no rows"),
+        ("in.csv", "", "has no rows"),
+        ("in.csv.gz", gzip.compress(as_csv().encode(), mtime=0)[:-9], "gzip file that is damaged or cut short"),
+        ("in.parquet", as_parquet({"prompt": ["a"]})[:-9], "not a Parquet file that can be read"),
+        ("in.csv", b"PK\x03\x04", "Excel"),
+        ("in.csv", as_csv().encode("utf-16")[:-1], "not valid UTF-16"),
+        ("blob", bytes(range(256)), "is not text"),
     ],
-    ids=lambda value: ascii(value[:30]),
+    ids=lambda value: ascii(value[:24]),
 )
-def test_a_bad_line_says_what_is_wrong(line, reason):
-    row = parse_row(9, line)
-
-    assert isinstance(row, BadRow)
-    assert row.message.startswith("line 9: ")
-    assert reason in row.message
-
-
-def test_a_repeated_id_names_both_lines():
-    first, second = read_rows([(1, '{"id": 1, "prompt": "x"}'), (5, '{"id": "1", "prompt": "y"}')])
-
-    assert isinstance(first, Row)
-    assert second.message == "line 5: the id '1' is already used on line 1"
-
-
-@pytest.mark.parametrize(
-    ("content", "reason"),
-    [
-        (gzip.compress(b"{}", mtime=0), "gzip"),
-        (b'[\n {"prompt": "x"}\n]', "JSON array"),
-        (b"{}\n" + b"x" * 101, "line 2: longer than 100 characters"),
-    ],
-)
-def test_a_file_that_is_not_json_lines_is_refused_whole(saved, monkeypatch, content, reason):
-    monkeypatch.setattr(text_file, "LONGEST_LINE", 100)
+def test_a_file_past_a_limit_or_beyond_reading_is_refused_with_the_place(monkeypatch, name, content, reason):
+    monkeypatch.setattr(text_file, "LONGEST_LINE", 1000)
 
     with pytest.raises(InputError, match=reason):
-        saved(content).survey()
+        read(content, name)
 
 
-def test_a_file_that_changes_during_the_run_stops_it(saved):
-    file = saved(CLEAN.encode())
-    reading = file.lines()
+def test_brackets_in_a_string_are_no_nesting():
+    assert read(as_lines([{"id": "a", "prompt": '\\"[' * 500}]), "in.jsonl") == [("a", '\\"[' * 500)]
+
+
+def test_a_file_that_changes_during_the_run_stops_it(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(as_lines())
+    reading = TextFile(path).lines()
     next(reading)
-    os.truncate(file.path, 3)
+    os.truncate(path, 3)
 
     with pytest.raises(InputError, match="changed while"):
         next(reading)
+
+
+# A bare CR in a cell is read as a line break, and a mark or Ctrl-Z at the edge of a line as none of its text.
+cells = st.text(
+    st.sampled_from(',;\t|" \n\\[]{}aé\u2028') | st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a")
+)
+tables = st.lists(st.tuples(cells, cells.filter(str.strip), cells), min_size=1, max_size=6)
+
+
+@given(
+    tables,
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+def test_any_table_is_read_back_cell_for_cell(rows, delimiter, quoting, encoding):
+    content = as_csv(rows, ("a", "prompt", "b"), delimiter=delimiter, quoting=quoting, lineterminator="\r\n")
+
+    with table_of(content.encode(encoding), "in.csv", quotes=True) as table:
+        assert [(record.problem, *record.fields.values()) for record in table.records()] == [
+            (None, *row) for row in rows
+        ]
+
+
+@given(
+    st.lists(st.text() | cells, min_size=1, max_size=6),
+    st.booleans(),
+    st.sampled_from([None, 0, 2]),
+    st.integers(1, 40),
+)
+def test_any_json_is_read_back_wherever_its_pieces_are_cut(prompts, ensure_ascii, indent, piece):
+    objects = [{"prompt": prompt, "more": [{"a": prompt}, 1.5]} for prompt in prompts]
+    array = json.dumps(objects, ensure_ascii=ensure_ascii, indent=indent)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_PIECE", piece)
+        for content in (array, as_lines(objects)):
+            with table_of(content, "in.json") as table:
+                assert [record.fields for record in table.records()] == objects
+
+
+@settings(max_examples=400)
+@given(st.sampled_from([*LAYOUTS, "in.parquet"]), st.sampled_from(list(SAVINGS)), st.integers())
+def test_a_damaged_file_gives_rows_or_a_clear_refusal(name, saving, seed):
+    chance = random.Random(seed)
+    content = bytearray(as_parquet({"prompt": ["a", "b"]}) if name == "in.parquet" else SAVINGS[saving](LAYOUTS[name]))
+    for _ in range(chance.randint(1, 4)):
+        at = chance.randrange(len(content) + 1)
+        content[at : at + chance.randint(0, 3)] = bytes(
+            chance.choices(b'",;\n\r\t[]{}\\\0\xff a', k=chance.randint(0, 2))
+        )
+
+    try:
+        with table_of(bytes(content), name) as table:
+            records = list(table.records())
+    except InputError as refusal:
+        assert name in str(refusal)  # noqa: PT017
+        return
+    lines = [record.line for record in records]
+    assert lines == sorted(set(lines))
+    for record, row in zip(records, read_rows(records, Recipe()), strict=True):
+        assert row.problem or row.body["messages"][0]["content"] == value_of(record.fields, "prompt")

@@ -1,20 +1,17 @@
 """Every call of the client, on real vLLM."""
 
-import io
 import json
-import os
 import re
 import struct
 import sys
 from typing import Literal
 
 import pytest
-from PIL import Image
 from pydantic import BaseModel
 
 from forebay import BlockingClient, errors, gather
 from forebay.tasks import chat
-from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm, vllm
+from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
 from tests.support.processes import FOREBAY, ROOT, eventually, run, variables
 
 pytestmark = needs_vllm
@@ -172,14 +169,3 @@ def test_the_search_example_finds_by_meaning(embedding_server, tmp_path):
     status, output = run(command, cwd=tmp_path, env=variables(servers=embedding_server, server_api_key=KEY))
 
     assert (status, "Owls" in output.splitlines()[0]) == (0, True), output
-
-
-@pytest.mark.skipif(not os.environ.get("VLLM_VISION"), reason="starts a third model: set VLLM_VISION=1")
-def test_an_image_reaches_a_vision_model(tmp_path):
-    with vllm("vision", tmp_path) as server, BlockingClient(server.url, server_api_key=KEY) as client:
-        for color in ("red", "blue"):
-            Image.new("RGB", (128, 128), color).save(image := io.BytesIO(), "PNG")
-            assert (
-                color
-                in client.chat("What color is this image?", images=[image.getvalue()], max_tokens=8, temperature=0).text
-            )

@@ -20,6 +20,8 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
 FOREBAY = [str(Path(sys.executable).with_name("forebay"))]
 CELERY = [sys.executable, "-m", "celery"]
+WITH_PROGRAMS = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+"""For a shell that is to find `forebay` and this `python`."""
 
 
 def variables(**settings):

@@ -1,1 +1,1 @@
-"""Files of requests: reading rows, feeding them to the queue, and journalling their outcomes."""
+"""Feeding many jobs to the queue, and journalling their outcomes so that a run can resume."""

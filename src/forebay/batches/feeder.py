@@ -1,29 +1,29 @@
-"""Streaming rows through the queue. A bounded window keeps Redis and this process small whatever the file's size."""
+"""Streaming a batch through the queue. A bounded window keeps Redis and this process small whatever its size."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from forebay.batches import results
-from forebay.batches.journal import Journal
-from forebay.batches.results import Result
-from forebay.batches.rows import BadRow, Row
+from forebay.batches.errands import Errand, Outcome, failure
+from forebay.batches.journal import Journal, Result
 from forebay.client.notices import Notices
 from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async, is_full
-from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
+from forebay.queue.records import NewJob
 from forebay.queue.scripts import Call
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime.intake import Intake
-from forebay.runtime.messages import check_size, make_job
 
 T = TypeVar("T")
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 64 * 2**20
 _ROWS_A_CALL = 256
+_FEEDING_SECONDS = 0.25
+"""Large files are slow to read, and what has been read should not wait for them."""
 _GATHER_SECONDS = 0.02
 """Outcomes gather for this long, so that many share one write to disk."""
 _SILENCE_SECONDS = 15
@@ -35,35 +35,38 @@ class Feeder:
     def __init__(
         self,
         redis_url: str,
-        intake: Intake,
-        rows: Iterator[Row | BadRow],
-        total: int,
+        capacity: dict[str, int],
+        work: Iterator[Errand | Result],
+        count: int,
         journal: Journal,
         on_results: Callable[[Sequence[Result]], None],
+        window_bytes: int = WINDOW_BYTES,
     ) -> None:
+        """`work` has `count` items. One that needs no job is its result already."""
         self._client = connect_async(redis_url)
-        self._intake = intake
+        self._capacity = capacity
         self._outage = OutageLog(redis_url)
         self._notices = Notices()
         self._watcher = ResultWatcher(self._client)
-        self._rows = (row for row in rows if row.line not in journal)
+        self._work = work
+        self._again: deque[Errand] = deque()
         self._journal = journal
         self._run_id = journal.run_id
         self._on_results = on_results
-        self._window: dict[str, tuple[Row, NewJob]] = {}
-        self._window_bytes = 0
+        self._window: dict[str, tuple[Errand, NewJob]] = {}
+        self._spare_bytes = window_bytes
         self._unsent: list[NewJob] = []
         """In the window, and refused by a full queue or Redis. Only recording the other rows makes room in Redis."""
-        self._unread = total - journal.done
+        self._unread = count
         self._is_read = False
-        self._ended: dict[str, Result] = {}
+        self._ended: dict[str, Result | Errand] = {}
         self._has_ended = asyncio.Event()
 
     async def run(self) -> None:
-        """Return when every row is in the journal."""
+        """Return when all the work is in the journal."""
         watching = asyncio.create_task(self._watcher.run())
         try:
-            while self._window or not self._is_read:
+            while self._window or self._again or not self._is_read:
                 if self._unsent:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(self._has_ended.wait(), _FULL_SECONDS)
@@ -79,46 +82,41 @@ class Feeder:
             await asyncio.wait([watching])
             try:
                 # At Ctrl-C, answers that are already here are not thrown away.
-                self._write(list(self._ended.values()))
+                self._write([each for each in self._ended.values() if isinstance(each, dict)])
             finally:
                 await self._client.aclose()
 
     def _has_room(self) -> bool:
-        return not self._is_read and len(self._window) < WINDOW_ROWS and self._window_bytes < WINDOW_BYTES
+        has_more = bool(self._again) or not self._is_read
+        return has_more and len(self._window) < WINDOW_ROWS and self._spare_bytes > 0
 
     async def _feed(self) -> None:
         jobs: list[NewJob] = []
-        bad: list[Result] = []
-        while self._has_room() and len(jobs) + len(bad) < _ROWS_A_CALL:
-            row = next(self._rows, None)
-            self._unread = 0 if row is None else self._unread - 1
-            if row is None:
-                self._is_read = True
-            elif isinstance(row, BadRow):
-                bad.append(results.of_bad_row(row))
-            else:
+        results: list[Result] = []
+        stop_at = time.monotonic() + _FEEDING_SECONDS
+        while self._has_room() and len(jobs) + len(results) < _ROWS_A_CALL and time.monotonic() < stop_at:
+            item = self._again.popleft() if self._again else self._next()
+            while item is not None and not isinstance(item, dict):
                 try:
-                    job = self._job_of(row)
+                    job = item.job()
                 except InvalidJob as error:
-                    bad.append(_unfit(row, error))
+                    item = _unfit(item, error)
                     continue
-                self._window[job.id] = row, job
-                self._window_bytes += len(job.message)
+                self._window[job.id] = item, job
+                self._spare_bytes -= len(job.message)
                 jobs.append(job)
-        self._write(bad)
+                break
+            if isinstance(item, dict):
+                results.append(item)
+        self._write(results)
         await self._enqueue(jobs)
         self._watcher.watch([job.id for job in jobs], self._hear)
 
-    def _job_of(self, row: Row) -> NewJob:
-        job_id = f"row-{self._run_id}-{row.line}"
-        job = make_job(
-            row.route.task_name, [row.body], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT
-        )
-        check_size(len(job.message))
-        job.size = self._intake.sizer.measure(row.route, row.body)
-        # The message has it now.
-        row.body = {}
-        return job
+    def _next(self) -> Errand | Result | None:
+        item = next(self._work, None)
+        self._is_read = item is None
+        self._unread = 0 if item is None else self._unread - 1
+        return item
 
     async def _enqueue(self, jobs: Sequence[NewJob], first_size: int = _ROWS_A_CALL) -> None:
         """A job that Redis already has, waiting or ended, is left as it is."""
@@ -126,7 +124,7 @@ class Feeder:
         size = first_size
         while self._unsent:
             sent = self._unsent[:size]
-            verdicts = await self._until_done(calls.enqueue(sent, capacity=self._intake.capacity))
+            verdicts = await self._until_done(calls.enqueue(sent, capacity=self._capacity))
             if verdicts is None:
                 if size == 1:
                     return
@@ -135,7 +133,9 @@ class Feeder:
                 continue
             self._unsent[:size] = refused = self._refused(sent, verdicts)
             if refused:
-                self._notices.warn("The queue is at its capacity, so the rows go in as room comes free.")
+                self._notices.warn(
+                    f"The queue is at its capacity, so the {self._journal.noun}s go in as room comes free."
+                )
                 break
             size = min(2 * size, _ROWS_A_CALL)
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
@@ -161,8 +161,8 @@ class Feeder:
         await self._enqueue([job for _, job in self._window.values()])
 
     def _hear(self, job_id: str, stored: bytes) -> None:
-        if job_id in self._window and (result := results.of_job(self._window[job_id][0], job_id, stored)):
-            self._ended[job_id] = result
+        if job_id in self._window and (outcome := Outcome.of_stored(job_id, stored)):
+            self._ended[job_id] = self._window[job_id][0].end(outcome)
             self._has_ended.set()
 
     async def _record(self) -> None:
@@ -172,9 +172,10 @@ class Feeder:
             return
         self._watcher.unwatch(ended, self._hear)
         for job_id in ended:
-            self._window_bytes -= len(self._window.pop(job_id)[1].message)
+            self._spare_bytes += len(self._window.pop(job_id)[1].message)
         # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
-        self._write(list(ended.values()))
+        self._write([each for each in ended.values() if isinstance(each, dict)])
+        self._again += (each for each in ended.values() if not isinstance(each, dict))
         await self._until_done(calls.forget(ended))
 
     def _write(self, batch: Sequence[Result]) -> None:
@@ -189,7 +190,9 @@ class Feeder:
                 reply = await call.send(self._client)
             except TROUBLE as error:
                 if is_full(error):
-                    self._notices.warn("Redis is at its maxmemory, so the rows go in as room comes free.")
+                    self._notices.warn(
+                        f"Redis is at its maxmemory, so the {self._journal.noun}s go in as room comes free."
+                    )
                     return None
                 self._outage.failed(error)
                 await asyncio.sleep(RECONNECT_SECONDS)
@@ -198,5 +201,5 @@ class Feeder:
                 return reply
 
 
-def _unfit(row: Row, error: InvalidJob) -> Result:
-    return results.of_bad_row(BadRow(row.line, row.custom_id, "invalid_job", f"line {row.line}: {error}"))
+def _unfit(errand: Errand, error: InvalidJob) -> Result | Errand:
+    return errand.end(Outcome("", error=failure("invalid_job", str(error))))

@@ -1,7 +1,7 @@
-"""The output file, which is also the record of how far a batch has come.
+"""The results of a batch as JSON Lines, which are also the record of how far it has come.
 
-Each line starts with `{"id": "fb1-INPUT-LINE"`: the format version, a digest of the input, and the row's line
-number. So the output needs no second file beside it, and can be moved or copied.
+Each line starts with an id such as `fb1-DIGEST-KEY`: the kind and version of the format, a digest of what was asked
+for, and which row or document it is. So the file needs no other beside it, and can be moved or copied.
 """
 
 import fcntl
@@ -10,39 +10,49 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import IO, Any, ClassVar, Self
 
-from forebay.batches.results import Result
+from forebay.batches.scratch import scratch_table
 from forebay.errors import InputError
+from forebay.replacing import replacing, writing_errors
 
 FORMAT_VERSION = 1
 
-_LINE_START = b'{"id": "fb'
-_ID = re.compile(r"fb(\d{1,9})-([0-9a-f]{20})-(\d{1,10})")
+Result = dict[str, Any]
 
 
-class Journal:
+class Journal(ABC):
     """Has one owner from entering the `with` block to leaving it."""
 
-    def __init__(self, path: Path, input_digest: str) -> None:
+    command: ClassVar[str]
+    noun: ClassVar[str]
+    mark: ClassVar[str]
+    key_pattern: ClassVar[str]
+    other_digest: ClassVar[str]
+    """What to say of a file with the results of other work."""
+
+    def __init__(self, path: Path, digest: str, *, takes_other_digests: bool = False) -> None:
         self.path = path
-        self.answered = 0
-        self.failed = 0
-        self._digest = input_digest[:20]
-        self._recorded = bytearray()
-        """One bit for each line of the input."""
+        self._digest = digest[:20]
+        self._takes_other_digests = takes_other_digests
+        self._id = re.compile(rf"{self.mark}(\d{{1,9}})-([0-9a-f]{{20}})-({self.key_pattern})")
+        self._clear()
 
     def __enter__(self) -> Self:
-        with self._explained():
+        with writing_errors(self.path):
             self._is_new = not self.path.exists()
             if not self._is_new and not stat.S_ISREG(self.path.stat().st_mode):
                 raise InputError(f"Cannot write {self.path}: a run resumes from its output, so it has to be a file")
-            self._file = self.path.open("a+b", buffering=0)
+            self._file: IO[bytes] = self.path.open("a+b", buffering=0)
             try:
-                self._lock()
+                self._lock(self._file)
+                # Its owner may have put a new file in its place since it was opened.
+                if not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
+                    raise self._taken()
                 self._load()
             except BaseException:
                 self._file.close()
@@ -55,47 +65,100 @@ class Journal:
             self.path.unlink(missing_ok=True)
         self._file.close()
 
-    def __contains__(self, line: int) -> bool:
-        return line >> 3 < len(self._recorded) and bool(self._recorded[line >> 3] & 1 << (line & 7))
-
     @property
     def done(self) -> int:
         return self.answered + self.failed
 
-    @property
+    @cached_property
     def run_id(self) -> str:
         """The same at each resume, so that the jobs of an earlier start are found in a shared Redis."""
         return hashlib.sha256(self._digest.encode() + bytes(self.path.resolve())).hexdigest()[:20]
 
     def append(self, results: Sequence[Result]) -> None:
-        """On disk when it returns. ASCII escapes keep each result on one line for any reader."""
-        lines = [json.dumps({"id": f"fb{FORMAT_VERSION}-{self._digest}-{r['line']}", **r}) + "\n" for r in results]
-        unwritten = memoryview("".join(lines).encode())
-        with self._explained():
+        """On disk when it returns."""
+        unwritten = memoryview(b"".join(map(self._line_of, results)))
+        with writing_errors(self.path):
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
             os.fsync(self._file.fileno())
         for result in results:
-            self._count(result["line"], failed=result["error"] is not None)
+            self._count(self._key_of(result), result)
 
-    def _lock(self) -> None:
+    def in_order(self) -> Iterator[Result]:
+        """One for each key, in the order of the input."""
+        with writing_errors(self.path), scratch_table() as index, self.path.open("rb") as file:
+            offset = 0
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    key, result = self._parsed(number, line)
+                    index.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (self._rank_of(key, result), offset))
+                offset += len(line)
+            for (offset,) in index.execute("SELECT value FROM scratch ORDER BY key"):
+                file.seek(offset)
+                yield json.loads(file.readline())
+
+    def rewrite(self, results: Iterable[Result]) -> None:
+        """All or nothing."""
+        with replacing(self.path) as draft:
+            draft.writelines(map(self._line_of, results))
+            # The lock goes with the file, so it is taken before the file has its name.
+            self._lock(draft)
+            kept = os.fdopen(os.dup(draft.fileno()), "ab", buffering=0)
+        self._file.close()
+        self._file = kept
+        self._clear()
+        with writing_errors(self.path):
+            self._load()
+
+    @abstractmethod
+    def name_of(self, result: Result) -> str: ...
+
+    @abstractmethod
+    def tokens_of(self, result: Result) -> int: ...
+
+    @abstractmethod
+    def _key_of(self, result: Result) -> str: ...
+
+    @abstractmethod
+    def _rank_of(self, key: str, result: Result) -> int | bytes: ...
+
+    @abstractmethod
+    def _note(self, key: str, result: Result) -> bool:
+        """False if it has the key already."""
+
+    def _clear(self) -> None:
+        self.answered = self.failed = 0
+        self.has_other_digests = False
+
+    def _line_of(self, result: Result) -> bytes:
+        """ASCII escapes keep each result on one line for any reader."""
+        own = {"id": f"{self.mark}{FORMAT_VERSION}-{self._digest}-{self._key_of(result)}"}
+        return json.dumps(own | result | own).encode() + b"\n"
+
+    def _count(self, key: str, result: Result) -> None:
+        if self._note(key, result):
+            self.failed += result.get("error") is not None
+            self.answered += result.get("error") is None
+
+    def _lock(self, file: IO[bytes]) -> None:
         try:
             # The kernel lets go when the process dies, however it dies.
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise InputError(f"Another forebay run is writing {self.path}. Wait for it, or stop it first.") from None
+            raise self._taken() from None
 
     def _load(self) -> None:
-        whole = 0
+        whole, start = 0, f'{{"id": "{self.mark}'.encode()
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.endswith(b"\n"):
-                    self._load_line(number, line)
+                    if line.strip():
+                        self._count(*self._parsed(number, line))
                     whole += len(line)
                     continue
                 # A power cut can leave zeros where the end of the file should be.
                 torn = line.rstrip(b"\0")
-                if not (torn.startswith(_LINE_START) or _LINE_START.startswith(torn)) or not (whole or torn):
+                if not (torn.startswith(start) or start.startswith(torn)) or not (whole or torn):
                     raise self._foreign(number)
                 self._mend(number, torn, whole)
 
@@ -106,41 +169,38 @@ class Journal:
         except (ValueError, RecursionError):
             self._file.truncate(start)
         else:
-            self._load_line(number, torn)
+            self._count(*self._parsed(number, torn))
             self._file.truncate(start + len(torn))
             self._file.write(b"\n")
 
-    def _load_line(self, number: int, line: bytes) -> None:
-        if not line.strip():
-            return
+    def _parsed(self, number: int, line: bytes) -> tuple[str, Result]:
         try:
             result = json.loads(line)
-            version, digest, row = _ID.fullmatch(result["id"]).groups()  # type: ignore[union-attr]
+            version, digest, key = self._id.fullmatch(result["id"]).groups()  # type: ignore[union-attr]
         except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
             raise self._foreign(number) from None
         if int(version) != FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a later Forebay (format {version}). Upgrade to resume it.")
         if digest != self._digest:
-            raise InputError(
-                f"{self.path} holds the results of a different input or model. "
-                "Choose another output, or delete it. To run mended rows alone, put them in a file of their own."
-            )
-        if int(row) not in self:
-            self._count(int(row), failed=result.get("error") is not None)
+            if not self._takes_other_digests:
+                raise InputError(f"{self.path} {self.other_digest}")
+            self.has_other_digests = True
+        if not self._is_whole(key, result):
+            raise self._foreign(number)
+        return key, result
 
-    def _count(self, line: int, *, failed: bool) -> None:
-        self._recorded.extend(bytes(max((line >> 3) + 1 - len(self._recorded), 0)))
-        self._recorded[line >> 3] |= 1 << (line & 7)
-        self.failed += failed
-        self.answered += not failed
+    def _is_whole(self, key: str, result: Result) -> bool:
+        """A line that was edited by hand may lack what the rest of the code counts on."""
+        try:
+            error = result["error"]
+            is_named = isinstance(self.name_of(result), str) and self._key_of(result) == key
+            return is_named and (error is None or isinstance(error["message"], str))
+        except (AttributeError, LookupError, TypeError):
+            return False
+
+    def _taken(self) -> InputError:
+        return InputError(f"Another {self.command} is writing {self.path}. Wait for it, or stop it first.")
 
     def _foreign(self, number: int) -> InputError:
-        advice = "Remove that line to resume." if self._recorded else "Choose another output, or delete it."
-        return InputError(f"{self.path}, line {number}: not a result of forebay run. {advice}")
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise InputError(f"Cannot write {self.path}: {error.strerror}") from None
+        advice = "Remove that line to resume." if self.done else "Choose another output, or delete it."
+        return InputError(f"{self.path}, line {number}: not a result of {self.command}. {advice}")

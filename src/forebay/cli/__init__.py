@@ -8,6 +8,8 @@ import typer
 from forebay.cli.cancel import cancel
 from forebay.cli.dead import dead
 from forebay.cli.doctor import doctor
+from forebay.cli.evaluate import evaluate
+from forebay.cli.extract import extract
 from forebay.cli.pause import pause, resume
 from forebay.cli.replay import replay
 from forebay.cli.run import run
@@ -26,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (run, worker, simulate, status, why, doctor, cancel, pause, resume, replay, compare):
+for command in (run, extract, evaluate, worker, simulate, status, why, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(dead, name="dead")
 app.add_typer(tenant, name="tenant")

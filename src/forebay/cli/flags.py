@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import math
 from typing import Annotated
 
 import typer
@@ -17,3 +18,20 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def joined(servers: list[str] | None) -> str | None:
     """In the form of FOREBAY_SERVERS, so that a flag can hold a comma-separated list too."""
     return ",".join(servers) if servers else None
+
+
+def finite(value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise typer.BadParameter("it has to be a number")
+    return value
+
+
+MaxTokens = Annotated[int | None, typer.Option("--max-tokens", min=1, metavar="N", help="The longest answer.")]
+Temperature = Annotated[
+    float | None,
+    typer.Option("--temperature", min=0, metavar="T", callback=finite, help="0 takes the likeliest token."),
+]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Run again what failed in the output.")]
+Encoding = Annotated[
+    str | None, typer.Option("--encoding", metavar="NAME", help="Such as cp1251, if it is not Unicode or Windows-1252.")
+]

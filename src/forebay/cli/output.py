@@ -20,6 +20,11 @@ def say(text: str) -> None:
     _print(harmless(text))
 
 
+def note(text: str) -> None:
+    """On standard error, where a script that reads the output does not get it."""
+    print(harmless(text, sys.stderr.encoding), file=sys.stderr)
+
+
 def say_json(value: Any) -> None:
     """On one line, so that a command that repeats gives JSON Lines."""
     _print(json.dumps(value))

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -16,8 +17,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from forebay.batches.journal import Journal
-from forebay.batches.results import Result, tokens_of
+from forebay.batches.journal import Journal, Result
 from forebay.cli.output import harmless
 
 _RATE_SECONDS = 30
@@ -28,10 +28,12 @@ _SHOWN_FAILURES = 3
 class Report(logging.Handler):
     """Writes to standard error, and takes over the log so that a notice does not tear the bar."""
 
-    def __init__(self, journal: Journal, total: int, *, show_answers: bool) -> None:
+    def __init__(self, journal: Journal, total: int, output: Path, *, show_answers: bool = False) -> None:
         super().__init__(logging.WARNING)
         self._journal = journal
         self._total = total
+        self._output = output
+        self._nouns = f"{journal.noun}s"
         self._show_answers = show_answers
         self._console = Console(stderr=True, soft_wrap=True)
         self._earlier = self._done
@@ -57,7 +59,9 @@ class Report(logging.Handler):
 
     def start(self) -> None:
         if self._earlier:
-            self.say(f"Resuming: {self._earlier:,} of {self._total:,} rows are already in {self._journal.path}.")
+            self.say(
+                f"Resuming: {self._earlier:,} of {self._total:,} {self._nouns} are already in {self._journal.path}."
+            )
         self._started_at = self._printed_at = time.monotonic()
         self._samples[0] = (self._started_at, self._done, 0)
         if self._console.is_terminal:
@@ -66,7 +70,7 @@ class Report(logging.Handler):
     def add(self, results: Sequence[Result]) -> None:
         for result in results:
             if result["error"] is None:
-                self._tokens += tokens_of(result)
+                self._tokens += self._journal.tokens_of(result)
             elif len(self._failures) < _SHOWN_FAILURES:
                 self._failures.append(result)
             if self._show_answers:
@@ -81,22 +85,25 @@ class Report(logging.Handler):
             self._printed_at = now
             self.say(self._status())
 
-    def summarize(self) -> None:
+    def summarize(self, *, is_stopped: bool = False) -> None:
         self._live.stop()
         if not self._console.is_terminal and self._done > self._earlier:
             self.say(self._status())
         journal = self._journal
         counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
-        if self._done < self._total:
-            self.say(f"Stopped at {self._done:,} of {self._total:,} rows: {counts}. The same command resumes.")
+        if is_stopped:
+            self.say(f"Stopped at {self._done:,} of {self._total:,} {self._nouns}: {counts}. The same command resumes.")
         elif self._done == self._earlier:
-            self.say(f"Nothing is left to run: {counts}. Results are in {journal.path}.")
+            self.say(f"Nothing is left to run: {counts}. Results are in {self._output}.")
         else:
             seconds = time.monotonic() - self._started_at
-            speed = f"{(self._done - self._earlier) / seconds:,.1f} rows/s, {self._tokens / seconds:,.0f} tokens/s"
-            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {journal.path}.")
+            speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
+            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self._output}.")
         for result in self._failures:
-            self.say(f"  Row {result['custom_id'][:80]!r}: {result['error']['message'][:300]}")
+            name = journal.name_of(result)[:80]
+            self.say(f"  {journal.noun.capitalize()} {name!r}: {result['error']['message'][:300]}")
+        if journal.failed and not is_stopped:
+            self.say(f"--retry-failed runs the failed {self._nouns} again.")
 
     @property
     def _done(self) -> int:
@@ -109,8 +116,11 @@ class Report(logging.Handler):
         rate = (self._done - done) / seconds
         left = timedelta(seconds=round((self._total - self._done) / rate)) if rate else "-:--:--"
         failed = f", {self._journal.failed:,} failed" if self._journal.failed else ""
-        speed = f"{rate:,.1f} rows/s  {(self._tokens - tokens) / seconds:,.0f} tokens/s"
-        return f"{self._done:,}/{self._total:,} rows{failed}  {speed}  {left} left"
+        speed = f"{self._pace(rate)}  {(self._tokens - tokens) / seconds:,.0f} tokens/s"
+        return f"{self._done:,}/{self._total:,} {self._nouns}{failed}  {speed}  {left} left"
+
+    def _pace(self, rate: float) -> str:
+        return f"{rate * 60:,.1f} {self._nouns}/min" if 0 < rate < 1 else f"{rate:,.1f} {self._nouns}/s"
 
     def _bar(self) -> Table:
         row = Table.grid(padding=(0, 1))

@@ -1,104 +1,145 @@
 """`forebay run`."""
 
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from typer import Option
 
 from forebay.cli import flags
 from forebay.errors import ConfigurationError, InputError
 
-if TYPE_CHECKING:
-    from forebay.cli.report import Report
-    from forebay.settings import Settings
 
-_INTERRUPTED = 130
+class Format(StrEnum):
+    jsonl = "jsonl"
+    json = "json"
+    csv = "csv"
+    tsv = "tsv"
+    parquet = "parquet"
+    text = "text"
+
+
+def _one_character(given: str | None) -> str | None:
+    delimiter = "\t" if given in ("tab", r"\t") else given
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise typer.BadParameter("it is one character other than a quote, or the word tab")
+    return delimiter
 
 
 def run(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help='JSON Lines: {"id", "prompt"}, or OpenAI batch requests.')
+        Path, typer.Argument(metavar="INPUT", help="JSON Lines, JSON, CSV, TSV, Parquet or text. - is standard input.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUTPUT", help="JSON Lines, one for each row.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="OUTPUT", help="The results: .jsonl, .csv, .tsv or .parquet.")
+    ] = None,
     server: flags.Servers = None,
     model: flags.Model = None,
     redis_url: flags.RedisUrl = None,
     concurrency: flags.Concurrency = 256,
     local_model: Annotated[
-        bool, typer.Option("--local-model", help="With no server set, serve a small real model on the CPU.")
+        bool, Option("--local-model", help="With no server set, serve a small real model on the CPU.")
     ] = False,
-    show: Annotated[bool, typer.Option("--show", help="Also print each answer.")] = False,
+    template: Annotated[
+        str | None, Option("--template", metavar="TEXT|FILE", help="The prompt in Jinja: 'Sum up: {{ review }}'.")
+    ] = None,
+    system: Annotated[str | None, Option("--system", metavar="TEXT", help="A system message for every row.")] = None,
+    schema: Annotated[
+        str | None,
+        Option("--schema", metavar="SCHEMA", help="A JSON Schema file, FILE.py:CLASS, or fields: a,b:number."),
+    ] = None,
+    embed: Annotated[bool, Option("--embed", help="Ask for each prompt's embedding.")] = False,
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = None,
+    top_p: Annotated[
+        float | None, Option("--top-p", min=0, max=1, metavar="P", callback=flags.finite, help="Nucleus sampling.")
+    ] = None,
+    seed: Annotated[int | None, Option("--seed", metavar="N", help="For answers that can be repeated.")] = None,
+    stop: Annotated[list[str] | None, Option("--stop", metavar="TEXT", help="Ends an answer. Repeat for more.")] = None,
+    limit: Annotated[int | None, Option("--limit", min=1, metavar="N", help="Only the first N rows.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the requests and their tokens; send nothing.")] = False,
+    show: Annotated[bool, Option("--show", help="Also print each answer.")] = False,
+    ordered: Annotated[bool, Option("--ordered", help="Put the results in the order of the input.")] = False,
+    keep_columns: Annotated[bool, Option("--keep-columns", help="Also add the input's columns to them.")] = False,
+    retry_failed: flags.RetryFailed = False,
+    id_column: Annotated[
+        str | None, Option("--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id.")
+    ] = None,
+    file_format: Annotated[Format | None, Option("--format", help="Found from the file if it is left out.")] = None,
+    encoding: flags.Encoding = None,
+    delimiter: Annotated[
+        str | None, Option("--delimiter", metavar="CHAR", callback=_one_character, help="What separates the cells.")
+    ] = None,
+    header_line: Annotated[
+        int | None, Option("--header-line", min=1, max=10**9, metavar="N", help="The line that names the columns.")
+    ] = None,
+    quotes: Annotated[
+        bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose cells, or are plain text.")
+    ] = None,
 ) -> None:
     """Run a file of prompts. After Ctrl-C or a crash, the same command resumes.
 
     With no Redis URL set it starts a private Redis and worker. With one, the workers on that Redis run the rows.
     """
-    import asyncio
-    import hashlib
-    import signal
+    from itertools import islice
 
-    from forebay.batches.feeder import Feeder
-    from forebay.batches.journal import Journal
-    from forebay.batches.rows import read_rows
+    from forebay.batches.output import Output
+    from forebay.cli.batch import Runner
+    from forebay.cli.dry_run import preview
     from forebay.cli.report import Report
-    from forebay.local.stack import run_privately
+    from forebay.prompts.batch import RowBatch
+    from forebay.prompts.recipe import Recipe
+    from forebay.prompts.results import RowJournal
+    from forebay.prompts.rows import read_rows
+    from forebay.prompts.survey import survey
+    from forebay.prompts.templates import Template
     from forebay.runtime.intake import Intake
+    from forebay.schemas.loading import load_schema
     from forebay.settings import load_settings
-    from forebay.text_file import TextFile
+    from forebay.source import Source
+    from forebay.tables.reading import Table
+    from forebay.tables.records import Layout
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
-    if not (settings.redis_url or settings.servers or local_model):
-        raise ConfigurationError("No inference server is set. Pass --server URL, or --local-model to try a small one.")
-    if local_model and settings.redis_url:
-        raise ConfigurationError("--local-model needs a private Redis, so redis_url has to be unset")
-    file = TextFile(source)
-    if output.exists() and output.samefile(source):
-        raise InputError(f"The output is the input, {source}. Choose another.")
-    total, content_digest = file.survey()
-    if not total:
-        raise InputError(f"{source} has no rows")
-    # Another model's answers are no more to be mixed in than another file's.
-    digest = hashlib.sha256(f"{content_digest} {settings.model!r}".encode()).hexdigest()
+    sizer = Intake.of(settings).sizer
+    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop or None}
+    sampling = {name: value for name, value in given.items() if value is not None}
+    if embed and (sampling or system or schema):
+        raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
+    recipe = Recipe(
+        settings.model,
+        None if template is None else Template(template),
+        system,
+        sampling,
+        None if schema is None else load_schema(schema),
+        embed,
+        id_column,
+    )
+    if file_format is Format.tsv:
+        file_format, delimiter = Format.csv, delimiter or "\t"
+    layout = Layout(recipe.required, recipe.optional, file_format, encoding, delimiter, header_line, quotes)
 
-    with Journal(output, digest) as journal, Report(journal, total, show_answers=show) as report:
-
-        async def feed(url: str) -> None:
-            report.start()
-            rows = read_rows(file.lines(), settings.model)
-            await Feeder(url, Intake.of(settings), rows, total, journal, report.add).run()
-
-        # A shell script starts its background commands with SIGINT ignored, and SIGTERM has to work there too.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        try:
-            if journal.done >= total:
-                pass
-            elif settings.redis_url:
-                _check_shared(settings, report, has_server_flag=bool(server))
-                asyncio.run(feed(settings.redis_url))
-            else:
-                asyncio.run(
-                    run_privately(settings, concurrency, feed, local_model=local_model and not settings.servers)
-                )
-        except KeyboardInterrupt:
-            report.summarize()
-            if settings.redis_url:
-                report.say("The workers go on with the rows that are already queued, and a resume collects them.")
-            raise typer.Exit(_INTERRUPTED) from None
-        report.summarize()
-    raise typer.Exit(1 if journal.failed else 0)
-
-
-def _check_shared(settings: "Settings", report: "Report", *, has_server_flag: bool) -> None:
-    from forebay.queue import calls
-    from forebay.queue.connection import check_redis, connect, translated_errors
-    from forebay.queue.records import DEFAULT_QUEUE
-    from forebay.redis_url import public_url
-
-    url = settings.shared_redis_url
-    check_redis(url)
-    if has_server_flag:
-        report.say(f"--server is not used: the workers on {public_url(url)} call their own servers.")
-    with translated_errors(url), connect(url) as client:
-        if not calls.census(DEFAULT_QUEUE).run(client).workers:
-            report.say(f"No worker is running on {public_url(url)}. The rows wait until `forebay worker` starts.")
+    if dry_run:
+        with Source.of(source) as file:
+            table = Table(file, layout)
+            rows = read_rows(islice(table.records(), survey(table, recipe, limit).count), recipe)
+            raise typer.Exit(1 if preview(rows, sizer, is_limited=limit is not None) else 0)
+    if output is None:
+        raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
+    runner = Runner(settings, concurrency, bool(server), local_model)
+    target = Output(output)
+    with Source.of(source) as file:
+        if file.is_at(target.path) or file.is_at(target.journal_path):
+            raise InputError(f"The output is the input, {source}. Choose another.")
+        target.check()
+        table = Table(file, layout)
+        found = survey(table, recipe, limit)
+        with RowJournal(target.journal_path, found.digest, takes_other_digests=retry_failed) as journal:
+            batch = RowBatch(table, recipe, found, journal, sizer)
+            if retry_failed:
+                batch.drop_failed(runner.forget)
+            report = Report(journal, journal.done + batch.remaining, output, show_answers=show)
+            finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
+            runner.run(journal, batch.work(), batch.remaining, report, finish)

@@ -23,6 +23,7 @@ from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
+from forebay.runtime.extract_task import ExtractTask
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
@@ -164,6 +165,7 @@ def builtin_task(route: Route) -> InferenceTask:
 def _add_builtin_tasks(sender: App, **_: Any) -> None:
     for route in ROUTES.values():
         sender.register_task(type(route.name, (InferenceTask,), {"name": route.task_name, "route": route}))
+    sender.register_task(type("extract", (ExtractTask,), {}))
     for name, function in ((JOIN_TASK, join_chord), (ERRBACKS_TASK, call_errbacks)):
         sender.task(name=name, bind=True, shared=False, ignore_result=True)(function)
 

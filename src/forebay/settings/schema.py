@@ -213,6 +213,13 @@ class DeadLetterSettings(Section):
     """A message of over half of this is recorded without its text, and cannot be retried."""
 
 
+class DocumentSettings(Section):
+    volume: Annotated[str, Field(min_length=1)] | None = None
+    """Where this process sees a folder that commands and workers share. Files in it are not copied through Redis."""
+    decoders: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """A worker's processes for decoding pages. Unset, one for each core, up to 8."""
+
+
 class ModelSettings(Section):
     target: Name | None = None
     """The name that the servers know, when this entry is an alias."""
@@ -251,6 +258,7 @@ class Settings(Section):
     scheduling: SchedulingSettings = SchedulingSettings()
     capacity: CapacitySettings = CapacitySettings()
     dead_letters: DeadLetterSettings = DeadLetterSettings()
+    documents: DocumentSettings = DocumentSettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""
     drain_seconds: Seconds = 25

@@ -9,6 +9,7 @@ from aiohttp import web
 from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.simulator import refusals, replies
 from forebay.simulator.engine import Engine, Generation
+from forebay.simulator.instances import constrained_answer
 from forebay.simulator.script import Scene
 
 
@@ -48,7 +49,7 @@ class Answer:
             return replies.embeddings(self._model, vectors, generation, as_base64=as_base64)
         prompts = [reading.prompt] if self.route is CHAT else reading.texts
         if not scene:
-            texts = ["".join(replies.tokens_of(prompt, generation.output_tokens)) for prompt in prompts]
+            texts = ["".join(self._tokens_for(prompt)) for prompt in prompts]
             return replies.answer(self.route, self._model, texts, generation)
         answer = replies.answer(
             self.route, self._model, [scene.message.get("content") or ""] * len(prompts), generation
@@ -62,7 +63,7 @@ class Answer:
         await response.prepare(self.request)
         head = replies.head(self.route, self._model, streamed=True)
         generation = self.generation
-        words = () if self._deltas else replies.tokens_of(self.reading.prompt, generation.output_tokens)
+        words = () if self._deltas else self._tokens_for(self.reading.prompt)
 
         async def send(event: replies.Json) -> None:
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
@@ -88,6 +89,13 @@ class Answer:
             await send(refusal.body)
         await response.write_eof(b"data: [DONE]\n\n")
         return response
+
+    def _tokens_for(self, prompt: str) -> list[str]:
+        count = self.generation.output_tokens
+        if (text := constrained_answer(self.reading.body)) is None:
+            return replies.tokens_of(prompt, count)
+        size = len(text) // 2 if self.generation.finish_reason == "length" else len(text)
+        return [text[size * index // count : size * (index + 1) // count] for index in range(count)]
 
     async def _until_token(self, count: int) -> None:
         await self.engine.until_token(self.generation, count)

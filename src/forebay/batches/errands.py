@@ -1,0 +1,53 @@
+"""What the feeder asks of a row or a document, and what it tells it."""
+
+import json
+from typing import Any, NamedTuple, Protocol
+
+from forebay.batches.journal import Result
+from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
+from forebay.runtime.messages import check_size, make_job
+from forebay.wording import snake_case
+
+_FINAL_STATES = ("SUCCESS", "FAILURE", "REVOKED")
+
+
+class Outcome(NamedTuple):
+    job_id: str
+    value: Any = None
+    """What the task returned, or what the server sent with its refusal."""
+    error: dict[str, str] | None = None
+    status: int | None = None
+    """Of the refusal."""
+
+    @classmethod
+    def of_stored(cls, job_id: str, stored: bytes) -> "Outcome | None":
+        """None if what is stored is only a state on the way, such as RETRY."""
+        meta = json.loads(stored)
+        if meta["status"] not in _FINAL_STATES:
+            return None
+        if meta["status"] == "SUCCESS":
+            return cls(job_id, meta["result"])
+        # Celery stores an exception as its class and `args`, which for an InferenceError are these three.
+        kind, args = meta["result"]["exc_type"], meta["result"]["exc_message"]
+        message, status, body = [*args, None, None, None][:3]
+        error = failure(snake_case(kind), str(message or kind))
+        return cls(job_id, body, error, status if isinstance(status, int) else None)
+
+
+class Errand(Protocol):
+    def job(self) -> NewJob:
+        """Called once. Raises InvalidJob."""
+
+    def end(self, outcome: Outcome) -> "Result | Errand":
+        """What to record, or what to try next."""
+
+
+def batch_job(task: str, argument: Any, job_id: str) -> NewJob:
+    """Raises InvalidJob."""
+    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT)
+    check_size(len(job.message))
+    return job
+
+
+def failure(code: str, message: str) -> dict[str, str]:
+    return {"code": code, "message": message}

@@ -1,0 +1,141 @@
+"""One document's way through the model: detect its type, read each page, and merge the answers."""
+
+import asyncio
+import base64
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, ClassVar
+from urllib.parse import unquote_to_bytes
+
+from forebay.documents import merging, questions
+from forebay.documents.decoders import Decoders, Picture
+from forebay.documents.orders import Order, Unreadable
+from forebay.errors import InferenceError
+from forebay.protocol.replies import ChatReply
+from forebay.schemas.checking import Misfit, Schema
+from forebay.wording import counted, snake_case
+
+Chat = Callable[[dict[str, Any]], Awaitable[ChatReply]]
+
+_PAGES_AT_ONCE = 256
+"""In one worker. Past this each document has one page at work, which bounds the memory that images take."""
+_RETRY_TEMPERATURE = 0.4
+"""At 0 a model would give the same answer again."""
+
+
+class _Failed(Exception):
+    def __init__(self, code: str, message: str, raw: str | None = None) -> None:
+        super().__init__(code, message, raw)
+
+
+class Extraction:
+    _pages_at_work: ClassVar[set[asyncio.Task[Any]]] = set()
+
+    def __init__(self, order: Order, volume: Path | None, decoders: Decoders, chat: Chat) -> None:
+        self._order, self._volume, self._decoders, self._chat = order, volume, decoders, chat
+        self._usage = {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}
+        self._file: Path | bytes = b""
+        self._first: Picture | None = None
+
+    async def run(self) -> dict[str, Any]:
+        """A fault of the document, of the answers or of the server is in the record, and is not raised."""
+        record: dict[str, Any] = {"usage": self._usage}
+        try:
+            self._file = await asyncio.to_thread(self._find_file)
+            self._first = await self._picture(0)
+            record["pages"] = self._first.pages
+            schema = await self._detect()
+            record["type"] = schema.name
+            return record | await self._extract(schema, self._first.pages)
+        except (Unreadable, _Failed) as failure:
+            code, message, raw = [*failure.args, None][:3]
+        except InferenceError as error:
+            code, message, raw = snake_case(type(error).__name__), error.message, None
+        return record | {"error": {"code": code, "message": message}, "raw": raw}
+
+    def _find_file(self) -> Path | bytes:
+        if self._order.path is None:
+            return base64.b64decode(self._order.content or "")
+        if self._volume is None:
+            raise Unreadable("unreadable", "it was sent by path, and the worker has no documents.volume setting")
+        # A job must not be able to make a worker read its other files.
+        volume = self._volume.resolve()
+        path = (volume / os.fsdecode(unquote_to_bytes(self._order.path))).resolve()
+        if not (path.is_relative_to(volume) and path.is_file()):
+            raise Unreadable("unreadable", "the worker does not find it in its documents.volume")
+        return path
+
+    async def _picture(self, page: int) -> Picture:
+        if page == 0 and self._first:
+            return self._first
+        picture = await asyncio.wrap_future(self._decoders.render(self._file, page, self._order.max_pixels))
+        return (
+            picture._replace(url=self._order.server_url) if self._order.server_url and picture.is_unchanged else picture
+        )
+
+    async def _detect(self) -> Schema:
+        schemas = {each.name: Schema(each.name, each.json_schema) for each in self._order.types}
+        if len(schemas) == 1:
+            return schemas.popitem()[1]
+        answer = await self._ask(0, *questions.which_type(list(schemas.values())), "its type")
+        if answer["type"] not in schemas:
+            raise _Failed("unknown_type", f"the model takes it for none of {', '.join(schemas)}")
+        return schemas[answer["type"]]
+
+    async def _extract(self, schema: Schema, pages: int) -> dict[str, Any]:
+        order = self._order
+        is_merged = pages > 1 and not order.keeps_pages
+        of_a_page = merging.for_one_page(schema) if is_merged else schema
+
+        def read(page: int) -> Awaitable[Any]:
+            question = questions.which_values(schema, order.prompt, page, pages if is_merged else 1)
+            return self._ask(page, question, of_a_page, f"page {page + 1}", order.complaint)
+
+        answers = await self._for_each_page(read, pages)
+        if is_merged:
+            return vars(merging.merge(schema, answers))
+        return {"data": answers if order.keeps_pages else answers[0]}
+
+    async def _for_each_page(self, read: Callable[[int], Awaitable[Any]], pages: int) -> list[Any]:
+        tasks: list[asyncio.Task[Any]] = []
+        running: set[asyncio.Task[Any]] = set()
+        try:
+            while running or len(tasks) < pages:
+                if len(tasks) < pages and (not running or len(self._pages_at_work) < _PAGES_AT_ONCE):
+                    tasks.append(task := asyncio.ensure_future(read(len(tasks))))
+                    running.add(task)
+                    self._pages_at_work.add(task)
+                    task.add_done_callback(self._pages_at_work.discard)
+                    continue
+                ended, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                for task in ended:
+                    task.result()
+            return [task.result() for task in tasks]
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _ask(self, page: int, question: str, schema: Schema, what: str, complaint: str | None = None) -> Any:
+        image = {"type": "image_url", "image_url": {"url": (await self._picture(page)).url}}
+        for _ in range(self._order.attempts):
+            fields = {"temperature": 0} | self._order.fields
+            if complaint:
+                fields["temperature"] = max(fields["temperature"], _RETRY_TEMPERATURE)
+            content = [image, {"type": "text", "text": questions.once_more(question, complaint)}]
+            reply = await self._chat(
+                fields | {"messages": [{"role": "user", "content": content}], "response_format": schema.response_format}
+            )
+            self._count(reply)
+            try:
+                return schema.read(reply.text, reply.choices[0].finish_reason)
+            except Misfit as misfit:
+                code, complaint = misfit.code, str(misfit)
+        tries = counted(self._order.attempts, "attempt")
+        raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", reply.text)
+
+    def _count(self, reply: ChatReply) -> None:
+        self._usage["requests"] += 1
+        for name in ("prompt_tokens", "completion_tokens"):
+            self._usage[name] += getattr(reply.usage, name, None) or 0

@@ -1,0 +1,173 @@
+"""From a page of a file to an image that a model can read: upright, 8-bit, opaque and within a pixel budget."""
+
+import io
+import math
+from typing import IO, NamedTuple
+
+import pypdfium2
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from forebay.documents import kinds
+from forebay.documents.orders import MOST_PAGES, Unreadable
+
+MOST_PIXELS = 250_000_000
+"""Of a stored image. A phone's largest photo has 200 million."""
+
+_HIGHEST_DPI = 300
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF")
+_THUMBNAIL_BIT = 1
+_PASSWORD_ERRORS = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
+
+# Checked here instead, for each page and with a message of ours.
+Image.MAX_IMAGE_PIXELS = None
+
+
+class Page(NamedTuple):
+    pages: int
+    """In the whole document."""
+    media_type: str
+    content: bytes
+    is_unchanged: bool = False
+
+
+def render(file: IO[bytes], number: int, max_pixels: int) -> Page:
+    """Pages count from 0. Raises Unreadable."""
+    start = file.read(kinds.START_BYTES)
+    file.seek(0)
+    if not (kinds.is_pdf(start) or kinds.is_image(start)):
+        raise Unreadable("corrupt", "it is not a PDF, PNG, JPEG, WebP or TIFF file" if start else "the file is empty")
+    try:
+        return (_of_pdf if kinds.is_pdf(start) else _of_image)(file, number, max_pixels)
+    except Unreadable:
+        raise
+    except MemoryError:
+        raise Unreadable("too_large", f"page {number + 1} needs too much memory to decode") from None
+    except UnidentifiedImageError:
+        raise Unreadable("corrupt", "it is damaged or cut short, or of a rare variant of its format") from None
+    except Exception as error:
+        if getattr(error, "err_code", None) in _PASSWORD_ERRORS:
+            raise Unreadable("encrypted", "it is encrypted. Save a copy without the password") from None
+        # A decoder raises errors of every kind at a damaged file.
+        raise Unreadable("corrupt", f"it is damaged or cut short: {error}") from None
+
+
+def _of_pdf(file: IO[bytes], number: int, max_pixels: int) -> Page:
+    pdf = pypdfium2.PdfDocument(file)
+    try:
+        count = _checked_count(len(pdf))
+        # Or a filled form would come out blank.
+        pdf.init_forms()
+        page = pdf[number]
+        width, height = page.get_size()
+        # The renderer rounds up, which the fitting below would have to undo.
+        scale = min(_HIGHEST_DPI / 72, 0.998 * math.sqrt(max_pixels / (width * height)))
+        return _encoded(_fitted(page.render(scale=scale).to_pil().convert("RGB"), max_pixels), count)
+    finally:
+        pdf.close()
+
+
+def _of_image(file: IO[bytes], number: int, max_pixels: int) -> Page:
+    with Image.open(file, formats=_FORMATS) as stored:
+        # The further frames of other formats are an animation, or a phone's preview.
+        frames = _pages_of_tiff(stored) if stored.format == "TIFF" else [0]
+        stored.seek(frames[number])
+        width, height = stored.size
+        if width * height > MOST_PIXELS:
+            raise Unreadable(
+                "too_large", f"it has {width:,} by {height:,} pixels, and the limit is {MOST_PIXELS:,} in all"
+            )
+        if _is_fit_to_send(stored, max_pixels):
+            stored.load()
+            file.seek(0)
+            return Page(1, Image.MIME[stored.format or ""], file.read(), is_unchanged=True)
+        # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
+        stored.draft(None, _size_within(stored.size, max_pixels))
+        stretch = _stretch_of(stored)
+        ImageOps.exif_transpose(stored, in_place=True)
+        return _encoded(_fitted(_opaque(stored), max_pixels, stretch), len(frames))
+
+
+def _pages_of_tiff(image: Image.Image) -> list[int]:
+    frames: list[int] = []
+    for frame in range(2 * MOST_PAGES + 2):
+        try:
+            image.seek(frame)
+        except EOFError:
+            break
+        if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_BIT:
+            frames.append(frame)
+    _checked_count(len(frames := frames or [0]))
+    return frames
+
+
+def _checked_count(pages: int) -> int:
+    if pages > MOST_PAGES:
+        raise Unreadable("too_large", f"it has more than {MOST_PAGES:,} pages. Split it")
+    return pages
+
+
+def _is_fit_to_send(image: Image.Image, max_pixels: int) -> bool:
+    pixels = image.width * image.height
+    return (
+        image.format in ("PNG", "JPEG")
+        and image.mode in ("RGB", "L")
+        and pixels <= max_pixels
+        and image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        and not image.has_transparency_data
+        and not getattr(image, "is_animated", False)
+    )
+
+
+def _stretch_of(image: Image.Image) -> float:
+    """A fax has half as many lines to the inch as it has dots in a line."""
+    across, down = image.info.get("dpi", (1, 1)) if image.format == "TIFF" else (1, 1)
+    stretch = float(across) / float(down) if across and down else 1
+    if not 0.25 <= stretch <= 4:
+        return 1
+    return 1 / stretch if image.getexif().get(ExifTags.Base.Orientation, 1) >= 5 else stretch
+
+
+def _opaque(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        return _in_8_bits(image)
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        try:
+            return (
+                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+                or image
+            )
+        except ImageCms.PyCMSError:
+            return image.convert("RGB")
+    if image.has_transparency_data:
+        # What is transparent is often black underneath, and so is the text.
+        layer = image.convert("RGBA")
+        paper = Image.new("RGB", image.size, "white")
+        paper.paste(layer, mask=layer)
+        return paper
+    return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion cuts off at 255, which leaves a white page. Scanners fill 10, 12 or 16 bits."""
+    values = image.convert("F") if image.mode in ("I", "F") else image.convert("I").convert("F")
+    brightest = float(values.getextrema()[1])  # type: ignore[arg-type]
+    white = 1 if brightest <= 1 else max(2 ** math.ceil(math.log2(brightest + 1)) - 1, 255)
+    return values.point(lambda value: value * (255 / white)).convert("L")
+
+
+def _fitted(image: Image.Image, max_pixels: int, stretch: float = 1) -> Image.Image:
+    size = _size_within((image.width, max(round(image.height * stretch), 1)), max_pixels)
+    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+
+
+def _size_within(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
+    scale = min(math.sqrt(max_pixels / (size[0] * size[1])), 1)
+    width, height = (min(max(int(side * scale), 1), max_pixels) for side in size)
+    return width, height
+
+
+def _encoded(image: Image.Image, count: int) -> Page:
+    """PNG would take ten times as long to write, and for a photo five times the bytes."""
+    content = io.BytesIO()
+    image.save(content, "JPEG", quality=92, exif=b"", comment=b"")
+    return Page(count, "image/jpeg", content.getvalue())

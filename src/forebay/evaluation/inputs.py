@@ -1,0 +1,105 @@
+"""Reading the known values, and the records of a run."""
+
+import json
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forebay.batches.output import Output
+from forebay.errors import InputError
+from forebay.source import Source
+from forebay.tables.json_records import is_too_deep
+from forebay.tables.reading import Table
+from forebay.tables.records import Layout, Record, find, plain_name, value_of
+
+TYPE_FIELD = "(type)"
+
+
+@dataclass
+class Known:
+    data: Any
+    type: str | None = None
+
+
+@dataclass
+class Run:
+    name: str
+    records: dict[str, dict[str, Any]]
+
+    @property
+    def documents_a_minute(self) -> float | None:
+        """Over the time for which the command ran, however often it was resumed."""
+        ends: defaultdict[float, list[float]] = defaultdict(list)
+        for record in self.records.values():
+            if isinstance(record.get("started_at"), int | float) and isinstance(record.get("ended_at"), int | float):
+                ends[record["started_at"]].append(record["ended_at"])
+        seconds = sum(max(each) - start for start, each in ends.items())
+        return 60 * sum(map(len, ends.values())) / seconds if seconds > 0 else None
+
+
+def read_truth(path: Path, encoding: str | None = None) -> dict[str, Known]:
+    truth = {name: _known(record) for name, record in _by_file(path, encoding)}
+    if not any(known.data or known.type for known in truth.values()):
+        raise InputError(f"{path} has no field beside 'file'")
+    return truth
+
+
+def read_run(path: Path) -> Run:
+    journal = Output(path).journal_path
+    if journal != path and not journal.exists():
+        raise InputError(f"{path} is scored from its journal, and {journal} is not there")
+    records = {}
+    for name, record in _by_file(journal):
+        if "data" not in record.fields:
+            raise InputError(f"{journal}, {record.place}: not a record of forebay extract, since it has no 'data'")
+        records[name] = record.fields
+    return Run(str(path), records)
+
+
+def _by_file(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Record]]:
+    """A bad row stops it all, since a score that left it out would mislead."""
+    places: dict[str, str] = {}
+    with Source.of(path) as source:
+        table = Table(source, Layout(("file",), encoding=encoding))
+        for record in table.records():
+            file = value_of(record.fields, "file")
+            if record.problem or not isinstance(file, str) or not file.strip():
+                raise InputError(f"{table.name}, {record.place}: {record.problem or 'has no name in the column file'}")
+            # As Windows and macOS write a path.
+            name = unicodedata.normalize("NFC", file.strip().replace("\\", "/")).removeprefix("./")
+            if places.setdefault(name, record.place) != record.place:
+                raise InputError(f"{table.name}, {record.place}: {name!r} is already on {places[name]}")
+            yield name, record
+        table.check_encoding()
+    if not places:
+        raise InputError(f"{table.name} has no rows")
+
+
+def _known(record: Record) -> Known:
+    """A record like the command's own, a row of its table after a person has corrected it, or plain columns."""
+    fields = {name: _unpacked(value) if record.text is None else value for name, value in record.fields.items()}
+    kind = value_of(fields, "type") or None
+    if isinstance(data := value_of(fields, "data"), dict | list):
+        return Known(data, kind)
+    if spread := {name[5:]: value for name, value in fields.items() if plain_name(name).startswith("data.")}:
+        return Known(spread, kind)
+    # Of a document that failed, in an output that stands in for the truth.
+    if {"data", "error"} <= fields.keys():
+        return Known({}, kind)
+    file = find(fields, "file")
+    return Known({name: value for name, value in fields.items() if name != file})
+
+
+def _unpacked(cell: Any) -> Any:
+    """A table holds a list as JSON, and guards what looks like a formula with an apostrophe."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.startswith(("[", "{")) and not is_too_deep(cell):
+        try:
+            return json.loads(cell)
+        except ValueError:
+            return cell
+    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell

@@ -1,0 +1,95 @@
+"""Precision, recall and F1 of a run, by field."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from forebay.evaluation.inputs import TYPE_FIELD, Known, Run
+from forebay.evaluation.matching import Pair, pairs
+from forebay.evaluation.values import Conventions
+from forebay.tables.writing import as_text
+
+
+@dataclass
+class Tally:
+    right: int = 0
+    expected: int = 0
+    extracted: int = 0
+    compared: int = 0
+    """The places where either has a value. That both have none counts for nothing."""
+
+    def add(self, pair: Pair, *, is_right: bool) -> None:
+        self.right += is_right
+        self.expected += pair.expected is not None
+        self.extracted += pair.got is not None
+        self.compared += 1
+
+    def figures(self) -> dict[str, Any]:
+        """A share of nothing is None."""
+        return {
+            "precision": _share(self.right, self.extracted),
+            "recall": _share(self.right, self.expected),
+            "f1": _share(2 * self.right, self.expected + self.extracted),
+            "expected": self.expected,
+            "extracted": self.extracted,
+            "right": self.right,
+        }
+
+
+@dataclass
+class Score:
+    run: Run
+    documents: int = 0
+    failed: int = 0
+    missing: int = 0
+    doubtful: int = 0
+    """Values that count as right by only one of the two ways to read a date or an amount."""
+    overall: Tally = field(default_factory=Tally)
+    fields: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    mistakes: dict[str, list[Pair]] = field(default_factory=dict)
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "output": self.run.name,
+            "documents": self.documents,
+            "failed": self.failed,
+            "missing": self.missing,
+            "unscored": len(self.run.records) - (self.documents - self.missing),
+            "all_right": self.documents - len(self.mistakes),
+            "accuracy": _share(self.overall.right, self.overall.compared),
+            **self.overall.figures(),
+            "doubtful": self.doubtful,
+            "documents_a_minute": self.run.documents_a_minute,
+            "fields": {name: tally.figures() for name, tally in self.fields.items()},
+        }
+
+
+def score(run: Run, truth: dict[str, Known], conventions: Conventions) -> Score:
+    """A document that failed, or has no record, has missed all its values."""
+    result = Score(run, len(truth))
+    for name, known in truth.items():
+        record = run.records.get(name, {})
+        result.missing += not record
+        result.failed += bool(record.get("error"))
+        if not record or record.get("error"):
+            result.mistakes[name] = []
+        typed = [Pair(TYPE_FIELD, known.type, record.get("type"))] if known.type else []
+        for pair in [*typed, *pairs(known.data, record.get("data"), conventions)]:
+            if pair.expected is None and pair.got is None:
+                continue
+            values = _scalar(pair.expected), _scalar(pair.got)
+            is_right = None not in values and conventions.same(*values)
+            result.doubtful += is_right and conventions.is_doubtful(*values)
+            for tally in (result.overall, result.fields[pair.field]):
+                tally.add(pair, is_right=is_right)
+            if not is_right:
+                result.mistakes.setdefault(name, []).append(pair)
+    return result
+
+
+def _scalar(value: Any) -> Any:
+    return as_text(value) if isinstance(value, list | dict) else value
+
+
+def _share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,100 @@
+"""From a document to its job, and from the job's outcome to a record."""
+
+import base64
+import json
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from forebay.batches.errands import Errand, Outcome, batch_job, failure
+from forebay.batches.journal import Result
+from forebay.documents.orders import TASK
+from forebay.errors import InvalidJob
+from forebay.extraction.folder import Document
+from forebay.extraction.journal import DocumentJournal
+from forebay.extraction.plan import Plan
+from forebay.queue.records import NewJob
+from forebay.schemas.checking import Misfit
+from forebay.wording import counted
+
+LARGEST_COPY = 26 * 2**20
+"""Of a file that goes through Redis. Twice in base64, it just fits in a job."""
+
+
+@dataclass(frozen=True)
+class Run:
+    plan: Plan
+    root: Path
+    journal: DocumentJournal
+    started_at: float
+
+
+@dataclass(frozen=True)
+class DocumentErrand:
+    run: Run
+    document: Document
+    sha256: str | None = None
+    attempt: int = 0
+    complaint: str | None = None
+    type: str | None = None
+    earlier_usage: dict[str, int] | None = None
+
+    def job(self) -> NewJob:
+        plan, name = self.run.plan, self.document.name
+        order: dict[str, Any] = plan.order | self._file() | {"complaint": self.complaint}
+        if plan.server_folder:
+            order["server_url"] = (plan.server_folder / name).as_uri()
+        if self.complaint:
+            # The type is settled.
+            order["types"] = [each for each in order["types"] if each["name"] == self.type]
+        return batch_job(TASK, order, self.run.journal.job_id(name, self.sha256, self.attempt))
+
+    def end(self, outcome: Outcome) -> Result | Errand:
+        if outcome.error:
+            return self.record(error=outcome.error)
+        found = outcome.value
+        found["usage"] = {
+            name: count + (self.earlier_usage or {}).get(name, 0) for name, count in found["usage"].items()
+        }
+        if found.get("error"):
+            return self.record(**found)
+        # The worker has checked each page. Only here are the whole and the Pydantic model at hand.
+        plan, data = self.run.plan, found["data"]
+        schema = next(schema for schema in plan.schemas if schema.name == found["type"])
+        try:
+            return self.record(
+                **found | {"data": list(map(schema.checked, data)) if plan.keeps_pages else schema.checked(data)}
+            )
+        except Misfit as misfit:
+            if self.attempt + 1 < plan.attempts:
+                return replace(
+                    self,
+                    attempt=self.attempt + 1,
+                    complaint=str(misfit),
+                    type=schema.name,
+                    earlier_usage=found["usage"],
+                )
+            error = failure(misfit.code, f"no answer could be used in {counted(plan.attempts, 'attempt')}: {misfit}")
+            return self.record(**found | {"data": None, "error": error, "raw": json.dumps(data, ensure_ascii=False)})
+
+    def record(self, **found: Any) -> Result:
+        blank = {"file": self.document.name, "type": None, "data": None, "error": None, "raw": None, "pages": None}
+        file = {"folder": str(self.run.root), "sha256": self.sha256, "stamp": self.document.stamp}
+        return blank | found | file | {"started_at": self.run.started_at, "ended_at": round(time.time(), 3)}
+
+    def _file(self) -> dict[str, str]:
+        volume, path = self.run.plan.volume, (self.run.root / self.document.name).resolve()
+        if volume and path.is_relative_to(volume):
+            return {"path": quote(os.fsencode(path.relative_to(volume)))}
+        try:
+            if path.stat().st_size > LARGEST_COPY:
+                raise InvalidJob(
+                    f"it has over {LARGEST_COPY // 2**20} MiB, which is too much to go through Redis. "
+                    "Put it on a volume that the workers share, and set documents.volume"
+                )
+            return {"content": base64.b64encode(path.read_bytes()).decode()}
+        except OSError as error:
+            raise InvalidJob(f"it cannot be read: {error.strerror}") from None

@@ -1,0 +1,54 @@
+"""The records of a folder's documents."""
+
+import hashlib
+from typing import NamedTuple
+
+from forebay.batches.journal import Journal, Result
+
+
+class Recorded(NamedTuple):
+    stamp: list[int] | None
+    sha256: str | None
+    has_failed: bool
+
+
+class DocumentJournal(Journal):
+    command = "forebay extract"
+    noun = "document"
+    mark = "fx"
+    key_pattern = "[0-9a-f]{20}"
+    other_digest = "holds records made with another schema, prompt or model. Choose another output, or delete it."
+
+    def name_of(self, result: Result) -> str:
+        name: str = result["file"]
+        return name
+
+    def tokens_of(self, result: Result) -> int:
+        tokens: int = (result.get("usage") or {}).get("completion_tokens", 0)
+        return tokens
+
+    def job_id(self, name: str, sha256: str | None, attempt: int) -> str:
+        """A file that has changed gets another job."""
+        return f"doc-{self.run_id}-{_key(f'{name} {sha256}')}-{attempt}"
+
+    def _key_of(self, result: Result) -> str:
+        return _key(result["file"])
+
+    def _rank_of(self, key: str, result: Result) -> bytes:
+        return self.name_of(result).encode(errors="surrogatepass")
+
+    def _note(self, key: str, result: Result) -> bool:
+        if result["file"] in self.recorded:
+            return False
+        self.recorded[result["file"]] = Recorded(result.get("stamp"), result.get("sha256"), result["error"] is not None)
+        self.folders.add(str(result.get("folder")))
+        return True
+
+    def _clear(self) -> None:
+        super()._clear()
+        self.recorded: dict[str, Recorded] = {}
+        self.folders: set[str] = set()
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:20]

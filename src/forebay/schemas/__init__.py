@@ -1,0 +1,1 @@
+"""The shapes that answers are held to, in the forms in which people write them."""

@@ -1,0 +1,106 @@
+"""Whether an answer fits its schema."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker
+from jsonschema.exceptions import best_match
+from jsonschema.validators import validator_for
+from pydantic import BaseModel, ValidationError
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+Json = dict[str, Any]
+
+_LONGEST_REASON = 300
+
+
+class Misfit(Exception):
+    """An answer that cannot be used. The message says why."""
+
+    def __init__(self, reason: str, code: str = "invalid_output") -> None:
+        super().__init__(reason if len(reason) <= _LONGEST_REASON else f"{reason[:150]} ... {reason[-100:]}")
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    json: Json
+    model: type[BaseModel] | None = None
+    """Its validators can say more than JSON Schema can."""
+
+    @property
+    def fields(self) -> list[str]:
+        return list(self.json.get("properties", ()))
+
+    @cached_property
+    def constraint(self) -> Json:
+        """Without the keys that are for Forebay alone."""
+        return {key: value for key, value in self.json.items() if not key.startswith("x-") and key != "$schema"}
+
+    @property
+    def response_format(self) -> Json:
+        return {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.constraint}}
+
+    def read(self, text: str, finish_reason: str | None) -> Any:
+        """The value in a model's answer. Raises Misfit."""
+        try:
+            value = json.loads(_unfenced(text), parse_float=_finite, parse_constant=_finite)
+        except (ValueError, RecursionError) as error:
+            if finish_reason == "length":
+                raise Misfit("it was cut off at max_tokens, or at the end of the context", "truncated_output") from None
+            raise Misfit(f"it is not JSON: {error}") from None
+        return self.checked(value)
+
+    def checked(self, value: Any) -> Any:
+        """The value, as the Pydantic model leaves it if there is one. Raises Misfit."""
+        if self.model:
+            return _by_model(self.model, value)
+        try:
+            error = best_match(self._errors_of(value))
+        except (RecursionError, Unresolvable, OverflowError) as problem:
+            raise Misfit(f"it cannot be checked against the schema ({type(problem).__name__})") from None
+        if error:
+            raise Misfit(f"{_place(error.absolute_path)}: {error.message}")
+        return value
+
+    def allows_null(self, field: str) -> bool:
+        return not any(list(error.absolute_path) == [field] for error in self._errors_of({field: None}))
+
+    @cached_property
+    def _errors_of(self) -> Callable[[Any], Any]:
+        # An empty registry, or a $ref could make a worker fetch a URL.
+        validator = validator_for(self.json, Draft202012Validator)
+        return validator(self.json, format_checker=FormatChecker(["date"]), registry=Registry()).iter_errors
+
+
+def _by_model(model: type[BaseModel], value: Any) -> Any:
+    try:
+        return model.model_validate_json(json.dumps(value)).model_dump(mode="json", by_alias=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Misfit(f"{_place(first['loc'])}: {first['msg']}") from None
+    except Exception as error:
+        # A validator is the user's code, and one answer that trips it must not end the run.
+        raise Misfit(f"a validator of {model.__name__} raised {error!r}") from None
+
+
+def _place(path: Any) -> str:
+    return ".".join(map(str, path)) or "the whole"
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:20]} is no finite number")
+    return number
+
+
+def _unfenced(text: str) -> str:
+    """A server that ignores the constraint lets the model put its JSON in a Markdown block."""
+    text = text.strip()
+    return text[3:-3].removeprefix("json") if text.startswith("```") and text.endswith("```") else text

@@ -1,0 +1,140 @@
+"""From the value of --schema to a schema."""
+
+import difflib
+import importlib
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.validators import validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
+
+from forebay.errors import InputError
+from forebay.protocol.guidance import is_model
+from forebay.schemas.checking import Json, Schema
+from forebay.source import names_a_file
+from forebay.text_file import read_text
+from forebay.wording import snake_case
+
+SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.json"))}
+
+_FIELD_TYPES: dict[str, Json] = {
+    "string": {"type": ["string", "null"]},
+    "number": {"type": ["number", "null"]},
+    "integer": {"type": ["integer", "null"]},
+    "boolean": {"type": ["boolean", "null"]},
+    "date": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]},
+    "list": {"type": "array", "items": {"type": "string"}},
+}
+_SHAPING_KEYS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "items"}
+_NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
+_MODEL = re.compile(r"(.+\.py|[\w.]+(?=:_*[A-Z])):(\w+)")
+_PATH = re.compile(r"[^,]*(/[^,]*|\.(json|txt|py|ya?ml|csv))", re.IGNORECASE)
+
+
+def load_schema(given: str) -> Schema:
+    """Raises InputError."""
+    name, given = named.groups() if (named := _NAMED.fullmatch(given)) and not names_a_file(given) else (None, given)
+    if given.lstrip().startswith(("{", "[")):
+        return Schema(name or "document", _of_text(given, "--schema"))
+    if model := _MODEL.fullmatch(given):
+        return _of_model(name, *model.groups())
+    if given in SHIPPED or _PATH.fullmatch(given) or names_a_file(given):
+        path = SHIPPED.get(given, Path(given))
+        if path.suffix in (".py", ".yaml", ".yml"):
+            raise InputError(f"--schema {given}: write a schema as JSON, or name a Pydantic model as FILE.py:CLASS")
+        return Schema(name or path.name.partition(".")[0], _of_text(read_text(path), given))
+    if close := difflib.get_close_matches(given.lower(), SHIPPED, 1, 0.85):
+        raise InputError(f"--schema {given}: did you mean {close[0]}? For one field of that name, write {given}:string")
+    return Schema(name or "document", _of_text(given, "--schema"))
+
+
+def _of_text(text: str, place: str) -> Json:
+    if not text.lstrip().startswith(("{", "[")):
+        lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
+        return _of_fields(re.split(r"[,;\t]", ",".join(lines)), place)
+    try:
+        value = json.loads(text)
+        if isinstance(value, list):
+            return _of_fields(value, place)
+        # As it stands in a request to OpenAI.
+        value = value.get("json_schema", value)
+        return _checked(value.get("schema", value) if isinstance(value, dict) else value, place)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{place}, line {error.lineno}: not valid JSON: {error.msg} (column {error.colno})") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{place}: the schema is nested too deeply, or holds a number that JSON has not") from None
+
+
+def _of_fields(fields: list[Any], place: str) -> Json:
+    """Each may be null, or the model would have to invent what the document does not say."""
+    properties = {}
+    for field in fields:
+        if not isinstance(field, str):
+            raise InputError(f"{place}: a list of fields holds names, and {json.dumps(field)[:60]} is none")
+        name, _, kind = (part.strip() for part in field.partition(":"))
+        if (kind or "string") not in _FIELD_TYPES:
+            raise InputError(
+                f"{place}: the field {name!r} has the type {kind!r}. Choose from {', '.join(_FIELD_TYPES)}."
+            )
+        if name:
+            properties[name] = _FIELD_TYPES[kind or "string"]
+    if not properties:
+        raise InputError(f"{place} names no field")
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+def _checked(schema: Any, place: str) -> Json:
+    if not isinstance(schema, dict) or _SHAPING_KEYS.isdisjoint(schema):
+        raise InputError(
+            f'{place} is no JSON Schema: it has no "type" or "properties". A list of fields is ["a", "b"].'
+        )
+    json.dumps(schema, allow_nan=False)
+    try:
+        is_versioned = isinstance(schema.get("$schema"), str)
+        (validator_for(schema, Draft202012Validator) if is_versioned else Draft202012Validator).check_schema(schema)
+    except SchemaError as error:
+        raise InputError(f"{place} is no valid JSON Schema, at {error.json_path}: {error.message[:200]}") from None
+    resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
+    for reference in _references(schema):
+        try:
+            resolver.lookup(reference)
+        except (Unresolvable, ValueError, TypeError):
+            raise InputError(f"{place}: the $ref {reference!r} points to nothing inside the schema") from None
+    return {"type": "object"} | schema if "properties" in schema else schema
+
+
+def _references(value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
+        yield value["$ref"]
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _references(item)
+
+
+def _of_model(name: str | None, module: str, attribute: str) -> Schema:
+    place = f"--schema {module}:{attribute}"
+    path = Path(module) if module.endswith(".py") else None
+    sys.path.append(str(path.parent if path else Path.cwd()))
+    try:
+        model = getattr(_module_at(path) if path else importlib.import_module(module), attribute)
+        if is_model(model):
+            return Schema(name or snake_case(attribute), model.model_json_schema(), model)
+    except Exception as error:
+        # Importing runs the user's code.
+        raise InputError(f"{place}: {type(error).__name__}: {error}") from None
+    raise InputError(f"{place} is not a Pydantic model")
+
+
+def _module_at(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(f"_forebay_schema_{path.stem}", path)
+    # Pydantic looks there for the names in annotations.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,97 @@
+"""The bytes of an input. They are read more than once, and have to be the same each time."""
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Self
+
+from forebay.errors import InputError
+
+STANDARD_INPUT = Path("-")
+
+
+class Source:
+    def __init__(self, path: Path, copy: IO[bytes] | None = None) -> None:
+        self.path = path
+        self.name = "standard input" if copy and path == STANDARD_INPUT else str(path)
+        self._copy = copy
+        with self._explained():
+            if not (copy or stat.S_ISREG(path.stat().st_mode)):
+                raise InputError(f"Cannot read {path}: it is not a regular file")
+            self._version = self._present_version()
+
+    @classmethod
+    @contextmanager
+    def of(cls, path: Path) -> Iterator[Self]:
+        """Also takes a pipe, which is first copied to a file that has no name, and so outlives no crash."""
+        if path == STANDARD_INPUT or _is_pipe(path):
+            with _copy_of(path) as copy:
+                yield cls(path, copy)
+        else:
+            yield cls(path)
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        """One at a time: those of a pipe's copy share their position."""
+        with self._explained(), open(os.dup(self._copy.fileno()) if self._copy else self.path, "rb") as file:  # noqa: PTH123
+            file.seek(0)
+            yield file
+
+    def is_at(self, path: Path) -> bool:
+        try:
+            return not self._copy and self.path.samefile(path)
+        except OSError:
+            return False
+
+    def start(self, size: int) -> bytes:
+        with self.opened() as file:
+            return file.read(size)
+
+    def check_unchanged(self) -> None:
+        with self._explained():
+            if self._present_version() != self._version:
+                raise InputError(f"{self.name} changed while it was being read")
+
+    def _present_version(self) -> tuple[int, int, int] | None:
+        status = None if self._copy else self.path.stat()
+        return status and (status.st_ino, status.st_size, status.st_mtime_ns)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror or error}") from None
+
+
+def names_a_file(given: str) -> bool:
+    """For a flag that takes either a text or a file that holds it."""
+    try:
+        return Path(given).is_file() or Path(given).is_fifo()
+    except (OSError, ValueError):
+        return False
+
+
+def _is_pipe(path: Path) -> bool:
+    try:
+        return path.is_fifo()
+    except OSError:
+        return False
+
+
+def _copy_of(path: Path) -> IO[bytes]:
+    if path == STANDARD_INPUT and (sys.stdin is None or sys.stdin.isatty()):
+        raise InputError("Nothing is piped to standard input. Name a file, or pipe the rows in.")
+    try:
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as pipe:
+            shutil.copyfileobj(pipe, copy)
+        copy.flush()
+    except OSError as error:
+        raise InputError(f"Cannot copy the piped input to the folder that TMPDIR names: {error.strerror}") from None
+    return copy

@@ -1,0 +1,161 @@
+"""CSV and TSV."""
+
+import csv
+import logging
+from collections import deque
+from collections.abc import Iterator
+from itertools import islice
+
+from forebay import text_file
+from forebay.errors import InputError
+from forebay.tables import headers
+from forebay.tables.headers import ONE_COLUMN, Header, Line
+from forebay.tables.records import Layout, Record, damage_in, plain_name
+from forebay.text_file import TextFile
+from forebay.wording import counted
+
+logger = logging.getLogger(__name__)
+
+_MARKS = "\ufeff\x1a"
+_LOOKED_AT = 2**22
+"""Characters in which the header is sought."""
+_NO_QUOTES = "If quotes are plain text in this file, pass --no-quotes."
+
+
+def head_of(file: TextFile, layout: Layout) -> list[Line]:
+    head, size = [], 0
+    skipped = (layout.header_line or 1) - 1
+    for number, text in islice(file.whole_lines(), skipped, skipped + headers.SEARCHED_LINES):
+        head.append((number, text.lstrip(_MARKS)))
+        if (size := size + len(text)) > _LOOKED_AT:
+            break
+    return head
+
+
+class Delimited:
+    def __init__(self, file: TextFile, layout: Layout) -> None:
+        # The limit is the whole process's, and 128 KiB unless it is raised.
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * text_file.LONGEST_LINE))
+        self._file, self._layout = file, layout
+        head = head_of(file, layout)
+        self._header = headers.find_header(file.name, head, layout)
+        above = [text for number, text in head if number < self._header.line and not headers.separator_of(text)]
+        self._titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n')}
+        if self._titles:
+            logger.warning(
+                "The header is on line %d of %s. What is above it is left out.", self._header.line, file.name
+            )
+
+    def __call__(self) -> Iterator[Record]:
+        return iter(_Reading(self._file, self._layout, self._header, self._titles))
+
+
+class _Reading:
+    def __init__(self, file: TextFile, layout: Layout, header: Header, titles: set[str]) -> None:
+        self._file, self._layout, self._header, self._titles = file, layout, header, titles
+        self._lines = islice(file.whole_lines(), header.last_line, None)
+        self._put_back: deque[Line] = deque()
+        self._spare = 4 * text_file.LONGEST_LINE
+        """Characters that may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
+
+    def __iter__(self) -> Iterator[Record]:
+        count = 0
+        while line := self._next_line():
+            number, text = line[0], line[1].lstrip(_MARKS)
+            if self._starts_another_file(number, text, has_mark=text != line[1]):
+                continue
+            cells, problem = self._cells(number, text)
+            if problem or any(cell.strip() for cell in cells):
+                count += 1
+                yield self._record(Record(number, f"line {number}", f"row-{count}", problem=problem), cells)
+
+    def _record(self, record: Record, cells: list[str]) -> Record:
+        header = self._header
+        named = zip(header.names, header.cells, cells, strict=False)
+        record.fields = {name: cell for name, written, cell in named if written or cell}
+        if not record.problem and any(cell.strip() for cell in cells[len(header.cells) :]):
+            record.problem = (
+                f"has {counted(len(cells), 'cell')} where the header has {len(header.cells)}. "
+                f"A cell with {header.delimiter!r} in it needs quotes around it"
+            )
+        record.problem = record.problem or damage_in("".join(cells))
+        return record
+
+    def _next_line(self) -> Line | None:
+        return self._put_back.popleft() if self._put_back else next(self._lines, None)
+
+    def _starts_another_file(self, number: int, text: str, *, has_mark: bool) -> bool:
+        """Joined files repeat their header, and may have their columns in another order."""
+        if len(text) > 2**16:
+            return False
+        if text in self._titles or headers.separator_of(text):
+            return True
+        if plain_name((self._layout.required or self._layout.optional)[0]).partition("_")[0] not in text.casefold():
+            return False
+        delimiters = self._layout.delimiter or {*headers.DELIMITERS, self._header.delimiter}
+        for header in headers.readings([(number, text)], sorted(delimiters)):
+            known, names = self._header.plain_names, header.plain_names
+            # With one column, a row such as "Be brief, prompt" has the name in it too.
+            is_alike = names == known or (len(known) > 1 and names > known)
+            if is_alike or (has_mark and header.fits(self._layout)):
+                self._header = header
+                return True
+        return False
+
+    def _cells(self, number: int, text: str) -> tuple[list[str], str | None]:
+        if '"' not in text or self._layout.quotes is False:
+            return self._split(text), None
+        further: list[Line] = []
+        try:
+            cells = next(self._reader(self._from(text, further), strict=True))
+        except csv.Error:
+            return self._with_stray_quote(number, text, further)
+        if further and self._are_plain_rows([text, *(each for _, each in further)]):
+            raise InputError(
+                f"{self._file.name}, lines {number} to {further[-1][0]}: these are either one row with a quoted "
+                "line break, or several rows with stray quotes. Pass --quotes for the first, or --no-quotes."
+            )
+        if len(text) + sum(len(each) for _, each in further) > text_file.LONGEST_LINE + 1:
+            raise self._file.too_long(number)
+        return cells, None
+
+    def _from(self, first: str, further: list[Line]) -> Iterator[str]:
+        """The lines of one row, for as long as the csv module asks for more."""
+        yield first
+        size = len(first)
+        while size <= text_file.LONGEST_LINE and (line := self._next_line()):
+            further.append(line)
+            size += len(line[1])
+            yield line[1]
+
+    def _with_stray_quote(self, number: int, text: str, further: list[Line]) -> tuple[list[str], str | None]:
+        """The row fails alone only if the lines that its quote swallowed are plainly rows of their own."""
+        width, size = len(self._header.cells), sum(len(each) for _, each in further)
+        self._spare -= size
+        widths = (len(next(self._reader([each]))) for _, each in further if each.strip())
+        if further and (width == 1 or self._spare < 0 or any(each != width for each in widths)):
+            if len(text) + size > text_file.LONGEST_LINE:
+                raise self._file.too_long(number, f", or a quote is never closed. {_NO_QUOTES}")
+            raise InputError(
+                f"{self._file.name}, line {number}: a quote opens here and is not closed where a cell ends, "
+                f"so there is no telling where the row ends. Mend it. {_NO_QUOTES}"
+            )
+        self._put_back.extendleft(reversed(further))
+        cells = self._split(text)
+        # Most programs that write tabs quote nothing.
+        if self._header.delimiter in ("\t", ONE_COLUMN) and not self._layout.quotes and len(cells) == width:
+            return cells, None
+        return cells, 'has a stray quote. A cell with a quote in it needs quotes around it, and "" for each inside'
+
+    def _are_plain_rows(self, lines: list[str]) -> bool:
+        if self._header.delimiter != "\t" or self._layout.quotes:
+            return False
+        return all(line.count("\t") == len(self._header.cells) - 1 and line[0] != "\t" for line in lines)
+
+    def _split(self, text: str) -> list[str]:
+        cells = text.rstrip("\n\x1a").split(self._header.delimiter)
+        return [cell.lstrip(" ") for cell in cells] if self._header.is_spaced else cells
+
+    def _reader(self, lines: Iterator[str] | list[str], *, strict: bool = False) -> Iterator[list[str]]:
+        header = self._header
+        return csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=strict)

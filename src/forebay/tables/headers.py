@@ -1,0 +1,151 @@
+"""Finding the header of a CSV or TSV file, and with it the delimiter."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from forebay.errors import InputError
+from forebay.tables.records import Layout, find, missing_columns, plain_name
+
+SEARCHED_LINES = 60
+DELIMITERS = ",;\t|"
+ONE_COLUMN = "\ud800"
+"""The delimiter of a file with one column, whose commas are text. No decoded file holds it."""
+
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE)
+_LONGEST_HEADER = 2**20
+_MOST_ROW_LIKE_TITLES = 3
+
+Line = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Header:
+    cells: tuple[str, ...]
+    delimiter: str
+    line: int = 0
+    last_line: int = 0
+    """A name may have a line break in it."""
+
+    @cached_property
+    def names(self) -> list[str]:
+        """No two are the same. A column with no name is `column_N`."""
+        seen: Counter[str] = Counter()
+        names = []
+        for number, cell in enumerate(self.cells, 1):
+            name = cell.strip() or f"column_{number}"
+            seen[name] += 1
+            names.append(name if seen[name] == 1 else f"{name}.{number}")
+        return names
+
+    @cached_property
+    def plain_names(self) -> set[str]:
+        return {plain_name(cell) for cell in self.cells} - {""}
+
+    @cached_property
+    def is_spaced(self) -> bool:
+        """As in `id, prompt`, where the space belongs to the delimiter."""
+        return len(self.cells) > 1 and [cell[:1] == " " for cell in self.cells] == [False] + [True] * (
+            len(self.cells) - 1
+        )
+
+    def fits(self, layout: Layout) -> bool:
+        has_any = any(plain_name(name) in self.plain_names for name in (*layout.required, *layout.optional))
+        return has_any and not self.lacks(layout)
+
+    def lacks(self, layout: Layout) -> list[str]:
+        return [name for name in layout.required if plain_name(name) not in self.plain_names]
+
+
+def separator_of(line: str) -> str | None:
+    """Excel takes `sep=;` on the first line."""
+    found = _SEPARATOR_LINE.match(line) if len(line) < 1000 else None
+    return found[1] if found and found[1] != '"' else None
+
+
+def readings(lines: Sequence[Line], delimiters: Iterable[str]) -> list[Header]:
+    """The first line as a header by each delimiter, the widest first."""
+    number, found = lines[0][0], {}
+    for delimiter in delimiters:
+        reader = csv.reader((text[:_LONGEST_HEADER] for _, text in lines), delimiter=delimiter)
+        try:
+            cells = tuple(_unquoted(cell) for cell in next(reader))
+        except csv.Error:
+            continue
+        header = Header(cells, delimiter if len(cells) > 1 else ONE_COLUMN, number, number + reader.line_num - 1)
+        found[cells] = header
+    return sorted(found.values(), key=lambda header: -len(header.cells))
+
+
+def search(head: Sequence[Line], layout: Layout) -> Header | None:
+    """The first line that names the columns, unless it is a one-word title right above a wider one that does."""
+    candidates = _candidates(head, layout)
+    for headers in candidates:
+        if fitting := [header for header in headers if header.fits(layout)]:
+            below = next(candidates, []) if len(fitting[0].plain_names) == 1 else []
+            return next((each for each in below if _is_wider_header(each, layout)), fitting[0])
+    return None
+
+
+def _is_wider_header(header: Header, layout: Layout) -> bool:
+    """As against a first row such as "Be brief, prompt"."""
+    is_prose = header.is_spaced and header.plain_names.isdisjoint(map(plain_name, layout.optional))
+    return header.fits(layout) and len(header.plain_names) > 1 and not is_prose
+
+
+def find_header(name: str, head: Sequence[Line], layout: Layout) -> Header:
+    """Raises InputError if there is none, or if there is more than one way to read the file."""
+    header = search(head, layout)
+    if header is None:
+        raise _not_found(name, head, layout)
+    place = f"{name}, line {header.line}"
+    rivals = readings([line for line in head if line[0] >= header.line], _delimiters(head, layout))
+    if sum(rival.fits(layout) and len(rival.cells) == len(header.cells) for rival in rivals) > 1:
+        raise InputError(f"{place}: the header can be split at more than one character. Pass --delimiter.")
+    for wanted in (*layout.required, *layout.optional):
+        alike = [cell.strip() for cell in header.cells if plain_name(cell) == plain_name(wanted)]
+        if len(alike) > 1 and alike.count(wanted) != 1:
+            raise InputError(f"{place}: {len(alike)} columns are called {wanted!r}. Rename all but one.")
+    above = [text.split(header.delimiter) for number, text in head if number < header.line]
+    row_like = sum(len(cells) == len(header.cells) and all(map(str.strip, cells)) for cells in above)
+    if row_like > _MOST_ROW_LIKE_TITLES and layout.header_line is None:
+        raise InputError(
+            f"{place} looks like the header, but the lines above it look like rows. "
+            f"If they are not, pass --header-line {header.line}."
+        )
+    return header
+
+
+def _candidates(head: Sequence[Line], layout: Layout) -> Iterator[list[Header]]:
+    delimiters = _delimiters(head, layout)
+    for index, (number, text) in enumerate(head):
+        if text.strip(DELIMITERS + ' "\n') and not separator_of(text) and layout.header_line in (None, number):
+            yield readings(head[index:], delimiters)
+
+
+def _delimiters(head: Sequence[Line], layout: Layout) -> str:
+    return layout.delimiter or next(filter(None, (separator_of(text) for _, text in head[:5])), DELIMITERS)
+
+
+def _unquoted(cell: str) -> str:
+    """The csv module sees no quote that comes after a space."""
+    bare = cell.strip()
+    return cell.replace(bare, bare[1:-1]) if len(bare) > 1 and bare[0] == bare[-1] == '"' else cell
+
+
+def _not_found(name: str, head: Sequence[Line], layout: Layout) -> InputError:
+    headers = [header for each in _candidates(head, layout) for header in each]
+    if not headers:
+        return InputError(
+            f"{name} has no header on line {layout.header_line}" if layout.header_line else f"{name} has no rows"
+        )
+    likeliest = min(headers, key=lambda header: (len(header.lacks(layout)), len(header.plain_names) < 2, header.line))
+    present = dict.fromkeys(likeliest.names)
+    missing = likeliest.lacks(layout) or [name for name in layout.optional if find(present, name) is None]
+    advice = "If that is not the header, pass --header-line or --delimiter."
+    if missing == ["prompt"]:
+        advice = f"Make the prompt with --template '{{{{ COLUMN }}}}', or take whole lines with --format text. {advice}"
+    return InputError(f"{name}, line {likeliest.line}: the header {missing_columns(missing, present)} {advice}")

@@ -1,0 +1,157 @@
+"""JSON Lines, and JSON whose values do not keep to lines: an array, or objects laid out for reading."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any, Self
+
+from forebay import text_file
+from forebay.errors import InputError
+from forebay.tables.records import Record
+from forebay.text_file import TextFile, has_undecoded_bytes
+
+DEEPEST_NESTING = 100
+
+_PIECE = 2**16
+# A string that is never closed ends with its line. So it always matches, in one pass, and spoils no other line.
+_STRING = r'"(?:[^"\\\n]++|\\.?)*+"?'
+_TOKEN = re.compile(_STRING + r"|[\[\]{}]")
+_SCALAR = re.compile(_STRING + r'|[^\s,\[\]{}"]++')
+_GAP = re.compile("[\\s,\ufeff\x1a]*+")
+_OPENER = {"]": "[", "}": "{"}
+
+
+class Written(float):
+    """A number that prints as it was written: as an id or a price, 1.10 is not 1.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
+_decode = json.JSONDecoder(parse_float=Written).decode
+
+
+def read_lines(file: TextFile) -> Iterator[Record]:
+    for number, text in file.lines():
+        if is_too_deep(text):
+            raise _too_deep(file, number)
+        yield _filled(Record(number, f"line {number}", f"line-{number}"), text)
+
+
+def read_values(file: TextFile) -> Iterator[Record]:
+    """Each item of an array is a record, and a string stands for a prompt."""
+    for number, (line, text) in zip(count(1), _Values(file)):
+        record = Record(number, f"item {number} (line {line})", f"row-{number}")
+        yield _filled(record, file.mended(text), takes_strings=True)
+
+
+def _filled(record: Record, text: str, *, takes_strings: bool = False) -> Record:
+    record.text, record.code = text, "invalid_json_line"
+    value: Any = None
+    try:
+        value = _decode(text)
+    except json.JSONDecodeError as error:
+        record.problem = f"not valid JSON: {error.msg} (column {error.colno})"
+    except ValueError:
+        record.problem = "holds a number with too many digits"
+    if has_undecoded_bytes(text):
+        record.problem = "holds bytes that are not UTF-8"
+    elif isinstance(value, dict):
+        record.fields = value
+    elif takes_strings and isinstance(value, str):
+        record.fields = {"prompt": value}
+    else:
+        record.problem = record.problem or "not a JSON object"
+    return record
+
+
+def is_too_deep(text: str) -> bool:
+    if text.count("[") + text.count("{") <= DEEPEST_NESTING:
+        return False
+    depth = 0
+    for token in _TOKEN.finditer(text):
+        mark = text[token.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        if depth > DEEPEST_NESTING:
+            return True
+    return False
+
+
+def _too_deep(file: TextFile, line: int) -> InputError:
+    return InputError(f"{file.name}, line {line}: nested more than {DEEPEST_NESTING} levels deep")
+
+
+class _Values:
+    """Cuts the text into values by its brackets, holding one value at a time."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._pieces = file.pieces(_PIECE)
+        self._text = ""
+        self._at = 0
+        self._line = 1
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        is_in_array = False
+        while mark := self._next_mark():
+            if mark == ("]" if is_in_array else "["):
+                is_in_array = not is_in_array
+                self._take(self._at + 1)
+                continue
+            while (end := self._end_of_value()) is None and self._read_more():
+                pass
+            if end is None:
+                raise self._broken("the value that starts here never ends. The file is cut short, or a quote is stray")
+            if end - self._at > text_file.LONGEST_LINE:
+                raise self._file.too_long(self._line)
+            yield self._line, self._take(end)
+        if is_in_array:
+            raise self._broken("the array never ends, so the file is cut short")
+
+    def _next_mark(self) -> str:
+        while True:
+            self._take(_GAP.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _end_of_value(self) -> int | None:
+        """None if it may go on past what has been read."""
+        if scalar := _SCALAR.match(self._text, self._at):
+            return scalar.end() if scalar.end() < len(self._text) else None
+        unclosed: list[str] = []
+        for token in _TOKEN.finditer(self._text, self._at):
+            mark = self._text[token.start()]
+            if mark in "[{":
+                unclosed.append(mark)
+            elif mark != '"' and (not unclosed or unclosed.pop() != _OPENER[mark]):
+                raise self._broken("the brackets of the value that starts here do not match")
+            if len(unclosed) > DEEPEST_NESTING:
+                raise _too_deep(self._file, self._line)
+            if not unclosed:
+                return token.end()
+        return None
+
+    def _read_more(self) -> bool:
+        """As much again as is held, since a value is scanned from its start each time."""
+        held = self._text[self._at :]
+        if len(held) > text_file.LONGEST_LINE:
+            raise self._file.too_long(self._line)
+        more = "".join(islice(self._pieces, len(held) // _PIECE + 1))
+        self._text, self._at = held + more, 0
+        return bool(more)
+
+    def _take(self, end: int) -> str:
+        taken, self._at = self._text[self._at : end], end
+        self._line += taken.count("\n")
+        return taken
+
+    def _broken(self, reason: str) -> InputError:
+        return InputError(f"{self._file.name}, line {self._line}: {reason}")

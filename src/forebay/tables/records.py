@@ -1,0 +1,83 @@
+"""What every reader gives, and how a column is found by its name."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from forebay.text_file import has_undecoded_bytes
+
+_LISTED_COLUMNS = 12
+
+
+@dataclass(slots=True)
+class Record:
+    line: int
+    """Rises through the file. It is the line on which the record starts, or its number where lines say nothing."""
+    place: str
+    """As a message names it."""
+    default_id: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+    code: str = "invalid_row"
+    text: str | None = None
+    """As it was written, if it is JSON."""
+
+    @property
+    def content(self) -> bytes:
+        """The same whatever the file's encoding and line endings."""
+        return f"{self.line}:{self.text or (self.problem, self.fields)}\n".encode(errors="surrogatepass")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known of a file beforehand. Whatever is None is found from the file."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    """The columns tell a header from a title."""
+    format: str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    header_line: int | None = None
+    quotes: bool | None = None
+
+
+@lru_cache(maxsize=1024)
+def plain_name(name: str) -> str:
+    """`Customer Name ` is `customer_name`."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold())
+
+
+def find(fields: Mapping[str, Any], name: str) -> str | None:
+    """The key for `name`. An exact one wins."""
+    return name if name in fields else _plain_names(tuple(fields)).get(plain_name(name))
+
+
+def value_of(fields: Mapping[str, Any], name: str) -> Any:
+    key = find(fields, name)
+    return None if key is None else fields[key]
+
+
+def missing_columns(missing: Iterable[str], present: Iterable[str]) -> str:
+    names = [repr(name[:40]) for name in present]
+    more = ", ..." if len(names) > _LISTED_COLUMNS else ""
+    has = f" It has {', '.join(names[:_LISTED_COLUMNS])}{more}." if names else ""
+    return f"has no column {' or '.join(map(repr, missing))}.{has}"
+
+
+def damage_in(text: str) -> str | None:
+    if "\0" in text:
+        return "holds a zero byte, so it is damaged or in another encoding than the rest"
+    return (
+        "holds bytes that are not UTF-8. If the file is in another encoding, pass --encoding"
+        if has_undecoded_bytes(text)
+        else None
+    )
+
+
+@lru_cache(maxsize=8)
+def _plain_names(keys: tuple[str, ...]) -> dict[str, str]:
+    return {plain_name(key): key for key in reversed(keys)}

@@ -1,0 +1,43 @@
+"""Documents for the tests, and looking at what the model was sent."""
+
+import base64
+import io
+
+from PIL import Image
+
+RED, BLUE = (255, 0, 0), (0, 0, 255)
+
+
+def page(color=RED, size=(200, 100)):
+    """White, with its top left quarter in a color, which shows which way up it is."""
+    image = Image.new("RGB", size, "white")
+    image.paste(color, (0, 0, size[0] // 2, size[1] // 2))
+    return image
+
+
+def saved(image, kind, *more, **options):
+    file = io.BytesIO()
+    image.save(file, kind, **({"save_all": True, "append_images": more} if more else {}), **options)
+    return file.getvalue()
+
+
+def corners(image):
+    """The top left and the bottom right quarter, each channel rounded to 0, 128 or 255."""
+    spots = [(image.width * part // 4, image.height * part // 4) for part in (1, 3)]
+    return [
+        tuple(min(round(value / 128) * 128, 255) for value in image.convert("RGB").getpixel(spot)) for spot in spots
+    ]
+
+
+def url_in(body):
+    return body["messages"][0]["content"][0]["image_url"]["url"]
+
+
+def shows(color):
+    def fits(body):
+        is_picture = isinstance(body["messages"][0]["content"], list)
+        return (
+            is_picture and corners(Image.open(io.BytesIO(base64.b64decode(url_in(body).partition(",")[2]))))[0] == color
+        )
+
+    return fits

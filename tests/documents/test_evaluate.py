@@ -1,0 +1,166 @@
+import base64
+import io
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from forebay.evaluation.inputs import Known, Run
+from forebay.evaluation.scores import score
+from forebay.evaluation.values import Conventions
+from tests.documents.pages import BLUE, RED, corners, page, saved
+from tests.support.processes import FOREBAY, run
+
+EITHER = Conventions()
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ["2024-03-14", "14/03/2024", "3/14/24", "14.3.2024", "March 14th, 2024", "Thu, 14-Mar-2024", "14. März 2024"],
+        ["2024-03-04", "2024/3/4", "4 de marzo de 2024", "2024-03-04T00:00:00", "2024年3月4日"],
+        [1234.5, "1234.50", "$1,234.50", "1.234,50", "USD 1\u202f234,5", "1'234.50", "+1234.5"],
+        [-5, -5.0, "(5.00)", "5,00-", "\u22125", "-€5", "€-5"],
+        [123456, "1,23,456.00", "123.456,-"],
+        [0.5, ".50", "0,5"],
+        ["Café Ltd", " CAFE\u0301  ltd\n"],
+        [True, "true", "Yes"],
+    ],
+)
+def test_spellings_of_one_value_are_the_same(spellings):
+    assert [(a, b) for a in spellings for b in spellings if not EITHER.same(a, b)] == []
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("03/04/2024", "04/03/2024"),
+        ("2024-03-04", "2024-04-03"),
+        ("2024-03-04 10:00", "2024-03-04 11:00"),
+        ("1,234", "1.234"),
+        ("12,50", 1250),
+        ("$5", "5 €"),
+        ("007", "7"),
+        ("INV 123", 123),
+        ("5", "-5"),
+        ("9" * 20, "9" * 19 + "8"),
+        (True, 1),
+        ("$", 0),
+    ],
+)
+def test_values_that_only_look_alike_differ(one, other):
+    assert not EITHER.same(one, other)
+
+
+def test_a_value_that_can_be_read_two_ways_is_doubtful_until_a_flag_settles_it():
+    for one, other, name in (("03/04/2024", "2024-04-03", "day_first"), ("1.234", 1234, "decimal_comma")):
+        assert (EITHER.same(one, other), EITHER.is_doubtful(one, other)) == (True, True)
+        assert [Conventions(**{name: way}).same(one, other) for way in (True, False)] == [True, False]
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.text("0123456789.,-/$( )²"),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=10,
+)
+
+
+def figures(expected, got):
+    return score(Run("run", {"a": {"data": got}}), {"a": Known(expected)}, EITHER).figures()
+
+
+@given(values, values)
+def test_any_record_is_right_against_itself_and_within_bounds_against_any_other(expected, got):
+    same, other = figures({"x": expected}, {"x": expected}), figures({"x": expected}, {"x": got})
+
+    assert same["right"] == same["expected"] == same["extracted"]
+    assert other["right"] <= min(other["expected"], other["extracted"])
+    assert other["expected"] == same["expected"]
+
+
+def test_items_are_paired_by_what_they_hold():
+    def lines(*pairs):
+        return {"lines": [{"name": name, "price": price} for name, price in pairs]}
+
+    found = figures(lines(("a", 1), ("b", 2), ("c", 3)), lines(("c", "3.00"), ("b", 9), ("x", 8), ("y", 7)))
+
+    assert [(field["right"], field["expected"], field["extracted"]) for field in found["fields"].values()] == [
+        (2, 3, 4),
+        (1, 3, 4),
+    ]
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def record(file, data, **more):
+        common = {"folder": str(tmp_path), "started_at": 100, "ended_at": 130, "error": None}
+        return json.dumps({"file": file, "data": data} | common | more) + "\n"
+
+    (tmp_path / "a.pdf").write_bytes(saved(page(RED), "PDF", page(BLUE)))
+    (tmp_path / "truth.csv").write_text(
+        "File;Total;date\r\n.\\a.pdf;1.234,50;14.03.2024\r\nb.png;2;\r\nc.png;3;\r\n", "utf-16"
+    )
+    (tmp_path / "one.jsonl").write_text(
+        record("a.pdf", {"total": "<script>", "date": "2024-03-14"}, found_on={"total": [2]})
+        + record("b.png", {"total": 2, "date": "2020-01-01"}, started_at=500, ended_at=530)
+        + record("c.png", None, error={"message": "it is encrypted"})
+    )
+    (tmp_path / "two.jsonl").write_text(record("a.pdf", {"total": 1234.5, "date": "2024-03-14"}) + record("z.png", {}))
+    return lambda *flags: run([*FOREBAY, "evaluate", "--truth", "truth.csv", *flags], cwd=tmp_path)
+
+
+def test_a_run_is_scored_by_field(evaluate):
+    status, said = evaluate("one.jsonl", "--json")
+
+    (found,) = json.loads(said)["runs"]
+    shares = {
+        name: [field[share] for share in ("precision", "recall", "f1")] for name, field in found["fields"].items()
+    }
+    assert (status, shares) == (0, {"Total": [1 / 2, 1 / 3, 2 / 5], "date": [1 / 2, 1, 2 / 3]})
+    assert (found["accuracy"], found["failed"], found["all_right"], found["documents_a_minute"]) == (2 / 5, 1, 0, 3)
+
+
+def test_two_runs_are_compared_and_the_report_shows_the_page_of_each_wrong_field(evaluate, tmp_path):
+    _, said = evaluate("one.jsonl", "two.jsonl", "--report", "report.html")
+
+    assert re.search(r"1: one.jsonl +3 +0 +1 +40.0% .* 3.0\n2: two.jsonl +3 +1 +2 +50.0% .* 4.0\n", said)
+    assert "two.jsonl has no record of 2 documents" in said
+    assert "two.jsonl has 1 document with no known values" in said
+    report = (tmp_path / "report.html").read_text()
+    first, _, last = report.split("<h3>")[1:]
+    shown = Image.open(io.BytesIO(base64.b64decode(re.search('base64,([^"]*)', first)[1])))
+    assert (first[:13], corners(shown)[0]) == ("a.pdf, page 2", BLUE)
+    assert ("&lt;script&gt;" in first, "<script" in report) == (True, False)
+    assert "it is encrypted" in last
+    assert "pass --folder" in last
+
+
+def test_a_corrected_output_table_serves_as_the_truth(evaluate, tmp_path):
+    (tmp_path / "truth.csv").write_text('file,type,data.total,data.tags,error\nb.png,,\'+2,"[""x""]",\n')
+
+    found = json.loads(evaluate("one.jsonl", "--json")[1].splitlines()[0])["runs"][0]
+
+    assert {name: field["recall"] for name, field in found["fields"].items()} == {"total": 1, "tags[]": 0}
+
+
+@pytest.mark.parametrize(
+    ("truth", "flags", "message"),
+    [
+        ("file,total\nx.png,1", ["one.jsonl"], "no file in common"),
+        ("file,total\na.pdf,1\na.pdf,2", ["one.jsonl"], "line 3: 'a.pdf' is already on line 2"),
+        ("name,total\na.pdf,1", ["one.jsonl"], "no column 'file'"),
+        ("file,total\na.pdf,1,2", ["one.jsonl"], "line 2: has 3 cells"),
+        ("file,total\na.pdf,1", ["truth.csv"], "scored from its journal"),
+        ("file,total\na.pdf,1", ["one.jsonl", "--report", "two.jsonl"], "is no earlier report"),
+    ],
+)
+def test_input_that_would_give_a_misleading_score_is_refused(evaluate, tmp_path, truth, flags, message):
+    (tmp_path / "truth.csv").write_text(truth)
+
+    status, said = evaluate(*flags)
+
+    assert status == 2
+    assert message in said

@@ -1,0 +1,122 @@
+"""The forms of a schema, checking an answer, and merging pages."""
+
+import json
+
+import pytest
+
+from forebay.documents import merging, questions
+from forebay.errors import InputError
+from forebay.schemas.checking import Misfit, Schema
+from forebay.schemas.loading import SHIPPED, load_schema
+from forebay.simulator.instances import constrained_answer
+
+TOTAL = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}
+MODELS = """
+from __future__ import annotations
+from pydantic import BaseModel
+class Line(BaseModel):
+    amount: float
+class TillSlip(BaseModel):
+    total: float
+    lines: list[Line] = []
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "so-that-the-path-is-restored")
+    (tmp_path / "bill.json").write_text(json.dumps(TOTAL, indent=1), "utf-16")
+    (tmp_path / "wrapped.json").write_text(json.dumps({"type": "json_schema", "json_schema": {"schema": TOTAL}}))
+    (tmp_path / "fields.txt").write_bytes(b"\xef\xbb\xbf# a note, or two\r\ntotal: number\r\n\r\n")
+    (tmp_path / "list.json").write_text('["total:number"]')
+    (tmp_path / "till_models.py").write_text(MODELS)
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [
+        ("bill.json", "bill"),
+        ("wrapped.json", "wrapped"),
+        ("fields.txt", "fields"),
+        ("list.json", "list"),
+        (json.dumps(TOTAL), "document"),
+        ("total:number", "document"),
+        ("slip=total:number,", "slip"),
+        ("till_models.py:TillSlip", "till_slip"),
+        ("till_models:TillSlip", "till_slip"),
+    ],
+)
+def test_every_form_of_a_schema_holds_an_answer_to_it(given, name):
+    schema = load_schema(given)
+
+    assert (schema.name, schema.read('```json\n{"total": 1.5}\n```', "stop")["total"]) == (name, 1.5)
+    for answer in ("{}", '{"total": "much"}', '{"total": NaN}', '{"total": 1e999}', "Sure!", "[" * 10**5):
+        with pytest.raises(Misfit):
+            schema.read(answer, "stop")
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("missing.json", "Cannot read missing.json"),
+        ("invoce", "did you mean invoice"),
+        ("total:money", "Choose from string, number"),
+        ("", "names no field"),
+        ('{"type": "object",\n}', "line 2: not valid JSON"),
+        ('{"total": "number"}', "is no JSON Schema"),
+        ('{"type": "object", "properties": {"a": {"type": "text"}}}', r"\$.properties.a.type"),
+        ('{"$ref": "http://127.0.0.1:1/a.json"}', "points to nothing inside"),
+        ('{"type": "string", "pattern": "("}', "pattern"),
+        ("till_models.py:Missing", "AttributeError"),
+        ("till_models.py:annotations", "not a Pydantic model"),
+        ("till_models.py", "FILE.py:CLASS"),
+    ],
+)
+def test_a_bad_schema_says_what_is_wrong(given, message):
+    with pytest.raises(InputError, match=message):
+        load_schema(given)
+
+
+@pytest.mark.parametrize("name", ["invoice", "receipt", "bank_statement"])
+def test_a_shipped_schema_has_its_prompt_and_takes_the_simulators_answer(name):
+    schema = load_schema(name)
+
+    answer = schema.read(constrained_answer({"response_format": schema.response_format}), "stop")
+
+    assert list(answer) == schema.fields
+    assert questions.which_values(schema, "Dates are German.", 0, 1).startswith(f"{schema.json['x-prompt']} Dates are")
+    assert sorted(SHIPPED) == ["bank_statement", "invoice", "receipt"]
+
+
+def test_a_field_may_share_its_name_with_a_keyword():
+    question = questions.which_values(load_schema("title,required,x-ray"), None, 0, 1)
+
+    assert list(json.loads(question.partition("\n")[2])["properties"]) == ["title", "required", "x-ray"]
+
+
+def test_pages_may_leave_out_what_the_whole_has_to_have():
+    text = {"type": "string"}
+    properties = {
+        "number": text,
+        "note": text,
+        "to": {"type": "object", "properties": {"name": text, "city": text}},
+        "lines": {"type": "array", "minItems": 3},
+        "total": {"type": "number", "x-merge": "last"},
+    }
+    schema = Schema("bill", {"type": "object", "properties": properties, "required": ["number", "lines", "total"]})
+    pages = [
+        {"number": "A", "note": None, "to": {"name": "X", "city": ""}, "lines": [1, 1], "total": 2},
+        {"number": None, "note": None, "to": {"city": "Y"}, "lines": None, "total": None},
+        {"number": "A", "note": None, "to": None, "lines": [3], "total": 5},
+    ]
+
+    merged = merging.merge(schema, [merging.for_one_page(schema).checked(each) for each in pages])
+
+    assert schema.checked(merged.data) == {
+        "number": "A",
+        "to": {"name": "X", "city": "Y"},
+        "lines": [1, 1, 3],
+        "total": 5,
+    }
+    assert (merged.conflicts, merged.found_on["lines"], merged.found_on["to.city"]) == (["total"], [1, 1, 3], [2])

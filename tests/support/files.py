@@ -1,0 +1,17 @@
+"""Inputs for the readers."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from forebay.source import Source
+from forebay.tables.reading import Table
+from forebay.tables.records import Layout
+
+
+@contextmanager
+def table_of(content, name, required=("prompt",), optional=("id",), **layout):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, name)
+        path.write_bytes(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+        yield Table(Source(path), Layout(required, optional, **layout))
