@@ -10,13 +10,13 @@ from kfp import compiler, dsl, kubernetes
 MOUNT = "/data"
 
 # The values come as arguments, so that none is read as shell. Status 1 says that some documents failed, and the
-# records say which.
+# records say which. The step fails if all did.
 EXTRACT = """
 set -f
 folder=$1 output=$2 server=$3 model=$4 schemas=$5
-set -- --server="$server" --output="$output" ${model:+--model="$model"}
+set -- --retry-failed --server="$server" --output="$output" ${model:+--model="$model"}
 for schema in $schemas; do set -- "$@" --schema="$schema"; done
-forebay extract "$@" -- "$folder" || { [ $? = 1 ] && [ -s "$output" ]; }
+forebay extract "$@" -- "$folder" || { [ $? = 1 ] && grep -qs '"error": null' "$output" "$output.journal"; }
 """
 EVALUATE = 'mkdir -p "$(dirname "$3")" && forebay evaluate --truth="$2" --report="$3" -- "$1"'
 
@@ -44,6 +44,7 @@ def build(image: str) -> dsl.base_component.BaseComponent:
         extraction = extract(folder=folder, output=output, server=server, model=model, schemas=schemas)
         # The output is on the volume, so a step that is evicted resumes.
         extraction.set_cpu_request("4").set_memory_request("4Gi").set_retry(3, backoff_duration="30s")
+        extraction.set_env_variable("FOREBAY_DOCUMENTS__DECODERS", "4")
         # The server may have been scaled to zero.
         extraction.set_env_variable("FOREBAY_STARTUP_WAIT_SECONDS", "900")
         kubernetes.use_secret_as_env(extraction, "forebay", {"server-api-key": "FOREBAY_SERVER_API_KEY"}, optional=True)

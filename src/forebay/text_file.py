@@ -18,7 +18,10 @@ LONGEST_LINE = 32 * 2**20
 """In characters. Several page images fit in it."""
 
 _UNDECODED = re.compile("[\udc80-\udcff]+")
-_DECODED = re.compile("[^\x00-\x7f\udc80-\udcff]")
+_NOT_ASCII = re.compile("[^\x00-\x7f]+")
+# Windows-1252 is now and then valid UTF-8 by chance, as in `weiß…`. That gives one character of a rare script.
+_SURELY_UTF_8 = re.compile("[\xa0-\u017f\u1e00-\u2bff\ufeff\U00010000-\U0001ffff]|[^\x00-\x7f\udc80-\udcff]{2}")
+_ENOUGH_RUNS = 10_000
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -49,18 +52,11 @@ class TextFile:
         with self._bytes() as file:
             found = self._encoding_of(file.read(512))
         self._encoding = _text_encoding(encoding) if encoding else found
-        self._may_guess = encoding is None
-        self._runs = self._long_runs = 0
-
-    @property
-    def is_windows_1252(self) -> bool:
-        """Whether any of what was read so far was taken to be."""
-        return self._runs > 0
-
-    @property
-    def is_in_another_alphabet(self) -> bool:
-        """Western words have an accent here and there. Whole words outside ASCII are of another code page."""
-        return self._long_runs >= 3 and 2 * self._long_runs > self._runs
+        self._may_guess = encoding is None and found == "utf-8"
+        runs, long_runs = self._count_stray_runs() if self._may_guess else (0, 0)
+        self.is_windows_1252 = runs > 0
+        # Western words have an accent here and there. Whole words outside ASCII are of another code page.
+        self.is_in_another_alphabet = long_runs > 1 and 2 * long_runs > runs
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Each line that is not blank, stripped, with its number."""
@@ -88,16 +84,32 @@ class TextFile:
         return self.mended(whole).strip("\ufeff\x1a")
 
     def mended(self, text: str) -> str:
-        """A text with no UTF-8 in it is Windows-1252. One that mixes the two is damaged, and is left to fail."""
-        if not (self._may_guess and has_undecoded_bytes(text)) or _DECODED.search(text):
+        """In a file that is not all UTF-8, a text is Windows-1252 unless it has plain signs of UTF-8.
+
+        One with those and with stray bytes is damaged, and is left to fail.
+        """
+        if text.isascii() or not self._may_guess or _SURELY_UTF_8.search(text):
             return text
-        runs = _UNDECODED.findall(text, 0, 10_000) or [""]
-        self._runs += len(runs)
-        self._long_runs += sum(len(run) >= 4 for run in runs)
+        if not (self.is_windows_1252 or has_undecoded_bytes(text)):
+            return text
         return text.encode(errors="surrogateescape").decode("cp1252", errors="surrogateescape")
 
     def too_long(self, line: int, advice: str = "") -> InputError:
         return InputError(f"{self.name}, line {line}: longer than {LONGEST_LINE:,} characters{advice}")
+
+    def _count_stray_runs(self) -> tuple[int, int]:
+        """Of bytes outside ASCII that are not UTF-8: all, and those of four bytes or more."""
+        runs = long_runs = line_length = 0
+        for piece in self.pieces(2**20):
+            if has_undecoded_bytes(piece):
+                stray = [run for run in _NOT_ASCII.findall(piece) if has_undecoded_bytes(run)]
+                runs += len(stray)
+                long_runs += sum(len(run.encode(errors="surrogateescape")) >= 4 for run in stray)
+            line_length = 0 if "\n" in piece else line_length + len(piece)
+            # Enough is known, or the file is about to be refused.
+            if runs > _ENOUGH_RUNS or line_length > LONGEST_LINE:
+                break
+        return runs, long_runs
 
     def _parts(self, size: int, *, by_line: bool) -> Iterator[str]:
         lines = 0

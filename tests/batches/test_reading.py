@@ -66,6 +66,9 @@ LAYOUTS = {
     "odd-sep.csv": '"sep=~"\n' + as_csv(delimiter="~"),
     "title.csv": "Reviews, by month; 2025\n,\n" + as_csv(),
     "title-like-a-header.csv": "Prompt,\n" + as_csv(),
+    "titles.csv": "Prompt,\nExported today,\n,\n" + as_csv(),
+    "joined-with-others.csv": as_csv([("en", *ROWS[0])], ("lang", "id", "prompt"))
+    + as_csv([(*row, 1) for row in ROWS[1:]], ("id", "prompt", "n")),
     "title-with-a-quote.csv": '"Reviews\n' + as_csv(),
     "case.csv": as_csv(header=(" ID ", " Prompt  ")),
     "broken-name.csv": as_csv([(*row, "") for row in ROWS], ("id", "prompt", "Other\nname")),
@@ -78,6 +81,7 @@ LAYOUTS = {
     "in.jsonl": as_lines(),
     "lines.txt": as_lines(),
     "joined.jsonl": as_lines(OBJECTS[:1]) + " \n\ufeff" + as_lines(OBJECTS[1:]),
+    "joined-in-a-line.jsonl": as_lines(OBJECTS[:1]).strip() + "\ufeff" + as_lines(OBJECTS[1:]),
     "capitals.jsonl": as_lines().replace('"id"', '"ID "').replace('"prompt"', '"Prompt"'),
     "in.json": json.dumps(OBJECTS, ensure_ascii=False),
     "pretty-array": json.dumps(OBJECTS, indent=2),
@@ -120,6 +124,29 @@ def test_a_cell_arrives_whole(prompt):
     assert read(json.dumps(objects, ensure_ascii=False), "in.json") == [("a", prompt)]
 
 
+def test_windows_1252_that_is_valid_utf_8_by_chance_is_not_taken_for_it():
+    prompts = ["Ich weiß… nicht", "„Viel Spaß“", "CAFÉ\u2019S"]
+    joined = "\n".join(prompts).encode("cp1252") + f"\nnaïve\n{RUSSIAN}".encode()
+
+    assert [prompt for _, prompt in read(joined, "in.txt")] == [*prompts, "naïve", RUSSIAN]
+
+
+def test_what_may_have_been_misread_is_remarked_on_once(caplog):
+    rows = read('id,prompt,n\n1,"a,5\n2,b",3\n3,c\n4,d,1\ufeffprompt,id\ne,5')
+
+    assert rows == [("1", "a,5\n2,b"), ("3", "c"), ("4", "d"), ("5", "e")]
+    assert [message.partition(", ")[2][:22] for message in caplog.messages] == [
+        "line 2: a quoted cell ",
+        "line 4: fewer cells th",
+        "line 5: left out as th",
+    ]
+
+
+@pytest.mark.parametrize("line", ["Prompt", "Define: swift, prompt, rapid"])
+def test_a_line_of_plain_text_is_no_header(line):
+    assert [prompt for _, prompt in read(f"Hello\n{line}\nBye", "in.txt")] == ["Hello", line, "Bye"]
+
+
 def test_plain_text_is_a_prompt_on_each_line():
     assert read("[Draft] Hi, you\r\n\r\nName a\u2028river, please\r\n", "in.txt") == [
         ("line-1", "[Draft] Hi, you"),
@@ -144,6 +171,8 @@ def test_parquet_is_known_by_its_content_and_its_values_become_json():
         "day": [day] * 3,
         "at": pyarrow.array([1] * 3, pyarrow.timestamp("ns")),
         "price": [decimal.Decimal("1.10")] * 3,
+        "single": pyarrow.array([19.99] * 3, pyarrow.float32()),
+        "span": [datetime.timedelta(days=1)] * 3,
         "gap": [float("nan")] * 3,
         "nested": [{"on": day, "raw": b"\xff"}] * 3,
     }
@@ -152,7 +181,7 @@ def test_parquet_is_known_by_its_content_and_its_values_become_json():
     assert read(content, "data") == ROWS
     with table_of(content, "in.parquet") as table:
         assert list(next(table.records()).fields.values())[2:] == [
-            *("2025-03-04", "1970-01-01 00:00:00.000000001", "1.10", None),
+            *("2025-03-04", "1970-01-01 00:00:00.000000001", "1.10", 19.99, "1 day, 0:00:00", None),
             {"on": "2025-03-04", "raw": "/w=="},
         ]
 
@@ -209,6 +238,14 @@ RUSSIAN = "Привет, как дела сегодня"
         ("in.tsv", 'id\tprompt\n1\t"a\n2\tb"', "--quotes", {"quotes": True}, [("1", "a\n2\tb")]),
         ("in.csv", 'prompt\n"a\nb', "--no-quotes", {"quotes": False}, [("row-1", '"a'), ("row-2", "b")]),
         ("in.csv", "prompt,a;prompt\nx,y;z", "--delimiter", {"delimiter": ";"}, [("row-1", "z")]),
+        ("in.csv", "Prompt,v2\nid,prompt\n1,x", "--header-line", {"header_line": 2}, [("1", "x")]),
+        (
+            "in.csv",
+            "id,prompt\n1,什么\n2,你好世界\n3,早上好".encode("gbk"),
+            "--encoding",
+            {"encoding": "gbk"},
+            [("1", "什么"), ("2", "你好世界"), ("3", "早上好")],
+        ),
         ("in.csv", "id:prompt\n1:x", "--delimiter", {"delimiter": ":"}, [("1", "x")]),
         ("in.csv", "a,b\n" * 4 + "id,prompt\n1,x", "--header-line 5", {"header_line": 5}, [("1", "x")]),
         ("in.csv", "note\n" * 70 + "id,prompt\n1,x", "--header-line", {"header_line": 71}, [("1", "x")]),
@@ -239,6 +276,8 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(name, content, flag, l
         ("in.json", '[{"prompt": "5" nail"},\n{"prompt": "b"}]', "line 1: the brackets"),
         ("in.csv", 'id,prompt\n1,"a\nsay "hi"\nb"\n2,c', "line 2: a quote opens here"),
         ("in.csv", "Prompt,PROMPT\na,b", "2 columns are called 'prompt'"),
+        ("in.json", '{"prompt": {"0": "a", "1": "b"}}', "orient='records'"),
+        ("in.json", '{"data": [{"prompt": "a"}]}', "the rows inside it"),
         ("in.csv", "id,prompt\n", "has no rows"),
         ("in.csv", "", "has no rows"),
         ("in.csv.gz", gzip.compress(as_csv().encode(), mtime=0)[:-9], "gzip file that is damaged or cut short"),

@@ -84,7 +84,7 @@ def test_ids_stay_as_they_were_written(written, kept):
         ('{"id": "a"}', "neither 'prompt' nor 'body'"),
         ('{"prompt": " "}', "is empty"),
         ('{"prompt": 3}', "has to be text"),
-        ('{"prompt": "x", "temperature": NaN}', "NaN"),
+        ('{"prompt": "x", "temperature": Infinity}', "infinite"),
         ('{"prompt": "x", "seed": ' + "1" * 5000 + "}", "too many digits"),
         ('{"prompt": "é\udcff"}', "not UTF-8"),
         ('{"body": {"prompt": "x", "a": {"__type__": "x", "__value__": 1}}}', "Celery reserves"),
@@ -211,3 +211,16 @@ def test_a_row_that_lacks_a_column_which_others_have_fails_alone():
     first, second = rows_of('{"a": 1, "b": 2}\n{"a": 1}', template=Template("{{ a }}{{ b }}"))
 
     assert (prompt_of(first), second.problem[1]) == ("12", "line 2: has no 'b'")
+
+
+@pytest.mark.parametrize(
+    ("content", "template", "prompts"),
+    [
+        ("name,land\nA,IT\nB,ID", "{{ row }}", ['{"name": "A", "land": "IT"}', '{"name": "B", "land": "ID"}']),
+        ("word\napple\nword", "{{ word }}", ["apple", "word"]),
+        ("type,text\ntext,hello", "{{ text }}", ["hello"]),
+        ("row,Seat No\nA,5", '{{ row["Seat No"] }}{{ row.row }}', ["5A"]),
+    ],
+)
+def test_values_and_columns_may_share_names(content, template, prompts):
+    assert list(map(prompt_of, rows_of(content, "in.csv", template=Template(template)))) == prompts

@@ -102,6 +102,7 @@ def test_a_table_is_made_again_from_its_journal_but_never_over_someones_work(for
     assert forebay_run("-o", "out.csv")[0] == 0
 
     output.write_bytes(written + b"a note")
+    (tmp_path / "out.csv.journal").touch()
     assert "has changed since it was written" in forebay_run("-o", "out.csv")[1]
     output.unlink()
 
@@ -139,6 +140,9 @@ def test_failed_rows_can_be_mended_but_answered_ones_cannot_change(forebay_run, 
     status, said = forebay_run("-o", output, "--retry-failed")
     assert (status, output.read_bytes()) == (2, before)
     assert "has an answer for the row '3'" in said
+
+    source.write_text("id,review\n1,a\n3,b\n3,c\n")
+    assert "line 4: the id '3' is already used on line 3" in forebay_run("-o", output, "--retry-failed")[1]
 
     source.write_text("id,review\n1,a\n2,b\n3,c\n")
     assert "pass --retry-failed" in forebay_run("-o", output)[1]

@@ -21,7 +21,10 @@ EITHER = Conventions()
     "spellings",
     [
         ["2024-03-14", "14/03/2024", "3/14/24", "14.3.2024", "March 14th, 2024", "Thu, 14-Mar-2024", "14. März 2024"],
-        ["2024-03-04", "2024/3/4", "4 de marzo de 2024", "2024-03-04T00:00:00", "2024年3月4日"],
+        ["2024-03-04", "2024/3/4", "4 de marzo de 2024", "2024-03-04T00:00:00", "2024年3月4日", "20240304"],
+        ["2024-02-14", "2/14/2024 0:00", "2/14/2024 12:00:00 AM", "Mittwoch, 14. Februar 2024", "14 fevrier 2024"],
+        [59.97000000000001, "$59.97 CAD", "CA$59.97"],
+        [125, "125,00 kr.", "SEK 125"],
         [1234.5, "1234.50", "$1,234.50", "1.234,50", "USD 1\u202f234,5", "1'234.50", "+1234.5"],
         [-5, -5.0, "(5.00)", "5,00-", "\u22125", "-€5", "€-5"],
         [123456, "1,23,456.00", "123.456,-"],
@@ -120,13 +123,13 @@ def test_a_run_is_scored_by_field(evaluate):
         name: [field[share] for share in ("precision", "recall", "f1")] for name, field in found["fields"].items()
     }
     assert (status, shares) == (0, {"Total": [1 / 2, 1 / 3, 2 / 5], "date": [1 / 2, 1, 2 / 3]})
-    assert (found["accuracy"], found["failed"], found["all_right"], found["documents_a_minute"]) == (2 / 5, 1, 0, 3)
+    assert (found["accuracy"], found["failed"], found["all_right"], found["documents_a_minute"]) == (2 / 5, 1, 0, 2)
 
 
 def test_two_runs_are_compared_and_the_report_shows_the_page_of_each_wrong_field(evaluate, tmp_path):
     _, said = evaluate("one.jsonl", "two.jsonl", "--report", "report.html")
 
-    assert re.search(r"1: one.jsonl +3 +0 +1 +40.0% .* 3.0\n2: two.jsonl +3 +1 +2 +50.0% .* 4.0\n", said)
+    assert re.search(r"1: one.jsonl +3 +0 +1 +40.0% .* 2.0\n2: two.jsonl +3 +1 +2 +50.0% .* 4.0\n", said)
     assert "two.jsonl has no record of 2 documents" in said
     assert "two.jsonl has 1 document with no known values" in said
     report = (tmp_path / "report.html").read_text()
@@ -164,3 +167,19 @@ def test_input_that_would_give_a_misleading_score_is_refused(evaluate, tmp_path,
 
     assert status == 2
     assert message in said
+
+
+@pytest.mark.parametrize(
+    ("truth", "right"),
+    [("file,type,total,tax\na.pdf,bill,1,2", 3), ("file,page,data.total,data.tax\na.pdf,1,1,\na.pdf,2,,2", 2)],
+)
+def test_pages_that_were_kept_apart_are_scored_against_either_form_of_truth(evaluate, tmp_path, truth, right):
+    pages = [{"total": 1, "tax": None}, {"total": None, "tax": 2}]
+    (tmp_path / "one.jsonl").write_text(
+        json.dumps({"file": "a.pdf", "type": "bill", "data": pages, "keeps_pages": True})
+    )
+    (tmp_path / "truth.csv").write_text(truth)
+
+    (found,) = json.loads(evaluate("one.jsonl", "--json")[1])["runs"]
+
+    assert (found["accuracy"], found["right"]) == (1, right)

@@ -87,13 +87,15 @@ def test_the_same_command_picks_up_new_and_changed_files_and_no_others(scans):
     for name in ("same.png", "changed.png", "touched.png", "removed.png"):
         scans.add(name)
     scans.add("mended.png", b"")
+    (scans.folder / "link.png").symlink_to("nowhere")
     scans.server.reply({"total": 2})
     scans.server.reply({"total": 1}, when=shows(RED))
     assert scans.run()[0] == 1
     for name in ("changed.png", "new/one.png", "mended.png"):
         scans.add(name, saved(page(BLUE), "PNG"))
     scans.add("touched.png")
-    (scans.folder / "removed.png").unlink()
+    for name in ("removed.png", "link.png"):
+        (scans.folder / name).unlink()
 
     assert scans.run()[0] == 0
 
@@ -112,7 +114,8 @@ def test_the_same_command_picks_up_new_and_changed_files_and_no_others(scans):
 
 
 def test_the_records_of_another_folder_or_schema_are_left_alone(scans):
-    scans.add("scan.png")
+    for name in ("scan.png", "cover.png", "../other/cover.png"):
+        scans.add(name)
     scans.run()
     before = scans.records()
     scans.add("../other/scan.png", saved(page(BLUE), "PNG"))
@@ -256,8 +259,9 @@ def test_a_job_cannot_make_a_worker_read_outside_its_volume(scans, cell):
     (scans.folder / "link.png").symlink_to(secret)
     cell.start_worker(documents__volume=scans.folder)
 
-    def outcome(path):
+    def outcome(path, size=None):
         order = {
+            "size": size,
             "path": path,
             "types": [{"name": "a", "json_schema": {"type": "object"}}],
             "max_pixels": 99,
@@ -266,6 +270,7 @@ def test_a_job_cannot_make_a_worker_read_outside_its_volume(scans, cell):
         return cell.task(TASK, order).delay().get(timeout=30)
 
     assert outcome("inside.png")["data"] == {}
+    assert "finds another file" in outcome("inside.png", size=1)["error"]["message"]
     for path in ("../secret.png", "%2e%2e/secret.png", str(secret), "link.png"):
         assert outcome(path)["error"]["code"] == "unreadable"
 
@@ -297,4 +302,4 @@ def test_format_1_opens(tmp_path):
     )
 
     with DocumentJournal(path, "0123456789abcdef0123") as journal:
-        assert (journal.recorded, journal.folders) == ({"a.png": ([3, 4], "ab", False)}, {"/scans"})
+        assert journal.recorded == {"a.png": ([3, 4], "ab", "/scans", None)}

@@ -177,3 +177,21 @@ def test_a_decoder_that_dies_is_replaced_and_one_that_hangs_fails_its_file(monke
         monkeypatch.setattr(decoders, "PAGE_SECONDS", 0.2)
         with pytest.raises(Unreadable, match=r"takes more than 0\.2 s"):
             pool.render(never, 0, 10**6).result()
+
+
+def test_white_ink_on_nothing_is_put_on_black():
+    image = Image.new("RGBA", (200, 100))
+    image.paste("white", (0, 0, 100, 50))
+
+    assert corners(rendered(saved(image, "PNG"))[1]) == [WHITE, BLACK]
+
+
+def test_a_tiff_that_is_cut_anywhere_never_passes_for_a_shorter_one():
+    content = saved(page(size=(4, 4)), "TIFF", *[page(size=(4, 4))] * 2, compression="tiff_lzw")
+
+    counts = set()
+    for cut in range(8, len(content) + 1):
+        with suppress(Unreadable):
+            counts.add(rendered(content[:cut])[0].pages)
+
+    assert counts == {3}

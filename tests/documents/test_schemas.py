@@ -61,6 +61,8 @@ def test_every_form_of_a_schema_holds_an_answer_to_it(given, name):
     [
         ("missing.json", "Cannot read missing.json"),
         ("invoce", "did you mean invoice"),
+        ("invoice,receipt", "a --schema of its own"),
+        ('{"type": "string", "total": "number"}', "but fields with their types"),
         ("total:money", "Choose from string, number"),
         ("", "names no field"),
         ('{"type": "object",\n}', "line 2: not valid JSON"),
@@ -89,10 +91,14 @@ def test_a_shipped_schema_has_its_prompt_and_takes_the_simulators_answer(name):
     assert sorted(SHIPPED) == ["bank_statement", "invoice", "receipt"]
 
 
-def test_a_field_may_share_its_name_with_a_keyword():
-    question = questions.which_values(load_schema("title,required,x-ray"), None, 0, 1)
+def test_the_model_is_told_of_each_field_and_what_it_means():
+    kind = {"enum": ["café"], "description": "As printed"}
+    lines = {"type": "array", "items": {"$ref": "#/$defs/Line"}}
+    schema = Schema("a", {"properties": {"title": kind, "lines": lines}, "$defs": {"Line": TOTAL}})
 
-    assert list(json.loads(question.partition("\n")[2])["properties"]) == ["title", "required", "x-ray"]
+    question = questions.which_values(schema, None, 0, 1)
+
+    assert question.splitlines()[1:] == ['- title: As printed. One of ["café"]', "- lines (list)", "  - total"]
 
 
 def test_pages_may_leave_out_what_the_whole_has_to_have():
@@ -111,12 +117,53 @@ def test_pages_may_leave_out_what_the_whole_has_to_have():
         {"number": "A", "note": None, "to": None, "lines": [3], "total": 5},
     ]
 
-    merged = merging.merge(schema, [merging.for_one_page(schema).checked(each) for each in pages])
+    merged = merging.Merger(schema)
 
-    assert schema.checked(merged.data) == {
+    assert schema.checked(merged.merge([merging.for_one_page(schema).checked(each) for each in pages])) == {
         "number": "A",
         "to": {"name": "X", "city": "Y"},
         "lines": [1, 1, 3],
         "total": 5,
     }
     assert (merged.conflicts, merged.found_on["lines"], merged.found_on["to.city"]) == (["total"], [1, 1, 3], [2])
+
+
+SUMS = {
+    "type": "object",
+    "properties": {"net": {"type": "number"}, "gross": {"type": "number", "x-merge": "last"}},
+    "required": ["net", "gross"],
+}
+TAGS = {"type": "array", "uniqueItems": True}
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {
+            "properties": {"sums": {"anyOf": [{"$ref": "#/$defs/Sums"}, {"type": "null"}]}, "tags": TAGS},
+            "$defs": {"Sums": SUMS},
+        },
+        {"$ref": "#/definitions/Bill", "definitions": {"Bill": {"properties": {"sums": SUMS, "tags": TAGS}}}},
+        {
+            "properties": {
+                "a": {"properties": {"b": {"type": "string"}}},
+                "sums": SUMS,
+                "tags": TAGS | {"items": {"$ref": "#/properties/a/properties/b"}},
+            }
+        },
+    ],
+)
+def test_merging_follows_references_and_nested_objects(shape):
+    schema = load_schema(json.dumps(shape))
+    pages = [{"sums": {"net": 1, "gross": 10}, "tags": ["a"]}, {"sums": {"net": None, "gross": 30}, "tags": ["a", "b"]}]
+
+    merged = merging.Merger(schema).merge([merging.for_one_page(schema).checked(each) for each in pages])
+
+    assert schema.checked(merged) == {"sums": {"net": 1, "gross": 30}, "tags": ["a", "b"]}
+
+
+def test_a_schema_that_holds_itself_can_be_merged():
+    schema = load_schema('{"properties": {"name": {"type": "string"}, "parent": {"$ref": "#"}}, "required": ["name"]}')
+    pages = [{"name": None, "parent": {"name": None}}, {"name": "a", "parent": None}]
+
+    assert merging.Merger(schema).merge([merging.for_one_page(schema).checked(each) for each in pages]) == {"name": "a"}

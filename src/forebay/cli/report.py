@@ -103,7 +103,7 @@ class Report(logging.Handler):
             name = journal.name_of(result)[:80]
             self.say(f"  {journal.noun.capitalize()} {name!r}: {result['error']['message'][:300]}")
         if journal.failed and not is_stopped:
-            self.say(f"--retry-failed runs the failed {self._nouns} again.")
+            self.say(f"The same command with --retry-failed runs the failed {self._nouns} again.")
 
     @property
     def _done(self) -> int:

@@ -48,8 +48,10 @@ class Extraction:
             schema = await self._detect()
             record["type"] = schema.name
             return record | await self._extract(schema, self._first.pages)
-        except (Unreadable, _Failed) as failure:
-            code, message, raw = [*failure.args, None][:3]
+        except Unreadable as failure:
+            code, message, raw = failure.code, failure.message, None
+        except _Failed as failure:
+            code, message, raw = failure.args
         except InferenceError as error:
             code, message, raw = snake_case(type(error).__name__), error.message, None
         return record | {"error": {"code": code, "message": message}, "raw": raw}
@@ -63,7 +65,9 @@ class Extraction:
         volume = self._volume.resolve()
         path = (volume / os.fsdecode(unquote_to_bytes(self._order.path))).resolve()
         if not (path.is_relative_to(volume) and path.is_file()):
-            raise Unreadable("unreadable", "the worker does not find it in its documents.volume")
+            raise Unreadable("unreadable", f"the worker does not find it under {volume}")
+        if self._order.size not in (None, path.stat().st_size):
+            raise Unreadable("unreadable", f"the worker finds another file at {path}, or it is still being written")
         return path
 
     async def _picture(self, page: int) -> Picture:
@@ -94,8 +98,9 @@ class Extraction:
 
         answers = await self._for_each_page(read, pages)
         if is_merged:
-            return vars(merging.merge(schema, answers))
-        return {"data": answers if order.keeps_pages else answers[0]}
+            merger = merging.Merger(schema)
+            return {"data": merger.merge(answers), "conflicts": merger.conflicts, "found_on": merger.found_on}
+        return {"data": answers, "keeps_pages": True} if order.keeps_pages else {"data": answers[0]}
 
     async def _for_each_page(self, read: Callable[[int], Awaitable[Any]], pages: int) -> list[Any]:
         tasks: list[asyncio.Task[Any]] = []

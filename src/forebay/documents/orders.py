@@ -25,6 +25,8 @@ class DocumentType(BaseModel):
 class Order(BaseModel):
     path: str | None = None
     """Below `documents.volume`, quoted as in a URL."""
+    size: int | None = None
+    """Of the file at that path, by which a worker tells that its volume is the same."""
     content: str | None = Field(default=None, repr=False)
     """In base64, if there is no path."""
     server_url: str | None = None

@@ -1,14 +1,14 @@
 """What the model is told. A constraint only shapes its answer: it sees no schema unless the prompt shows it one."""
 
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from forebay.schemas.checking import Schema
+from forebay.schemas.checking import Json, Schema
 
 OTHER = "other"
 
-_UNSHOWN = ("title", "additionalProperties", "required", "$schema")
+_DEEPEST = 4
+"""A schema may hold itself."""
 
 
 def which_type(schemas: Sequence[Schema]) -> tuple[str, Schema]:
@@ -26,28 +26,21 @@ def which_values(schema: Schema, prompt: str | None, page: int, pages: int) -> s
         " ".join(filter(None, [schema.json.get("x-prompt"), prompt])) or "Extract the fields of this document."
     )
     part = f" This is page {page + 1} of {pages}: give only what is on this page." if pages > 1 else ""
-    shown = json.dumps(_bare(schema.constraint), ensure_ascii=False, separators=(",", ":"))
-    return (
-        f"{instruction}{part} Answer in JSON that fits this schema. Guess nothing: use null where it allows.\n{shown}"
-    )
+    fields = "".join(f"\n{line}" for line in _outline(schema, schema.resolved(schema.json), 0))
+    return f"{instruction}{part} Answer in JSON. Guess nothing: use null for what is not there.{fields}"
 
 
 def once_more(question: str, complaint: str | None) -> str:
     return f"{question}\nAn earlier answer could not be used: {complaint}" if complaint else question
 
 
-def _bare(shape: Any) -> Any:
-    """Without what the constraint sees to anyway, since every page pays for these tokens."""
-    if isinstance(shape, list):
-        return [_bare(item) for item in shape]
-    if not isinstance(shape, dict):
-        return shape
-    return {
-        key: {name: _bare(part) for name, part in value.items()} if _holds_names(key, value) else _bare(value)
-        for key, value in shape.items()
-        if key not in _UNSHOWN and not key.startswith("x-")
-    }
-
-
-def _holds_names(key: str, value: Any) -> bool:
-    return key in ("properties", "$defs", "definitions") and isinstance(value, dict)
+def _outline(schema: Schema, shape: Json, depth: int) -> Iterator[str]:
+    """A line for each field. The schema itself would cost every page three times the tokens."""
+    for name, given in schema.resolved(shape.get("items", shape)).get("properties", {}).items():
+        part = schema.resolved(given)
+        notes = [part.get("description"), "enum" in part and f"One of {json.dumps(part['enum'], ensure_ascii=False)}"]
+        kind = " (list)" if part.get("type") == "array" else ""
+        described = ". ".join(filter(None, notes))
+        yield f"{'  ' * depth}- {name}{kind}{described and f': {described}'}"
+        if depth < _DEEPEST:
+            yield from _outline(schema, part, depth + 1)

@@ -2,10 +2,11 @@
 
 import io
 import math
+import warnings
 from typing import IO, NamedTuple
 
 import pypdfium2
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
 from forebay.documents import kinds
 from forebay.documents.orders import MOST_PAGES, Unreadable
@@ -16,6 +17,7 @@ MOST_PIXELS = 250_000_000
 _HIGHEST_DPI = 300
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF")
 _THUMBNAIL_BIT = 1
+_FAINTEST_INK = 230
 _PASSWORD_ERRORS = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
 
 # Checked here instead, for each page and with a message of ours.
@@ -45,7 +47,8 @@ def render(file: IO[bytes], number: int, max_pixels: int) -> Page:
     except UnidentifiedImageError:
         raise Unreadable("corrupt", "it is damaged or cut short, or of a rare variant of its format") from None
     except Exception as error:
-        if getattr(error, "err_code", None) in _PASSWORD_ERRORS:
+        # The code may be left from an earlier file.
+        if getattr(error, "err_code", None) in _PASSWORD_ERRORS and file.seek(0) == 0 and b"/Encrypt" in file.read():
             raise Unreadable("encrypted", "it is encrypted. Save a copy without the password") from None
         # A decoder raises errors of every kind at a damaged file.
         raise Unreadable("corrupt", f"it is damaged or cut short: {error}") from None
@@ -91,7 +94,10 @@ def _pages_of_tiff(image: Image.Image) -> list[int]:
     frames: list[int] = []
     for frame in range(2 * MOST_PAGES + 2):
         try:
-            image.seek(frame)
+            with warnings.catch_warnings():
+                # All that Pillow says of a file that ends in the middle of its list of pages.
+                warnings.filterwarnings("error", "Corrupt EXIF data")
+                image.seek(frame)
         except EOFError:
             break
         if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_BIT:
@@ -141,10 +147,16 @@ def _opaque(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         # What is transparent is often black underneath, and so is the text.
         layer = image.convert("RGBA")
-        paper = Image.new("RGB", image.size, "white")
-        paper.paste(layer, mask=layer)
-        return paper
+        on_white = _on_paper(layer, "white")
+        is_blank = ImageStat.Stat(on_white.convert("L")).extrema[0][0] > _FAINTEST_INK
+        return _on_paper(layer, "black") if is_blank else on_white
     return image.convert("L" if image.mode in ("1", "L") else "RGB")
+
+
+def _on_paper(layer: Image.Image, color: str) -> Image.Image:
+    paper = Image.new("RGB", layer.size, color)
+    paper.paste(layer, mask=layer)
+    return paper
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
@@ -152,7 +164,9 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     values = image.convert("F") if image.mode in ("I", "F") else image.convert("I").convert("F")
     brightest = float(values.getextrema()[1])  # type: ignore[arg-type]
     white = 1 if brightest <= 1 else max(2 ** math.ceil(math.log2(brightest + 1)) - 1, 255)
-    return values.point(lambda value: value * (255 / white)).convert("L")
+    gray = values.point(lambda value: value * (255 / white)).convert("L")
+    # Pillow heeds this tag only up to 8 bits.
+    return ImageOps.invert(gray) if image.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0 else gray
 
 
 def _fitted(image: Image.Image, max_pixels: int, stretch: float = 1) -> Image.Image:

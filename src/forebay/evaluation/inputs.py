@@ -31,20 +31,33 @@ class Run:
 
     @property
     def documents_a_minute(self) -> float | None:
-        """Over the time for which the command ran, however often it was resumed."""
+        """Those that were answered, over the time for which the command ran, however often it was resumed."""
         ends: defaultdict[float, list[float]] = defaultdict(list)
+        answered = 0
         for record in self.records.values():
             if isinstance(record.get("started_at"), int | float) and isinstance(record.get("ended_at"), int | float):
                 ends[record["started_at"]].append(record["ended_at"])
+                answered += not record.get("error")
         seconds = sum(max(each) - start for start, each in ends.items())
-        return 60 * sum(map(len, ends.values())) / seconds if seconds > 0 else None
+        return 60 * answered / seconds if seconds > 0 else None
 
 
 def read_truth(path: Path, encoding: str | None = None) -> dict[str, Known]:
-    truth = {name: _known(record) for name, record in _by_file(path, encoding)}
+    truth: dict[str, Known] = {}
+    for name, record in _by_file(path, encoding):
+        known = _known(record)
+        if _page_in(record) is None:
+            truth[name] = known
+        else:
+            truth.setdefault(name, Known([], known.type)).data.append(known.data)
     if not any(known.data or known.type for known in truth.values()):
         raise InputError(f"{path} has no field beside 'file'")
     return truth
+
+
+def _page_in(record: Record) -> Any:
+    """A table made with --keep-pages has a row for each page."""
+    return value_of(record.fields, "page") if any(name.startswith("data.") for name in record.fields) else None
 
 
 def read_run(path: Path) -> Run:
@@ -61,19 +74,19 @@ def read_run(path: Path) -> Run:
 
 def _by_file(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Record]]:
     """A bad row stops it all, since a score that left it out would mislead."""
-    places: dict[str, str] = {}
+    places: dict[tuple[str, str], str] = {}
     with Source.of(path) as source:
-        table = Table(source, Layout(("file",), encoding=encoding))
+        table = Table(source, Layout(("file",), encoding=encoding, has_flags=False))
         for record in table.records():
             file = value_of(record.fields, "file")
+            file = _unguarded(file) if isinstance(file, str) and record.text is None else file
             if record.problem or not isinstance(file, str) or not file.strip():
                 raise InputError(f"{table.name}, {record.place}: {record.problem or 'has no name in the column file'}")
             # As Windows and macOS write a path.
             name = unicodedata.normalize("NFC", file.strip().replace("\\", "/")).removeprefix("./")
-            if places.setdefault(name, record.place) != record.place:
-                raise InputError(f"{table.name}, {record.place}: {name!r} is already on {places[name]}")
+            if (first := places.setdefault((name, str(_page_in(record))), record.place)) != record.place:
+                raise InputError(f"{table.name}, {record.place}: {name!r} is already on {first}")
             yield name, record
-        table.check_encoding()
     if not places:
         raise InputError(f"{table.name} has no rows")
 
@@ -94,7 +107,7 @@ def _known(record: Record) -> Known:
 
 
 def _unpacked(cell: Any) -> Any:
-    """A table holds a list as JSON, and guards what looks like a formula with an apostrophe."""
+    """A table holds a list as JSON."""
     if not isinstance(cell, str):
         return cell
     if cell.startswith(("[", "{")) and not is_too_deep(cell):
@@ -102,4 +115,9 @@ def _unpacked(cell: Any) -> Any:
             return json.loads(cell)
         except ValueError:
             return cell
+    return _unguarded(cell)
+
+
+def _unguarded(cell: str) -> str:
+    """Without the apostrophe that kept it from being a formula."""
     return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell

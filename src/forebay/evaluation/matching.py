@@ -88,5 +88,4 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _or_none(value: Any) -> Any:
-    """Pandas writes NaN for an empty cell."""
-    return None if (isinstance(value, str) and not value.strip()) or value != value else value
+    return None if isinstance(value, str) and not value.strip() else value

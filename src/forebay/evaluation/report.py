@@ -66,7 +66,7 @@ def _pages(scores: Sequence[Score]) -> Iterator[Shown]:
 
 def _page_of(pair: Pair, record: dict[str, Any]) -> int:
     """Where the value was read. One that was missed has no page, and is shown with the first."""
-    if isinstance(record.get("data"), list) and "found_on" not in record and record.get("pages") == len(record["data"]):
+    if record.get("keeps_pages") and pair.field.startswith("[]"):
         return pair.item + 1
     try:
         return int(value_of(record["found_on"], pair.field.partition("[]")[0])[pair.item])

@@ -4,9 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+from forebay.documents.merging import Merger
 from forebay.evaluation.inputs import TYPE_FIELD, Known, Run
 from forebay.evaluation.matching import Pair, pairs
 from forebay.evaluation.values import Conventions
+from forebay.schemas.checking import Schema
 from forebay.tables.writing import as_text
 
 
@@ -74,7 +76,7 @@ def score(run: Run, truth: dict[str, Known], conventions: Conventions) -> Score:
         if not record or record.get("error"):
             result.mistakes[name] = []
         typed = [Pair(TYPE_FIELD, known.type, record.get("type"))] if known.type else []
-        for pair in [*typed, *pairs(known.data, record.get("data"), conventions)]:
+        for pair in [*typed, *pairs(known.data, _data_of(record, known), conventions)]:
             if pair.expected is None and pair.got is None:
                 continue
             values = _scalar(pair.expected), _scalar(pair.got)
@@ -85,6 +87,15 @@ def score(run: Run, truth: dict[str, Known], conventions: Conventions) -> Score:
             if not is_right:
                 result.mistakes.setdefault(name, []).append(pair)
     return result
+
+
+def _data_of(record: dict[str, Any], known: Known) -> Any:
+    """In the shape of the truth."""
+    data = record.get("data")
+    if record.get("keeps_pages") and isinstance(data, list) and isinstance(known.data, dict):
+        data = Merger(Schema("", {})).merge(data)
+    # A plain column `type` is the document's, unless the schema has such a field.
+    return {"type": record.get("type")} | data if isinstance(data, dict) and isinstance(known.data, dict) else data
 
 
 def _scalar(value: Any) -> Any:

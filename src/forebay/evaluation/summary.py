@@ -51,6 +51,10 @@ def notices(runs: Sequence[Figures]) -> list[str]:
             found.append(
                 f"{run['output']} has {counted(run['unscored'], 'document')} with no known values, left out here."
             )
+        if never := [name for name, field in run["fields"].items() if not field["extracted"]]:
+            found.append(
+                f"{run['output']} has no value at all for {', '.join(never[:10])}. Does its schema have that name?"
+            )
         if run["doubtful"]:
             found.append(
                 f"{run['output']} has {counted(run['doubtful'], 'value')} counted as right that can be read two ways. "

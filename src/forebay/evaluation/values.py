@@ -10,31 +10,52 @@ from typing import Any
 
 _MONTHS = (
     "january januar janvier enero gennaio",
-    "february februar février febrero febbraio",
-    "march märz mars marzo mrz",
+    "february februar février fevrier febrero febbraio",
+    "march märz maerz mars marzo mrz",
     "april avril abril aprile",
     "may mai mayo maggio",
     "june juni juin junio giugno",
     "july juli juillet julio luglio",
-    "august août agosto",
+    "august août aout agosto",
     "september septembre septiembre settembre",
     "october oktober octobre octubre ottobre",
     "november novembre noviembre",
-    "december dezember décembre diciembre dicembre",
+    "december dezember décembre decembre diciembre dicembre",
 )
-_CODES = "usd eur gbp chf jpy cny aud cad nzd inr sek nok dkk pln czk brl mxn zar sgd hkd krw"
-_SIGNS = {"$": "usd aud cad nzd sgd hkd mxn", "€": "eur", "£": "gbp", "¥": "jpy cny", "₹": "inr", "kr": "sek nok dkk"}
-_CURRENCIES = {code: code for code in _CODES.split()} | _SIGNS | {"us$": "usd", "a$": "aud", "c$": "cad", "r$": "brl"}
-_CURRENCY = re.compile("|".join(map(re.escape, sorted(_CURRENCIES, key=len, reverse=True))))
-_NUMBERS = {
-    point: re.compile(
-        rf"(0|[1-9]\d*|[1-9]\d{{0,2}}(?:[{group} '\u2019]\d{{2,3}})*[{group} '\u2019]\d{{3}})?(?:[{point}](\d+|-))?"
-    )
-    for point, group in (".,", ",.")
+_CODES = "usd eur gbp chf jpy cny aud cad nzd inr sek nok dkk pln czk huf ron try brl mxn zar sgd hkd krw aed sar ils"
+_CURRENCIES = {code: code for code in _CODES.split()} | {
+    **dict.fromkeys(["$", "dollar", "dollars"], "usd aud cad nzd sgd hkd mxn"),
+    **dict.fromkeys(["€", "euro", "euros"], "eur"),
+    **dict.fromkeys(["₹", "rs", "rs."], "inr"),
+    **dict.fromkeys(["kr", "kr."], "sek nok dkk"),
+    "£": "gbp",
+    "¥": "jpy cny",
+    "fr.": "chf",
+    "zł": "pln",
+    "kč": "czk",
+    "₩": "krw",
+    "r$": "brl",
+    "us$": "usd",
+    "a$": "aud",
+    "au$": "aud",
+    "c$": "cad",
+    "ca$": "cad",
+    "nz$": "nzd",
+    "hk$": "hkd",
+    "s$": "sgd",
 }
-_WEEKDAY = re.compile(r"^(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\b")
-_MIDNIGHT = re.compile(r"[t ]00:00(:00(\.0+)?)?(z|\+00:?00)?$")
-_FILLERS = re.compile(r"(?<=\d)(st|nd|rd|th|er)\b|\b(of|de)\b")
+"""Each sign, and the codes that it may stand for."""
+_CURRENCY = re.compile("|".join(map(re.escape, sorted(_CURRENCIES, key=len, reverse=True))))
+_NEGATIVE = re.compile(r"\((.*)\)|-(.*)|(.*\d) ?-")
+_NUMBER = r"(0|[1-9]\d*|[1-9]\d{0,2}(?:[GROUP]\d{2,3})*[GROUP]\d{3})?(?:[POINT](\d+|-))?"
+_NUMBERS = {
+    has_comma: re.compile(_NUMBER.replace("POINT", point).replace("GROUP", f"{group} '\u2019"))
+    for has_comma, point, group in ((False, ".", ","), (True, ",", "."))
+}
+_WEEKDAY = re.compile(r"^((mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\b|[^\W\d]+,)")
+_MIDNIGHT = re.compile(r"[t ](0?0:00(:00(\.0+)?)?(z|\+00:?00)?|12:00(:00)? ?am)$")
+_FILLERS = re.compile(r"(?<=\d)((st|nd|rd|th|er|o)\b|°)|\b(of|de)\b")
+_COMPACT_DATE = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)")
 _TRUTHS = {"yes": "true", "no": "false"}
 _LONGEST = 48
 """No date or amount is longer."""
@@ -56,8 +77,8 @@ class Conventions:
     def meanings(self, value: Any) -> list[Any]:
         """One for each way of reading. Values that are the same have one in common, at the same position."""
         orders = (True, False) if self.day_first is None else [self.day_first]
-        points = ".," if self.decimal_comma is None else ",."[not self.decimal_comma]
-        return [_meaning(value, day_first, point) for day_first in orders for point in points]
+        commas = (False, True) if self.decimal_comma is None else [self.decimal_comma]
+        return [_meaning(value, day_first, has_comma) for day_first in orders for has_comma in commas]
 
     def _verdicts(self, one: Any, other: Any) -> list[bool]:
         currencies = _currencies(one), _currencies(other)
@@ -67,48 +88,51 @@ class Conventions:
 
 
 @lru_cache(maxsize=2**14, typed=True)
-def _meaning(value: Any, day_first: bool, point: str) -> Any:
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return Decimal(str(value))
-    text = _plain(value)
-    if len(text) <= _LONGEST:
-        for read in (
-            _date(text, day_first),
-            _date(text, not day_first),
-            _amount(text, point),
-            _amount(text, ".,"[point == "."]),
-        ):
-            if read is not None:
-                return read
-    return _TRUTHS.get(text, text)
+def _meaning(value: Any, day_first: bool, has_comma: bool) -> Any:
+    """Where the way asked for makes no sense of a text, the other way is taken."""
+    if isinstance(value, float) and not value.is_integer():
+        # The digits after these are the error of a sum.
+        return Decimal(f"{value:.15g}")
+    text = _plain(int(value) if isinstance(value, float) else value)
+    if len(text) > _LONGEST:
+        return text
+    readings = (
+        _date(text, day_first),
+        _date(text, not day_first),
+        _amount(text, has_comma),
+        _amount(text, not has_comma),
+    )
+    return next((reading for reading in readings if reading is not None), _TRUTHS.get(text, text))
 
 
 def _plain(value: Any) -> str:
-    return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().replace("\u2212", "-").split())
+    return " ".join(re.sub("[\u2212\u2013]", "-", unicodedata.normalize("NFKC", str(value))).casefold().split())
 
 
 def _currencies(value: Any) -> set[str]:
+    """Those that an amount may be in. Empty if it does not say."""
     text = _plain(value)
-    found = (
-        _CURRENCY.search(text)
-        if len(text) <= _LONGEST and any(_amount(text, point) is not None for point in ".,")
-        else None
-    )
-    return set(_CURRENCIES[found[0]].split()) if found else set()
+    if len(text) > _LONGEST or all(_amount(text, has_comma) is None for has_comma in (False, True)):
+        return set()
+    signs = [set(_CURRENCIES[sign].split()) for sign in _CURRENCY.findall(text)]
+    return min(signs, key=len, default=set())
 
 
-def _amount(text: str, point: str) -> Decimal | None:
+def _amount(text: str, has_comma: bool) -> Decimal | None:
     """A leading zero makes it an id, and 007 is not 7."""
-    text = _CURRENCY.sub("", text, 1).strip()
-    signed = re.fullmatch(r"\((.*)\)|-(.*)|(.*\d) ?-|\+?(.*)", text)
-    number = signed and _NUMBERS[point].fullmatch(signed[signed.lastindex or 0].strip())
-    if not (signed and number and any(char.isdigit() for char in text)):
+    text = _CURRENCY.sub("", text, 2).strip()
+    negative = _NEGATIVE.fullmatch(text)
+    unsigned = "".join(negative.groups("")) if negative else text.removeprefix("+")
+    number = _NUMBERS[has_comma].fullmatch(unsigned.strip())
+    if not (number and any(char.isdigit() for char in text)):
         return None
     digits = re.sub(r"\D", "", number[1] or "0") + "." + (number[2] or "0").replace("-", "0")
-    return Decimal(digits if signed.lastindex == 4 else f"-{digits}")
+    return Decimal(f"-{digits}" if negative else digits)
 
 
 def _date(text: str, day_first: bool) -> date | None:
+    if compact := _COMPACT_DATE.fullmatch(text):
+        text = "-".join(compact.groups())
     text = _FILLERS.sub("", _WEEKDAY.sub("", _MIDNIGHT.sub("", text)))
     if re.search(r"[^\w\s,./-]", text):
         return None

@@ -29,20 +29,37 @@ class DocumentBatch:
 
     def drop_outdated(self, forget: Callable[[Iterable[str]], None], *, retries_failed: bool) -> int:
         """Take out the records of files that have changed, and say how many. Those of files that are gone stay."""
-        journal, recorded = self._journal, self._journal.recorded
-        known = [document for document in self._documents if document.name in recorded]
-        changed = {document.name for document in known if self._has_changed(document)}
-        is_other_folder = journal.folders and str(self._folder.root) not in journal.folders
-        if is_other_folder and len(changed) == len(known):
-            raise InputError(
-                f"{journal.path} holds the records of another folder, {min(journal.folders)}. Choose another output."
-            )
-        failed = {document.name for document in known if retries_failed and recorded[document.name].has_failed}
-        if dropped := changed | failed:
+        journal, recorded, root = self._journal, self._journal.recorded, str(self._folder.root)
+        known = {document.name: document for document in self._folder.documents if document.name in recorded}
+        changed = {name for name, document in known.items() if self._has_changed(document)}
+        self._check_folder(known.keys() - changed, changed)
+        chosen = {document.name for document in self._documents}
+        # What could not be read is no fault of the document's, and costs the server nothing to try again.
+        failed = {name for name, each in recorded.items() if each.error_code == "unreadable"}
+        failed |= {name for name in chosen & known.keys() if retries_failed and recorded[name].error_code}
+        dropped = (changed & chosen) | failed
+        moved = {
+            name: {"folder": root, "stamp": known[name].stamp}
+            for name in known.keys() - changed
+            if (recorded[name].folder, recorded[name].stamp) != (root, known[name].stamp)
+        }
+        if dropped or moved:
             attempts = range(self._plan.attempts)
             forget(journal.job_id(name, recorded[name].sha256, attempt) for name in failed for attempt in attempts)
-            journal.rewrite(record for record in journal.in_order() if record["file"] not in dropped)
-        return len(changed)
+            kept = (record for record in journal.in_order() if record["file"] not in dropped)
+            journal.rewrite(record | moved.get(record["file"], {}) for record in kept)
+        return len(changed & chosen)
+
+    def _check_folder(self, same: set[str], changed: set[str]) -> None:
+        """Scanners use the same names again, so another folder's files would pass for changed ones."""
+        recorded, root = self._journal.recorded, str(self._folder.root)
+        is_related = same or any(each.folder == root for each in recorded.values())
+        foreign = [name for name in (changed if is_related else recorded) if recorded[name].folder != root]
+        if foreign:
+            raise InputError(
+                f"{self._journal.path} holds the records of another folder, such as that of {min(foreign)!r} in "
+                f"{recorded[min(foreign)].folder}. Choose another output, or delete those records."
+            )
 
     def work(self) -> Iterator[Errand | Result]:
         run = Run(self._plan, self._folder.root, self._journal, round(time.time(), 3))
@@ -50,7 +67,9 @@ class DocumentBatch:
             if document.name in self._journal.recorded:
                 continue
             if document.stamp is None:
-                error = failure("unreadable", "it is a link to nothing, or no regular file")
+                error = failure(
+                    "unreadable", "it is a link to nothing, no regular file, or a folder that is closed to us"
+                )
             elif document.stamp[0] > LARGEST_FILE:
                 error = failure(*too_large(document.stamp[0]).args)
             else:

@@ -85,10 +85,13 @@ class DocumentErrand:
         file = {"folder": str(self.run.root), "sha256": self.sha256, "stamp": self.document.stamp}
         return blank | found | file | {"started_at": self.run.started_at, "ended_at": round(time.time(), 3)}
 
-    def _file(self) -> dict[str, str]:
+    def _file(self) -> dict[str, Any]:
         volume, path = self.run.plan.volume, (self.run.root / self.document.name).resolve()
         if volume and path.is_relative_to(volume):
-            return {"path": quote(os.fsencode(path.relative_to(volume)))}
+            return {
+                "path": quote(os.fsencode(path.relative_to(volume))),
+                "size": self.document.stamp and self.document.stamp[0],
+            }
         try:
             if path.stat().st_size > LARGEST_COPY:
                 raise InvalidJob(

@@ -54,21 +54,28 @@ class Folder:
             if (status.st_dev, status.st_ino) in seen:
                 continue
             seen.add((status.st_dev, status.st_ino))
-            for path in sorted((self.root / prefix).iterdir()):
+            for path in self._entries(prefix):
                 if path.name.startswith(".") or path.name in _OF_THE_SYSTEM:
                     continue
-                if path.is_dir():
+                if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises at a link into a closed folder
                     # A folder goes by its own name where it also has a link's.
                     (unread.append if path.is_symlink() else unread.appendleft)(f"{prefix}{path.name}/")
                 else:
                     self._add(prefix + path.name)
+
+    def _entries(self, prefix: str) -> list[Path]:
+        path = self.root / prefix
+        if prefix and not os.access(path, os.R_OK | os.X_OK):
+            self.documents.append(Document(prefix, None))
+            return []
+        return sorted(path.iterdir())
 
     def _add(self, name: str, *, is_sure: bool = False) -> None:
         path = self.root / name
         suffix = path.suffix.lower()
         if not (is_sure or suffix in kinds.SUFFIXES or _starts_like_one(path)):
             self.others[suffix or "no ending"] += 1
-        elif path.is_file():
+        elif os.path.isfile(path):  # noqa: PTH113
             status = path.stat()
             self.documents.append(Document(name, [status.st_size, status.st_mtime_ns]))
         else:

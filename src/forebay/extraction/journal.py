@@ -1,6 +1,7 @@
 """The records of a folder's documents."""
 
 import hashlib
+import sys
 from typing import NamedTuple
 
 from forebay.batches.journal import Journal, Result
@@ -9,7 +10,8 @@ from forebay.batches.journal import Journal, Result
 class Recorded(NamedTuple):
     stamp: list[int] | None
     sha256: str | None
-    has_failed: bool
+    folder: str
+    error_code: str | None
 
 
 class DocumentJournal(Journal):
@@ -40,14 +42,13 @@ class DocumentJournal(Journal):
     def _note(self, key: str, result: Result) -> bool:
         if result["file"] in self.recorded:
             return False
-        self.recorded[result["file"]] = Recorded(result.get("stamp"), result.get("sha256"), result["error"] is not None)
-        self.folders.add(str(result.get("folder")))
+        folder, code = sys.intern(str(result.get("folder"))), result["error"] and str(result["error"].get("code"))
+        self.recorded[result["file"]] = Recorded(result.get("stamp"), result.get("sha256"), folder, code)
         return True
 
     def _clear(self) -> None:
         super()._clear()
         self.recorded: dict[str, Recorded] = {}
-        self.folders: set[str] = set()
 
 
 def _key(name: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from forebay.admission.sizes import Sizer
 from forebay.batches.errands import Errand, failure
@@ -12,10 +12,12 @@ from forebay.batches.output import Output, fields_of
 from forebay.errors import InputError
 from forebay.prompts.recipe import Recipe
 from forebay.prompts.results import RowErrand, RowJournal, in_reply, result_of
-from forebay.prompts.rows import digest_of, read_rows
+from forebay.prompts.rows import Row, read_rows
 from forebay.prompts.survey import Survey
 from forebay.tables.reading import Table
 from forebay.tables.records import Record, plain_name
+
+R = TypeVar("R", Record, Row)
 
 _OF_THE_REPLY: dict[str, tuple[str | int, ...]] = {
     "finish_reason": ("choices", 0, "finish_reason"),
@@ -52,8 +54,11 @@ class RowBatch:
             return result["error"] is not None and (is_mended or result["line"] <= self.survey.last_line)
 
         def kept() -> Iterator[Result]:
-            for result, record in self._with_records(each for each in journal.in_order() if not is_dropped(each)):
-                if is_mended and (record is None or result.get("row_digest") != digest_of(record, self.recipe)):
+            rows = read_rows(self.table.records(), self.recipe) if is_mended else iter(())
+            for result, row in _paired((each for each in journal.in_order() if not is_dropped(each)), rows):
+                if row and row.problem and result.get("row_digest") == row.digest:
+                    raise InputError(f"{self.table.name}, {row.problem[1]}")
+                if is_mended and (row is None or result.get("row_digest") != row.digest):
                     raise InputError(
                         f"{journal.path} has an answer for the row {result['custom_id'][:80]!r}, and that row has "
                         "moved or changed since, or the flags have. Mend only failed rows, each on the line that it "
@@ -69,7 +74,7 @@ class RowBatch:
         if output.is_table:
             self._write_table(output, self.survey.columns if keeps_columns else [])
         elif keeps_columns:
-            pairs = self._with_records(self.journal.in_order())
+            pairs = _paired(self.journal.in_order(), self.table.records())
             self.journal.rewrite(result | {"input": record and record.fields} for result, record in pairs)
         elif ordered:
             self.journal.rewrite(self.journal.in_order())
@@ -79,8 +84,7 @@ class RowBatch:
         own = ["custom_id", "answer", *(f"answer.{name}" for name in fields), "error", *_OF_THE_REPLY]
 
         def rows() -> Iterator[list[Any]]:
-            results = self.journal.in_order()
-            for result, record in self._with_records(results) if kept else ((each, None) for each in results):
+            for result, record in _paired(self.journal.in_order(), self.table.records() if kept else iter(())):
                 answer, error = result.get("answer"), result["error"]
                 yield [
                     *(record and record.fields.get(name) for name in kept),
@@ -90,13 +94,14 @@ class RowBatch:
 
         output.write_table([*_apart_from(own, kept), *own], rows)
 
-    def _with_records(self, results: Iterable[Result]) -> Iterator[tuple[Result, Record | None]]:
-        records = self.table.records()
-        record = next(records, None)
-        for result in results:
-            while record and record.line < result["line"]:
-                record = next(records, None)
-            yield result, record if record and record.line == result["line"] else None
+
+def _paired(results: Iterable[Result], rows: Iterator[R]) -> Iterator[tuple[Result, R | None]]:
+    """Both come in the order of their lines."""
+    row = next(rows, None)
+    for result in results:
+        while row and row.line < result["line"]:
+            row = next(rows, None)
+        yield result, row if row and row.line == result["line"] else None
 
 
 def _apart_from(own: list[str], kept: list[str]) -> Iterator[str]:

@@ -15,7 +15,7 @@ from forebay.protocol.requests import Body
 from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
 from forebay.tables.records import Record, find, value_of
 
-_SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
+SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
 _PARSED_FIELDS = {"max_tokens": int, "seed": int, "temperature": float, "top_p": float, "response_format": dict}
 
 
@@ -54,19 +54,18 @@ def read_rows(records: Iterable[Record], recipe: Recipe, done: Container[int] = 
                 yield row if row.problem else _with_request(row, record.fields, recipe)
 
 
-def digest_of(record: Record, recipe: Recipe) -> str:
+def _digest_of(record: Record, recipe: Recipe) -> str:
     return hashlib.sha256(record.content + ascii((record.default_id, recipe.fingerprint)).encode()).hexdigest()[:12]
 
 
 def _named(record: Record, recipe: Recipe) -> Row:
-    row = Row(record.line, record.place, record.default_id, digest_of(record, recipe))
+    row = Row(record.line, record.place, record.default_id, _digest_of(record, recipe))
     for column in [recipe.id_column] if recipe.id_column else ID_COLUMNS:
         value = value_of(record.fields, column)
         if isinstance(value, bool | list | dict):
             row.problem = "invalid_request", f"{row.place}: {column!r} has to be text or a number"
             break
-        # Pandas writes NaN for an empty cell.
-        if value is not None and str(value).strip() and not (isinstance(value, float) and math.isnan(value)):
+        if value is not None and str(value).strip():
             row.custom_id = str(value)
             break
     if record.problem:
@@ -96,7 +95,7 @@ def _short_request(fields: dict[str, Any], recipe: Recipe) -> tuple[Route, Body]
     if isinstance(prompt, str) and not prompt.strip():
         raise _Bad("the prompt is empty")
     # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
-    names = () if recipe.template else ["model"] if recipe.embeds else _SHORT_FORM_FIELDS
+    names = () if recipe.template else ["model"] if recipe.embeds else SHORT_FORM_FIELDS
     own = {name: _typed(name, value) for name in names if (value := value_of(fields, name)) not in (None, "")}
     if recipe.embeds:
         return EMBED, {"input" if isinstance(prompt, str) else "messages": prompt} | own
@@ -170,7 +169,7 @@ def _check_values(body: Body) -> None:
     while unseen:
         value = unseen.pop()
         if isinstance(value, float) and not math.isfinite(value):
-            raise _Bad("holds NaN or an infinite number, which JSON cannot carry")
+            raise _Bad("holds an infinite number, which JSON cannot carry")
         if isinstance(value, dict) and value.keys() == {"__type__", "__value__"}:
             raise _Bad("holds an object of just __type__ and __value__, which Celery reserves")
         unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

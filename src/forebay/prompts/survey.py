@@ -1,12 +1,16 @@
 """The first reading of a file, which finds all that would stop the run before anything is sent."""
 
 import hashlib
+import logging
 from dataclasses import dataclass
 
 from forebay.errors import InputError
 from forebay.prompts.recipe import Recipe
+from forebay.prompts.rows import SHORT_FORM_FIELDS
 from forebay.tables.reading import Table
-from forebay.tables.records import find, missing_columns
+from forebay.tables.records import Record, find, missing_columns
+
+logger = logging.getLogger(__name__)
 
 MOST_COLUMNS = 16_384
 """As many as a spreadsheet has."""
@@ -26,8 +30,10 @@ def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
     digest = hashlib.sha256()
     count = last_line = 0
     columns: dict[str, None] = {}
+    only: Record | None = None
     for record in table.records():
         digest.update(record.content)
+        only = None if count else record
         if limit is None or count < limit:
             count, last_line = count + 1, record.line
         if not columns.keys() >= record.fields.keys():
@@ -36,7 +42,11 @@ def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
                 raise InputError(f"{table.name}, {record.place}: the file has more than {MOST_COLUMNS:,} columns")
     if not count:
         raise InputError(f"{table.name} has no rows")
-    table.check_encoding()
+    if only and _holds_a_table(only, recipe):
+        raise InputError(
+            f"{table.name} is one object with the rows inside it. Forebay reads an array of rows, "
+            "as from pandas' to_json(orient='records') or from jq .KEY"
+        )
     if columns:
         _check_columns(table, recipe, columns)
     whole = hashlib.sha256(f"{digest.hexdigest()} {recipe.fingerprint}".encode(errors="surrogatepass"))
@@ -53,3 +63,16 @@ def _check_columns(table: Table, recipe: Recipe, columns: dict[str, None]) -> No
             advice = " Make the prompt with --template '{{ COLUMN }}'."
     if missing:
         raise InputError(f"{table.name} {missing_columns(missing, columns)}{advice}")
+    flags = {"system": recipe.system, "model": recipe.model} | recipe.sampling
+    for name in () if recipe.template else SHORT_FORM_FIELDS:
+        if flags.get(name) is not None and find(columns, name):
+            logger.warning("Where a row has its own %r, that wins over the flag.", name)
+
+
+def _holds_a_table(record: Record, recipe: Recipe) -> bool:
+    """Pandas writes an object for each column by default, and many services wrap their rows in one."""
+    values = record.fields.values()
+    if values and all(isinstance(value, dict) and "0" in value for value in values):
+        return True
+    is_a_row = any(find(record.fields, name) for name in (*recipe.required, "messages", "body"))
+    return not is_a_row and any(isinstance(value, list) for value in values) and bool(recipe.required)

@@ -36,7 +36,7 @@ class Template:
             self._template = sandbox.from_string(self.text)
         except TemplateSyntaxError as error:
             hint = ' A name with spaces is written {{ row["A name"] }}.' if "end of print" in str(error) else ""
-            raise InputError(f"{place}, line {error.lineno}: {error.message}.{hint}") from None
+            raise InputError(f"{place}, line {error.lineno}: {str(error.message).rstrip('.')}.{hint}") from None
         except (RecursionError, SyntaxError):
             raise InputError(f"{place} is nested too deeply") from None
         if not self._variables:
@@ -45,6 +45,10 @@ class Template:
                 f"{place} {fault}, so every row would get the same prompt. A column is written {{{{ name }}}}."
             )
         used = tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem))
+        lookups = tree.find_all((nodes.Getattr, nodes.Getitem))
+        self._reads_whole_row = any(map(self._column_of, lookups))
+        if any(node.name == "self" for node in tree.find_all(nodes.Name)):
+            raise InputError(f'{place}: Jinja keeps the name self for itself. Write {{{{ row["self"] }}}}.')
         columns = [name for node in used if (name := self._column_of(node))]
         guarded = {self._column_of(node) for node in _guarded(tree)}
         self.required = tuple(dict.fromkeys(name for name in columns if name not in guarded))
@@ -54,8 +58,11 @@ class Template:
         """Raises TemplateFailed."""
         row = _Row(fields)
         values = {name: row[name] for name in self._variables if name in row}
+        # A column may be called `row` too.
+        if self._reads_whole_row or _WHOLE_ROW not in values:
+            values[_WHOLE_ROW] = row
         try:
-            return self._template.render({_WHOLE_ROW: row} | values)
+            return self._template.render(values)
         except Exception as error:
             # A template can divide by zero, or add a number to a text.
             raise TemplateFailed(f"the template failed: {error or type(error).__name__}") from None

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,10 +12,12 @@ from jsonschema.validators import validator_for
 from pydantic import BaseModel, ValidationError
 from referencing import Registry
 from referencing.exceptions import Unresolvable
+from referencing.jsonschema import DRAFT202012
 
 Json = dict[str, Any]
 
 _LONGEST_REASON = 300
+_LONGEST_CHAIN = 16
 
 
 class Misfit(Exception):
@@ -36,7 +37,7 @@ class Schema:
 
     @property
     def fields(self) -> list[str]:
-        return list(self.json.get("properties", ()))
+        return list(self.resolved(self.json).get("properties", ()))
 
     @cached_property
     def constraint(self) -> Json:
@@ -62,21 +63,41 @@ class Schema:
         if self.model:
             return _by_model(self.model, value)
         try:
-            error = best_match(self._errors_of(value))
-        except (RecursionError, Unresolvable, OverflowError) as problem:
-            raise Misfit(f"it cannot be checked against the schema ({type(problem).__name__})") from None
+            error = best_match(self._validator.iter_errors(value))
+        except (RecursionError, Unresolvable, OverflowError):
+            raise Misfit("it cannot be checked against the schema") from None
         if error:
             raise Misfit(f"{_place(error.absolute_path)}: {error.message}")
         return value
 
-    def allows_null(self, field: str) -> bool:
-        return not any(list(error.absolute_path) == [field] for error in self._errors_of({field: None}))
+    def allows_null(self, shape: Any) -> bool:
+        """`shape` is a part of this schema."""
+        return bool(self._validator.evolve(schema=shape).is_valid(None))
+
+    def resolved(self, shape: Any) -> Json:
+        """A part of this schema, without the $ref or the choice of null that is wrapped around it."""
+        for _ in range(_LONGEST_CHAIN):
+            if not isinstance(shape, dict):
+                return {}
+            key = next((key for key in ("$ref", "allOf", "anyOf", "oneOf") if key in shape), None)
+            if key == "$ref":
+                inner = [resolver_of(self.json).lookup(shape[key]).contents]
+            else:
+                inner = [each for each in shape.get(key, ()) if each != {"type": "null"}]
+            if len(inner) != 1 or not isinstance(inner[0], dict):
+                break
+            shape = inner[0] | {name: value for name, value in shape.items() if name != key}
+        return dict(shape)
 
     @cached_property
-    def _errors_of(self) -> Callable[[Any], Any]:
+    def _validator(self) -> Any:
         # An empty registry, or a $ref could make a worker fetch a URL.
         validator = validator_for(self.json, Draft202012Validator)
-        return validator(self.json, format_checker=FormatChecker(["date"]), registry=Registry()).iter_errors
+        return validator(self.json, format_checker=FormatChecker(["date"]), registry=Registry())
+
+
+def resolver_of(schema: Json) -> Any:
+    return Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
 
 
 def _by_model(model: type[BaseModel], value: Any) -> Any:

@@ -12,13 +12,11 @@ from typing import Any
 
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
-from referencing import Registry
 from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
 
 from forebay.errors import InputError
 from forebay.protocol.guidance import is_model
-from forebay.schemas.checking import Json, Schema
+from forebay.schemas.checking import Json, Schema, resolver_of
 from forebay.source import names_a_file
 from forebay.text_file import read_text
 from forebay.wording import snake_case
@@ -51,6 +49,8 @@ def load_schema(given: str) -> Schema:
         if path.suffix in (".py", ".yaml", ".yml"):
             raise InputError(f"--schema {given}: write a schema as JSON, or name a Pydantic model as FILE.py:CLASS")
         return Schema(name or path.name.partition(".")[0], _of_text(read_text(path), given))
+    if {part.strip() for part in given.split(",")} <= SHIPPED.keys():
+        raise InputError(f"--schema {given}: give each schema a --schema of its own")
     if close := difflib.get_close_matches(given.lower(), SHIPPED, 1, 0.85):
         raise InputError(f"--schema {given}: did you mean {close[0]}? For one field of that name, write {given}:string")
     return Schema(name or "document", _of_text(given, "--schema"))
@@ -58,8 +58,10 @@ def load_schema(given: str) -> Schema:
 
 def _of_text(text: str, place: str) -> Json:
     if not text.lstrip().startswith(("{", "[")):
-        lines = [line for line in text.splitlines() if not line.lstrip().startswith("#")]
-        return _of_fields(re.split(r"[,;\t]", ",".join(lines)), place)
+        lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+        return _of_fields(
+            re.split(r"[,;\t]", lines[0]) if len(lines) == 1 else [line.rstrip(", ") for line in lines], place
+        )
     try:
         value = json.loads(text)
         if isinstance(value, list):
@@ -96,13 +98,18 @@ def _checked(schema: Any, place: str) -> Json:
         raise InputError(
             f'{place} is no JSON Schema: it has no "type" or "properties". A list of fields is ["a", "b"].'
         )
+    # As in {"vendor": "string", "type": "string"}.
+    if schema.get("type") == "string" and any(schema[key] in list(_FIELD_TYPES) for key in schema.keys() - {"type"}):
+        raise InputError(
+            f'{place} is no JSON Schema, but fields with their types. Write those as ["a:string", "b:number"].'
+        )
     json.dumps(schema, allow_nan=False)
     try:
         is_versioned = isinstance(schema.get("$schema"), str)
         (validator_for(schema, Draft202012Validator) if is_versioned else Draft202012Validator).check_schema(schema)
     except SchemaError as error:
         raise InputError(f"{place} is no valid JSON Schema, at {error.json_path}: {error.message[:200]}") from None
-    resolver = Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
+    resolver = resolver_of(schema)
     for reference in _references(schema):
         try:
             resolver.lookup(reference)

@@ -10,7 +10,7 @@ from forebay import text_file
 from forebay.errors import InputError
 from forebay.tables import headers
 from forebay.tables.headers import ONE_COLUMN, Header, Line
-from forebay.tables.records import Layout, Record, damage_in, plain_name
+from forebay.tables.records import Layout, Record, damage_in
 from forebay.text_file import TextFile
 from forebay.wording import counted
 
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _MARKS = "\ufeff\x1a"
 _LOOKED_AT = 2**22
 """Characters in which the header is sought."""
+_LONGEST_JOINED_HEADER = 2**16
 _NO_QUOTES = "If quotes are plain text in this file, pass --no-quotes."
 
 
@@ -40,14 +41,23 @@ class Delimited:
         head = head_of(file, layout)
         self._header = headers.find_header(file.name, head, layout)
         above = [text for number, text in head if number < self._header.line and not headers.separator_of(text)]
-        self._titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n')}
-        if self._titles:
+        titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n')}
+        if titles:
             logger.warning(
                 "The header is on line %d of %s. What is above it is left out.", self._header.line, file.name
             )
+        # With one column, a row may well equal a title.
+        self._titles = titles if len(self._header.cells) > 1 else set()
+        self._has_remarked = False
 
     def __call__(self) -> Iterator[Record]:
-        return iter(_Reading(self._file, self._layout, self._header, self._titles))
+        reading = _Reading(self._file, self._layout, self._header, self._titles)
+        yield from reading
+        if not self._has_remarked:
+            for remark, (count, line) in reading.remarks.items():
+                others = f" and {count - 1:,} more" if count > 1 else ""
+                logger.warning("%s, line %d%s: %s.", self._file.name, line, others, remark)
+        self._has_remarked = True
 
 
 class _Reading:
@@ -57,12 +67,17 @@ class _Reading:
         self._put_back: deque[Line] = deque()
         self._spare = 4 * text_file.LONGEST_LINE
         """Characters that may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
+        self.remarks: dict[str, tuple[int, int]] = {}
+        """What may have been read wrongly: how often, and first on which line."""
 
     def __iter__(self) -> Iterator[Record]:
         count = 0
         while line := self._next_line():
             number, text = line[0], line[1].lstrip(_MARKS)
-            if self._starts_another_file(number, text, has_mark=text != line[1]):
+            header = self._header_in(text, has_mark=text != line[1])
+            if header or text in self._titles or headers.separator_of(text):
+                self._remark(number, "left out as the header or title of a joined file")
+                self._header = header or self._header
                 continue
             cells, problem = self._cells(number, text)
             if problem or any(cell.strip() for cell in cells):
@@ -78,29 +93,39 @@ class _Reading:
                 f"has {counted(len(cells), 'cell')} where the header has {len(header.cells)}. "
                 f"A cell with {header.delimiter!r} in it needs quotes around it"
             )
+        if not record.problem and len(cells) < len(header.cells) and header.cells[len(cells)]:
+            self._remark(record.line, "fewer cells than the header has. A line break may lack quotes")
         record.problem = record.problem or damage_in("".join(cells))
         return record
 
-    def _next_line(self) -> Line | None:
-        return self._put_back.popleft() if self._put_back else next(self._lines, None)
+    def _remark(self, line: int, remark: str) -> None:
+        count, first = self.remarks.get(remark, (0, line))
+        self.remarks[remark] = count + 1, first
 
-    def _starts_another_file(self, number: int, text: str, *, has_mark: bool) -> bool:
-        """Joined files repeat their header, and may have their columns in another order."""
-        if len(text) > 2**16:
-            return False
-        if text in self._titles or headers.separator_of(text):
-            return True
-        if plain_name((self._layout.required or self._layout.optional)[0]).partition("_")[0] not in text.casefold():
-            return False
-        delimiters = self._layout.delimiter or {*headers.DELIMITERS, self._header.delimiter}
-        for header in headers.readings([(number, text)], sorted(delimiters)):
-            known, names = self._header.plain_names, header.plain_names
-            # With one column, a row such as "Be brief, prompt" has the name in it too.
-            is_alike = names == known or (len(known) > 1 and names > known)
-            if is_alike or (has_mark and header.fits(self._layout)):
-                self._header = header
-                return True
-        return False
+    def _next_line(self) -> Line | None:
+        line = self._put_back.popleft() if self._put_back else next(self._lines, None)
+        if line and line[1].rfind("\ufeff") > 0:
+            # A file with no last line break, and the next one joined to it.
+            row, mark, rest = line[1].rpartition("\ufeff")
+            if self._header_in(rest, has_mark=True):
+                self._put_back.appendleft((line[0], mark + rest))
+                return line[0], row
+        return line
+
+    def _header_in(self, text: str, *, has_mark: bool) -> Header | None:
+        """Joined files repeat their header, and may have other columns or another order."""
+        if len(text) > _LONGEST_JOINED_HEADER:
+            return None
+        # Most rows are ruled out by this, which is far quicker than splitting them in every way.
+        folded = text.casefold()
+        if sum(word in folded for word in self._header.first_words) < min(2 - has_mark, len(self._header.first_words)):
+            return None
+        delimiters = self._layout.delimiter or sorted({*headers.DELIMITERS, self._header.delimiter})
+        for header in headers.readings([(0, text)], delimiters):
+            is_marked = has_mark and header.fits(self._layout) and header.plain_names & self._header.plain_names
+            if is_marked or header.goes_on_from(self._header, self._layout):
+                return header
+        return None
 
     def _cells(self, number: int, text: str) -> tuple[list[str], str | None]:
         if '"' not in text or self._layout.quotes is False:
@@ -111,10 +136,13 @@ class _Reading:
         except csv.Error:
             return self._with_stray_quote(number, text, further)
         if further and self._are_plain_rows([text, *(each for _, each in further)]):
-            raise InputError(
-                f"{self._file.name}, lines {number} to {further[-1][0]}: these are either one row with a quoted "
-                "line break, or several rows with stray quotes. Pass --quotes for the first, or --no-quotes."
-            )
+            # Programs that write commas do quote, so there it is only worth a word.
+            if self._header.delimiter == "\t":
+                raise InputError(
+                    f"{self._file.name}, lines {number} to {further[-1][0]}: these are either one row with a quoted "
+                    "line break, or several rows with stray quotes. Pass --quotes for the first, or --no-quotes."
+                )
+            self._remark(number, "a quoted cell takes in lines that look like rows. If they are rows, pass --no-quotes")
         if len(text) + sum(len(each) for _, each in further) > text_file.LONGEST_LINE + 1:
             raise self._file.too_long(number)
         return cells, None
@@ -148,9 +176,10 @@ class _Reading:
         return cells, 'has a stray quote. A cell with a quote in it needs quotes around it, and "" for each inside'
 
     def _are_plain_rows(self, lines: list[str]) -> bool:
-        if self._header.delimiter != "\t" or self._layout.quotes:
+        delimiter, gaps = self._header.delimiter, len(self._header.cells) - 1
+        if self._layout.quotes or not gaps:
             return False
-        return all(line.count("\t") == len(self._header.cells) - 1 and line[0] != "\t" for line in lines)
+        return all(line.count(delimiter) == gaps and line[0] != delimiter for line in lines)
 
     def _split(self, text: str) -> list[str]:
         cells = text.rstrip("\n\x1a").split(self._header.delimiter)

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 from forebay.errors import InputError
-from forebay.tables.records import Layout, find, missing_columns, plain_name
+from forebay.tables.records import Layout, missing_columns, plain_name
 
 SEARCHED_LINES = 60
 DELIMITERS = ",;\t|"
@@ -18,6 +19,8 @@ ONE_COLUMN = "\ud800"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE)
 _LONGEST_HEADER = 2**20
 _MOST_ROW_LIKE_TITLES = 3
+_LONGEST_TITLE = 8
+"""In lines."""
 
 Line = tuple[int, str]
 
@@ -46,6 +49,10 @@ class Header:
         return {plain_name(cell) for cell in self.cells} - {""}
 
     @cached_property
+    def first_words(self) -> list[str]:
+        return [name.partition("_")[0] for name in self.plain_names]
+
+    @cached_property
     def is_spaced(self) -> bool:
         """As in `id, prompt`, where the space belongs to the delimiter."""
         return len(self.cells) > 1 and [cell[:1] == " " for cell in self.cells] == [False] + [True] * (
@@ -53,8 +60,20 @@ class Header:
         )
 
     def fits(self, layout: Layout) -> bool:
-        has_any = any(plain_name(name) in self.plain_names for name in (*layout.required, *layout.optional))
-        return has_any and not self.lacks(layout)
+        return all(plain_name(name) in self.plain_names for name in layout.required)
+
+    def is_table_like(self, layout: Layout) -> bool:
+        """It has several names, and is not prose such as "Be brief, prompt"."""
+        return len(self.plain_names) > 1 and (not self.is_spaced or self.has_optional(layout))
+
+    def has_optional(self, layout: Layout) -> bool:
+        return not self.plain_names.isdisjoint(map(plain_name, layout.optional))
+
+    def goes_on_from(self, earlier: "Header", layout: Layout) -> bool:
+        """Whether it heads a file that was joined to that one. One name in common may be a row's value."""
+        shared = len(self.plain_names & earlier.plain_names)
+        # With one column, only a header that no row is likely to equal.
+        return self.fits(layout) and (shared > 1 or self.plain_names == earlier.plain_names == {"prompt"})
 
     def lacks(self, layout: Layout) -> list[str]:
         return [name for name in layout.required if plain_name(name) not in self.plain_names]
@@ -80,27 +99,32 @@ def readings(lines: Sequence[Line], delimiters: Iterable[str]) -> list[Header]:
     return sorted(found.values(), key=lambda header: -len(header.cells))
 
 
-def search(head: Sequence[Line], layout: Layout) -> Header | None:
-    """The first line that names the columns, unless it is a one-word title right above a wider one that does."""
-    candidates = _candidates(head, layout)
-    for headers in candidates:
-        if fitting := [header for header in headers if header.fits(layout)]:
-            below = next(candidates, []) if len(fitting[0].plain_names) == 1 else []
-            return next((each for each in below if _is_wider_header(each, layout)), fitting[0])
-    return None
+def fitting(head: Sequence[Line], layout: Layout) -> Iterator[Header]:
+    """The lines that have every required column, each by its widest reading."""
+    for headers in _candidates(head, layout):
+        yield from islice((header for header in headers if header.fits(layout)), 1)
 
 
-def _is_wider_header(header: Header, layout: Layout) -> bool:
-    """As against a first row such as "Be brief, prompt"."""
-    is_prose = header.is_spaced and header.plain_names.isdisjoint(map(plain_name, layout.optional))
-    return header.fits(layout) and len(header.plain_names) > 1 and not is_prose
+def _choose(name: str, head: Sequence[Line], layout: Layout) -> Header:
+    """The first line that fits, unless it is a title that happens to hold a column's name."""
+    others = fitting(head, layout)
+    if (first := next(others, None)) is None:
+        raise _not_found(name, head, layout)
+    for other in others:
+        if other.line > first.line + _LONGEST_TITLE or not other.is_table_like(layout):
+            continue
+        has_sign = other.has_optional(layout)
+        if len(first.plain_names) == 1 and (has_sign or len(first.cells) > 1):
+            return other
+        is_rival = layout.required and (has_sign or len(other.cells) != len(first.cells))
+        if is_rival and not other.goes_on_from(first, layout):
+            raise InputError(f"{name}: line {first.line} or line {other.line} may be the header. Pass --header-line.")
+    return first
 
 
 def find_header(name: str, head: Sequence[Line], layout: Layout) -> Header:
     """Raises InputError if there is none, or if there is more than one way to read the file."""
-    header = search(head, layout)
-    if header is None:
-        raise _not_found(name, head, layout)
+    header = _choose(name, head, layout)
     place = f"{name}, line {header.line}"
     rivals = readings([line for line in head if line[0] >= header.line], _delimiters(head, layout))
     if sum(rival.fits(layout) and len(rival.cells) == len(header.cells) for rival in rivals) > 1:
@@ -143,9 +167,8 @@ def _not_found(name: str, head: Sequence[Line], layout: Layout) -> InputError:
             f"{name} has no header on line {layout.header_line}" if layout.header_line else f"{name} has no rows"
         )
     likeliest = min(headers, key=lambda header: (len(header.lacks(layout)), len(header.plain_names) < 2, header.line))
-    present = dict.fromkeys(likeliest.names)
-    missing = likeliest.lacks(layout) or [name for name in layout.optional if find(present, name) is None]
-    advice = "If that is not the header, pass --header-line or --delimiter."
+    missing, present = likeliest.lacks(layout), likeliest.names
+    advice = "If that is not the header, pass --header-line or --delimiter." if layout.has_flags else ""
     if missing == ["prompt"]:
         advice = f"Make the prompt with --template '{{{{ COLUMN }}}}', or take whole lines with --format text. {advice}"
-    return InputError(f"{name}, line {likeliest.line}: the header {missing_columns(missing, present)} {advice}")
+    return InputError(f"{name}, line {likeliest.line}: the header {missing_columns(missing, present)} {advice}".strip())

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, islice
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ _STRING = r'"(?:[^"\\\n]++|\\.?)*+"?'
 _TOKEN = re.compile(_STRING + r"|[\[\]{}]")
 _SCALAR = re.compile(_STRING + r'|[^\s,\[\]{}"]++')
 _GAP = re.compile("[\\s,\ufeff\x1a]*+")
+_JOINT = re.compile("}[ \t\ufeff]*+(?={)")
 _OPENER = {"]": "[", "}": "{"}
 
 
@@ -36,14 +38,32 @@ class Written(float):
         return self.text
 
 
-_decode = json.JSONDecoder(parse_float=Written).decode
+# Pandas writes NaN for an empty cell.
+_DECODER = json.JSONDecoder(parse_float=Written, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def read_lines(file: TextFile) -> Iterator[Record]:
-    for number, text in file.lines():
-        if is_too_deep(text):
+    joints = 0
+    for number, line in file.lines():
+        if is_too_deep(line):
             raise _too_deep(file, number)
-        yield _filled(Record(number, f"line {number}", f"line-{number}"), text)
+        for index, text in enumerate(_objects_in(line)):
+            # As if the line break were there.
+            joints += index > 0
+            yield _filled(Record(number + joints, f"line {number}", f"line-{number + joints}"), text)
+
+
+def _objects_in(line: str) -> Iterator[str]:
+    """Several, where a file with no last line break was joined to the next."""
+    start = 0
+    with suppress(ValueError):
+        while _JOINT.search(line, start):
+            end = _DECODER.raw_decode(line, start)[1]
+            if not (joint := _JOINT.match(line, end - 1)):
+                break
+            yield line[start:end]
+            start = joint.end()
+    yield line[start:]
 
 
 def read_values(file: TextFile) -> Iterator[Record]:
@@ -57,9 +77,9 @@ def _filled(record: Record, text: str, *, takes_strings: bool = False) -> Record
     record.text, record.code = text, "invalid_json_line"
     value: Any = None
     try:
-        value = _decode(text)
+        value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        record.problem = f"not valid JSON: {error.msg} (column {error.colno})"
+        record.problem = f"not valid JSON: {error.msg.removesuffix(' at')} (column {error.colno})"
     except ValueError:
         record.problem = "holds a number with too many digits"
     if has_undecoded_bytes(text):

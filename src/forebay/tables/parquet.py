@@ -2,8 +2,10 @@
 
 import base64
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from typing import Any
 
 from forebay import text_file
@@ -38,9 +40,15 @@ def read_parquet(source: Source) -> Iterator[Record]:
 def _values(column: Any) -> list[Any]:
     import pyarrow
 
-    # Python has no nanoseconds, nor a year past 9999.
-    is_time = pyarrow.types.is_temporal(column.type) and not pyarrow.types.is_interval(column.type)
-    values: list[Any] = (column.cast(pyarrow.string()) if is_time else column).to_pylist()
+    if pyarrow.types.is_float32(column.type):
+        # Widened, 19.99 would be 19.989999771118164.
+        return [text and float(text) for text in column.cast(pyarrow.string()).to_pylist()]
+    if pyarrow.types.is_duration(column.type):
+        column = column.cast(pyarrow.duration("us"), safe=False)
+    elif pyarrow.types.is_timestamp(column.type) or pyarrow.types.is_time(column.type):
+        # Python has no nanoseconds.
+        return [text and re.sub(r"\.0+(?!\d)", "", text) for text in column.cast(pyarrow.string()).to_pylist()]
+    values: list[Any] = column.to_pylist()
     return values
 
 
@@ -60,7 +68,7 @@ def _as_json(value: Any) -> Any:
             return value.decode()
         except UnicodeDecodeError:
             return base64.b64encode(value).decode()
-    return str(value)
+    return format(value, "f") if isinstance(value, Decimal) else str(value)
 
 
 @contextmanager

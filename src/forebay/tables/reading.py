@@ -15,9 +15,13 @@ from forebay.text_file import TextFile
 logger = logging.getLogger(__name__)
 
 _OF_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv", "tab": "csv"}
+# How a file starts: `{"a": 1}`.
 _OBJECT = re.compile(r'\{\s*(["}]|$)')
+# `[{"a"`, `[` alone, or `["a", "b"]`, but not the prompt `[Draft] Hello`.
 _ARRAY = re.compile(r'\[\s*(\{\s*("|$)|\]?\s*$|".*"\s*(,|\])\s*$)', re.MULTILINE)
+# A first line such as `["a"]`, and then objects on lines of their own.
 _NO_OPENING = re.compile(r"\[[^\n]*[^\s,\[{}][ \t]*\n\s*\{")
+# An object that goes on in the next line.
 _LAID_OUT = re.compile(r'\{([^\n]*[,\[{])?[ \t]*\n\s*("|[ \t]\{)')
 _NAME = re.compile(r'("?)\w+( \w+){0,2}\1')
 
@@ -27,26 +31,26 @@ class Table:
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.name = source.name
-        self._file: TextFile | None = None
         self.records: Callable[[], Iterator[Record]]
         suffix = source.path.name.lower().removesuffix(".gz").rpartition(".")[2]
         if layout.format == "parquet" or (not layout.format and _is_parquet(source, suffix)):
             self.records = partial(parquet.read_parquet, source)
             return
-        self._file = file = TextFile(source, layout.encoding)
+        file = TextFile(source, layout.encoding)
         kind = layout.format or _format_of(file, layout, _OF_SUFFIX.get(suffix))
+        _check_encoding(file)
         readers = {"jsonl": json_records.read_lines, "json": json_records.read_values, "text": _read_text}
         self.records = Delimited(file, layout) if kind == "csv" else partial(readers[kind], file)
 
-    def check_encoding(self) -> None:
-        """After the whole has been read once."""
-        if self._file and self._file.is_in_another_alphabet:
-            raise InputError(
-                f"{self.name} is not UTF-8, and does not look like Windows-1252. "
-                "Pass --encoding with its encoding, such as cp1251, gbk, shift_jis or cp1252."
-            )
-        if self._file and self._file.is_windows_1252:
-            logger.warning("%s is not UTF-8, and is read as Windows-1252. If it is not, pass --encoding.", self.name)
+
+def _check_encoding(file: TextFile) -> None:
+    if file.is_in_another_alphabet:
+        raise InputError(
+            f"{file.name} is not UTF-8, and does not look like Windows-1252. "
+            "Pass --encoding with its encoding, such as cp1251, gbk, shift_jis or cp1252."
+        )
+    if file.is_windows_1252:
+        logger.warning("%s is not UTF-8, and is read as Windows-1252. If it is not, pass --encoding.", file.name)
 
 
 def _is_parquet(source: Source, suffix: str) -> bool:
@@ -57,7 +61,6 @@ def _is_parquet(source: Source, suffix: str) -> bool:
 def _format_of(file: TextFile, layout: Layout, by_name: str | None) -> str:
     start = next(file.pieces(2**14), "").lstrip("\ufeff \t\n")
     if start.startswith("[") and (by_name == "jsonl" or _ARRAY.match(start)):
-        # JSON Lines whose first line is no object, as against an array with an object on each line.
         return "jsonl" if _NO_OPENING.match(start) else "json"
     if _LAID_OUT.match(start):
         return "json"
@@ -72,9 +75,12 @@ def _format_of(file: TextFile, layout: Layout, by_name: str | None) -> str:
 
 def _is_table(file: TextFile, layout: Layout) -> bool:
     head = head_of(file, layout)
-    if {plain_name(name) for name in layout.required} - {"prompt"} or headers.search(head, layout):
+    if {plain_name(name) for name in layout.required} != {"prompt"}:
         return True
     lines = [line for line in head if line[1].strip()][:10]
+    for header in headers.fitting(head, layout):
+        if header.is_table_like(layout) or (header.line == lines[0][0] and len(header.cells) == 1):
+            return True
     if len(lines) > 1:
         first = headers.readings(lines[:1], headers.DELIMITERS)[0]
         widths = {len(headers.readings([line], first.delimiter)[0].cells) for line in lines}

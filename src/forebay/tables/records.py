@@ -43,6 +43,8 @@ class Layout:
     delimiter: str | None = None
     header_line: int | None = None
     quotes: bool | None = None
+    has_flags: bool = True
+    """Whether the command has flags for these, which a message can then name."""
 
 
 @lru_cache(maxsize=1024)

@@ -59,7 +59,9 @@ def _write_parquet(file: IO[bytes], columns: Sequence[str], rows: Rows) -> None:
         ("float", "int"): pyarrow.float64(),
         ("long",): pyarrow.int64(),
         ("int", "long"): pyarrow.int64(),
-        ("vector",): pyarrow.list_(pyarrow.float64()),
+        ("floats",): pyarrow.list_(pyarrow.float64()),
+        ("floats", "ints"): pyarrow.list_(pyarrow.float64()),
+        ("ints",): pyarrow.list_(pyarrow.int64()),
     }
     typed = [types.get(tuple(sorted(seen))) for seen in kinds]
     schema = pyarrow.schema(
@@ -78,8 +80,8 @@ def _kind(value: Any) -> str:
     if isinstance(value, int):
         # A long one would lose digits as a float.
         return "int" if abs(value) < 2**53 else "long" if abs(value) < 2**63 else "text"
-    if isinstance(value, list) and value and all(_kind(item) in ("float", "int") for item in value):
-        return "vector"
+    if isinstance(value, list) and value and (kinds := set(map(_kind, value))) <= {"float", "int"}:
+        return "floats" if "float" in kinds else "ints"
     return "float" if isinstance(value, float) else "text"
 
 
