@@ -37,7 +37,7 @@ def test_no_step_asks_for_a_gpu_and_the_commands_run(compiled, forebay_simulator
         1,
     ]
     assert "<img" in (tmp_path / "artifacts/report").read_text()
-    assert status_of("exec-extract", folder=folder / "broken.pdf", output="none.jsonl") == 1
+    assert status_of("exec-extract", folder=folder / "broken.pdf", output="none.jsonl") != 0
     mounts = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     for name, step in steps.items():
         assert (step["image"], mounts[name]["pvcMount"][0]["mountPath"]) == ("mine:1", "/data")

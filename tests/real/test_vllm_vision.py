@@ -39,7 +39,8 @@ def test_an_image_reaches_the_model(server):
 
 def test_a_png_by_path_a_pdf_and_a_turned_photo_are_read_under_a_constraint(server, home):
     truth = make(folder := home / "my #1 scans", 3)
-    command = ["extract", folder, "--schema", "total:number", "--server-folder", folder, "--max-tokens", "40"]
+    schema = '{"properties": {"total": {"type": "number"}}, "required": ["total"], "additionalProperties": false}'
+    command = ["extract", folder, "--schema", schema, "--server-folder", folder, "--max-tokens", "40"]
 
     status, said = run(
         [*FOREBAY, *command, "-o", home / "out.jsonl"], env=variables(servers=server, server_api_key=KEY), timeout=600

@@ -1,9 +1,9 @@
 """What the model is told. A constraint only shapes its answer: it sees no schema unless the prompt shows it one."""
 
-import json
 from collections.abc import Iterator, Sequence
 
 from forebay.schemas.checking import Json, Schema
+from forebay.tables.writing import as_text
 
 OTHER = "other"
 
@@ -38,7 +38,7 @@ def _outline(schema: Schema, shape: Json, depth: int) -> Iterator[str]:
     """A line for each field. The schema itself would cost every page three times the tokens."""
     for name, given in schema.resolved(shape.get("items", shape)).get("properties", {}).items():
         part = schema.resolved(given)
-        notes = [part.get("description"), "enum" in part and f"One of {json.dumps(part['enum'], ensure_ascii=False)}"]
+        notes = [part.get("description"), f"One of {as_text(part['enum'])}" if "enum" in part else None]
         kind = " (list)" if part.get("type") == "array" else ""
         described = ". ".join(filter(None, notes))
         yield f"{'  ' * depth}- {name}{kind}{described and f': {described}'}"
