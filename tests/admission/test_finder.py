@@ -108,3 +108,21 @@ def test_a_server_that_comes_back_smaller_is_followed():
     world.run(10)
 
     assert world.limit == 32
+
+
+def test_a_size_limit_that_others_pressed_down_keeps_a_tenth_and_lifts_when_they_leave():
+    """The cache holds 100 requests of 100 tokens."""
+    belief = Belief()
+
+    def stock_after(start, strangers):
+        for now in range(start, start + 200):
+            stock = min(max((belief.size_limit or 5000) // 100, 1), 50)
+            running = min(stock + strangers, 100)
+            sight = Sight(now, stock, size=100 * stock, answered=now)
+            load = ServerMetrics(running, 0, running / 100, 0, now, 0, 0, "")
+            finder.follow(belief, sight, load if finder.wants_metrics(belief, sight) else None)
+        return stock
+
+    assert 8 <= stock_after(1000, strangers=200) <= 10
+    belief.size_limit = 100
+    assert stock_after(2000, strangers=0) == 50

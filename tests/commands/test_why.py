@@ -97,3 +97,22 @@ def test_tenant_refuses_what_is_no_term(cell, flags):
     status, text = cell.command("tenant", "set", "a", *flags)
 
     assert (status, (flags or ["--weight"])[0] in text) == (2, True)
+
+
+def test_why_finds_a_job_among_more_tenants_than_it_reads(redis_server):
+    enqueue(redis_server.client, *(sized(f"j{n}", 10, tenant=f"t{n:04}") for n in range(1200)))
+
+    assert explain(redis_server.client, "j1150").ahead["other_tenants"] == 1000
+
+
+def test_why_says_that_a_running_task_may_wait_for_a_server(cell):
+    cell.simulator.set(fault="hang")
+    cell.start_worker(admission__max_requests=1)
+    chat.delay("x")
+    cell.simulator.wait_until(lambda: cell.simulator.in_flight)
+
+    task = cell.task("ask", "x").delay()
+
+    eventually(lambda: causes(cell, task) == ["stock"])
+    cell.simulator.set(fault="none")
+    task.get(timeout=10)

@@ -126,3 +126,11 @@ def test_expired_jobs_make_room_before_any_is_refused_even_with_no_worker(client
     verdicts = calls.enqueue([job("stale", expires_in_seconds=0), job("fresh")], capacity={"jobs": 1}).run(client)
 
     assert (verdicts, evicted(client)) == (["accepted"] * 2, ["stale"])
+
+
+def test_an_urgent_job_makes_room_for_itself_in_a_queue_that_children_have_overfilled(client):
+    Worker(client, "w", capacity={"jobs": 50})
+    calls.enqueue([job(f"s{n}", "sheddable") for n in range(200)], from_a_job=True).run(client)
+
+    assert enqueue(client, job("urgent", "critical")) == ["accepted"]
+    assert calls.census("forebay").run(client).backlog == 200

@@ -263,3 +263,58 @@ def test_a_claim_takes_as_few_commands_with_many_tenants_as_with_few(client):
         return sum(stats["calls"] for stats in client.info("commandstats").values()) / 100
 
     assert commands_for_a_job(5000) <= 1.2 * commands_for_a_job(5)
+
+
+def test_a_large_job_that_kept_nobody_waiting_leaves_no_debt(client):
+    worker = Worker(client, "w")
+    backlog(client, "a", 1, tokens=100_000)
+    worker.work(1, tokens=lambda _: (100_000, 5000))
+    for tenant in "ba":
+        backlog(client, tenant, 50)
+
+    assert 9 <= turns(worker.work(20))["a"] <= 11
+
+
+def test_a_raised_weight_holds_from_the_next_turn(client):
+    worker = Worker(client, "w")
+    read_tenants("a", {"weight": 0.001}).run(client)
+    for tenant in "ab":
+        backlog(client, tenant, 50)
+    worker.work(8)
+
+    read_tenants("a", {"weight": 1}).run(client)
+
+    assert 9 <= turns(worker.work(20))["a"] <= 11
+
+
+def test_the_template_around_a_short_prompt_does_not_scale_a_long_one(client):
+    worker = Worker(client, "w")
+    enqueue(client, sized("hi", 5, tenant="a"))
+    worker.work(1, tokens=lambda _: (30, 0))
+    backlog(client, "b", 400, tokens=100)
+    backlog(client, "a", 2, tokens=5000)
+
+    leases = worker.work(100, tokens=lambda lease: (5025 if lease.tenant == "a" else 100, 0))
+
+    assert turns(leases)["a"] == 2
+
+
+def test_a_new_tenants_answers_are_taken_to_be_as_long_as_the_others(client):
+    worker = Worker(client, "w")
+    enqueue(client, *(job(f"old{n}", tenant="old", size=LONG_LIMIT) for n in range(100)))
+    worker.work(10, tokens=lambda _: (10, 1000))
+    enqueue(client, *(job(f"new{n}", tenant="new", size=LONG_LIMIT) for n in range(100)))
+
+    assert 28 <= turns(worker.claim(64).leases)["new"] <= 36
+
+
+def test_a_guarded_lane_of_new_tenants_with_long_answers_gets_its_share_of_the_tokens(client):
+    enqueue(client, *(job(f"d{n}", size=LONG_LIMIT) for n in range(2000)))
+    enqueue(client, *(job(f"b{n}", "batch", f"t{n}", size=LONG_LIMIT) for n in range(100)))
+    worker = Worker(client, "w", scheduling={"shares": {"batch": 0.1}})
+
+    lanes = Counter(
+        lease.lane for lease in worker.work(1500, tokens=lambda lease: (0, 1000 if lease.lane == "batch" else 100))
+    )
+
+    assert 10 * lanes["batch"] / (10 * lanes["batch"] + lanes["default"]) == pytest.approx(0.1, abs=0.02)

@@ -137,3 +137,15 @@ def test_a_worker_leaves_room_for_a_higher_lane_in_a_queue_that_it_does_not_serv
 
 def test_one_worker_at_a_time_looks_at_a_server(client):
     assert [stock.look(GPU).run(client).turn is None for _ in range(2)] == [False, True]
+
+
+def test_a_job_that_is_too_large_drains_one_server_and_the_others_go_on(client):
+    worker, options = Worker(client, "w"), {"cap": 4, "max_size": 1000, "rules": {CHAT: Way(("one", "two"))}}
+    enqueue(client, *(sized(f"first{n}", 10, tenant="a") for n in range(2)))
+    first = worker.claim(**options).leases
+    enqueue(client, sized("large", 5000, tenant="b"), *(sized(f"small{n}", 10, tenant="a") for n in range(20)))
+
+    (busy,) = {lease.server for lease in worker.claim(**options).leases}
+    worker.answer(*(lease for lease in first if lease.server != busy))
+
+    assert worker.ids(**options) == ["large"]

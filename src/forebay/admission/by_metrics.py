@@ -38,7 +38,9 @@ def follow_metrics(belief: Belief, sight: Sight, running: int, waiting: int, cac
 def _follow_cache(belief: Belief, sight: Sight, running: int, cache_use: float) -> None:
     """By the ratio of our size to the cache's use, which holds whatever the sizer's units and errors."""
     if cache_use >= _CACHE_WORTH_READING and running and sight.stock:
-        fitting = sight.size * min(running / sight.stock, 1) * _CACHE_TARGET / cache_use
+        # Beside others' requests ours keep a tenth of the cache, as they do of the slots.
+        ours = max(min(running / sight.stock, 1), running / sight.stock / 10)
+        fitting = sight.size * ours * _CACHE_TARGET / cache_use
         belief.size_limit = max(round((fitting + (belief.size_limit or fitting)) / 2), 1)
     elif belief.size_limit and running >= sight.stock and sight.size >= belief.size_limit / 2:
         belief.size_limit = None

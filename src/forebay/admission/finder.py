@@ -16,7 +16,8 @@ _RATE_SECONDS = 20
 
 
 def wants_metrics(belief: Belief, sight: Sight) -> bool:
-    is_busy = sight.stock > 1 or sight.is_pressed
+    # A size limit can hold the stock at one, and only the metrics would lift it.
+    is_busy = sight.stock > 1 or sight.is_pressed or belief.size_limit is not None
     return is_busy and (belief.has_metrics is not False or sight.now >= belief.ask_for_metrics_at)
 
 

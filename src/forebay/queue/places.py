@@ -40,6 +40,8 @@ class Place(BaseModel):
     attempts: int
     due_ms: int | None = None
     rank: int
+    asks: int
+    """The requests of its tenant's running tasks that wait in its lane."""
     lines: list[Line]
     shares: dict[str, float]
     cap_reached: int | None = None

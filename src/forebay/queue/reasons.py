@@ -75,6 +75,9 @@ def explain(client: Redis, job_id: str) -> Explanation:
         return Explanation(id=job_id, stage=stage, outcome=outcome)
     said = Explanation(id=job_id, stage=found.stage, lane=found.lane, tenant=found.tenant)
     if found.stage == "running":
+        if found.asks and decode_need(found.need).is_task:
+            text = f"Its tenant's tasks have {counted(found.asks, 'request')} waiting for a server, perhaps its own."
+            said.reasons = [Reason(cause="stock", text=text)]
         return said
 
     workers = [worker for worker in alive if found.queue in worker.queues]

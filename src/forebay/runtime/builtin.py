@@ -34,8 +34,7 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
-            return await _Run(engine, job, self.route, body).answer()
+            return await _Run(engine, job, self.route, self._body_of(request, fields)).answer()
         except Setback as setback:
             raise self._after(setback, job, engine.settings.retry.waits) from None
         except InferenceError as error:
@@ -56,11 +55,15 @@ class InferenceTask(Task):
                     f"{self.name} takes one request, as in delay(request) or apply_async([request])"
                 )
             request = args[0] if args else fields.pop("request", None)
-            args, fields = [self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)], {}
-            if not has_prompt(args[0]):
-                raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
+            args, fields = [self._body_of(request, fields)], {}
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
+
+    def _body_of(self, request: Any, fields: Body) -> Body:
+        body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
+        if not has_prompt(body):
+            raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
+        return body
 
     @staticmethod
     def _after(setback: Setback, job: HeldJob, waits: tuple[float, ...]) -> Exception:

@@ -40,7 +40,8 @@ local function give_permit(owner, name, bid)
   local permit = {server = server.name, lane = offer.lane, tenant = head.tenant, pool = offer.pool, label = offer.label,
     subject = subject_of(offer.need), units = bid.units, cost = bid.cost, tokens = head.size and head.size[1] or nil,
     is_suspect = offer.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil, had_rival = bid.has_rival or nil,
-    stock = counted(STOCK, server.name) + 1, round = server.state.round or 0}
+    finish = head.account.clock, is_guarded = bid.is_guarded, stock = counted(STOCK, server.name) + 1,
+    round = server.state.round or 0}
   count_permit(permit, 1)
   redis.call('HSET', permits_key(owner), name, cjson.encode(permit))
 end
@@ -79,19 +80,30 @@ end
 
 local function serve(contenders)
   allow_bypasses(contenders)
+  local set_aside = {}
   while true do
     local bid, passed = next_bid(contenders, has_slot)
-    if not bid then return end
+    if not bid then break end
     local offer = bid.offer
     if offer.is_foreign or (offer.servers and not bid.server) then
       -- It is its turn, but it is another worker's to take, or too large as yet. Others must not use the room up.
       local server = bid.server or bid.server_to_drain
-      server.kept_for, offer.is_done = offer.lane, true
-      if bid.server then must_wake = true else server.state.is_closed = 1 end
+      server.kept_for = offer.lane
+      if bid.server then
+        must_wake, offer.is_done = true, true
+      else
+        -- While that server drains, other tenants go on at the rest.
+        server.state.is_closed, offer.head = 1, nil
+        set_aside[#set_aside + 1] = bid
+        redis.call('ZADD', tenants_key(offer.group), 'inf', bid.head.tenant)
+      end
     else
       take_turn(bid, passed)
       if offer.queue == '' then grant(bid) else lease(bid) end
     end
+  end
+  for _, bid in ipairs(set_aside) do
+    redis.call('ZADD', tenants_key(bid.offer.group), bid.head.clock, bid.head.tenant)
   end
 end
 

@@ -11,6 +11,14 @@ if call.changes then
   else
     redis.call('HDEL', TENANTS, call.tenant)
   end
+  -- The next claim then scales its lead in virtual time to the new weight.
+  for _, queue in ipairs(call.changes.weight == nil and {} or {'', unpack(redis.call('HKEYS', BACKLOG))}) do
+    for _, lane in ipairs(LANES) do
+      for _, need in ipairs(redis.call('ZRANGE', needs_key(queue, lane), 0, -1)) do
+        redis.call('ZADD', tenants_key(group_of(queue, lane, need)), 'XX', JUST_JOINED, call.tenant)
+      end
+    end
+  end
   rank_for_eviction(call.tenant)
   unpark(call.tenant)
   wake_workers()

@@ -6,6 +6,8 @@
 --   top     the latest virtual time that any tenant has had
 --   credit  what the starvation guard owes the lane
 --   turn    the sequence at its last turn
+--   alone   the clock of the tenant that had the last turn, if no other has waited since before it
+--   output  the mean length of its answers, which stands in for a new tenant's
 -- and held_at, the sequence when a claim last left something waiting.
 --
 -- A tenant's account has:
@@ -13,7 +15,8 @@
 --   owed    what its ended requests cost beyond their estimates. It is paid with the next turn, so that a reply
 --           need not reorder the tenants
 --   level, at:LABEL   the same in small, between the tenant's own models and tasks
---   scale:LABEL, output:LABEL   what replies have shown of its requests
+--   weight  its weight at its last turn
+--   guessed:LABEL, used:LABEL, output:LABEL   what replies have shown of its requests
 
 local SLOTS_POOL = '-'
 local ACCOUNT_SECONDS = 3600
@@ -25,8 +28,18 @@ local ENTRY_LAG = 1 / 4
 
 local function account_of(pool, lane, tenant) return record(account_key(pool, lane, tenant), ACCOUNT_SECONDS) end
 
-local function enter(account, pool, lane)
-  local state = record(pool_key(pool))
+local function seen_of(account, label, pool, lane)
+  return {guessed = account['guessed:' .. label], used = account['used:' .. label],
+    output = account['output:' .. label] or record(pool_key(pool))['output:' .. lane]}
+end
+
+local function enter(account, pool, lane, tenant)
+  local state, weight = record(pool_key(pool)), terms_of(tenant).weight
+  local lead = (account.clock or 0) - (state['floor:' .. lane] or 0)
+  if lead > 0 and (account.weight or weight) ~= weight then
+    account.clock, account.weight = account.clock + lead * (account.weight / weight - 1), weight
+  end
+  state['alone:' .. lane] = nil
   if (account.clock or 0) < (state['floor:' .. lane] or 0) and (account.owed or 0) < 0 then account.owed = nil end
   account.clock = math.max(account.clock or 0, state['entry:' .. lane] or 0)
   state['top:' .. lane] = math.max(state['top:' .. lane] or 0, account.clock)
@@ -49,7 +62,8 @@ local function charge(bid)
   local due = cost + (bid.has_rival and account.owed or 0)
   local paid = math.max(due, cost * LEAST_CHARGE)
   local start = math.max(account.clock, state['floor:' .. lane] or 0)
-  account.clock, account.owed = start + paid / weight, due - paid
+  account.clock, account.owed, account.weight = start + paid / weight, due - paid, weight
+  state['alone:' .. lane] = not bid.has_rival and account.clock or nil
   -- It grows by steps, or a tenant that came just after one large turn would wait for many small ones.
   local last_lag = (state['entry:' .. lane] or 0) - (state['floor:' .. lane] or 0)
   local lag = math.min(math.min(paid, cost) / weight * ENTRY_LAG, last_lag > 0 and 2 * last_lag or math.huge)
@@ -85,12 +99,21 @@ end
 local function correct_charge(permit, use)
   local account, cost = account_of(permit.pool, permit.lane, permit.tenant), permit.cost
   if not use then return refund(account, permit) end
+  local state, lane = record(pool_key(permit.pool)), permit.lane
   if use.prompt and permit.tokens and policy().sizer == 'tokens' then
     cost = use.prompt * policy().prompt_cost + use.output * policy().output_cost
-    learn(account, 'scale:' .. permit.label, use.prompt / math.max(permit.tokens, 1))
+    learn(account, 'guessed:' .. permit.label, math.max(permit.tokens, 1))
+    learn(account, 'used:' .. permit.label, use.prompt)
     learn(account, 'output:' .. permit.label, use.output)
+    learn(state, 'output:' .. lane, use.output)
   end
-  account.owed = (account.owed or 0) + cost - permit.cost
+  if permit.is_guarded then state['credit:' .. lane] = (state['credit:' .. lane] or 0) - (cost - permit.cost) end
+  if not permit.had_rival and account.clock and state['alone:' .. lane] == account.clock then
+    -- It kept nobody waiting, so whoever comes next has no claim for it.
+    state['entry:' .. lane] = math.max(state['entry:' .. lane] or 0, math.min(permit.finish or 0, account.clock))
+  else
+    account.owed = (account.owed or 0) + cost - permit.cost
+  end
   if permit.is_a_tasks then
     -- Or slots would go by the number of jobs, and that would decide the shares of the servers too.
     local for_slots = account_of(SLOTS_POOL, permit.lane, permit.tenant)

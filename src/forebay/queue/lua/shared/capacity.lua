@@ -65,7 +65,8 @@ local function refusal_of(job, lane)
   end
   if not limit then return nil end
 
-  local victims = jobs and lane ~= 'sheddable' and jobs <= MOST_EVICTED and victims_for(jobs, bytes)
+  -- Running jobs' children can take the total past its capacity. An arrival makes room for itself, not for those.
+  local victims = jobs and lane ~= 'sheddable' and victims_for(math.min(jobs, 1), math.min(bytes, #ARGV[job.message]))
   for _, victim in ipairs(victims or {}) do
     stop_waiting(victim.id)
     count_event('evicted', limit, lane, 'sheddable', victim.need)

@@ -26,7 +26,7 @@ end
 local function make_evictable(id, tenant, sequence)
   if redis.call('ZADD', evictable_key(tenant), sequence, id) == 0 then return end
   local size = redis.call('HGET', job_key(id), 'size')
-  local shed = math.ceil(select(2, estimate(size and cjson.decode(size))))
+  local shed = math.ceil(select(2, estimate(size and cjson.decode(size), {})))
   redis.call('HSET', job_key(id), 'shed', shed)
   count(SHED_SIZES, tenant, shed)
   rank_for_eviction(tenant)

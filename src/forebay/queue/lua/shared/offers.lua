@@ -47,7 +47,7 @@ local function head_of(offer)
       redis.call('SADD', parked_key(tenant), offer.group)
     else
       local account, score = account_of(offer.pool, offer.lane, tenant), tonumber(first[2])
-      if score == JUST_JOINED or not account.clock then enter(account, offer.pool, offer.lane) end
+      if score == JUST_JOINED or not account.clock then enter(account, offer.pool, offer.lane, tenant) end
       if score ~= account.clock then redis.call('ZADD', tenants, account.clock, tenant) end
       placed = placed + 1
       if score == account.clock or not first[3] or placed == MOST_PLACED then

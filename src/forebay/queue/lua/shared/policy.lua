@@ -12,20 +12,23 @@ local terms_of = remembering(function(tenant)
   return terms
 end)
 
--- Low, since a tenant that was charged too little pays the rest, and one that was charged too much has waited for it.
 local FIRST_GUESS_OF_OUTPUT = 16
+-- Most of what a short prompt has beyond its estimate is the chat template, which does not grow with a long one.
+local SCALED_UP_TO = 4
 
 -- What a request takes of a server's stock, and what its tenant is charged. `size` is as in a job's record.
--- `scale` and `output` are what earlier replies have shown: real prompt tokens for each estimated one, and their
--- length.
-local function estimate(size, scale, output)
+-- `seen` is what earlier replies have shown, as means: the prompts' `guessed` and `used` tokens, and the `output`.
+local function estimate(size, seen)
   local sizer = policy().sizer
   if not size or sizer == 'requests' then return 1, 1 end
   if sizer ~= 'tokens' then
     local units = math.max(sizer == 'bytes' and size[2] or size[4] or size[1], 1)
     return units, units
   end
-  local prompt = size[1] * (scale or 1)
-  output = math.min(output or FIRST_GUESS_OF_OUTPUT, size[3])
+  local prompt = size[1]
+  if seen.guessed then
+    prompt = prompt + (seen.used / seen.guessed - 1) * math.min(prompt, SCALED_UP_TO * seen.guessed)
+  end
+  local output = math.min(seen.output or FIRST_GUESS_OF_OUTPUT, size[3])
   return math.ceil(prompt + output), math.max(prompt * policy().prompt_cost + output * policy().output_cost, 0.001)
 end

@@ -34,8 +34,7 @@ local function bid_of(contender, has_slot, against)
     if not best then return nil end
     local head = best.head
     local bid = {offer = best, head = head, has_rival = has_rival}
-    bid.units, bid.cost = estimate(head.size, head.account['scale:' .. best.label],
-      head.account['output:' .. best.label])
+    bid.units, bid.cost = estimate(head.size, seen_of(head.account, best.label, best.pool, best.lane))
     if not best.servers then return bid end
     bid.server, bid.server_to_drain = roomiest(best, bid.units, against and against.offer.pool == best.pool)
     if bid.server or bid.server_to_drain then return bid end
