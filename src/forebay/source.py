@@ -1,14 +1,15 @@
 """The bytes of an input. They are read more than once, and have to be the same each time."""
 
+import io
 import os
 import shutil
 import stat
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from forebay.errors import InputError
 
@@ -38,7 +39,7 @@ class Source:
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
         """One at a time: those of a pipe's copy share their position."""
-        with self._explained(), open(os.dup(self._copy.fileno()) if self._copy else self.path, "rb") as file:  # noqa: PTH123
+        with self._explained(), io.BufferedReader(_Watched(self._place(), self._check_unchanged)) as file:
             file.seek(0)
             yield file
 
@@ -52,7 +53,10 @@ class Source:
         with self.opened() as file:
             return file.read(size)
 
-    def check_unchanged(self) -> None:
+    def _place(self) -> Path | int:
+        return os.dup(self._copy.fileno()) if self._copy else self.path
+
+    def _check_unchanged(self) -> None:
         with self._explained():
             if self._present_version() != self._version:
                 raise InputError(f"{self.name} changed while it was being read")
@@ -67,6 +71,19 @@ class Source:
             yield
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}") from None
+
+
+class _Watched(io.FileIO):
+    """No byte gets out that was read after a change."""
+
+    def __init__(self, file: Path | int, check: Callable[[], None]) -> None:
+        super().__init__(file)
+        self._check = check
+
+    def readinto(self, buffer: Any) -> int:
+        size = super().readinto(buffer)
+        self._check()
+        return size
 
 
 def names_a_file(given: str) -> bool:

@@ -117,7 +117,6 @@ class TextFile:
         with self._bytes() as raw, io.TextIOWrapper(raw, self._encoding, errors) as file:
             try:
                 for part in iter(partial(file.readline if by_line else file.read, size), ""):
-                    self._source.check_unchanged()
                     lines += 1 if by_line else part.count("\n")
                     yield part
             except UnicodeError:
@@ -125,7 +124,6 @@ class TextFile:
                     f"{self.name}, after line {lines}: not valid {self._encoding.upper()}. "
                     "It is cut short, joined from files of different encodings, or of another encoding."
                 ) from None
-            self._source.check_unchanged()
 
     @contextmanager
     def _bytes(self) -> Iterator[IO[bytes]]:

@@ -116,7 +116,9 @@ def test_saving_a_file_another_way_does_not_stop_a_resume(name):
     assert len(digests) == 1
 
 
-@pytest.mark.parametrize("prompt", ["x,\n" * 400_000, "a\u2028b\u2029c\x85d\x0ce"], ids=["a megabyte", "U+2028"])
+@pytest.mark.parametrize(
+    "prompt", [f"{'x, ' * 33}\n" * 10_500, "a\u2028b\u2029c\x85d\x0ce"], ids=["a megabyte", "U+2028"]
+)
 def test_a_cell_arrives_whole(prompt):
     objects = [{"id": "a", "prompt": prompt}]
 
@@ -306,7 +308,7 @@ def test_a_file_that_changes_during_the_run_stops_it(tmp_path):
     os.truncate(path, 3)
 
     with pytest.raises(InputError, match="changed while"):
-        next(reading)
+        list(reading)
 
 
 # A bare CR in a cell is read as a line break, and a mark or Ctrl-Z at the edge of a line as none of its text.

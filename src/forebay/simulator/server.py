@@ -77,10 +77,11 @@ class Server:
     async def configure(self, **changes: Any) -> None:
         """Also opens the port, unless the fault is `closed`."""
         options = Options.model_validate(self.engine.options.model_dump() | changes)
-        self.engine.configure(options)
+        # First, or a request that hung would be answered while the port closes.
         if options.fault == "closed":
             await self._close_port()
-        elif self._listener is None:
+        self.engine.configure(options)
+        if options.fault != "closed" and self._listener is None:
             loop = asyncio.get_running_loop()
             self._listener = await loop.create_server(self._handler, self.host, self.port, backlog=4096)
             self.port = self._listener.sockets[0].getsockname()[1]

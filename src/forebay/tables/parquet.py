@@ -26,7 +26,6 @@ def read_parquet(source: Source) -> Iterator[Record]:
     with source.opened() as file, _explained(source):
         table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         for batch in table.iter_batches(_ROWS_A_BATCH, use_threads=False):
-            source.check_unchanged()
             is_large = batch.nbytes > text_file.LONGEST_LINE
             for values in zip(*map(_values, batch.columns), strict=True):
                 number += 1
