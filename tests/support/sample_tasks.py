@@ -1,6 +1,7 @@
 """A user's tasks, for the workers that tests start."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -430,3 +431,9 @@ def dawdle_over_a_stream(mark):
     for _ in current_client().stream(mark):
         started(mark)
         notes.blpop([f"go:{mark}"])
+
+
+@app.task(name="count_held_jobs")
+async def count_held_jobs():
+    gc.disable()
+    return sum(type(each).__name__ == "HeldJob" for each in gc.get_objects())

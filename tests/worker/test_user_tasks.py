@@ -227,3 +227,12 @@ def test_outside_a_worker_a_task_is_an_ordinary_function(cell):
         double.delay()
     with pytest.raises(errors.ConfigurationError, match=r"use forebay\.Client"):
         current_client()
+
+
+def test_a_job_that_has_succeeded_is_freed_without_the_collector(cell):
+    cell.start_worker()
+    cell.task("count_held_jobs").delay().get(timeout=10)
+
+    assert all(job.get(timeout=30) for job in [cell.task("ask", "x").delay() for _ in range(100)])
+
+    assert cell.task("count_held_jobs").delay().get(timeout=10) < 50

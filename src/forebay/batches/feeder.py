@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -82,7 +82,7 @@ class Feeder:
             await asyncio.wait([watching])
             try:
                 # At Ctrl-C, answers that are already here are not thrown away.
-                self._write([each for each in self._ended.values() if isinstance(each, dict)])
+                self._write(self._ended.values())
             finally:
                 await self._client.aclose()
 
@@ -92,23 +92,22 @@ class Feeder:
 
     async def _feed(self) -> None:
         jobs: list[NewJob] = []
-        results: list[Result] = []
+        ended: list[Result | Errand] = []
         stop_at = time.monotonic() + _FEEDING_SECONDS
-        while self._has_room() and len(jobs) + len(results) < _ROWS_A_CALL and time.monotonic() < stop_at:
+        while self._has_room() and len(jobs) + len(ended) < _ROWS_A_CALL and time.monotonic() < stop_at:
             item = self._again.popleft() if self._again else self._next()
-            while item is not None and not isinstance(item, dict):
+            if isinstance(item, dict):
+                ended.append(item)
+            elif item:
                 try:
                     job = item.job()
                 except InvalidJob as error:
-                    item = _unfit(item, error)
+                    ended.append(_unfit(item, error))
                     continue
                 self._window[job.id] = item, job
                 self._spare_bytes -= len(job.message)
                 jobs.append(job)
-                break
-            if isinstance(item, dict):
-                results.append(item)
-        self._write(results)
+        self._write(ended)
         await self._enqueue(jobs)
         self._watcher.watch([job.id for job in jobs], self._hear)
 
@@ -174,14 +173,14 @@ class Feeder:
         for job_id in ended:
             self._spare_bytes += len(self._window.pop(job_id)[1].message)
         # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
-        self._write([each for each in ended.values() if isinstance(each, dict)])
-        self._again += (each for each in ended.values() if not isinstance(each, dict))
+        self._write(ended.values())
         await self._until_done(calls.forget(ended))
 
-    def _write(self, batch: Sequence[Result]) -> None:
-        if batch:
-            self._journal.append(batch)
-            self._on_results(batch)
+    def _write(self, ended: Collection[Result | Errand]) -> None:
+        self._again += (each for each in ended if not isinstance(each, dict))
+        if results := [each for each in ended if isinstance(each, dict)]:
+            self._journal.append(results)
+            self._on_results(results)
 
     async def _until_done(self, call: Call[T]) -> T | None:
         """None if Redis is full."""

@@ -67,9 +67,7 @@ class DocumentBatch:
             if document.name in self._journal.recorded:
                 continue
             if document.stamp is None:
-                error = failure(
-                    "unreadable", "it is a link to nothing, no regular file, or a folder that is closed to us"
-                )
+                error = failure("unreadable", "it is a link to nothing, no regular file, or a closed folder")
             elif document.stamp[0] > LARGEST_FILE:
                 error = failure(*too_large(document.stamp[0]).args)
             else:

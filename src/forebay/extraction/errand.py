@@ -55,30 +55,24 @@ class DocumentErrand:
     def end(self, outcome: Outcome) -> Result | Errand:
         if outcome.error:
             return self.record(error=outcome.error)
-        found = outcome.value
-        found["usage"] = {
-            name: count + (self.earlier_usage or {}).get(name, 0) for name, count in found["usage"].items()
-        }
-        if found.get("error"):
-            return self.record(**found)
-        # The worker has checked each page. Only here are the whole and the Pydantic model at hand.
+        found, earlier = outcome.value, self.earlier_usage or {}
+        found["usage"] = {name: count + earlier.get(name, 0) for name, count in found["usage"].items()}
+        return self.record(**found) if found.get("error") else self._checked(found)
+
+    def _checked(self, found: dict[str, Any]) -> Result | Errand:
+        """The worker has checked each page. Only here are the whole and the Pydantic model at hand."""
         plan, data = self.run.plan, found["data"]
         schema = next(schema for schema in plan.schemas if schema.name == found["type"])
         try:
-            return self.record(
-                **found | {"data": list(map(schema.checked, data)) if plan.keeps_pages else schema.checked(data)}
-            )
+            found["data"] = [schema.checked(page) for page in data] if plan.keeps_pages else schema.checked(data)
         except Misfit as misfit:
-            if self.attempt + 1 < plan.attempts:
+            if (attempt := self.attempt + 1) < plan.attempts:
                 return replace(
-                    self,
-                    attempt=self.attempt + 1,
-                    complaint=str(misfit),
-                    type=schema.name,
-                    earlier_usage=found["usage"],
+                    self, attempt=attempt, complaint=str(misfit), type=schema.name, earlier_usage=found["usage"]
                 )
             error = failure(misfit.code, f"no answer could be used in {counted(plan.attempts, 'attempt')}: {misfit}")
-            return self.record(**found | {"data": None, "error": error, "raw": json.dumps(data, ensure_ascii=False)})
+            found |= {"data": None, "error": error, "raw": json.dumps(data, ensure_ascii=False)}
+        return self.record(**found)
 
     def record(self, **found: Any) -> Result:
         blank = {"file": self.document.name, "type": None, "data": None, "error": None, "raw": None, "pages": None}

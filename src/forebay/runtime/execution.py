@@ -104,6 +104,8 @@ class Execution:
         else:
             if self._job:
                 self._job.outcome = "success"
+                # The request leads back to the job, so the two would wait for the collector, with the arguments.
+                self._job.task = self._job.request = None
                 self._engine.dispatcher.end(self._job)
             self._engine.mailbox.put(self._options["callback"], trace)
 
