@@ -94,13 +94,13 @@ def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
 
 
 def test_refusals_give_the_limit_of_a_server_with_no_metrics(cell):
-    cell.simulator.set(slots=6, max_waiting=0, metrics=False, first_token_seconds=0.5)
+    cell.simulator.set(slots=6, max_waiting=0, metrics=False, fault="hang")
     cell.start_worker(retry__waits=",")
     backlog = [chat.delay(f"bulk {n}") for n in range(60)]
 
     eventually(lambda: limit_of(cell) == 6)
 
-    cell.simulator.set(first_token_seconds=0, max_waiting=None)
+    cell.simulator.set(fault="none", max_waiting=None)
     assert all(job.get(timeout=30) for job in backlog)
 
 
