@@ -87,7 +87,8 @@ pipeline: .venv-kubeflow/installed
 	$(<D)/bin/python deploy/kubeflow/pipeline.py $(ARGS)
 
 lock:
-	$(LOCK) pyproject.toml --extra documents --extra embedded --extra flower --extra parquet --extra plot --group dev -o requirements/dev.txt
-	$(LOCK) pyproject.toml --extra documents --extra flower -c requirements/dev.txt -o requirements/worker.txt
+	$(LOCK) pyproject.toml --extra documents --extra embedded --extra flower --extra gateway --extra parquet --extra plot --extra s3 --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra documents --extra flower --extra gateway --extra s3 -c requirements/dev.txt -o requirements/worker.txt
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt
 	$(LOCK) --group kubeflow -o requirements/kubeflow.txt
+	$(LOCK) --group litellm -o requirements/litellm.txt

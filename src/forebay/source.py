@@ -7,13 +7,24 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Protocol, Self
 
 from forebay.errors import InputError
 
 STANDARD_INPUT = Path("-")
+
+
+class Readable(Protocol):
+    """Bytes that can be read more than once."""
+
+    @property
+    def name(self) -> str: ...
+
+    def opened(self) -> AbstractContextManager[IO[bytes]]: ...
+
+    def start(self, size: int) -> bytes: ...
 
 
 class Source:

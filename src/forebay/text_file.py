@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, cast
 
 from forebay.errors import ConfigurationError, InputError
-from forebay.source import Source
+from forebay.source import Readable, Source
 
 LONGEST_LINE = 32 * 2**20
 """In characters. Several page images fit in it."""
@@ -45,8 +45,8 @@ _TAR = (257, b"ustar")
 
 
 class TextFile:
-    def __init__(self, source: Path | Source, encoding: str | None = None) -> None:
-        self._source = Source(source) if isinstance(source, Path) else source
+    def __init__(self, source: Path | Readable, encoding: str | None = None) -> None:
+        self._source: Readable = Source(source) if isinstance(source, Path) else source
         self.name = self._source.name
         self._is_gzip = self._source.start(2) == _GZIP
         with self._bytes() as file:

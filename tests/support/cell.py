@@ -11,8 +11,8 @@ from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
-IDLE_KEYS |= {"policy", "weights", "tenants", "events"}
-_KEPT_A_WHILE = ("digest:", "ended:", "pieces:", "account:", "pool:", "server:")
+IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys"}
+_KEPT_A_WHILE = ("digest:", "ended:", "pieces:", "account:", "pool:", "server:", "usage:", "gateway:")
 
 
 def leftovers(redis_server):
@@ -21,13 +21,15 @@ def leftovers(redis_server):
 
 
 class Cell(ExitStack):
-    def __init__(self, redis_server, simulator, url=None):
+    def __init__(self, redis_server, simulator, url=None, *, has_app=True):
         super().__init__()
         self.url = url or redis_server.url
         self.redis = redis_server
         self.simulator = simulator
-        self.app = self.enter_context(create_app("tests", redis_url=self.url))
         self.workers = []
+        if not has_app:
+            return
+        self.app = self.enter_context(create_app("tests", redis_url=self.url))
         self.callback(lambda: self.app.backend.client.close())
         # kombu keeps pools by URL, and a later Redis can get the same port.
         self.callback(kombu.pools.reset)

@@ -39,6 +39,8 @@ class Use(NamedTuple):
     seconds: float | None = None
     """If it was answered."""
     is_refused: bool = False
+    model: str = ""
+    """As the server knows it."""
 
 
 @dataclass(frozen=True)

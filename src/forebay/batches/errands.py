@@ -42,9 +42,9 @@ class Errand(Protocol):
         """What to record, or what to try next."""
 
 
-def batch_job(task: str, argument: Any, job_id: str) -> NewJob:
+def batch_job(task: str, argument: Any, job_id: str, lane: str = "batch", tenant: str = DEFAULT_TENANT) -> NewJob:
     """Raises InvalidJob."""
-    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT)
+    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant)
     check_size(len(job.message))
     return job
 

@@ -5,10 +5,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from forebay.batches.errands import Errand, Outcome, failure
-from forebay.batches.journal import Journal, Result
+from forebay.batches.journal import Result
 from forebay.client.notices import Notices
 from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import calls
@@ -31,6 +31,19 @@ _FULL_SECONDS = 0.25
 _UNREAD_HOLD_SECONDS = 60
 
 
+class Ledger(Protocol):
+    """Where the results go: a journal in a file, or in segments."""
+
+    @property
+    def noun(self) -> str: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    def append(self, results: Sequence[Result]) -> None:
+        """They are stored for good when it returns."""
+
+
 class Feeder:
     def __init__(
         self,
@@ -38,11 +51,17 @@ class Feeder:
         capacity: dict[str, int],
         work: Iterator[Errand | Result],
         count: int,
-        journal: Journal,
+        journal: Ledger,
         on_results: Callable[[Sequence[Result]], None],
         window_bytes: int = WINDOW_BYTES,
+        rest_seconds: float = 0,
     ) -> None:
-        """`work` has `count` items. One that needs no job is its result already."""
+        """`work` has `count` items. One that needs no job is its result already.
+
+        For a journal that is costly to write, `rest_seconds` is the time between two writes of a few results.
+        """
+        self._rest_seconds = rest_seconds
+        self._recorded_at = time.monotonic()
         self._client = connect_async(redis_url)
         self._capacity = capacity
         self._outage = OutageLog(redis_url)
@@ -76,7 +95,8 @@ class Feeder:
                     await self._feed()
                 else:
                     await self._wait()
-                await self._record()
+                if self._is_time_to_record():
+                    await self._record()
         finally:
             watching.cancel()
             await asyncio.wait([watching])
@@ -89,6 +109,10 @@ class Feeder:
     def _has_room(self) -> bool:
         has_more = bool(self._again) or not self._is_read
         return has_more and len(self._window) < WINDOW_ROWS and self._spare_bytes > 0
+
+    def _is_time_to_record(self) -> bool:
+        """A quarter of the window does not wait, or the servers would run dry."""
+        return 4 * len(self._ended) >= len(self._window) or time.monotonic() >= self._recorded_at + self._rest_seconds
 
     async def _feed(self) -> None:
         jobs: list[NewJob] = []
@@ -138,7 +162,7 @@ class Feeder:
                 break
             size = min(2 * size, _ROWS_A_CALL)
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
-        unread = self._unread + len(self._unsent)
+        unread = max(self._unread, 0) + len(self._unsent)
         await self._until_done(calls.unread(self._run_id, unread, _UNREAD_HOLD_SECONDS))
 
     def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[calls.Verdict]) -> list[NewJob]:
@@ -169,6 +193,7 @@ class Feeder:
         self._has_ended.clear()
         if not ended:
             return
+        self._recorded_at = time.monotonic()
         self._watcher.unwatch(ended, self._hear)
         for job_id in ended:
             self._spare_bytes += len(self._window.pop(job_id)[1].message)

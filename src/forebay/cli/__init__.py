@@ -10,6 +10,7 @@ from forebay.cli.dead import dead
 from forebay.cli.doctor import doctor
 from forebay.cli.evaluate import evaluate
 from forebay.cli.extract import extract
+from forebay.cli.gateway import gateway
 from forebay.cli.pause import pause, resume
 from forebay.cli.replay import replay
 from forebay.cli.run import run
@@ -17,6 +18,7 @@ from forebay.cli.runs import compare
 from forebay.cli.simulate import simulate
 from forebay.cli.status import status
 from forebay.cli.tenant import tenant
+from forebay.cli.usage import usage
 from forebay.cli.why import why
 from forebay.cli.worker import worker
 from forebay.errors import ForebayError
@@ -28,7 +30,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for command in (run, extract, evaluate, worker, simulate, status, why, doctor, cancel, pause, resume, replay, compare):
+_WORK = (run, extract, evaluate, worker, gateway, simulate)
+for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(dead, name="dead")
 app.add_typer(tenant, name="tenant")

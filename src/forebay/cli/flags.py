@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from forebay.errors import ConfigurationError
+
 Servers = Annotated[
     list[str] | None,
     typer.Option("--server", metavar="URL", help="An inference server, such as http://gpu-1:8000. Repeat for more."),
@@ -18,6 +20,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 def joined(servers: list[str] | None) -> str | None:
     """In the form of FOREBAY_SERVERS, so that a flag can hold a comma-separated list too."""
     return ",".join(servers) if servers else None
+
+
+def log_level(name: str) -> str:
+    if name.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
+        raise ConfigurationError("--loglevel is one of DEBUG, INFO, WARNING, ERROR and CRITICAL")
+    return name.upper()
 
 
 def finite(value: float | None) -> float | None:

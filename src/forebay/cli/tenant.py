@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import say, say_json, table
+from forebay.cli.output import note, say, say_json, table
 from forebay.cli.shared_redis import checked, shared_redis
 from forebay.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from forebay.queue.tenants import Tenant
 
-tenant = typer.Typer(no_args_is_help=True, help="Show the tenants, and change their weights and limits.")
+tenant = typer.Typer(no_args_is_help=True, help="Show the tenants, and change their weights, limits and keys.")
 
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 _UNSET = "none"
@@ -35,27 +35,92 @@ def set_(
     max_backlog: Annotated[
         str | None, typer.Option(metavar="N", help="The most unfinished jobs that it has in each lane.")
     ] = None,
+    max_lane: Annotated[str | None, typer.Option(metavar="LANE", help="Its highest lane at the gateway.")] = None,
+    models: Annotated[str | None, typer.Option(metavar="NAMES", help="The models that it may ask it for.")] = None,
+    requests_per_minute: Annotated[str | None, typer.Option(metavar="N", help="Live requests and jobs.")] = None,
+    tokens_per_minute: Annotated[str | None, typer.Option(metavar="N", help="In the two highest lanes.")] = None,
+    max_stored_bytes: Annotated[str | None, typer.Option(metavar="N", help="The size of all its files.")] = None,
+    token_budget: Annotated[str | None, typer.Option(metavar="N", help="Tokens in a calendar month.")] = None,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
-    """Change a tenant's terms for all workers at once. The value `none` returns one to the settings."""
+    """Change a tenant's terms for all workers and gateways at once. The value `none` returns one to the settings."""
     from forebay.queue.tenants import read_tenants
-    from forebay.settings.schema import Amount, Weight
+    from forebay.settings.schema import Amount, Lane, Names, Weight
 
-    given = (("weight", Weight, weight), ("max_in_flight", Amount, max_in_flight), ("max_backlog", Amount, max_backlog))
-    changes = {term: _number(term, kind, text) for term, kind, text in given if text is not None}
+    given = (
+        ("weight", Weight, weight),
+        ("max_in_flight", Amount, max_in_flight),
+        ("max_backlog", Amount, max_backlog),
+        ("max_lane", Lane, max_lane),
+        ("models", Names, models),
+        ("requests_per_minute", Amount, requests_per_minute),
+        ("tokens_per_minute", Amount, tokens_per_minute),
+        ("max_stored_bytes", Amount, max_stored_bytes),
+        ("token_budget", Amount, token_budget),
+    )
+    changes = {term: _value(term, kind, text) for term, kind, text in given if text is not None}
     if not changes:
-        raise ConfigurationError("Give --weight, --max-in-flight or --max-backlog")
+        raise ConfigurationError("Give --weight, --max-in-flight, --max-backlog or a limit at the gateway; see --help")
     call = read_tenants(checked("tenant", name), changes)
     with shared_redis(redis_url) as client:
         _show(call.run(client), as_json)
 
 
-def _number(term: str, kind: Any, text: str) -> float | None:
+@tenant.command()
+def key(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
+    """Make a key for the gateway. It is shown only now."""
+    from forebay.queue.api_keys import make_key
+
+    with shared_redis(redis_url) as client:
+        secret, made = make_key(client, checked("tenant", name))
+    if as_json:
+        say_json(made.model_dump(mode="json") | {"key": secret})
+    else:
+        say(secret)
+        note(f"This is the key {made.id} of the tenant {name}. Only its hash is stored, so keep it now.")
+
+
+@tenant.command()
+def keys(as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
+    """List the keys that have been made."""
+    from forebay.queue.api_keys import list_keys
+
+    with shared_redis(redis_url) as client:
+        made = list_keys(client)
+    if as_json:
+        say_json({"keys": [each.model_dump(mode="json") for each in made]})
+    elif made:
+        rows = ((k.id, k.tenant, f"{k.created:%F %R}", k.revoked and f"{k.revoked:%F %R}") for k in made)
+        say(table(("KEY", "TENANT", "MADE (UTC)", "REVOKED"), rows))
+    else:
+        say("No key has been made. Those in the settings are not listed.")
+
+
+@tenant.command()
+def revoke(
+    key_id: Annotated[str, typer.Argument(metavar="KEY", help="The key, or its id as `forebay tenant keys` shows it.")],
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Revoke a key at every gateway at once. Its tenant's batches and jobs go on."""
+    from forebay.queue.api_keys import revoke_key
+
+    with shared_redis(redis_url) as client:
+        revoked = revoke_key(client, key_id)
+    if revoked is None:
+        raise ConfigurationError("No such key. `forebay tenant keys` lists them; one in the settings is removed there.")
+    if as_json:
+        say_json(revoked.model_dump(mode="json"))
+    else:
+        say(f"The key {revoked.id} of the tenant {revoked.tenant} is revoked.")
+
+
+def _value(term: str, kind: Any, text: str) -> Any:
     from pydantic import TypeAdapter, ValidationError
 
     try:
-        return None if text.lower() == _UNSET else TypeAdapter[float](kind).validate_python(text)
+        return None if text.lower() == _UNSET else TypeAdapter(kind).validate_python(text)
     except ValidationError as error:
         raise ConfigurationError(f"Bad flag --{term.replace('_', '-')}: {error.errors()[0]['msg']}, or none") from None
 
@@ -69,5 +134,16 @@ def _show(tenants: "list[Tenant]", as_json: bool) -> None:
             (t.name, f"{t.weight:g}", t.max_in_flight, t.max_backlog, t.backlog, t.requests, t.tasks) for t in tenants
         )
         say(table(header, rows, right_from=1))
+        for each in tenants:
+            if limits := _limits_of(each):
+                say(f"At the gateway, {each.name} has {limits}.")
     else:
         say("No tenant has a job, a weight or a limit.")
+
+
+def _limits_of(each: "Tenant") -> str:
+    from forebay.settings import TenantLimits
+
+    limits = each.model_dump(include=set(TenantLimits.model_fields), exclude_none=True)
+    shown = {name: ",".join(value) if isinstance(value, tuple) else value for name, value in limits.items()}
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in shown.items())

@@ -28,7 +28,7 @@ def worker(
         str | None, typer.Option("--queues", "-Q", metavar="NAMES", help="Celery queues to serve, comma-separated.")
     ] = None,
     loglevel: Annotated[
-        str, typer.Option("--loglevel", "-l", metavar="LEVEL", help="INFO logs every job.")
+        str, typer.Option("--loglevel", "-l", metavar="LEVEL", callback=flags.log_level, help="INFO logs every job.")
     ] = "WARNING",
 ) -> None:
     """Take jobs from Redis and run them. `celery -A MODULE worker` starts the same worker."""
@@ -36,12 +36,10 @@ def worker(
     from forebay.settings import set_flags
 
     set_flags(servers=flags.joined(server), redis_url=redis_url, model=model)
-    if loglevel.upper() not in ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"):
-        raise ConfigurationError("--loglevel is one of DEBUG, INFO, WARNING, ERROR and CRITICAL")
     celery_app = _load(app) if app else create_app()
     # Celery's default name is the host's alone, and Flower shows two workers of one name as one.
     name = f"forebay-{os.getpid()}@{socket.gethostname()}"
-    running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel.upper())
+    running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel)
     running.start()
     raise typer.Exit(running.exitcode or 0)
 

@@ -95,4 +95,5 @@ def _deliver(order: Order, events: list[Event], seen: Observation) -> bool:
     if order.first_chunk_at is None:
         order.first_chunk_at = time.monotonic()
     seen.chunks += len(events)
+    order.chunks += len(events)
     return order.reader.put(events)

@@ -34,6 +34,8 @@ class Order:
     """These servers get it again only if no other is ready."""
     made_at: float = field(default_factory=time.monotonic)
     first_chunk_at: float | None = None
+    chunks: int = 0
+    """That its reader has been given."""
     use: Use | None = None
     """Of the latest attempt, for the gate."""
 

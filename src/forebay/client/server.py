@@ -67,7 +67,7 @@ def _use_of(failure: Failure, seen: Observation) -> Use | None:
     has_run_too_long = (
         isinstance(failure.error, errors.GenerationTimeout | errors.ReadTimeout) and not failure.was_queued
     )
-    return Use() if has_run_too_long or seen.chunks else None
+    return Use(model=failure.target.model) if has_run_too_long or seen.chunks else None
 
 
 class Server:
@@ -159,11 +159,12 @@ class Server:
             self._was_busy = True
             try:
                 # It stands if the request is cancelled: the server has worked on it, and will not say how much.
-                order.use, sent_at = Use(), time.monotonic()
+                order.use, sent_at = Use(model=target.model), time.monotonic()
                 seen.answer = answer = await self._post(target, order, content, seen)
                 tokens = tokens_of(answer)
                 seconds = time.monotonic() - sent_at
-                order.use = Use(tokens if any(tokens) else None, seconds) if target.route.needs_engine else None
+                use = Use(tokens if any(tokens) else None, seconds, model=target.model)
+                order.use = use if target.route.needs_engine else None
             except Failure as failure:
                 seen.error = failure.error
                 order.use = _use_of(failure, seen)

@@ -131,7 +131,7 @@ class Servers:
         """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
         self._is_used = True
         self._demand.set()
-        model, urls = await self._place_or_wait(order.route, order.model)
+        model, urls = await self.find(order.route, order.model)
         if order.failed_at:
             urls = self.candidates(order)
         if self.is_direct and not order.model:
@@ -238,7 +238,8 @@ class Servers:
             self._demand.clear()
             await self._demand.wait()
 
-    async def _place_or_wait(self, route: Route, requested: str | None) -> Placement:
+    async def find(self, route: Route, requested: str | None) -> Placement:
+        """Like `ready_for`, but it asks the servers if what is known may be stale, and raises NoServer for none."""
         try:
             placement = self.ready_for(route, requested)
             is_stale = not placement.servers and all(server.catalog is None for server in self.members.by_url.values())

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from forebay.prompts.recipe import ID_COLUMNS, Recipe
 from forebay.prompts.templates import TemplateFailed
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
+from forebay.runtime.messages import check_values
 from forebay.tables.records import Record, find, value_of
 
 SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
@@ -79,7 +79,7 @@ def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe) -> Row:
         # A short row may have a column of its own that is called "body".
         is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
         row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, recipe)
-        _check_values(body)
+        check_values(body)
         row.body = row.route.request.body_from(_with_defaults(row.route, body, recipe))
     except _Bad as problem:
         row.problem = problem.code, f"{row.place}: {problem}"
@@ -161,15 +161,3 @@ def _with_defaults(route: Route, body: Body, recipe: Recipe) -> Body:
         if "system" not in roles and "developer" not in roles:
             body = body | {"messages": [{"role": "system", "content": recipe.system}, *messages]}
     return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}
-
-
-def _check_values(body: Body) -> None:
-    """Refuse here, with the row's place, what would break on the way to the server."""
-    unseen: list[Any] = [body]
-    while unseen:
-        value = unseen.pop()
-        if isinstance(value, float) and not math.isfinite(value):
-            raise _Bad("holds an infinite number, which JSON cannot carry")
-        if isinstance(value, dict) and value.keys() == {"__type__", "__value__"}:
-            raise _Bad("holds an object of just __type__ and __value__, which Celery reserves")
-        unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

@@ -11,6 +11,7 @@ from forebay.queue import outcomes
 from forebay.queue.policy import policy_of
 from forebay.queue.records import (
     DEFAULT_QUEUE,
+    LONGEST_NAME,
     Cause,
     ChordPart,
     Ending,
@@ -236,6 +237,8 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
         fields["expires_ms"] = _ms(job.expires_in_seconds)
     if job.digest:
         fields["digest"] = job.digest
+    if job.notice:
+        fields["notice"] = job.notice
     if job.followers:
         fields["followers"] = ",".join(job.followers)
     if job.chords:
@@ -249,6 +252,7 @@ def _release(release: Release) -> dict[str, Any]:
     fields: dict[str, Any] = {"is_refused": use.is_refused}
     if use.tokens:
         fields["prompt"], fields["output"] = use.tokens
+        fields["model"] = encode_name(use.model[:LONGEST_NAME])
     if use.seconds is not None:
         fields["ms"] = use.seconds * 1000
     return {"permit": release.permit, "use": fields}

@@ -9,7 +9,7 @@ from typing import Any
 from forebay.protocol.routes import ROUTES
 from forebay.queue.calls import job_fields
 from forebay.queue.connection import Redis
-from forebay.queue.records import Cause, NewJob, decode_name, decode_need
+from forebay.queue.records import Cause, NewJob, decode_name, decode_need, encode_name
 from forebay.queue.scripts import Blobs, Call
 
 _LETTERS_A_CALL = 1000
@@ -41,6 +41,12 @@ def every_letter(client: Redis) -> Iterator[Letter]:
         yield from (letter for letter in letters if letter.id not in seen)
         seen.update(letter.id for letter in letters)
         start += _LETTERS_A_CALL
+
+
+def latest_letters(tenant: str | None, most: int) -> Call[list[Letter]]:
+    """A tenant's are looked for among the newest thousand."""
+    fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
+    return Call("letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
 
 
 def whole_letter(client: Redis, letter_id: str) -> Letter | None:

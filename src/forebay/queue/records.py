@@ -11,6 +11,8 @@ from forebay.errors import InvalidJob
 
 DEFAULT_QUEUE = "forebay"
 DEFAULT_TENANT = "default"
+GATEWAY_PREFIX = "gateway-"
+"""Of the name under which a gateway holds its permits."""
 LONGEST_NAME = 256
 DEEPEST = 32
 """Jobs that are nested deeper than this share one depth."""
@@ -122,6 +124,8 @@ class NewJob:
     """The fates that its chain, chord or errbacks have to be told of."""
     chords: tuple[str, ...] = ()
     """The group ids of the chords that cannot end without it."""
+    notice: str | None = None
+    """Handed to the gateways when the job has ended, for a webhook."""
 
 
 class Cause(NamedTuple):

@@ -2,13 +2,13 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from forebay.queue.connection import Redis
-from forebay.queue.records import DEFAULT_QUEUE, Rule, decode_name, encode_name
+from forebay.queue.records import DEFAULT_QUEUE, GATEWAY_PREFIX, Rule, decode_name, encode_name
 from forebay.queue.scripts import Call
 from forebay.queue.stock import levels
 from forebay.settings import LANES, AdmissionSettings
@@ -75,6 +75,7 @@ class ServerStatus(BaseModel):
 class Status(BaseModel):
     queues: list[QueueStatus]
     workers: list[WorkerStatus]
+    gateways: list[WorkerStatus] = []
     servers: list[ServerStatus]
     totals: dict[str, int]
     rates: dict[str, float] | None
@@ -105,12 +106,15 @@ def _status(queues: Collection[str]) -> Call[Status]:
 def _parse(reply: list[Any]) -> Status:
     now, queues, workers, stock, counts, samples, suspects, dead_letters = reply
     totals = _totals([count.decode() for count in counts])
-    all_workers = sorted((_worker(*worker) for worker in workers), key=lambda worker: worker.name)
+    all_workers = _workers(row for row in workers if not row[0].decode().startswith(GATEWAY_PREFIX))
+    gateways = _workers(row for row in workers if row[0].decode().startswith(GATEWAY_PREFIX))
+    watching = [each for each in all_workers if each.is_alive] or [each for each in gateways if each.is_alive]
     in_flight = {decode_name(server): int(count) for server, count in zip(stock[::2], stock[1::2], strict=True)}
     return Status(
         queues=sorted((_queue(*queue) for queue in queues), key=lambda queue: queue.name),
         workers=all_workers,
-        servers=list(_servers([worker for worker in all_workers if worker.is_alive], in_flight)),
+        gateways=gateways,
+        servers=list(_servers(watching, in_flight)),
         totals=totals,
         rates=_rates(now, totals, samples),
         suspects=suspects,
@@ -137,6 +141,10 @@ def _queue(
         lanes=lanes,
         tenants=dict(tenants.most_common()),
     )
+
+
+def _workers(rows: Iterable[Any]) -> list[WorkerStatus]:
+    return sorted((_worker(*row) for row in rows), key=lambda worker: worker.name)
 
 
 def _worker(worker_id: bytes, left_ms: int, jobs: int, report: bytes) -> WorkerStatus:

@@ -4,13 +4,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel
-
 from forebay.queue.records import decode_name, encode_name
 from forebay.queue.scripts import Call
+from forebay.settings import TenantLimits
 
 
-class Tenant(BaseModel):
+class Tenant(TenantLimits):
+    """Its limits at the gateway are those that are stored, and not those of the settings."""
+
     name: str
     weight: float
     max_in_flight: int | None = None
@@ -21,7 +22,7 @@ class Tenant(BaseModel):
     tasks: int
 
 
-def read_tenants(name: str | None = None, changes: Mapping[str, float | None] | None = None) -> Call[list[Tenant]]:
+def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = None) -> Call[list[Tenant]]:
     """That tenant after `changes`, in which None unsets a term. Without a name, those that have terms or jobs."""
     fields = {
         "tenant": name is not None and encode_name(name),

@@ -4,6 +4,7 @@ import base64
 import bz2
 import json
 import lzma
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -105,6 +106,18 @@ def check_size(size: int) -> None:
             f"The job's message is {size:,} bytes, and the limit is {LARGEST_MESSAGE // 2**20} MiB, "
             f"which holds {LARGEST_MESSAGE * 3 // 4 // 2**20} MiB of arguments. Pass large files by URL or path."
         )
+
+
+def check_values(body: Body) -> None:
+    """Raises InvalidParameters for what would break on the way to the server."""
+    unseen: list[Any] = [body]
+    while unseen:
+        value = unseen.pop()
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InvalidParameters("holds an infinite number, which JSON cannot carry")
+        if isinstance(value, dict) and value.keys() == {"__type__", "__value__"}:
+            raise InvalidParameters("holds an object of just __type__ and __value__, which Celery reserves")
+        unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
 def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:

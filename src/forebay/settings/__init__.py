@@ -10,9 +10,12 @@ from forebay.settings.schema import (
     CapacitySettings,
     HttpSettings,
     RecordSettings,
+    RetrySettings,
     RoutingSettings,
     ServerSettings,
     Settings,
+    TenantLimits,
+    signing_key,
 )
 
 __all__ = [
@@ -25,11 +28,14 @@ __all__ = [
     "CapacitySettings",
     "HttpSettings",
     "RecordSettings",
+    "RetrySettings",
     "RoutingSettings",
     "ServerSettings",
     "Settings",
+    "TenantLimits",
     "load_server",
     "load_settings",
     "set_flags",
     "setting_names",
+    "signing_key",
 ]

@@ -1,7 +1,9 @@
 """Every setting, with its default and its limits."""
 
+import base64
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
@@ -23,6 +25,7 @@ DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
 SIZERS = ("tokens", "bytes", "requests")
 _WITH_SECRETS = "with secrets"
+_SHORTEST_KEY = 8
 
 Lane = Literal["critical", "default", "batch", "sheddable"]
 LANES: tuple[Lane, ...] = get_args(Lane)
@@ -86,6 +89,32 @@ def _header_safe(key: SecretStr) -> SecretStr:
     return SecretStr(text)
 
 
+def _hard_to_guess(key: SecretStr) -> SecretStr:
+    if len(key.get_secret_value()) < _SHORTEST_KEY:
+        raise ValueError(f"a key has at least {_SHORTEST_KEY} characters")
+    return key
+
+
+def _webhook_secret(secret: SecretStr) -> SecretStr:
+    try:
+        signing_key(secret)
+    except ValueError:
+        raise ValueError("a secret that starts with whsec_ goes on in base64") from None
+    return secret
+
+
+def signing_key(secret: SecretStr) -> bytes:
+    """As OpenAI's SDK reads a webhook's secret."""
+    text = secret.get_secret_value()
+    return base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode()
+
+
+def _host_and_port(text: str) -> str:
+    if not re.fullmatch(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d{1,5})?", text.lower()):
+        raise ValueError("expected HOST or HOST:PORT, such as hooks.example.com")
+    return text.lower()
+
+
 Seconds = Annotated[float, Field(ge=0, le=10**7, allow_inf_nan=False)]
 PositiveSeconds = Annotated[Seconds, Field(gt=0)]
 Count = Annotated[int, Field(ge=1, le=10**6)]
@@ -99,6 +128,11 @@ Key = Annotated[
     AfterValidator(_header_safe),
     PlainSerializer(lambda key, info: key.get_secret_value() if info.context == _WITH_SECRETS else str(key)),
 ]
+CallersKey = Annotated[Key, AfterValidator(_hard_to_guess)]
+WebhookSecret = Annotated[CallersKey, AfterValidator(_webhook_secret)]
+Price = Annotated[float, Field(ge=0, le=10**6)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_split_commas), Field(min_length=1)]
 Strategy = Literal["least_loaded", "round_robin", "weighted", "prefix_affinity"]
 
 
@@ -220,16 +254,56 @@ class DocumentSettings(Section):
     """A worker's processes for decoding pages. Unset, one for each core, up to 8."""
 
 
+class GatewaySettings(Section):
+    files_url: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
+    """A folder or an fsspec URL that all replicas share. Unset, `forebay/files` in the user's data folder."""
+    keep_seconds: Annotated[int, Field(ge=1, le=10**9)] = 30 * 86_400
+    """How long a file is kept, and a batch after its end."""
+    operator_key: CallersKey | None = None
+    wait_seconds: PositiveSeconds = 10
+    """A live request's longest wait for a server. Longer refuses fewer, and keeps callers from trying elsewhere."""
+    max_body_bytes: Annotated[int, Field(ge=1024, le=2**27)] = 32 * 2**20
+    max_file_bytes: Amount = 5 * 2**30
+    max_rows: Annotated[int, Field(ge=1, le=10**8)] = 5_000_000
+    max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
+    """Batches that one replica feeds at once. Each keeps up to 4,096 rows in its memory and in Redis."""
+    webhook_hosts: Annotated[
+        tuple[Annotated[str, AfterValidator(_host_and_port)], ...], BeforeValidator(_split_commas)
+    ] = ()
+    webhook_secret: WebhookSecret | None = None
+    metrics_port: Port | None = None
+    """A second port, on `metrics_host`, where the metrics need no key."""
+
+
 class ModelSettings(Section):
     target: Name | None = None
     """The name that the servers know, when this entry is an alias."""
     lane: Lane | None = None
     """The lane of jobs that ask for this model and name no lane."""
+    input_price: Price = 0
+    output_price: Price = 0
+    """Both are for a million tokens, in any one currency."""
 
 
-class TenantSettings(Section):
+class TenantLimits(Section):
+    """What a tenant may do at the gateway. None is no limit."""
+
+    max_lane: Lane | None = None
+    """Unset, its live requests may be `critical`, and its jobs `default`."""
+    models: Names | None = None
+    requests_per_minute: Amount | None = None
+    tokens_per_minute: Amount | None = None
+    max_stored_bytes: Amount | None = None
+    token_budget: Amount | None = None
+    """For a calendar month in UTC."""
+
+
+class TenantSettings(TenantLimits):
     weight: Weight = 1
     """This tenant's share of the tokens in a lane, against the other tenants that have work."""
+    api_key: CallersKey | None = None
+    webhook_secret: WebhookSecret | None = None
+    """In place of the gateway's, with which any tenant that knows it can sign."""
 
 
 class Settings(Section):
@@ -259,6 +333,7 @@ class Settings(Section):
     capacity: CapacitySettings = CapacitySettings()
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     documents: DocumentSettings = DocumentSettings()
+    gateway: GatewaySettings = GatewaySettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""
     drain_seconds: Seconds = 25
@@ -267,7 +342,7 @@ class Settings(Section):
     """How long a starting worker waits for Redis and a server before it gives up; `inf` waits for ever."""
     probe_on_demand: bool = False
     """Send the servers nothing, not even at the start, unless a job needs one. For servers that scale to zero."""
-    metrics_port: Annotated[int, Field(ge=1, le=65535)] | None = None
+    metrics_port: Port | None = None
     metrics_host: Name = "127.0.0.1"
     log_format: Literal["auto", "json", "text"] = "auto"
     """`auto` is text on a terminal and JSON elsewhere."""
@@ -285,6 +360,19 @@ class Settings(Section):
     def target_of(self, model: str) -> str:
         """The name that the servers know, which differs if `model` is an alias."""
         return (model in self.models and self.models[model].target) or model
+
+    def cost_of(self, model: str, input_tokens: int, output_tokens: int) -> float:
+        """`model` is as the servers know it. If it has no price of its own, that of an alias for it counts."""
+        entries = [self.models.get(model), *(entry for entry in self.models.values() if entry.target == model)]
+        priced = next((entry for entry in entries if entry and (entry.input_price or entry.output_price)), None)
+        return (input_tokens * priced.input_price + output_tokens * priced.output_price) / 10**6 if priced else 0.0
+
+    def limits_of(self, tenant: str, stored: Mapping[str, Any]) -> TenantLimits:
+        """`stored` is what `forebay tenant` has set, which wins."""
+        own = self.tenants.get(tenant)
+        return TenantLimits.model_construct(
+            **{name: stored.get(name, getattr(own, name, None)) for name in TenantLimits.model_fields}
+        )
 
     def with_secrets(self) -> dict[str, Any]:
         """As JSON values, to hand to another process."""

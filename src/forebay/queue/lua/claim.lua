@@ -3,12 +3,13 @@
 -- `call.rules` says how this worker can meet each need: with a permit for one of some servers, true (with none),
 -- or false (not now). Any worker grants any worker's asks, so that all wait in one order.
 -- A suspect also needs the worker's one seat, which `call.seat` says is taken, and a server with no other suspect.
--- uses: settling accounts stock workers room offers turns
+-- uses: settling accounts usage stock workers room offers turns
 
 local MOST_PROMOTED = 1000
 local MOST_BYTES = 64 * 2 ^ 20
 -- A job that found no worker, or a pause, has not gone straight through.
 local LONGEST_BYPASS_MS = 1000
+local ASKING_MS = 60000
 
 go_on_when_full()
 if not take_step() then return nil end
@@ -20,6 +21,7 @@ for _, id in ipairs(redis.call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT
   put_back(id, 0)
 end
 
+if call.asks[1] and string.find(worker, '^gateway%-') then redis.call('SET', ASKING, 1, 'PX', ASKING_MS) end
 for _, ask in ipairs(call.asks) do
   redis.call('HSET', asks_key(worker), ask.permit,
     cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
@@ -127,7 +129,8 @@ local function note_the_rest(contenders)
       end
     end
   end
-  if next(wants) and redis.call('HLEN', BACKLOG) > 1 then
+  -- Only a claim that does not see this worker's queues needs telling.
+  if next(wants) and (redis.call('HLEN', BACKLOG) > 1 or redis.call('EXISTS', ASKING) == 1) then
     redis.call('HSET', WANTS, worker, cjson.encode({at = now, queues = wants}))
   elseif redis.call('HDEL', WANTS, worker) == 1 then
     -- Another worker may have left room for this one.

@@ -10,8 +10,11 @@ for _, jobs in ipairs(redis.call('HVALS', BACKLOG)) do demand = demand + jobs en
 local paused = set_of(redis.call('SMEMBERS', PAUSED))
 for queue in pairs(paused) do demand = demand - redis.call('LLEN', tally_key(queue)) end
 
-for _, batch in ipairs(paused[call.batch_queue] and {} or redis.call('ZRANGE', BATCHES, now, '+inf', 'BYSCORE')) do
-  demand = demand + (redis.call('HGET', UNREAD, batch) or 0)
+for _, batch in ipairs(redis.call('ZRANGE', BATCHES, now, '+inf', 'BYSCORE')) do
+  -- A gateway notes its live requests here too, and they are in no queue.
+  if not paused[call.batch_queue] or string.find(batch, '^gateway%-') then
+    demand = demand + (redis.call('HGET', UNREAD, batch) or 0)
+  end
 end
 
 local queues = {}

@@ -2,7 +2,7 @@
 --
 -- All that a job leaves behind is committed here or not at all: results, the jobs that follow it, its place in
 -- a chord and its dead letter. The fence is the lease's token, so sending the call twice changes nothing.
--- uses: accounts stock workers dead
+-- uses: accounts usage stock workers dead
 
 -- Longer than a producer goes on sending a job whose reply it lost.
 local ENDED_SECONDS = 300

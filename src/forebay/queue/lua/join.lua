@@ -2,7 +2,7 @@
 --
 -- What Redis has for the worker and the worker does not know of (a claim whose reply was lost) goes back.
 -- Returns the tokens that are really the worker's; it gives up the jobs of all others.
--- uses: accounts stock workers
+-- uses: accounts usage stock workers
 
 go_on_when_full()
 local worker = call.worker

@@ -1,5 +1,5 @@
 -- levels: reads what waits and what is out by lane and need, the refusals and evictions, and some servers' marks.
--- uses: accounts stock room
+-- uses: accounts usage stock room
 
 local servers = {}
 for i, name in ipairs(call.servers) do

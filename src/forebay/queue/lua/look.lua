@@ -1,7 +1,7 @@
 -- look: gives one worker at a time the turn to look at a server and set its marks.
 -- Returns the ms until the next look is due, the same for when something waits, and, if it is this caller's turn,
 -- the server's record as JSON.
--- uses: accounts stock
+-- uses: accounts usage stock
 
 -- Longer than a reading of the server's metrics may take.
 local TURN_MS = 5000

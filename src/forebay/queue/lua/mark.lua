@@ -1,5 +1,5 @@
 -- mark: stores what a look at a server has found.
--- uses: accounts stock
+-- uses: accounts usage stock
 
 go_on_when_full()
 local state, now = server_record(call.server), now_ms()

@@ -1,6 +1,6 @@
 -- renew: extends all of one worker's leases and permits, and takes back those of workers that fell silent.
 -- Returns the milliseconds until the next worker's would lapse, or -1, and the jobs that failed as killers.
--- uses: accounts stock workers dead settling
+-- uses: accounts usage stock workers dead settling
 
 local DEATHS_OF_A_KILLER = 4
 -- A suspect that rests is not to blame, unless each of its runs sends a new killer. This ends that loop.

@@ -1,7 +1,7 @@
 -- revoke: any stage -> revoked. Returns the stage that each job was in, or 'ended' or 'unknown'.
 --
 -- An unknown job gets the outcome too: it may be in an inbox or a later step of a chain, and so never runs.
--- uses: reading settling accounts stock workers
+-- uses: reading settling accounts usage stock workers
 
 go_on_when_full()
 

@@ -1,6 +1,6 @@
 -- Counters and small records. A script changes them many times, so they are kept here and written once, at its end.
 
-local counters, records = {}, {}
+local counters, records, lifetimes = {}, {}, {}
 
 local function counter(key, field)
   counters[key] = counters[key] or {}
@@ -8,7 +8,9 @@ local function counter(key, field)
   return counters[key][field]
 end
 
-local function count(key, field, by)
+-- With `seconds` the hash is kept for that long from this change on.
+local function count(key, field, by, seconds)
+  lifetimes[key] = seconds
   local entry = counter(key, field)
   entry.change = entry.change + by
 end
@@ -39,6 +41,7 @@ local function close_books()
         redis.call('HDEL', key, field)
       end
     end
+    if lifetimes[key] then redis.call('EXPIRE', key, lifetimes[key]) end
   end
   for key, entry in pairs(records) do
     local changed = {}

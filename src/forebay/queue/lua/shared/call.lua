@@ -20,6 +20,20 @@ local function remembering(work_out)
   end
 end
 
+-- YYYY-MM-DD in UTC. Scripts have no calendar. Years are counted from March here, which puts a leap day last.
+local today = remembering(function()
+  local day = math.floor(now_ms() / 86400000) + 719468
+  local function days_before(year)
+    return 365 * year + math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400)
+  end
+  local year = math.floor((day + 2) / 365.2425)
+  if days_before(year) > day then year = year - 1 end
+  day = day - days_before(year)
+  local month = math.floor((5 * day + 2) / 153)
+  return string.format('%d-%02d-%02d', year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1,
+    day - math.floor((153 * month + 2) / 5) + 1)
+end)
+
 local function set_of(list)
   local set = {}
   for _, item in ipairs(list) do set[item] = true end

@@ -56,6 +56,7 @@ local function admit(job, refusal_of)
     'sequence', sequence, 'since', now_ms() + delay_ms}
   local function add(field, value) fields[#fields + 1], fields[#fields + 2] = field, value end
   if job.followers then add('followers', job.followers) end
+  if job.notice then add('notice', job.notice) end
   if job.chords then add('chords', cjson.encode(job.chords)) end
   if is_work then
     add('bytes', #ARGV[job.message])
@@ -77,8 +78,10 @@ end
 
 -- A job's key is remembered for as long as its result.
 local function remove_job(id)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires')
+  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
+    'notice')
   if not job[1] then return end
+  if job[8] then redis.call('ZADD', NOTICES, now_ms(), job[8]) end
   leave_flow(id, unpack(job, 4, 7))
   -- For readers that are behind. A later one gets the answer from the result.
   if job[3] then redis.call('EXPIRE', pieces_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end

@@ -1,4 +1,4 @@
--- Every key of the queue. `v1` is the format version.
+-- Every key of the queue. Those of the gateway's files and batches are in items.lua. `v1` is the format version.
 --
 -- Queue, tenant, model, task and server names arrive percent-encoded, so none of them can hold a ':'.
 -- A job id is always the last part of a key, and so needs no encoding.
@@ -11,6 +11,7 @@
 --                               A '*' in front of a server says that it is preferred
 -- A suspect's need has 'suspect:' in front.
 -- A "pool" is what tenants compete for: the servers of one base model, or else the workers' slots.
+-- A gateway holds permits as a worker does, under a name that starts with 'gateway-'.
 -- A "flow" is 'LANE:TENANT'.
 
 local PREFIX = 'forebay:v1:'
@@ -56,12 +57,16 @@ local DEAD_BYTES = DEAD .. ':bytes'   -- counter: the size of both hashes' value
 local NOTHING = PREFIX .. 'nothing'   -- never exists
 local BATCHES = PREFIX .. 'batches'   -- zset: batch -> when its count of unread rows lapses, ms
 local UNREAD = PREFIX .. 'unread'     -- hash: batch -> rows not yet enqueued
+local ASKING = PREFIX .. 'asking'     -- flag: a gateway has asked for a permit lately
+local API_KEYS = PREFIX .. 'api_keys' -- hash: SHA-256 of a key -> JSON, whose it is. A revoked one stays
+local NOTICES = PREFIX .. 'notices'   -- zset: JSON, a webhook to send -> when to try next, ms
+local NOTICE_TRIES = NOTICES .. ':tries' -- hash: the same -> tries so far
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
 -- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own), shed (its
--- part of SHED_SIZES), expires, attempts, streams, deaths, deaths_at_rest, chords (JSON group ids) and followers (the
--- fates that others have to be told of, comma-separated)
+-- part of SHED_SIZES), notice (for NOTICES), expires, attempts, streams, deaths, deaths_at_rest, chords (JSON group ids)
+-- and followers (the fates that others have to be told of, comma-separated)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
@@ -84,6 +89,13 @@ local function evictable_key(tenant) return PREFIX .. 'evictable:' .. tenant end
 local function pool_key(pool) return PREFIX .. 'pool:' .. pool end
 local function account_key(pool, lane, tenant) return PREFIX .. 'account:' .. pool .. ':' .. lane .. ':' .. tenant end
 local function server_key(server) return PREFIX .. 'server:' .. server end
+-- hash: 'TENANT:MODEL:' and 'requests', 'input' or 'output' -> how many on that day, YYYY-MM-DD
+local function usage_key(day) return PREFIX .. 'usage:' .. day end
+-- hashes: tenant -> tokens in that month, YYYY-MM, and in that step of time, where '*' is all tenants
+local function spent_key(month) return PREFIX .. 'usage:' .. month end
+local function pace_key(step) return PREFIX .. 'usage:pace:' .. step end
+-- hash: a tenant's use of its rates, described in usage.lua
+local function rate_key(tenant) return PREFIX .. 'usage:rate:' .. tenant end
 -- hash: job id -> token
 local function leases_key(worker) return PREFIX .. 'worker:' .. worker .. ':leases' end
 -- hash: permit -> JSON, its server and all that was counted and charged for it

@@ -10,19 +10,9 @@ local FATES = {
   unadmitted = {'FAILURE', 'forebay.errors', 'QueueFull', 'killed'},
 }
 
--- Scripts have no calendar. Years are counted from March here, which puts a leap day last.
 local now_in_iso = remembering(function()
   local ms = now_ms() % 86400000
-  local day = math.floor(now_ms() / 86400000) + 719468
-  local function days_before(year)
-    return 365 * year + math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400)
-  end
-  local year = math.floor((day + 2) / 365.2425)
-  if days_before(year) > day then year = year - 1 end
-  day = day - days_before(year)
-  local month = math.floor((5 * day + 2) / 153)
-  return string.format('%d-%02d-%02dT%02d:%02d:%06.3f+00:00', year + (month >= 10 and 1 or 0), (month + 2) % 12 + 1,
-    day - math.floor((153 * month + 2) / 5) + 1, math.floor(ms / 3600000), math.floor(ms / 60000) % 60,
+  return today() .. string.format('T%02d:%02d:%06.3f+00:00', math.floor(ms / 3600000), math.floor(ms / 60000) % 60,
     ms % 60000 / 1000)
 end)
 

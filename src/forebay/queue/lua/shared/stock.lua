@@ -54,6 +54,7 @@ local function return_permit(permit, use)
   count_permit(permit, -1)
   unpark_if_capped(permit.tenant)
   if use then note_use(permit, use) end
+  if use and use.prompt then meter(permit, use) end
   correct_charge(permit, use and not use.is_refused and use or nil)
   has_free_stock = true
 end

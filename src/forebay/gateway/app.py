@@ -1,0 +1,91 @@
+"""The routes as one application, in which every error has OpenAI's shape."""
+
+from importlib.metadata import version
+from typing import Any
+
+import redis
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from forebay.client.notices import Notices
+from forebay.errors import ForebayError
+from forebay.gateway import shapes
+from forebay.gateway.bodies import bad_field, respond
+from forebay.gateway.observing import HUNG_UP, Observing
+from forebay.gateway.parts import Parts
+from forebay.gateway.refusals import RETRY_SECONDS, Refusal, refusal_of, unavailable
+from forebay.gateway.routes import batches, common, files, inference, jobs, pages, status
+from forebay.gateway.store import Gone, StoreFailed
+from forebay.queue.connection import is_full
+
+_EXPECTED = (Refusal, ForebayError, StoreFailed, redis.RedisError, RequestValidationError, HTTPException)
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        api = super().openapi()
+        components = api["components"]
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        api["security"] = [{"key": []}]
+        for name, model in common.described.items():
+            schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+            components["schemas"] |= schema.pop("$defs", {}) | {name: schema}
+        return api
+
+
+def make_app(parts: Parts) -> FastAPI:
+    app = _App(
+        title="Forebay",
+        summary="OpenAI's Files, Batches and inference routes, and single jobs, on your own GPUs.",
+        version=version("forebay"),
+        # FastAPI's own pages load their scripts from elsewhere.
+        docs_url=None,
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={kind: {"model": shapes.Error, "description": "An error"} for kind in ("4XX", "5XX")},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.parts = parts
+    for group in (inference, files, batches, jobs, status, pages):
+        app.include_router(group.router)
+    notices = Notices()
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=HUNG_UP)
+        if isinstance(error, StoreFailed | redis.RedisError):
+            notices.warn(f"Requests are refused, for {type(error).__name__}: {error}")
+        refusal = _refusal(request, error)
+        return respond(refusal.body, refusal.status, refusal.headers)
+
+    for kind in (*_EXPECTED, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Observing, metrics=parts.metrics)
+    return app
+
+
+def _refusal(request: Request, error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case ForebayError():
+            return refusal_of(error)
+        case RequestValidationError():
+            return bad_field(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
+        case HTTPException():
+            refusal = Refusal(
+                error.status_code, "unknown_url", f"No route for {request.method} {request.scope['path'][:200]}"
+            )
+            refusal.headers |= error.headers or {}
+            return refusal
+        case Gone():
+            return Refusal(404, "file_not_found", "The file's content is not in the gateway's store")
+        case StoreFailed():
+            return unavailable("store_unavailable", "The gateway cannot use its file store at the moment")
+        case redis.RedisError() if is_full(error):
+            return Refusal(429, "queue_full", "The queue has no room at the moment", retry_after=RETRY_SECONDS)
+        case redis.RedisError():
+            return unavailable("queue_unavailable", "The gateway cannot reach its queue at the moment")
+    return Refusal(500, "internal_error", "The gateway has met an error of its own. Its log has the cause.")

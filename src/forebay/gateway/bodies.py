@@ -1,0 +1,72 @@
+"""Reading a request's JSON within limits, and writing JSON back."""
+
+import asyncio
+import json
+from typing import Any, TypeVar
+
+from fastapi import Request, Response
+from pydantic import BaseModel, ValidationError
+
+from forebay.gateway.refusals import Refusal, bad
+from forebay.tables.json_records import DEEPEST_NESTING, is_too_deep
+
+M = TypeVar("M", bound=BaseModel)
+
+MOST_VALUES = 1_000_000
+"""A body of tiny values takes a hundred times its size in memory, and seconds to check."""
+SMALL_BODY_BYTES = 2**16
+"""Holds any body that has no prompt."""
+
+
+async def read_object(request: Request, most_bytes: int) -> dict[str, Any]:
+    refuse_if_declared_over(request, most_bytes)
+    content = bytearray()
+    async for piece in request.stream():
+        content += piece
+        if len(content) > most_bytes:
+            raise too_large(most_bytes)
+    return _parsed(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, content)
+
+
+def as_model(model: type[M], body: Any) -> M:
+    try:
+        return model.model_validate(body)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise bad_field(first["loc"], first["msg"]) from None
+
+
+def bad_field(place: tuple[int | str, ...], reason: str) -> Refusal:
+    param = ".".join(map(str, place))[:200]
+    return bad(param, f"Bad field {param!r}: {reason}")
+
+
+def refuse_if_declared_over(request: Request, most_bytes: int) -> None:
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > most_bytes:
+        raise too_large(most_bytes)
+
+
+def too_large(most_bytes: int) -> Refusal:
+    return Refusal(413, "too_large", f"The request is over the limit of {most_bytes:,} bytes")
+
+
+def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, which can carry any text that a caller or a model has made."""
+    content = json.dumps(body.model_dump() if isinstance(body, BaseModel) else body, separators=(",", ":"))
+    return Response(content, status, headers, "application/json")
+
+
+def _parsed(content: bytearray) -> dict[str, Any]:
+    if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
+        raise Refusal(413, "too_large", f"The body has more than {MOST_VALUES:,} commas and opening brackets")
+    try:
+        text = content.decode("utf-8-sig")
+        if is_too_deep(text):
+            raise bad(None, f"The body is nested more than {DEEPEST_NESTING} levels deep")
+        body = json.loads(text)
+    except ValueError as error:
+        raise Refusal(400, "invalid_json", f"The body is not JSON in UTF-8: {error}") from None
+    if not isinstance(body, dict):
+        raise Refusal(400, "invalid_json", "The body has to be a JSON object")
+    return body

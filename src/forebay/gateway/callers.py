@@ -1,0 +1,123 @@
+"""Whose key it is, and what that tenant may do."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from forebay.errors import ConfigurationError
+from forebay.gateway.refusals import Refusal, bad
+from forebay.queue.api_keys import digest_of
+from forebay.queue.connection import AsyncRedis
+from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
+from forebay.queue.scripts import Call
+from forebay.settings import LANES, Settings, TenantLimits
+
+BUDGET_WARNING_SHARE = 0.8
+
+
+@dataclass
+class Caller:
+    tenant: str
+    limits: TenantLimits
+    spent_tokens: int
+    """In this month."""
+    is_operator: bool = False
+    is_keyless: bool = False
+    headers: dict[str, str] = field(default_factory=dict)
+    """For the reply."""
+
+    @property
+    def budget_warning(self) -> str | None:
+        budget = self.limits.token_budget
+        if budget is None or self.spent_tokens < BUDGET_WARNING_SHARE * budget:
+            return None
+        return f"{self.spent_tokens:,} of this month's {budget:,} tokens are used"
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.limits.token_budget is not None and self.spent_tokens >= self.limits.token_budget
+
+    def check_budget(self) -> None:
+        if self.is_over_budget:
+            raise Refusal(429, "insufficient_quota", f"The token budget is spent: {self.budget_warning}")
+
+    def lane(self, asked: str | None, usual: str, highest: str) -> str:
+        """`highest` holds unless the tenant has a limit of its own."""
+        allowed = LANES[LANES.index(self.limits.max_lane or highest) :]
+        if asked is None:
+            return usual if usual in allowed else allowed[0]
+        if asked not in LANES:
+            raise bad("lane", f"Unknown lane {asked[:100]!r}. The lanes are {', '.join(LANES)}.")
+        if asked not in allowed:
+            raise Refusal(403, "lane_not_allowed", f"The highest lane for this key is {allowed[0]}", param="lane")
+        return asked
+
+    def may_use(self, model: str) -> bool:
+        return self.limits.models is None or model in self.limits.models
+
+    def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
+        """A tenant that is held to some models does not get the default one by naming none."""
+        models, named = self.limits.models, body.get("model")
+        if models is None or named in models:
+            return body
+        if named in (None, "") and len(models) == 1:
+            return body | {"model": models[0]}
+        allowed = f"The models for this key are: {', '.join(models)}"
+        if named in (None, ""):
+            raise bad("model", f"The request names no model. {allowed}")
+        raise Refusal(404, "model_not_found", f"No such model: {str(named)[:100]!r}. {allowed}", param="model")
+
+
+class Callers:
+    def __init__(self, settings: Settings, client: AsyncRedis, *, is_on_loopback: bool) -> None:
+        self._settings = settings
+        self._client = client
+        self._tenants = configured_keys(settings)
+        self._may_be_keyless = is_on_loopback and not self._tenants
+
+    async def with_key(self, key: str) -> Caller:
+        # Looked up by digest, so the time taken says nothing of how much of a key is right.
+        digest = digest_of(key)
+        configured = self._tenants.get(digest)
+        fields = {
+            "tenant": digest in self._tenants and encode_name(configured or DEFAULT_TENANT),
+            "digest": digest,
+            "keyless_tenant": self._may_be_keyless and DEFAULT_TENANT,
+        }
+        name, has_made_keys, terms, spent = await Call("gateway/caller", fields, list).send(self._client)
+        if name is None:
+            reason = "The API key is wrong or revoked" if key else "Send an API key, as Authorization: Bearer KEY"
+            raise Refusal(401, "invalid_api_key", reason)
+        tenant, is_keyless = decode_name(name), self._may_be_keyless and not has_made_keys
+        is_operator = is_keyless or (digest in self._tenants and configured is None)
+        caller = Caller(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, is_operator, is_keyless)
+        if caller.budget_warning:
+            caller.headers["x-forebay-warning"] = caller.budget_warning
+        return caller
+
+    async def admit(self, caller: Caller, lane: str, prompt_tokens: int) -> None:
+        """Count one request against the tenant's budget and rates, or refuse it."""
+        caller.check_budget()
+        most = {"requests": caller.limits.requests_per_minute or 0, "tokens": caller.limits.tokens_per_minute or 0}
+        if not any(most.values()):
+            return
+        tokens = max(prompt_tokens, 1) if lane in ("critical", "default") else 0
+        fields = {"tenant": encode_name(caller.tenant), "most": most, "tokens": tokens}
+        used_up, wait_ms, *left = await Call("gateway/allow", fields, list).send(self._client)
+        for (kind, limit), remaining in zip(most.items(), left, strict=True):
+            if limit:
+                caller.headers[f"x-ratelimit-limit-{kind}"] = str(limit)
+                caller.headers[f"x-ratelimit-remaining-{kind}"] = str(remaining)
+        if kind := used_up.decode():
+            message = f"The limit of {most[kind]:,} {kind} a minute is reached"
+            raise Refusal(429, "rate_limit_exceeded", message, retry_after=wait_ms / 1000)
+
+
+def configured_keys(settings: Settings) -> dict[str, str | None]:
+    """The tenant for each key's digest, and None for the operator's."""
+    keys = {None: settings.gateway.operator_key} | {name: own.api_key for name, own in settings.tenants.items()}
+    tenants: dict[str, str | None] = {}
+    for name, key in keys.items():
+        if key and tenants.setdefault(digest_of(key.get_secret_value()), name) != name:
+            raise ConfigurationError(f"Bad setting tenants.{name}.api_key: another tenant or the operator has it too")
+    return tenants

@@ -1,0 +1,201 @@
+"""The gateway's gate: a live request takes a permit from the queue, as a worker's request does."""
+
+import asyncio
+import os
+import socket
+import threading
+import uuid
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from forebay.admission.sizes import Use
+from forebay.client.order import Order
+from forebay.client.routing import Router
+from forebay.client.servers import Servers
+from forebay.gateway.refusals import RETRY_SECONDS, Refusal
+from forebay.queue import calls, claiming
+from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
+from forebay.queue.records import GATEWAY_PREFIX, Ask, FreeSlots
+from forebay.runtime.heartbeat import Heartbeat, hold_seconds
+from forebay.runtime.intake import Intake
+from forebay.runtime.listeners import listen_for_wakes
+from forebay.runtime.lookout import Lookout
+from forebay.runtime.meter import Meter
+from forebay.runtime.permit_book import PermitBook
+from forebay.runtime.report import report
+from forebay.settings import Settings
+from forebay.telemetry.metrics import Metrics
+
+_BACKSTOP_SECONDS = 1.0
+_LEAVE_SECONDS = 2
+_NO_SLOTS = FreeSlots(0, 0, 0, 0)
+
+
+@dataclass(slots=True)
+class Ticket:
+    tenant: str
+    lane: str
+    deadline: float
+    """For a permit, on the loop's clock."""
+
+
+current_ticket: ContextVar[Ticket] = ContextVar("forebay_ticket")
+
+
+class Desk(PermitBook):
+    """Belongs to the gateway's loop. To Redis it is a worker with no queues and no slots."""
+
+    def __init__(self, settings: Settings, client: AsyncRedis, metrics: Metrics) -> None:
+        self._has_news = asyncio.Event()
+        super().__init__(
+            Router(settings.routing),
+            Intake.of(settings).sizer,
+            lambda urls: self.servers.pool_of(urls),
+            self._has_news.set,
+        )
+        self.name = GATEWAY_PREFIX + uuid.uuid4().hex
+        self._settings = settings
+        self._client = client
+        self._has_changed = threading.Event()
+        self.servers: Servers = Servers(
+            settings, self, is_direct=True, memory=self._remember, metrics=metrics, on_change=self._has_changed.set
+        )
+        self._meter = Meter(metrics, lambda: self.servers)
+        self._lookout = Lookout(self.servers, client)
+        self._step = 0
+        self._has_joined = False
+
+    @asynccontextmanager
+    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
+        preferred = self._prefer(servers, order)
+        try:
+            ask = self._ask_for(servers, preferred, order)
+            server = await self._in_time(ask) if order else (await self._ask(ask)).server
+            try:
+                yield server
+            finally:
+                self._release(ask.permit, self._settled(ask, order) if order else None)
+        finally:
+            if preferred:
+                self.router.release(preferred)
+
+    def take_queued_seconds(self) -> float:
+        return 0
+
+    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
+
+    async def run(self) -> None:
+        shown_as = f"gateway-{os.getpid()}@{socket.gethostname()}"
+        heartbeat = Heartbeat(
+            self._settings, self.name, lambda: report(shown_as, 0, (), self.servers, {}), self._has_changed
+        )
+        heartbeat.start()
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(listen_for_wakes(self._client, self.name, self._wake))
+                group.create_task(self.servers.keep_fresh())
+                if not self._settings.probe_on_demand:
+                    group.create_task(self.servers.refresh())
+                await self._converse()
+        finally:
+            heartbeat.stop()
+
+    async def leave(self) -> None:
+        """Once `run` has stopped."""
+        with suppress(*TROUBLE):
+            async with asyncio.timeout(_LEAVE_SECONDS):
+                await self._finish()
+                await calls.leave(self.name).send(self._client)
+
+    async def _in_time(self, ask: Ask) -> str:
+        ticket = current_ticket.get()
+        ask.tenant, ask.lane = ticket.tenant, ticket.lane
+        try:
+            async with asyncio.timeout_at(ticket.deadline):
+                grant = await self._ask(ask)
+        except TimeoutError:
+            self.servers.want_room()
+            message = f"No server had room within {self._settings.gateway.wait_seconds:g} s"
+            raise Refusal(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
+        self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
+        return grant.server
+
+    def _settled(self, ask: Ask, order: Order) -> Use | None:
+        use, order.use = order.use, None
+        if use and not use.tokens and order.chunks and ask.size:
+            # Only the last chunk has the usage, and hanging up just before it must not make an answer free.
+            use = use._replace(tokens=(ask.size.tokens, order.chunks))
+        if use and use.tokens:
+            self._meter.count_tokens(ask.tenant, use.tokens)
+        return use
+
+    def _wake(self) -> None:
+        if self.waiting:
+            self._has_news.set()
+
+    async def _converse(self) -> None:
+        outage = OutageLog(self._settings.shared_redis_url)
+        while True:
+            self._has_news.clear()
+            try:
+                await self._exchange()
+            except TROUBLE as error:
+                # The script may or may not have run.
+                self._has_joined = False
+                outage.failed(error)
+                await asyncio.sleep(RECONNECT_SECONDS)
+                continue
+            outage.succeeded()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_BACKSTOP_SECONDS if self.waiting else None):
+                    await self._has_news.wait()
+
+    async def _exchange(self) -> None:
+        await self._finish()
+        if not self._has_joined:
+            hold = hold_seconds(self._settings)
+            await calls.join(self.name, self._next_step(), hold_seconds=hold, permits=self.held).send(self._client)
+            self._has_joined = True
+            self._has_changed.set()
+            self.ask_again()
+        if self.to_ask or self.waiting:
+            await self._claim()
+
+    async def _finish(self) -> None:
+        if releases := self.to_release[:]:
+            await calls.finish(self.name, self._next_step(), releases=releases, ttl=0).send(self._client)
+            del self.to_release[: len(releases)]
+
+    async def _claim(self) -> None:
+        asks, self.to_ask = self.to_ask, {}
+        claim = await claiming.claim(
+            self.name,
+            self._next_step(),
+            queues=(),
+            slots=_NO_SLOTS,
+            rules={},
+            asks=asks.values(),
+            admission=self._settings.admission,
+            server_weights=self.router.weights,
+        ).send(self._client)
+        if claim is None:
+            self._has_joined = False
+            self._has_news.set()
+            return
+        self.granted(claim.grants)
+        self._lookout.is_starved = claim.starved
+        for grant in claim.grants.values():
+            self._lookout.notice(grant.server)
+
+    def _next_step(self) -> int:
+        self._step += 1
+        return self._step
+
+    async def _remember(self, seen: Collection[str]) -> Collection[str]:
+        try:
+            return await calls.models(seen).send(self._client)
+        except TROUBLE:
+            return seen

@@ -1,0 +1,74 @@
+"""From a line of a batch's file to a job, and from its outcome to a line of the results."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.admission.sizes import Sizer
+from forebay.batches.errands import Outcome, batch_job
+from forebay.batches.journal import Result
+from forebay.gateway.feeding.tenure import EXPIRED, STOPS, Tenure
+from forebay.gateway.outcomes import replied, revoke_reason, shown, unanswered
+from forebay.gateway.refusals import Refusal
+from forebay.gateway.requests import checked_body
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.queue.records import NewJob
+from forebay.runtime.intake import Intake
+from forebay.tables.records import Record
+
+
+class Rows:
+    """A row is known by its number among the file's rows, from 0."""
+
+    def __init__(self, tenure: Tenure) -> None:
+        self._tenure = tenure
+        self._route = ROUTE_OF_PATH[tenure.batch.request.endpoint]
+        self._sizer: Sizer = Intake.of(tenure.settings).sizer
+
+    def job_id(self, row: int) -> str:
+        """The same for every owner, so that a new one finds the jobs of the last."""
+        return f"{self._tenure.batch.id}-{row}"
+
+    def errand(self, row: int, record: Record) -> "_RowErrand | Result":
+        custom_id = str(record.fields["custom_id"])
+        try:
+            body = self._tenure.caller.with_model(checked_body(self._route, record.fields["body"]))
+        except Refusal as refusal:
+            return self.result(row, custom_id, replied(self.job_id(row), refusal.status, refusal.body))
+        return _RowErrand(self, row, custom_id, body)
+
+    def job(self, row: int, body: Body) -> NewJob:
+        caller = self._tenure.caller
+        lane = caller.lane(None, "batch", "batch")
+        job = batch_job(self._route.task_name, body, self.job_id(row), lane, caller.tenant)
+        job.size = self._sizer.measure(self._route, body)
+        # Or with every gateway down, the rows in Redis would run past the window.
+        job.expires_in_seconds = max(self._tenure.seconds_left, 0)
+        return job
+
+    def unrun(self, row: int, custom_id: str, stop: str) -> Result:
+        return self.result(row, custom_id, unanswered(stop, STOPS[stop]))
+
+    def result(self, row: int, custom_id: str, outcome: dict[str, Any]) -> Result:
+        line_id = self.job_id(row).replace("batch_", "batch_req_")
+        return {"row": row, "id": line_id, "custom_id": custom_id} | outcome
+
+
+@dataclass(slots=True)
+class _RowErrand:
+    rows: Rows
+    row: int
+    custom_id: str
+    body: Body
+
+    def job(self) -> NewJob:
+        # The message has it from here on.
+        body, self.body = self.body, {}
+        return self.rows.job(self.row, body)
+
+    def end(self, outcome: Outcome) -> Result:
+        reason = revoke_reason(outcome)
+        stop = EXPIRED if reason == "expired" else reason
+        if stop in STOPS:
+            return self.rows.unrun(self.row, self.custom_id, stop)
+        return self.rows.result(self.row, self.custom_id, shown(outcome))

@@ -1,0 +1,137 @@
+"""One batch, from wherever its last owner left it to its end. It has a thread to itself."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+
+from forebay.batches.errands import Errand
+from forebay.batches.feeder import WINDOW_ROWS, Feeder
+from forebay.batches.journal import Result
+from forebay.gateway import items
+from forebay.gateway.feeding.rows import Rows
+from forebay.gateway.feeding.segments import ERROR, OUTPUT, Segments
+from forebay.gateway.feeding.tenure import CANCELLED, Tenure
+from forebay.gateway.feeding.validation import records_of, validate
+from forebay.gateway.items import Progress, Written
+from forebay.gateway.shapes import LineError, LineErrors
+from forebay.gateway.store import Gone, Store, StoredFile, StoreFailed, content_of
+from forebay.gateway.webhooks import Notice
+from forebay.queue import calls, controls
+from forebay.runtime.intake import Intake
+
+logger = logging.getLogger(__name__)
+
+_SEGMENT_SECONDS = 1
+_LOOK_SECONDS = 0.05
+
+
+class BatchRun:
+    def __init__(self, tenure: Tenure, store: Store) -> None:
+        self._tenure = tenure
+        self._store = store
+        self._batch = tenure.batch
+        self._request = tenure.batch.request
+        self._input = StoredFile(store, self._request.input_file_id, int(self._batch.fields["input_bytes"]))
+        self._rows = Rows(tenure)
+        self._journal = Segments(tenure, store)
+        self._keep_seconds = tenure.settings.gateway.keep_seconds
+        self._total = int(tenure.batch.fields.get("total", 0))
+
+    def run(self) -> None:
+        """Raises Fenced, or whatever may pass, after which the batch can be taken up again."""
+        try:
+            self._run()
+        except Gone as error:
+            # Until its window ends, another replica may have it, or the operator may put it back.
+            if not self._tenure.stop:
+                raise
+            logger.error("Batch %s ends without its results: %s", self._batch.id, error)
+            self._end({}, [LineError(code="file_not_found", message="Part of the batch is gone from the store")])
+
+    def _run(self) -> None:
+        if not self._total and not self._validate():
+            return
+        if not self._tenure.stop:
+            asyncio.run(self._feed(None))
+        if stop := self._tenure.stop:
+            asyncio.run(self._feed(stop))
+        segments = self._tenure.run(items.advance_batch(self._tenure.fence, "finalizing")).segments
+        files = {}
+        for kind in (OUTPUT, ERROR):
+            if names := [name for name in segments if name.endswith(kind)]:
+                files[f"{kind}_file_id"] = self._join(kind, names)
+        self._end(files, [])
+
+    def _validate(self) -> bool:
+        """False if that has ended the batch."""
+        tenure = self._tenure
+
+        def goes_on() -> bool:
+            return not tenure.is_lost and tenure.stop != CANCELLED
+
+        found = validate(self._input, self._request.endpoint, tenure.caller, tenure.settings.gateway.max_rows, goes_on)
+        if found.errors or not goes_on():
+            self._end({}, found.errors)
+            return False
+        self._total = found.total
+        model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
+        tenure.run(items.advance_batch(tenure.fence, "in_progress", total=found.total, model=model))
+        return True
+
+    async def _feed(self, stop: str | None) -> None:
+        """Until every row is recorded. Without `stop` it returns early when a reason to stop comes."""
+        tenure = self._tenure
+        progress = tenure.run(items.advance_batch(tenure.fence, "in_progress"))
+        left = self._total - int.from_bytes(progress.done).bit_count()
+        if not left:
+            return
+        if stop:
+            # Rows go in by their order, so only these can be in Redis. Revoked, each has an outcome to collect.
+            window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS)
+            controls.revoke(tenure.client, list(map(self._rows.job_id, window)), reason=stop)
+        feeder = Feeder(
+            tenure.settings.shared_redis_url,
+            Intake.of(tenure.settings).capacity,
+            self._work(progress, stop),
+            0 if stop else left,
+            self._journal,
+            lambda _: None,
+            rest_seconds=_SEGMENT_SECONDS,
+        )
+        feeding = asyncio.create_task(feeder.run())
+        while not (feeding.done() or tenure.is_lost or (tenure.stop and not stop)):
+            await asyncio.wait([feeding], timeout=_LOOK_SECONDS)
+        feeding.cancel()
+        with suppress(asyncio.CancelledError):
+            await feeding
+        tenure.check()
+
+    def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
+        undone = ((row, record) for row, record in enumerate(records_of(self._input)) if not progress.has(row))
+        for count, (row, record) in enumerate(undone):
+            if stop and count >= WINDOW_ROWS:
+                yield self._rows.unrun(row, str(record.fields["custom_id"]), stop)
+            else:
+                yield self._rows.errand(row, record)
+
+    def _join(self, kind: str, segments: list[str]) -> Written:
+        file_id, _ = items.begin_file(self._batch.tenant, "batch_output").run(self._tenure.client)
+        with self._store.writer(content_of(file_id)) as writer:
+            for content in self._journal.contents(segments):
+                writer.write(content)
+        asked = self._request.output_expires_after
+        keep_seconds = min(asked.seconds, self._keep_seconds) if asked else self._keep_seconds
+        return Written(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
+
+    def _end(self, files: dict[str, Written], errors: list[LineError]) -> None:
+        batch, url = self._batch, self._request.webhook_url
+        notice = Notice(batch.id, batch.tenant, url).encode() if url else None
+        listed = LineErrors(data=errors) if errors else None
+        calls.unread(batch.id, 0, 0).run(self._tenure.client)
+        self._tenure.run(items.end_batch(self._tenure.fence, files, listed, self._keep_seconds, notice))
+        # If this fails, the journal goes when the batch lapses.
+        with suppress(StoreFailed):
+            self._store.remove(content_of(batch.id))

@@ -1,0 +1,101 @@
+"""The first reading of a batch's file. A bad line fails the batch; a bad request in a good line fails alone, later."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from sqlite3 import Connection
+
+from forebay.batches.scratch import scratch_table
+from forebay.errors import InputError
+from forebay.gateway.callers import Caller
+from forebay.gateway.refusals import Refusal
+from forebay.gateway.shapes import LineError
+from forebay.gateway.store import StoredFile
+from forebay.tables.json_records import read_lines
+from forebay.tables.records import Record
+from forebay.text_file import TextFile
+
+MOST_ERRORS = 100
+LONGEST_CUSTOM_ID = 512
+_GZIP = b"\x1f\x8b"
+
+
+@dataclass
+class Findings:
+    total: int = 0
+    models: set[str | None] = field(default_factory=set)
+    """No more than two."""
+    errors: list[LineError] = field(default_factory=list)
+
+
+def records_of(file: StoredFile) -> Iterator[Record]:
+    return read_lines(TextFile(file))
+
+
+def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, goes_on: Callable[[], bool]) -> Findings:
+    found = Findings()
+    if file.start(2) == _GZIP:
+        # A small upload could unpack to any size.
+        found.errors.append(LineError(code="invalid_file", message="The file is gzip. Upload it unpacked."))
+        return found
+    with scratch_table() as ids:
+        try:
+            for record in records_of(file):
+                found.total += 1
+                if found.total > most_rows:
+                    found.errors.append(_error(record, "too_many_rows", f"a batch has at most {most_rows:,} rows"))
+                elif error := _error_in(record, endpoint) or _duplicate(record, ids) or _forbidden(record, caller):
+                    found.errors.append(error)
+                elif len(found.models) < 2:
+                    model = record.fields["body"].get("model")
+                    found.models.add(model[:256] if isinstance(model, str) else None)
+                if len(found.errors) == MOST_ERRORS or found.total > most_rows or not goes_on():
+                    break
+        except InputError as error:
+            line = re.search(r", line (\d+):", str(error))
+            found.errors.append(LineError(code="invalid_file", message=str(error), line=line and int(line[1])))
+    if not (found.total or found.errors):
+        found.errors.append(LineError(code="empty_file", message="The file has no rows"))
+    return found
+
+
+def _error(record: Record, code: str, reason: str, param: str | None = None) -> LineError:
+    line = int(record.place.removeprefix("line "))
+    return LineError(code=code, message=f"Line {line}: {reason}", line=line, param=param)
+
+
+def _error_in(record: Record, endpoint: str) -> LineError | None:
+    fields = record.fields
+    if record.problem:
+        return _error(record, "invalid_json_line", record.problem)
+    for name in ("custom_id", "body"):
+        if fields.get(name) in (None, ""):
+            return _error(record, "missing_required_parameter", f"has no {name!r}", name)
+    custom_id, method, url = fields["custom_id"], fields.get("method") or "POST", fields.get("url") or endpoint
+    if isinstance(custom_id, bool | list | dict) or len(str(custom_id)) > LONGEST_CUSTOM_ID:
+        reason = f"'custom_id' has to be text of at most {LONGEST_CUSTOM_ID} characters"
+        return _error(record, "invalid_value", reason, "custom_id")
+    if not isinstance(fields["body"], dict):
+        return _error(record, "invalid_value", "'body' has to be a JSON object", "body")
+    if str(method).upper() != "POST":
+        return _error(record, "invalid_method", "'method' has to be POST", "method")
+    if "/" + str(url).strip("/") != endpoint:
+        return _error(record, "url_mismatch", f"'url' is {str(url)[:100]!r}, and the batch is for {endpoint}", "url")
+    return None
+
+
+def _duplicate(record: Record, ids: Connection) -> LineError | None:
+    custom_id = str(record.fields["custom_id"])
+    key = custom_id.encode(errors="surrogatepass")
+    if ids.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (key, record.place)).rowcount:
+        return None
+    (first,) = ids.execute("SELECT value FROM scratch WHERE key = ?", (key,)).fetchone()
+    return _error(record, "duplicate_custom_id", f"the id {custom_id!r} is already used on {first}", "custom_id")
+
+
+def _forbidden(record: Record, caller: Caller) -> LineError | None:
+    try:
+        caller.with_model(record.fields["body"])
+    except Refusal as refusal:
+        return _error(record, refusal.code, refusal.message, "body.model")
+    return None

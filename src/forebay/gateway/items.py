@@ -1,0 +1,194 @@
+"""What Redis knows of files and batches, and one typed function for each script that changes it."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from forebay.gateway import shapes
+from forebay.queue.records import decode_name, encode_name
+from forebay.queue.scripts import Call
+
+EVERYONE = "*"
+BATCH_KIND = "batch_job"
+FILE_ID = re.compile(r"file-[0-9a-f]{28}")
+BATCH_ID = re.compile(r"batch_[0-9a-f]{28}")
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    fields: dict[str, str]
+    """As items.lua describes them."""
+
+    @classmethod
+    def parse(cls, reply: list[Any]) -> "Item":
+        words = [word.decode() for word in reply[1]]
+        return cls(reply[0].decode(), dict(zip(words[::2], words[1::2], strict=True)))
+
+    @property
+    def tenant(self) -> str:
+        return decode_name(self.fields["tenant"])
+
+    @property
+    def request(self) -> shapes.NewBatch:
+        return shapes.NewBatch.model_validate(json.loads(self.fields["facts"]))
+
+    def as_file(self) -> shapes.File:
+        fields = self.fields
+        named = {"id": self.id, "purpose": fields["kind"], "expires_at": fields["lapses_at"]}
+        return shapes.File.model_validate(fields | named | json.loads(fields["facts"]))
+
+    def as_batch(self) -> shapes.Batch:
+        fields = self.fields
+        tokens = sum(int(fields.get(name, 0)) for name in ("input_tokens", "output_tokens"))
+        # Each of these models takes the fields that it has.
+        usage = fields | {"input_tokens_details": fields, "output_tokens_details": fields, "total_tokens": tokens}
+        nested = {"id": self.id, "request_counts": fields, "usage": usage}
+        decoded = {name: json.loads(fields[name]) for name in ("errors", "model") if name in fields}
+        return shapes.Batch.model_validate(fields | nested | decoded | json.loads(fields["facts"]))
+
+
+class Held(NamedTuple):
+    batch: Item
+    terms: dict[str, Any]
+    spent_tokens: int
+    now: int
+
+
+class Progress(NamedTuple):
+    done: bytes
+    """One bit for each row, from the high bit of the first byte on."""
+    segments: list[str]
+
+    def has(self, row: int) -> bool:
+        return row >> 3 < len(self.done) and bool(self.done[row >> 3] & 128 >> (row & 7))
+
+
+class Written(NamedTuple):
+    """A file whose content is in the store."""
+
+    id: str
+    size: int
+    filename: str
+    keep_seconds: int
+
+    def encode(self) -> dict[str, Any]:
+        facts = json.dumps({"filename": self.filename})
+        return {"id": self.id, "bytes": self.size, "facts": facts, "keep_seconds": self.keep_seconds}
+
+
+class Fence(NamedTuple):
+    id: str
+    owner: str
+
+
+def whose(tenant: str | None) -> str:
+    return EVERYONE if tenant is None else encode_name(tenant)
+
+
+def begin_file(tenant: str, purpose: str) -> Call[tuple[str, int]]:
+    fields = {"tenant": encode_name(tenant), "kind": purpose, "salt": secrets.token_hex(6)}
+    return Call("gateway/begin_file", fields, lambda reply: (reply[0].decode(), reply[1]))
+
+
+def publish_file(file: Written, most_bytes: int | None) -> Call[Item | None]:
+    return Call("gateway/publish_file", file.encode() | {"most_bytes": most_bytes or False}, _item, is_durable=True)
+
+
+def read(tenant: str, item_id: str) -> Call[Item | None]:
+    return Call("gateway/read", {"tenant": encode_name(tenant), "id": item_id}, _item)
+
+
+def page(
+    tenant: str | None, kind: str, after: str | None, limit: int, *, newest_first: bool = True
+) -> Call[list[Item]]:
+    fields = {"tenant": whose(tenant), "kind": kind, "after": after or False, "limit": limit}
+    return Call("gateway/list", fields | {"is_newest_first": newest_first}, lambda all_: list(map(Item.parse, all_)))
+
+
+def delete_file(file_id: str) -> Call[bool]:
+    return Call("gateway/delete_file", {"id": file_id}, bool, is_durable=True)
+
+
+def lapsed() -> Call[list[str]]:
+    return Call("gateway/lapsed", {}, lambda ids: [each.decode() for each in ids])
+
+
+def drop(item_id: str) -> Call[None]:
+    return Call("gateway/drop", {"id": item_id}, lambda _: None)
+
+
+def create_batch(
+    tenant: str, asked: shapes.NewBatch, digest: str, *, may_be_made: bool, remember_seconds: int
+) -> Call[Item | None]:
+    fields = {
+        "tenant": encode_name(tenant),
+        "input": asked.input_file_id,
+        "facts": json.dumps(asked.model_dump()),
+        "window_seconds": asked.window_seconds,
+        "digest": digest,
+        "may_be_made": may_be_made,
+        "remember_seconds": remember_seconds,
+        "salt": secrets.token_hex(6),
+    }
+    return Call("gateway/create_batch", fields, _item, is_durable=True)
+
+
+def cancel_batch(tenant: str, batch_id: str) -> Call[Item | None]:
+    return Call("gateway/cancel_batch", {"tenant": encode_name(tenant), "id": batch_id}, _item, is_durable=True)
+
+
+def hold_batches(held: Sequence[Fence], hold_seconds: float, *, running: int, most: int) -> Call[list[Held]]:
+    fields = {
+        "held": dict(held),
+        "hold_ms": round(hold_seconds * 1000),
+        "owner": secrets.token_hex(8),
+        "has_room": running < most,
+        "has_room_to_end": running < most + 2,
+        "most_of_a_tenant": max(most // 4, 1),
+    }
+    return Call(
+        "gateway/hold_batches",
+        fields,
+        lambda rows: [Held(Item.parse(batch), json.loads(terms), spent, now) for batch, terms, spent, now in rows],
+    )
+
+
+def release_batch(fence: Fence, delay_seconds: float) -> Call[None]:
+    return Call("gateway/release_batch", fence._asdict() | {"delay_ms": round(delay_seconds * 1000)}, lambda _: None)
+
+
+def advance_batch(fence: Fence, status: shapes.BatchStatus, **fields: Any) -> Call[Progress | None]:
+    return Call(
+        "gateway/advance_batch",
+        fence._asdict() | {"status": status, "fields": fields},
+        lambda reply: reply and Progress(reply[0], [name.decode() for name in reply[1]]),
+    )
+
+
+def commit_rows(
+    fence: Fence, number: int, rows: Sequence[int], segments: Sequence[str], counts: Mapping[str, int], rate: float
+) -> Call[int | None]:
+    # As text, since Lua would write a large number with an exponent.
+    amounts = {name: str(amount) for name, amount in counts.items() if amount}
+    fields = {"number": number, "rows": rows, "segments": segments, "counts": amounts, "rate": round(rate, 3)}
+    return Call("gateway/commit_rows", fence._asdict() | fields, lambda reply: reply, is_durable=True)
+
+
+def end_batch(
+    fence: Fence, files: Mapping[str, Written], errors: shapes.LineErrors | None, keep_seconds: int, notice: str | None
+) -> Call[int | None]:
+    fields = {
+        "files": {field: file.encode() for field, file in files.items()},
+        "errors": json.dumps(errors.model_dump()) if errors else False,
+        "keep_seconds": keep_seconds,
+        "notice": notice or False,
+    }
+    return Call("gateway/end_batch", fence._asdict() | fields, lambda reply: reply, is_durable=True)
+
+
+def _item(reply: list[Any] | None) -> Item | None:
+    return Item.parse(reply) if reply else None

@@ -1,0 +1,68 @@
+"""What goes around every request: its id, its span, its metrics and the headers that all replies have."""
+
+import logging
+import secrets
+import time
+from contextlib import nullcontext
+
+from opentelemetry import propagate
+from opentelemetry.trace import SpanKind, StatusCode
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from forebay.gateway.metrics import GatewayMetrics
+from forebay.telemetry import tracing
+
+logger = logging.getLogger(__name__)
+
+HUNG_UP = 499
+_ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
+_METHODS = ("GET", "POST", "DELETE")
+
+
+class Observing:
+    def __init__(self, app: ASGIApp, metrics: GatewayMetrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, status, request_id = time.monotonic(), HUNG_UP, f"req_{secrets.token_hex(12)}"
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                added = {"x-request-id": request_id} | (scope["caller"].headers if "caller" in scope else {})
+                encoded = ((name.encode(), value.encode()) for name, value in added.items())
+                message["headers"] = [*message["headers"], *_ALWAYS, *encoded]
+            await send(message)
+
+        carrier = {name.decode(): value.decode("latin-1") for name, value in scope["headers"] if name[:5] == b"trace"}
+        tracing.pass_through(carrier)
+        spanning = tracing.is_on() and tracing.tracer.start_as_current_span(
+            "gateway",
+            propagate.extract(carrier),
+            SpanKind.SERVER,
+            record_exception=False,
+            set_status_on_exception=False,
+        )
+        with spanning or nullcontext() as span:
+            try:
+                await self._app(scope, receive, send_with_headers)
+            except Exception:
+                status = 500
+                raise
+            finally:
+                # Anyone can send any method and path.
+                method = scope["method"] if scope["method"] in _METHODS else "other"
+                route, seconds = getattr(scope.get("route"), "path", "other"), time.monotonic() - started
+                tenant = scope["caller"].tenant if "caller" in scope else ""
+                self._metrics.count_reply(method, route, status, seconds)
+                logger.info("%s %s: %d after %.3f s, %s, tenant %r", method, route, status, seconds, request_id, tenant)
+                if span:
+                    span.update_name(f"{method} {route}")
+                    span.set_attributes(
+                        {"http.request.method": method, "http.route": route, "http.response.status_code": status}
+                        | {"forebay.tenant": tenant, "forebay.request_id": request_id}
+                    )
+                    if status >= 500:
+                        span.set_status(StatusCode.ERROR)

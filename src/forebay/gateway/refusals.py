@@ -1,0 +1,98 @@
+"""Errors in OpenAI's shape, and which status each of Forebay's errors gets."""
+
+import math
+import re
+from typing import Any
+
+from forebay import errors
+
+RETRY_SECONDS = 5
+
+_ADDRESS = re.compile(r"(dns\+)?https?://[^\s,)]+")
+
+
+class Refusal(Exception):
+    def __init__(
+        self, status: int, code: str, message: str, *, param: str | None = None, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.headers: dict[str, str] = {}
+        if retry_after is not None:
+            self.headers["retry-after"] = str(max(math.ceil(retry_after), 1))
+        elif status in (409, 429, 503):
+            # OpenAI's SDK would send it again at once, and it would fail again.
+            self.headers["x-should-retry"] = "false"
+        if status == 401:
+            self.headers["www-authenticate"] = "Bearer"
+
+    @property
+    def body(self) -> dict[str, Any]:
+        return {"error": {"message": self.message, "type": self._type, "param": self.param, "code": self.code}}
+
+    @property
+    def _type(self) -> str:
+        if self.status == 429:
+            return self.code if self.code == "insufficient_quota" else "rate_limit_error"
+        return "server_error" if self.status >= 500 else "invalid_request_error"
+
+
+def bad(param: str | None, message: str) -> Refusal:
+    return Refusal(400, "invalid_value", message, param=param)
+
+
+def missing(noun: str, name: str, param: str | None = None) -> Refusal:
+    """Also for what is another tenant's, so that its existence is not given away."""
+    return Refusal(404, f"{noun}_not_found", f"No such {noun}: {name[:100]!r}", param=param)
+
+
+def unavailable(code: str, message: str) -> Refusal:
+    return Refusal(503, code, message, retry_after=RETRY_SECONDS)
+
+
+def without_addresses(message: str) -> str:
+    """Where the servers are is for the operator to know."""
+    return _ADDRESS.sub("a server", message)
+
+
+def refusal_of(error: errors.ForebayError) -> Refusal:
+    if isinstance(error, errors.InferenceError):
+        return _of_inference(error)
+    if isinstance(error, errors.QueueFull):
+        return Refusal(429, "queue_full", str(error), retry_after=RETRY_SECONDS)
+    if isinstance(error, errors.InvalidJob):
+        return bad(None, str(error))
+    return unavailable("unavailable", "The gateway cannot answer at the moment")
+
+
+def _of_inference(error: errors.InferenceError) -> Refusal:
+    if isinstance(error, errors.Unauthorized):
+        # A 401 would tell the caller that its own key is wrong.
+        return Refusal(502, "bad_gateway", "The inference server refused the gateway's key")
+    if isinstance(error, errors.AmbiguousModel):
+        return bad("model", error.message)
+    if isinstance(error, errors.InvalidModel):
+        return Refusal(404, "model_not_found", error.message, param="model")
+    if isinstance(error, errors.RequestError):
+        code = "context_length_exceeded" if isinstance(error, errors.PromptTooLong) else "invalid_value"
+        return Refusal(413 if error.status == 413 else 400, code, error.message, param=_param_in(error.body))
+    if isinstance(error, errors.ServerOverloaded):
+        return Refusal(429, "server_overloaded", "The servers have no room at the moment", retry_after=1)
+    if isinstance(error, errors.ServerUnreachable | errors.CircuitOpen | errors.ModelNotLoaded):
+        return no_server()
+    if isinstance(error, errors.RequestTimeout):
+        return Refusal(504, "timeout", without_addresses(error.message))
+    return Refusal(502, "bad_gateway", without_addresses(error.message))
+
+
+def no_server() -> Refusal:
+    return unavailable("no_server", "No server is ready for this model. One may be starting.")
+
+
+def _param_in(body: Any) -> str | None:
+    detail = body.get("error", body) if isinstance(body, dict) else None
+    param = detail.get("param") if isinstance(detail, dict) else None
+    return param if isinstance(param, str) else None

@@ -1,0 +1,166 @@
+"""OpenAI's Files routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated, Literal
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from forebay.gateway import items, shapes
+from forebay.gateway.bodies import as_model, respond
+from forebay.gateway.callers import Caller
+from forebay.gateway.items import FILE_ID, Item, Written
+from forebay.gateway.parts import Parts
+from forebay.gateway.refusals import Refusal, bad, missing
+from forebay.gateway.routes.common import Authorized, paging, parts_of
+from forebay.gateway.store import StoredFile, StoreFailed, content_of
+from forebay.gateway.uploads import FORM_BYTES, Form, receive_form
+from forebay.queue.connection import TROUBLE
+
+router = APIRouter(prefix="/v1/files", tags=["Files"])
+
+_READ_BYTES = 2 * 2**20
+_FORM = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {
+        "file": {"type": "string", "format": "binary", "description": "JSON Lines, with one request on each."},
+        "purpose": {"type": "string", "enum": ["batch"]},
+        "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
+        "expires_after[seconds]": {"type": "integer", "minimum": 1},
+    },
+}
+
+
+@router.post(
+    "",
+    response_model=shapes.File,
+    openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
+)
+async def upload_file(request: Request, caller: Authorized) -> Response:
+    """Store a file for a batch."""
+    parts = parts_of(request)
+    file_id, stored = await items.begin_file(caller.tenant, "batch").send(parts.client)
+    try:
+        written = await _write(request, file_id, *_room(parts, caller, stored))
+        file = await items.publish_file(written, caller.limits.max_stored_bytes).send(parts.client)
+        if file is None:
+            raise _over_quota(caller)
+    except Exception:
+        with suppress(*TROUBLE):
+            await _remove(parts, file_id)
+        raise
+    return respond(file.as_file())
+
+
+@router.get("", response_model=shapes.FileList)
+async def list_files(
+    request: Request,
+    caller: Authorized,
+    after: str = "",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str = "",
+) -> Response:
+    """List the tenant's files, by the time that they were made."""
+    if after and not FILE_ID.fullmatch(after):
+        raise bad("after", "'after' has to be the id of a file")
+    found = []
+    if purpose in ("", "batch", "batch_output"):
+        call = items.page(caller.tenant, purpose or "file", after, limit + 1, newest_first=order == "desc")
+        found = await call.send(parts_of(request).client)
+    return respond(shapes.FileList(data=[item.as_file() for item in found[:limit]], **paging(found, limit)))
+
+
+@router.get("/{file_id}", response_model=shapes.File)
+async def retrieve_file(request: Request, caller: Authorized, file_id: str) -> Response:
+    """Describe a file."""
+    return respond((await own_file(parts_of(request), caller, file_id)).as_file())
+
+
+@router.get(
+    "/{file_id}/content",
+    response_class=StreamingResponse,
+    responses={200: {"description": "The file", "content": {"application/octet-stream": {}}}},
+)
+async def download_file(request: Request, caller: Authorized, file_id: str) -> Response:
+    """Get a file's content."""
+    parts = parts_of(request)
+    file = (await own_file(parts, caller, file_id)).as_file()
+    stored = StoredFile(parts.store, file.id, file.bytes)
+    # Read before the status goes out, which can then say that the store is away.
+    first = await asyncio.to_thread(stored.part, 0, _READ_BYTES)
+
+    async def pieces() -> AsyncIterator[bytes]:
+        yield first
+        for start in range(_READ_BYTES, file.bytes, _READ_BYTES):
+            yield await asyncio.to_thread(stored.part, start, _READ_BYTES)
+
+    disposition = f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}"
+    headers = {"content-length": str(file.bytes), "content-disposition": disposition}
+    return StreamingResponse(pieces(), headers=headers, media_type="application/octet-stream")
+
+
+@router.delete("/{file_id}", response_model=shapes.DeletedFile)
+async def delete_file(request: Request, caller: Authorized, file_id: str) -> Response:
+    """Delete a file. A batch that reads it runs on, and the content goes when that has ended."""
+    parts = parts_of(request)
+    await _remove(parts, (await own_file(parts, caller, file_id)).id)
+    return respond(shapes.DeletedFile(id=file_id))
+
+
+async def own_file(parts: Parts, caller: Caller, file_id: str, param: str | None = None) -> Item:
+    file = FILE_ID.fullmatch(file_id) and await items.read(caller.tenant, file_id).send(parts.client)
+    if not file:
+        raise missing("file", file_id, param)
+    return file
+
+
+def _room(parts: Parts, caller: Caller, stored: int) -> tuple[int, Refusal]:
+    """The most that this file may be, and what to say if it is more."""
+    most, quota = parts.settings.gateway.max_file_bytes, caller.limits.max_stored_bytes
+    if quota is not None and quota - stored < most:
+        return quota - stored, _over_quota(caller)
+    return most, Refusal(413, "too_large", f"The file is over the limit of {most:,} bytes", param="file")
+
+
+def _over_quota(caller: Caller) -> Refusal:
+    message = f"With this file the tenant would store over {caller.limits.max_stored_bytes:,} bytes. Delete some."
+    return Refusal(413, "storage_limit_exceeded", message, param="file")
+
+
+async def _write(request: Request, file_id: str, most_bytes: int, too_large: Refusal) -> Written:
+    parts = parts_of(request)
+    if int(request.headers.get("content-length", 0)) > most_bytes + FORM_BYTES:
+        raise too_large
+    writer = await asyncio.to_thread(parts.store.writer, content_of(file_id))
+    try:
+        form = await receive_form(request, writer, most_bytes, too_large)
+        keep_seconds = _keep_seconds(form, parts.settings.gateway.keep_seconds)
+        if form.fields.get("purpose") != "batch":
+            raise bad("purpose", "'purpose' has to be batch")
+    except BaseException:
+        await asyncio.to_thread(writer.discard)
+        raise
+    await asyncio.to_thread(writer.close)
+    return Written(file_id, writer.size, form.filename or "", keep_seconds)
+
+
+def _keep_seconds(form: Form, most: int) -> int:
+    seconds = form.fields.get("expires_after[seconds]")
+    if seconds is None:
+        return most
+    asked = {"anchor": form.fields.get("expires_after[anchor]", "created_at")}
+    number = int(seconds) if seconds.isdecimal() and len(seconds) < 20 else seconds
+    return min(as_model(shapes.ExpiresAfter, asked | {"seconds": number}).seconds, most)
+
+
+async def _remove(parts: Parts, file_id: str) -> None:
+    # What cannot be removed now is swept away later.
+    with suppress(StoreFailed):
+        if await items.delete_file(file_id).send(parts.client):
+            await asyncio.to_thread(parts.store.remove, content_of(file_id))
+            await items.drop(file_id).send(parts.client)

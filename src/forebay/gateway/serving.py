@@ -1,0 +1,161 @@
+"""Starting a gateway, and stopping it."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+
+import uvicorn
+import uvloop
+from prometheus_client import start_http_server
+
+from forebay.errors import ConfigurationError
+from forebay.gateway.app import make_app
+from forebay.gateway.callers import configured_keys
+from forebay.gateway.feeding.process import start_feeding
+from forebay.gateway.parts import Parts
+from forebay.gateway.store import Store
+from forebay.open_files import raise_open_file_limit
+from forebay.queue import calls
+from forebay.queue.api_keys import list_keys
+from forebay.queue.connection import check_redis, connect, translated_errors
+from forebay.queue.records import DEFAULT_QUEUE
+from forebay.runtime.intake import Intake
+from forebay.settings import Settings
+from forebay.telemetry import tracing
+from forebay.telemetry.logs import Formatter
+
+logger = logging.getLogger(__name__)
+
+_KEEPALIVE_SECONDS = 75
+"""Longer than clients and load balancers keep an idle connection, so that it is they who close it."""
+_FEEDING_STOP_SECONDS = 3
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn's own raises the signal again at its end, which would skip the release of the permits."""
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self.handle_exit, number, None)
+        yield
+
+
+def serve(settings: Settings, host: str, port: int, log_level: str) -> int:
+    """Returns the exit status."""
+    _set_up_logs(settings, log_level)
+    family, address = _address_of(host, port)
+    is_on_loopback = ipaddress.ip_address(address[0].partition("%")[0]).is_loopback
+    _check(settings, host, is_on_loopback)
+    raise_open_file_limit()
+    # Or each full collection would walk all that has been imported, while requests wait.
+    gc.freeze()
+    feeding = start_feeding(settings)
+    try:
+        store = Store(settings.gateway.files_url)
+        store.check()
+        tracing.set_up_from_environment()
+        with _listening(f"{host}:{port}"):
+            listener = socket.create_server(address, family=family, backlog=2048)
+        return uvloop.run(_serve(settings, store, listener, feeding, is_on_loopback))
+    finally:
+        feeding.terminate()
+        feeding.join(_FEEDING_STOP_SECONDS)
+        feeding.kill()
+
+
+async def _serve(
+    settings: Settings, store: Store, listener: socket.socket, feeding: BaseProcess, is_on_loopback: bool
+) -> int:
+    parts = Parts(settings, store, is_on_loopback=is_on_loopback)
+    if metrics_port := settings.gateway.metrics_port:
+        with _listening(f"{settings.metrics_host}:{metrics_port} for gateway.metrics_port"):
+            start_http_server(metrics_port, settings.metrics_host, parts.metrics.registry)
+    config = uvicorn.Config(
+        make_app(parts),
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEPALIVE_SECONDS,
+        timeout_graceful_shutdown=round(settings.drain_seconds),
+    )
+    server, loop = _Server(config), asyncio.get_running_loop()
+    has_crashed = False
+
+    def stop_for_a_crash(*_: object) -> None:
+        nonlocal has_crashed
+        loop.remove_reader(feeding.sentinel)
+        has_crashed |= not server.should_exit
+        server.should_exit = True
+
+    # A gateway that went on without one of its parts would take work and never do it.
+    loop.add_reader(feeding.sentinel, stop_for_a_crash)
+    async with parts.running() as services:
+        for service in services:
+            service.add_done_callback(stop_for_a_crash)
+        host, port = listener.getsockname()[:2]
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        print(f"The gateway is ready. Point OpenAI's SDK at {url}/v1, and a browser at {url}/", flush=True)
+        await server.serve([listener])
+    if has_crashed and feeding.exitcode is not None:
+        logger.error("The process that feeds batches ended with status %d, so the gateway exits", feeding.exitcode)
+    return int(has_crashed)
+
+
+def _check(settings: Settings, host: str, is_on_loopback: bool) -> None:
+    has_keys = bool(configured_keys(settings))
+    Intake.of(settings).sizer.check()
+    url = settings.shared_redis_url
+    check_redis(url)
+    with translated_errors(url), connect(url) as client:
+        has_keys = has_keys or bool(list_keys(client))
+        workers = calls.census(DEFAULT_QUEUE).run(client).workers
+    if not (has_keys or is_on_loopback):
+        raise ConfigurationError(
+            f"No API key is configured, so anyone who can reach {host} could use the GPUs and read every file. "
+            "Without a key the gateway serves loopback only. Make one with `forebay tenant key NAME`, "
+            "or set tenants.NAME.api_key."
+        )
+    if not has_keys:
+        logger.warning("No API key is configured, so every caller on this machine is the operator.")
+    if not workers:
+        logger.warning("No worker is running. Batches and jobs wait until `forebay worker` starts.")
+    if not settings.servers:
+        logger.warning("No --server is set, so live requests are refused.")
+
+
+def _address_of(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:
+    with _listening(f"{host}:{port}"):
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
+    return family, (str(address[0]), port)
+
+
+@contextmanager
+def _listening(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise ConfigurationError(f"Cannot listen on {where}: {reason}") from None
+
+
+def _set_up_logs(settings: Settings, level: str) -> None:
+    as_json = settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty())
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(dict, as_json=as_json))
+    # Libraries stay at WARNING, since below it they log addresses and signed requests.
+    logging.basicConfig(level=max(logging.getLevelNamesMapping()[level], logging.WARNING), handlers=[handler])
+    logging.getLogger("forebay").setLevel(level)
+    # It warns of each bad form, which is the caller's to hear of.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)

@@ -1,0 +1,102 @@
+"""Reading an upload's form as it comes, with the file going straight on to the store."""
+
+import asyncio
+import re
+from dataclasses import dataclass, field
+
+from fastapi import Request
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from forebay.gateway.refusals import Refusal, bad
+from forebay.gateway.store import Writer
+
+FORM_BYTES = 2**16
+"""All of a form but the file's content."""
+_WRITE_BYTES = 2**20
+_LONGEST_FILENAME = 255
+
+
+@dataclass
+class Form:
+    fields: dict[str, str] = field(default_factory=dict)
+    filename: str | None = None
+
+
+async def receive_form(request: Request, writer: Writer, most_bytes: int, too_large: Refusal) -> Form:
+    kind, options = parse_options_header(request.headers.get("content-type", ""))
+    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+        raise bad(None, "An upload is multipart/form-data, with the fields purpose and file")
+    parts, received = _Parts(), 0
+    try:
+        parser = parts.parser(options[b"boundary"])
+        async for piece in request.stream():
+            parser.write(piece)
+            received += len(piece)
+            size = writer.size + len(parts.content)
+            if size > most_bytes:
+                raise too_large
+            if received - size > FORM_BYTES:
+                raise Refusal(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
+            if len(parts.content) >= _WRITE_BYTES:
+                await asyncio.to_thread(writer.write, parts.take())
+    except FormParserError as error:
+        raise bad(None, f"The body is not a valid multipart form: {error}") from None
+    if not parts.is_whole:
+        raise bad(None, "The form is cut short")
+    if parts.form.filename is None:
+        raise bad("file", "The form has no field 'file'")
+    await asyncio.to_thread(writer.write, parts.take())
+    return parts.form
+
+
+class _Parts:
+    def __init__(self) -> None:
+        self.form = Form()
+        self.content = bytearray()
+        self.is_whole = False
+        self._header = bytearray()
+        self._value = bytearray()
+        self._disposition: dict[bytes, bytes] = {}
+
+    def parser(self, boundary: bytes) -> MultipartParser:
+        return MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+                "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                "on_header_end": self._end_header,
+                "on_part_data": self._add,
+                "on_part_end": self._end_part,
+                "on_end": self._end,
+            },
+        )
+
+    def take(self) -> bytearray:
+        taken, self.content = self.content, bytearray()
+        return taken
+
+    def _end_header(self) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._disposition = parse_options_header(bytes(self._value))[1]
+        self._header.clear()
+        self._value.clear()
+
+    def _add(self, data: bytes, start: int, end: int) -> None:
+        (self.content if self._disposition.get(b"name") == b"file" else self._value).extend(data[start:end])
+
+    def _end_part(self) -> None:
+        name = self._disposition.get(b"name", b"").decode(errors="replace")
+        if name != "file":
+            self.form.fields[name] = self._value.decode(errors="replace")
+        elif self.form.filename is None:
+            # It is only ever shown. A client may still join it to a folder, so it has no folders of its own.
+            given = re.split(r"[/\\]", self._disposition.get(b"filename", b"").decode(errors="replace"))[-1]
+            self.form.filename = given[-_LONGEST_FILENAME:] if given.strip(".") else "upload"
+        else:
+            raise bad("file", "The form has more than one file")
+        self._disposition = {}
+        self._value.clear()
+
+    def _end(self) -> None:
+        self.is_whole = True

@@ -1,0 +1,140 @@
+"""Telling a caller's server that a batch or a job has ended, signed as Standard Webhooks and OpenAI do it."""
+
+import asyncio
+import base64
+import hashlib
+import hmac
+import json
+import logging
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import aiohttp
+from pydantic import SecretStr
+from yarl import URL
+
+from forebay.batches.errands import Outcome
+from forebay.gateway import items
+from forebay.gateway.outcomes import status_of
+from forebay.gateway.refusals import Refusal, bad
+from forebay.queue.calls import result_key
+from forebay.queue.connection import TROUBLE, AsyncRedis
+from forebay.queue.scripts import Call
+from forebay.settings import Settings, signing_key
+
+logger = logging.getLogger(__name__)
+
+WAITS = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
+"""Seconds before each retry."""
+_TIMEOUT_SECONDS = 10
+_HOLD_SECONDS = 30
+_MOST_AT_ONCE = 100
+_LOOK_SECONDS = 0.25
+
+
+class Notice(NamedTuple):
+    id: str
+    """Of the batch or the job."""
+    tenant: str
+    url: str
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+
+def check_url(settings: Settings, tenant: str, text: str) -> URL:
+    """Raises a Refusal. The URL is read by the parser that will send to it, so the two cannot disagree."""
+    try:
+        url = URL(text)
+        is_sound = url.scheme in ("http", "https") and url.raw_host and url.port and text.isprintable()
+    except ValueError:
+        is_sound = False
+    if not is_sound or url.raw_user or url.raw_password:
+        raise bad("webhook_url", "A webhook's URL is http or https, with no user or password")
+    host = url.host_subcomponent
+    if not {f"{host}:{url.port}", url.is_default_port() and host} & set(settings.gateway.webhook_hosts):
+        raise bad("webhook_url", f"The operator has not put {host}:{url.port} in gateway.webhook_hosts")
+    if _secret_of(settings, tenant) is None:
+        raise bad("webhook_url", "The operator has set no webhook_secret to sign with")
+    return url
+
+
+def _secret_of(settings: Settings, tenant: str) -> SecretStr | None:
+    own = settings.tenants.get(tenant)
+    return (own and own.webhook_secret) or settings.gateway.webhook_secret
+
+
+class Courier:
+    """Each notice waits in Redis until it is taken, so it arrives at least once."""
+
+    def __init__(self, settings: Settings, client: AsyncRedis) -> None:
+        self._settings = settings
+        self._client = client
+        self._under_way = 0
+
+    async def run(self) -> None:
+        timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+        async with (
+            aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()) as session,
+            asyncio.TaskGroup() as group,
+        ):
+            while True:
+                taken = []
+                with suppress(*TROUBLE):
+                    fields = {"most": _MOST_AT_ONCE - self._under_way, "hold_ms": _HOLD_SECONDS * 1000}
+                    taken = await Call("gateway/take_notices", fields, list).send(self._client)
+                self._under_way += len(taken)
+                for text, tries in taken:
+                    group.create_task(self._try(session, text.decode(), tries))
+                await asyncio.sleep(_LOOK_SECONDS / 10 if taken else _LOOK_SECONDS)
+
+    async def _try(self, session: aiohttp.ClientSession, text: str, tries: int) -> None:
+        notice = Notice(**json.loads(text))
+        with suppress(*TROUBLE):
+            problem = await self._send(session, notice, await self._kind_of(notice))
+            wait = WAITS[tries - 1] if problem and tries <= len(WAITS) else None
+            if problem:
+                then = f"It is sent again in {wait} s." if wait else "It is given up."
+                logger.warning("The webhook for %s failed: %s. %s", notice.id, problem, then)
+            fields = {"notice": text, "delay_ms": wait is not None and wait * 1000}
+            await Call("gateway/settle_notice", fields, bool).send(self._client)
+        self._under_way -= 1
+
+    async def _kind_of(self, notice: Notice) -> str | None:
+        """None if what it tells of is not kept any more."""
+        if items.BATCH_ID.fullmatch(notice.id):
+            batch = await items.read(notice.tenant, notice.id).send(self._client)
+            return f"batch.{batch.fields['status']}" if batch else None
+        stored = await self._client.get(result_key(notice.id))
+        outcome = Outcome.of_stored(notice.id, stored) if isinstance(stored, bytes) else None
+        return f"job.{status_of(outcome)}" if outcome else None
+
+    async def _send(self, session: aiohttp.ClientSession, notice: Notice, kind: str | None) -> str | None:
+        """Returns the problem, if there is one."""
+        if kind is None:
+            return None
+        try:
+            # The operator may have taken the host off the list since.
+            url = check_url(self._settings, notice.tenant, notice.url)
+        except Refusal as refusal:
+            return refusal.message
+        event_id, now = f"evt_{hashlib.sha256(notice.id.encode()).hexdigest()[:32]}", int(time.time())
+        event = {"id": event_id, "object": "event", "type": kind, "created_at": now, "data": {"id": notice.id}}
+        content = json.dumps(event)
+        secret = _secret_of(self._settings, notice.tenant)
+        assert secret is not None
+        signature = hmac.digest(signing_key(secret), f"{event_id}.{now}.{content}".encode(), "sha256")
+        headers = {
+            "content-type": "application/json",
+            "user-agent": "forebay",
+            "webhook-id": event_id,
+            "webhook-timestamp": str(now),
+            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+        }
+        try:
+            # A redirect could lead to a host that is not allowed.
+            async with session.post(url, data=content, headers=headers, allow_redirects=False) as reply:
+                return None if 200 <= reply.status < 300 else f"{url.host} answered {reply.status}"
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return f"{url.host} did not answer ({type(error).__name__})"

@@ -1,0 +1,22 @@
+-- allow: counts a request against its tenant's rates, unless one of them is used up. A limit of 0 is none.
+-- Returns the rate that is used up or '', the ms until it has room, and the requests and tokens that are left.
+-- uses: usage
+
+go_on_when_full()
+local bucket, refusal, wait_ms = bucket_of(call.tenant), '', 0
+local wanted = {requests = 1, tokens = call.tokens}
+bucket.at = now_ms()
+for kind, amount in pairs(wanted) do
+  local most = call.most[kind]
+  bucket[kind], bucket['most_' .. kind] = most > 0 and bucket[kind] or 0, most
+  -- A request that is larger than a minute's worth goes when the bucket is empty.
+  local excess = bucket[kind] + math.min(amount, most) - most
+  if amount > 0 and excess > 0 and excess / most * 60000 > wait_ms then refusal, wait_ms = kind, excess / most * 60000 end
+end
+
+local left = {}
+for kind, amount in pairs(wanted) do
+  if refusal == '' and call.most[kind] > 0 then bucket[kind] = bucket[kind] + amount end
+  left[kind] = math.max(call.most[kind] - math.ceil(bucket[kind]), 0)
+end
+return {refusal, math.ceil(wait_ms), left.requests, left.tokens}

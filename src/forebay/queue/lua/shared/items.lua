@@ -1,0 +1,67 @@
+-- The gateway's files and batches. Their content is in its store, and what is known of them is here.
+--
+-- An item is a hash with tenant, kind, facts (JSON that only Python reads), created_at and, once it is known, lapses_at.
+-- Times are in seconds. A file has bytes, is_hidden (while it is written, and once deleted) and readers (the batches
+-- that have not ended). A batch has input, input_bytes, status, expires_at, the time of each status, its counts and
+-- usage, and while it runs, owner (the fence), commits (the latest) and rate (rows a second, as of rate_at).
+
+local GATEWAY = PREFIX .. 'gateway:'
+local LAPSING = GATEWAY .. 'lapsing' -- zset: item -> when its content is to be removed
+local STORED = GATEWAY .. 'stored'   -- hash: tenant -> the size of its files
+local OWNED = GATEWAY .. 'owned'     -- zset: batch that has started -> when its owner's hold lapses, ms
+local FED = GATEWAY .. 'fed'         -- hash: tenant -> how many of those are its
+local UNSTARTED = GATEWAY .. 'unstarted' -- zset: batch -> when it has to be ended, though it has had no turn
+local IN_LINE = GATEWAY .. 'in_line' -- hash: tenant -> how many of those are its
+
+local function item_key(id) return GATEWAY .. 'item:' .. id end
+-- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose, 'batch_job', or 'unstarted'.
+-- The tenant '*' has every tenant's batches
+local function list_key(tenant, kind) return GATEWAY .. 'list:' .. kind .. ':' .. tenant end
+-- bitmap: the rows that are in the journal
+local function done_key(id) return GATEWAY .. 'done:' .. id end
+-- list: the names of the journal's segments
+local function segments_key(id) return GATEWAY .. 'segments:' .. id end
+-- string: the batch that a request has made
+local function made_key(digest) return GATEWAY .. 'made:' .. digest end
+
+local function now_s() return math.floor(now_ms() / 1000) end
+
+local function new_id(prefix)
+  return string.format('%s%011x%05x%s', prefix, now_ms(), redis.call('INCR', SEQUENCE) % 2 ^ 20, call.salt)
+end
+
+local function set_lapse(id, at)
+  redis.call('HSET', item_key(id), 'lapses_at', at)
+  redis.call('ZADD', LAPSING, at, id)
+end
+
+-- Whether the tenant has it, and may still see it.
+local function is_shown(id, tenant)
+  local item = redis.call('HMGET', item_key(id), 'tenant', 'is_hidden', 'lapses_at')
+  return item[1] and (item[1] == tenant or tenant == '*') and not item[2] and (tonumber(item[3]) or math.huge) > now_s()
+end
+
+local function shown(id) return {id, redis.call('HGETALL', item_key(id))} end
+
+local function publish_file(id, bytes, facts, keep_seconds)
+  local tenant, kind = unpack(redis.call('HMGET', item_key(id), 'tenant', 'kind'))
+  redis.call('HDEL', item_key(id), 'is_hidden')
+  redis.call('HSET', item_key(id), 'bytes', bytes, 'facts', facts, 'created_at', now_s())
+  set_lapse(id, now_s() + keep_seconds)
+  count(STORED, tenant, bytes)
+  for _, list in ipairs({'file', kind}) do redis.call('ZADD', list_key(tenant, list), 0, id) end
+end
+
+local function unlist(id)
+  local tenant, kind = unpack(redis.call('HMGET', item_key(id), 'tenant', 'kind'))
+  for _, key in ipairs({list_key(tenant, 'file'), list_key(tenant, kind), list_key('*', kind)}) do
+    redis.call('ZREM', key, id)
+  end
+end
+
+local function is_owner() return redis.call('HGET', item_key(call.id), 'owner') == call.owner end
+
+local function set_status(id, status)
+  redis.call('HSET', item_key(id), 'status', status)
+  redis.call('HSETNX', item_key(id), status .. '_at', now_s())
+end
