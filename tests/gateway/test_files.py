@@ -1,6 +1,8 @@
 import hashlib
+import os
 import socket
 
+import httpx
 import openai
 import pytest
 from hypothesis import given, settings
@@ -117,12 +119,21 @@ def test_an_upload_that_breaks_off_leaves_nothing(site, me):
     eventually(lambda: stored(site) == before)
 
 
+def test_a_download_that_the_store_cuts_short_is_not_taken_for_whole(site, me):
+    file = me.upload(b"x" * 5_000_000)
+    os.truncate(site.folder / "v1/files" / file.id, 3_000_000)
+
+    with pytest.raises(httpx.RemoteProtocolError):
+        me.http.get(f"/v1/files/{file.id}/content")
+
+
 def test_stored_bytes_are_limited_and_deleting_makes_room(site):
     me = site.tenant(max_stored_bytes=100)
     first = me.upload(b"x" * 60)
 
-    with pytest.raises(openai.APIStatusError, match="storage_limit_exceeded"):
+    with pytest.raises(openai.APIStatusError) as refused:
         me.upload(b"x" * 41)
+    assert (refused.value.status_code, refused.value.code) == (413, "storage_limit_exceeded")
     me.sdk.files.delete(first.id)
     assert me.upload(b"x" * 100).bytes == 100
 

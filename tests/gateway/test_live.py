@@ -20,6 +20,7 @@ def used_by(site, caller):
     return [each for each in read_usage(client, today(client), today(client)) if each.tenant == caller.name]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_the_sdk_chats_completes_embeds_and_lists_models(site, me):
     reply = me.sdk.chat.completions.create(model="small", **ask("hello"), extra_body={"top_k": 3})
 

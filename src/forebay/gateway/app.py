@@ -44,6 +44,8 @@ def make_app(parts: Parts) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        # Its spans would stand beside ours, with what callers have put in a path or a query.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         responses={kind: {"model": shapes.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )

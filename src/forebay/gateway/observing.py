@@ -7,9 +7,11 @@ from contextlib import nullcontext
 
 from opentelemetry import propagate
 from opentelemetry.trace import SpanKind, StatusCode
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from forebay.gateway.metrics import GatewayMetrics
+from forebay.gateway.store import StoreFailed
 from forebay.telemetry import tracing
 
 logger = logging.getLogger(__name__)
@@ -48,9 +50,13 @@ class Observing:
         with spanning or nullcontext() as span:
             try:
                 await self._app(scope, receive, send_with_headers)
-            except Exception:
-                status = 500
-                raise
+            except Exception as error:
+                # Starlette wraps an error that comes once a reply has begun. The connection is closed short of its end.
+                if isinstance(error.__cause__, StoreFailed):
+                    logger.warning("A download is cut short: %s", error.__cause__)
+                elif not isinstance(error.__cause__, ClientDisconnect):
+                    status = 500
+                    raise
             finally:
                 # Anyone can send any method and path.
                 method = scope["method"] if scope["method"] in _METHODS else "other"

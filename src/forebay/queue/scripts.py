@@ -16,6 +16,8 @@ from forebay.queue.connection import AsyncRedis, Redis
 T = TypeVar("T")
 
 _IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "jobs")
+_STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
+_DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
 
 
 @cache
@@ -24,8 +26,24 @@ def _load(name: str) -> tuple[str, str]:
     script = _read(name)
     parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
     shared = "\n".join(_read(f"shared/{part}") for part in parts)
-    source = f"{shared}\nlocal function script()\n{script}\nend\n{_read('shared/closing')}"
+    own = f"local function script()\n{script}\nend\n{_read('shared/closing')}"
+    source = _used_of(shared, own) + own
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def _used_of(shared: str, script: str) -> str:
+    """Without the definitions that nothing uses. Lua allows 200 locals, and makes each anew at every call."""
+    used, kept = _words_in(script), []
+    for statement in reversed(_STATEMENT_START.split(shared)):
+        defined = _DEFINITION.match(statement)
+        if not defined or used & _words_in(defined[1]):
+            used |= _words_in(statement)
+            kept.append(statement)
+    return "".join(reversed(kept))
+
+
+def _words_in(code: str) -> set[str]:
+    return set(re.findall(r"\w+", re.sub(r"(^|\s)-- .*", "", code)))
 
 
 def _read(name: str) -> str:
