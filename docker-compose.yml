@@ -10,7 +10,7 @@ x-worker: &worker
   build: &worker-image
     context: .
     dockerfile: Dockerfile.worker
-  environment:
+  environment: &settings
     <<: *tracing
     FOREBAY_REDIS_URL: redis://redis:6379/0
     FOREBAY_SERVERS: dns+http://vllm:8000
@@ -76,6 +76,23 @@ services:
     depends_on:
       redis: {condition: service_healthy}
       vllm: {condition: service_healthy}
+
+  # It needs a key, since inside its container it cannot tell who calls from this machine.
+  gateway:
+    <<: *worker
+    profiles: [gateway]
+    command: [forebay, gateway, --host=0.0.0.0]
+    environment:
+      <<: *settings
+      FOREBAY_GATEWAY__OPERATOR_KEY: ${GATEWAY_KEY:-}
+      FOREBAY_GATEWAY__FILES_URL: /data
+      FOREBAY_GATEWAY__METRICS_PORT: "9100"
+    ports: ["127.0.0.1:8080:8080"]
+    volumes: [files:/data]
+    depends_on:
+      redis: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
 
   flower:
     build: *worker-image
@@ -167,6 +184,7 @@ services:
 
 volumes:
   redis:
+  files:
   models:
   cpu-models:
   prometheus:

@@ -40,6 +40,12 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "More than 5% of jobs fail."}
 
+      - alert: ForebayGatewayFailing
+        expr: sum(rate(forebay_gateway_requests_total{route=~"/v1/.*", status=~"5.."}[10m])) / sum(rate(forebay_gateway_requests_total{route=~"/v1/.*"}[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "More than 5% of the gateway's replies are 5xx."}
+
       - alert: ForebayCriticalJobsWaiting
         expr: histogram_quantile(0.95, sum by (le, target_model) (rate(forebay_queue_wait_seconds_bucket{lane="critical"}[5m]))) > 1
         for: 10m

@@ -154,3 +154,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, reason: jobs}
             exp_annotations: {summary: "Jobs keep leaving the queue without a run, for the reason jobs."}
+
+  - name: the gateway begins to fail, and its probes do not hide it
+    interval: 1m
+    input_series:
+      - {series: 'forebay_gateway_requests_total{route="/readyz", status="200"}', values: 0+900x40}
+      - {series: 'forebay_gateway_requests_total{route="/v1/files", status="404"}', values: 0+10x40}
+      - {series: 'forebay_gateway_requests_total{route="/v1/files", status="503"}', values: 0x15 0+5x25}
+    alert_rule_test:
+      - {alertname: ForebayGatewayFailing, eval_time: 15m, exp_alerts: []}
+      - alertname: ForebayGatewayFailing
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "More than 5% of the gateway's replies are 5xx."}

@@ -110,6 +110,16 @@ def test_the_scheduler_puts_vllm_on_the_gpu_node_and_the_workers_elsewhere(kubec
     assert "redis-0" in kubectl("get pods")
 
 
+def test_the_gateway_has_the_workers_settings_and_may_reach_what_they_reach(kubectl):
+    objects = render(kubectl, "gateway")
+    gateway, worker = (container_of(objects["Deployment", name]) for name in ("gateway", "worker"))
+
+    assert (gateway["envFrom"][0], gateway["env"][:3]) == (worker["envFrom"][0], worker["env"])
+    for name in ("redis", "vllm"):
+        (rule,) = objects["NetworkPolicy", name]["spec"]["ingress"]
+        assert "gateway" in rule["from"][0]["podSelector"]["matchExpressions"][0]["values"]
+
+
 def test_the_scalers_read_what_forebay_writes(kubectl, cell):
     objects = render(kubectl, "scale-to-zero")
     workers, servers = (objects["ScaledObject", name]["spec"] for name in ("worker", "vllm"))

@@ -19,7 +19,7 @@ spec:
       from:
         - podSelector:
             matchExpressions:
-              - {key: app.kubernetes.io/name, operator: In, values: [worker, flower]}
+              - {key: app.kubernetes.io/name, operator: In, values: [worker, gateway, flower]}
         - namespaceSelector:
             matchLabels: {forebay.dev/producer: "true"}
 ---

@@ -10,6 +10,7 @@ spec:
     - ports: [{port: 8000}]
       from:
         - podSelector:
-            matchLabels: {app.kubernetes.io/name: worker}
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [worker, gateway]}
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: monitoring}

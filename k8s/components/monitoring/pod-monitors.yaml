@@ -11,6 +11,16 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
+  name: gateway
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: gateway}
+  podMetricsEndpoints:
+    - {port: metrics, interval: 15s}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
   name: vllm
 spec:
   selector:
