@@ -4,12 +4,13 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling bench-files chaos pipeline lock
+.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling bench-files bench-gateway test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
 	@echo 'make test     run the tests; ARGS=... goes to pytest'
 	@echo 'make test-all also run those that download, or need the whole machine'
+	@echo 'make test-litellm run the batch client of LiteLLM against the gateway'
 	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
@@ -17,6 +18,7 @@ help:
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
+	@echo 'make bench-gateway measure a live request beside LiteLLM, and run 200,000 rows on S3 (needs weed)'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
 	@echo 'make pipeline compile the Kubeflow pipeline; ARGS="--image IMAGE -o FILE"'
 	@echo 'make lock     pin the dependencies again (needs uv)'
@@ -75,10 +77,17 @@ bench-files: .venv/installed
 	$(BIN)/python -m benchmarks.large_file
 	$(BIN)/python -m benchmarks.documents
 
+bench-gateway: .venv/installed .venv-litellm/installed
+	$(BIN)/python -m benchmarks.gateway.latency .venv-litellm/bin/litellm
+	$(BIN)/python -m benchmarks.gateway.large_batch
+
+test-litellm: .venv/installed .venv-litellm/installed
+	$(BIN)/pytest tests/gateway/test_litellm.py
+
 chaos: .venv/installed
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
-.venv-kubeflow/installed: requirements/kubeflow.txt
+.venv-%/installed: requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --require-hashes -r $<
 	@touch $@

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.rig import running, simulated_server
+from benchmarks.rig import peak_mib, running, simulated_server
 
 MOST_GROWTH = 1.5
 MOST_SLOWDOWN = 1.25
@@ -50,16 +50,10 @@ def measure(rows: int, server: str, folder: Path) -> Figures:
 
 def _note_peaks(command: psutil.Process, figures: Figures) -> None:
     with suppress(psutil.NoSuchProcess, OSError):
-        figures.command_mib = max(figures.command_mib, _peak_mib(command))
+        figures.command_mib = max(figures.command_mib, peak_mib(command))
         for child in command.children(recursive=True):
             if child.name().startswith(("redis", "valkey")):
-                figures.redis_mib = max(figures.redis_mib, _peak_mib(child))
-
-
-def _peak_mib(process: psutil.Process) -> float:
-    """The kernel's own high-water mark, which no sample can miss."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split(maxsplit=1)[0]) / 1024 if "VmHWM:" in status else 0
+                figures.redis_mib = max(figures.redis_mib, peak_mib(child))
 
 
 def _check(rows: int, journal: Path, output: Path) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -42,6 +43,12 @@ def family(process: psutil.Process) -> list[psutil.Process]:
 def cpu_seconds(process: psutil.Process) -> float:
     """User and system time, of all threads and children."""
     return sum(sum(member.cpu_times()[:2]) for member in family(process))
+
+
+def peak_mib(process: psutil.Process) -> float:
+    """The kernel's own high-water mark, which no sample can miss."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split(maxsplit=1)[0]) / 1024 if "VmHWM:" in status else 0
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:

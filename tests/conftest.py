@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from forebay.simulator.threaded import Simulator
+from tests.support.browser import open_browser
 from tests.support.cell import Cell
 from tests.support.processes import RedisServer, eventually
 
@@ -41,6 +42,12 @@ def cell(redis_server, forebay_simulator):
         for worker in cell.workers:
             assert "CRITICAL" not in worker.output
             assert "A callback of Celery's failed" not in worker.output
+
+
+@pytest.fixture
+def browser(tmp_path):
+    with open_browser(tmp_path) as driver:
+        yield driver
 
 
 @pytest.hookimpl(tryfirst=True)

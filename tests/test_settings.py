@@ -91,7 +91,14 @@ def test_a_bad_file_is_named(config, content, message):
 
 
 def test_secrets_stay_out_of_the_repr():
-    assert "secret" not in repr(load_settings(redis_url="redis://:secret@host", server_api_key="secret"))
+    settings = load_settings(
+        redis_url="redis://:hush@host",
+        server_api_key="hush",
+        gateway={"operator_key": "hush-of-the-operator", "webhook_secret": "hush-of-a-hook"},
+        tenants={"acme": {"api_key": "hush-of-the-tenant", "webhook_secret": "hush-of-a-hook"}},
+    )
+
+    assert "hush" not in repr(settings)
 
 
 @pytest.mark.parametrize(

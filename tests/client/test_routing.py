@@ -87,7 +87,7 @@ async def test_each_server_has_its_own_weight_and_key_and_no_key_is_shown(simula
         ["Bearer secret-common"] * 2,
         [None] * 2,
     ]
-    assert "secret" not in shown
+    assert "secret-" not in shown
 
 
 async def test_a_key_follows_no_redirect_and_is_cut_from_a_servers_message():

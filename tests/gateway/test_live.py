@@ -126,6 +126,7 @@ def test_with_no_server_the_refusal_counts_as_demand_and_a_new_server_is_used(ce
     assert (refusal(reply), "retry-after" in reply.headers) == ((429, "server_overloaded"), True)
     status = read_status(cell.redis.client)
     assert (status.workers, len(status.gateways), calls.census("forebay").run(cell.redis.client).workers) == ([], 1, 0)
+    assert f"{status.gateways[0].name}  alive" in cell.command("status")[1]
 
 
 def test_live_requests_share_the_stock_and_pass_a_backlog(cell, gateways):

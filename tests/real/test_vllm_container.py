@@ -11,6 +11,7 @@ import yaml
 from forebay.local.process import free_port
 from forebay.tasks import chat
 from tests.real.conftest import CHAT_MODEL, KEY, LAUNCHER, needs_vllm
+from tests.support.gateway import Gateway
 from tests.support.processes import ROOT, Process, eventually, run, variables
 from tests.support.programs import program
 from tests.support.telemetry import CALLER, Scrape, get, status_of
@@ -110,9 +111,11 @@ def test_one_trace_holds_the_callers_the_workers_and_the_servers_spans(cell, cha
 
 
 def test_every_series_that_the_dashboard_and_alerts_name_is_exported(cell, chat_vllm, tmp_path):
-    worker_port, port = free_port(), free_port()
+    worker_port, gateway_port, port = free_port(), free_port(), free_port()
+    gateway = Gateway(cell, tmp_path / "files", gateway__metrics_port=gateway_port)
     cell.start_worker(servers=chat_vllm.url, server_api_key=KEY, metrics_port=worker_port)
-    targets = [f"127.0.0.1:{worker_port}", chat_vllm.url.removeprefix("http://")]
+    gateway.caller().sdk.files.list()
+    targets = [f"127.0.0.1:{worker_port}", f"127.0.0.1:{gateway_port}", chat_vllm.url.removeprefix("http://")]
     config = {
         "scrape_configs": [{"job_name": "all", "scrape_interval": "1s", "static_configs": [{"targets": targets}]}]
     }

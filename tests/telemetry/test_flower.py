@@ -1,15 +1,11 @@
-import os
-
 import httpx
 import pytest
 from celery.exceptions import TaskRevokedError
-from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from forebay.local.process import free_port
 from forebay.tasks import chat
 from tests.support.processes import CELERY, Process, eventually, variables
-from tests.support.programs import program
 from tests.support.telemetry import status_of
 
 
@@ -64,20 +60,6 @@ def test_flower_shows_states_and_the_true_queue_length_and_revokes(cell, flower)
     assert all(job.get(timeout=10) for job in (other, *rest))
     eventually(lambda: states()[2:] == ["REVOKED", "REVOKED"])
     assert not cell.sent("job 2")
-
-
-@pytest.fixture
-def browser(tmp_path):
-    options = webdriver.ChromeOptions()
-    options.binary_location = program("chromium")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"
-    flags += f" --disable-component-update --disable-sync --window-size=1400,700 --user-data-dir={tmp_path / 'browser'}"
-    for flag in flags.split() + ["--no-sandbox"] * (os.geteuid() == 0):
-        options.add_argument(flag)
-    # Only loopback resolves, whatever the browser or a page would like to reach.
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as driver:
-        yield driver
 
 
 def test_a_browser_shows_the_workers_and_a_finished_job_and_no_prompt(browser, cell, flower, tmp_path):

@@ -79,7 +79,8 @@ def _show(state: "Status", as_json: bool) -> None:
     if as_json:
         say_json(state.model_dump(exclude={"workers": {"__all__": {"rules"}}}))
     else:
-        say("\n\n".join(["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_servers(state)]))
+        parts = ["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_gateways(state)]
+        say("\n\n".join([*parts, *_servers(state)]))
 
 
 def _queues(state: "Status") -> Iterator[str]:
@@ -128,6 +129,13 @@ def _workers(state: "Status") -> str:
             for worker in state.workers
         ),
     )
+
+
+def _gateways(state: "Status") -> Iterator[str]:
+    if state.gateways:
+        yield table(
+            ("GATEWAY", "STATE"), ((each.name, "alive" if each.is_alive else "silent") for each in state.gateways)
+        )
 
 
 def _servers(state: "Status") -> Iterator[str]:

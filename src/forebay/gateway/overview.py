@@ -26,8 +26,8 @@ class Line(BaseModel):
     lane: str
     tenant: str
     waiting: int
-    oldest_job: str | None
-    """None if only live requests, or those of running tasks, wait."""
+    last_job: str | None
+    """To ask why it waits: the first will have started by then. None if only requests wait, and no job."""
     oldest_seconds: float
 
 
@@ -102,12 +102,12 @@ def read_overview(client: Redis, caller: Caller) -> Overview:
 def _lines(rows: list[Any]) -> list[Line]:
     """A tenant has one line in Redis for each queue and model."""
     merged: dict[tuple[bytes, bytes], Line] = {}
-    for lane, tenant, length, first, waited_ms in rows:
-        empty = Line(lane=lane.decode(), tenant=decode_name(tenant), waiting=0, oldest_job=None, oldest_seconds=0)
+    for lane, tenant, length, last, waited_ms in rows:
+        empty = Line(lane=lane.decode(), tenant=decode_name(tenant), waiting=0, last_job=None, oldest_seconds=0)
         line = merged.setdefault((lane, tenant), empty)
         line.waiting += length
-        if first and waited_ms >= 1000 * line.oldest_seconds:
-            line.oldest_job, line.oldest_seconds = first.decode(), waited_ms / 1000
+        if last and waited_ms >= 1000 * line.oldest_seconds:
+            line.last_job, line.oldest_seconds = last.decode(), waited_ms / 1000
     return sorted(merged.values(), key=lambda line: (LANES.index(line.lane), -line.waiting))
 
 

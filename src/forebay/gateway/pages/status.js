@@ -63,7 +63,7 @@ function showPace({tokens_a_second: rates, step_seconds: step}) {
   $("pace-start").textContent = `${duration(rates.length * step)} ago`;
 }
 
-function oldest({oldest_job: job, oldest_seconds: seconds}) {
+function oldest({last_job: job, oldest_seconds: seconds}) {
   if (!job) return span("quiet", "live requests");
   return make("button", {className: "link", onclick: () => explain(job)}, `${duration(seconds)}: why?`);
 }

@@ -1,6 +1,6 @@
 -- overview: reads what the status page shows of one tenant, or of all with '*'.
--- Returns the time, the lines (lane, tenant, length, first job or '' for live requests, its wait in ms), the tokens of
--- each of the last whole steps, the length of a step, the size of the files, and the batches under way.
+-- Returns the time, the lines (lane, tenant, length, last job or '' for live requests, longest wait in ms), the tokens
+-- of each of the last whole steps, the length of a step, the size of the files, and the batches under way.
 -- uses: reading usage items
 
 local STEPS_SHOWN = 180
@@ -11,7 +11,8 @@ for _, queue in ipairs({'', unpack(redis.call('HKEYS', BACKLOG))}) do
     if tenant == '' or call.tenant ~= '*' and tenant ~= call.tenant then return end
     local first = queue ~= '' and redis.call('ZRANGE', line, 0, 0)[1] or ''
     local since = tonumber(redis.call('HGET', job_key(first), 'since')) or now_ms()
-    lines[#lines + 1] = {lane, tenant, redis.call('ZCARD', line), first, now_ms() - since}
+    local last = first ~= '' and redis.call('ZRANGE', line, -1, -1)[1] or ''
+    lines[#lines + 1] = {lane, tenant, redis.call('ZCARD', line), last, now_ms() - since}
   end)
 end
 

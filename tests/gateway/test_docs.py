@@ -1,0 +1,25 @@
+import re
+import sys
+
+from tests.support.processes import ROOT, run
+
+DOC = (ROOT / "docs/gateway.md").read_text()
+
+
+def test_the_routes_are_those_that_are_listed(me):
+    paths = me.http.get("/openapi.json").json()["paths"]
+
+    served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
+
+    assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", DOC))
+
+
+def test_the_examples_run(site, me):
+    (program,) = re.findall(r"```python\n(.*?)```", DOC, re.DOTALL)
+    program = program.replace("http://127.0.0.1:8080", site.url).replace("any, until you make one", me.key)
+    (body,) = re.findall(r"-d '(.*)'", DOC)
+
+    status, output = run([sys.executable, "-c", program], env={"NO_PROXY": "127.0.0.1"})
+
+    assert (status, output.count("[simulated]")) == (0, 3)
+    assert me.job(me.http.post("/v1/jobs", content=body).json()["id"], wait=30)["status"] == "completed"
