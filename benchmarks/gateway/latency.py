@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import random
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ _REPLY_SECONDS = 0.01
 _REST_SECONDS = 0.01
 """So that one's work after its reply is not counted against the next."""
 _WARM_UP = 30
+_LIMITED_KEY = f"{KEY}-with-limits"
 _LITELLM_KEY = f"sk-{KEY}-of-some-length-0123456789"
 
 
@@ -52,13 +54,13 @@ def litellm_proxy(program: str, server: str, folder: Path) -> Iterator[str]:
 
 
 async def measure(ways: dict[str, tuple[str, str]], count: int, *, stream: bool) -> dict[str, list[float]]:
-    """To the end of a whole reply, or to a stream's first chunk. The ways take turns, in an order that rotates."""
+    """To the end of a whole reply, or to a stream's first chunk. The ways take turns, in a shuffled order."""
     times: dict[str, list[float]] = {name: [] for name in ways}
+    chance = random.Random(1)
     body = {"model": "simulator", "messages": [{"role": "user", "content": "word " * 200}], "stream": stream}
     async with aiohttp.ClientSession(raise_for_status=True) as session:
-        for turn in range(_WARM_UP + count):
-            for step in range(len(ways)):
-                name, (url, key) = list(ways.items())[(turn + step) % len(ways)]
+        for _ in range(_WARM_UP + count):
+            for name, (url, key) in chance.sample(list(ways.items()), len(ways)):
                 start = time.perf_counter()
                 async with session.post(url + CHAT.path, json=body, headers={"authorization": f"Bearer {key}"}) as r:
                     first = await (r.content.readline() if stream else r.read())
@@ -77,7 +79,8 @@ def report(title: str, times: dict[str, list[float]]) -> bool:
     for name, own in added.items():
         print(f"  {name} adds {own['p50']:.2f} and {own['p99']:.2f}")
     print(f"  Forebay adds {added['Forebay']['p50'] / added['LiteLLM']['p50']:.2f} of what LiteLLM does at p50")
-    return all(added["Forebay"][cut] <= most for cut, most in MOST_ADDED_MS.items())
+    del added["LiteLLM"]
+    return all(own[cut] <= most for own in added.values() for cut, most in MOST_ADDED_MS.items())
 
 
 def main() -> None:
@@ -90,11 +93,13 @@ def main() -> None:
             "FOREBAY_REDIS_URL": rig.redis_url,
             "FOREBAY_SERVERS": rig.server_url,
             "FOREBAY_GATEWAY__FILES_URL": folder,
-            # High enough to refuse nothing, so that their checks are measured too.
-            **{f"FOREBAY_TENANTS__BENCH__{limit}_PER_MINUTE": str(10**9) for limit in ("REQUESTS", "TOKENS")},
+            "FOREBAY_TENANTS__LIMITED__API_KEY": _LIMITED_KEY,
+            # High enough to refuse nothing.
+            **{f"FOREBAY_TENANTS__LIMITED__{limit}_PER_MINUTE": str(10**9) for limit in ("REQUESTS", "TOKENS")},
         }
         with gateway(port, variables), litellm_proxy(options.litellm, rig.server_url, Path(folder)) as peer:
             ways = {"Direct": (rig.server_url, KEY), "Forebay": (f"http://127.0.0.1:{port}", KEY)}
+            ways["Forebay with rate limits"] = ways["Forebay"][0], _LIMITED_KEY
             ways["LiteLLM"] = peer, _LITELLM_KEY
             are_met = [
                 report(title, asyncio.run(measure(ways, options.requests, stream=stream)))

@@ -6,8 +6,6 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
-from http.cookiejar import CookieJar
-from typing import Any
 
 import aiohttp
 import httpx
@@ -21,27 +19,31 @@ _SHORTEST_SECRET = 8
 
 
 class Http:
-    """One pool of connections for all servers. It has no limit of its own, since permits are the limit."""
+    """One pool of connections for all servers. It has no limit of its own, since permits are the limit.
+
+    Requests go straight to httpx's transport. Its client would add cookies, redirects and logins, which are not wanted.
+    """
 
     def __init__(self, settings: HttpSettings) -> None:
         limits = httpx.Limits(max_connections=None, keepalive_expiry=settings.keepalive_seconds)
-        transport = AiohttpTransport(limits=limits, verify=tls_context(settings))
-        self._client = httpx.AsyncClient(transport=transport, trust_env=False, cookies=_NoCookies())
+        self.transport = AiohttpTransport(limits=limits, verify=tls_context(settings))
+        self.is_closed = False
         self._settings = settings
 
     def link(self, url: str, api_key: SecretStr | None = None) -> "Link":
-        return Link(self._client, self._settings, url, api_key)
+        return Link(self, self._settings, url, api_key)
 
     async def close(self) -> None:
-        await self._client.aclose()
+        self.is_closed = True
+        await self.transport.aclose()
 
 
 class Link:
     """The way to one server. Nothing else holds its key, and no redirect is followed, so the key goes nowhere else."""
 
-    def __init__(self, client: httpx.AsyncClient, settings: HttpSettings, url: str, api_key: SecretStr | None) -> None:
+    def __init__(self, http: Http, settings: HttpSettings, url: str, api_key: SecretStr | None) -> None:
         self.url = url
-        self._client = client
+        self._http = http
         self._settings = settings
         self._urls: dict[str, httpx.URL] = {}
         self._timeouts = {"timeout": {"connect": settings.connect_seconds, "read": settings.read_seconds}}
@@ -60,7 +62,13 @@ class Link:
         """POST `content`, or GET without. `timeout` covers the whole exchange, and with None silence has no limit."""
         with self._translated(timeout):
             async with asyncio.timeout(timeout):
-                return await self._client.send(self._request(path, content, timeout, headers))
+                reply = await self._http.transport.handle_async_request(self._request(path, content, timeout, headers))
+                try:
+                    await reply.aread()
+                except BaseException:
+                    await reply.aclose()
+                    raise
+                return reply
 
     @asynccontextmanager
     async def open(
@@ -69,7 +77,7 @@ class Link:
         """A reply whose body is yet to be read. Leaving before its end closes the connection."""
         with self._translated(timeout):
             async with asyncio.timeout(timeout) as limit:
-                reply = await self._client.send(self._request(path, content, timeout, headers), stream=True)
+                reply = await self._http.transport.handle_async_request(self._request(path, content, timeout, headers))
                 try:
                     yield reply, limit
                 finally:
@@ -82,7 +90,7 @@ class Link:
     def _request(
         self, path: str, content: bytes | None, timeout: float | None, headers: Mapping[str, str] | None
     ) -> httpx.Request:
-        if self._client.is_closed:
+        if self._http.is_closed:
             raise unreachable(self.url, "the client is closed")
         if path not in self._urls:
             self._urls[path] = httpx.URL(self.url + path)
@@ -127,11 +135,6 @@ class Link:
         if isinstance(cause, aiohttp.ClientConnectorDNSError) or isinstance(below, socket.gaierror):
             return unreachable(self.url, f"the name has no address: {below.strerror}", errors.DnsResolutionFailed)
         return unreachable(self.url, os.strerror(below.errno) if below.errno else str(below) or type(below).__name__)
-
-
-class _NoCookies(CookieJar):
-    def extract_cookies(self, response: Any, request: Any) -> None:
-        """None is ever sent back, so a jar would only grow."""
 
 
 def tls_context(settings: HttpSettings) -> ssl.SSLContext:

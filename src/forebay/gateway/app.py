@@ -1,5 +1,6 @@
 """The routes as one application, in which every error has OpenAI's shape."""
 
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -8,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.client.notices import Notices
 from forebay.errors import ForebayError
@@ -20,7 +22,7 @@ from forebay.gateway.routes import batches, common, files, inference, jobs, page
 from forebay.gateway.store import Gone, StoreFailed
 from forebay.queue.connection import is_full
 
-_EXPECTED = (Refusal, ForebayError, StoreFailed, redis.RedisError, RequestValidationError, HTTPException)
+_EXPECTED = (Refusal, ForebayError, StoreFailed, redis.RedisError, ClientDisconnect)
 
 
 class _App(FastAPI):
@@ -35,7 +37,42 @@ class _App(FastAPI):
         return api
 
 
-def make_app(parts: Parts) -> FastAPI:
+class _Front:
+    """Takes live requests past FastAPI, whose layers would be a tenth of all that the gateway adds to one."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._notices = Notices()
+        self._app = _fastapi_app(self._refuse)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["parts"] = self._parts
+        if scope["method"] != "POST" or scope["path"] not in inference.LIVE_ROUTES:
+            return await self._app(scope, receive, send)
+        scope["route"], request = inference.LIVE_ROUTES[scope["path"]], Request(scope, receive)
+        try:
+            reply = await inference.live(request)
+            await reply(scope, receive, send)
+        except Exception as error:
+            if "status" not in scope:
+                await (await self._refuse(request, error))(scope, receive, send)
+            if not isinstance(error, _EXPECTED):
+                raise
+
+    async def _refuse(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, ClientDisconnect):
+            return Response(status_code=HUNG_UP)
+        if isinstance(error, StoreFailed | redis.RedisError):
+            self._notices.warn(f"Requests are refused, for {type(error).__name__}: {error}")
+        refusal = _refusal(request, error)
+        return respond(refusal.body, refusal.status, refusal.headers)
+
+
+def make_app(parts: Parts) -> ASGIApp:
+    return Observing(_Front(parts), parts.metrics)
+
+
+def _fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> FastAPI:
     app = _App(
         title="Forebay",
         summary="OpenAI's Files, Batches and inference routes, and single jobs, on your own GPUs.",
@@ -49,22 +86,10 @@ def make_app(parts: Parts) -> FastAPI:
         responses={kind: {"model": shapes.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.parts = parts
     for group in (inference, files, batches, jobs, status, pages):
         app.include_router(group.router)
-    notices = Notices()
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, ClientDisconnect):
-            return Response(status_code=HUNG_UP)
-        if isinstance(error, StoreFailed | redis.RedisError):
-            notices.warn(f"Requests are refused, for {type(error).__name__}: {error}")
-        refusal = _refusal(request, error)
-        return respond(refusal.body, refusal.status, refusal.headers)
-
-    for kind in (*_EXPECTED, ClientDisconnect, Exception):
+    for kind in (*_EXPECTED, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Observing, metrics=parts.metrics)
     return app
 
 

@@ -17,7 +17,7 @@ from forebay.client.servers import Servers
 from forebay.gateway.refusals import RETRY_SECONDS, Refusal
 from forebay.queue import calls, claiming
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
-from forebay.queue.records import GATEWAY_PREFIX, Ask, FreeSlots
+from forebay.queue.records import GATEWAY_PREFIX, Ask, FreeSlots, Grant
 from forebay.runtime.heartbeat import Heartbeat, hold_seconds
 from forebay.runtime.intake import Intake
 from forebay.runtime.listeners import listen_for_wakes
@@ -72,11 +72,15 @@ class Desk(PermitBook):
         preferred = self._prefer(servers, order)
         try:
             ask = self._ask_for(servers, preferred, order)
-            server = await self._in_time(ask) if order else (await self._ask(ask)).server
+            grant = await (self._in_time(ask) if order else self._ask(ask))
             try:
-                yield server
+                yield grant.server
             finally:
-                self._release(ask.permit, self._settled(ask, order) if order else None)
+                use = _settled(ask, order) if order else None
+                self._release(ask.permit, use)
+                if order:
+                    # Once the reply, for which someone waits, has gone out.
+                    asyncio.get_running_loop().call_soon(self._count, ask, grant, use)
         finally:
             if preferred:
                 self.router.release(preferred)
@@ -110,27 +114,21 @@ class Desk(PermitBook):
                 await self._finish()
                 await calls.leave(self.name).send(self._client)
 
-    async def _in_time(self, ask: Ask) -> str:
+    async def _in_time(self, ask: Ask) -> Grant:
         ticket = current_ticket.get()
         ask.tenant, ask.lane = ticket.tenant, ticket.lane
         try:
             async with asyncio.timeout_at(ticket.deadline):
-                grant = await self._ask(ask)
+                return await self._ask(ask)
         except TimeoutError:
             self.servers.want_room()
             message = f"No server had room within {self._settings.gateway.wait_seconds:g} s"
             raise Refusal(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
-        self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
-        return grant.server
 
-    def _settled(self, ask: Ask, order: Order) -> Use | None:
-        use, order.use = order.use, None
-        if use and not use.tokens and order.chunks and ask.size:
-            # Only the last chunk has the usage, and hanging up just before it must not make an answer free.
-            use = use._replace(tokens=(ask.size.tokens, order.chunks))
+    def _count(self, ask: Ask, grant: Grant, use: Use | None) -> None:
+        self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
         if use and use.tokens:
             self._meter.count_tokens(ask.tenant, use.tokens)
-        return use
 
     def _wake(self) -> None:
         if self.waiting:
@@ -199,3 +197,11 @@ class Desk(PermitBook):
             return await calls.models(seen).send(self._client)
         except TROUBLE:
             return seen
+
+
+def _settled(ask: Ask, order: Order) -> Use | None:
+    use, order.use = order.use, None
+    if use and not use.tokens and order.chunks and ask.size:
+        # Only the last chunk has the usage, and hanging up just before it must not make an answer free.
+        return use._replace(tokens=(ask.size.tokens, order.chunks))
+    return use

@@ -1,6 +1,9 @@
 """The gateway's series. Its live requests count in the same series as a worker's requests."""
 
+import asyncio
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
@@ -25,6 +28,10 @@ class GatewayMetrics(Metrics):
             buckets=_SECONDS,
             registry=self.registry,
         )
+
+    def count_request(self, *facts: Any, **named: Any) -> None:
+        """Once the reply, for which someone waits, has gone out."""
+        asyncio.get_running_loop().call_soon(partial(super().count_request, *facts, **named))
 
     def count_reply(self, method: str, route: str, status: int, seconds: float) -> None:
         self._replies.labels(method, route, status).inc()

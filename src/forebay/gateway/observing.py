@@ -32,7 +32,7 @@ class Observing:
         async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                status = message["status"]
+                status = scope["status"] = message["status"]
                 added = {"x-request-id": request_id} | (scope["caller"].headers if "caller" in scope else {})
                 encoded = ((name.encode(), value.encode()) for name, value in added.items())
                 message["headers"] = [*message["headers"], *_ALWAYS, *encoded]

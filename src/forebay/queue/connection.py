@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+import hiredis
 import redis
 import redis.asyncio
+from redis.asyncio.connection import AbstractConnection
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.exceptions import NoPermissionError, ReadOnlyError
@@ -65,15 +67,21 @@ class AsyncRedis(redis.asyncio.Redis):
 
     wait_replicas = 0
     sentinels: redis.asyncio.Sentinel | None = None
+    _kept: AbstractConnection | None = None
+    """Held out of the pool between scripts, since the pool's books cost more than a short script does."""
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         try:
             async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
+                # A Sentinel's pool has to have all its connections, to drop them when the master changes.
+                if args[0] == "EVALSHA" and not self.sentinels:
+                    return await self._evaluate(args)
                 return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
         except TimeoutError:
             raise _no_answer() from None
         except redis.ResponseError as error:
             if _is_from_a_replica(error):
+                await self._give_back()
                 await self.connection_pool.disconnect(inuse_connections=False)
             raise
 
@@ -93,6 +101,33 @@ class AsyncRedis(redis.asyncio.Redis):
         await super().aclose(close_connection_pool)
         if self.sentinels:
             await self.sentinels.aclose()
+
+    async def _evaluate(self, command: tuple[Any, ...]) -> Any:
+        if self._kept and not await _is_quiet(self._kept):
+            await self._give_back()
+        connection, self._kept = self._kept, None
+        connection = connection or await self.connection_pool.get_connection()
+        try:
+            await connection.send_packed_command(hiredis.pack_command(command), check_health=False)
+            return await connection.read_response()
+        finally:
+            if self._kept:
+                await self.connection_pool.release(connection)
+            else:
+                self._kept = connection
+
+    async def _give_back(self) -> None:
+        connection, self._kept = self._kept, None
+        if connection:
+            await self.connection_pool.release(connection)
+
+
+async def _is_quiet(connection: AbstractConnection) -> bool:
+    """Not if Redis has closed it meanwhile. It reads only what has already come, and so lets no other task run."""
+    try:
+        return connection.is_connected and not await connection.can_read()
+    except TROUBLE:
+        return False
 
 
 def connect(url: str) -> Redis:

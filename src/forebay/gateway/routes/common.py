@@ -17,11 +17,11 @@ described: dict[str, type[BaseModel]] = {}
 
 
 def parts_of(request: Request) -> Parts:
-    parts: Parts = request.app.state.parts
+    parts: Parts = request.scope["parts"]
     return parts
 
 
-async def _caller(request: Request) -> Caller:
+async def authorize(request: Request) -> Caller:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     caller = await parts_of(request).callers.with_key(key.strip() if scheme.lower() == "bearer" else "")
     if caller.is_keyless and not _is_from_this_machine(request):
@@ -35,7 +35,7 @@ async def _caller(request: Request) -> Caller:
     return caller
 
 
-Authorized = Annotated[Caller, Depends(_caller)]
+Authorized = Annotated[Caller, Depends(authorize)]
 
 
 def _is_from_this_machine(request: Request) -> bool:

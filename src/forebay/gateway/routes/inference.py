@@ -1,7 +1,6 @@
 """The live routes, and the list of models."""
 
 import asyncio
-from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
@@ -14,40 +13,49 @@ from forebay.gateway.live import LiveReply
 from forebay.gateway.parts import Parts
 from forebay.gateway.refusals import Refusal, missing
 from forebay.gateway.requests import checked_body
-from forebay.gateway.routes.common import Authorized, json_body, parts_of
+from forebay.gateway.routes.common import Authorized, authorize, json_body, parts_of
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED, Route
 from forebay.queue import calls
 from forebay.settings import LANES
 
 router = APIRouter(tags=["Live"])
 
+LIVE_ROUTES = {route.path: route for route in (CHAT, COMPLETE, EMBED)}
+
 _LANE_HEADER = "x-forebay-lane"
 _LISTING_SECONDS = 1
 
 
-def _described(route: Route) -> dict[str, Any]:
+async def live(request: Request) -> Response:
+    parts, route, caller = parts_of(request), LIVE_ROUTES[request.scope["path"]], await authorize(request)
+    given = await read_object(request, parts.settings.gateway.max_body_bytes)
+    body = caller.with_model(checked_body(route, given, is_live=True))
+    usual = parts.intake.model_lanes.get(body.get("model") or "", "critical")
+    lane = caller.lane(request.headers.get(_LANE_HEADER), usual, "critical")
+    if not parts.settings.servers:
+        raise Refusal(503, "no_server", "The gateway was started without --server, and so takes only batches and jobs")
+    has_token_limit = caller.limits.tokens_per_minute is not None
+    await parts.callers.admit(caller, lane, parts.intake.sizer.measure(route, body).tokens if has_token_limit else 0)
+    deadline = asyncio.get_running_loop().time() + parts.settings.gateway.wait_seconds
+    return LiveReply(parts.server_caller, parts.demand, Order(route, body), Ticket(caller.tenant, lane, deadline))
+
+
+def _describe(route: Route, name: str, description: str) -> None:
+    """For the OpenAPI document, and the answer to another method. The requests themselves get to `live` sooner."""
     lane = {"name": _LANE_HEADER, "in": "header", "required": False, "schema": {"type": "string", "enum": LANES}}
     kinds = ["application/json"] + ["text/event-stream"] * (route is not EMBED)
-    reply = {"description": "The server's reply", "content": {kind: {} for kind in kinds}}
-    return {"openapi_extra": json_body(route.request) | {"parameters": [lane]}, "responses": {200: reply}}
+    router.post(
+        route.path,
+        name=name,
+        description=description,
+        openapi_extra=json_body(route.request) | {"parameters": [lane]},
+        responses={200: {"description": "The server's reply", "content": {kind: {} for kind in kinds}}},
+    )(live)
 
 
-@router.post(CHAT.path, **_described(CHAT))
-async def chat(request: Request, caller: Authorized) -> Response:
-    """Answer a chat, whole or as a stream."""
-    return await _live(request, caller, CHAT)
-
-
-@router.post(COMPLETE.path, **_described(COMPLETE))
-async def complete(request: Request, caller: Authorized) -> Response:
-    """Continue a text, whole or as a stream."""
-    return await _live(request, caller, COMPLETE)
-
-
-@router.post(EMBED.path, **_described(EMBED))
-async def embed(request: Request, caller: Authorized) -> Response:
-    """Embed texts."""
-    return await _live(request, caller, EMBED)
+_describe(CHAT, "chat", "Answer a chat, whole or as a stream.")
+_describe(COMPLETE, "complete", "Continue a text, whole or as a stream.")
+_describe(EMBED, "embed", "Embed texts.")
 
 
 @router.get("/v1/models", response_model=shapes.ModelList)
@@ -63,20 +71,6 @@ async def retrieve_model(request: Request, caller: Authorized, model: str) -> Re
     if model not in await _models(parts_of(request), caller):
         raise missing("model", model)
     return respond(shapes.Model(id=model))
-
-
-async def _live(request: Request, caller: Caller, route: Route) -> Response:
-    parts = parts_of(request)
-    given = await read_object(request, parts.settings.gateway.max_body_bytes)
-    body = caller.with_model(checked_body(route, given, is_live=True))
-    usual = parts.intake.model_lanes.get(body.get("model") or "", "critical")
-    lane = caller.lane(request.headers.get(_LANE_HEADER), usual, "critical")
-    if not parts.settings.servers:
-        raise Refusal(503, "no_server", "The gateway was started without --server, and so takes only batches and jobs")
-    has_token_limit = caller.limits.tokens_per_minute is not None
-    await parts.callers.admit(caller, lane, parts.intake.sizer.measure(route, body).tokens if has_token_limit else 0)
-    deadline = asyncio.get_running_loop().time() + parts.settings.gateway.wait_seconds
-    return LiveReply(parts.server_caller, parts.demand, Order(route, body), Ticket(caller.tenant, lane, deadline))
 
 
 async def _models(parts: Parts, caller: Caller) -> list[str]:
