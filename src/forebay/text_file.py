@@ -45,7 +45,10 @@ _TAR = (257, b"ustar")
 
 
 class TextFile:
-    def __init__(self, source: Path | Readable, encoding: str | None = None) -> None:
+    def __init__(
+        self, source: Path | Readable, encoding: str | None = None, *, is_windows_1252: bool | None = None
+    ) -> None:
+        """Telling `is_windows_1252` from an earlier reading saves a pass over the whole file."""
         self._source: Readable = Source(source) if isinstance(source, Path) else source
         self.name = self._source.name
         self._is_gzip = self._source.start(2) == _GZIP
@@ -53,8 +56,8 @@ class TextFile:
             found = self._encoding_of(file.read(512))
         self._encoding = _text_encoding(encoding) if encoding else found
         self._may_guess = encoding is None and found == "utf-8"
-        runs, long_runs = self._count_stray_runs() if self._may_guess else (0, 0)
-        self.is_windows_1252 = runs > 0
+        runs, long_runs = self._count_stray_runs() if self._may_guess and is_windows_1252 is None else (0, 0)
+        self.is_windows_1252 = is_windows_1252 or runs > 0
         # Western words have an accent here and there. Whole words outside ASCII are of another code page.
         self.is_in_another_alphabet = long_runs > 1 and 2 * long_runs > runs
 

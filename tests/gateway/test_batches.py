@@ -24,6 +24,7 @@ def test_a_batch_runs_to_its_files_with_every_timestamp_and_its_usage(site, me):
     content = rows(300, model="small") + line(odd, ask("a\u2028b", model="small"))
     content += line("refused", ask("x", model="small", temperature=-1)) + line("empty", ask("", model="small"))
     content += line("poison", ask("poison", model="small")) + line("typed", ask("x", model="small", max_tokens="many"))
+    content += line("named", ask("x", model="small") | {"\ud83d": 1})
 
     created = me.start_batch(
         content, metadata={"night": "1"}, output_expires_after={"anchor": "created_at", "seconds": 3600}
@@ -37,13 +38,13 @@ def test_a_batch_runs_to_its_files_with_every_timestamp_and_its_usage(site, me):
         "small",
     )
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at < batch.expires_at
-    assert batch.request_counts.model_dump() == {"total": 305, "completed": 301, "failed": 4}
+    assert batch.request_counts.model_dump() == {"total": 306, "completed": 301, "failed": 5}
     assert me.sdk.files.content(batch.output_file_id).content.isascii()
     output, errors = me.lines(batch.output_file_id), {row["custom_id"]: row for row in me.lines(batch.error_file_id)}
     assert sorted(row["custom_id"] for row in output) == sorted([odd, *(f"r{n}" for n in range(300))])
     assert all(name == text for name, text in answers(me, batch).items() if name != odd)
     assert list(output[0]) == ["id", "custom_id", "response", "error"]
-    for name in ("refused", "empty", "typed"):
+    for name in ("refused", "empty", "typed", "named"):
         assert (errors[name]["response"]["status_code"], errors[name]["error"]) == (400, None)
         assert errors[name]["response"]["body"]["error"]["type"] == "invalid_request_error"
     assert (errors["poison"]["response"], errors["poison"]["error"]["code"]) == (None, "internal_error")
@@ -96,6 +97,8 @@ def test_a_file_past_a_limit_or_of_another_kind_fails_whole(me):
         b"PK\x03\x04 a workbook": ("invalid_file", None, 1),
         rows(1) + b"[" * 200: ("invalid_file", 2, 1),
         rows(1) + b"x" * 34_000_000: ("invalid_file", 2, 1),
+        rows(1) + line("a", ask("x", extra=[0.5] * 1_000_000)): ("invalid_file", 2, 1),
+        b"".join(line(n, ask("x", extra_body={"model": f"m{n}"})) for n in range(300)): ("too_many_models", 257, 1),
         rows(6005): ("too_many_rows", 6001, 1),
         b"bad\n" * 500: ("invalid_json_line", 1, 100),
     }
@@ -174,6 +177,8 @@ def test_a_lost_reply_does_not_double_a_batch(me):
     assert (first, keyed) == (again, keyed_again)
     assert [batch.id for batch in me.sdk.batches.list()] == [keyed, on_purpose, first]
     assert refusal(create({"completion_window": "72h"}, idempotency_key="k")) == (409, "idempotency_conflict")
+    me.sdk.files.delete(asked["input_file_id"])
+    assert create(idempotency_key="k").json()["id"] == keyed
     assert {me.ended(batch).status for batch in me.sdk.batches.list()} == {"completed"}
 
 

@@ -3,8 +3,10 @@ import signal
 import pytest
 
 from forebay.gateway import items
+from forebay.queue import calls
+from forebay.runtime.messages import make_job
 from tests.support.cell import text_of
-from tests.support.gateway import is_gone, refusal, rows
+from tests.support.gateway import ask, is_gone, line, refusal, rows
 from tests.support.processes import RedisServer, eventually
 from tests.support.relay import Relay
 
@@ -59,6 +61,54 @@ def test_a_frozen_owner_is_replaced_and_cannot_write_when_it_wakes(cell, gateway
 
     first.process.wait_for("no longer this gateway's")
     assert_each_row_once(cell, second, batch)
+
+
+def test_a_replaced_owner_can_send_no_row(cell):
+    job = make_job("forebay.chat", [ask("x")], job_id="batch_1-0", queue="forebay", lane="batch", tenant="a")
+
+    assert calls.enqueue([job], fence={"id": "batch_1", "owner": "gone"}).run(cell.redis.client) == ["duplicate"]
+    assert not cell.leftovers()
+
+
+def test_a_batch_without_an_owner_can_be_cancelled_while_every_replica_is_full(cell, gateways):
+    first = gateways(gateway__max_batches=1)
+    ann = first.tenant()
+    orphan = ann.until(ann.start_batch(rows(3)), lambda now: now.in_progress_at)
+    second = gateways(gateway__max_batches=1)
+    ann, bob = second.tenant(ann.name), second.tenant()
+    other = bob.until(bob.start_batch(rows(3)), lambda now: now.in_progress_at)
+    first.stop()
+
+    assert ann.ended(ann.sdk.batches.cancel(orphan.id)).request_counts.failed == 3
+    assert bob.ended(bob.sdk.batches.cancel(other.id)).status == "cancelled"
+
+
+def test_a_batch_whose_input_is_lost_still_gives_the_answers_that_it_has(cell, gateways, slowly, tmp_path):
+    me = gateways().caller()
+    batch = me.start_batch(rows(ROWS))
+    done = under_way(me, batch)
+    (tmp_path / "files/v1/files" / batch.input_file_id).unlink()
+
+    batch = me.ended(me.sdk.batches.cancel(batch.id))
+
+    assert (batch.status, batch.errors.data[0].code) == ("cancelled", "file_not_found")
+    assert len(me.lines(batch.output_file_id)) == batch.request_counts.completed >= done
+
+
+def test_a_failed_try_at_the_result_files_leaves_no_copy(cell, gateways, slowly, tmp_path):
+    gateway = gateways()
+    me, store = gateway.caller(), tmp_path / "files/v1"
+    batch = me.start_batch(line("bad", ask("")) + rows(ROWS))
+    under_way(me, batch)
+    (segment,) = store.glob("journals/*/*.error")
+    segment.rename(tmp_path / "away")
+    cell.simulator.set(slots=256, first_token_seconds=0)
+
+    gateway.process.wait_for("stops, and goes on")
+
+    eventually(lambda: [path.name for path in store.glob("files/*")] == [batch.input_file_id])
+    (tmp_path / "away").rename(segment)
+    assert len(me.lines(me.ended(batch).output_file_id)) == ROWS
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -110,6 +110,21 @@ def test_a_stream_that_is_cut_ends_in_an_error_and_not_as_if_whole(cell, gateway
         list(stream)
 
 
+def test_a_request_moves_on_from_a_server_that_dies_later_than_the_longest_wait(gateways, simulators):
+    servers = simulators(2, token_seconds=0.01)
+    me = gateways(servers=",".join(server.url for server in servers), gateway__wait_seconds=1).caller()
+    eventually(lambda: me.chat().status_code == 200 and all(server.hits for server in servers))
+    with ThreadPoolExecutor() as threads:
+        reply = threads.submit(me.chat, "long", min_tokens=250)
+        first = eventually(lambda: next((server for server in servers if server.in_flight), None))
+        assert me.chat("a second long", min_tokens=100).status_code == 200
+
+        first.set(fault="closed")
+
+        assert reply.result().status_code == 200
+    assert [sum(request.prompt == "long" for request in server.requests) for server in servers] == [1, 1]
+
+
 def test_with_no_server_the_refusal_counts_as_demand_and_a_new_server_is_used(cell, gateways):
     cell.simulator.set(fault="closed")
     me = gateways(probe_on_demand=True).caller()

@@ -5,7 +5,7 @@ import json
 import httpx
 import pytest
 
-from forebay.queue import controls
+from forebay.queue import calls, controls
 from forebay.tasks import chat
 from tests.support.gateway import CHAT, OPERATOR, ask, refusal, rows
 from tests.support.processes import eventually
@@ -114,6 +114,30 @@ def test_tokens_a_minute_count_the_answers_and_drain(site):
     assert (refusal(reply), "tokens a minute" in reply.text) == ((429, "rate_limit_exceeded"), True)
     assert me.submit(lane="batch").status_code == 200
     eventually(lambda: me.chat().status_code == 200, every=0.2)
+
+
+def test_a_refusal_gives_its_tokens_back_and_a_replay_is_not_counted(site):
+    me, keyed = site.tenant(tokens_per_minute=600), {"idempotency-key": "k"}
+
+    assert [me.chat("word " * 9000, temperature=-1).status_code for _ in "12"] == [400, 400]
+    job = me.job(me.submit(body=ask("x", min_tokens=2000), headers=keyed).json()["id"], wait=30)
+
+    assert refusal(me.submit()) == (429, "rate_limit_exceeded")
+    assert me.submit(body=ask("x", min_tokens=2000), headers=keyed).json() == job
+
+
+def test_a_tenant_cannot_fill_redis_with_records_or_with_names_of_models(cell, gateways):
+    gateway = gateways(gateway__max_items=2, models__declared__lane="batch")
+    me = gateway.caller()
+    batches = [me.start_batch(b"") for _ in "12"]
+    calls.models(["once served"]).run(cell.redis.client)
+
+    asked = {"input_file_id": batches[0].input_file_id, "endpoint": CHAT}
+    for reply in (me.http.post("/v1/files", files={"file": b""}), me.http.post("/v1/batches", json=asked)):
+        assert refusal(reply) == (429, "too_many_items")
+    replies = [me.submit(body=ask("x", model=name)) for name in [*map(str, range(257)), "declared", "once served"]]
+    assert refusal(replies.pop(256)) == (429, "too_many_models")
+    assert {me.http.post(f"/v1/jobs/{each.json()['id']}/cancel").json()["status"] for each in replies} == {"cancelled"}
 
 
 def test_a_budget_warns_and_then_blocks(site):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -55,12 +55,14 @@ class Feeder:
         on_results: Callable[[Sequence[Result]], None],
         window_bytes: int = WINDOW_BYTES,
         rest_seconds: float = 0,
+        fence: Mapping[str, str] | None = None,
     ) -> None:
         """`work` has `count` items. One that needs no job is its result already.
 
         For a journal that is costly to write, `rest_seconds` is the time between two writes of a few results.
         """
         self._rest_seconds = rest_seconds
+        self._fence = fence
         self._recorded_at = time.monotonic()
         self._client = connect_async(redis_url)
         self._capacity = capacity
@@ -147,7 +149,7 @@ class Feeder:
         size = first_size
         while self._unsent:
             sent = self._unsent[:size]
-            verdicts = await self._until_done(calls.enqueue(sent, capacity=self._capacity))
+            verdicts = await self._until_done(calls.enqueue(sent, capacity=self._capacity, fence=self._fence))
             if verdicts is None:
                 if size == 1:
                     return

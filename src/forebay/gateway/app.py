@@ -23,6 +23,7 @@ from forebay.gateway.store import Gone, StoreFailed
 from forebay.queue.connection import is_full
 
 _EXPECTED = (Refusal, ForebayError, StoreFailed, redis.RedisError, ClientDisconnect)
+_AFTER_WORK = (502, 504)
 
 
 class _App(FastAPI):
@@ -65,6 +66,8 @@ class _Front:
         if isinstance(error, StoreFailed | redis.RedisError):
             self._notices.warn(f"Requests are refused, for {type(error).__name__}: {error}")
         refusal = _refusal(request, error)
+        if "caller" in request.scope and refusal.status not in _AFTER_WORK:
+            await self._parts.callers.refund(request.scope["caller"])
         return respond(refusal.body, refusal.status, refusal.headers)
 
 

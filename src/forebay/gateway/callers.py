@@ -1,13 +1,14 @@
 """Whose key it is, and what that tenant may do."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.errors import ConfigurationError
 from forebay.gateway.refusals import Refusal, bad
 from forebay.queue.api_keys import digest_of
-from forebay.queue.connection import AsyncRedis
+from forebay.queue.connection import TROUBLE, AsyncRedis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
 from forebay.queue.scripts import Call
 from forebay.settings import LANES, Settings, TenantLimits
@@ -25,6 +26,8 @@ class Caller:
     is_keyless: bool = False
     headers: dict[str, str] = field(default_factory=dict)
     """For the reply."""
+    charge: dict[str, Any] | None = None
+    """The call that has counted this request's tokens against the tenant's rate."""
 
     @property
     def budget_warning(self) -> str | None:
@@ -111,6 +114,13 @@ class Callers:
         if kind := used_up.decode():
             message = f"The limit of {most[kind]:,} {kind} a minute is reached"
             raise Refusal(429, "rate_limit_exceeded", message, retry_after=wait_ms / 1000)
+        caller.charge = fields if tokens and most["tokens"] else None
+
+    async def refund(self, caller: Caller) -> None:
+        """Or a caller that waits for a GPU to start would use its tokens up on refusals."""
+        if caller.charge:
+            with suppress(*TROUBLE):
+                await Call("gateway/allow", caller.charge | {"is_refund": True}, list).send(self._client)
 
 
 def configured_keys(settings: Settings) -> dict[str, str | None]:

@@ -72,7 +72,7 @@ class Desk(PermitBook):
         preferred = self._prefer(servers, order)
         try:
             ask = self._ask_for(servers, preferred, order)
-            grant = await (self._in_time(ask) if order else self._ask(ask))
+            grant = await (self._in_time(ask, is_first=not order.failed_at) if order else self._ask(ask))
             try:
                 yield grant.server
             finally:
@@ -114,15 +114,17 @@ class Desk(PermitBook):
                 await self._finish()
                 await calls.leave(self.name).send(self._client)
 
-    async def _in_time(self, ask: Ask) -> Grant:
+    async def _in_time(self, ask: Ask, *, is_first: bool) -> Grant:
         ticket = current_ticket.get()
         ask.tenant, ask.lane = ticket.tenant, ticket.lane
+        seconds = self._settings.gateway.wait_seconds
         try:
-            async with asyncio.timeout_at(ticket.deadline):
+            # The time at a server that failed was no waiting.
+            async with asyncio.timeout_at(ticket.deadline) if is_first else asyncio.timeout(seconds):
                 return await self._ask(ask)
         except TimeoutError:
             self.servers.want_room()
-            message = f"No server had room within {self._settings.gateway.wait_seconds:g} s"
+            message = f"No server had room within {seconds:g} s"
             raise Refusal(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
 
     def _count(self, ask: Ask, grant: Grant, use: Use | None) -> None:

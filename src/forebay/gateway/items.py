@@ -109,6 +109,10 @@ def page(
     return Call("gateway/list", fields | {"is_newest_first": newest_first}, lambda all_: list(map(Item.parse, all_)))
 
 
+def count(tenant: str, kind: str) -> Call[int]:
+    return Call("gateway/count", {"tenant": encode_name(tenant), "kind": kind}, int)
+
+
 def delete_file(file_id: str) -> Call[bool]:
     return Call("gateway/delete_file", {"id": file_id}, bool, is_durable=True)
 
@@ -135,6 +139,10 @@ def create_batch(
         "salt": secrets.token_hex(6),
     }
     return Call("gateway/create_batch", fields, _item, is_durable=True)
+
+
+def made_batch(tenant: str, digest: str) -> Call[Item | None]:
+    return Call("gateway/made_batch", {"tenant": encode_name(tenant), "digest": digest}, _item, is_durable=True)
 
 
 def cancel_batch(tenant: str, batch_id: str) -> Call[Item | None]:

@@ -10,6 +10,9 @@ from forebay.protocol.routes import EMBED, Route
 from forebay.queue.records import LONGEST_NAME
 from forebay.runtime.messages import check_values
 
+MOST_MODELS = 256
+"""Each claim looks at every model that jobs wait for, so one tenant's made-up names would slow all tenants down."""
+
 
 def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) -> Body:
     """Raises a Refusal. Check the model only after this, which lifts the fields of `extra_body` to the top."""

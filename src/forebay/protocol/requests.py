@@ -75,7 +75,8 @@ class Request(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             reason = first["msg"].removeprefix("Value error, ")
-            raise InvalidParameters(f"Bad request field {first['loc'][0]!r}: {reason}") from None
+            field = repr(first["loc"][0]) if first["loc"] else "name"
+            raise InvalidParameters(f"Bad request field {field}: {reason}") from None
         return body, schema
 
     @classmethod

@@ -76,11 +76,17 @@ def enqueue(
     capacity: Mapping[str, int] | None = None,
     from_a_job: bool = False,
     is_resent: bool = False,
+    fence: Mapping[str, str] | None = None,
 ) -> Call[list[Verdict]]:
-    """`capacity` has the producer's own limits, which win over those of the workers."""
+    """`capacity` has the producer's own limits, which win over those of the workers.
+
+    `fence` has the `id` of a gateway's batch and its `owner`, whom another may have replaced.
+    """
     blobs = Blobs()
     fields = {"jobs": [job_fields(job, blobs) for job in jobs], "from_a_job": from_a_job, "is_resent": is_resent}
-    return Call("enqueue", fields | {"capacity": capacity or False}, _parse_verdicts, blobs, is_durable=True)
+    return Call(
+        "enqueue", {**fields, "capacity": capacity or False, **(fence or {})}, _parse_verdicts, blobs, is_durable=True
+    )
 
 
 def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:

@@ -265,6 +265,8 @@ class GatewaySettings(Section):
     max_body_bytes: Annotated[int, Field(ge=1024, le=2**27)] = 32 * 2**20
     max_file_bytes: Amount = 5 * 2**30
     max_rows: Annotated[int, Field(ge=1, le=10**8)] = 5_000_000
+    max_items: Amount = 100_000
+    """Uploads that one tenant may keep, and as many batches. Redis has a record of each, however small."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
     """Batches that one replica feeds at once. Each keeps up to 4,096 rows in its memory and in Redis."""
     webhook_hosts: Annotated[

@@ -27,6 +27,7 @@ _OPENER = {"]": "[", "}": "{"}
 class Written(float):
     """A number that prints as it was written: as an id or a price, 1.10 is not 1.1."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:
@@ -42,9 +43,11 @@ class Written(float):
 _DECODER = json.JSONDecoder(parse_float=Written, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
-def read_lines(file: TextFile) -> Iterator[Record]:
+def read_lines(file: TextFile, most_values: int | None = None) -> Iterator[Record]:
     joints = 0
     for number, line in file.lines():
+        if most_values and len(line) > most_values and sum(map(line.count, ",[{")) > most_values:
+            raise InputError(f"{file.name}, line {number}: more than {most_values:,} commas and opening brackets")
         if is_too_deep(line):
             raise _too_deep(file, number)
         for index, text in enumerate(_objects_in(line)):

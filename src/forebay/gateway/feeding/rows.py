@@ -1,11 +1,13 @@
 """From a line of a batch's file to a job, and from its outcome to a line of the results."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 from forebay.admission.sizes import Sizer
 from forebay.batches.errands import Outcome, batch_job
 from forebay.batches.journal import Result
+from forebay.errors import InvalidJob
 from forebay.gateway.feeding.tenure import EXPIRED, STOPS, Tenure
 from forebay.gateway.outcomes import replied, revoke_reason, shown, unanswered
 from forebay.gateway.refusals import Refusal
@@ -15,6 +17,8 @@ from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue.records import NewJob
 from forebay.runtime.intake import Intake
 from forebay.tables.records import Record
+
+logger = logging.getLogger(__name__)
 
 
 class Rows:
@@ -35,7 +39,14 @@ class Rows:
             body = self._tenure.caller.with_model(checked_body(self._route, record.fields["body"]))
         except Refusal as refusal:
             return self.result(row, custom_id, replied(self.job_id(row), refusal.status, refusal.body))
+        except Exception as error:
+            return self.result(row, custom_id, unanswered("invalid_job", str(self.unfit(row, error))))
         return _RowErrand(self, row, custom_id, body)
+
+    def unfit(self, row: int, error: Exception) -> InvalidJob:
+        """For an error that nobody foresaw. It would come again at each try, and so stop the batch for good."""
+        logger.error("Row %s fails for %s", self.job_id(row), type(error).__name__)
+        return InvalidJob(f"The gateway cannot make a job of this request: {type(error).__name__}")
 
     def job(self, row: int, body: Body) -> NewJob:
         caller = self._tenure.caller
@@ -64,7 +75,12 @@ class _RowErrand:
     def job(self) -> NewJob:
         # The message has it from here on.
         body, self.body = self.body, {}
-        return self.rows.job(self.row, body)
+        try:
+            return self.rows.job(self.row, body)
+        except InvalidJob:
+            raise
+        except Exception as error:
+            raise self.rows.unfit(self.row, error) from None
 
     def end(self, outcome: Outcome) -> Result:
         reason = revoke_reason(outcome)

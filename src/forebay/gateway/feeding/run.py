@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from forebay.batches.errands import Errand
@@ -20,7 +20,9 @@ from forebay.gateway.shapes import LineError, LineErrors
 from forebay.gateway.store import Gone, Store, StoredFile, StoreFailed, content_of
 from forebay.gateway.webhooks import Notice
 from forebay.queue import calls, controls
+from forebay.queue.connection import TROUBLE
 from forebay.runtime.intake import Intake
+from forebay.text_file import TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -39,31 +41,45 @@ class BatchRun:
         self._journal = Segments(tenure, store)
         self._keep_seconds = tenure.settings.gateway.keep_seconds
         self._total = int(tenure.batch.fields.get("total", 0))
+        self._is_windows_1252 = tenure.batch.fields.get("is_windows_1252") == "1"
+        self._losses: list[LineError] = []
 
     def run(self) -> None:
         """Raises Fenced, or whatever may pass, after which the batch can be taken up again."""
+        with self._unless_gone():
+            if not self._total and not self._validate():
+                return
+            if not self._tenure.stop:
+                asyncio.run(self._feed(None))
+            if stop := self._tenure.stop:
+                asyncio.run(self._feed(stop))
+        self._end(self._finalize(), self._losses)
+
+    @contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        """A batch that has to end does so with what is left of it."""
         try:
-            self._run()
+            yield
         except Gone as error:
             # Until its window ends, another replica may have it, or the operator may put it back.
             if not self._tenure.stop:
                 raise
-            logger.error("Batch %s ends without its results: %s", self._batch.id, error)
-            self._end({}, [LineError(code="file_not_found", message="Part of the batch is gone from the store")])
+            logger.error("Batch %s ends without all of its rows: %s", self._batch.id, error)
+            self._losses = [LineError(code="file_not_found", message="Part of the batch is gone from the store")]
 
-    def _run(self) -> None:
-        if not self._total and not self._validate():
-            return
-        if not self._tenure.stop:
-            asyncio.run(self._feed(None))
-        if stop := self._tenure.stop:
-            asyncio.run(self._feed(stop))
+    def _finalize(self) -> dict[str, Written]:
         segments = self._tenure.run(items.advance_batch(self._tenure.fence, "finalizing")).segments
-        files = {}
-        for kind in (OUTPUT, ERROR):
-            if names := [name for name in segments if name.endswith(kind)]:
-                files[f"{kind}_file_id"] = self._join(kind, names)
-        self._end(files, [])
+        files: dict[str, Written] = {}
+        try:
+            for kind in (OUTPUT, ERROR):
+                if names := [name for name in segments if name.endswith(kind)]:
+                    with self._unless_gone():
+                        files[f"{kind}_file_id"] = self._join(kind, names)
+        except Exception:
+            for file in files.values():
+                self._abandon(file.id)
+            raise
+        return files
 
     def _validate(self) -> bool:
         """False if that has ended the batch."""
@@ -76,9 +92,10 @@ class BatchRun:
         if found.errors or not goes_on():
             self._end({}, found.errors)
             return False
-        self._total = found.total
+        self._total, self._is_windows_1252 = found.total, found.is_windows_1252
         model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
-        tenure.run(items.advance_batch(tenure.fence, "in_progress", total=found.total, model=model))
+        learnt = {"total": found.total, "model": model, "is_windows_1252": int(found.is_windows_1252)}
+        tenure.run(items.advance_batch(tenure.fence, "in_progress", **learnt))
         return True
 
     async def _feed(self, stop: str | None) -> None:
@@ -100,6 +117,7 @@ class BatchRun:
             self._journal,
             lambda _: None,
             rest_seconds=_SEGMENT_SECONDS,
+            fence=tenure.fence._asdict(),
         )
         feeding = asyncio.create_task(feeder.run())
         while not (feeding.done() or tenure.is_lost or (tenure.stop and not stop)):
@@ -110,7 +128,8 @@ class BatchRun:
         tenure.check()
 
     def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
-        undone = ((row, record) for row, record in enumerate(records_of(self._input)) if not progress.has(row))
+        records = records_of(TextFile(self._input, is_windows_1252=self._is_windows_1252))
+        undone = ((row, record) for row, record in enumerate(records) if not progress.has(row))
         for count, (row, record) in enumerate(undone):
             if stop and count >= WINDOW_ROWS:
                 yield self._rows.unrun(row, str(record.fields["custom_id"]), stop)
@@ -119,12 +138,21 @@ class BatchRun:
 
     def _join(self, kind: str, segments: list[str]) -> Written:
         file_id, _ = items.begin_file(self._batch.tenant, "batch_output").run(self._tenure.client)
-        with self._store.writer(content_of(file_id)) as writer:
-            for content in self._journal.contents(segments):
-                writer.write(content)
+        try:
+            with self._store.writer(content_of(file_id)) as writer:
+                for content in self._journal.contents(segments):
+                    writer.write(content)
+        except Exception:
+            self._abandon(file_id)
+            raise
         asked = self._request.output_expires_after
         keep_seconds = min(asked.seconds, self._keep_seconds) if asked else self._keep_seconds
         return Written(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
+
+    def _abandon(self, file_id: str) -> None:
+        """Has it swept away soon, or each try would leave a copy for a day, perhaps on a disk that is full."""
+        with suppress(*TROUBLE):
+            items.delete_file(file_id).run(self._tenure.client)
 
     def _end(self, files: dict[str, Written], errors: list[LineError]) -> None:
         batch, url = self._batch, self._request.webhook_url

@@ -7,10 +7,13 @@ from sqlite3 import Connection
 
 from forebay.batches.scratch import scratch_table
 from forebay.errors import InputError
+from forebay.gateway.bodies import MOST_VALUES
 from forebay.gateway.callers import Caller
 from forebay.gateway.refusals import Refusal
+from forebay.gateway.requests import MOST_MODELS
 from forebay.gateway.shapes import LineError
 from forebay.gateway.store import StoredFile
+from forebay.queue.records import LONGEST_NAME
 from forebay.tables.json_records import read_lines
 from forebay.tables.records import Record
 from forebay.text_file import TextFile
@@ -24,12 +27,12 @@ _GZIP = b"\x1f\x8b"
 class Findings:
     total: int = 0
     models: set[str | None] = field(default_factory=set)
-    """No more than two."""
+    is_windows_1252: bool = False
     errors: list[LineError] = field(default_factory=list)
 
 
-def records_of(file: StoredFile) -> Iterator[Record]:
-    return read_lines(TextFile(file))
+def records_of(file: TextFile) -> Iterator[Record]:
+    return read_lines(file, MOST_VALUES)
 
 
 def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, goes_on: Callable[[], bool]) -> Findings:
@@ -40,16 +43,22 @@ def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, go
         return found
     with scratch_table() as ids:
         try:
-            for record in records_of(file):
+            text = TextFile(file)
+            found.is_windows_1252 = text.is_windows_1252
+            for record in records_of(text):
                 found.total += 1
                 if found.total > most_rows:
                     found.errors.append(_error(record, "too_many_rows", f"a batch has at most {most_rows:,} rows"))
                 elif error := _error_in(record, endpoint) or _duplicate(record, ids) or _forbidden(record, caller):
                     found.errors.append(error)
-                elif len(found.models) < 2:
-                    model = record.fields["body"].get("model")
-                    found.models.add(model[:256] if isinstance(model, str) else None)
-                if len(found.errors) == MOST_ERRORS or found.total > most_rows or not goes_on():
+                else:
+                    found.models.add(_model_of(record))
+                if len(found.models) > MOST_MODELS:
+                    found.errors.append(
+                        _error(record, "too_many_models", f"a batch names at most {MOST_MODELS} models")
+                    )
+                is_past_a_limit = found.total > most_rows or len(found.models) > MOST_MODELS
+                if is_past_a_limit or len(found.errors) == MOST_ERRORS or not goes_on():
                     break
         except InputError as error:
             line = re.search(r", line (\d+):", str(error))
@@ -57,6 +66,12 @@ def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, go
     if not (found.total or found.errors):
         found.errors.append(LineError(code="empty_file", message="The file has no rows"))
     return found
+
+
+def _model_of(record: Record) -> str | None:
+    body = record.fields["body"]
+    model = (body | body["extra_body"] if isinstance(body.get("extra_body"), dict) else body).get("model")
+    return model[: LONGEST_NAME + 1] if isinstance(model, str) else None
 
 
 def _error(record: Record, code: str, reason: str, param: str | None = None) -> LineError:

@@ -11,7 +11,7 @@ from forebay.gateway import items, shapes
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
 from forebay.gateway.items import BATCH_ID, BATCH_KIND
 from forebay.gateway.refusals import Refusal, bad, missing
-from forebay.gateway.routes.common import Authorized, json_body, paging, parts_of
+from forebay.gateway.routes.common import Authorized, check_count, json_body, paging, parts_of
 from forebay.gateway.routes.files import own_file
 from forebay.gateway.store import StoredFile
 from forebay.gateway.webhooks import check_url
@@ -34,19 +34,19 @@ async def create_batch(
         raise bad("completion_window", "'completion_window' is at most 30d")
     if asked.webhook_url is not None:
         check_url(parts.settings, caller.tenant, asked.webhook_url)
-    file = (await own_file(parts, caller, asked.input_file_id, "input_file_id")).as_file()
-    await asyncio.to_thread(StoredFile(parts.store, file.id, file.bytes).start, 1)
-    caller.check_budget()
     # OpenAI's SDK sends no key with its retries, only their count.
-    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-    sameness = [caller.tenant, idempotency_key or asked.model_dump()]
-    batch = await items.create_batch(
-        caller.tenant,
-        asked,
-        hashlib.sha256(json.dumps(sameness).encode()).hexdigest(),
-        may_be_made=is_retry or bool(idempotency_key),
-        remember_seconds=_IDEMPOTENCY_SECONDS if idempotency_key else _RETRY_SECONDS,
-    ).send(parts.client)
+    may_be_made = bool(idempotency_key) or request.headers.get("x-stainless-retry-count", "0") != "0"
+    digest = hashlib.sha256(json.dumps([caller.tenant, idempotency_key or asked.model_dump()]).encode()).hexdigest()
+    # Before the checks, since the first request may have spent the budget, and its file may be gone.
+    batch = await items.made_batch(caller.tenant, digest).send(parts.client) if may_be_made else None
+    if batch is None:
+        file = (await own_file(parts, caller, asked.input_file_id, "input_file_id")).as_file()
+        await asyncio.to_thread(StoredFile(parts.store, file.id, file.bytes).start, 1)
+        caller.check_budget()
+        await check_count(parts, caller, BATCH_KIND, "batches")
+        seconds = _IDEMPOTENCY_SECONDS if idempotency_key else _RETRY_SECONDS
+        call = items.create_batch(caller.tenant, asked, digest, may_be_made=may_be_made, remember_seconds=seconds)
+        batch = await call.send(parts.client)
     if batch is None:
         raise missing("file", asked.input_file_id, "input_file_id")
     if batch.request != asked:

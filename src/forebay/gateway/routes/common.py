@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from fastapi import Depends, Request
 from pydantic import BaseModel
 
+from forebay.gateway import items
 from forebay.gateway.callers import Caller
 from forebay.gateway.items import Item
 from forebay.gateway.parts import Parts
@@ -57,6 +58,12 @@ def json_body(model: type[BaseModel]) -> dict[str, Any]:
     described[model.__name__] = model
     schema = {"$ref": f"#/components/schemas/{model.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def check_count(parts: Parts, caller: Caller, kind: str, nouns: str) -> None:
+    most = parts.settings.gateway.max_items
+    if await items.count(caller.tenant, kind).send(parts.client) >= most:
+        raise Refusal(429, "too_many_items", f"The tenant has {most:,} {nouns}, which is the most that it may keep")
 
 
 def paging(found: list[Item], limit: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from forebay.gateway.callers import Caller
 from forebay.gateway.items import FILE_ID, Item, Written
 from forebay.gateway.parts import Parts
 from forebay.gateway.refusals import Refusal, bad, missing
-from forebay.gateway.routes.common import Authorized, paging, parts_of
+from forebay.gateway.routes.common import Authorized, check_count, paging, parts_of
 from forebay.gateway.store import StoredFile, StoreFailed, content_of
 from forebay.gateway.uploads import FORM_BYTES, Form, receive_form
 from forebay.queue.connection import TROUBLE
@@ -43,6 +43,7 @@ _FORM = {
 async def upload_file(request: Request, caller: Authorized) -> Response:
     """Store a file for a batch."""
     parts = parts_of(request)
+    await check_count(parts, caller, "batch", "uploads")
     file_id, stored = await items.begin_file(caller.tenant, "batch").send(parts.client)
     try:
         written = await _write(request, file_id, *_room(parts, caller, stored))

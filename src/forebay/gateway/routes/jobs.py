@@ -18,13 +18,14 @@ from forebay.gateway.callers import Caller
 from forebay.gateway.live import while_connected
 from forebay.gateway.outcomes import shown, status_of
 from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import Refusal, missing
-from forebay.gateway.requests import checked_body
+from forebay.gateway.refusals import RETRY_SECONDS, Refusal, missing
+from forebay.gateway.requests import MOST_MODELS, checked_body
 from forebay.gateway.routes.common import Authorized, json_body, parts_of
 from forebay.gateway.webhooks import Notice, check_url
 from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue import calls, controls
-from forebay.queue.records import DEFAULT_QUEUE, NewJob
+from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
+from forebay.queue.scripts import Call
 from forebay.runtime.messages import check_size, make_job
 from forebay.telemetry import tracing
 
@@ -41,7 +42,10 @@ async def submit_job(
     parts = parts_of(request)
     asked = as_model(shapes.NewJob, await read_object(request, parts.settings.gateway.max_body_bytes))
     job = _job_of(parts, caller, asked, idempotency_key)
-    await parts.callers.admit(caller, job.lane or "default", job.size.tokens if job.size else 0)
+    is_replay = idempotency_key and (await controls.locate(job.id).send(parts.client))[0] != "unknown"
+    if not is_replay:
+        await _check_model(parts, job.need.name)
+        await parts.callers.admit(caller, job.lane or "default", job.size.tokens if job.size else 0)
     (verdict,) = await calls.enqueue([job], capacity=parts.intake.capacity).send(parts.client)
     if isinstance(verdict, Exception):
         raise verdict
@@ -109,6 +113,14 @@ def _job_of(parts: Parts, caller: Caller, asked: shapes.NewJob, key: str) -> New
         check_url(parts.settings, tenant, asked.webhook_url)
         job.notice = Notice(job_id, tenant, asked.webhook_url).encode()
     return job
+
+
+async def _check_model(parts: Parts, model: str) -> None:
+    if not model or model in parts.settings.models:
+        return
+    if not await Call("gateway/may_name", {"model": encode_name(model), "most": MOST_MODELS}, bool).send(parts.client):
+        message = f"No server has had the model {model!r}, and jobs wait for {MOST_MODELS} models already"
+        raise Refusal(429, "too_many_models", message, param="model", retry_after=RETRY_SECONDS)
 
 
 async def _read(parts: Parts, job_id: str) -> shapes.Job:

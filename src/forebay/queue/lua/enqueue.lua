@@ -1,13 +1,14 @@
 -- enqueue: new -> waiting or delayed. Returns 'accepted', 'duplicate', 'conflict' or a refusal for each job.
 --
 -- What a running job sends is refused neither for capacity nor by a full Redis: that job has to be able to end.
--- uses: settling capacity
+-- uses: settling capacity items
 
 if call.from_a_job then go_on_when_full() end
 
-local verdicts = {}
+-- The new owner of a batch has taken these rows over, and may have recorded and forgotten them.
+local verdicts, is_replaced = {}, call.owner and not is_owner()
 for i, job in ipairs(call.jobs) do
-  local has_run = call.is_resent and redis.call('EXISTS', ended_key(job.id)) == 1
+  local has_run = is_replaced or call.is_resent and redis.call('EXISTS', ended_key(job.id)) == 1
   verdicts[i] = has_run and 'duplicate' or admit(job, not call.from_a_job and refusal_of)
 end
 wake_workers()

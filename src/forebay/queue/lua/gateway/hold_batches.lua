@@ -28,9 +28,16 @@ end
 
 local function first_until(key, time) return redis.call('ZRANGE', key, '-inf', time, 'BYSCORE', 'LIMIT', 0, 1)[1] end
 
+local function first_orphan_to_end()
+  for _, id in ipairs(redis.call('ZRANGE', OWNED, '-inf', now, 'BYSCORE')) do
+    local status, expires_at = unpack(redis.call('HMGET', item_key(id), 'status', 'expires_at'))
+    if status == 'cancelling' or status == 'finalizing' or tonumber(expires_at) <= now_s() then return id end
+  end
+end
+
 -- One that only has to be ended needs no turn, and may take the places that are kept for that.
-local id = call.has_room and first_until(OWNED, now) or call.has_room_to_end and first_until(UNSTARTED, now_s())
-  or call.has_room and next_in_line()
+local id = call.has_room and first_until(OWNED, now)
+  or call.has_room_to_end and (first_orphan_to_end() or first_until(UNSTARTED, now_s())) or call.has_room and next_in_line()
 if id then
   local tenant = redis.call('HGET', item_key(id), 'tenant')
   if redis.call('ZREM', UNSTARTED, id) == 1 then

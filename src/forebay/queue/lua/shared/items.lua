@@ -3,7 +3,8 @@
 -- An item is a hash with tenant, kind, facts (JSON that only Python reads), created_at and, once it is known, lapses_at.
 -- Times are in seconds. A file has bytes, is_hidden (while it is written, and once deleted) and readers (the batches
 -- that have not ended). A batch has input, input_bytes, status, expires_at, the time of each status, its counts and
--- usage, and while it runs, owner (the fence), commits (the latest) and rate (rows a second, as of rate_at).
+-- usage, is_windows_1252 (of its input), and while it runs, owner (the fence), commits (the latest) and rate (rows a
+-- second, as of rate_at).
 
 local GATEWAY = PREFIX .. 'gateway:'
 local LAPSING = GATEWAY .. 'lapsing' -- zset: item -> when its content is to be removed

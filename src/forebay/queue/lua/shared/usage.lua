@@ -30,6 +30,8 @@ local function meter(permit, use)
   if permit.lane == 'critical' or permit.lane == 'default' then
     -- The gateway has put the estimate of the prompt in already.
     local bucket = bucket_of(tenant)
-    if (bucket.most_tokens or 0) > 0 then bucket.tokens = math.max(bucket.tokens + tokens - (permit.tokens or 0), 0) end
+    if (bucket.most_tokens or 0) > 0 then
+      bucket.tokens = math.max(bucket.tokens + tokens - math.min(permit.tokens or 0, bucket.most_tokens), 0)
+    end
   end
 end
