@@ -157,12 +157,13 @@ def test_a_budget_warns_and_then_blocks(site):
     assert me.chat().status_code == 200
 
 
-def test_a_batch_stops_when_the_budget_is_spent(site):
+def test_a_batch_stops_when_the_budget_is_spent_and_keeps_every_answer_that_was_begun(site):
     site.cell.simulator.set(slots=2, first_token_seconds=0.05)
-    me = site.tenant(token_budget=200)
+    me, before = site.tenant(token_budget=200), len(site.cell.simulator.requests)
 
     batch = me.run_batch(rows(1000))
 
+    assert batch.request_counts.completed == len(site.cell.simulator.requests) - before
     assert 0 < batch.request_counts.completed < 500
     assert [row["error"]["code"] for row in me.lines(batch.error_file_id)] == ["insufficient_quota"] * (
         1000 - batch.request_counts.completed

@@ -70,15 +70,18 @@ def set_(
 @tenant.command()
 def key(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
     """Make a key for the gateway. It is shown only now."""
-    from forebay.queue.api_keys import make_key
+    from forebay.queue.api_keys import list_keys, make_key
 
     with shared_redis(redis_url) as client:
         secret, made = make_key(client, checked("tenant", name))
+        is_first = len(list_keys(client)) == 1
     if as_json:
         say_json(made.model_dump(mode="json") | {"key": secret})
     else:
         say(secret)
         note(f"This is the key {made.id} of the tenant {name}. Only its hash is stored, so keep it now.")
+        if is_first:
+            note("From now on the gateways refuse callers without a key. Their work belongs to the tenant default.")
 
 
 @tenant.command()
@@ -129,7 +132,7 @@ def _show(tenants: "list[Tenant]", as_json: bool) -> None:
     if as_json:
         say_json({"tenants": [each.model_dump() for each in tenants]})
     elif tenants:
-        header = ("TENANT", "WEIGHT", "MAX IN FLIGHT", "MAX BACKLOG", "BACKLOG", "REQUESTS", "TASKS")
+        header = ("TENANT", "WEIGHT", "MAX IN FLIGHT", "MAX BACKLOG", "BACKLOG", "OPEN REQUESTS", "RUNNING TASKS")
         rows = (
             (t.name, f"{t.weight:g}", t.max_in_flight, t.max_backlog, t.backlog, t.requests, t.tasks) for t in tenants
         )

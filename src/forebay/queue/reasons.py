@@ -122,7 +122,8 @@ def _obstacles(found: Place, status: Status, rules: list[Rule]) -> Iterator[Reas
         )
     elif not any(rules):
         model = f"the model {need.name}" if need.name else "the default model"
-        yield Reason(cause="no_server", text=f"No server is ready for {model}. `forebay status` shows their problems.")
+        text = f"No server is ready for {model}. One that has failed is tried again after its breaker's rest."
+        yield Reason(cause="no_server", text=f"{text} `forebay status` shows each.")
     if found.cap_reached:
         yield Reason(cause="cap", text=f"Its tenant is at its cap of {counted(found.cap_reached, 'job')} in flight.")
     if found.need.startswith(SUSPECT_PREFIX):

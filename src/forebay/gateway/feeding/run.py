@@ -13,7 +13,7 @@ from forebay.batches.journal import Result
 from forebay.gateway import items
 from forebay.gateway.feeding.rows import Rows
 from forebay.gateway.feeding.segments import ERROR, OUTPUT, Segments
-from forebay.gateway.feeding.tenure import CANCELLED, Tenure
+from forebay.gateway.feeding.tenure import CANCELLED, OVER_BUDGET, Tenure
 from forebay.gateway.feeding.validation import records_of, validate
 from forebay.gateway.items import Progress, Written
 from forebay.gateway.shapes import LineError, LineErrors
@@ -49,10 +49,8 @@ class BatchRun:
         with self._unless_gone():
             if not self._total and not self._validate():
                 return
-            if not self._tenure.stop:
-                asyncio.run(self._feed(None))
-            if stop := self._tenure.stop:
-                asyncio.run(self._feed(stop))
+            while not asyncio.run(self._feed(self._tenure.stop)):
+                logger.info("Batch %s is stopping: %s", self._batch.id, self._tenure.stop)
         self._end(self._finalize(), self._losses)
 
     @contextmanager
@@ -98,17 +96,19 @@ class BatchRun:
         tenure.run(items.advance_batch(tenure.fence, "in_progress", **learnt))
         return True
 
-    async def _feed(self, stop: str | None) -> None:
-        """Until every row is recorded. Without `stop` it returns early when a reason to stop comes."""
+    async def _feed(self, stop: str | None) -> bool:
+        """Until every row is recorded, or with False until the reason to stop is another than `stop`."""
         tenure = self._tenure
         progress = tenure.run(items.advance_batch(tenure.fence, "in_progress"))
         left = self._total - int.from_bytes(progress.done).bit_count()
         if not left:
-            return
+            return True
         if stop:
             # Rows go in by their order, so only these can be in Redis. Revoked, each has an outcome to collect.
             window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS)
-            controls.revoke(tenure.client, list(map(self._rows.job_id, window)), reason=stop)
+            # A tenant who did not ask for the stop would be charged for answers that were thrown away.
+            job_ids = list(map(self._rows.job_id, window))
+            controls.revoke(tenure.client, job_ids, reason=stop, spares_running=stop == OVER_BUDGET)
         feeder = Feeder(
             tenure.settings.shared_redis_url,
             Intake.of(tenure.settings).capacity,
@@ -120,12 +120,13 @@ class BatchRun:
             fence=tenure.fence._asdict(),
         )
         feeding = asyncio.create_task(feeder.run())
-        while not (feeding.done() or tenure.is_lost or (tenure.stop and not stop)):
+        while not (feeding.done() or tenure.is_lost or tenure.stop != stop):
             await asyncio.wait([feeding], timeout=_LOOK_SECONDS)
         feeding.cancel()
         with suppress(asyncio.CancelledError):
             await feeding
         tenure.check()
+        return not feeding.cancelled()
 
     def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
         records = records_of(TextFile(self._input, is_windows_1252=self._is_windows_1252))

@@ -43,7 +43,7 @@ class Tenure:
         if fields["status"] == "cancelling":
             self.stop = CANCELLED
         elif self.seconds_left <= 0:
-            self.stop = self.stop or EXPIRED
+            self.stop = EXPIRED
         elif self.caller.is_over_budget:
             self.stop = self.stop or OVER_BUDGET
 
