@@ -14,7 +14,7 @@ help:
 	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
-	@echo 'make bench    measure a job beside plain Celery'
+	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq, Celery and direct calls; ARGS=--help for more'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
@@ -63,8 +63,9 @@ format: .venv/installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-bench: .venv/installed
-	$(BIN)/python -m benchmarks.worker_cost
+bench: .venv/installed .venv-peers/installed
+	@$(BIN)/python -m compileall -q src .venv-peers/lib
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-client: .venv/installed
 	$(BIN)/python -m benchmarks.client_cost
@@ -101,3 +102,4 @@ lock:
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt
 	$(LOCK) --group kubeflow -o requirements/kubeflow.txt
 	$(LOCK) --group litellm -o requirements/litellm.txt
+	$(LOCK) --group peers -o requirements/peers.txt

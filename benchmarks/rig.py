@@ -21,11 +21,15 @@ from forebay.local.redis import find_redis
 _PATIENCE_SECONDS = 300
 
 
+def environment_with(variables: Mapping[str, str]) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "CELERY_"))}
+    return own | dict(variables)
+
+
 @contextmanager
 def running(command: Sequence[str], variables: Mapping[str, str] | None = None) -> Iterator[psutil.Process]:
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "CELERY_"))}
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, env=environment | dict(variables or {}), stdout=quiet, stderr=quiet)
+    process = subprocess.Popen(command, env=environment_with(variables or {}), stdout=quiet, stderr=quiet)
     watched = psutil.Process(process.pid)
     try:
         yield watched

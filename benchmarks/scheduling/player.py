@@ -66,7 +66,12 @@ class Cell(NamedTuple):
 
 @contextmanager
 def fresh_cell(
-    servers: Sequence[str], settings: Mapping[str, object] | None = None, *, workers: int = 1, is_fifo: bool = False
+    servers: Sequence[str],
+    settings: Mapping[str, object] | None = None,
+    *,
+    workers: int = 1,
+    concurrency: int = 256,
+    is_fifo: bool = False,
 ) -> Iterator[Cell]:
     """First in, first out is the same worker with one lane, one tenant, and only its concurrency for a limit."""
     variables = {f"FOREBAY_{name.upper()}": str(value) for name, value in (settings or {}).items()}
@@ -74,7 +79,7 @@ def fresh_cell(
     with fresh_redis() as (url, _), ExitStack() as stack, connect(url) as client:
         command = [sys.executable, "-m", "forebay", "worker", "--redis-url", url, "--server", ",".join(servers)]
         for _ in range(workers):
-            stack.enter_context(running(command, variables))
+            stack.enter_context(running([*command, "--concurrency", str(concurrency)], variables))
         wait_until(lambda: calls.census(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
         yield Cell(url, servers, is_fifo)
 

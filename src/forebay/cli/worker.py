@@ -19,8 +19,15 @@ def worker(
         str | None, typer.Option("--app", "-A", metavar="MODULE", help="The module with your create_app() and tasks.")
     ] = None,
     concurrency: Annotated[
-        int | None, typer.Option("--concurrency", "-c", min=1, metavar="N", help="Jobs at work at once; 256 if unset.")
+        int | None,
+        typer.Option(
+            "--concurrency", "-c", min=1, metavar="N", help="Jobs at work at once in each process; 256 if unset."
+        ),
     ] = None,
+    processes: Annotated[
+        int,
+        typer.Option("--processes", min=1, max=256, metavar="N", help="Workers to run, each on a core of its own."),
+    ] = 1,
     server: flags.Servers = None,
     redis_url: flags.RedisUrl = None,
     model: flags.Model = None,
@@ -33,15 +40,30 @@ def worker(
 ) -> None:
     """Take jobs from Redis and run them. `celery -A MODULE worker` starts the same worker."""
     from forebay.runtime.app import create_app
+    from forebay.runtime.startup import wait_until_reachable
+    from forebay.runtime.supervisor import Supervisor
     from forebay.settings import set_flags
 
     set_flags(servers=flags.joined(server), redis_url=redis_url, model=model)
     celery_app = _load(app) if app else create_app()
-    # Celery's default name is the host's alone, and Flower shows two workers of one name as one.
-    name = f"forebay-{os.getpid()}@{socket.gethostname()}"
-    running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel)
-    running.start()
-    raise typer.Exit(running.exitcode or 0)
+
+    def work(number: int) -> int:
+        if port := celery_app.settings.metrics_port:
+            celery_app.settings = celery_app.settings.model_copy(update={"metrics_port": port + number})
+        # Celery's default name is the host's alone, and Flower shows two workers of one name as one.
+        name = f"forebay-{os.getpid()}@{socket.gethostname()}"
+        running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel)
+        running.start()
+        return int(running.exitcode or 0)
+
+    if processes == 1:
+        raise typer.Exit(work(0))
+    if (celery_app.settings.metrics_port or 0) + processes > 2**16:
+        raise ConfigurationError(f"Bad setting metrics_port: {processes} processes need as many ports from there on")
+    # Or each process would say what is wrong, and an outage at the start would be waited out for ever.
+    celery_app.settings.require_servers()
+    wait_until_reachable(celery_app.settings)
+    raise typer.Exit(Supervisor(work, processes).run())
 
 
 def _load(name: str) -> "App":

@@ -76,6 +76,7 @@ def enqueue(
     capacity: Mapping[str, int] | None = None,
     from_a_job: bool = False,
     is_resent: bool = False,
+    stops_at_refusal: bool = False,
     fence: Mapping[str, str] | None = None,
 ) -> Call[list[Verdict]]:
     """`capacity` has the producer's own limits, which win over those of the workers.
@@ -84,9 +85,8 @@ def enqueue(
     """
     blobs = Blobs()
     fields = {"jobs": [job_fields(job, blobs) for job in jobs], "from_a_job": from_a_job, "is_resent": is_resent}
-    return Call(
-        "enqueue", {**fields, "capacity": capacity or False, **(fence or {})}, _parse_verdicts, blobs, is_durable=True
-    )
+    terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
+    return Call("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
 
 
 def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:

@@ -21,7 +21,9 @@ def pause(queue: str, *, is_paused: bool) -> Call[bool]:
     return Call("pause", {"queue": encode_name(queue), "is_paused": is_paused}, bool, is_durable=True)
 
 
-def revoke(client: Redis, job_ids: Sequence[str], *, reason: str = "revoked", spares_running: bool = False) -> list[Stage]:
+def revoke(
+    client: Redis, job_ids: Sequence[str], *, reason: str = "revoked", spares_running: bool = False
+) -> list[Stage]:
     """Returns the stage that each job was in."""
     stages: list[Stage] = []
     for start in range(0, len(job_ids), _IDS_A_CALL):

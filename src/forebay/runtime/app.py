@@ -1,7 +1,5 @@
 """The Celery app."""
 
-import hashlib
-import json
 import threading
 import uuid
 from collections.abc import Callable
@@ -12,12 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
 from celery import Celery, current_app
 from celery.local import Proxy
 from kombu.exceptions import EncodeError, OperationalError
-from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob
 from forebay.protocol.routes import ROUTES, Route
 from forebay.queue.connection import translate
-from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, check_name
+from forebay.queue.records import DEFAULT_QUEUE
 from forebay.redis_url import parse_redis_url
 from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
@@ -27,7 +24,8 @@ from forebay.runtime.extract_task import ExtractTask
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
-from forebay.runtime.messages import DEPTH_HEADER, DIGEST_HEADER, HIDDEN
+from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
+from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, not_json
 from forebay.runtime.observability import in_callers_trace
 from forebay.runtime.patience import patiently
 from forebay.runtime.startup import Startup
@@ -36,9 +34,6 @@ from forebay.settings import Settings, load_settings
 from forebay.telemetry.metrics import Metrics
 
 DEFAULT_CONCURRENCY = 256
-
-# Stored job ids depend on this.
-_KEY_NAMESPACE = uuid.UUID("6f1d3a0e-52c7-4b0b-9a55-0d6b7c1f8e24")
 
 
 class App(Celery):
@@ -113,9 +108,7 @@ class App(Celery):
             if (key := options.pop("key", None)) is not None:
                 if options.get("task_id"):
                     raise InvalidJob("A key makes the job's id, so it cannot go with task_id or into a chain or group")
-                tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
-                options["task_id"] = str(uuid.uuid5(_KEY_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
-                headers[DIGEST_HEADER] = _digest(name, args, kwargs)
+                options["task_id"], headers[DIGEST_HEADER] = id_for(key, headers), digest_of(name, args, kwargs)
             if parent:
                 # Fixed here, so that sending it again after an outage makes no second job.
                 options["task_id"] = options.get("task_id") or str(uuid.uuid4())
@@ -124,7 +117,7 @@ class App(Celery):
             send = partial(self._publish, headers, name, args, kwargs, *more, **options)
             return patiently(self.settings.shared_redis_url, send)
         except EncodeError as error:
-            raise InvalidJob(f"The arguments of {name} are not JSON: {error}") from None
+            raise not_json(name, error) from None
 
     def _publish(self, headers: dict[str, Any], /, *args: Any, **options: Any) -> Job:
         try:
@@ -173,11 +166,3 @@ def _add_builtin_tasks(sender: App, **_: Any) -> None:
 def _depth_below(sender: HeldJob, job_id: str) -> int:
     """The sender may wait for what its body sends, but is gone by the time that the rest starts."""
     return sender.depth + (fencing_job(job_id) is None)
-
-
-def _digest(name: str, args: Any, kwargs: Any) -> str:
-    try:
-        content = celery_json.dumps([name, args or [], kwargs or {}], sort_keys=True)
-    except (TypeError, ValueError) as error:
-        raise EncodeError(error) from None
-    return hashlib.sha256(content.encode()).hexdigest()

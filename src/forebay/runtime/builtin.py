@@ -59,6 +59,9 @@ class InferenceTask(Task):
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
 
+    def _arguments(self, item: Any, kwargs: Body) -> tuple[list[Any], Body]:
+        return [self._body_of(item, kwargs)], {}
+
     def _body_of(self, request: Any, fields: Body) -> Body:
         body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
         if not has_prompt(body):

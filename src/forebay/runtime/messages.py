@@ -5,12 +5,14 @@ import bz2
 import json
 import lzma
 import math
+import uuid
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from kombu.compression import decompress
+from kombu.exceptions import EncodeError
 from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob, InvalidParameters
@@ -20,14 +22,16 @@ from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, ch
 from forebay.runtime.canvas import chords_of, followers_of
 from forebay.runtime.held import HeldJob
 from forebay.runtime.intake import Intake
+from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
 from forebay.settings import LANES
 from forebay.telemetry import tracing
 
 Message = dict[str, Any]
+Content = tuple[list[Any], dict[str, Any], dict[str, Any]]
+"""The arguments, the keywords and the canvas."""
 
 HIDDEN = "(hidden)"
 """Stands for a job's arguments in logs and events."""
-DIGEST_HEADER = "key_digest"
 DEPTH_HEADER = "job_depth"
 LARGEST_MESSAGE = 64 * 2**20
 """In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
@@ -75,15 +79,35 @@ def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request
     return made
 
 
-def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob:
-    """Check a message and find its place in the queue. Raises InvalidJob."""
+def copy_of(
+    pattern: Message, queue: str, args: list[Any], kwargs: dict[str, Any], key: str | None, intake: Intake
+) -> NewJob:
+    """Another job like the pattern, which has no canvas and no parent. Raises InvalidJob."""
+    headers = pattern["headers"].copy()
+    headers["id"] = headers["root_id"] = job_id = str(uuid.uuid4()) if key is None else id_for(key, headers)
+    try:
+        body = base64.b64encode(celery_json.dumps([args, kwargs, _NO_CANVAS]).encode())
+        headers[DIGEST_HEADER] = None if key is None else digest_of(headers["task"], args, kwargs)
+    except (EncodeError, TypeError, ValueError, RecursionError) as error:
+        raise not_json(headers["task"], error) from None
+    properties = pattern["properties"] | {"correlation_id": job_id}
+    message = pattern | {"body": body.decode(), "headers": headers, "properties": properties}
+    return describe(message, celery_json.dumps(message).encode(), queue, intake, (args, kwargs, _NO_CANVAS))
+
+
+def not_json(task: str, error: Exception) -> InvalidJob:
+    return InvalidJob(f"The arguments of {task} are not JSON: {error}")
+
+
+def describe(message: Message, raw: bytes, queue: str, intake: Intake, content: Content | None = None) -> NewJob:
+    """Check a message and find its place in the queue. `content` spares decoding its body. Raises InvalidJob."""
     check_size(len(raw))
     headers = message.get("headers")
     if not isinstance(headers, dict) or "task" not in headers or not isinstance(message.get("properties"), dict):
         raise InvalidJob("The message is not a Celery task message of protocol 2")
     job_id = check_name("id", headers.get("id"))
     task = check_name("task name", headers.get("task"))
-    args, kwargs, canvas = read_body(message)
+    args, kwargs, canvas = content or read_body(message)
     _check_numbers(headers)
     need = _need_of(task, args, kwargs, headers.get(DEPTH_HEADER) or 0)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
@@ -120,8 +144,8 @@ def check_values(body: Body) -> None:
         unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
-    """The arguments, the keywords and the canvas. Raises InvalidJob."""
+def read_body(message: Message) -> Content:
+    """Raises InvalidJob."""
     if message.get("content-type") != "application/json":
         raise InvalidJob(f"Only JSON messages are accepted, and this one is {str(message.get('content-type'))[:80]}")
     try:

@@ -11,7 +11,8 @@ from forebay.queue.dead import Letter
 from forebay.queue.records import NewJob
 from forebay.runtime.canvas import options_in
 from forebay.runtime.intake import Intake
-from forebay.runtime.messages import DIGEST_HEADER, Message, check_size, describe, read_body
+from forebay.runtime.keys import DIGEST_HEADER
+from forebay.runtime.messages import Message, check_size, describe, read_body
 
 _SPENT_HEADERS = ("eta", "expires", "group", "group_index", "compression", DIGEST_HEADER)
 

@@ -3,14 +3,17 @@
 import asyncio
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import celery
 from celery._state import get_current_task
+from celery.app.routes import MapRoute
 
+from forebay.errors import InvalidJob
 from forebay.runtime import bridge
+from forebay.runtime.bulk import Bulk
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import behind_the_fence, current_job, in_body
 from forebay.runtime.job import Job
@@ -113,6 +116,32 @@ class Task(celery.Task):
         options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
         send = functools.partial(self.apply_async, args, kwargs, **options)
         return await (Engine.running.send_threads.run(send) if Engine.running else asyncio.to_thread(send))
+
+    def delay_many(self, items: Iterable[Any], /, *, keys: Iterable[str] | None = None, **kwargs: Any) -> list[Job]:
+        """A job for each item, which is its first argument. Keywords are as for `submit`, and hold for all.
+
+        It stops at the first item that is refused. The error's `accepted` has the jobs of the items before that one.
+        """
+        options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
+        if isinstance(items, str | bytes | Mapping) or isinstance(keys, str) or "key" in options:
+            raise InvalidJob("delay_many takes a list of items, and as `keys` a list with a key for each")
+        return Bulk(self, options, lambda item: self._arguments(item, kwargs), may_copy=self._sends_alike()).send(
+            items, keys
+        )
+
+    def _arguments(self, item: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        return [item], kwargs
+
+    def _sends_alike(self) -> bool:
+        """Whether two jobs differ only in their ids and arguments, with nothing more to be done for each."""
+        kind = type(self)
+        return (
+            kind.apply_async.__module__.startswith(("celery.", "forebay."))
+            and kind.shadow_name is celery.Task.shadow_name
+            and self._dump_pydantic_arguments is None
+            and not self.app.conf.task_send_sent_event
+            and all(isinstance(router, MapRoute) for router in self.app.amqp.router.routes)
+        )
 
     @functools.cached_property
     def _option_names(self) -> list[str]:

@@ -15,14 +15,16 @@ from celery.worker import state as celery_state
 from kombu.transport import redis as kombu_redis
 from kombu.utils import json as celery_json
 
-from forebay.errors import InvalidJob, KeyConflict
+from forebay.errors import InvalidJob
 from forebay.queue import calls, controls, outcomes
 from forebay.queue.connection import TROUBLE, Redis, connect, is_full, translate
 from forebay.queue.records import Cause, NewJob
 from forebay.runtime.broker import url_of
+from forebay.runtime.bulk import Made, gathered
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
 from forebay.runtime.intake import Intake
+from forebay.runtime.keys import conflict_of
 from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, describe
 
 logger = logging.getLogger(__name__)
@@ -130,10 +132,13 @@ class Channel(kombu_redis.Channel):
             if not sender.is_closed:
                 sender.send_with_ending(job)
             return
+        if (made := gathered.get()) is not None and current_job.get() is None:
+            made.append(Made(message, job))
+            return
         if isinstance(verdict := self._enqueue(job), Exception):
             raise verdict
         if verdict == "conflict":
-            raise KeyConflict(f"This key already belongs to job {job.id}, which has other arguments")
+            raise conflict_of(job.id)
 
     def _enqueue(self, job: NewJob) -> calls.Verdict:
         is_child, capacity = current_job.get() is not None, self.intake["capacity"]

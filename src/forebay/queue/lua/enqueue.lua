@@ -10,6 +10,7 @@ local verdicts, is_replaced = {}, call.owner and not is_owner()
 for i, job in ipairs(call.jobs) do
   local has_run = is_replaced or call.is_resent and redis.call('EXISTS', ended_key(job.id)) == 1
   verdicts[i] = has_run and 'duplicate' or admit(job, not call.from_a_job and refusal_of)
+  if call.stops_at_refusal and verdicts[i] ~= 'accepted' and verdicts[i] ~= 'duplicate' then break end
 end
 wake_workers()
 return verdicts

@@ -1,0 +1,1 @@
+"""What Forebay costs, beside other queues and beside no queue."""

@@ -1,0 +1,125 @@
+"""Sending many jobs of one task in a few calls to Redis.
+
+Celery makes the first message of each call, with all its options, routes and signals. The others are copies of it with
+their own ids and arguments, which is several times as fast.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from itertools import repeat, zip_longest
+from typing import Any, NamedTuple
+
+from forebay.errors import InvalidJob, RedisUnreachable
+from forebay.queue import calls
+from forebay.queue.connection import translated_errors
+from forebay.queue.records import NewJob
+from forebay.runtime.intake import Intake
+from forebay.runtime.job import Job
+from forebay.runtime.keys import conflict_of
+from forebay.runtime.messages import Message, copy_of
+
+_JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
+_RESEND_WAITS = (0, 0.2, 0.2)
+"""In seconds, as Celery has them for one message."""
+_MISSING: Any = object()
+
+Arguments = Callable[[Any], tuple[list[Any], dict[str, Any]]]
+
+
+class Made(NamedTuple):
+    message: Message
+    job: NewJob
+
+
+gathered: ContextVar[list[Made] | None] = ContextVar("forebay_gathered", default=None)
+"""While it is set the transport leaves its jobs here, and does not send them."""
+
+
+class Bulk:
+    def __init__(self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool) -> None:
+        self._task = task
+        self._options = options
+        self._arguments_of = arguments_of
+        self._may_copy = may_copy
+        self._intake = Intake.of(task.app.settings)
+        self._pattern: tuple[Message, Job] | None = None
+        self._unsent: list[tuple[NewJob, Job]] = []
+        self._unsent_bytes = 0
+        self._accepted: list[Job] = []
+
+    def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> list[Job]:
+        try:
+            try:
+                for item, key in zip(items, repeat(None)) if keys is None else _paired(items, keys):
+                    self._add(item, key)
+            finally:
+                self._flush()
+        except Exception as error:
+            vars(error)["accepted"] = self._accepted
+            error.add_note(f"delay_many stopped at index {len(self._accepted)}. The jobs before it are in `accepted`.")
+            raise
+        return self._accepted
+
+    def _add(self, item: Any, key: str | None) -> None:
+        args, kwargs = self._arguments_of(item)
+        if self._pattern:
+            message, first = self._pattern
+            new = copy_of(message, self._unsent[0][0].queue, args, kwargs, key, self._intake)
+            job = type(first)(new.id, backend=first.backend, app=first.app)
+            job.ignored = first.ignored
+        else:
+            job, made = self._through_celery(args, kwargs, key)
+            if made is None:
+                self._accepted.append(job)
+                return
+            new = made.job
+            if self._may_copy and not made.message["headers"].get("compression"):
+                self._pattern = made.message, job
+        self._unsent.append((new, job))
+        self._unsent_bytes += len(new.message)
+        if len(self._unsent) == _JOBS_A_CALL or self._unsent_bytes >= _BYTES_A_CALL:
+            self._flush()
+
+    def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, Made | None]:
+        """Nothing is gathered in a worker's job, or with `task_always_eager`."""
+        made: list[Made] = []
+        token = gathered.set(made)
+        try:
+            job = self._task.apply_async(args, kwargs, key=key, **self._options)
+        finally:
+            gathered.reset(token)
+        # A signal's handler or an eager run may have sent jobs of its own.
+        self._enqueue([each.job for each in made if each.job.id != job.id], lambda _: None)
+        return job, next((each for each in made if each.job.id == job.id), None)
+
+    def _flush(self) -> None:
+        unsent, self._unsent, self._unsent_bytes, self._pattern = self._unsent, [], 0, None
+        self._enqueue([new for new, _ in unsent], lambda place: self._accepted.append(unsent[place][1]))
+
+    def _enqueue(self, jobs: list[NewJob], on_accepted: Callable[[int], None]) -> None:
+        for place, verdict in enumerate(self._verdicts(jobs) if jobs else ()):
+            if isinstance(verdict, Exception):
+                raise verdict
+            if verdict == "conflict":
+                raise conflict_of(jobs[place].id)
+            on_accepted(place)
+
+    def _verdicts(self, jobs: list[NewJob], resends: int = 0) -> list[calls.Verdict]:
+        backend = self._task.backend
+        call = calls.enqueue(jobs, capacity=self._intake.capacity, is_resent=resends > 0, stops_at_refusal=True)
+        try:
+            with translated_errors(backend.url):
+                return call.run(backend.client)
+        except RedisUnreachable:
+            if resends == len(_RESEND_WAITS):
+                raise
+        time.sleep(_RESEND_WAITS[resends])
+        return self._verdicts(jobs, resends + 1)
+
+
+def _paired(items: Iterable[Any], keys: Iterable[str]) -> Iterator[tuple[Any, str]]:
+    for item, key in zip_longest(items, keys, fillvalue=_MISSING):
+        if item is _MISSING or key is _MISSING:
+            raise InvalidJob(f"There are more {'keys than items' if item is _MISSING else 'items than keys'}")
+        yield item, key

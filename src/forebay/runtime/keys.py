@@ -1,0 +1,34 @@
+"""A job's `key`, which makes its id, and the digest by which the same key with other arguments is found out."""
+
+import hashlib
+import json
+import uuid
+from typing import Any
+
+from kombu.exceptions import EncodeError
+from kombu.utils import json as celery_json
+
+from forebay.errors import KeyConflict
+from forebay.queue.records import DEFAULT_TENANT, check_name
+
+DIGEST_HEADER = "key_digest"
+
+# Stored job ids depend on this.
+_NAMESPACE = uuid.UUID("6f1d3a0e-52c7-4b0b-9a55-0d6b7c1f8e24")
+
+
+def id_for(key: str, headers: dict[str, Any]) -> str:
+    tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
+    return str(uuid.uuid5(_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
+
+
+def digest_of(task: str, args: Any, kwargs: Any) -> str:
+    try:
+        content = celery_json.dumps([task, args or [], kwargs or {}], sort_keys=True)
+    except (TypeError, ValueError) as error:
+        raise EncodeError(error) from None
+    return hashlib.sha256(content.encode()).hexdigest()
+
+
+def conflict_of(job_id: str) -> KeyConflict:
+    return KeyConflict(f"This key already belongs to job {job_id}, which has other arguments")
