@@ -6,7 +6,7 @@ from pathlib import Path
 import forebay
 
 MUTATIONS = {
-    "fence": ("finish", "return redis.call('HGET', leases, lease.id) == lease.token", "return true"),
+    "fence": ("finish", "return tokens[lease.id] == lease.token", "return true"),
     "return": ("shared/workers", "      put_back(leases[i], 0)\n", ""),
 }
 """The script, a part of it, and what replaces that."""

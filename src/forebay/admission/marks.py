@@ -1,6 +1,5 @@
 """The band within which a server's stock is kept."""
 
-import math
 from typing import NamedTuple
 
 from forebay.settings import AdmissionSettings
@@ -20,7 +19,7 @@ class Marks(NamedTuple):
 def under_capacity(capacity: int, headroom: int | None) -> Marks:
     """For a server that runs `capacity` requests at once."""
     upper = max(capacity - _headroom(capacity, headroom), 1)
-    return Marks(capacity, upper, upper - max(upper // 32, 1))
+    return Marks(capacity, upper, upper - max(upper // 100, 1))
 
 
 def up_to(level: int, headroom: int | None) -> Marks:
@@ -34,5 +33,5 @@ def allowed_by(settings: AdmissionSettings) -> dict[str, int]:
 
 
 def _headroom(capacity: int, chosen: int | None) -> int:
-    """Arrivals even out on a large server, so it needs a smaller share. A server of two slots cannot spare one."""
-    return max(min((capacity + 5) // 10, math.isqrt(capacity)), capacity > 2) if chosen is None else chosen
+    """A large server frees a slot every few milliseconds, so it needs a smaller share. One of two cannot spare any."""
+    return max(min((capacity + 5) // 10, max(4, capacity // 64)), capacity > 2) if chosen is None else chosen

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any
 
 from forebay import errors
-from forebay.client.http import Link
+from forebay.client.http import Link, body_of
 from forebay.client.observation import Observation, count_inputs
 from forebay.client.order import Order
 from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
@@ -51,8 +51,7 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
                     raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, whole)
                 _deliver(order, [as_event(whole)], seen)
                 return whole
-            # httpx's layers for decoding cost a tenth of a chunk, and no encoding is asked for.
-            body: Any = reply.aiter_bytes() if "content-encoding" in reply.headers else reply.stream
+            body: Any = body_of(reply)
             async with aclosing(aiter(body)) as pieces:
                 await _read(pieces, chunks, order, limit, seen)
     except (errors.ConnectionLost, errors.RequestTimeout) as error:

@@ -4,8 +4,9 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
+from typing import NamedTuple, cast
 
 import aiohttp
 import httpx
@@ -16,6 +17,17 @@ from forebay import errors
 from forebay.settings import HttpSettings
 
 _SHORTEST_SECRET = 8
+
+
+class Reply(NamedTuple):
+    status_code: int
+    headers: Mapping[str, str]
+    content: bytes
+
+
+def body_of(reply: httpx.Response) -> AsyncIterable[bytes]:
+    """httpx's layers for decoding cost as much as parsing the answer, and no encoding is asked for."""
+    return reply.aiter_bytes() if "content-encoding" in reply.headers else cast(AsyncIterable[bytes], reply.stream)
 
 
 class Http:
@@ -58,17 +70,16 @@ class Link:
 
     async def send(
         self, path: str, content: bytes | None, timeout: float | None, headers: Mapping[str, str] | None = None
-    ) -> httpx.Response:
+    ) -> Reply:
         """POST `content`, or GET without. `timeout` covers the whole exchange, and with None silence has no limit."""
         with self._translated(timeout):
             async with asyncio.timeout(timeout):
                 reply = await self._http.transport.handle_async_request(self._request(path, content, timeout, headers))
                 try:
-                    await reply.aread()
-                except BaseException:
+                    pieces = [piece async for piece in body_of(reply)]
+                finally:
                     await reply.aclose()
-                    raise
-                return reply
+                return Reply(reply.status_code, reply.headers, b"".join(pieces))
 
     @asynccontextmanager
     async def open(
@@ -94,13 +105,15 @@ class Link:
             raise unreachable(self.url, "the client is closed")
         if path not in self._urls:
             self._urls[path] = httpx.URL(self.url + path)
+        # Given a stream, httpx leaves Host and Content-Length to aiohttp, which is quicker at them.
         request = httpx.Request(
             "GET" if content is None else "POST",
             self._urls[path],
-            content=content,
+            stream=httpx.ByteStream(content or b""),
             headers=self._headers,
             extensions=self._timeouts if timeout else self._no_read_timeout,
         )
+        request.read()
         if headers:
             request.headers.update(headers)
         return request

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from forebay.admission.sizes import Use
 from forebay.errors import InvalidJob, KilledWorker, QueueFull
 from forebay.queue import outcomes
 from forebay.queue.policy import policy_of
@@ -119,7 +120,7 @@ def finish(
     step: int,
     *,
     endings: Iterable[Ending] = (),
-    releases: Iterable[Release] = (),
+    releases: Collection[Release] = (),
     notes: Iterable[tuple[Lease, bytes]] = (),
     pieces: Iterable[Piece] = (),
     ttl: int,
@@ -130,7 +131,8 @@ def finish(
         "worker": worker,
         "step": step,
         "ttl": ttl,
-        "releases": list(map(_release, releases)),
+        "releases": [release.permit for release in releases],
+        "uses": {permit: _use(use) for permit, use in releases if use},
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
         "pieces": [
             {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
@@ -252,27 +254,33 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
     return fields
 
 
-def _release(release: Release) -> dict[str, Any]:
-    if (use := release.use) is None:
-        return {"permit": release.permit}
-    fields: dict[str, Any] = {"is_refused": use.is_refused}
+def _use(use: Use) -> dict[str, Any]:
+    fields: dict[str, Any] = {"is_refused": True} if use.is_refused else {}
     if use.tokens:
         fields["prompt"], fields["output"] = use.tokens
         fields["model"] = encode_name(use.model[:LONGEST_NAME])
     if use.seconds is not None:
-        fields["ms"] = use.seconds * 1000
-    return {"permit": release.permit, "use": fields}
+        fields["ms"] = round(use.seconds * 1000, 2)
+    return fields
 
 
 def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
     lease = ending.lease
     fields: dict[str, Any] = {"id": lease.id, "token": lease.token}
+    if lease.need.is_task:
+        fields["is_a_task"] = True
     if ending.again_in_seconds is not None:
         attempts = lease.attempts + ending.attempt_spent
         return fields | {"delay_ms": _ms(ending.again_in_seconds), "attempts": attempts, "deaths": +ending.server_died}
-    fields["results"] = [{"id": job_id, "payload": blobs.add(payload)} for job_id, payload in ending.results.items()]
-    fields["jobs"] = [job_fields(job, blobs) for job in ending.jobs]
-    fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
+    results = {job_id: blobs.add(payload) for job_id, payload in ending.results.items()}
+    if lease.id in results:
+        fields["result"] = results.pop(lease.id)
+    if results:
+        fields["others_results"] = results
+    if ending.jobs:
+        fields["jobs"] = [job_fields(job, blobs) for job in ending.jobs]
+    if ending.chord_parts:
+        fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
     if ending.outcome:
         fields["outcome"] = ending.outcome
     if ending.joined_chord:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 _IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "jobs")
 _STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
 _DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @cache
@@ -89,4 +90,4 @@ class Call(Generic[T]):
             return self.parse(await execute("EVAL", source, 0, *arguments))
 
     def _arguments(self) -> list[bytes]:
-        return [json.dumps(self.fields).encode(), *self.blobs]
+        return [_encode(self.fields).encode(), *self.blobs]

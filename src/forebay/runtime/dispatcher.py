@@ -45,8 +45,12 @@ class Dispatcher:
         deliver: Callable[[list[HeldJob]], None],
         metrics: Metrics | None,
         on_change: Callable[[], None] = lambda: None,
+        count_ended: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """`on_change` is called when the worker has joined, and when a server's state or a rule changes."""
+        """`on_change` is called when the worker has joined, and when a server's state or a rule changes.
+
+        `count_ended` is given the size of each job that is no longer held.
+        """
         self.worker = uuid.uuid4().hex
         self.queues: Collection[str] = ()
         self.held: dict[str, HeldJob] = {}
@@ -71,6 +75,7 @@ class Dispatcher:
         self.rules: Mapping[Need, Rule] = {}
         """As of the latest claim. Safe to read from any thread."""
         self._lookout = Lookout(self.servers, client)
+        self._count_ended = count_ended
         self._settings = settings
         self._client = client
         self._metrics = metrics
@@ -183,6 +188,7 @@ class Dispatcher:
             job = self.held.pop(ending.lease.token)
             # Its traceback leads back to the job.
             job.error = None
+            self._count_ended(len(job.lease.message))
             # The script wakes every worker but this one for the jobs that an ending adds.
             if ending.jobs or ending.chord_parts or job.will_run_again:
                 self._should_claim = True

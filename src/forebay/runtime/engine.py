@@ -13,6 +13,7 @@ from forebay.client.caller import Caller
 from forebay.loop_thread import LoopThread
 from forebay.queue import calls
 from forebay.queue.connection import TROUBLE, connect, connect_async
+from forebay.runtime.collector import Collector
 from forebay.runtime.dispatcher import Dispatcher
 from forebay.runtime.heartbeat import Heartbeat
 from forebay.runtime.held import HeldJob
@@ -127,6 +128,7 @@ class Engine:
             self._post_to_main_thread,
             metrics,
             self._has_news.set,
+            Collector(concurrency).count_ended,
         )
         self.caller = Caller(dispatcher.servers)
         self._services = [

@@ -1,18 +1,9 @@
 """Keeping prompts out of what Celery logs, sends as events and gives to spans."""
 
-from typing import Any
-
 from celery.exceptions import MaxRetriesExceededError
-from celery.worker import request
 from pydantic_core import InitErrorDetails, PydanticCustomError, ValidationError
 
 from forebay.errors import InferenceError
-
-
-class Request(request.Request):
-    def info(self, safe: bool = False) -> Any:
-        """Flower asks for reserved and scheduled jobs without `safe`, which would spell out their arguments."""
-        return super().info(safe=True)
 
 
 def withhold_prompts(error: BaseException, seen: set[int] | None = None) -> BaseException:

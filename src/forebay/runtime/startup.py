@@ -1,7 +1,6 @@
 """The checks that a worker makes before it takes any job."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -43,8 +42,6 @@ class Startup(bootsteps.Step):
         except ForebayError as error:
             print(error, file=sys.stderr, flush=True)
             sys.exit(error.exit_code)
-        # A full collection stops every job, an urgent one too, and most of its time would go on what was imported.
-        gc.freeze()
 
 
 def wait_until_reachable(settings: Settings) -> None:

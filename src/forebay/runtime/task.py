@@ -83,7 +83,7 @@ def runs_on_loop(task: Any) -> bool:
 class Task(celery.Task):
     # Celery logs the start of each result, and sends it in events.
     resultrepr_maxsize = 0
-    Request = "forebay.runtime.privacy:Request"
+    Request = "forebay.runtime.request:Request"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

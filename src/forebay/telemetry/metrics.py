@@ -1,5 +1,7 @@
 """The series that are counted as things happen. Those that are read at each scrape are in the `gauges` modules."""
 
+from functools import cache
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
 OUTCOMES = ("success", "failure", "revoked")
@@ -34,6 +36,8 @@ class RequestMetrics:
         self._inputs = Histogram(
             "vllm_batch_size", "Inputs in one request", ["server"], buckets=(1, 4, 16, 64, 256, 1024), registry=registry
         )
+        # `labels` checks its arguments and takes a lock at each call, which costs more than the counting.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         self._retries = Counter(
             "forebay_retries", "Failed attempts, by whether the job spent one", ["attempt"], registry=registry
         )
@@ -57,17 +61,18 @@ class RequestMetrics:
         chunks: int = 0,
     ) -> None:
         model = self.model_label(model)
-        self._requests.labels(server, model, status).inc()
-        self._seconds.labels(server, model).observe(seconds)
-        self._inputs.labels(server).observe(inputs)
-        self._chunks.labels(server, model).inc(chunks)
+        self._series(self._requests, server, model, status).inc()
+        self._series(self._seconds, server, model).observe(seconds)
+        self._series(self._inputs, server).observe(inputs)
+        self._series(self._chunks, server, model).inc(chunks)
         for direction, count in zip(("input", "output"), tokens, strict=True):
-            self._tokens.labels(server, model, direction).inc(count)
+            self._series(self._tokens, server, model, direction).inc(count)
 
     def forget_server(self, server: str) -> None:
         """Replicas come and go under new addresses."""
         for metric in (self._requests, self._seconds, self._tokens, self._chunks, self._inputs):
             metric.remove_by_labels({"server": server})
+        self._series.cache_clear()
 
 
 class Metrics(RequestMetrics):
@@ -95,12 +100,12 @@ class Metrics(RequestMetrics):
 
     def count_wait(self, lane: str, model: str, target: str, seconds: float, *, is_bypass: bool) -> None:
         labels = lane, self.model_label(model), self.model_label(target)
-        self._waits.labels(*labels).observe(max(seconds, 0))
-        self._bypasses.labels(*labels).inc(is_bypass)
+        self._series(self._waits, *labels).observe(max(seconds, 0))
+        self._series(self._bypasses, *labels).inc(is_bypass)
 
     def count_tokens(self, tenant: str, tokens: tuple[int, int]) -> None:
         for direction, count in zip(("input", "output"), tokens, strict=True):
-            self._tenant_tokens.labels(_bounded(tenant, self._tenants, MOST_TENANTS), direction).inc(count)
+            self._series(self._tenant_tokens, _bounded(tenant, self._tenants, MOST_TENANTS), direction).inc(count)
 
     def expect_task(self, task: str) -> None:
         """A series has to start at 0 for `rate` to see its first event."""
@@ -108,7 +113,7 @@ class Metrics(RequestMetrics):
             self._jobs.labels(task, outcome)
 
     def count_job(self, task: str, outcome: str) -> None:
-        self._jobs.labels(task, outcome).inc()
+        self._series(self._jobs, task, outcome).inc()
 
 
 def _bounded(label: str, known: set[str], most: int) -> str:

@@ -25,10 +25,11 @@ if call.asks[1] and string.find(worker, '^gateway%-') then redis.call('SET', ASK
 for _, ask in ipairs(call.asks) do
   redis.call('HSET', asks_key(worker), ask.permit,
     cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
-  join_line(worker .. '/' .. ask.permit, '', ask.lane, ask.need, ask.tenant, redis.call('INCR', SEQUENCE))
+  join_line(worker .. '/' .. ask.permit, '', ask.lane, ask.need, ask.tenant, next_sequence())
 end
 
 local leased, bytes, to_tell = {}, 0, {}
+local new_leases, new_permits = {}, {}
 
 local function has_slot(offer, is_guarded)
   if offer.queue == '' or offer.is_foreign then return true end
@@ -45,7 +46,8 @@ local function give_permit(owner, name, bid)
     finish = head.account.clock, is_guarded = bid.is_guarded, stock = counted(STOCK, server.name) + 1,
     round = server.state.round or 0}
   count_permit(permit, 1)
-  redis.call('HSET', permits_key(owner), name, cjson.encode(permit))
+  new_permits[owner] = new_permits[owner] or {}
+  append(new_permits[owner], name, cjson.encode(permit))
 end
 
 local function is_bypass(offer, since)
@@ -70,9 +72,9 @@ local function lease(bid)
     count_in_flow(offer.lane, tenant, 0, -1)
     return count(BACKLOG, offer.queue, -1)
   end
-  local token = call.step .. '.' .. #leased + 1
+  local token = string.format('%d.%d', call.step, #leased + 1)
   bytes = bytes + #job[1]
-  redis.call('HSET', leases_key(worker), id, token)
+  append(new_leases, id, token)
   if bid.server then give_permit(worker, token, bid) end
   if is_capped_task(offer.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end
   if offer.is_suspect then seat = token end
@@ -120,7 +122,7 @@ local function note_the_rest(contenders)
       local front = not offer.is_foreign and redis.call('ZRANGE', tenants_key(offer.group), 0, 0, 'WITHSCORES')[2]
       if front and has_slot(offer) then starved = 1 end
       if front and front ~= 'inf' and offer.servers then
-        contender.state.held_at = tonumber(redis.call('GET', SEQUENCE))
+        contender.state.held_at = next_sequence()
         note_waiting(offer, has_slot(offer) and math.max(slots.free - #leased, 0))
         if offer.queue ~= '' and not offer.is_suspect and has_slot(offer) then
           wants[offer.queue] = wants[offer.queue] or {}
@@ -145,6 +147,8 @@ for _, need in ipairs(needs) do has_unknown_need = has_unknown_need or call.rule
 -- A need without a rule might be the most urgent of all, so nothing goes until the worker has one.
 if has_unknown_need then contenders = {} end
 serve(contenders)
+call_for_all('HSET', leases_key(worker), new_leases)
+for owner, permits in pairs(new_permits) do call_for_all('HSET', permits_key(owner), permits) end
 local starved = note_the_rest(contenders)
 
 if seat then redis.call('HSET', SEATS, worker, seat) else redis.call('HDEL', SEATS, worker) end

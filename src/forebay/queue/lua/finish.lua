@@ -6,14 +6,21 @@
 
 -- Longer than a producer goes on sending a job whose reply it lost.
 local ENDED_SECONDS = 300
+local NONE = {}
 
 go_on_when_full()
 take_step()
 local worker, leases = call.worker, leases_key(call.worker)
 
-local function holds(lease) return redis.call('HGET', leases, lease.id) == lease.token end
+local named = {}
+for _, list in ipairs({call.notes, call.pieces, call.endings}) do
+  for _, lease in ipairs(list) do named[#named + 1] = lease.id end
+end
+local tokens = call_for_all('HMGET', leases, named)
 
-for _, each in ipairs(call.releases) do release(worker, each.permit, each.use) end
+local function holds(lease) return tokens[lease.id] == lease.token end
+
+release(worker, call.releases, call.uses)
 
 for _, note in ipairs(call.notes) do
   if holds(note) then store_result(note.id, ARGV[note.payload]) end
@@ -47,35 +54,35 @@ local function count_chord_part(part)
 end
 
 local function commit(ending)
-  local id, has_result = ending.id, false
+  local id = ending.id
   if ending.error then add_letter_of_job(id, ARGV[ending.error], ending.attempts, ending.deaths) end
   if ending.outcome then count(TOTALS, ending.outcome, 1) end
-  for _, group in ipairs(ending.chord_additions or {}) do redis.call('INCR', chord_key(group, '.t')) end
-  for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or {}) do
+  for _, group in ipairs(ending.chord_additions or NONE) do redis.call('INCR', chord_key(group, '.t')) end
+  for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or NONE) do
     redis.call('UNLINK', chord_key(ending.joined_chord, suffix))
   end
   -- Removed first, because a retry or a replacement is admitted under the same id.
   remove_job(id)
-  for _, result in ipairs(ending.results) do
-    store_result(result.id, ARGV[result.payload])
-    has_result = has_result or result.id == id
-  end
-  if not has_result then
+  for whose, payload in pairs(ending.others_results or NONE) do store_result(whose, ARGV[payload]) end
+  if ending.result then
+    store_result(id, ARGV[ending.result])
+  else
     local seconds = result_ttl() > 0 and math.min(result_ttl(), ENDED_SECONDS) or ENDED_SECONDS
     redis.call('SET', ended_key(id), ending.outcome or '', 'EX', seconds)
   end
-  for _, job in ipairs(ending.jobs) do
+  for _, job in ipairs(ending.jobs or NONE) do
     if admit(job) == 'accepted' and job.id == id then redis.call('PERSIST', digest_key(id)) end
   end
-  for _, part in ipairs(ending.chord_parts) do count_chord_part(part) end
+  for _, part in ipairs(ending.chord_parts or NONE) do count_chord_part(part) end
 end
 
-local fenced = {}
+local fenced, ended = {}, {}
 for _, ending in ipairs(call.endings) do
   if not holds(ending) then
     fenced[#fenced + 1] = ending.token
   else
-    end_lease(worker, ending.id)
+    ended[#ended + 1], tokens[ending.id] = ending.id, nil
+    if ending.is_a_task then uncount_task(ending.id) end
     if ending.delay_ms then
       if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
       if ending.deaths > 0 then note_death(ending.id, true) end
@@ -86,5 +93,6 @@ for _, ending in ipairs(call.endings) do
   end
 end
 
+call_for_all('HDEL', leases, ended)
 wake_workers(worker)
 return fenced

@@ -3,14 +3,22 @@
 local counters, records, lifetimes = {}, {}, {}
 
 local function counter(key, field)
-  counters[key] = counters[key] or {}
-  counters[key][field] = counters[key][field] or {change = 0}
-  return counters[key][field]
+  local fields = counters[key]
+  if not fields then
+    fields = {}
+    counters[key] = fields
+  end
+  local entry = fields[field]
+  if not entry then
+    entry = {change = 0, stored = false}
+    fields[field] = entry
+  end
+  return entry
 end
 
 -- With `seconds` the hash is kept for that long from this change on.
 local function count(key, field, by, seconds)
-  lifetimes[key] = seconds
+  if seconds then lifetimes[key] = seconds end
   local entry = counter(key, field)
   entry.change = entry.change + by
 end
@@ -19,6 +27,15 @@ local function counted(key, field)
   local entry = counter(key, field)
   entry.stored = entry.stored or tonumber(redis.call('HGET', key, field)) or 0
   return entry.stored + entry.change
+end
+
+local stored_sequence, last_sequence
+
+-- The first is written at once, which is where a full Redis refuses a new job.
+local function next_sequence()
+  stored_sequence = stored_sequence or redis.call('INCR', SEQUENCE)
+  last_sequence = last_sequence and last_sequence + 1 or stored_sequence
+  return last_sequence
 end
 
 -- A hash as a table. Once changed it is kept for `seconds`, or for good.
@@ -35,6 +52,7 @@ local function record(key, seconds)
 end
 
 local function close_books()
+  if last_sequence ~= stored_sequence then redis.call('INCRBY', SEQUENCE, last_sequence - stored_sequence) end
   for key, fields in pairs(counters) do
     for field, entry in pairs(fields) do
       if entry.change ~= 0 and redis.call('HINCRBY', key, field, entry.change) <= 0 then
@@ -46,7 +64,7 @@ local function close_books()
   for key, entry in pairs(records) do
     local changed = {}
     for field, value in pairs(entry.fields) do
-      if value ~= entry.stored[field] then changed[#changed + 1], changed[#changed + 2] = field, value end
+      if value ~= entry.stored[field] then append(changed, field, value) end
     end
     for field in pairs(entry.stored) do
       if entry.fields[field] == nil then redis.call('HDEL', key, field) end

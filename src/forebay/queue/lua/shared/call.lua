@@ -15,8 +15,12 @@ end
 local function remembering(work_out)
   local answers = {}
   return function(key)
-    if answers[key or true] == nil then answers[key or true] = work_out(key) end
-    return answers[key or true]
+    local answer = answers[key or true]
+    if answer == nil then
+      answer = work_out(key)
+      answers[key or true] = answer
+    end
+    return answer
   end
 end
 
@@ -38,6 +42,24 @@ local function set_of(list)
   local set = {}
   for _, item in ipairs(list) do set[item] = true end
   return set
+end
+
+local function append(list, first, second)
+  local size = #list
+  list[size + 1], list[size + 2] = first, second
+end
+
+-- One command for many fields costs a fraction of one for each. Lua can pass only some thousands of values at once.
+-- For HMGET it returns the values by their fields.
+local function call_for_all(command, key, values)
+  local replies = {}
+  for start = 1, #values, 1000 do
+    local reply = redis.call(command, key, unpack(values, start, math.min(start + 999, #values)))
+    if command == 'HMGET' then
+      for i, value in ipairs(reply) do replies[values[start + i - 1]] = value end
+    end
+  end
+  return replies
 end
 
 -- At `maxmemory` Redis refuses a script only if its first write could take memory. Whatever moves

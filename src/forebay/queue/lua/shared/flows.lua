@@ -1,17 +1,18 @@
 -- What counts against the queue's capacity, and which jobs could be evicted to make room.
 
 local function count_in_flow(lane, tenant, bytes, by)
-  for _, flow in ipairs({'*', lane .. ':' .. tenant}) do
-    count(FLOWS, flow, by)
-    count(FLOW_BYTES, flow, by * bytes)
-  end
+  local flow = lane .. ':' .. tenant
+  count(FLOWS, '*', by)
+  count(FLOWS, flow, by)
+  count(FLOW_BYTES, '*', by * bytes)
+  count(FLOW_BYTES, flow, by * bytes)
 end
 
 -- Those that carry out part of an ending. Callers would wait for ever without them.
-local function is_follow_up(need)
+local is_follow_up = remembering(function(need)
   local kind = string.match(need, '^suspect:(%a+)') or string.match(need, '^%a+')
   return kind == 'settled' or kind == 'own'
-end
+end)
 
 -- Tenants that wait have about the same virtual time, so this orders them by when their last job would finish.
 local function rank_for_eviction(tenant)

@@ -28,7 +28,7 @@ local function made_key(digest) return GATEWAY .. 'made:' .. digest end
 local function now_s() return math.floor(now_ms() / 1000) end
 
 local function new_id(prefix)
-  return string.format('%s%011x%05x%s', prefix, now_ms(), redis.call('INCR', SEQUENCE) % 2 ^ 20, call.salt)
+  return string.format('%s%011x%05x%s', prefix, now_ms(), next_sequence() % 2 ^ 20, call.salt)
 end
 
 local function set_lapse(id, at)

@@ -46,7 +46,7 @@ local function admit(job, refusal_of)
     return 'duplicate'
   end
 
-  local key, sequence = job_key(job.id), redis.call('INCR', SEQUENCE)
+  local key, sequence = job_key(job.id), next_sequence()
   local lane = job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default'
   local is_work = not is_follow_up(need)
   local refusal = is_work and refusal_of and refusal_of(job, lane)
@@ -54,17 +54,16 @@ local function admit(job, refusal_of)
 
   local fields = {'message', ARGV[job.message], 'queue', job.queue, 'lane', lane, 'need', need, 'tenant', job.tenant,
     'sequence', sequence, 'since', now_ms() + delay_ms}
-  local function add(field, value) fields[#fields + 1], fields[#fields + 2] = field, value end
-  if job.followers then add('followers', job.followers) end
-  if job.notice then add('notice', job.notice) end
-  if job.chords then add('chords', cjson.encode(job.chords)) end
+  if job.followers then append(fields, 'followers', job.followers) end
+  if job.notice then append(fields, 'notice', job.notice) end
+  if job.chords then append(fields, 'chords', cjson.encode(job.chords)) end
   if is_work then
-    add('bytes', #ARGV[job.message])
+    append(fields, 'bytes', #ARGV[job.message])
     count_in_flow(lane, job.tenant, #ARGV[job.message], 1)
   end
-  if is_work and job.size then add('size', cjson.encode(job.size)) end
+  if is_work and job.size then append(fields, 'size', cjson.encode(job.size)) end
   if is_work and job.expires_ms then
-    add('expires', now_ms() + job.expires_ms)
+    append(fields, 'expires', now_ms() + job.expires_ms)
     redis.call('ZADD', EXPIRING, now_ms() + job.expires_ms, job.id)
   end
   redis.call('HSET', key, unpack(fields))

@@ -29,12 +29,15 @@ local function count_permit(permit, by)
   if permit.is_suspect then redis.call(by > 0 and 'SADD' or 'SREM', WATCHED, permit.server) end
 end
 
+local function add_to(state, field, kept, value) state[field] = (state[field] or 0) * kept + value end
+
 local function add_reply(state, sums, permit, use)
   local work = 1 + (use.output or 0) + (use.prompt or 0) * PROMPT_TOKEN_WORK
   local kept = sums == 'calm:' and (state['calm:count'] or 0) >= MOST_CALM_REPLIES and 1 - 1 / MOST_CALM_REPLIES or 1
-  for field, value in pairs({count = 1, ms = use.ms, work = work, stock = permit.stock}) do
-    state[sums .. field] = (state[sums .. field] or 0) * kept + value
-  end
+  add_to(state, sums .. 'count', kept, 1)
+  add_to(state, sums .. 'ms', kept, use.ms)
+  add_to(state, sums .. 'work', kept, work)
+  add_to(state, sums .. 'stock', kept, permit.stock)
 end
 
 local function note_use(permit, use)

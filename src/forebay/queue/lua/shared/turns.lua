@@ -90,6 +90,6 @@ local function take_turn(bid, passed)
   else
     leave_line(head.member, offer.queue, offer.lane, offer.need, head.tenant)
   end
-  offer.head, offer.turn, offer.has_had_turn = nil, redis.call('INCR', SEQUENCE), true
+  offer.head, offer.turn, offer.has_had_turn = nil, next_sequence(), true
   offer.contender.state['turn:' .. offer.lane] = offer.turn
 end

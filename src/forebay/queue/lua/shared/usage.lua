@@ -3,7 +3,8 @@
 local USAGE_SECONDS, MONTH_SECONDS, PACE_SECONDS, RATE_SECONDS = 400 * 86400, 32 * 86400, 3600, 3600
 local PACE_STEP_MS = 10000
 
-local function this_months_key() return spent_key(string.sub(today(), 1, 7)) end
+local this_months_key = remembering(function() return spent_key(string.sub(today(), 1, 7)) end)
+local this_steps_key = remembering(function() return pace_key(math.floor(now_ms() / PACE_STEP_MS)) end)
 local function spent_by(tenant) return counted(this_months_key(), tenant) end
 
 -- A bucket that leaks: `requests` and `tokens` are what is in it, and each drains by its `most_` in a minute.
@@ -20,13 +21,13 @@ end
 
 local function meter(permit, use)
   local tenant, tokens = permit.tenant, use.prompt + use.output
-  for kind, amount in pairs({requests = 1, input = use.prompt, output = use.output}) do
-    count(usage_key(today()), tenant .. ':' .. (use.model or '') .. ':' .. kind, amount, USAGE_SECONDS)
-  end
+  local day, whose = usage_key(today()), tenant .. ':' .. (use.model or '')
+  count(day, whose .. ':requests', 1, USAGE_SECONDS)
+  count(day, whose .. ':input', use.prompt)
+  count(day, whose .. ':output', use.output)
   count(this_months_key(), tenant, tokens, MONTH_SECONDS)
-  for _, whose in ipairs({tenant, '*'}) do
-    count(pace_key(math.floor(now_ms() / PACE_STEP_MS)), whose, tokens, PACE_SECONDS)
-  end
+  count(this_steps_key(), tenant, tokens, PACE_SECONDS)
+  count(this_steps_key(), '*', tokens)
   if permit.lane == 'critical' or permit.lane == 'default' then
     -- The gateway has put the estimate of the prompt in already.
     local bucket = bucket_of(tenant)

@@ -2,30 +2,38 @@
 
 local DEATHS_OF_A_SUSPECT = 2
 
--- Ends a permit, whether it is out or still asked for.
-local function release(worker, permit, use)
-  local out = redis.call('HGET', permits_key(worker), permit)
-  if out then
-    redis.call('HDEL', permits_key(worker), permit)
-    return return_permit(cjson.decode(out), use)
-  end
-  local ask = redis.call('HGET', asks_key(worker), permit)
-  if ask then
-    redis.call('HDEL', asks_key(worker), permit)
-    leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask), 1, 3))
+-- Ends permits, whether they are out or still asked for. `uses` says what became of some.
+local function release(worker, permits, uses)
+  local out = call_for_all('HMGET', permits_key(worker), permits)
+  call_for_all('HDEL', permits_key(worker), permits)
+  for _, permit in ipairs(permits) do
+    local ask = not out[permit] and redis.call('HGET', asks_key(worker), permit)
+    if ask then
+      redis.call('HDEL', asks_key(worker), permit)
+      leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask), 1, 3))
+    elseif out[permit] then
+      return_permit(cjson.decode(out[permit]), uses[permit])
+      out[permit] = nil
+    end
   end
 end
 
 -- A child does not count against its tenant's cap, or parents that wait for theirs could fill it for good.
-local function is_capped_task(need) return string.find((string.gsub(need, '^suspect:', '')), '^task:[^:]*$') end
+local is_capped_task = remembering(function(need)
+  return string.find((string.gsub(need, '^suspect:', '')), '^task:[^:]*$') ~= nil
+end)
 
-local function end_lease(worker, id)
-  redis.call('HDEL', leases_key(worker), id)
+local function uncount_task(id)
   local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
   if job[1] and is_capped_task(job[1]) then
     count(IN_FLIGHT, 'tasks:' .. job[2], -1)
     unpark_if_capped(job[2])
   end
+end
+
+local function end_lease(worker, id)
+  redis.call('HDEL', leases_key(worker), id)
+  uncount_task(id)
 end
 
 -- For a leased job. Bystanders die with a killer, so a death counts against a suspect only if no other was at work.
@@ -48,11 +56,13 @@ local function take_back(worker, kept)
       put_back(leases[i], 0)
     end
   end
+  local lost = {}
   for _, key in ipairs({permits_key(worker), asks_key(worker)}) do
     for _, permit in ipairs(redis.call('HKEYS', key)) do
-      if not kept.permits[permit] then release(worker, permit) end
+      if not kept.permits[permit] then lost[#lost + 1] = permit end
     end
   end
+  release(worker, lost, {})
   redis.call('DEL', grants_key(worker), stops_key(worker))
 end
 
