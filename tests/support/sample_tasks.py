@@ -72,6 +72,11 @@ async def add(a, b):
     return a + b
 
 
+@app.task(name="fan_out")
+def fan_out(count, *, base):
+    return [job.get() for job in add.delay_many(range(count), b=base)]
+
+
 @shared_task(name="shared_total")
 async def shared_total(numbers):
     await asyncio.sleep(0)

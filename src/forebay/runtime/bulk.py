@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from forebay.errors import InvalidJob, RedisUnreachable
 from forebay.queue import calls
 from forebay.queue.connection import translated_errors
-from forebay.queue.records import NewJob
+from forebay.queue.records import NewJob, check_name
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import conflict_of
-from forebay.runtime.messages import Message, copy_of
+from forebay.runtime.messages import Message, Pattern
 
 _JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
 _RESEND_WAITS = (0, 0.2, 0.2)
@@ -43,7 +43,7 @@ class Bulk:
         self._arguments_of = arguments_of
         self._may_copy = may_copy
         self._intake = Intake.of(task.app.settings)
-        self._pattern: tuple[Message, Job] | None = None
+        self._pattern: tuple[Pattern, Job] | None = None
         self._unsent: list[tuple[NewJob, Job]] = []
         self._unsent_bytes = 0
         self._accepted: list[Job] = []
@@ -64,8 +64,8 @@ class Bulk:
     def _add(self, item: Any, key: str | None) -> None:
         args, kwargs = self._arguments_of(item)
         if self._pattern:
-            message, first = self._pattern
-            new = copy_of(message, self._unsent[0][0].queue, args, kwargs, key, self._intake)
+            pattern, first = self._pattern
+            new = pattern.copy(args, kwargs, key)
             job = type(first)(new.id, backend=first.backend, app=first.app)
             job.ignored = first.ignored
         else:
@@ -75,7 +75,7 @@ class Bulk:
                 return
             new = made.job
             if self._may_copy and not made.message["headers"].get("compression"):
-                self._pattern = made.message, job
+                self._pattern = Pattern(made.message, new, self._intake), job
         self._unsent.append((new, job))
         self._unsent_bytes += len(new.message)
         if len(self._unsent) == _JOBS_A_CALL or self._unsent_bytes >= _BYTES_A_CALL:
@@ -122,4 +122,4 @@ def _paired(items: Iterable[Any], keys: Iterable[str]) -> Iterator[tuple[Any, st
     for item, key in zip_longest(items, keys, fillvalue=_MISSING):
         if item is _MISSING or key is _MISSING:
             raise InvalidJob(f"There are more {'keys than items' if item is _MISSING else 'items than keys'}")
-        yield item, key
+        yield item, check_name("key", key)

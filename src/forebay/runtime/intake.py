@@ -1,6 +1,7 @@
 """The settings by which a message becomes a job, wherever that happens."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from forebay.admission.sizes import Sizer
 from forebay.settings import Settings
@@ -20,6 +21,6 @@ class Intake:
         capacity = settings.capacity.model_dump(exclude_none=True)
         return cls(settings.model_lanes, capacity, settings.scheduling.sizer, settings.scheduling.image_tokens)
 
-    @property
+    @cached_property
     def sizer(self) -> Sizer:
         return Sizer(self.sizer_name, self.image_tokens)

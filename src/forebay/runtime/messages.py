@@ -27,8 +27,6 @@ from forebay.settings import LANES
 from forebay.telemetry import tracing
 
 Message = dict[str, Any]
-Content = tuple[list[Any], dict[str, Any], dict[str, Any]]
-"""The arguments, the keywords and the canvas."""
 
 HIDDEN = "(hidden)"
 """Stands for a job's arguments in logs and events."""
@@ -79,48 +77,76 @@ def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request
     return made
 
 
-def copy_of(
-    pattern: Message, queue: str, args: list[Any], kwargs: dict[str, Any], key: str | None, intake: Intake
-) -> NewJob:
-    """Another job like the pattern, which has no canvas and no parent. Raises InvalidJob."""
-    headers = pattern["headers"].copy()
-    headers["id"] = headers["root_id"] = job_id = str(uuid.uuid4()) if key is None else id_for(key, headers)
-    try:
-        body = base64.b64encode(celery_json.dumps([args, kwargs, _NO_CANVAS]).encode())
-        headers[DIGEST_HEADER] = None if key is None else digest_of(headers["task"], args, kwargs)
-    except (EncodeError, TypeError, ValueError, RecursionError) as error:
-        raise not_json(headers["task"], error) from None
-    properties = pattern["properties"] | {"correlation_id": job_id}
-    message = pattern | {"body": body.decode(), "headers": headers, "properties": properties}
-    return describe(message, celery_json.dumps(message).encode(), queue, intake, (args, kwargs, _NO_CANVAS))
+class Pattern:
+    """A job that has no canvas and no parent, from which others are made that differ in their ids and arguments."""
+
+    def __init__(self, message: Message, job: NewJob, intake: Intake) -> None:
+        self._headers = message["headers"]
+        self._job = job
+        self._intake = intake
+        self._rest = celery_json.dumps({name: part for name, part in message.items() if name != "body"})[1:]
+
+    def copy(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> NewJob:
+        """It has a key if the pattern has one. Raises InvalidJob."""
+        first, task = self._job, self._headers["task"]
+        job_id = str(uuid.uuid4()) if key is None else id_for(key, self._headers)
+        try:
+            body = base64.b64encode(celery_json.dumps([args, kwargs, _NO_CANVAS]).encode())
+            digest = None if key is None else digest_of(task, args, kwargs)
+        except (EncodeError, TypeError, ValueError, RecursionError) as error:
+            raise not_json(task, error) from None
+        rest = self._rest.replace(f'_id": "{first.id}"', f'_id": "{job_id}"')
+        rest = rest.replace(f'"id": "{first.id}"', f'"id": "{job_id}"')
+        if first.digest and digest:
+            rest = rest.replace(first.digest, digest)
+        raw = b'{"body": "%b", %b' % (body, rest.encode())
+        check_size(len(raw))
+        job = _placed(job_id, raw, first.queue, first.tenant, self._headers, args, kwargs, self._intake)
+        job.digest = digest
+        return job
 
 
 def not_json(task: str, error: Exception) -> InvalidJob:
     return InvalidJob(f"The arguments of {task} are not JSON: {error}")
 
 
-def describe(message: Message, raw: bytes, queue: str, intake: Intake, content: Content | None = None) -> NewJob:
-    """Check a message and find its place in the queue. `content` spares decoding its body. Raises InvalidJob."""
+def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob:
+    """Check a message and find its place in the queue. Raises InvalidJob."""
     check_size(len(raw))
     headers = message.get("headers")
     if not isinstance(headers, dict) or "task" not in headers or not isinstance(message.get("properties"), dict):
         raise InvalidJob("The message is not a Celery task message of protocol 2")
     job_id = check_name("id", headers.get("id"))
-    task = check_name("task name", headers.get("task"))
-    args, kwargs, canvas = content or read_body(message)
+    check_name("task name", headers.get("task"))
+    args, kwargs, canvas = read_body(message)
     _check_numbers(headers)
-    need = _need_of(task, args, kwargs, headers.get(DEPTH_HEADER) or 0)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
-    lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
-    if lane is not None and lane not in LANES:
-        raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
-    job = NewJob(job_id, raw, queue, lane, tenant, need, digest=headers.get(DIGEST_HEADER))
-    job.delay_seconds, job.expires_in_seconds = _seconds_until(headers, "eta") or 0, _seconds_until(headers, "expires")
-    if route := ROUTE_OF_TASK.get(task):
-        job.size = intake.sizer.measure(route, _body_of(route, args, kwargs))
+    job = _placed(job_id, raw, queue, tenant, headers, args, kwargs, intake)
+    job.digest = headers.get(DIGEST_HEADER)
     if any(canvas.values()):
         job.followers = followers_of(canvas)
         job.chords = tuple({check_name("group id", group) for group in chords_of(headers.get("group"), canvas)})
+    return job
+
+
+def _placed(
+    job_id: str,
+    raw: bytes,
+    queue: str,
+    tenant: str,
+    headers: Mapping[str, Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    intake: Intake,
+) -> NewJob:
+    need = _need_of(headers["task"], args, kwargs, headers.get(DEPTH_HEADER) or 0)
+    lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
+    if lane is not None and lane not in LANES:
+        raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
+    job = NewJob(job_id, raw, queue, lane, tenant, need)
+    job.delay_seconds, job.expires_in_seconds = _seconds_until(headers, "eta") or 0, _seconds_until(headers, "expires")
+    if route := ROUTE_OF_TASK.get(headers["task"]):
+        job.size = intake.sizer.measure(route, _body_of(route, args, kwargs))
     return job
 
 
@@ -144,8 +170,8 @@ def check_values(body: Body) -> None:
         unseen += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
 
 
-def read_body(message: Message) -> Content:
-    """Raises InvalidJob."""
+def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+    """The arguments, the keywords and the canvas. Raises InvalidJob."""
     if message.get("content-type") != "application/json":
         raise InvalidJob(f"Only JSON messages are accepted, and this one is {str(message.get('content-type'))[:80]}")
     try:

@@ -51,14 +51,31 @@ local function record(key, seconds)
   return records[key].fields
 end
 
+-- A counter that comes to 0 is removed.
+local function write_counters(key, entries)
+  local changed = {}
+  for field, entry in pairs(entries) do
+    if entry.change ~= 0 then changed[#changed + 1] = field end
+  end
+  if #changed <= 2 then
+    for _, field in ipairs(changed) do
+      if redis.call('HINCRBY', key, field, entries[field].change) <= 0 then redis.call('HDEL', key, field) end
+    end
+    return
+  end
+  local stored, kept, removed = call_for_all('HMGET', key, changed), {}, {}
+  for _, field in ipairs(changed) do
+    local value = (stored[field] or 0) + entries[field].change
+    if value > 0 then append(kept, field, string.format('%d', value)) else removed[#removed + 1] = field end
+  end
+  call_for_all('HSET', key, kept)
+  call_for_all('HDEL', key, removed)
+end
+
 local function close_books()
   if last_sequence ~= stored_sequence then redis.call('INCRBY', SEQUENCE, last_sequence - stored_sequence) end
-  for key, fields in pairs(counters) do
-    for field, entry in pairs(fields) do
-      if entry.change ~= 0 and redis.call('HINCRBY', key, field, entry.change) <= 0 then
-        redis.call('HDEL', key, field)
-      end
-    end
+  for key, entries in pairs(counters) do
+    write_counters(key, entries)
     if lifetimes[key] then redis.call('EXPIRE', key, lifetimes[key]) end
   end
   for key, entry in pairs(records) do
