@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format bench bench-client bench-scheduling bench-files bench-gateway test-litellm chaos pipeline lock
+.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-gateway test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -14,6 +14,7 @@ help:
 	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
+	@echo 'make reference write docs/reference.md from the code'
 	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq, Celery and direct calls; ARGS=--help for more'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
@@ -62,6 +63,9 @@ check: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+reference: .venv/installed
+	$(BIN)/python docs/make_reference.py
 
 bench: .venv/installed .venv-peers/installed
 	@$(BIN)/python -m compileall -q src .venv-peers/lib

@@ -3,14 +3,13 @@
 import re
 import sys
 
-import typer.main
+import pytest
 
 import forebay
 import forebay.sinks
 import forebay.tasks
+from docs import make_reference
 from forebay import errors
-from forebay.cli import app
-from forebay.settings import setting_names
 from tests.support.processes import ROOT, run, variables
 
 
@@ -18,35 +17,54 @@ def doc(name):
     return (ROOT / name).read_text()
 
 
-def test_every_public_name_exists_and_is_listed():
-    assert forebay.__all__ == [
-        "BlockingClient",
-        "ChatRequest",
-        "Client",
-        "CompletionRequest",
-        "EmbeddingRequest",
-        "create_app",
-        "create_flower_app",
-        "current_client",
-        "gather",
-    ]
-    assert all(getattr(forebay, name) for name in forebay.__all__)
-    exceptions = [
-        name for name, value in vars(errors).items() if isinstance(value, type) and issubclass(value, Exception)
-    ]
+def test_nothing_that_the_reference_promises_has_gone_and_it_is_up_to_date():
+    written, made = make_reference.PAGE.read_text(), make_reference.page()
+
+    assert make_reference.promises(written) - make_reference.promises(made) == set()
+    assert written == made, "run `make reference`"
+
+
+@pytest.mark.parametrize(
+    "promised",
+    [
+        "`delay_many(",
+        ", *, propagate=",
+        "`KeyConflict`",
+        "| `--retry-failed`",
+        ", `-Q`",
+        "### forebay why",
+        " It takes `--json`.",
+        "| `breaker.failures`",
+        "`GET /v1/batches`",
+        "`victim_lane`",
+    ],
+)
+def test_the_loss_of_a_name_of_any_kind_is_noticed(promised):
+    written = make_reference.PAGE.read_text()
+    renamed = written.replace(promised, re.sub(r"(\w)(\W*)$", r"\1x\2", promised))
+
+    assert make_reference.promises(written) - make_reference.promises(renamed)
+
+
+def test_the_manual_explains_each_public_name_and_series():
+    exceptions = [name for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, Exception)]
 
     for name in (*forebay.__all__, *forebay.tasks.__all__, *forebay.sinks.__all__, *exceptions):
         assert re.search(rf"`(forebay\.)?{name}\b", doc("docs/python.md") + doc("docs/client.md")), name
     for name in dir(forebay.Client):
         assert name.startswith("_") or f"`{name}" in doc("docs/client.md"), name
+    for series in re.findall(r"^\| (`\w+`)", doc("docs/reference.md").partition("## Metrics")[2], re.MULTILINE):
+        assert series in doc("docs/monitoring.md")
 
 
-def test_every_setting_and_flag_is_documented():
-    assert re.findall(r"^\| `([\w.]+)` \|", doc("docs/settings.md"), re.MULTILINE) == list(setting_names())
-    commands = typer.main.get_command(app).commands
-    for command in (*commands.values(), *commands["dead"].commands.values(), *commands["tenant"].commands.values()):
-        for flag in (name for option in command.params for name in option.opts if name.startswith("--")):
-            assert f"`{flag}" in doc("docs/commands.md")
+def test_the_links_between_the_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], page
 
 
 def test_the_tests_that_the_docs_name_exist():
@@ -57,16 +75,16 @@ def test_the_tests_that_the_docs_name_exist():
     assert [name for name in named if f"def {name}(" not in written] == []
 
 
-def test_help_loads_neither_celery_nor_httpx():
+def test_help_loads_neither_celery_nor_httpx_nor_opentelemetry():
     status, output = run([sys.executable, "-X", "importtime", "-m", "forebay", "--help"])
 
     assert status == 0
     assert "forebay.cli.run" in output
-    assert not re.search(r"\| +(celery|httpx|redis)$", output, re.MULTILINE)
+    assert not re.search(r"\| +(celery|httpx|opentelemetry|redis)$", output, re.MULTILINE)
 
 
 def test_the_python_examples_in_the_docs_run(cell, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", doc("README.md") + doc("docs/python.md"), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", "".join(map(doc, ["README.md", "docs/python.md"])), re.DOTALL)
     (tmp_path / "myapp.py").write_text(next(example for example in examples if "create_app(" in example))
     settings = variables(redis_url=cell.redis.url, servers=cell.simulator.url) | {"PYTHONPATH": str(tmp_path)}
     cell.start_worker([sys.executable, "-m", "forebay", "worker", "--app", "myapp"], env=settings)

@@ -160,7 +160,8 @@ class Player:
         job, ending = self._open.pop(job_id)
         job.ended, job.fate = self.now, fate
         self.watcher.unwatch([job_id], self._hear)
-        ending.set_result(None)
+        if not ending.cancelled():
+            ending.set_result(None)
 
 
 async def _load(http: httpx.AsyncClient, server: str) -> tuple[float, float]:

@@ -76,7 +76,7 @@ def list_letters(
 
 @dead.command()
 def show(
-    letter_id: Annotated[str, typer.Argument(metavar="ID")],
+    letter_id: Annotated[str, typer.Argument(metavar="ID", help="A dead letter.")],
     prompt: Annotated[
         bool, typer.Option("--prompt", help="Also the job's arguments, and the server's words, which may quote them.")
     ] = False,

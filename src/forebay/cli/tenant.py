@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 tenant = typer.Typer(no_args_is_help=True, help="Show the tenants, and change their weights, limits and keys.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="The tenant.")]
 _UNSET = "none"
 
 
@@ -36,7 +36,7 @@ def set_(
         str | None, typer.Option(metavar="N", help="The most unfinished jobs that it has in each lane.")
     ] = None,
     max_lane: Annotated[str | None, typer.Option(metavar="LANE", help="Its highest lane at the gateway.")] = None,
-    models: Annotated[str | None, typer.Option(metavar="NAMES", help="The models that it may ask it for.")] = None,
+    models: Annotated[str | None, typer.Option(metavar="NAMES", help="The models that it may ask for.")] = None,
     requests_per_minute: Annotated[str | None, typer.Option(metavar="N", help="Live requests and jobs.")] = None,
     tokens_per_minute: Annotated[str | None, typer.Option(metavar="N", help="In the two highest lanes.")] = None,
     max_stored_bytes: Annotated[str | None, typer.Option(metavar="N", help="The size of all its files.")] = None,
@@ -46,7 +46,7 @@ def set_(
 ) -> None:
     """Change a tenant's terms for all workers and gateways at once. The value `none` returns one to the settings."""
     from forebay.queue.tenants import read_tenants
-    from forebay.settings.schema import Amount, Lane, Names, Weight
+    from forebay.settings.values import Amount, Lane, Names, Weight
 
     given = (
         ("weight", Weight, weight),

@@ -44,7 +44,7 @@ class _Front:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._notices = Notices()
-        self._app = _fastapi_app(self._refuse)
+        self._app = fastapi_app(self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["parts"] = self._parts
@@ -75,7 +75,7 @@ def make_app(parts: Parts) -> ASGIApp:
     return Observing(_Front(parts), parts.metrics)
 
 
-def _fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> FastAPI:
+def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> FastAPI:
     app = _App(
         title="Forebay",
         summary="OpenAI's Files, Batches and inference routes, and single jobs, on your own GPUs.",

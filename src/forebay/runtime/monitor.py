@@ -22,6 +22,7 @@ from forebay.runtime.gauges import Gauges
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
 
+PATHS = ("/metrics", "/healthz", "/readyz", "/demand")
 _LOOP_PATIENCE_SECONDS = 4
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -42,12 +43,8 @@ class Monitor(socketserver.ThreadingTCPServer):
             raise ConfigurationError(f"Cannot listen on {where} for metrics_port: {error.strerror}") from None
         self._queues = queues
         self._redis_url = settings.shared_redis_url
-        self.pages: dict[str, Callable[[], Page]] = {
-            "/metrics": lambda: (200, _METRICS_TYPE, generate_latest(metrics.registry)),
-            "/healthz": self._health,
-            "/readyz": self._readiness,
-            "/demand": self._demand,
-        }
+        self._registry = metrics.registry
+        self.pages = dict(zip(PATHS, (self._metrics, self._health, self._readiness, self._demand), strict=True))
         metrics.registry.register(
             Gauges(metrics, self._read_demand, lambda urls: self._read(stock.levels(urls, settings.admission)))
         )
@@ -65,6 +62,9 @@ class Monitor(socketserver.ThreadingTCPServer):
                 return call.run(client)
         except TROUBLE:
             return None
+
+    def _metrics(self) -> Page:
+        return 200, _METRICS_TYPE, generate_latest(self._registry)
 
     def _demand(self) -> Page:
         # An error and not 0, which would scale the GPUs away during a blip in Redis.

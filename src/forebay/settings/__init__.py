@@ -1,10 +1,7 @@
 """What the settings are, and where they are read from."""
 
-from forebay.settings.loading import PREFIX, load_server, load_settings, set_flags, setting_names
+from forebay.settings.loading import PREFIX, load_server, load_settings, set_flags
 from forebay.settings.schema import (
-    DNS_PREFIX,
-    LANES,
-    SIZERS,
     AdmissionSettings,
     BreakerSettings,
     CapacitySettings,
@@ -15,8 +12,8 @@ from forebay.settings.schema import (
     ServerSettings,
     Settings,
     TenantLimits,
-    signing_key,
 )
+from forebay.settings.values import DNS_PREFIX, LANES, SIZERS, signing_key
 
 __all__ = [
     "DNS_PREFIX",
@@ -36,6 +33,5 @@ __all__ = [
     "load_server",
     "load_settings",
     "set_flags",
-    "setting_names",
     "signing_key",
 ]

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from pydantic import (
-    BaseModel,
     ValidationError,
 )
 from pydantic_core import ErrorDetails
@@ -115,7 +114,7 @@ def _explain(problem: ErrorDetails, sources: list[_Source]) -> str:
         return f"Bad setting {setting}: {problem['msg'].removeprefix('Value error, ')}"
     if path[0] == "servers":
         return f"Unknown setting {setting}. A server has {', '.join(ServerSettings.model_fields)}."
-    close = _SDK_NAMES.get(path[0], [])[:] or difflib.get_close_matches(".".join(path), list(setting_names()), n=1)
+    close = _SDK_NAMES.get(path[0], [])[:] or difflib.get_close_matches(".".join(path), list(every_setting()), n=1)
     if close and origin.startswith(PREFIX):
         close[0] = PREFIX + close[0].upper().replace(".", "__")
     return f"Unknown setting {setting}" + (f". Did you mean {close[0]}?" if close else "")
@@ -125,13 +124,15 @@ def _holds(values: Any, path: list[str]) -> bool:
     return not path or (isinstance(values, dict) and path[0] in values and _holds(values[path[0]], path[1:]))
 
 
-def setting_names(section: type[BaseModel] = Settings, prefix: str = "") -> Iterator[str]:
-    """Every setting's dotted name, with NAME for a model or a tenant."""
+def every_setting(section: type[Section] = Settings, prefix: str = "") -> dict[str, tuple[type[Section], str]]:
+    """The section and the field of each, by its dotted name, with NAME for a model or a tenant."""
+    found: dict[str, tuple[type[Section], str]] = {}
     for name, field in section.model_fields.items():
         kind = field.annotation
         if get_origin(kind) is dict:
-            yield from setting_names(get_args(kind)[1], f"{prefix}{name}.NAME.")
+            found |= every_setting(get_args(kind)[1], f"{prefix}{name}.NAME.")
         elif isinstance(kind, type) and issubclass(kind, Section):
-            yield from setting_names(kind, f"{prefix}{name}.")
+            found |= every_setting(kind, f"{prefix}{name}.")
         else:
-            yield prefix + name
+            found[prefix + name] = section, name
+    return found

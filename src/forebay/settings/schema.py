@@ -1,139 +1,39 @@
-"""Every setting, with its default and its limits."""
+"""Every setting, with its default and its limits. The reference is made from the docstrings under them."""
 
-import base64
-import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    SecretStr,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from forebay.errors import ConfigurationError
-from forebay.redis_url import parse_redis_url
+from forebay.settings.values import (
+    WITH_SECRETS,
+    Amount,
+    CallersKey,
+    Cost,
+    Count,
+    Hosts,
+    Key,
+    Lane,
+    Name,
+    Names,
+    Port,
+    PositiveSeconds,
+    Price,
+    RedisUrl,
+    Seconds,
+    ServerUrl,
+    Share,
+    SizerName,
+    Strategy,
+    Waits,
+    WebhookSecret,
+    Weight,
+    server_entries,
+)
 
-DNS_PREFIX = "dns+"
 LOCAL_REDIS = "redis://localhost:6379/0"
-SIZERS = ("tokens", "bytes", "requests")
-_WITH_SECRETS = "with secrets"
-_SHORTEST_KEY = 8
-
-Lane = Literal["critical", "default", "batch", "sheddable"]
-LANES: tuple[Lane, ...] = get_args(Lane)
-
-
-def _split_commas(value: Any) -> Any:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _server_entries(value: Any) -> Any:
-    """URLs and tables, in a list or in a variable's text: JSON, or URLs with commas between them."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise ValueError("it starts like JSON, and is not valid JSON") from None
-    value = [value] if isinstance(value, dict) else _split_commas(value)
-    if isinstance(value, list | tuple):
-        return [{"url": entry} if isinstance(entry, str) else entry for entry in value]
-    return value
-
-
-def _has_host(url: str, *schemes: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in schemes and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-
-
-def _server_url(url: str) -> str:
-    url = url.strip()
-    if (
-        not _has_host(url, "http", "https", f"{DNS_PREFIX}http")
-        or not url.isprintable()
-        or any(mark in url for mark in " ?#")
-    ):
-        raise ValueError("expected a URL such as http://gpu-1:8000 or dns+http://vllm:8000")
-    if urlsplit(url).username is not None:
-        raise ValueError("a server's URL appears in logs, so its key belongs in server_api_key")
-    # OpenAI's SDK wants the /v1, so people paste it.
-    return url.rstrip("/").removesuffix("/v1")
-
-
-def _redis_url(url: str) -> str:
-    parse_redis_url(url)
-    return url
-
-
-def _sizer(name: str) -> str:
-    if name not in SIZERS and not re.fullmatch(r"\w+(\.\w+)*:\w+", name):
-        raise ValueError(f"expected {', '.join(SIZERS)}, or a function of yours as MODULE:FUNCTION")
-    return name
-
-
-def _header_safe(key: SecretStr) -> SecretStr:
-    # A key read from a mounted secret often ends in a newline.
-    text = key.get_secret_value().strip()
-    if not (text.isascii() and text.isprintable()):
-        raise ValueError("a key has to be printable ASCII")
-    return SecretStr(text)
-
-
-def _hard_to_guess(key: SecretStr) -> SecretStr:
-    if len(key.get_secret_value()) < _SHORTEST_KEY:
-        raise ValueError(f"a key has at least {_SHORTEST_KEY} characters")
-    return key
-
-
-def _webhook_secret(secret: SecretStr) -> SecretStr:
-    try:
-        signing_key(secret)
-    except ValueError:
-        raise ValueError("a secret that starts with whsec_ goes on in base64") from None
-    return secret
-
-
-def signing_key(secret: SecretStr) -> bytes:
-    """As OpenAI's SDK reads a webhook's secret."""
-    text = secret.get_secret_value()
-    return base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode()
-
-
-def _host_and_port(text: str) -> str:
-    if not re.fullmatch(r"([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d{1,5})?", text.lower()):
-        raise ValueError("expected HOST or HOST:PORT, such as hooks.example.com")
-    return text.lower()
-
-
-Seconds = Annotated[float, Field(ge=0, le=10**7, allow_inf_nan=False)]
-PositiveSeconds = Annotated[Seconds, Field(gt=0)]
-Count = Annotated[int, Field(ge=1, le=10**6)]
-Amount = Annotated[int, Field(ge=1, le=10**13)]
-Share = Annotated[float, Field(ge=0, le=0.25)]
-Cost = Annotated[float, Field(ge=0, le=1000)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
-Weight = Annotated[float, Field(ge=0.001, le=1000)]
-Key = Annotated[
-    SecretStr,
-    AfterValidator(_header_safe),
-    PlainSerializer(lambda key, info: key.get_secret_value() if info.context == _WITH_SECRETS else str(key)),
-]
-CallersKey = Annotated[Key, AfterValidator(_hard_to_guess)]
-WebhookSecret = Annotated[CallersKey, AfterValidator(_webhook_secret)]
-Price = Annotated[float, Field(ge=0, le=10**6)]
-Port = Annotated[int, Field(ge=1, le=65535)]
-Names = Annotated[tuple[Name, ...], BeforeValidator(_split_commas), Field(min_length=1)]
-Strategy = Literal["least_loaded", "round_robin", "weighted", "prefix_affinity"]
 
 
 class Section(BaseModel):
@@ -141,7 +41,7 @@ class Section(BaseModel):
 
 
 class ServerSettings(Section):
-    url: Annotated[str, AfterValidator(_server_url)]
+    url: ServerUrl
     weight: Weight = 1
     """Its share of the requests. With `dns+`, that of each address."""
     api_key: Key | None = None
@@ -150,81 +50,92 @@ class ServerSettings(Section):
 
 class RoutingSettings(Section):
     strategy: Strategy = "least_loaded"
+    """`least_loaded`, `round_robin`, `weighted` or `prefix_affinity`."""
     load_factor: Annotated[float, Field(ge=1, le=100)] = 1.25
     """How far over its share prefix affinity may load a server. Higher hits the cache more, and queues more."""
 
 
 class HttpSettings(Section):
     connect_seconds: PositiveSeconds = 3
+    """To connect, TLS included."""
     read_seconds: PositiveSeconds | None = None
     """The longest silence. A server is silent while a request queues, and to the end unless it streams."""
     keepalive_seconds: Seconds = 2
-    """vLLM closes an idle connection after 5 s, and reusing one at that moment fails the request."""
+    """How long an idle connection is kept. vLLM closes it after 5 s, and reusing it then fails the request."""
     ca_file: Path | None = None
-    """The authorities to trust, in place of the public ones."""
+    """A PEM file of the authorities to trust, in place of the public ones."""
     cert_file: Path | None = None
+    """A PEM certificate to show to servers."""
     key_file: Path | None = None
+    """Its key, with no password, if that is not in `cert_file`."""
     verify: bool = True
+    """False trusts any certificate."""
 
 
 class LimitSettings(Section):
-    """For a client that is used alone. A worker's requests wait in Redis."""
-
     requests_per_second: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
+    """Over all servers, retries included. All `limits` are for a `Client` alone; workers have `admission`."""
     burst: Count = 1
     """Requests that may go at once after a quiet time."""
     max_connections: Count | None = None
     """At each server. An open request has a connection to itself."""
     max_waiting: Annotated[int, Field(ge=0, le=10**7)] = 10_000
+    """Requests that may wait for those limits, and as many urgent ones."""
     wait_seconds: PositiveSeconds | None = None
+    """How long each may wait."""
 
 
 class RecordSettings(Section):
     path: Path | None = None
+    """The file to record calls in."""
     bodies: bool = False
     """Also record requests and replies, with what looks like personal data removed."""
 
 
 class RetrySettings(Section):
-    waits: Annotated[tuple[Seconds, ...], BeforeValidator(_split_commas)] = (4, 16, 64)
-    """Seconds before each retry, jittered by up to 25% either way. The length is the number of retries."""
+    waits: Waits = (4, 16, 64)
+    """Seconds before each retry, jittered by up to 25% either way. `[]` is no retries."""
 
 
 class BreakerSettings(Section):
     failures: Count = 5
     """Failures in a row that open a server's breaker. Only those that a canary confirms are counted."""
     reset_seconds: PositiveSeconds = 60
-    """Rest before a probe. Shorter resumes work sooner after an outage, and knocks more often during one."""
+    """Rest before each probe. Shorter resumes work sooner after an outage, and knocks more often during one."""
     successes: Count = 2
     """Probes in a row that must succeed to close the breaker."""
 
 
 class AdmissionSettings(Section):
     max_requests: Count | None = None
-    """Hard cap on the requests in flight at each server, over all workers and lanes."""
+    """Hard cap on the requests in flight at each server, over all workers and lanes, canaries included."""
     max_size: Amount | None = None
     """The same for their size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
     find_limit: bool = True
     """Find what each server runs at once, and hold the rest back. Off, only the two caps and concurrency limit it."""
     headroom: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    """Requests at each server that only critical jobs may use. More absorbs their bursts, and idles that many slots."""
+    """Requests at each server that only critical jobs may use. More absorbs their bursts, and idles that many slots.
+    Unset, a tenth of the limit up to 4, then a 64th, and at least 1 of 3."""
 
 
 class ShareSettings(Section):
-    """What each lower lane gets while higher ones could take it all. 0 lets it wait for ever."""
-
     default: Share = 0.05
+    """The lane's part of the work while higher lanes could take it all, up to 0.25. At 0 it may wait for ever."""
     batch: Share = 0.02
+    """Likewise."""
     sheddable: Share = 0.01
+    """Likewise."""
 
 
 class SchedulingSettings(Section):
-    sizer: Annotated[str, AfterValidator(_sizer)] = "tokens"
+    sizer: SizerName = "tokens"
     """`tokens`, `bytes`, `requests`, or `MODULE:FUNCTION`, which is given a request's body and returns a number."""
     image_tokens: Count = 1000
     """The first estimate for an image, a sound or a video."""
     prompt_token_cost: Cost = 1
+    """What a tenant is charged for each token of a prompt, up to 1,000."""
     output_token_cost: Cost = 1
+    """Likewise, of an answer."""
     shares: ShareSettings = ShareSettings()
 
 
@@ -232,26 +143,29 @@ class CapacitySettings(Section):
     """For the jobs that have no outcome yet. A flow is one tenant in one lane."""
 
     jobs: Amount | None = None
+    """Jobs that have no outcome yet."""
     bytes: Amount | None = None
+    """The size of their messages."""
     flow_jobs: Amount | None = None
+    """As `jobs`, for each tenant in each lane."""
     flow_bytes: Amount | None = None
+    """As `bytes`, for each tenant in each lane."""
 
 
 class DeadLetterSettings(Section):
-    """The oldest letters go first. A letter holds its prompt, so these also say how long that stays in Redis."""
-
     keep_seconds: PositiveSeconds = 7 * 86_400
+    """How long a failed job, and so its prompt, is kept. The worker that joined last decides these three."""
     max_jobs: Annotated[int, Field(ge=0, le=10**6)] = 10_000
-    """0 keeps none."""
+    """The oldest go first; 0 keeps none."""
     max_bytes: Annotated[int, Field(ge=2**16, le=2**40)] = 256 * 2**20
-    """A message of over half of this is recorded without its text, and cannot be retried."""
+    """For all together. A message of over half of this is recorded without its text, and cannot be retried."""
 
 
 class DocumentSettings(Section):
     volume: Annotated[str, Field(min_length=1)] | None = None
     """Where this process sees a folder that commands and workers share. Files in it are not copied through Redis."""
     decoders: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """A worker's processes for decoding pages. Unset, one for each core, up to 8."""
+    """A worker's processes for decoding pages. Unset, one for each core up to 8, whatever a container's limit."""
 
 
 class GatewaySettings(Section):
@@ -260,63 +174,78 @@ class GatewaySettings(Section):
     keep_seconds: Annotated[int, Field(ge=1, le=10**9)] = 30 * 86_400
     """How long a file is kept, and a batch after its end."""
     operator_key: CallersKey | None = None
+    """Opens the whole status page, and `/metrics`."""
     wait_seconds: PositiveSeconds = 10
     """A live request's longest wait for a server. Longer refuses fewer, and keeps callers from trying elsewhere."""
     max_body_bytes: Annotated[int, Field(ge=1024, le=2**27)] = 32 * 2**20
+    """Of a live request or a job, up to 128 MiB."""
     max_file_bytes: Amount = 5 * 2**30
+    """Of an upload."""
     max_rows: Annotated[int, Field(ge=1, le=10**8)] = 5_000_000
+    """Of a batch."""
     max_items: Amount = 100_000
     """Uploads that one tenant may keep, and as many batches. Redis has a record of each, however small."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
-    """Batches that one replica feeds at once. Each keeps up to 4,096 rows in its memory and in Redis."""
-    webhook_hosts: Annotated[
-        tuple[Annotated[str, AfterValidator(_host_and_port)], ...], BeforeValidator(_split_commas)
-    ] = ()
+    """Batches that one replica feeds at once. Each keeps up to 4,096 rows or 64 MiB in its memory and in Redis."""
+    webhook_hosts: Hosts = ()
+    """`HOST` or `HOST:PORT`, the only ones that webhooks go to."""
     webhook_secret: WebhookSecret | None = None
+    """Signs them: any text of 8 characters or more, or `whsec_` and base64."""
     metrics_port: Port | None = None
     """A second port, on `metrics_host`, where the metrics need no key."""
 
 
 class ModelSettings(Section):
     target: Name | None = None
-    """The name that the servers know, when this entry is an alias."""
+    """The name that the servers know, which makes NAME an alias. Any entry under `models` declares a model."""
     lane: Lane | None = None
     """The lane of jobs that ask for this model and name no lane."""
     input_price: Price = 0
+    """Of a million tokens, in any one currency. A model with no price takes that of an alias for it."""
     output_price: Price = 0
-    """Both are for a million tokens, in any one currency."""
+    """Likewise."""
 
 
 class TenantLimits(Section):
     """What a tenant may do at the gateway. None is no limit."""
 
     max_lane: Lane | None = None
-    """Unset, its live requests may be `critical`, and its jobs `default`."""
+    """Its highest lane at the gateway. Unset, its live requests may be `critical`, and its jobs `default`."""
     models: Names | None = None
+    """The names that it may ask the gateway for."""
     requests_per_minute: Amount | None = None
+    """Live requests and jobs at the gateway."""
     tokens_per_minute: Amount | None = None
+    """In the two highest lanes."""
     max_stored_bytes: Amount | None = None
+    """The size of all its files."""
     token_budget: Amount | None = None
-    """For a calendar month in UTC."""
+    """Its tokens in a calendar month, in UTC, after which the gateway refuses it."""
 
 
 class TenantSettings(TenantLimits):
     weight: Weight = 1
     """This tenant's share of the tokens in a lane, against the other tenants that have work."""
     api_key: CallersKey | None = None
+    """Its key for the gateway, of at least 8 characters."""
     webhook_secret: WebhookSecret | None = None
-    """In place of the gateway's, with which any tenant that knows it can sign."""
+    """Signs its webhooks in place of the gateway's, with which any tenant that knows it can sign."""
 
 
 class Settings(Section):
-    redis_url: Annotated[str, AfterValidator(_redis_url)] | None = Field(default=None, repr=False)
-    """Unset, `forebay run` starts a private Redis, and everything else uses the one on localhost."""
+    redis_url: RedisUrl | None = Field(default=None, repr=False)
+    """`redis://`, `rediss://` or `redis+sentinel://`, of Redis 6.2 or later or Valkey. Unset, `forebay run` and
+    `extract` start a private one, and everything else uses the one on localhost."""
     servers: Annotated[
         tuple[ServerSettings, ...],
-        BeforeValidator(_server_entries),
+        BeforeValidator(server_entries),
         AfterValidator(lambda servers: tuple({server.url: server for server in servers}.values())),
     ] = ()
+    """OpenAI-compatible servers that answer `/v1/models`, with or without the `/v1`. `dns+http://NAME:PORT` is every
+    address of a name. An entry can be a table with `url`, `weight` and `api_key`; in a variable the list is then
+    JSON."""
     server_api_key: Key | None = None
+    """The bearer token of every server that has no `api_key`."""
     model: Name | None = None
     """For requests that name none. Unset, it is the only base model that serves the request's route."""
     models: dict[Name, ModelSettings] = {}
@@ -337,7 +266,8 @@ class Settings(Section):
     documents: DocumentSettings = DocumentSettings()
     gateway: GatewaySettings = GatewaySettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
-    """Silence tolerated from a worker. Shorter recovers sooner but reruns jobs after a long stall."""
+    """Silence tolerated from a worker or a gateway, at least 0.5. Shorter recovers sooner but reruns jobs after a long
+    stall."""
     drain_seconds: Seconds = 25
     """Time that running jobs get to finish at shutdown. Keep it below the supervisor's grace period."""
     startup_wait_seconds: Annotated[float, Field(ge=0)] = 0
@@ -345,9 +275,11 @@ class Settings(Section):
     probe_on_demand: bool = False
     """Send the servers nothing, not even at the start, unless a job needs one. For servers that scale to zero."""
     metrics_port: Port | None = None
+    """A worker's port for metrics, probes and demand. With `--processes`, the first of as many."""
     metrics_host: Name = "127.0.0.1"
+    """The address of that port."""
     log_format: Literal["auto", "json", "text"] = "auto"
-    """`auto` is text on a terminal and JSON elsewhere."""
+    """`json` or `text`. `auto` is text on a terminal and JSON elsewhere."""
 
     @property
     def shared_redis_url(self) -> str:
@@ -378,7 +310,7 @@ class Settings(Section):
 
     def with_secrets(self) -> dict[str, Any]:
         """As JSON values, to hand to another process."""
-        return self.model_dump(mode="json", context=_WITH_SECRETS)
+        return self.model_dump(mode="json", context=WITH_SECRETS)
 
     def require_servers(self) -> None:
         if not self.servers:
