@@ -84,7 +84,9 @@ def test_help_loads_neither_celery_nor_httpx_nor_opentelemetry():
 
 
 def test_the_python_examples_in_the_docs_run(cell, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", "".join(map(doc, ["README.md", "docs/python.md"])), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", "".join(map(doc, ["README.md", "docs/python.md", "docs/from-celery.md"])), re.DOTALL
+    )
     (tmp_path / "myapp.py").write_text(next(example for example in examples if "create_app(" in example))
     settings = variables(redis_url=cell.redis.url, servers=cell.simulator.url) | {"PYTHONPATH": str(tmp_path)}
     cell.start_worker([sys.executable, "-m", "forebay", "worker", "--app", "myapp"], env=settings)
@@ -94,6 +96,7 @@ def test_the_python_examples_in_the_docs_run(cell, tmp_path):
         local = example.replace("redis://localhost:6379/0", cell.redis.url).replace(
             "http://gpu-1:8000", cell.simulator.url
         )
+        local = local.replace("redis://other-cell:6379/0", cell.redis.url)
         status, output = run([sys.executable, "-c", local], cwd=tmp_path, env=settings)
         assert status == 0, output
         assert "print(" not in example or "[simulated]" in output

@@ -15,11 +15,10 @@ def test_the_routes_are_those_that_are_listed(me):
 
 
 def test_the_examples_run(site, me):
-    (program,) = re.findall(r"```python\n(.*?)```", DOC, re.DOTALL)
-    program = program.replace("http://127.0.0.1:8080", site.url).replace("any, until you make one", me.key)
     (body,) = re.findall(r"-d '(.*)'", DOC)
+    variables = {"OPENAI_BASE_URL": f"{site.url}/v1", "OPENAI_API_KEY": me.key, "NO_PROXY": "127.0.0.1"}
 
-    status, output = run([sys.executable, "-c", program], env={"NO_PROXY": "127.0.0.1"})
+    status, output = run([sys.executable, "examples/batch.py"], env=variables)
 
     assert (status, output.count("[simulated]")) == (0, 3)
     assert me.job(me.http.post("/v1/jobs", content=body).json()["id"], wait=30)["status"] == "completed"
