@@ -75,8 +75,8 @@ class Rig:
     def server_state(self) -> dict[str, Any]:
         return dict(self.http.get(f"{self.server_url}/simulator").json())
 
-    def set_fault(self, fault: str) -> None:
-        self.http.post(f"{self.server_url}/simulator", json={"fault": fault}).raise_for_status()
+    def set_options(self, **options: object) -> None:
+        self.http.post(f"{self.server_url}/simulator", json=options).raise_for_status()
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from forebay.protocol import chunks, replies, server_metrics
 from forebay.protocol.routes import ROUTES
 from forebay.queue.calls import Demand
 from forebay.queue.stock import Levels
-from forebay.runtime import job, monitor, task
+from forebay.runtime import bulk, job, monitor, task
 from forebay.runtime.gauges import Gauges
 from forebay.runtime.level_gauges import LevelGauges
 from forebay.settings import Settings
@@ -120,6 +120,9 @@ def _python() -> str:
         *_module_rows(sinks),
         ("`forebay.tasks`", _code(tasks.__all__)),
         ("`forebay.errors`", _code(kind.__name__ for kind in kinds)),
+        ("Every error", _code(inspect.get_annotations(errors.ForebayError))),
+        ("An `InferenceError`", _code(inspect.signature(errors.InferenceError).parameters)),
+        ("An error of `delay_many`", _code([bulk.ACCEPTED])),
         ("Names in Celery", _code(route.task_name for route in ROUTES.values())),
         ("Options of a job", _code(task.JOB_OPTIONS)),
         ("Fixtures of pytest", _code(name for name in vars(testing) if name.startswith("forebay_"))),
@@ -159,7 +162,7 @@ def _commands(command: Any, name: str = "forebay") -> Iterator[str]:
 
 def _settings() -> Iterator[tuple[str, str, str]]:
     for name, (section, field) in every_setting().items():
-        owner = next(base for base in section.__mro__ if field in vars(base).get("__annotations__", ()))
+        owner = next(base for base in section.__mro__ if field in inspect.get_annotations(base))
         (definition,) = ast.parse(inspect.getsource(owner)).body
         assert isinstance(definition, ast.ClassDef)
         meanings = [
@@ -176,6 +179,11 @@ def _routes() -> Iterator[tuple[str, str]]:
     for path, methods in fastapi_app(Mock()).openapi()["paths"].items():
         for method, route in methods.items():
             yield f"`{method.upper()} {path}`", _code(each["name"] for each in route.get("parameters", ()))
+
+
+def _headers() -> list[str]:
+    code = "".join(path.read_text() for path in Path(inspect.getfile(fastapi_app)).parent.rglob("*.py"))
+    return sorted(set(re.findall(r'"(x-(?:forebay|request|should)-[a-z-]+)"', code.lower())))
 
 
 def _series() -> Iterator[tuple[str, str]]:
@@ -196,7 +204,11 @@ def _series() -> Iterator[tuple[str, str]]:
 
 def page() -> str:
     commands = "\n".join(_commands(typer.main.get_command(cli.app)))
-    routes = [*_routes(), ("A worker's `metrics_port`", _code(monitor.PATHS))]
+    routes = [
+        *_routes(),
+        ("The gateway's own headers", _code(_headers())),
+        ("A worker's `metrics_port`", _code(monitor.PATHS)),
+    ]
     sections = {
         "Python": _python(),
         "Commands": "[Commands](commands.md) explains them. `--redis-url URL` wins over the setting `redis_url`, and "
@@ -223,7 +235,10 @@ def promises(text: str) -> set[str]:
         # Of three cells, the last two are a default and a meaning.
         for span in re.findall(r"`(.*?)`", cells[0] if len(cells) == 3 else "".join(cells)):
             row, (name, _, parameters) = re.split(r"[(,]", cells[0].strip())[0].strip("`"), span.partition("(")
-            found |= {f"{heading}: {row}: {name} {part}".strip() for part in ("", *re.findall(r"\w+", parameters))}
+            names, optional = re.findall(r"\w+", parameters), re.findall(r"\w+=", parameters)
+            required = len(re.findall(r"(?<![*\w])\w+[,)]", parameters))
+            needs = [f"needs at most {count}" for count in range(required, 4) if parameters]
+            found |= {f"{heading}: {row}: {name} {part}".strip() for part in ("", *names, *optional, *needs)}
     return found
 
 

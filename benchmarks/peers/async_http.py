@@ -1,4 +1,7 @@
-"""The asyncio peers' ways to the server: httpx over aiohttp, as Forebay has it, or the cheaper aiohttp alone."""
+"""The asyncio peers' ways to the server: httpx's client over aiohttp, or the cheaper aiohttp alone.
+
+Forebay is between the two, since it calls httpx's transport without the client.
+"""
 
 from functools import cache
 

@@ -19,7 +19,7 @@ from forebay.queue.connection import AsyncRedis, connect, connect_async
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
 from forebay.queue.watcher import ResultWatcher
 from forebay.runtime.intake import Intake
-from forebay.runtime.messages import make_job
+from forebay.runtime.making import make_job
 from forebay.settings import AdmissionSettings, Settings
 
 _SAMPLE_SECONDS = 0.1
@@ -66,12 +66,7 @@ class Cell(NamedTuple):
 
 @contextmanager
 def fresh_cell(
-    servers: Sequence[str],
-    settings: Mapping[str, object] | None = None,
-    *,
-    workers: int = 1,
-    concurrency: int = 256,
-    is_fifo: bool = False,
+    servers: Sequence[str], settings: Mapping[str, object] | None = None, *, workers: int = 1, is_fifo: bool = False
 ) -> Iterator[Cell]:
     """First in, first out is the same worker with one lane, one tenant, and only its concurrency for a limit."""
     variables = {f"FOREBAY_{name.upper()}": str(value) for name, value in (settings or {}).items()}
@@ -79,7 +74,7 @@ def fresh_cell(
     with fresh_redis() as (url, _), ExitStack() as stack, connect(url) as client:
         command = [sys.executable, "-m", "forebay", "worker", "--redis-url", url, "--server", ",".join(servers)]
         for _ in range(workers):
-            stack.enter_context(running([*command, "--concurrency", str(concurrency)], variables))
+            stack.enter_context(running(command, variables))
         wait_until(lambda: calls.census(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
         yield Cell(url, servers, is_fifo)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from benchmarks.peers import work
 from benchmarks.rig import fresh_rig, peak_mib, wait_until
-from benchmarks.speed.backlog import REPLY_SECONDS
 from benchmarks.speed.contenders import FOREBAY
 from benchmarks.speed.table import Measure, Target
 from forebay import create_app
@@ -15,12 +14,18 @@ from forebay.queue import calls
 from forebay.queue.connection import connect
 
 HELD = 1000
+_FIRST_REPLY_SECONDS, _REPLY_SECONDS = 5, 0.5
+"""Until all the requests are open, and from then on."""
 _STEP, _STEPS_AHEAD = 1000, 4
 
 
 def measure(jobs: int) -> Iterator[Measure]:
     resident: list[float] = []
-    with fresh_rig(REPLY_SECONDS) as rig, create_app(redis_url=rig.redis_url) as app, connect(rig.redis_url) as client:
+    with (
+        fresh_rig(_FIRST_REPLY_SECONDS) as rig,
+        create_app(redis_url=rig.redis_url) as app,
+        connect(rig.redis_url) as client,
+    ):
         starts = deque(range(0, jobs, _STEP))
         sent: deque[tuple[range, list[Any]]] = deque()
 
@@ -30,11 +35,9 @@ def measure(jobs: int) -> Iterator[Measure]:
                 sent.append((numbers, app.tasks["forebay.chat"].delay_many(map(work.body, numbers))))
 
         send_ahead()
-        rig.set_fault("hang")
-        # The search for the limit would not send more to a server that answers nothing.
-        with FOREBAY.start(rig, "--concurrency", str(HELD), FOREBAY_ADMISSION__FIND_LIMIT="false") as worker:
-            wait_until(lambda: rig.server_state()["in_flight"] >= HELD, f"{HELD} open requests")
-            rig.set_fault("none")
+        with FOREBAY.start(rig, "--concurrency", str(HELD)) as worker:
+            wait_until(lambda: rig.server_state()["peak_in_flight"] >= HELD, f"{HELD} open requests")
+            rig.set_options(first_token_seconds=_REPLY_SECONDS)
             while sent:
                 numbers, step = sent.popleft()
                 if list(map(work.number_in, app.ResultSet(step).get(timeout=300))) != list(numbers):

@@ -86,7 +86,7 @@ def on_vllm(url: str, rounds: int) -> Iterator[Measure]:
         asyncio.run(_through(cell, jobs) if cell else _directly(url, jobs, VLLM_CONCURRENCY))
         return sum(job.output_tokens for job in jobs) / (time.monotonic() - start)
 
-    with fresh_cell([url], concurrency=VLLM_CONCURRENCY, is_fifo=True) as cell:
+    with fresh_cell([url], {"admission__max_requests": VLLM_CONCURRENCY, "admission__headroom": 0}) as cell:
         rate(cell)
         rows = in_turns(rounds, {"Forebay": lambda: rate(cell), "Direct": lambda: rate(None)})
     yield Measure(f"Tokens/s, vLLM, {VLLM_CONCURRENCY} in flight", rows, [Target("Direct", least=0.97)])

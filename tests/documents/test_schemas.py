@@ -65,7 +65,7 @@ def test_every_form_of_a_schema_holds_an_answer_to_it(given, name):
         ('{"type": "string", "total": "number"}', "but fields with their types"),
         ("total:money", "Choose from string, number"),
         ("", "names no field"),
-        ('{"type": "object",\n}', "line 2: not valid JSON"),
+        ('{"type": "object",\nx}', "line 2: not valid JSON"),
         ('{"total": "number"}', "is no JSON Schema"),
         ('{"type": "object", "properties": {"a": {"type": "text"}}}', r"\$.properties.a.type"),
         ('{"$ref": "http://127.0.0.1:1/a.json"}', "points to nothing inside"),

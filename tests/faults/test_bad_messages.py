@@ -16,7 +16,8 @@ from forebay.queue import calls
 from forebay.queue.records import InboxEntry, Lease, NewJob
 from forebay.runtime.held import MOST_SENT_WITH_ENDING, HeldJob
 from forebay.runtime.listeners import _fate
-from forebay.runtime.messages import LARGEST_MESSAGE, make_job
+from forebay.runtime.making import make_job
+from forebay.runtime.messages import LARGEST_MESSAGE
 from forebay.tasks import chat
 from tests.queue.support import TASK, job
 

@@ -53,7 +53,7 @@ def test_a_chord_whose_join_is_killed_or_that_a_killed_part_added_to_runs_its_bo
     cell.wait_for_start("a")
     first.kill()
     second = cell.start_worker(redis_url=relay.url, lease_seconds=1)
-    is_killed = relay.lose("finish", part="call", holding=b'"chord_parts": []', then=second.kill)
+    is_killed = relay.lose("finish", part="call", holding=b'"joined_chord"', then=second.kill)
     cell.let_go("a")
 
     assert is_killed.wait(20)

@@ -4,7 +4,7 @@ import pytest
 
 from forebay.gateway import items
 from forebay.queue import calls
-from forebay.runtime.messages import make_job
+from forebay.runtime.making import make_job
 from tests.support.cell import text_of
 from tests.support.gateway import ask, is_gone, line, refusal, rows
 from tests.support.processes import RedisServer, eventually

@@ -170,6 +170,22 @@ def test_a_batch_stops_when_the_budget_is_spent_and_keeps_every_answer_that_was_
     )
 
 
+def test_a_row_that_a_spent_budget_let_run_is_not_tried_again(cell, gateways):
+    cell.start_worker()
+    me = gateways().tenant()
+    me.chat()
+    cell.simulator.set(fault="hang")
+    me.set(max_in_flight=2)
+    batch = me.start_batch(rows(5))
+    cell.simulator.wait_until(lambda: cell.simulator.in_flight == 2)
+
+    me.set(token_budget=1)
+    me.until(batch, lambda now: now.request_counts.failed == 3)
+    cell.simulator.set(fault="closed")
+
+    assert [row["error"]["code"] for row in me.lines(me.ended(batch, 20).error_file_id)] == ["insufficient_quota"] * 5
+
+
 def test_usage_agrees_with_the_replies_in_a_table_json_and_csv(cell, gateways):
     gateway = gateways()
     cell.start_worker()

@@ -1,6 +1,7 @@
 """What an earlier release stored opens whole, and its work goes on."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +19,11 @@ from tests.support.processes import FOREBAY, run
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
 def sample(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "sample")
+
+
+def without_places(text):
+    """A document's record says where its file is and when that was written, and both follow a copy."""
+    return re.sub(r'"folder": ".*?"|"stamp": \[.*?\]', "", text)
 
 
 def test_a_queue_and_a_gateways_store(cell, sample):
@@ -48,12 +54,12 @@ def test_a_queue_and_a_gateways_store(cell, sample):
 @pytest.mark.parametrize("command", [RUN, RUN_TO_TABLE, EXTRACT], ids=lambda command: command[-1])
 def test_a_journal_is_resumed(forebay_mock, sample, command):
     output = sample / command[-1]
-    before = output.read_text().replace("/elsewhere", str(sample))
+    before = without_places(output.read_text())
 
     status, said = run([*FOREBAY, *command, "--model", "m"], cwd=sample)
 
     assert (status, len(forebay_mock.requests)) == (0, 1), said
-    assert output.read_text().startswith(before)
+    assert without_places(output.read_text()).startswith(before)
     assert output.read_text().count("\n") == before.count("\n") + 1
 
 

@@ -1,6 +1,7 @@
 """`delay_many`."""
 
 import json
+import time
 from contextlib import closing
 
 import pytest
@@ -86,16 +87,16 @@ def test_a_full_queue_takes_nothing_after_the_first_job_that_it_refuses(cell):
         assert len(raised.value.accepted) == app.control.purge() == 1
 
 
-def test_a_router_sees_each_job_and_a_signals_header_reaches_all(cell):
-    def stamp(headers, **_):
-        headers["request_id"] = "r1"
+def test_a_signals_handler_and_a_router_see_each_job(cell):
+    def stamp(headers, body, **_):
+        headers["request_id"] = body[0][0]["messages"][0]["content"]
 
     signals.before_task_publish.connect(stamp)
     try:
         stamped = chat.delay_many(["a", "b"])
     finally:
         signals.before_task_publish.disconnect(stamp)
-    assert [json.loads(stored(cell, job)["message"])["headers"]["request_id"] for job in stamped] == ["r1", "r1"]
+    assert [json.loads(stored(cell, job)["message"])["headers"]["request_id"] for job in stamped] == ["a", "b"]
 
     with create_app(redis_url=cell.url) as app, closing(app.backend.client):
         app.conf.task_routes = [lambda name, args, *_, **__: {"queue": args[0]["messages"][0]["content"]}]
@@ -124,3 +125,12 @@ def test_a_lost_reply_doubles_no_job(cell):
 
         assert is_lost.wait(10)
         assert len(jobs) == app.control.purge() == 3
+
+
+def test_the_jobs_of_a_slow_source_do_not_wait_for_its_end(cell):
+    def source():
+        while not cell.redis.client.hget("forebay:v1:backlog", "forebay"):
+            yield "a"
+            time.sleep(0.05)
+
+    assert len(chat.delay_many(source())) == cell.app.control.purge() < 256

@@ -1,5 +1,6 @@
 """Celery's features with their usual meaning, beyond those in test_user_tasks.py."""
 
+import re
 import signal
 import sys
 import threading
@@ -205,10 +206,10 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
         worker.signal(signal.SIGKILL)
 
     def keys():
-        # The flags come and go, tenants' accounts expire, and the rest of these are the sample tasks' own.
+        # The flags come and go, tenants' accounts and usage expire, and the rest of these are the sample tasks' own.
         names = {key.decode() for key in client.scan_iter()} - {"forebay:v1:hungry", "forebay:v1:starved"}
-        accounts = {name for name in names if name.startswith("forebay:v1:account:") and client.ttl(name) > 0}
-        return {name for name in names - accounts if not name.startswith(("runs:", "started:", "errors:"))}
+        passing = {name for name in names if re.match(r"forebay:v1:(account|usage):", name) and client.ttl(name) > 0}
+        return {name for name in names - passing if not name.startswith(("runs:", "started:", "errors:"))}
 
     work(0, 1)
     eventually(lambda: not any(0 <= client.ttl(key) <= 1 for key in keys()))

@@ -73,6 +73,19 @@ def test_a_process_that_dies_is_replaced_and_none_outlives_the_command(cell, sta
     eventually(lambda: all(map(is_gone, children)))
 
 
+def test_a_hangup_stops_the_command_and_a_process_killed_meanwhile_shows_in_its_status(start_two):
+    parent, children = start_two(lease_seconds=1)
+    children[0].send_signal(signal.SIGHUP)
+    children[1].suspend()
+
+    parent.signal(signal.SIGHUP)
+    eventually(lambda: is_gone(children[0]))
+    children[1].kill()
+
+    assert parent.wait() == 128 + signal.SIGKILL
+    assert "Restarting" not in parent.output
+
+
 def test_a_bad_start_is_told_once_and_not_tried_again(cell):
     status, output = cell.command("worker", "--processes", "3", servers=f"http://127.0.0.1:{free_port()}")
     assert (status, output.count("unreachable")) == (3, 1)

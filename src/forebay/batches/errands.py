@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 from forebay.batches.journal import Result
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
-from forebay.runtime.messages import check_size, make_job
+from forebay.runtime.making import make_job
+from forebay.runtime.messages import check_size
 from forebay.wording import snake_case
 
 _FINAL_STATES = ("SUCCESS", "FAILURE", "REVOKED")

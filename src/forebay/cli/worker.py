@@ -1,6 +1,7 @@
 """`forebay worker`."""
 
 import os
+import signal
 import socket
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -60,6 +61,7 @@ def worker(
         raise typer.Exit(work(0))
     if (celery_app.settings.metrics_port or 0) + processes > 2**16:
         raise ConfigurationError(f"Bad setting metrics_port: {processes} processes need as many ports from there on")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Or each process would say what is wrong, and an outage at the start would be waited out for ever.
     celery_app.settings.require_servers()
     wait_until_reachable(celery_app.settings)

@@ -25,7 +25,8 @@ from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
-from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, not_json
+from forebay.runtime.making import not_json
+from forebay.runtime.messages import DEPTH_HEADER, HIDDEN
 from forebay.runtime.observability import in_callers_trace
 from forebay.runtime.patience import patiently
 from forebay.runtime.startup import Startup

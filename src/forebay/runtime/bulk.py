@@ -17,9 +17,13 @@ from forebay.queue.records import NewJob, check_name
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import conflict_of
-from forebay.runtime.messages import Message, Pattern
+from forebay.runtime.making import Pattern
+from forebay.runtime.messages import Message
 
+ACCEPTED = "accepted"
 _JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
+_GATHER_SECONDS = 0.25
+"""Jobs should not wait for a slow source, and a copy has the `eta` and `expires` of its pattern."""
 _RESEND_WAITS = (0, 0.2, 0.2)
 """In seconds, as Celery has them for one message."""
 _MISSING: Any = object()
@@ -46,6 +50,7 @@ class Bulk:
         self._pattern: tuple[Pattern, Job] | None = None
         self._unsent: list[tuple[NewJob, Job]] = []
         self._unsent_bytes = 0
+        self._send_at = time.monotonic() + _GATHER_SECONDS
         self._accepted: list[Job] = []
 
     def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> list[Job]:
@@ -56,12 +61,14 @@ class Bulk:
             finally:
                 self._flush()
         except Exception as error:
-            vars(error)["accepted"] = self._accepted
+            setattr(error, ACCEPTED, self._accepted)
             error.add_note(f"delay_many stopped at index {len(self._accepted)}. The jobs before it are in `accepted`.")
             raise
         return self._accepted
 
     def _add(self, item: Any, key: str | None) -> None:
+        if time.monotonic() >= self._send_at:
+            self._flush()
         args, kwargs = self._arguments_of(item)
         if self._pattern:
             pattern, first = self._pattern
@@ -96,6 +103,7 @@ class Bulk:
     def _flush(self) -> None:
         unsent, self._unsent, self._unsent_bytes, self._pattern = self._unsent, [], 0, None
         self._enqueue([new for new, _ in unsent], lambda place: self._accepted.append(unsent[place][1]))
+        self._send_at = time.monotonic() + _GATHER_SECONDS
 
     def _enqueue(self, jobs: list[NewJob], on_accepted: Callable[[int], None]) -> None:
         for place, verdict in enumerate(self._verdicts(jobs) if jobs else ()):

@@ -14,7 +14,7 @@ from celery.result import ResultSet
 from forebay.queue.records import ChordPart, check_name
 from forebay.runtime.canvas import chords_of
 from forebay.runtime.held import HeldJob, behind_the_fence, current_job
-from forebay.runtime.messages import follow_up
+from forebay.runtime.making import follow_up
 from forebay.runtime.patience import patiently
 
 JOIN_TASK = "forebay.join_chord"

@@ -13,7 +13,7 @@ from celery.app.task import Context
 from forebay.queue.records import NewJob
 from forebay.runtime.exceptions import json_fields
 from forebay.runtime.held import HeldJob, behind_the_fence
-from forebay.runtime.messages import follow_up
+from forebay.runtime.making import follow_up
 
 ERRBACKS_TASK = "forebay.call_errbacks"
 

@@ -1,18 +1,15 @@
-"""Celery's task messages (protocol 2, in kombu's envelope): making one, and reading what the queue needs from one."""
+"""Celery's task messages (protocol 2, in kombu's envelope): reading what the queue needs from one."""
 
 import base64
 import bz2
-import json
 import lzma
 import math
-import uuid
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from kombu.compression import decompress
-from kombu.exceptions import EncodeError
 from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob, InvalidParameters
@@ -20,11 +17,9 @@ from forebay.protocol.requests import Body
 from forebay.protocol.routes import ROUTE_OF_TASK, Route
 from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, check_name
 from forebay.runtime.canvas import chords_of, followers_of
-from forebay.runtime.held import HeldJob
 from forebay.runtime.intake import Intake
-from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
+from forebay.runtime.keys import DIGEST_HEADER
 from forebay.settings import LANES
-from forebay.telemetry import tracing
 
 Message = dict[str, Any]
 
@@ -39,75 +34,6 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-bz2": bz2.BZ2Decompressor,
     "application/x-lzma": lzma.LZMADecompressor,
 }
-_NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
-
-
-def make_job(
-    task: str, args: Sequence[Any], *, job_id: str, queue: str, lane: str, tenant: str, **headers: Any
-) -> NewJob:
-    """A job made without a Celery app, for callers that enqueue many at once or from inside a script."""
-    message = {
-        "body": base64.b64encode(celery_json.dumps([args, {}, _NO_CANVAS]).encode()).decode(),
-        "content-encoding": "utf-8",
-        "content-type": "application/json",
-        "headers": {"lang": "py", "task": task, "id": job_id, "root_id": job_id, **headers},
-        "properties": {
-            "correlation_id": job_id,
-            "delivery_info": {"exchange": "", "routing_key": queue},
-            "body_encoding": "base64",
-        },
-    }
-    return NewJob(
-        job_id,
-        json.dumps(message).encode(),
-        queue,
-        lane,
-        tenant,
-        _need_of(task, args, {}, headers.get(DEPTH_HEADER, 0)),
-    )
-
-
-def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request: Any) -> NewJob:
-    """One of Forebay's own jobs, which takes over where the leased one ends."""
-    headers = {"root_id": request.root_id, "parent_id": request.id, DEPTH_HEADER: job.depth}
-    headers |= tracing.outgoing_headers()
-    lease = job.lease
-    made = make_job(task, args, job_id=job_id, queue=lease.queue, lane=lease.lane, tenant=lease.tenant, **headers)
-    made.need = Need.of_follow_up(task)
-    return made
-
-
-class Pattern:
-    """A job that has no canvas and no parent, from which others are made that differ in their ids and arguments."""
-
-    def __init__(self, message: Message, job: NewJob, intake: Intake) -> None:
-        self._headers = message["headers"]
-        self._job = job
-        self._intake = intake
-        self._rest = celery_json.dumps({name: part for name, part in message.items() if name != "body"})[1:]
-
-    def copy(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> NewJob:
-        """It has a key if the pattern has one. Raises InvalidJob."""
-        first, task = self._job, self._headers["task"]
-        job_id = str(uuid.uuid4()) if key is None else id_for(key, self._headers)
-        try:
-            body = base64.b64encode(celery_json.dumps([args, kwargs, _NO_CANVAS]).encode())
-            digest = None if key is None else digest_of(task, args, kwargs)
-        except (EncodeError, TypeError, ValueError, RecursionError) as error:
-            raise not_json(task, error) from None
-        rest = self._rest.replace(f'_id": "{first.id}"', f'_id": "{job_id}"')
-        rest = rest.replace(f'"id": "{first.id}"', f'"id": "{job_id}"')
-        if first.digest and digest:
-            rest = rest.replace(first.digest, digest)
-        raw = b'{"body": "%b", %b' % (body, rest.encode())
-        check_size(len(raw))
-        job = _placed(job_id, raw, first.queue, first.tenant, self._headers, args, kwargs, self._intake)
-        job.digest = digest
-        return job
-
-
-def not_json(task: str, error: Exception) -> InvalidJob:
-    return InvalidJob(f"The arguments of {task} are not JSON: {error}")
 
 
 def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob:
@@ -121,7 +47,7 @@ def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob
     args, kwargs, canvas = read_body(message)
     _check_numbers(headers)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
-    job = _placed(job_id, raw, queue, tenant, headers, args, kwargs, intake)
+    job = placed(job_id, raw, queue, tenant, headers, args, kwargs, intake)
     job.digest = headers.get(DIGEST_HEADER)
     if any(canvas.values()):
         job.followers = followers_of(canvas)
@@ -129,7 +55,7 @@ def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob
     return job
 
 
-def _placed(
+def placed(
     job_id: str,
     raw: bytes,
     queue: str,
@@ -139,7 +65,7 @@ def _placed(
     kwargs: dict[str, Any],
     intake: Intake,
 ) -> NewJob:
-    need = _need_of(headers["task"], args, kwargs, headers.get(DEPTH_HEADER) or 0)
+    need = need_of(headers["task"], args, kwargs, headers.get(DEPTH_HEADER) or 0)
     lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
     if lane is not None and lane not in LANES:
         raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
@@ -219,7 +145,7 @@ def _is_absent_or(kind: Any, number: Any) -> bool:
     return number is None or (isinstance(number, kind) and not isinstance(number, bool) and 0 <= number < 2**31)
 
 
-def _need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int) -> Need:
+def need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: int) -> Need:
     route = ROUTE_OF_TASK.get(task)
     if route is None:
         return Need.of_task(task, depth)

@@ -33,6 +33,8 @@ class Supervisor:
     def run(self) -> int:
         for stop in _STOPS:
             signal.signal(stop, lambda number, _: self._stop(number))
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, lambda *_: self._stop(signal.SIGTERM))
         while self._workers or (self._due and not self._is_stopping):
             for number in [number for number, due in self._due.items() if due <= time.monotonic()]:
                 self._start(number)
@@ -55,7 +57,8 @@ class Supervisor:
 
     def _follow_exit(self, number: int, status: int) -> None:
         if self._is_stopping:
-            self._status = self._status or max(status, 0)
+            # One that was only starting has no handler yet, and dies of the signal that it was sent.
+            self._status = self._status or (0 if -status in _STOPS else status if status >= 0 else 128 - status)
         elif status == ConfigurationError.exit_code:
             self._status = status
             self._stop(signal.SIGTERM)
@@ -76,7 +79,8 @@ class Supervisor:
         os.setsid()
         for stop in _STOPS:
             signal.signal(stop, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+        # Celery would end the worker at SIGHUP in order to start it anew, which it cannot do here.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGHUP])
         os.close(self._lifeline[1])
         threading.Thread(target=self._stop_with_parent, name="forebay-lifeline", daemon=True).start()
         sys.exit(self._work(number))

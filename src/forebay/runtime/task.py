@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import celery
+from celery import signals
 from celery._state import get_current_task
 from celery.app.routes import MapRoute
 
@@ -134,9 +135,11 @@ class Task(celery.Task):
 
     def _sends_alike(self) -> bool:
         """Whether two jobs differ only in their ids and arguments, with nothing more to be done for each."""
-        kind = type(self)
+        kind, publishing = type(self), (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
+        handlers = [handler for signal in publishing for handler in signal._live_receivers(self.name)]
         return (
-            kind.apply_async.__module__.startswith(("celery.", "forebay."))
+            all(getattr(handler, "__module__", "").startswith("opentelemetry.") for handler in handlers)
+            and kind.apply_async.__module__.startswith(("celery.", "forebay."))
             and kind.shadow_name is celery.Task.shadow_name
             and self._dump_pydantic_arguments is None
             and not self.app.conf.task_send_sent_event

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _SEGMENT_SECONDS = 1
 _LOOK_SECONDS = 0.05
+_REVOKE_SECONDS = 0.5
 
 
 class BatchRun:
@@ -103,12 +104,9 @@ class BatchRun:
         left = self._total - int.from_bytes(progress.done).bit_count()
         if not left:
             return True
-        if stop:
-            # Rows go in by their order, so only these can be in Redis. Revoked, each has an outcome to collect.
-            window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS)
-            # A tenant who did not ask for the stop would be charged for answers that were thrown away.
-            job_ids = list(map(self._rows.job_id, window))
-            controls.revoke(tenure.client, job_ids, reason=stop, spares_running=stop == OVER_BUDGET)
+        # Rows go in by their order, so only these can be in Redis. Revoked, each has an outcome to collect.
+        window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS if stop else 0)
+        spared = self._revoke(list(map(self._rows.job_id, window)), stop)
         feeder = Feeder(
             tenure.settings.shared_redis_url,
             Intake.of(tenure.settings).capacity,
@@ -121,12 +119,21 @@ class BatchRun:
         )
         feeding = asyncio.create_task(feeder.run())
         while not (feeding.done() or tenure.is_lost or tenure.stop != stop):
-            await asyncio.wait([feeding], timeout=_LOOK_SECONDS)
+            await asyncio.wait([feeding], timeout=_REVOKE_SECONDS if spared else _LOOK_SECONDS)
+            # One may have gone back to wait, for a retry or a server.
+            with suppress(*TROUBLE):
+                spared = self._revoke(spared, stop)
         feeding.cancel()
         with suppress(asyncio.CancelledError):
             await feeding
         tenure.check()
         return not feeding.cancelled()
+
+    def _revoke(self, job_ids: list[str], stop: str | None) -> list[str]:
+        """Returns those that run on. A tenant who did not ask for the stop would pay for answers that were dropped."""
+        spares = stop == OVER_BUDGET
+        stages = controls.revoke(self._tenure.client, job_ids, reason=stop or "", spares_running=spares)
+        return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if spares and stage == "running"]
 
     def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
         records = records_of(TextFile(self._input, is_windows_1252=self._is_windows_1252))

@@ -26,7 +26,8 @@ from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue import calls, controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
 from forebay.queue.scripts import Call
-from forebay.runtime.messages import check_size, make_job
+from forebay.runtime.making import make_job
+from forebay.runtime.messages import check_size
 from forebay.telemetry import tracing
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
