@@ -21,29 +21,29 @@ def find(client, server, slots):
 
 def test_claiming_stops_at_the_upper_mark_and_resumes_at_the_lower(client):
     worker = Worker(client, "w")
-    enqueue(client, *many("j", 500))
-    out = worker.claim(500, cap=400).leases
+    enqueue(client, *many("j", 900))
+    out = worker.claim(900, cap=800).leases
     refills = []
     for lease in out[:8]:
         worker.answer(lease)
-        refills.append(len(worker.ids(cap=400)))
+        refills.append(len(worker.ids(cap=800)))
 
-    assert (len(out), refills) == (400, [0, 0, 0, 4, 0, 0, 0, 4])
+    assert (len(out), refills) == (800, [0, 0, 0, 4, 0, 0, 0, 4])
 
 
 def test_a_job_that_finds_nothing_waiting_does_not_wait_for_the_lower_mark(client):
     worker = Worker(client, "w")
-    enqueue(client, *many("j", 400))
-    out = worker.claim(500, cap=400).leases
+    enqueue(client, *many("j", 800))
+    out = worker.claim(900, cap=800).leases
     worker.answer(out[0])
 
     enqueue(client, job("straight", "batch"), job("held", "batch"))
-    assert [(lease.id, lease.is_bypass) for lease in worker.claim(cap=400).leases] == [("straight", True)]
+    assert [(lease.id, lease.is_bypass) for lease in worker.claim(cap=800).leases] == [("straight", True)]
     worker.answer(out[1])
     enqueue(client, job("behind", "batch"))
-    assert worker.ids(cap=400) == []
+    assert worker.ids(cap=800) == []
     worker.answer(*out[2:5])
-    assert [(lease.id, lease.is_bypass) for lease in worker.claim(cap=400).leases] == [
+    assert [(lease.id, lease.is_bypass) for lease in worker.claim(cap=800).leases] == [
         ("held", False),
         ("behind", False),
     ]

@@ -19,7 +19,7 @@ class Marks(NamedTuple):
 def under_capacity(capacity: int, headroom: int | None) -> Marks:
     """For a server that runs `capacity` requests at once."""
     upper = max(capacity - _headroom(capacity, headroom), 1)
-    return Marks(capacity, upper, upper - max(upper // 100, 1))
+    return Marks(capacity, upper, upper - max(upper // 200, 1))
 
 
 def up_to(level: int, headroom: int | None) -> Marks:
@@ -34,4 +34,4 @@ def allowed_by(settings: AdmissionSettings) -> dict[str, int]:
 
 def _headroom(capacity: int, chosen: int | None) -> int:
     """A large server frees a slot every few milliseconds, so it needs a smaller share. One of two cannot spare any."""
-    return max(min((capacity + 5) // 10, max(4, capacity // 64)), capacity > 2) if chosen is None else chosen
+    return max(min((capacity + 5) // 10, max(3, capacity // 100)), capacity > 2) if chosen is None else chosen

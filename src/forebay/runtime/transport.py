@@ -14,6 +14,7 @@ import redis
 from celery.worker import state as celery_state
 from kombu.transport import redis as kombu_redis
 from kombu.utils import json as celery_json
+from pydantic_core import from_json
 
 from forebay.errors import InvalidJob
 from forebay.queue import calls, controls, outcomes
@@ -197,7 +198,7 @@ class Channel(kombu_redis.Channel):
         tag = LeaseTag(lease.token)
         tag.job = job
         try:
-            message = json.loads(lease.message)
+            message = _parsed(lease.message)
             job.name = message["headers"]["task"]
             job.trace_id = str(message["headers"].get("traceparent", ""))[3:35]
             job.eta = message["headers"].get("eta")
@@ -212,6 +213,8 @@ class Channel(kombu_redis.Channel):
             self._held_by_celery.add(job)
             with on_behalf_of(job):
                 self.connection._deliver(message, lease.queue)
+            # Celery has decoded it, and would keep this copy too.
+            del message["body"]
         except self.connection_errors:
             _engine().hand_back(job)
         except Exception as error:
@@ -235,6 +238,14 @@ class Transport(kombu_redis.Transport):
     Channel = Channel
     # Each message is safely in the queue when its own publish returns, also inside `Producer.batch()`.
     supports_batch_publish = False
+
+
+def _parsed(raw: bytes) -> Any:
+    """Pydantic's parser shares the names of the headers between jobs. It refuses some text that Python's takes."""
+    try:
+        return from_json(raw, cache_strings="keys")
+    except ValueError:
+        return json.loads(raw)
 
 
 def _engine() -> Engine:

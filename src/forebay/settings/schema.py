@@ -115,7 +115,7 @@ class AdmissionSettings(Section):
     """Find what each server runs at once, and hold the rest back. Off, only the two caps and concurrency limit it."""
     headroom: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """Requests at each server that only critical jobs may use. More absorbs their bursts, and idles that many slots.
-    Unset, a tenth of the limit up to 4, then a 64th, and at least 1 of 3."""
+    Unset, a tenth of the limit up to 3, then a 100th, and at least 1 of 3."""
 
 
 class ShareSettings(Section):
