@@ -10,12 +10,12 @@ from benchmarks.speed.plot import draw
 from benchmarks.speed.table import HEADER, Measure
 
 PARTS: dict[str, Callable[[argparse.Namespace], Iterable[Measure]]] = {
+    # Many short rounds even out a server whose speed drifts.
+    "vllm": lambda options: throughput.on_vllm(options.vllm, 2 * options.rounds) if options.vllm else (),
     "backlog": lambda options: backlog.measure(options.rounds),
     "depth": lambda options: depth.measure(options.rounds),
     "latency": lambda options: latency.measure(options.rounds),
     "simulator": lambda options: throughput.on_simulator(options.rounds),
-    # Many short rounds even out a server whose speed drifts.
-    "vllm": lambda options: throughput.on_vllm(options.vllm, 2 * options.rounds) if options.vllm else (),
     "file": lambda options: file_run.measure(options.rounds),
     "help": lambda _: start.measure(),
     "memory": lambda options: memory.measure(options.soak),

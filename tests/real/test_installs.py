@@ -13,6 +13,13 @@ from tests.support.processes import FOREBAY, ROOT, run
 pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("installs"), pytest.mark.timeout(900)]
 
 
+@pytest.fixture(autouse=True)
+def compile_only_what_is_imported(monkeypatch):
+    """pip would spend minutes on all the modules of PyTorch."""
+    monkeypatch.setenv("PIP_COMPILE", "false")
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+
+
 @pytest.fixture
 def clone(tmp_path):
     """The working tree as a repository of its own, so that changes not yet committed are tested too."""
@@ -42,17 +49,17 @@ def answer_one_prompt(forebay, folder, simulator, **options):
     return said
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_forebay_runs_outside_the_checkout(clone, tmp_path, forebay_simulator, source):
-    requirement = f"git+{clone.as_uri()}"
-    if source == "wheel":
-        succeed([sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=clone)
-        (requirement,) = (clone / "dist").iterdir()
+def test_forebay_installed_from_git_or_a_wheel_runs_outside_the_checkout(clone, tmp_path, forebay_simulator):
+    succeed([sys.executable, "-m", "hatchling", "build", "--target", "wheel", "-d", tmp_path / "dist"], cwd=clone)
     succeed([sys.executable, "-m", "venv", tmp_path / "venv"])
     programs = tmp_path / "venv" / "bin"
-    succeed([programs / "pip", "install", "--quiet", requirement])
+    succeed([programs / "pip", "install", "--quiet", f"git+{clone.as_uri()}"])
     shutil.rmtree(clone)
+    answer_one_prompt([programs / "forebay"], tmp_path, forebay_simulator)
 
+    (tmp_path / "out.jsonl").unlink()
+    succeed([programs / "pip", "uninstall", "--yes", "forebay"])
+    succeed([programs / "pip", "install", "--quiet", *(tmp_path / "dist").iterdir()])
     answer_one_prompt([programs / "forebay"], tmp_path, forebay_simulator)
 
     for package in ("tasks", "workers"):
