@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-gateway test-litellm chaos pipeline lock
+.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -14,12 +14,13 @@ help:
 	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
-	@echo 'make reference write docs/reference.md from the code'
+	@echo 'make reference write docs/reference.md and the CRDs from the code'
 	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq, Celery and direct calls; ARGS=--help for more'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
 	@echo 'make bench-gateway measure a live request beside LiteLLM, and run 200,000 rows on S3 (needs weed)'
+	@echo 'make bench-fleet place endpoints over 100 clusters and 10,000 GPUs'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
 	@echo 'make pipeline compile the Kubeflow pipeline; ARGS="--image IMAGE -o FILE"'
 	@echo 'make lock     pin the dependencies again (needs uv)'
@@ -66,6 +67,7 @@ format: .venv/installed
 
 reference: .venv/installed
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python -m forebay.fleet.resources.crds k8s/fleet/crds
 
 bench: .venv/installed .venv-peers/installed
 	@$(BIN)/python -m compileall -q src .venv-peers/lib
@@ -86,6 +88,9 @@ bench-gateway: .venv/installed .venv-litellm/installed
 	$(BIN)/python -m benchmarks.gateway.latency .venv-litellm/bin/litellm
 	$(BIN)/python -m benchmarks.gateway.large_batch
 
+bench-fleet: .venv/installed
+	$(BIN)/python -m benchmarks.placement
+
 test-litellm: .venv/installed .venv-litellm/installed
 	$(BIN)/pytest tests/gateway/test_litellm.py
 
@@ -101,8 +106,8 @@ pipeline: .venv-kubeflow/installed
 	$(<D)/bin/python deploy/kubeflow/pipeline.py $(ARGS)
 
 lock:
-	$(LOCK) pyproject.toml --extra documents --extra embedded --extra flower --extra gateway --extra parquet --extra plot --extra s3 --group dev -o requirements/dev.txt
-	$(LOCK) pyproject.toml --extra documents --extra flower --extra gateway --extra s3 -c requirements/dev.txt -o requirements/worker.txt
+	$(LOCK) pyproject.toml --extra documents --extra embedded --extra fleet --extra flower --extra gateway --extra parquet --extra plot --extra s3 --group dev -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra documents --extra fleet --extra flower --extra gateway --extra s3 -c requirements/dev.txt -o requirements/worker.txt
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt
 	$(LOCK) --group kubeflow -o requirements/kubeflow.txt
 	$(LOCK) --group litellm -o requirements/litellm.txt

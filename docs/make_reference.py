@@ -19,6 +19,8 @@ import forebay
 from forebay import cli, errors, sinks, tasks, testing
 from forebay.client import admin, batcher, embedding, streams
 from forebay.client.gauges import server_gauges
+from forebay.fleet.hub.metrics import SERIES
+from forebay.fleet.resources import crds
 from forebay.gateway.app import fastapi_app
 from forebay.gateway.metrics import GatewayMetrics
 from forebay.protocol import chunks, replies, server_metrics
@@ -202,6 +204,26 @@ def _series() -> Iterator[tuple[str, str]]:
         yield f"`{name}{'_total' * (kind == 'counter')}`", _code(labels)
 
 
+def _fields(schema: dict[str, Any], path: str) -> Iterator[str]:
+    inside = schema.get("items") or schema.get("additionalProperties") or schema
+    # A heartbeat is between an agent and the operator, and a condition has Kubernetes's own fields.
+    is_leaf = "properties" not in inside or path.endswith((".report", ".conditions"))
+    if is_leaf:
+        yield path
+    for name, field in () if is_leaf else inside["properties"].items():
+        yield from _fields(field, f"{path}.{name}".lstrip("."))
+
+
+def _fleet() -> str:
+    schemas = {each.__name__: crds.crd(each)["spec"]["versions"][0]["schema"] for each in crds.RESOURCES}
+    fields = ((name, _code(_fields(schema["openAPIV3Schema"], ""))) for name, schema in schemas.items())
+    series = ((f"`forebay_fleet_{name}`", _code(labels)) for name, (labels, _) in SERIES.items())
+    return (
+        "[The fleet](fleet.md) explains these. `kubectl explain` gives a field's meaning, and the operator's "
+        f"`/metrics` that of a series.\n\n{_table('Resource, Fields', fields)}\n{_table('Series, Labels', series)}"
+    )
+
+
 def page() -> str:
     commands = "\n".join(_commands(typer.main.get_command(cli.app)))
     routes = [
@@ -217,6 +239,7 @@ def page() -> str:
         + _table("Setting, Default, Meaning", _settings()),
         "Routes": "[The gateway](gateway.md) explains them, and its `/docs` shows the fields of each body.\n\n"
         + _table("Route, Parameters", routes),
+        "The fleet": _fleet(),
         "Metrics": "[Monitoring](monitoring.md) explains them, and lists those of the GPU container.\n\n"
         + _table("Series, Labels", _series()),
     }

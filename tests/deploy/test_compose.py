@@ -89,11 +89,12 @@ def test_the_collectors_pipeline_names_only_parts_that_it_defines():
 def test_prometheus_accepts_its_configuration_and_every_alert_has_a_passing_test():
     folder = ROOT / "deploy" / "prometheus"
 
-    for check in ("check config prometheus.yml", "test rules alerts_test.yml"):
+    for check in ("check config prometheus.yml", "test rules alerts_test.yml fleet-alerts_test.yml"):
         status, output = run([program("promtool"), *check.split()], cwd=folder)
         assert status == 0, output
-    alerts = re.findall(r"alert: (\w+)", (folder / "alerts.yml").read_text())
-    assert set(alerts) == set(re.findall(r"- alertname: (\w+)", (folder / "alerts_test.yml").read_text()))
+    for name in ("alerts", "fleet-alerts"):
+        alerts = re.findall(r"alert: (\w+)", (folder / f"{name}.yml").read_text())
+        assert set(alerts) == set(re.findall(r"- alertname: (\w+)", (folder / f"{name}_test.yml").read_text()))
 
 
 def test_the_worker_image_pins_every_dependency_and_has_no_model_code():

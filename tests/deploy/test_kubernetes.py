@@ -1,11 +1,6 @@
 """The overlays, on a real API server and scheduler. There is no kubelet, so no pod runs."""
 
 import json
-import os
-import socket
-import subprocess
-from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
 import yaml
@@ -14,54 +9,21 @@ from forebay.local.process import free_port
 from forebay.settings import load_settings
 from forebay.tasks import chat
 from inference_server.command import plan
-from tests.support.processes import ROOT, SHARED, eventually
+from tests.support.lab import NEEDS_LAB, Lab
+from tests.support.processes import ROOT, eventually
 from tests.support.telemetry import get
 
-LAB = SHARED / "bin" / "kube-lab"
 OVERLAYS = sorted(path.name for path in (ROOT / "k8s" / "overlays").iterdir())
 GPU = "nvidia.com/gpu"
 
-pytestmark = [
-    pytest.mark.heavy,
-    pytest.mark.timeout(600),
-    pytest.mark.skipif(not LAB.exists(), reason="needs the launcher of a Kubernetes control plane in ../shared"),
-]
-
-
-def three_free_ports():
-    while True:
-        first = free_port()
-        with ExitStack() as stack, suppress(OSError):
-            for port in range(first, first + 3):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
+pytestmark = NEEDS_LAB
 
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
-    try:
-        config = subprocess.check_output(["bash", LAB, "up", folder, str(three_free_ports())], text=True).strip()
-        program = max(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")).glob("kube-lab-*/bin/kubectl"))
-
-        def kubectl(arguments, content=None, *, check=True):
-            flags = [
-                f"--kubeconfig={config}",
-                f"--cache-dir={folder / 'cache'}",
-                "--warnings-as-errors",
-                "-n",
-                "forebay",
-            ]
-            done = subprocess.run(
-                [program, *flags, *arguments.split()], cwd=ROOT, input=content, capture_output=True, text=True
-            )
-            assert not check or done.returncode == 0, done.stderr
-            return done.stdout + done.stderr
-
-        kubectl("apply --server-side -f k8s/base/queue/namespace.yaml")
-        yield kubectl
-    finally:
-        subprocess.run(["bash", LAB, "down", folder], check=False)
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        lab.kubectl("apply --server-side -f k8s/base/queue/namespace.yaml")
+        yield lambda arguments, *more, **options: lab.kubectl(f"-n forebay {arguments}", *more, **options)
 
 
 def render(kubectl, overlay):

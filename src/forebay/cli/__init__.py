@@ -10,6 +10,7 @@ from forebay.cli.dead import dead
 from forebay.cli.doctor import doctor
 from forebay.cli.evaluate import evaluate
 from forebay.cli.extract import extract
+from forebay.cli.fleet import fleet
 from forebay.cli.gateway import gateway
 from forebay.cli.pause import pause, resume
 from forebay.cli.replay import replay
@@ -35,6 +36,7 @@ for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, repla
     app.command()(command)
 app.add_typer(dead, name="dead")
 app.add_typer(tenant, name="tenant")
+app.add_typer(fleet, name="fleet")
 
 
 def _show_version(is_asked: bool) -> None:

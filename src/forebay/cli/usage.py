@@ -1,9 +1,8 @@
 """`forebay usage`."""
 
 import sys
-from collections.abc import Iterable
 from datetime import date
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
@@ -12,12 +11,14 @@ from forebay.cli.output import say, say_json, table
 from forebay.cli.shared_redis import shared_redis
 from forebay.errors import ConfigurationError
 
-if TYPE_CHECKING:
-    from forebay.queue.usage import Usage
-    from forebay.settings import Settings
+_GROUPS = ("day", "tenant", "model", "pool", "tier")
+_TOKEN_AMOUNTS = ("requests", "input_tokens", "output_tokens", "cost")
 
-_GROUPS = ("day", "tenant", "model")
-_AMOUNTS = ("requests", "input_tokens", "output_tokens", "cost")
+
+class _Sums(NamedTuple):
+    groups: list[str]
+    rows: list[dict[str, Any]]
+    total: dict[str, Any]
 
 
 def usage(
@@ -27,12 +28,13 @@ def usage(
     until: Annotated[str | None, typer.Option(metavar="DATE", help="The last day; today if unset.")] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant.")] = None,
     by: Annotated[str, typer.Option(metavar="NAMES", help="What makes a row.")] = ",".join(_GROUPS),
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print the tokens as CSV.")] = False,
+    gpus: Annotated[bool, typer.Option("--gpus", help="With --csv, print a fleet's GPU-hours instead.")] = False,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
-    """Report tokens and cost by tenant, model and day. Days are in UTC."""
-    from forebay.queue.usage import read_usage, today
+    """Report tokens by tenant, model and day, and a fleet's GPU-hours by pool and tier, with costs. Days are in UTC."""
+    from forebay.queue.usage import read_gpu_usage, read_usage, today
     from forebay.settings import load_settings
 
     groups = list(dict.fromkeys(name.strip() for name in by.split(",")))
@@ -41,27 +43,28 @@ def usage(
     if as_csv and as_json:
         raise ConfigurationError("Give --csv or --json, not both")
     first, last = _day("since", since), _day("until", until)
+    settings = load_settings(redis_url=redis_url)
     with shared_redis(redis_url) as client:
         last = last or today(client)
         first = first or last.replace(day=1)
         if first > last:
             raise ConfigurationError(f"Bad flag --since: {first} is after {last}")
-        used = [each for each in read_usage(client, first, last) if tenant in (None, each.tenant)]
-    settings = load_settings(redis_url=redis_url)
-    rows, total = _summed(used, groups, settings), next(iter(_summed(used, [], settings)), dict.fromkeys(_AMOUNTS, 0))
+        used = [
+            each._asdict() | {"cost": settings.cost_of(each.model, each.input_tokens, each.output_tokens)}
+            for each in read_usage(client, first, last)
+            if tenant in (None, each.tenant)
+        ]
+        held = [each._asdict() for each in read_gpu_usage(client, first, last) if tenant in (None, each.tenant)]
+    tokens = _sums(used, [name for name in groups if name not in ("pool", "tier")], _TOKEN_AMOUNTS)
+    hours = _sums(held, [name for name in groups if name != "model"], ("gpu_hours", "cost"))
     if as_json:
-        say_json({"since": str(first), "until": str(last), "usage": rows, "total": total})
+        period = {"since": str(first), "until": str(last)}
+        say_json(period | {"usage": tokens.rows, "total": tokens.total, "gpus": hours.rows, "gpu_total": hours.total})
     elif as_csv:
-        from forebay.tables.writing import write_table
-
-        cells = [[*list(row.values())[:-1], f"{row['cost']:.6f}"] for row in rows]
-        write_table(sys.stdout.buffer, ".csv", [*groups, *_AMOUNTS], lambda: iter(cells))
-    elif rows:
-        lines = [list(row.values()) for row in rows] + [["total", *[" "] * (len(groups) - 1), *total.values()]]
-        header = [name.upper().replace("_", " ") for name in (*groups, *_AMOUNTS)]
-        say(table(header, ([*line[:-1], f"{line[-1]:,.4f}"] for line in lines), right_from=len(groups)))
+        _write_csv(hours if gpus else tokens)
     else:
-        say(f"No tokens were used from {first} to {last}.")
+        tables = [_table(sums) for sums in (tokens, hours) if sums.rows]
+        say("\n\n".join(tables) or f"No tokens were used from {first} to {last}.")
 
 
 def _day(flag: str, text: str | None) -> date | None:
@@ -71,13 +74,28 @@ def _day(flag: str, text: str | None) -> date | None:
         raise ConfigurationError(f"Bad flag --{flag}: a date is written as YYYY-MM-DD") from None
 
 
-def _summed(used: "Iterable[Usage]", groups: list[str], settings: "Settings") -> list[dict[str, Any]]:
-    sums: dict[tuple[str, ...], list[float]] = {}
-    for each in used:
-        key = tuple(str(getattr(each, name)) for name in groups)
-        amounts = *each[-3:], settings.cost_of(each.model, each.input_tokens, each.output_tokens)
-        sums[key] = [before + amount for before, amount in zip(sums.get(key, [0] * 4), amounts, strict=True)]
-    columns = (*groups, *_AMOUNTS)
-    return [
-        dict(zip(columns, (*key, *rest, round(cost, 9)), strict=True)) for key, (*rest, cost) in sorted(sums.items())
-    ]
+def _sums(records: list[dict[str, Any]], groups: list[str], amounts: tuple[str, ...]) -> _Sums:
+    def added(some: list[dict[str, Any]]) -> dict[str, Any]:
+        return {name: round(sum(record[name] for record in some), 9) for name in amounts}
+
+    grouped: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    for record in records:
+        grouped.setdefault(tuple(str(record[name]) for name in groups), []).append(record)
+    rows = [dict(zip(groups, key, strict=True)) | added(grouped[key]) for key in sorted(grouped)]
+    return _Sums(groups, rows, added(records))
+
+
+def _write_csv(sums: _Sums) -> None:
+    from forebay.tables.writing import write_table
+
+    cells = [[f"{value:.6f}" if isinstance(value, float) else value for value in row.values()] for row in sums.rows]
+    write_table(sys.stdout.buffer, ".csv", [*sums.groups, *sums.total], lambda: iter(cells))
+
+
+def _table(sums: _Sums) -> str:
+    lines = [list(row.values()) for row in sums.rows]
+    if sums.groups:
+        lines.append(["total", *[" "] * (len(sums.groups) - 1), *sums.total.values()])
+    header = [name.upper().replace("_", " ") for name in (*sums.groups, *sums.total)]
+    cells = ([f"{value:,.4f}" if isinstance(value, float) else value for value in line] for line in lines)
+    return table(header, cells, right_from=len(sums.groups))

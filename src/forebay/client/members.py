@@ -15,7 +15,7 @@ class Members:
     def __init__(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
         self._http = Http(surroundings.settings.http)
-        self.addresses = Addresses(surroundings.settings.servers)
+        self.addresses = Addresses(surroundings.settings)
         self._retired: list[Server] = []
         self._draining: set[str] = set()
         self.by_url: dict[str, Server] = {}
@@ -73,6 +73,7 @@ class Members:
         for server in (*self.by_url.values(), *self._retired):
             server.stop()
         await self._http.close()
+        await self.addresses.close()
 
     def _settle(self) -> bool:
         """Make the servers match the addresses, and say whether the set has changed."""
@@ -94,7 +95,8 @@ class Members:
 
     def _configured(self, url: str, entry: ServerSettings) -> Server:
         server = self.by_url.get(url) or Server(self._http.link(url), self._surroundings)
-        server.link.use_key(self._surroundings.settings.server_api_key if entry.api_key is None else entry.api_key)
+        key = self.addresses.key_of(url, entry)
+        server.link.use_key(self._surroundings.settings.server_api_key if key is None else key)
         server.is_draining = not self._draining.isdisjoint((url, entry.url))
         weights = self._surroundings.gate.router.weights
         if entry.weight == 1:

@@ -20,7 +20,7 @@ from forebay.client.retry import Setback
 from forebay.client.server import Failure, Server, Surroundings
 from forebay.client.suspects import DEATHS_OF_A_KILLER
 from forebay.protocol.routes import Route
-from forebay.settings import Settings
+from forebay.settings import FLEET_PREFIX, Settings
 from forebay.telemetry.metrics import RequestMetrics
 
 T = TypeVar("T")
@@ -290,7 +290,9 @@ class Servers:
 
     def _problems(self, servers: Iterable[Server]) -> list[errors.InferenceError]:
         nameless = (
-            unreachable(entry, "the name has no address", errors.DnsResolutionFailed)
+            unreachable(entry, "no endpoint has a ready server")
+            if entry.startswith(FLEET_PREFIX)
+            else unreachable(entry, "the name has no address", errors.DnsResolutionFailed)
             for entry in self.members.addresses.empty_names
         )
         return [*(server.problem for server in servers if server.problem), *nameless]

@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
@@ -29,7 +28,7 @@ from forebay.queue.records import DEFAULT_QUEUE
 from forebay.runtime.intake import Intake
 from forebay.settings import Settings
 from forebay.telemetry import tracing
-from forebay.telemetry.logs import Formatter
+from forebay.telemetry.logs import set_up_logs
 
 logger = logging.getLogger(__name__)
 
@@ -151,11 +150,6 @@ def _listening(where: str) -> Iterator[None]:
 
 
 def _set_up_logs(settings: Settings, level: str) -> None:
-    as_json = settings.log_format == "json" or (settings.log_format == "auto" and not sys.stderr.isatty())
-    handler = logging.StreamHandler()
-    handler.setFormatter(Formatter(dict, as_json=as_json))
-    # Libraries stay at WARNING, since below it they log addresses and signed requests.
-    logging.basicConfig(level=max(logging.getLevelNamesMapping()[level], logging.WARNING), handlers=[handler])
-    logging.getLogger("forebay").setLevel(level)
+    set_up_logs(settings.log_format, level)
     # It warns of each bad form, which is the caller's to hear of.
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)

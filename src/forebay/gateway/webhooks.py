@@ -1,9 +1,7 @@
-"""Telling a caller's server that a batch or a job has ended, signed as Standard Webhooks and OpenAI do it."""
+"""Telling a caller's server that a batch or a job has ended."""
 
 import asyncio
-import base64
 import hashlib
-import hmac
 import json
 import logging
 import time
@@ -22,6 +20,7 @@ from forebay.queue.calls import result_key
 from forebay.queue.connection import TROUBLE, AsyncRedis
 from forebay.queue.scripts import Call
 from forebay.settings import Settings, signing_key
+from forebay.signing import signed_headers
 
 logger = logging.getLogger(__name__)
 
@@ -124,14 +123,7 @@ class Courier:
         content = json.dumps(event)
         secret = _secret_of(self._settings, notice.tenant)
         assert secret is not None
-        signature = hmac.digest(signing_key(secret), f"{event_id}.{now}.{content}".encode(), "sha256")
-        headers = {
-            "content-type": "application/json",
-            "user-agent": "forebay",
-            "webhook-id": event_id,
-            "webhook-timestamp": str(now),
-            "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
-        }
+        headers = signed_headers(signing_key(secret), event_id, now, content)
         try:
             # A redirect could lead to a host that is not allowed.
             async with session.post(url, data=content, headers=headers, allow_redirects=False) as reply:

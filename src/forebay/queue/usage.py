@@ -1,11 +1,12 @@
-"""Reading the tokens that tenants have used. The finish script counts them."""
+"""What tenants have used. The finish script counts the tokens, and a fleet's operator the GPU-hours."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, timedelta
 from typing import NamedTuple
 
-from forebay.queue.connection import Redis
+from forebay.queue.connection import AsyncRedis, Redis
 from forebay.queue.records import decode_name
 
 KEPT_DAYS = 400
@@ -20,17 +21,50 @@ class Usage(NamedTuple):
     output_tokens: int
 
 
+class GpuUsage(NamedTuple):
+    day: date
+    tenant: str
+    pool: str
+    tier: str
+    gpu_hours: float
+    cost: float
+
+
 def today(client: Redis) -> date:
     return datetime.fromtimestamp(client.time()[0], UTC).date()
 
 
 def read_usage(client: Redis, first: date, last: date) -> Iterator[Usage]:
-    now = today(client)
-    first = max(first, now - timedelta(KEPT_DAYS))
-    for day in (first + timedelta(count) for count in range((min(last, now) - first).days + 1)):
+    for day in _kept_days(client, first, last):
         counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
         for field, amount in client.hscan_iter(f"forebay:v1:usage:{day}", count=1000):
             tenant, model, kind = field.decode().split(":")
             counts[decode_name(tenant), decode_name(model)][kind] = int(amount)
         for whose, amounts in sorted(counts.items()):
             yield Usage(day, *whose, *(amounts.get(kind, 0) for kind in ("requests", "input", "output")))
+
+
+def read_gpu_usage(client: Redis, first: date, last: date) -> Iterator[GpuUsage]:
+    for day in _kept_days(client, first, last):
+        for field, amounts in sorted(client.hscan_iter(_gpu_key(day), count=1000)):
+            tenant, pool, tier = field.decode().split(":")
+            yield GpuUsage(day, tenant, pool, tier, *json.loads(amounts))
+
+
+async def write_gpu_usage(client: AsyncRedis, totals: Iterable[GpuUsage]) -> None:
+    """Each is a whole day's total so far, so writing it again counts nothing twice."""
+    async with client.pipeline(transaction=False) as pipeline:
+        for day, tenant, pool, tier, *amounts in totals:
+            pipeline.hset(_gpu_key(day), f"{tenant}:{pool}:{tier}", json.dumps(amounts))
+            pipeline.expire(_gpu_key(day), timedelta(KEPT_DAYS))
+        await pipeline.execute()
+
+
+def _gpu_key(day: date) -> str:
+    return f"forebay:v1:usage:gpu:{day}"
+
+
+def _kept_days(client: Redis, first: date, last: date) -> list[date]:
+    now = today(client)
+    first = max(first, now - timedelta(KEPT_DAYS))
+    return [first + timedelta(count) for count in range((min(last, now) - first).days + 1)]

@@ -5,6 +5,7 @@ from forebay.settings.schema import (
     AdmissionSettings,
     BreakerSettings,
     CapacitySettings,
+    FleetSettings,
     HttpSettings,
     RecordSettings,
     RetrySettings,
@@ -13,16 +14,18 @@ from forebay.settings.schema import (
     Settings,
     TenantLimits,
 )
-from forebay.settings.values import DNS_PREFIX, LANES, SIZERS, signing_key
+from forebay.settings.values import DNS_PREFIX, FLEET_PREFIX, LANES, SIZERS, signing_key
 
 __all__ = [
     "DNS_PREFIX",
+    "FLEET_PREFIX",
     "LANES",
     "PREFIX",
     "SIZERS",
     "AdmissionSettings",
     "BreakerSettings",
     "CapacitySettings",
+    "FleetSettings",
     "HttpSettings",
     "RecordSettings",
     "RetrySettings",

@@ -14,6 +14,7 @@ from forebay.settings.values import (
     Cost,
     Count,
     Hosts,
+    Image,
     Key,
     Lane,
     Name,
@@ -29,6 +30,7 @@ from forebay.settings.values import (
     Strategy,
     Waits,
     WebhookSecret,
+    WebhookUrl,
     Weight,
     server_entries,
 )
@@ -195,6 +197,25 @@ class GatewaySettings(Section):
     """A second port, on `metrics_host`, where the metrics need no key."""
 
 
+class FleetSettings(Section):
+    interval_seconds: Annotated[float, Field(ge=0.1, le=600)] = 5
+    """Between an agent's heartbeats, and between the operator's passes. Shorter reacts sooner, and loads the hub."""
+    lost_seconds: PositiveSeconds = 90
+    """Silence after which the operator moves a cluster's endpoints. Each move loads its model again."""
+    unscheduled_seconds: PositiveSeconds = 120
+    """How long a replica may wait for a node before the operator tries another cluster."""
+    image: Image = "forebay-vllm:0.1.0"
+    """The GPU image that an agent runs."""
+    dcgm_namespace: Name = "gpu-operator"
+    """Where an agent looks for DCGM's exporters."""
+    billing_url: WebhookUrl | None = Field(default=None, repr=False)
+    """Gets the statements and the budget alerts."""
+    billing_secret: WebhookSecret | None = None
+    """Signs them, as `gateway.webhook_secret` does the gateway's webhooks."""
+    billing_seconds: PositiveSeconds = 3600
+    """Between statements."""
+
+
 class ModelSettings(Section):
     target: Name | None = None
     """The name that the servers know, which makes NAME an alias. Any entry under `models` declares a model."""
@@ -242,8 +263,8 @@ class Settings(Section):
         AfterValidator(lambda servers: tuple({server.url: server for server in servers}.values())),
     ] = ()
     """OpenAI-compatible servers that answer `/v1/models`, with or without the `/v1`. `dns+http://NAME:PORT` is every
-    address of a name. An entry can be a table with `url`, `weight` and `api_key`; in a variable the list is then
-    JSON."""
+    address of a name, and `fleet://TENANT` every ready server of a tenant's endpoints. An entry can be a table with
+    `url`, `weight` and `api_key`; in a variable the list is then JSON."""
     server_api_key: Key | None = None
     """The bearer token of every server that has no `api_key`."""
     model: Name | None = None
@@ -265,6 +286,7 @@ class Settings(Section):
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     documents: DocumentSettings = DocumentSettings()
     gateway: GatewaySettings = GatewaySettings()
+    fleet: FleetSettings = FleetSettings()
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker or a gateway, at least 0.5. Shorter recovers sooner but reruns jobs after a long
     stall."""

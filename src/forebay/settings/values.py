@@ -17,6 +17,7 @@ from pydantic import (
 from forebay.redis_url import parse_redis_url
 
 DNS_PREFIX = "dns+"
+FLEET_PREFIX = "fleet://"
 SIZERS = ("tokens", "bytes", "requests")
 WITH_SECRETS = "with secrets"
 _SHORTEST_KEY = 8
@@ -52,6 +53,10 @@ def _has_host(url: str, *schemes: str) -> bool:
 
 def _server_url(url: str) -> str:
     url = url.strip()
+    if url.startswith(FLEET_PREFIX):
+        if not re.fullmatch(r"\*|[a-z][-a-z0-9]*", url.removeprefix(FLEET_PREFIX)):
+            raise ValueError("expected fleet://TENANT, or fleet://* for every tenant's endpoints")
+        return url
     if (
         not _has_host(url, "http", "https", f"{DNS_PREFIX}http")
         or not url.isprintable()
@@ -62,6 +67,18 @@ def _server_url(url: str) -> str:
         raise ValueError("a server's URL appears in logs, so its key belongs in server_api_key")
     # OpenAI's SDK wants the /v1, so people paste it.
     return url.rstrip("/").removesuffix("/v1")
+
+
+def _webhook_url(url: str) -> str:
+    if not (_has_host(url, "http", "https") and url.isprintable() and " " not in url):
+        raise ValueError("expected a URL such as https://billing.example.com/forebay")
+    return url
+
+
+def _image(name: str) -> str:
+    if not re.fullmatch(r"[\w.:/-]+:[\w.-]+", name):
+        raise ValueError("expected an image with its tag, such as registry.example.com/forebay-vllm:0.1.0")
+    return name
 
 
 def _redis_url(url: str) -> str:
@@ -129,6 +146,8 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_split_commas), Field(min_length=1)]
 Strategy = Literal["least_loaded", "round_robin", "weighted", "prefix_affinity"]
 ServerUrl = Annotated[str, AfterValidator(_server_url)]
+WebhookUrl = Annotated[str, AfterValidator(_webhook_url)]
+Image = Annotated[str, AfterValidator(_image)]
 RedisUrl = Annotated[str, AfterValidator(_redis_url)]
 SizerName = Annotated[str, AfterValidator(_sizer)]
 Waits = Annotated[tuple[Seconds, ...], BeforeValidator(_split_commas)]

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 
@@ -28,3 +29,13 @@ class Formatter(logging.Formatter):
             return json.dumps(line | fields | ({"exception": exception} if exception else {}))
         pairs = "".join(f" {name}={value}" for name, value in fields.items())
         return f"{time} {record.levelname} {record.getMessage()}{pairs}" + (f"\n{exception}" if exception else "")
+
+
+def set_up_logs(log_format: str, level: str) -> None:
+    """For a process that is no worker."""
+    as_json = log_format == "json" or (log_format == "auto" and not sys.stderr.isatty())
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter(dict, as_json=as_json))
+    # Libraries stay at WARNING, since below it they log addresses and signed requests.
+    logging.basicConfig(level=max(logging.getLevelNamesMapping()[level], logging.WARNING), handlers=[handler])
+    logging.getLogger("forebay").setLevel(level)

@@ -41,6 +41,7 @@ local STEPS = PREFIX .. 'steps'       -- hash: worker -> number of its last call
 local HUNGRY = PREFIX .. 'hungry'     -- flag: a worker has free slots and found no job
 local STARVED = PREFIX .. 'starved'   -- flag: something waits only because the stock is full
 local MODELS = PREFIX .. 'models'     -- set: every model that a server has ever offered
+local DIRECTORY = PREFIX .. 'directory' -- string: JSON, tenant -> URL of a server in the fleet -> its key
 local PAUSED = PREFIX .. 'paused'     -- set: queues from which nothing is claimed
 local GRACED = PREFIX .. 'graced'     -- set: workers not heard from since Redis was away
 local REPORTS = PREFIX .. 'reports'   -- hash: worker -> JSON in which it describes itself and its servers
@@ -91,6 +92,7 @@ local function account_key(pool, lane, tenant) return PREFIX .. 'account:' .. po
 local function server_key(server) return PREFIX .. 'server:' .. server end
 -- hash: 'TENANT:MODEL:' and 'requests', 'input' or 'output' -> how many on that day, YYYY-MM-DD
 local function usage_key(day) return PREFIX .. 'usage:' .. day end
+-- 'usage:gpu:DAY' is a hash that the fleet's operator writes: 'TENANT:POOL:TIER' -> JSON [GPU-hours, cost]
 -- hashes: tenant -> tokens in that month, YYYY-MM, and in that step of time, where '*' is all tenants
 local function spent_key(month) return PREFIX .. 'usage:' .. month end
 local function pace_key(step) return PREFIX .. 'usage:pace:' .. step end

@@ -1,0 +1,8 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../crds, namespace.yaml, rbac.yaml, people.yaml, operator.yaml]
+configMapGenerator:
+  - name: policies
+    namespace: forebay-fleet
+    files: [tenants.cedar]
+    options: {disableNameSuffixHash: true}

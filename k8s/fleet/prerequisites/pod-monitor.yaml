@@ -1,0 +1,9 @@
+# For a hub that has the Prometheus Operator.
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {name: operator, namespace: forebay-fleet}
+spec:
+  selector:
+    matchLabels: {app.kubernetes.io/name: operator}
+  podMetricsEndpoints:
+    - {port: metrics, interval: 15s}

@@ -1,0 +1,152 @@
+"""The agent's process. It opens every connection itself; only KEDA and the kubelet call its port."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable
+from contextlib import suppress
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from forebay.errors import ConfigurationError, ForebayError
+from forebay.fleet.agent.caches import cached_models
+from forebay.fleet.agent.keeper import CLUSTER, Keeper
+from forebay.fleet.agent.names import CLUSTER_QUEUE, DEPLOYMENT, ENDPOINT, JOB
+from forebay.fleet.agent.serving import DEMAND
+from forebay.fleet.agent.survey import Sight, Surveyor
+from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, connect
+from forebay.fleet.orders import FIELD, Orders, secret_name
+from forebay.fleet.packing import unpack
+from forebay.fleet.resources.cluster import GPUCluster
+from forebay.fleet.resources.report import EndpointReport, Report, Traffic
+from forebay.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_SCRAPE_SECONDS = 3
+_MANAGER = "forebay-agent"
+
+
+async def serve(cluster: str, hub_kubeconfig: Path, kubeconfig: Path | None, settings: Settings) -> None:
+    """Until SIGTERM or SIGINT. It exits if it cannot reach both clusters at its start, having changed nothing."""
+    hub, local = await connect(_MANAGER, hub_kubeconfig), await connect(_MANAGER, kubeconfig)
+    timeout, connector = aiohttp.ClientTimeout(_SCRAPE_SECONDS), aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
+        agent = Agent(cluster, hub, Keeper(local, settings.fleet.image), Surveyor(local, session, settings.fleet))
+        app = web.Application()
+        app.router.add_get("/scaling/{namespace}/{name}", agent.scaling)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        try:
+            if settings.metrics_port:
+                await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
+        except OSError as error:
+            where = f"{settings.metrics_host}:{settings.metrics_port}"
+            raise ConfigurationError(f"Cannot listen on {where} for metrics_port: {error.strerror}") from None
+        rounds = asyncio.create_task(agent.run(settings.fleet.interval_seconds))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, rounds.cancel)
+        logger.info("The agent of %s is ready.", cluster)
+        with suppress(asyncio.CancelledError):
+            await rounds
+        await runner.cleanup()
+
+
+class Agent:
+    def __init__(self, cluster: str, hub: Kube, keeper: Keeper, surveyor: Surveyor) -> None:
+        self._cluster = cluster
+        self._hub = hub
+        self._keeper = keeper
+        self._surveyor = surveyor
+        self._orders: Orders | None = None
+        self._sight: Sight | None = None
+        self._problems: dict[str, str] = {}
+
+    async def run(self, seconds: float) -> None:
+        """While the hub is away it keeps to its last orders. Without any, it changes nothing."""
+        while True:
+            await self._try("fetch its orders", self._fetch())
+            if await self._try("look at its cluster", self._look()):
+                await self._try("carry out its orders", self._act())
+                await self._try("report to the hub", self._report())
+            await asyncio.sleep(seconds)
+
+    async def scaling(self, request: web.Request) -> web.Response:
+        """An error and not 0 when it does not know, so that KEDA keeps the replicas."""
+        key = "{namespace}/{name}".format_map(request.match_info)
+        if not (self._sight and self._orders):
+            return web.json_response({"status": "not in touch with the hub and the cluster yet"}, status=503)
+        seen = self._sight.endpoints.get(key)
+        traffic = seen.traffic if seen else Traffic()
+        waiting = traffic.waiting + self._orders.backlog.get(key, 0)
+        # Short requests can all fall between two looks.
+        demand = max(waiting + traffic.running, int(traffic.requests_per_second > 0))
+        return web.json_response(
+            {
+                DEMAND: demand,
+                "requestQueueDepth": waiting,
+                "gpuUtilization": 100 * (traffic.gpu_utilization or 0),
+                "timeToFirstToken": traffic.first_token_seconds or 0,
+            }
+        )
+
+    async def _try(self, what: str, step: Awaitable[None]) -> bool:
+        try:
+            await step
+        except ForebayError as error:
+            if self._problems.get(what) != str(error):
+                logger.warning("The agent cannot %s, and keeps trying: %s", what, error)
+            self._problems[what] = str(error)
+            return False
+        self._problems.pop(what, None)
+        return True
+
+    async def _fetch(self) -> None:
+        name = secret_name(self._cluster)
+        if secret := await self._hub.get(SECRET, name, NAMESPACE):
+            self._orders = unpack(Orders, secret.get("data", {}).get(FIELD, ""), f"The hub's Secret {name}")
+
+    async def _look(self) -> None:
+        self._sight = await self._surveyor.look()
+
+    async def _act(self) -> None:
+        if self._orders and self._sight:
+            try:
+                await self._surveyor.label_nodes(self._sight, self._orders.work.pools)
+            finally:
+                await self._keeper.keep(self._orders.work)
+
+    async def _report(self) -> None:
+        assert self._sight
+        orders, keeper = self._orders or Orders(), self._keeper
+        tails, problems = await self._surveyor.tails(self._sight, orders.logs), self._endpoint_problems()
+        endpoints = []
+        for key in sorted({*self._sight.endpoints, *(order.key for order in orders.work.endpoints)}):
+            seen = self._sight.endpoints.get(key) or EndpointReport(key=key)
+            endpoints.append(
+                seen.model_copy(update={"problem": problems.get(key, seen.problem), "logs": tails.get(key)})
+            )
+        queues = [queue.get("status", {}) for queue in keeper.found(CLUSTER_QUEUE)]
+        own = [text for what, text in self._problems.items() if what != "report to the hub"]
+        report = Report(
+            time=self._sight.time,
+            nodes=self._sight.nodes,
+            endpoints=endpoints,
+            cached_models=cached_models(orders.work.caches, keeper.found(JOB)),
+            pending_workloads=sum(status.get("pendingWorkloads", 0) for status in queues),
+            admitted_workloads=sum(status.get("admittedWorkloads", 0) for status in queues),
+            problems=[*own, *filter(None, [keeper.problems.get(CLUSTER)])],
+        )
+        await self._hub.apply(Kind.of(GPUCluster).new(self._cluster, status={"report": report.wire()}), part="/status")
+
+    def _endpoint_problems(self) -> dict[str, str]:
+        """A pod that the API server refuses shows only in its Deployment."""
+        refused = {
+            f"{each['metadata']['namespace']}/{each['metadata']['labels'].get(ENDPOINT)}": condition["message"][:500]
+            for each in self._keeper.found(DEPLOYMENT)
+            for condition in each.get("status", {}).get("conditions", ())
+            if condition["type"] == "ReplicaFailure" and condition["status"] == "True"
+        }
+        return refused | self._keeper.problems

@@ -1,0 +1,133 @@
+"""Which endpoints may run: by their tenant, pool, policy, quota and budget."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from forebay.fleet.hub.ledger import Account, Entry, Requester
+from forebay.fleet.hub.policy import Policy, Question
+from forebay.fleet.hub.world import World
+from forebay.fleet.resources.endpoint import EndpointSpec, InferenceEndpoint
+from forebay.fleet.resources.quota import QuotaSpec
+from forebay.wording import counted
+
+
+class Refusal(Exception):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Admitted(NamedTuple):
+    entries: dict[str, Entry]
+    refusals: dict[str, Refusal]
+    """An endpoint that is in both runs as it was before its last change."""
+
+
+def admit(
+    world: World,
+    before: dict[str, Entry],
+    policy: Policy,
+    over_budget: Collection[str],
+    requester_of: Callable[[InferenceEndpoint], Requester | None],
+) -> Admitted:
+    """Those that run are checked again first, so a new one or a change never takes their quota."""
+    desk, refusals = _Desk(world, policy), {}
+    uids = {endpoint.key: endpoint.metadata.uid for endpoint in world.endpoints}
+    for key, entry in before.items():
+        if uids.get(key) == entry.uid:
+            try:
+                desk.enter(key, desk.checked(key, entry, is_running=True))
+            except Refusal as refusal:
+                refusals[key] = refusal
+    for endpoint in world.endpoints:
+        key, running = endpoint.key, desk.entries.get(endpoint.key)
+        if running and running.generation == endpoint.metadata.generation:
+            continue
+        try:
+            entry = desk.checked(key, _wanted(endpoint, running, requester_of(endpoint)), is_running=False)
+            if entry.tenant in over_budget and (running is None or _may_cost_more(entry, running)):
+                raise Refusal("BudgetExceeded", f"The tenant {entry.tenant} has spent its budget for this month")
+        except Refusal as refusal:
+            refusals[key] = refusal
+        else:
+            refusals.pop(key, None)
+            desk.enter(key, entry)
+    return Admitted(desk.entries, refusals)
+
+
+def _wanted(endpoint: InferenceEndpoint, running: Entry | None, requester: Requester | None) -> Entry:
+    if requester is None:
+        raise Refusal("NoIdentity", "The operator's webhook did not see who wrote this. Delete it and apply it again.")
+    asked = {"generation": endpoint.metadata.generation, "spec": endpoint.spec, "requester": requester}
+    if running:
+        return running.model_copy(update=asked)
+    return Entry.model_validate(asked | {"uid": endpoint.metadata.uid, "tenant": "", "regions": [], "price": 0})
+
+
+def _may_cost_more(new: Entry, old: Entry) -> bool:
+    def hourly(entry: Entry) -> tuple[float, float]:
+        price, scaling = entry.price * entry.spec.resources.gpu_count, entry.spec.scaling
+        return price * scaling.needed, price * scaling.most
+
+    return any(now > then for now, then in zip(hourly(new), hourly(old), strict=True))
+
+
+class _Desk:
+    def __init__(self, world: World, policy: Policy) -> None:
+        self._world = world
+        self._policy = policy
+        self._used: Counter[Account] = Counter()
+        self._hostnames: dict[str | None, str] = {}
+        self.entries: dict[str, Entry] = {}
+
+    def enter(self, key: str, entry: Entry) -> None:
+        if old := self.entries.get(key):
+            self._used[old.account] -= old.spec.needed_gpus
+            self._hostnames.pop(old.spec.hostname, None)
+        self._used[entry.account] += entry.spec.needed_gpus
+        self._hostnames[entry.spec.hostname] = key
+        self.entries[key] = entry
+
+    def checked(self, key: str, entry: Entry, *, is_running: bool) -> Entry:
+        """Returns it with its tenant, price and regions as they are now. Raises a Refusal."""
+        namespace, spec, wanted = key.partition("/")[0], entry.spec, entry.spec.resources
+        quota = self._world.owner.get(namespace)
+        if quota is None:
+            raise Refusal("NoTenant", f"No GPUTenantQuota has the namespace {namespace}")
+        pool = self._world.pool.get(wanted.gpu_pool)
+        if pool is None:
+            raise Refusal("UnknownPool", f"There is no GPUPool {wanted.gpu_pool}")
+        tier = pool.spec.tier(wanted.tier)
+        if tier is None:
+            raise Refusal("UnknownTier", f"The pool {pool.name} has no {wanted.tier} tier")
+
+        account, limit = Account(quota.tenant, pool.name, wanted.tier), quota.limit(pool.name, wanted.tier)
+        old = self.entries.get(key)
+        left = limit - self._used[account] + (old.spec.needed_gpus if old and old.account == account else 0)
+        # A slip in a policy file must not stop what runs.
+        is_excused = is_running and self._policy.problem
+        regions = entry.regions if is_excused else self._allowed_regions(key, spec, entry.requester, quota, left)
+        if spec.needed_gpus > left:
+            raise Refusal(
+                "QuotaExceeded",
+                f"It needs {counted(spec.needed_gpus, 'GPU')}, and the quota of {quota.tenant} for {wanted.tier} "
+                f"in {pool.name} has {left} of {limit} left",
+            )
+        if spec.hostname and self._hostnames.get(spec.hostname, key) != key:
+            raise Refusal("HostnameTaken", f"Another endpoint has the hostname {spec.hostname}")
+        price = float(quota.price(pool.name, wanted.tier) or tier.price_per_gpu_hour)
+        return entry.model_copy(update={"tenant": quota.tenant, "regions": regions, "price": price})
+
+    def _allowed_regions(self, key: str, spec: EndpointSpec, who: Requester, quota: QuotaSpec, left: int) -> list[str]:
+        if self._policy.problem:
+            raise Refusal(
+                "PolicyInvalid", f"Nothing new is admitted until the policy is mended: {self._policy.problem}"
+            )
+        regions = {cluster.spec.region for cluster in self._world.members[spec.resources.gpu_pool]} or {""}
+        question = Question.about(key, spec, who, quota.tenant, quota.includes(who.groups), left, regions)
+        answer = self._policy.ask(question)
+        if not answer.regions:
+            why = f"by the rule {', '.join(answer.rules)}" if answer.rules else "since no rule permits it"
+            raise Refusal("PolicyDenied", f"The policy refuses {who.username} this endpoint, {why}")
+        return answer.regions

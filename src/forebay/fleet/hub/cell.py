@@ -1,0 +1,47 @@
+"""The operator's dealings with the workers' Redis."""
+
+import time
+from collections import Counter
+
+from forebay.fleet.hub.ledger import Charge, Ledger
+from forebay.protocol.routes import ROUTES
+from forebay.queue import directory, stock
+from forebay.queue.connection import connect_async
+from forebay.queue.usage import GpuUsage, write_gpu_usage
+from forebay.settings import Settings
+
+_REWRITE_SECONDS = 300
+"""Redis may have lost its data, and the ledger still has two months."""
+
+
+class Cell:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._client = connect_async(settings.shared_redis_url)
+        self._written: set[Charge] = set()
+        self._rewrite_at = 0.0
+        self.backlog: dict[str, int] = {}
+        """By endpoint, the jobs that wait for its model, as last read."""
+
+    async def exchange(self, ledger: Ledger, listing: directory.Listing) -> None:
+        models = Counter(entry.spec.model.name for entry in ledger.entries.values())
+        await directory.publish(self._client, listing, models)
+        if time.monotonic() >= self._rewrite_at:
+            self._written, self._rewrite_at = set(), time.monotonic() + _REWRITE_SECONDS
+        fresh = [charge for charge in ledger.days if charge not in self._written]
+        await write_gpu_usage(self._client, (GpuUsage(day, *account, *amounts) for day, account, *amounts in fresh))
+        self._written = set(ledger.days)
+
+        unnamed = self._settings.model or (next(iter(models)) if len(models) == 1 else "")
+        waiting: Counter[str] = Counter()
+        levels = await stock.levels([], self._settings.admission).send(self._client)
+        for subject, count in levels.depths.items():
+            if subject.kind in (*ROUTES, "permit"):
+                waiting[self._settings.target_of(subject.name or unnamed)] += count
+        self.backlog = {
+            key: -(-waiting[entry.spec.model.name] // models[entry.spec.model.name])
+            for key, entry in ledger.entries.items()
+        }
+
+    async def close(self) -> None:
+        await self._client.aclose()

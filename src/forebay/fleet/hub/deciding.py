@@ -1,0 +1,127 @@
+"""From the world and the last ledger to the next: admission, then placement. Nothing here calls a cluster."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+from forebay.fleet.hub.admission import Refusal, admit
+from forebay.fleet.hub.ledger import Entry, Ledger, Requester, Share
+from forebay.fleet.hub.metering import over_budget
+from forebay.fleet.hub.policy import Policy
+from forebay.fleet.hub.world import World, devices_in
+from forebay.fleet.placement.planning import plan
+from forebay.fleet.placement.terms import Claim, Held, Node, Outcome, Parts, Pod, Site
+from forebay.fleet.resources.cluster import GPUCluster
+from forebay.fleet.resources.endpoint import InferenceEndpoint, Move
+from forebay.wording import counted
+
+_MOVES_KEPT = 10
+_BARRED_FOR = timedelta(minutes=10)
+
+
+class Decision(NamedTuple):
+    ledger: Ledger
+    refusals: dict[str, Refusal]
+    outcomes: dict[str, Outcome]
+
+
+def decide(
+    world: World,
+    ledger: Ledger,
+    policy: Policy,
+    requester_of: Callable[[InferenceEndpoint], Requester | None],
+    now: datetime,
+    unscheduled_seconds: float,
+) -> Decision:
+    entries, refusals = admit(world, ledger.entries, policy, over_budget(world, ledger, now), requester_of)
+    entries = {key: _with_bars(world, key, entry, now, unscheduled_seconds) for key, entry in entries.items()}
+    quotas = {
+        str(account): world.tenant[account.tenant].limit(account.pool, account.tier)
+        for account in {entry.account for entry in entries.values()}
+    }
+    sites = [_site(world, cluster, ledger.lost) for cluster in world.clusters]
+    outcomes = plan(sites, [_claim(world, key, entry) for key, entry in entries.items()], quotas)
+    entries = {key: _placed(world, key, entry, outcomes[key], now) for key, entry in entries.items()}
+    return Decision(ledger.model_copy(update={"entries": entries}), refusals, outcomes)
+
+
+def _with_bars(world: World, key: str, entry: Entry, now: datetime, patience: float) -> Entry:
+    """The plan counts only GPUs. A cluster's scheduler also wants CPUs, memory and volumes."""
+    barred = {cluster: until for cluster, until in entry.barred_until.items() if until > now}
+    for cluster, share in entry.shares.items():
+        seen = world.sighting(key, cluster)
+        if seen.unscheduled_seconds > patience and len(seen.pods) < share.floor:
+            barred.setdefault(cluster, now + _BARRED_FOR)
+    return entry if barred == entry.barred_until else entry.model_copy(update={"barred_until": barred})
+
+
+def _site(world: World, cluster: GPUCluster, lost: Collection[str]) -> Site:
+    nodes: dict[tuple[str, str], Node] = {}
+    pools_of: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for pool in world.pools_at[cluster.name]:
+        for node, devices in devices_in(pool, cluster):
+            key = node.node_name, devices.resource
+            pools_of[key].append(pool.name)
+            # The agent says which pods a sick GPU takes with it, so the others keep their places.
+            gpus = devices.total if node.problem else devices.healthy
+            nodes[key] = Node(*key, max(gpus - devices.foreign, 0), pools_of[key], is_open=not node.problem)
+    pools = [pool.name for pool in world.pools_at[cluster.name]]
+    is_lost = cluster.name in lost or cluster.report is None
+    return Site(cluster.name, list(nodes.values()), pools, cluster.spec.region, cluster.spec.cost_factor, is_lost)
+
+
+def _claim(world: World, key: str, entry: Entry) -> Claim:
+    spec, pool = entry.spec, world.pool[entry.account.pool].spec
+    tier = pool.tier(entry.account.tier)
+    assert tier is not None
+    held = {}
+    for cluster, share in entry.shares.items():
+        # Pods of another size are being replaced, one by one and each on its own GPUs.
+        pods = [
+            Pod(pod.name, pod.node, pod.fault)
+            for pod in world.sighting(key, cluster).pods
+            if pod.name not in share.evict and pod.gpus == spec.resources.gpu_count
+        ]
+        held[cluster] = Held(share.floor, share.ceiling, pods)
+    # Pods that run with no share have the weights loaded, which is as good as a cache.
+    strays = [cluster for cluster, seen in world.sightings.get(key, {}).items() if seen.pods and cluster not in held]
+    return Claim(
+        key=key,
+        pool=entry.account.pool,
+        account=str(entry.account),
+        gpus=spec.resources.gpu_count,
+        needed=spec.scaling.needed,
+        most=spec.scaling.most,
+        weights=Parts(**dict(pool.placement.weights)),
+        held=held,
+        regions=entry.regions,
+        rank=(tier.rank, world.tenant[entry.tenant].priority),
+        is_preemptible=tier.can_be_preempted,
+        may_preempt=pool.scheduling.preemption.within_pool != "Never",
+        preferred_regions=spec.placement.preferred_regions or pool.placement.preferred_regions,
+        cached_at={*world.caches_of(key.partition("/")[0], spec.model), *strays},
+        barred_at=entry.barred_until,
+    )
+
+
+def _placed(world: World, key: str, entry: Entry, outcome: Outcome, now: datetime) -> Entry:
+    caches, shares = world.caches_of(key.partition("/")[0], entry.spec.model), {}
+    for cluster, grant in outcome.grants.items():
+        old = entry.shares.get(cluster)
+        still_there = {pod.name for pod in world.sighting(key, cluster).pods}
+        evict = [name for name in (old.evict if old else ()) if name in still_there]
+        evict += [loss.pod for loss in outcome.losses if loss.pod and loss.cluster == cluster]
+        # Taking up a cache that was filled later would restart the pods.
+        cache = caches.get(cluster) if old is None or old.cache else None
+        shares[cluster] = Share(floor=grant.floor, ceiling=grant.ceiling, cache=cache, evict=evict)
+    moves = [*entry.moves, *_moves(outcome, now)][-_MOVES_KEPT:]
+    return entry.model_copy(update={"shares": shares, "moves": moves})
+
+
+def _moves(outcome: Outcome, now: datetime) -> list[Move]:
+    clusters = ", ".join(sorted(set(outcome.gains)))
+    placed = f"Placed {counted(len(outcome.gains), 'replica')} on {clusters}." if outcome.gains else ""
+    losses = dict.fromkeys(f"Gave up GPUs on {loss.cluster}: {loss.detail}." for loss in outcome.losses)
+    reason = outcome.losses[0].reason if outcome.losses else "Placed"
+    return [Move(time=now, reason=reason, message=" ".join([*losses, placed]).strip())] if losses or placed else []

@@ -1,0 +1,113 @@
+"""From the ledger to each agent's orders, and to the list of servers that the workers follow."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from forebay.fleet import orders as order
+from forebay.fleet.hub.keys import Keys
+from forebay.fleet.hub.ledger import Entry, Ledger
+from forebay.fleet.hub.world import World, devices_in
+from forebay.fleet.kube import NAMESPACE, SECRET, Json, Kube
+from forebay.fleet.packing import pack
+from forebay.fleet.resources.base import TIERS
+from forebay.fleet.resources.cluster import GPUCluster
+from forebay.queue.directory import Listing
+
+_LABEL = "forebay.dev/orders-for"
+
+
+def orders_for(
+    world: World, ledger: Ledger, keys: Keys, backlog: Mapping[str, int], logs: Collection[str]
+) -> dict[str, order.Orders]:
+    """`backlog` and `logs` go by endpoint."""
+    endpoints: defaultdict[str, list[order.EndpointOrder]] = defaultdict(list)
+    parts: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for key, entry in ledger.entries.items():
+        namespace, name = key.split("/")
+        whole = sum(share.ceiling for share in entry.shares.values())
+        for cluster, share in entry.shares.items():
+            endpoints[cluster].append(
+                order.EndpointOrder(
+                    namespace=namespace, name=name, spec=entry.spec, api_key=keys.server_key(entry.uid), **dict(share)
+                )
+            )
+            if backlog.get(key):
+                parts[cluster][key] = math.ceil(backlog[key] * share.ceiling / whole)
+    return {
+        cluster.name: order.Orders(
+            work=_work(world, cluster, endpoints[cluster.name]),
+            backlog=parts[cluster.name],
+            logs=[each.key for each in endpoints[cluster.name] if each.key in logs],
+        )
+        for cluster in world.clusters
+    }
+
+
+def _work(world: World, cluster: GPUCluster, endpoints: list[order.EndpointOrder]) -> order.Work:
+    pools = [
+        order.PoolOrder(name=pool.name, spec=pool.spec, gpus=sum(each.total for _, each in devices_in(pool, cluster)))
+        for pool in world.pools_at[cluster.name]
+    ]
+    tenants = []
+    for name, quota in world.tenant.items():
+        limits = [
+            order.Limit(pool=pool.name, tier=tier, gpus=gpus)
+            for pool in pools
+            for tier in TIERS
+            if pool.spec.tier(tier) and (gpus := quota.limit(pool.name, tier))
+        ]
+        if limits:
+            tenants.append(order.TenantOrder(name=name, namespaces=quota.namespaces, limits=limits))
+    caches = [
+        order.CacheOrder(name=cache.name, namespace=namespace, models=cache.spec.models, storage=cache.spec.storage)
+        for cache in world.caches
+        if cache.spec.cluster_selector.matches(cluster.metadata.labels)
+        for tenant in tenants
+        for namespace in tenant.namespaces
+        if namespace in (cache.spec.namespaces or tenant.namespaces)
+    ]
+    return order.Work(
+        worker_cidrs=cluster.spec.worker_cidrs, pools=pools, tenants=tenants, endpoints=endpoints, caches=caches
+    )
+
+
+async def read_sent(kube: Kube) -> dict[str, Json]:
+    return {
+        each["metadata"]["labels"][_LABEL]: each for each in await kube.items(SECRET, NAMESPACE, labelSelector=_LABEL)
+    }
+
+
+async def send(kube: Kube, sent: Mapping[str, Json], orders: Mapping[str, order.Orders]) -> None:
+    """`sent` was read before the ledger was committed, so an operator that has been overtaken overwrites nothing.
+
+    A cluster that is no longer registered is told to run nothing. An agent that finds no orders changes nothing.
+    """
+    writes = []
+    for cluster in {*sent, *orders}:
+        data = {order.FIELD: pack(orders.get(cluster, order.Orders()))}
+        if sent.get(cluster, {}).get("data") != data:
+            secret = SECRET.new(
+                order.secret_name(cluster), NAMESPACE, metadata={"labels": {_LABEL: cluster}}, data=data
+            )
+            writes.append(kube.swap(sent.get(cluster), secret))
+    await asyncio.gather(*writes)
+
+
+def listing(world: World, ledger: Ledger, keys: Keys) -> Listing:
+    servers: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for key, entry in ledger.entries.items():
+        servers[entry.tenant] |= dict.fromkeys(_urls(world, key, entry), keys.server_key(entry.uid))
+    return servers
+
+
+def _urls(world: World, key: str, entry: Entry) -> list[str]:
+    urls = []
+    for cluster, share in entry.shares.items():
+        for pod in world.sighting(key, cluster).pods:
+            if pod.ready and pod.address and pod.name not in share.evict:
+                gateway = world.cluster[cluster].spec.gateway_url
+                host = f"[{pod.address}]" if ":" in pod.address else pod.address
+                urls.append(f"{gateway}/{key}/server" if gateway else f"http://{host}:{order.PORT}")
+    return urls

@@ -1,0 +1,106 @@
+"""GPU-hours and their cost. A replica is charged for from when it has a node, up to its agent's last heartbeat."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import UTC, date, datetime, time, timedelta
+
+from forebay.fleet.hub.ledger import Account, Charge, Ledger, Letter
+from forebay.fleet.hub.world import World
+
+STATEMENT = "usage.statement"
+_LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+
+def meter(world: World, ledger: Ledger, now: datetime, *, is_billed: bool) -> Ledger:
+    """The charges and the times that they reach to are committed together, so no hour is counted twice."""
+    until = {
+        cluster.name: max(min(cluster.report.time, now), ledger.metered_until.get(cluster.name, _LONG_AGO))
+        for cluster in world.clusters
+        if cluster.report
+    }
+    charges = [
+        Charge(day, entry.account, pod.gpus * hours, pod.gpus * hours * entry.price)
+        for key, entry in ledger.entries.items()
+        for cluster, share in entry.shares.items()
+        if cluster in until and cluster in ledger.metered_until
+        for pod in world.sighting(key, cluster).pods[: share.ceiling]
+        for day, hours in _hours_by_day(max(pod.since, ledger.metered_until[cluster]), until[cluster])
+    ]
+    first_kept = (now.date().replace(day=1) - timedelta(1)).replace(day=1)
+    days = _summed([*(each for each in ledger.days if each.day >= first_kept), *charges])
+    unbilled = _summed([*ledger.unbilled, *charges]) if is_billed else ledger.unbilled
+    return ledger.model_copy(update={"metered_until": until, "days": days, "unbilled": unbilled})
+
+
+def this_month(ledger: Ledger, now: datetime) -> list[Charge]:
+    first = now.date().replace(day=1)
+    return _summed(each._replace(day=first) for each in ledger.days if each.day >= first)
+
+
+def spend_by_tenant(ledger: Ledger, now: datetime) -> defaultdict[str, float]:
+    spend: defaultdict[str, float] = defaultdict(float)
+    for charge in this_month(ledger, now):
+        spend[charge.account.tenant] += charge.cost
+    return spend
+
+
+def projected_by_tenant(world: World, ledger: Ledger, now: datetime) -> defaultdict[str, float]:
+    end = datetime.combine((now.date().replace(day=28) + timedelta(4)).replace(day=1), time(), UTC)
+    spend = spend_by_tenant(ledger, now)
+    for key, entry in ledger.entries.items():
+        gpus = sum(pod.gpus for cluster in entry.shares for pod in world.sighting(key, cluster).pods)
+        spend[entry.tenant] += gpus * entry.price * ((end - now) / timedelta(hours=1))
+    return spend
+
+
+def over_budget(world: World, ledger: Ledger, now: datetime) -> set[str]:
+    spend = spend_by_tenant(ledger, now)
+    return {
+        name
+        for name, quota in world.tenant.items()
+        if quota.budget and any(each.action == "block" for each in quota.budget.passed_at(spend[name]))
+    }
+
+
+def write_letters(world: World, ledger: Ledger, now: datetime, period: timedelta) -> Ledger:
+    """One statement is out at a time, so an outage of the receiver adds to sums and not to a list."""
+    letters, alerts, spend = list(ledger.letters), {}, spend_by_tenant(ledger, now)
+    for name, quota in world.tenant.items():
+        key = f"{now:%Y-%m}/{name}"
+        if quota.budget and (passed := quota.budget.passed_at(spend[name])):
+            alerts[key] = [each.percent for each in passed]
+            facts = {"tenant": name, "spend": f"{spend[name]:.2f}", "maxMonthlySpend": quota.budget.max_monthly_spend}
+            fresh = [each for each in passed if each.percent not in ledger.alerts.get(key, ())]
+            letters += [_letter("budget.threshold", now, facts | each.wire()) for each in fresh]
+    changes = {"alerts": alerts, "letters": letters, "billed_at": ledger.billed_at or now}
+    is_due = now - (ledger.billed_at or now) >= period and all(letter.type != STATEMENT for letter in letters)
+    if is_due and ledger.unbilled:
+        rows = [
+            {"day": str(day), **account._asdict(), "gpuHours": f"{hours:.9f}", "cost": f"{cost:.9f}"}
+            for day, account, hours, cost in ledger.unbilled
+        ]
+        letters.append(_letter(STATEMENT, now, {"usage": rows}))
+        changes |= {"unbilled": [], "billed_at": now}
+    return ledger.model_copy(update=changes)
+
+
+def _letter(kind: str, now: datetime, data: dict[str, object]) -> Letter:
+    digest = hashlib.sha256(f"{now} {data}".encode()).hexdigest()
+    return Letter(id=f"evt_{digest[:32]}", type=kind, created_at=int(now.timestamp()), data=data)
+
+
+def _hours_by_day(start: datetime, end: datetime) -> Iterator[tuple[date, float]]:
+    while start < end:
+        day = start.astimezone(UTC).date()
+        stop = min(end, datetime.combine(day + timedelta(1), time(), UTC))
+        yield day, (stop - start) / timedelta(hours=1)
+        start = stop
+
+
+def _summed(charges: Iterable[Charge]) -> list[Charge]:
+    sums: dict[tuple[date, Account], tuple[float, float]] = {}
+    for day, account, hours, cost in charges:
+        before = sums.get((day, account), (0, 0))
+        sums[day, account] = before[0] + hours, before[1] + cost
+    return [Charge(*key, *amounts) for key, amounts in sums.items()]

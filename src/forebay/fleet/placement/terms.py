@@ -1,0 +1,104 @@
+"""What goes into a plan, and what comes out."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Node(NamedTuple):
+    """One kind of device on one machine."""
+
+    name: str
+    resource: str
+    gpus: int
+    """Those that the fleet may use."""
+    pools: Collection[str]
+    is_open: bool = True
+    """A closed one keeps its replicas, and takes no more."""
+
+
+class Site(NamedTuple):
+    """A cluster."""
+
+    name: str
+    nodes: Sequence[Node]
+    pools: Collection[str]
+    region: str = ""
+    cost: float = 1
+    is_lost: bool = False
+
+
+class Parts(NamedTuple):
+    """The parts of a score, or their weights."""
+
+    headroom: float
+    cache_hit: float
+    locality: float
+    fragmentation: float
+    cost: float
+    spread: float
+
+
+class Pod(NamedTuple):
+    name: str
+    node: str
+    fault: str | None = None
+
+
+class Held(NamedTuple):
+    """What the last plan gave an endpoint in one cluster, and what runs there."""
+
+    floor: int
+    ceiling: int
+    pods: Sequence[Pod] = ()
+
+
+class Claim(NamedTuple):
+    """An endpoint whose needed replicas are within its quota."""
+
+    key: str
+    pool: str
+    account: str
+    """Claims with the same one share a quota."""
+    gpus: int
+    needed: int
+    most: int
+    weights: Parts
+    held: Mapping[str, Held]
+    regions: Collection[str]
+    """Those that the policy allows."""
+    rank: tuple[int, int] = (0, 0)
+    is_preemptible: bool = False
+    may_preempt: bool = True
+    preferred_regions: Collection[str] = ()
+    cached_at: Collection[str] = ()
+    barred_at: Collection[str] = ()
+
+
+class Verdict(NamedTuple):
+    cluster: str
+    score: float | None = None
+    parts: Parts | None = None
+    why_not: str = ""
+
+
+class Loss(NamedTuple):
+    cluster: str
+    reason: str
+    detail: str
+    pod: str | None = None
+
+
+class Grant(NamedTuple):
+    floor: int
+    """Replicas that the endpoint needs, and has room for here."""
+    ceiling: int
+    """With those that KEDA has added, and spare room for more. The ceilings together fit the nodes and the quotas."""
+
+
+class Outcome(NamedTuple):
+    grants: dict[str, Grant]
+    losses: list[Loss]
+    gains: list[str]
+    """A cluster for each replica that is newly placed."""
+    verdicts: list[Verdict]
+    """For the first of those, or for the one that found no room."""

@@ -1,0 +1,138 @@
+"""GPUPool."""
+
+import re
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from forebay.fleet.resources.base import (
+    Conditions,
+    Model,
+    Money,
+    Resource,
+    Selector,
+    Size,
+    Text,
+    Tier,
+    condition_column,
+    keyed_by,
+)
+from forebay.fleet.resources.cluster import Region
+from forebay.fleet.resources.report import GPU, MIG
+
+_PRIORITIES: dict[Tier, int] = {"reserved": 1000, "on-demand": 100, "spot": 10}
+
+Weight = Annotated[float, Field(ge=0, le=1000)]
+
+
+class Hardware(Model):
+    gpu_model: Text
+    """Such as H100 or A100-80GB. Each of its words with a digit has to be in a node's nvidia.com/gpu.product."""
+    interconnect: Literal["nvlink", "pcie"] | None = None
+    """For people to read."""
+    gpu_memory: Size | None = None
+    """For people to read."""
+    mig_profile: Annotated[str, Field(pattern=r"^[0-9]+g\.[0-9]+gb$", max_length=20)] | None = None
+    """Such as 3g.40gb. The pool then hands out these instances in place of whole GPUs."""
+
+    @property
+    def resource(self) -> str:
+        return MIG + self.mig_profile if self.mig_profile else GPU
+
+    def matches(self, product: str) -> bool:
+        """H100-SXM-80GB is what NVIDIA's label calls NVIDIA-H100-80GB-HBM3."""
+        wanted, found = (set(re.findall("[a-z0-9]+", text.lower())) for text in (self.gpu_model, product))
+        return ({word for word in wanted if not word.isalpha()} or wanted) <= found
+
+
+class Preemption(Model):
+    within_pool: Literal["LowerPriority", "Never"] = "LowerPriority"
+    cross_pool: Literal["Never"] = "Never"
+
+
+class FairSharing(Model):
+    weight: Annotated[int, Field(ge=0, le=1000)] = 1
+
+
+class Scheduling(Model):
+    preemption: Preemption = Preemption()
+    flavor_fungibility: Literal["WhenCanPreempt", "WhenCanBorrow"] = "WhenCanPreempt"
+    """When Kueue stops looking for another flavour."""
+    fair_sharing: FairSharing = FairSharing()
+
+
+class Weights(Model):
+    """Of the parts of a cluster's score, each of which is from 0 to 1."""
+
+    headroom: Weight = 1
+    cache_hit: Weight = 2
+    locality: Weight = 2
+    fragmentation: Weight = 1
+    cost: Weight = 1
+    spread: Weight = 5
+
+
+class PoolPlacement(Model):
+    weights: Weights = Weights()
+    preferred_regions: Annotated[list[Region], Field(max_length=64)] = []
+    """For endpoints that name none. Usually the workers' region."""
+
+
+class PoolTier(Model):
+    name: Tier
+    priority: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    """Unset, 1000 for reserved, 100 for on-demand and 10 for spot."""
+    preemptible: bool | None = None
+    """Unset, all but reserved are."""
+    price_per_gpu_hour: Money = "0"
+
+    @property
+    def rank(self) -> int:
+        return _PRIORITIES[self.name] if self.priority is None else self.priority
+
+    @property
+    def can_be_preempted(self) -> bool:
+        return self.name != "reserved" if self.preemptible is None else self.preemptible
+
+
+class PoolSpec(Model):
+    cluster_selector: Selector = Selector()
+    hardware: Hardware
+    scheduling: Scheduling = Scheduling()
+    placement: PoolPlacement = PoolPlacement()
+    tiers: Annotated[list[PoolTier], keyed_by("name", least=1, most=3)]
+
+    def tier(self, name: str) -> PoolTier | None:
+        return next((tier for tier in self.tiers if tier.name == name), None)
+
+
+class PoolCluster(Model):
+    name: str
+    total_gpus: int
+    allocated_gpus: int
+    available_gpus: int
+
+
+class PoolStatus(Model):
+    total_gpus: int = 0
+    allocated_gpus: int = 0
+    available_gpus: int = 0
+    """Healthy, and neither in use nor held for a replica."""
+    clusters: list[PoolCluster] = []
+    conditions: Conditions = []
+
+
+class GPUPool(Resource):
+    """One type of GPU over several clusters, with its tiers and prices."""
+
+    plural = "gpupools"
+    columns: ClassVar[dict[str, tuple[str, str]]] = {
+        "Model": ("string", ".spec.hardware.gpuModel"),
+        "GPUs": ("integer", ".status.totalGPUs"),
+        "Allocated": ("integer", ".status.allocatedGPUs"),
+        "Available": ("integer", ".status.availableGPUs"),
+        "Ready": condition_column("Ready"),
+    }
+
+    spec: PoolSpec
+    status: PoolStatus | None = None

@@ -1,0 +1,110 @@
+"""An agent's heartbeat: all that the hub knows of a cluster."""
+
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, ConfigDict, Field
+
+from forebay.fleet.resources.base import Gpus, Model
+
+GPU = "nvidia.com/gpu"
+MIG = "nvidia.com/mig-"
+
+CacheState = Literal["Pending", "Downloading", "Ready", "Failed"]
+
+
+class Devices(Model):
+    """A node's whole GPUs, or its MIG instances of one profile."""
+
+    resource: str
+    total: Gpus
+    healthy: Gpus
+    allocated: Gpus = 0
+    foreign: Gpus = 0
+    """Those of the allocated that pods outside the fleet hold."""
+
+
+class MigInstance(Model):
+    profile: str
+    allocated: bool = False
+    allocated_to: str | None = None
+
+
+class NodeReport(Model):
+    node_name: str
+    gpu_model: str = ""
+    devices: list[Devices] = []
+    mig_instances: list[MigInstance] = []
+    problem: str | None = None
+    """Why it takes no new replica."""
+    avg_utilization: float | None = None
+    avg_memory_used: float | None = None
+    avg_temperature: float | None = None
+    ecc_errors: int | None = None
+
+
+class PodReport(Model):
+    """A replica that has a node."""
+
+    name: str
+    node: str
+    gpus: Gpus
+    since: AwareDatetime
+    ready: bool = False
+    address: Annotated[str, Field(pattern="^[0-9a-fA-F.:]+$")] | None = None
+    fault: str | None = None
+    """Why it has to leave its node."""
+
+
+class Traffic(Model):
+    running: float = 0
+    waiting: float = 0
+    requests_per_second: float = 0
+    errors_per_second: float = 0
+    tokens_per_second: float = 0
+    first_token_seconds: float | None = None
+    gpu_utilization: float | None = None
+
+
+class LogTail(Model):
+    pod: str
+    lines: list[str] = []
+    """Each starts with its time."""
+    problem: str | None = None
+
+
+class EndpointReport(Model):
+    key: str
+    """NAMESPACE/NAME."""
+    pods: list[PodReport] = []
+    unscheduled_seconds: float = 0
+    """The longest that a pod has been waiting for a node."""
+    problem: str | None = None
+    traffic: Traffic = Traffic()
+    logs: list[LogTail] | None = None
+
+
+class CachedModel(Model):
+    cache: str
+    namespace: str
+    name: str
+    revision: str
+    state: CacheState
+
+
+class Report(Model):
+    """The agent's latest heartbeat."""
+
+    model_config = ConfigDict(json_schema_extra={"x-kubernetes-map-type": "atomic"})
+
+    time: AwareDatetime
+    """By the agent's clock."""
+    nodes: list[NodeReport] = []
+    endpoints: list[EndpointReport] = []
+    cached_models: list[CachedModel] = []
+    pending_workloads: int = 0
+    admitted_workloads: int = 0
+    problems: list[str] = []
+
+    def count(self, field: Literal["total", "healthy", "allocated"]) -> int:
+        """Of whole GPUs."""
+        return sum(getattr(each, field) for node in self.nodes for each in node.devices if each.resource == GPU)
