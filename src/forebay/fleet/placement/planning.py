@@ -83,7 +83,8 @@ class _Planner:
         for cluster in sorted(
             {seat.cluster for seat in seats if seat.is_needed}, key=lambda name: (counts[name], name)
         ):
-            bench = None if cluster in claim.barred_at else self._room.tightest(cluster, claim)
+            is_shut = cluster in claim.barred_at or self._room.is_being_cleared(cluster, claim)
+            bench = None if is_shut else self._room.tightest(cluster, claim)
             if bench and self._take_quota(claim):
                 self._room.sit(claim, cluster, bench, is_needed=False)
                 return True
@@ -112,6 +113,7 @@ class _Planner:
         if bench is None and (choice := least_harm(room, claim)):
             bench, victims = choice
             cluster = victims[0].cluster
+            room.cleared_for.setdefault(cluster, claim.rank)
             for seat in victims:
                 room.unseat(seat)
                 self._quota_left[seat.claim.account] += 0 if seat.is_needed else seat.claim.gpus

@@ -32,6 +32,8 @@ class Room:
         """By cluster and pool, and then by node. Pools that overlap share their benches."""
         self.seats: defaultdict[str, list[Seat]] = defaultdict(list)
         """By claim."""
+        self.cleared_for: dict[str, tuple[int, int]] = {}
+        """By cluster, the rank that has preempted there in this plan."""
         for site in self.sites.values():
             for node in site.nodes:
                 bench = Bench(node, node.gpus)
@@ -40,6 +42,10 @@ class Room:
 
     def open_benches(self, cluster: str, pool: str) -> list[Bench]:
         return [bench for bench in self.benches[cluster, pool].values() if bench.node.is_open]
+
+    def is_being_cleared(self, cluster: str, claim: Claim) -> bool:
+        """The scheduler might put a lower replica on the very GPUs that were freed, so it waits for the next plan."""
+        return claim.rank < self.cleared_for.get(cluster, claim.rank)
 
     def tightest(self, cluster: str, claim: Claim) -> Bench | None:
         fitting = [bench for bench in self.open_benches(cluster, claim.pool) if bench.free >= claim.gpus]
