@@ -1,5 +1,7 @@
 """The operator's decisions, which are pure, over many passes."""
 
+import base64
+import random
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -153,6 +155,19 @@ def test_a_change_never_takes_the_quota_of_another_endpoint_and_a_lower_quota_st
     assert hub.turn(endpoints=[endpoint(gpus=4, generation=2), endpoint("a/y")]) == {"a/x": "QuotaExceeded"}
     assert [entry.spec.resources.gpu_count for entry in hub.ledger.entries.values()] == [2, 2]
     assert hub.turn(endpoints=[endpoint(), endpoint("a/y")], quotas=[quota("a", gpus=3)]) == {"a/y": "QuotaExceeded"}
+
+
+def test_a_full_ledger_refuses_what_is_new_and_can_still_be_written():
+    noise = random.Random(1)
+    crowd = [
+        endpoint(f"a/e{number}", groups=["forebay:tenant:a", noise.randbytes(100_000).hex()]) for number in range(12)
+    ]
+    hub = Hub(quotas=[quota("a", gpus=100)], endpoints=crowd)
+
+    refusals = [hub.turn() for _ in range(5)][-1]
+
+    assert set(refusals.values()) == {"HubFull"}
+    assert 500_000 < len(base64.b64decode(pack(hub.ledger))) < 2**20
 
 
 def test_a_hostname_and_a_namespace_belong_to_whoever_had_them_first():

@@ -242,6 +242,7 @@ def test_what_is_over_quota_over_budget_or_against_policy_is_refused_with_its_re
         ({"resources": {"gpuCount": -1}}, "spec.resources.gpuCount"),
         ({"resources": {"tier": "free"}}, "spec.resources.tier"),
         ({"resources": {"cpu": -4}}, "spec.resources.cpu"),
+        ({"engine": {"args": ["a" * 3000] * 2}}, "args are over 4,096 characters"),
         ({"model": {"name": "--help"}}, "spec.model.name"),
         ({"model": {"source": "s3", "uri": "http://a"}}, "s3://"),
         ({"scaling": {"minReplicas": 3, "maxReplicas": 2}}, "maxReplicas is below minReplicas"),

@@ -102,6 +102,9 @@ spec:
                     maxItems: 64
                     type: array
                 type: object
+                x-kubernetes-validations:
+                - message: args are over 4,096 characters
+                  rule: '!has(self.args) || self.args.map(arg, size(arg)).sum() <= 4096'
                 default: {}
               resources:
                 properties:

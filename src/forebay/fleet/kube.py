@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import httpx
 import kr8s.asyncio
 import yaml
+from pydantic import ValidationError
 
 from forebay.errors import ConfigurationError, ForebayError
 from forebay.fleet.resources.base import API_VERSION, Resource
@@ -167,7 +168,15 @@ async def connect(manager: str, kubeconfig: Path | None = None, context: str | N
 
 async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R]:
     """The oldest first."""
-    found = [resource.model_validate(item) for item in await kube.items(Kind.of(resource), namespace)]
+    found = []
+    for item in await kube.items(Kind.of(resource), namespace):
+        try:
+            found.append(resource.model_validate(item))
+        except ValidationError as error:
+            name, field = item["metadata"]["name"], ".".join(map(str, error.errors()[0]["loc"]))
+            raise KubeError(
+                f"Cannot read {field} of the {resource.__name__} {name}. Its CRD may be of another release."
+            ) from None
     return sorted(found, key=lambda each: each.metadata.creation_timestamp)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from forebay.fleet.hub.ledger import Account, Entry, Requester
+from forebay.fleet.hub.ledger import Account, Entry, Ledger, Requester, spare_bytes
 from forebay.fleet.hub.policy import Policy, Question
 from forebay.fleet.hub.world import World
 from forebay.fleet.resources.endpoint import EndpointSpec, InferenceEndpoint
@@ -26,7 +26,7 @@ class Admitted(NamedTuple):
 
 def admit(
     world: World,
-    before: dict[str, Entry],
+    ledger: Ledger,
     policy: Policy,
     over_budget: Collection[str],
     requester_of: Callable[[InferenceEndpoint], Requester | None],
@@ -34,12 +34,13 @@ def admit(
     """Those that run are checked again first, so a new one or a change never takes their quota."""
     desk, refusals = _Desk(world, policy), {}
     uids = {endpoint.key: endpoint.metadata.uid for endpoint in world.endpoints}
-    for key, entry in before.items():
+    for key, entry in ledger.entries.items():
         if uids.get(key) == entry.uid:
             try:
                 desk.enter(key, desk.checked(key, entry, is_running=True))
             except Refusal as refusal:
                 refusals[key] = refusal
+    room: int | None = None
     for endpoint in world.endpoints:
         key, running = endpoint.key, desk.entries.get(endpoint.key)
         if running and running.generation == endpoint.metadata.generation:
@@ -48,6 +49,10 @@ def admit(
             entry = desk.checked(key, _wanted(endpoint, running, requester_of(endpoint)), is_running=False)
             if entry.tenant in over_budget and (running is None or _may_cost_more(entry, running)):
                 raise Refusal("BudgetExceeded", f"The tenant {entry.tenant} has spent its budget for this month")
+            # A ledger that could not be written would stop every move and every charge.
+            room = (spare_bytes(ledger) if room is None else room) - len(entry.model_dump_json())
+            if room < 0:
+                raise Refusal("HubFull", "The hub's ledger has no room for it at the moment")
         except Refusal as refusal:
             refusals[key] = refusal
         else:

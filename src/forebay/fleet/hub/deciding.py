@@ -34,7 +34,7 @@ def decide(
     now: datetime,
     unscheduled_seconds: float,
 ) -> Decision:
-    entries, refusals = admit(world, ledger.entries, policy, over_budget(world, ledger, now), requester_of)
+    entries, refusals = admit(world, ledger, policy, over_budget(world, ledger, now), requester_of)
     entries = {key: _with_bars(world, key, entry, now, unscheduled_seconds) for key, entry in entries.items()}
     quotas = {
         str(account): world.tenant[account.tenant].limit(account.pool, account.tier)

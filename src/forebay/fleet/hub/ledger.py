@@ -14,6 +14,8 @@ from forebay.fleet.resources.endpoint import EndpointSpec, Move
 
 _NAME = "ledger"
 _FIELD = "ledger.json.gz"
+_MOST_BYTES = 800_000
+"""Of a ConfigMap's 1 MiB. The rest is for the charges and moves of those that are admitted."""
 
 
 class Requester(Model):
@@ -87,6 +89,10 @@ class Ledger(Model):
     alerts: dict[str, list[int]] = {}
     """The thresholds that have been told of, by YYYY-MM/TENANT."""
     letters: list[Letter] = []
+
+
+def spare_bytes(ledger: Ledger) -> int:
+    return _MOST_BYTES - len(pack(ledger)) * 3 // 4
 
 
 class Stored(NamedTuple):

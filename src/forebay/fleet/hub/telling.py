@@ -8,7 +8,8 @@ from datetime import datetime
 
 import httpx
 
-from forebay.fleet.hub.statuses import Status, Statuses, Subject
+from forebay.fleet.hub.conditions import Subject
+from forebay.fleet.hub.statuses import Status, Statuses
 from forebay.fleet.kube import Json, Kind, Kube, KubeError
 from forebay.fleet.resources.cluster import GPUCluster
 from forebay.fleet.resources.endpoint import EndpointStatus, InferenceEndpoint

@@ -75,7 +75,7 @@ async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
         raise InputError(f"Bad policy in {proposed.problem}")
     ledger, world = (await read_ledger(kube)).ledger, await read_world(kube)
     blocked = over_budget(world, ledger, datetime.now(UTC))
-    now, then = (admit(world, ledger.entries, each, blocked, _stamped) for each in (Policy(world.policies), proposed))
+    now, then = (admit(world, ledger, each, blocked, _stamped) for each in (Policy(world.policies), proposed))
     return [
         {
             "endpoint": key,

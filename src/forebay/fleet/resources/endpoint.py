@@ -57,6 +57,11 @@ class ModelSource(Model):
 
 
 class Engine(Model):
+    # The ledger holds every spec.
+    model_config = rules(
+        ("!has(self.args) || self.args.map(arg, size(arg)).sum() <= 4096", "args are over 4,096 characters")
+    )
+
     runtime: Literal["vllm"] = "vllm"
     version: Annotated[str, Field(pattern="^[a-zA-Z0-9_][-a-zA-Z0-9_.]*$", max_length=128)] | None = None
     """The tag of the GPU image. Unset, that of the agent's setting fleet.image."""
