@@ -1,10 +1,12 @@
 """What an agent makes of nodes, metrics and orders."""
 
+import json
+
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from forebay.fleet.agent.inventory import inspect_node
+from forebay.fleet.agent.inventory import inspect_node, steadied
 from forebay.fleet.agent.pods import server_pod
 from forebay.fleet.agent.readings import read_gpus, read_server, traffic
 from forebay.fleet.orders import EndpointOrder
@@ -81,6 +83,17 @@ def test_a_node_in_trouble_takes_no_replica_and_loses_only_those_that_it_must(fo
     assert len(found.faults) == leaving
 
 
+def test_a_restart_of_the_kubelet_or_of_nvidias_labeller_takes_no_gpu_from_a_pod():
+    before, blank = node(), node()
+    before["metadata"]["labels"] = {"nvidia.com/gpu.product": "H100"}
+    blank["status"] |= {"capacity": {GPU: "0"}, "allocatable": {GPU: "0"}}
+
+    report, faults = inspected(steadied(blank, PODS, before))
+
+    assert (report.gpu_model, [each.total for each in report.devices], faults) == ("H100", [3, 1], {})
+    assert report.problem
+
+
 def test_traffic_comes_from_the_metrics_of_real_vllm():
     now = read_server(recorded_text("metrics_stock.txt"))
 
@@ -109,12 +122,14 @@ def test_traffic_comes_from_the_metrics_of_real_vllm():
         | st.text(max_size=3)
     )
 )
+@example(["vllm:num_requests_running ", "9" * 400])
+@example(["vllm:time_to_first_token_seconds_count 1e-320\nvllm:time_to_first_token_seconds_sum 1\n"])
 def test_no_page_breaks_a_heartbeat(pieces):
     page = "".join(pieces)
 
     figures = traffic([({"errors": 1}, read_server(page))], 1, read_gpus(page))
 
-    assert 0 <= figures.running < float("inf")
+    assert json.dumps(dict(figures), allow_nan=False)
     assert inspected(node(), page).report.devices
 
 

@@ -2,90 +2,27 @@
 
 import base64
 import random
-from dataclasses import replace
-from datetime import UTC, datetime, timedelta
-from functools import partial
+from datetime import timedelta
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay.errors import ConfigurationError
-from forebay.fleet.hub import dispatch, metering
-from forebay.fleet.hub.deciding import decide
-from forebay.fleet.hub.identity import requester_of, stamp
+from forebay.fleet.hub import dispatch
+from forebay.fleet.hub.cell import Backlog
 from forebay.fleet.hub.keys import Keys
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.hub.liveness import Liveness
-from forebay.fleet.hub.policy import Policy
-from forebay.fleet.hub.statuses import Statuses
-from forebay.fleet.hub.world import World
 from forebay.fleet.packing import pack, unpack
 from forebay.fleet.resources import crds
+from forebay.fleet.resources.cache import ModelCache
 from forebay.fleet.resources.cluster import GPUCluster
-from forebay.fleet.resources.endpoint import InferenceEndpoint
-from forebay.fleet.resources.pool import GPUPool, Hardware
+from forebay.fleet.resources.pool import Hardware
 from forebay.fleet.resources.quota import GPUTenantQuota
+from forebay.fleet.resources.report import CachedModel
+from tests.fleet.hubs import KEYS, SHIPPED, START, Hub, cluster, endpoint, quota
 from tests.support.processes import ROOT
-
-START = datetime(2026, 1, 31, 22, tzinfo=UTC)
-KEYS = Keys(b"root", b"", b"")
-SHIPPED = {"tenants.cedar": (ROOT / "k8s/fleet/hub/tenants.cedar").read_text()}
-TIERS = [{"name": "on-demand", "pricePerGPUHour": "2"}, {"name": "spot", "pricePerGPUHour": "1"}]
-POOL = GPUPool(metadata={"name": "pool"}, spec={"hardware": {"gpuModel": "H100"}, "tiers": TIERS})
-
-
-def cluster(name="east", *, at=START, pods=(), **spec):
-    node = {
-        "nodeName": "n",
-        "gpuModel": "NVIDIA-H100",
-        "devices": [{"resource": "nvidia.com/gpu", "total": 8, "healthy": 8}],
-    }
-    running = [
-        {"name": pod, "node": "n", "gpus": 2, "since": START, "ready": True, "address": "fd00::1"} for pod in pods
-    ]
-    report = {"time": at, "nodes": [node], "endpoints": [{"key": "a/x", "pods": running}]}
-    return GPUCluster(metadata={"name": name}, spec=spec, status={"report": report})
-
-
-def quota(tenant, *, gpus=4, namespace=None, **spec):
-    pools = [{"poolRef": "pool", "onDemand": {"maxGPUs": gpus}}]
-    return GPUTenantQuota(
-        metadata={"name": tenant}, spec={"tenant": tenant, "namespaces": [namespace or tenant], "pools": pools} | spec
-    )
-
-
-def endpoint(key="a/x", *, gpus=2, groups=None, generation=1, keys=KEYS, **parts):
-    namespace, name = key.split("/")
-    metadata = {"namespace": namespace, "name": name, "uid": key, "generation": generation}
-    user = {"username": "u", "groups": groups or [f"forebay:tenant:{namespace}"]}
-    spec = {
-        "model": {"source": "huggingface", "name": "m"},
-        "resources": {"gpuPool": "pool", "gpuCount": gpus, "tier": "on-demand"},
-    }
-    return InferenceEndpoint(
-        metadata=metadata | {"annotations": stamp(keys, user, None, {"metadata": metadata})}, spec=spec | parts
-    )
-
-
-class Hub:
-    """Each pass starts from the stored ledger alone, as after a restart."""
-
-    def __init__(self, **changes):
-        self.world = replace(World([cluster()], [POOL], [quota("a"), quota("b")], [], [], SHIPPED), **changes)
-        self.ledger = Ledger()
-
-    def turn(self, now=START, **changes):
-        world = self.world = replace(self.world, **changes)
-        ledger = metering.meter(world, unpack(Ledger, pack(self.ledger), "it"), now, is_billed=True)
-        ledger = metering.write_letters(world, ledger, now, timedelta(hours=1))
-        self.decision = decide(world, ledger, Policy(world.policies), partial(requester_of, keys=KEYS), now, 60)
-        self.ledger = self.decision.ledger
-        self.statuses = {
-            (type(subject), subject.name): status
-            for subject, status in Statuses(world, self.decision, now, set()).all()
-        }
-        return {key: refusal.reason for key, refusal in self.decision.refusals.items()}
 
 
 def test_the_crds_are_up_to_date():
@@ -175,14 +112,31 @@ def test_a_hostname_and_a_namespace_belong_to_whoever_had_them_first():
     hub = Hub(quotas=[quota("a"), quota("b"), quota("c", namespace="a")])
 
     assert hub.turn(endpoints=[endpoint(ingress=ingress), endpoint("b/y", ingress=ingress)]) == {"b/y": "HostnameTaken"}
+    assert hub.turn(quotas=[quota("c", namespace="a"), quota("a"), quota("b")]) == {"b/y": "HostnameTaken"}
     assert hub.ledger.entries["a/x"].tenant == "a"
-    assert hub.statuses[GPUTenantQuota, "c"].conditions[0].message == "The older quota a has the namespace a"
+    assert hub.statuses[GPUTenantQuota, "c"].conditions[0].reason == "NamespaceTaken"
+
+
+def test_a_pod_keeps_its_cache_through_a_bad_heartbeat():
+    def with_cache(state):
+        copy = CachedModel(cache="c", namespace="a", name="m", revision="main", state=state)
+        report = cluster().report.model_copy(update={"cached_models": [copy]})
+        return [GPUCluster(metadata={"name": "east"}, status={"report": report})]
+
+    hub = Hub(endpoints=[endpoint()], caches=[ModelCache(metadata={"name": "c"}, spec={"models": [{"name": "m"}]})])
+    for changes, cache in (
+        ({"clusters": with_cache("Ready")}, "c"),
+        ({"clusters": with_cache("Pending")}, "c"),
+        ({"caches": []}, None),
+    ):
+        hub.turn(**changes)
+        assert hub.ledger.entries["a/x"].shares["east"].cache == cache
 
 
 def test_workers_get_each_pod_or_else_the_gateway_and_each_endpoint_has_its_own_key():
     hub = Hub(clusters=[cluster(pods=["p"])], endpoints=[endpoint(), endpoint("b/y")])
     hub.turn()
-    ours, theirs = dispatch.orders_for(hub.world, hub.ledger, KEYS, {}, ())["east"].work.endpoints
+    ours, theirs = dispatch.orders_for(hub.world, hub.ledger, KEYS, Backlog({}, 0), ())["east"].work.endpoints
 
     assert dispatch.listing(hub.world, hub.ledger, KEYS) == {"a": {"http://[fd00::1]:8000": ours.api_key}, "b": {}}
     assert ours.api_key != theirs.api_key
@@ -256,7 +210,10 @@ def test_a_cluster_is_lost_only_after_silence_that_the_operator_has_witnessed():
     assert liveness.lost(silent, {}, 1000) == {}
     lost = liveness.lost(silent, {}, 1061)
     assert lost == Liveness(60).lost(silent, lost, 0) == {"east": START}
-    assert liveness.lost([cluster(at=START + timedelta(seconds=1))], lost, 2000) == {}
+    for second, doubtful in ((1062, {"east"}), (1090, set())):
+        assert liveness.lost([cluster(at=START + timedelta(seconds=second))], lost, second) == {}
+        assert liveness.doubtful == doubtful
+    assert (liveness.lost([cluster(at=START + timedelta(seconds=1090))], {}, 1120), liveness.doubtful) == ({}, {"east"})
 
 
 @pytest.mark.parametrize("packed", ["", "AAAA", pack(Ledger())[:-8], "not base64!"])

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -62,7 +63,7 @@ def ask(cell, prompt):
 
 
 def test_an_endpoint_lands_on_the_better_cluster_answers_jobs_and_leaves_nothing_behind(fleet, cell, tmp_path):
-    worker = cell.launch(startup_wait_seconds="inf")
+    worker = cell.launch(startup_wait_seconds="inf", breaker__reset_seconds=1)
     worker.wait_for("no endpoint has a ready server")
     dry_run = fleet.report("placement", "-f", "examples/fleet/endpoint.yaml")
     assert [each["cluster"] for each in dry_run["clusters"]] == ["west", "east"]
@@ -87,6 +88,17 @@ def test_an_endpoint_lands_on_the_better_cluster_answers_jobs_and_leaves_nothing
     assert re.search(
         r"west +\d\.\d\d .*Its replicas now: west 1", fleet.command("placement", "qwen", "-n", "search")[1], re.DOTALL
     )
+
+    # The same name, and a new key.
+    fleet.hub.kubectl("replace --force -f examples/fleet/endpoint.yaml")
+    until(
+        lambda: [
+            each
+            for each in fleet.pods("west") + fleet.pods("east")
+            if each["metadata"]["uid"] != pod["metadata"]["uid"]
+        ]
+    )
+    assert text_of(ask(cell, "Again").get(timeout=60)) == "Again"
 
     fleet.hub.kubectl("delete -f examples/fleet/endpoint.yaml")
     until(lambda: not fleet.members["west"].kubectl(f"get {KINDS} -n search -o name"))
@@ -165,9 +177,11 @@ def test_endpoints_serve_and_drift_is_mended_while_the_operator_is_down_and_hour
         rows = [row for each in taken.values() if each["type"] == "usage.statement" for row in each["data"]["usage"]]
         return sum(float(row["gpuHours"]) for row in rows)
 
+    before, start = hours(), time.monotonic()
     fleet.billing_status = 503
     fleet.create("qwen", replicas=2)
     fleet.until_running("qwen", east=1, west=1)
+    running_at = time.monotonic()
     until(lambda: fleet.letters and fleet.letters[-1][0] == 503)
     fleet.operator.kill()
 
@@ -187,10 +201,13 @@ def test_endpoints_serve_and_drift_is_mended_while_the_operator_is_down_and_hour
     fleet.billing_status = 200
     fleet.start_operator()
     fleet.until_running("qwen", east=1, west=1)
+    stopping_at = time.monotonic()
+    until(lambda: (hours() - before) * 3600 / 4 > stopping_at - running_at)
     fleet.hub.http.delete(fleet.path())
     until(lambda: not fleet.pods("west"))
+    # Four GPUs. A pod's start is known only to the second.
+    assert (hours() - before) * 3600 / 4 < time.monotonic() - start + 1
     until(lambda: billed() == pytest.approx(hours(), abs=1e-7))
-    assert hours() > 0
     _, headers, body = fleet.letters[-1]
     with OpenAI(api_key="unused") as sdk:
         sdk.webhooks.verify_signature(body, headers, secret=BILLING_SECRET)
@@ -430,7 +447,7 @@ def test_an_agent_reaches_only_its_own_objects(fleet):
 
 
 def test_logs_come_through_the_agent(fleet):
-    west, lines = fleet.members["west"], ["2026-01-01T00:00:00.000000000Z Loading \x1b[31mweights"]
+    west, lines = fleet.members["west"], ["2026-01-01T00:00:00.000000000Z Loading \x1b[31mweights\x7f\U0001f600"]
     fleet.create("qwen")
     fleet.until_running("qwen", west=1)
     certificate = [west.folder / "certs" / f"apiserver.{part}" for part in ("crt", "key")]
@@ -441,7 +458,7 @@ def test_logs_come_through_the_agent(fleet):
             "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port}},
         }
         west.merge("/api/v1/nodes/gpu-1/status", {"status": status})
-        assert fleet.report("logs", "qwen", "-n", "search")["line"] == "Loading \x1b[31mweights"
+        assert fleet.report("logs", "qwen", "-n", "search")["line"] == "Loading \x1b[31mweights\x7f\U0001f600"
         with Process(
             [*FOREBAY, "fleet", "logs", "qwen", "-n", "search", "-f", "--kubeconfig", fleet.hub.kubeconfig]
         ) as following:
@@ -452,7 +469,7 @@ def test_logs_come_through_the_agent(fleet):
             following.wait()
 
     assert [line.split(" ", 1)[1] for line in following.output.strip().splitlines()] == [
-        r"Loading \x1b[31mweights",
+        r"Loading \x1b[31mweights\x7f" "\U0001f600",
         "Serving",
     ]
     assert fleet.command("logs", "none", "-n", "search")[0] == 2

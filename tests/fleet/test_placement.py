@@ -81,6 +81,22 @@ def test_preemption_takes_free_room_first_then_the_lowest_tier_and_no_more_than_
     assert floors(sites, spot, on_demand, claim("new", 4, **SPOT))["new"] == {}
 
 
+def test_a_victim_stays_out_of_the_cluster_until_whoever_preempted_it_has_a_pod():
+    def victim_beside(held):
+        return floors([site("a", 2, 1)], claim("new", 2, held={"a": held}, **RESERVED), claim("victim", **SPOT))[
+            "victim"
+        ]
+
+    assert victim_beside(Held(1, 1, [], has_preempted=True)) == {}
+    assert victim_beside(running("n0")._replace(has_preempted=True)) == {"a": 1}
+
+
+def test_an_endpoint_whose_pod_found_no_node_does_not_preempt_there_again():
+    spot = claim("spot", 8, held={"a": running("n0")}, **SPOT)
+
+    assert floors([site("a", 8)], spot, claim("new", failed_at=["a"], **RESERVED)) == {"spot": {"a": 1}, "new": {}}
+
+
 def test_a_victim_preempts_in_its_turn():
     spot = claim("spot", 4, held={"small": running("n0")}, **SPOT)
     on_demand = claim("on-demand", 4, held={"large": running("n0")}, **ON_DEMAND)
@@ -103,7 +119,7 @@ def test_room_to_grow_is_given_up_for_a_replica_that_is_needed_but_a_running_ext
 def test_a_replica_stays_on_a_silent_cluster_only_if_it_has_nowhere_to_go():
     old = claim("x", 8, 2, held={"a": running("n0", "n1")})
 
-    assert floors([site("a", 8, 8, is_lost=True)], old) == {"x": {"a": 2}}
+    assert floors([site("a", 8, 8, is_lost=True), site("b", 8, is_doubtful=True)], old) == {"x": {"a": 2}}
     assert floors([site("a", 8, 8, is_lost=True), site("b", 8)], old) == {"x": {"a": 1, "b": 1}}
     assert floors([site("a", 8, 8, is_lost=True), site("b", 8, 8)], old) == {"x": {"b": 2}}
 
@@ -149,7 +165,7 @@ def schedule(sites, claims, outcomes, extras):
                 if free[emptiest] >= each.gpus:
                     free[emptiest] -= each.gpus
                     pods.append(Pod(f"{cluster}-{max((len(pod.name) for pod in pods), default=0) * '.'}", emptiest[1]))
-            held[cluster] = Held(*grant, pods)
+            held[cluster] = Held(*grant, pods, cluster in outcomes[each.key].preempted_at)
         after.append(each._replace(held=held))
     return after
 

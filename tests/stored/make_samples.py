@@ -7,15 +7,20 @@ import json
 import shutil
 import sys
 import tempfile
+from datetime import timedelta
 from pathlib import Path
 
 from celery import Celery, chain, chord
 
 from forebay import BlockingClient
+from forebay.fleet.hub import dispatch
+from forebay.fleet.hub.cell import Backlog
+from forebay.fleet.packing import pack
 from forebay.simulator.mock import Mock
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat
 from tests.documents.pages import BLUE, RED, page, saved
+from tests.fleet.hubs import KEYS, START, Hub, cluster, endpoint
 from tests.stored import snapshots
 from tests.support.cell import Cell
 from tests.support.gateway import Gateway, ask, line, rows
@@ -76,12 +81,23 @@ def make_files(folder):
     records.write_text(records.read_text().replace(str(folder.resolve()), "/elsewhere"))
 
 
+def make_fleet(folder):
+    """The ledger, one cluster's orders, and the endpoint with its signed requester, an hour after it was placed."""
+    hub, later = Hub(endpoints=[endpoint()]), START + timedelta(hours=1)
+    hub.turn()
+    hub.turn(later, clusters=[cluster(at=later, pods=["p"])])
+    orders = dispatch.orders_for(hub.world, hub.ledger, KEYS, Backlog({"a/x": 7}, 1), ())["east"]
+    stored = {"ledger": pack(hub.ledger), "orders": pack(orders), "endpoint": hub.world.endpoints[0].wire()}
+    (folder / "fleet.json").write_text(json.dumps(stored, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     target = Path(__file__).with_name(sys.argv[1])
     target.mkdir()
     try:
         make_queue(target)
         make_files(target)
+        make_fleet(target)
     except BaseException:
         shutil.rmtree(target)
         raise

@@ -3,12 +3,19 @@
 import json
 import re
 import shutil
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 from forebay import BlockingClient, errors
+from forebay.fleet.hub.identity import requester_of
+from forebay.fleet.hub.ledger import Ledger
+from forebay.fleet.orders import Orders
+from forebay.fleet.packing import unpack
+from forebay.fleet.resources.endpoint import InferenceEndpoint
 from forebay.tasks import chat
+from tests.fleet.hubs import KEYS, START, Hub, cluster
 from tests.stored import snapshots
 from tests.stored.make_samples import EXTRACT, RUN, RUN_TO_TABLE
 from tests.support.cell import text_of
@@ -71,3 +78,19 @@ def test_a_recording_is_played_and_a_saved_replay_compared(forebay_mock, sample)
     status, said = run([*FOREBAY, "replay", "calls.jsonl", "--compare", "replay.json"], cwd=sample)
 
     assert (status, len(forebay_mock.requests)) == (0, 2), said
+
+
+def test_a_fleets_ledger_orders_and_requesters(sample):
+    stored = json.loads((sample / "fleet.json").read_text())
+    endpoint, later = InferenceEndpoint.model_validate(stored["endpoint"]), START + timedelta(hours=1.5)
+    hub = Hub(endpoints=[endpoint], clusters=[cluster(at=later, pods=["p"])])
+    hub.ledger = unpack(Ledger, stored["ledger"], "The sample")
+
+    assert hub.turn(later) == {}
+
+    assert [move.reason for move in hub.ledger.entries["a/x"].moves] == ["Placed"]
+    assert [(charge.gpu_hours, charge.cost) for charge in hub.ledger.days] == [(3, 6)]
+    assert [letter.type for letter in hub.ledger.letters] == ["usage.statement"]
+    assert requester_of(endpoint, KEYS).username == "u"
+    (order,) = unpack(Orders, stored["orders"], "The sample").work.endpoints
+    assert (order.key, order.api_key) == ("a/x", KEYS.server_key(endpoint.metadata.uid))

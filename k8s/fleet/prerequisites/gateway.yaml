@@ -1,4 +1,5 @@
 # Only for ingresses, and for a cluster with a gatewayUrl. Give it your own class and certificate.
+# If its proxies run in another namespace, as Envoy Gateway's do, label that forebay.dev/caller=true.
 apiVersion: gateway.networking.k8s.io/v1
 kind: Gateway
 metadata: {name: forebay, namespace: forebay-fleet}

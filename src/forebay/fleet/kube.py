@@ -133,7 +133,7 @@ class Kube:
             "url": f"{kind.plural}/{name}".rstrip("/"),
             "params": params | ({"fieldManager": self._manager} if body else {}),
             "headers": {"content-type": f"application/{form}"},
-            "content": json.dumps(body, ensure_ascii=False) if body else None,
+            "content": _encoded(body) if body else None,
         }
         async with self._turns, _translated(self.api.auth.server):
             # kr8s would take a 403 for lapsed credentials too, and cut the other calls short to renew them.
@@ -178,6 +178,12 @@ async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R
                 f"Cannot read {field} of the {resource.__name__} {name}. Its CRD may be of another release."
             ) from None
     return sorted(found, key=lambda each: each.metadata.creation_timestamp)
+
+
+def _encoded(body: Json) -> str:
+    """An apply is read as YAML, which takes neither JSON's surrogate pairs nor these characters as they are."""
+    text = json.dumps(body, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _place_of(body: Json) -> tuple[Kind, str, str]:

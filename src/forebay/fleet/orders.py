@@ -73,5 +73,7 @@ class Orders(Model):
     work: Work = Work()
     backlog: dict[str, int] = {}
     """By endpoint, this cluster's part of the jobs that wait in Redis."""
+    backlog_minute: int = 0
+    """When that was read. If it stops changing, the operator or its Redis is down."""
     logs: list[str] = []
     """The endpoints whose logs someone is waiting for."""

@@ -202,8 +202,8 @@ class FleetSettings(Section):
     """Between an agent's heartbeats, and between the operator's passes. Shorter reacts sooner, and loads the hub."""
     lost_seconds: PositiveSeconds = 90
     """Silence after which the operator moves a cluster's endpoints. Each move loads its model again."""
-    unscheduled_seconds: PositiveSeconds = 120
-    """How long a replica may wait for a node before the operator tries another cluster."""
+    unscheduled_seconds: PositiveSeconds = 300
+    """A replica's longest wait for a node, before it tries another cluster. A preempted pod takes 105 s to go."""
     image: Image = "forebay-vllm:0.1.0"
     """The GPU image that an agent runs."""
     dcgm_namespace: Name = "gpu-operator"

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from forebay.fleet.agent.names import ENDPOINT
+from forebay.fleet.agent.names import ENDPOINT, TOLERATED
 from forebay.fleet.agent.readings import Gpu, mean
 from forebay.fleet.kube import Json
 from forebay.fleet.resources.report import GPU, MIG, Devices, MigInstance, NodeReport, PodReport
@@ -17,6 +17,7 @@ _LAST_NOTICES = {
     "karpenter.sh/disrupted",
     "ToBeDeletedByClusterAutoscaler",
 }
+_PRODUCT = "nvidia.com/gpu.product"
 _FAILING = {"CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError", "InvalidImageName"}
 
 
@@ -33,6 +34,16 @@ def full_name(item: Json) -> str:
 def endpoint_of(pod: Json) -> str | None:
     name = pod["metadata"].get("labels", {}).get(ENDPOINT)
     return f"{pod['metadata']['namespace']}/{name}" if name else None
+
+
+def steadied(node: Json, pods: Iterable[Json], before: Json | None) -> Json:
+    """While a kubelet restarts its node has no GPUs, and while NVIDIA's labeller does, no product. The pods run on."""
+    held = _devices(node["status"].get("capacity", {})) | sum(map(_requests, pods), Counter[str]())
+    known = {name: value for name, value in (before or node)["metadata"].get("labels", {}).items() if name == _PRODUCT}
+    return node | {
+        "metadata": node["metadata"] | {"labels": known | node["metadata"].get("labels", {})},
+        "status": node["status"] | {"capacity": {name: str(count) for name, count in held.items()}},
+    }
 
 
 def is_short_of_gpus(node: Json) -> bool:
@@ -56,7 +67,7 @@ def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, h
     errors = [gpu.values["DEV_ECC_DBE_VOL_TOTAL"] for gpu in gpus if "DEV_ECC_DBE_VOL_TOTAL" in gpu.values]
     report = NodeReport(
         node_name=name,
-        gpu_model=node["metadata"].get("labels", {}).get("nvidia.com/gpu.product", ""),
+        gpu_model=node["metadata"].get("labels", {}).get(_PRODUCT, ""),
         devices=[
             Devices(
                 resource=resource,
@@ -145,7 +156,7 @@ def _closing(node: Json) -> str | None:
     if node["spec"].get("unschedulable"):
         return "is cordoned"
     keys = [each["key"] for each in node["spec"].get("taints", ()) if each["effect"] == "NoSchedule"]
-    return next((f"has the taint {key}" for key in keys if key != GPU), None)
+    return next((f"has the taint {key}" for key in keys if key not in TOLERATED), None)
 
 
 def _instances(totals: Counter[str], held: Mapping[str, Counter[str]]) -> list[MigInstance]:

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 
 from forebay.fleet.agent import names
 from forebay.fleet.agent.caches import cache_objects
@@ -48,10 +49,17 @@ class Keeper:
         self._secrets = {order.key: self._secrets[order.key] for order in work.endpoints if order.key in self._secrets}
 
     async def _look_for(self, kind: Kind) -> None:
-        async with self._noting(CLUSTER):
-            for item in await self._kube.items(kind, labelSelector=names.selector(names.MANAGED)):
-                if item["metadata"]["name"].startswith(names.PREFIX):
-                    self._found[_place(kind, item)] = item
+        """A missing CRD holds up only its own objects. Any other failure ends the round, which would act blind."""
+        try:
+            items = await self._kube.items(kind, labelSelector=names.selector(names.MANAGED))
+        except KubeError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            self.problems.setdefault(CLUSTER, str(error))
+        else:
+            self._found |= {
+                _place(kind, item): item for item in items if item["metadata"]["name"].startswith(names.PREFIX)
+            }
 
     async def _make_namespaces(self, tenants: Iterable[TenantOrder]) -> None:
         """They are never deleted, since they hold the tenants' own Secrets and volumes."""
@@ -74,9 +82,8 @@ class Keeper:
         if (names.NETWORK_POLICY.name, None) in applied:
             return
         async with self._noting(order.key):
-            # Kueue lets no running Deployment change its queue.
-            queue = wanted["metadata"]["labels"][names.QUEUE]
-            if place in self._found and self._found[place]["metadata"]["labels"].get(names.QUEUE, queue) != queue:
+            found = self._found.get(place, wanted)["metadata"].get("annotations", {}).get(names.SHAPE)
+            if found not in (None, wanted["metadata"]["annotations"][names.SHAPE]):
                 await self._kube.delete(*place)
                 del self._found[place]
             if deployment := await self._apply(order.key, wanted):

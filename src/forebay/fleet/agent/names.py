@@ -1,6 +1,10 @@
 """The kinds, names and labels of what an agent makes."""
 
+import hashlib
+
 from forebay.fleet.kube import Json, Kind
+from forebay.fleet.orders import EndpointOrder
+from forebay.fleet.resources.report import GPU
 
 PREFIX = "forebay-"
 """The cluster's admission policy lets the agent write nothing whose name lacks it."""
@@ -10,6 +14,10 @@ ENDPOINT = "forebay.dev/endpoint"
 POOL_PREFIX = "pool.forebay.dev/"
 """With a pool's name, on the nodes that may take its replicas."""
 QUEUE = "kueue.x-k8s.io/queue-name"
+SHAPE = "forebay.dev/shape"
+"""On a Deployment. When it changes, all the pods are replaced at once."""
+TOLERATED = (GPU, "cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
+"""The taints of GPU nodes and of spot nodes."""
 
 NAMESPACES = Kind.named("v1", "Namespace")
 NODE = Kind.named("v1", "Node")
@@ -30,6 +38,11 @@ KEPT_KINDS = (
     *(CLAIM, JOB, DEPLOYMENT, SERVICE, SCALED_OBJECT, ROUTE, NETWORK_POLICY),
 )
 """Any object of these kinds that has the label, and that the orders do not call for, is deleted."""
+
+
+def key_name(order: EndpointOrder) -> str:
+    """A new key is a new Secret, so no pod can start with the old one."""
+    return own_name(order.name, hashlib.sha256(order.api_key.encode()).hexdigest()[:8])
 
 
 def own_name(*parts: str) -> str:

@@ -1,10 +1,9 @@
 """The pods of endpoints and caches, which pass Pod Security's `restricted`."""
 
-from forebay.fleet.agent.names import POOL_PREFIX, own_name
+from forebay.fleet.agent.names import POOL_PREFIX, TOLERATED, key_name, own_name
 from forebay.fleet.kube import Json
 from forebay.fleet.orders import PORT, EndpointOrder
 from forebay.fleet.resources.endpoint import ModelSource
-from forebay.fleet.resources.report import GPU
 
 MODELS = "/models"
 
@@ -31,7 +30,7 @@ def restricted_pod(container: Json, volumes: list[Json]) -> Json:
 def server_pod(order: EndpointOrder, image: str, resource: str) -> Json:
     spec, gpus = order.spec, order.spec.resources.gpu_count
     location, flags, volume = _weights(spec.model, order.cache)
-    env = [_from_secret("VLLM_API_KEY", own_name(order.name))]
+    env = [_from_secret("VLLM_API_KEY", key_name(order))]
     if order.cache:
         env += [{"name": "HF_HUB_CACHE", "value": MODELS}, {"name": "HF_HUB_OFFLINE", "value": "1"}]
     # The last of two flags wins, so the tenant's come after the defaults and before what the fleet relies on.
@@ -71,7 +70,7 @@ def server_pod(order: EndpointOrder, image: str, resource: str) -> Json:
         volumes.append({"name": "models"} | volume)
     pod: Json = {
         "nodeSelector": {POOL_PREFIX + spec.resources.gpu_pool: "true"},
-        "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
+        "tolerations": [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in TOLERATED],
         # The pause above, and then vLLM's 60 s for the requests in flight.
         "terminationGracePeriodSeconds": 105,
     }

@@ -1,6 +1,5 @@
 """What DCGM's exporters and the servers say at /metrics."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -47,7 +46,7 @@ class Gpu:
     @property
     def memory_used(self) -> float | None:
         used, free = self.values.get("DEV_FB_USED", 0), self.values.get("DEV_FB_FREE", 0)
-        return used / (used + free) if used + free else None
+        return used / (used + free) if used + free >= 1 else None
 
 
 def read_gpus(page: str) -> list[Gpu]:
@@ -88,7 +87,7 @@ def traffic(pages: list[tuple[dict[str, float] | None, dict[str, float]]], secon
         requests_per_second=round(growth("request_success_total") / seconds, 3),
         errors_per_second=round(growth("errors") / seconds, 3),
         tokens_per_second=round(growth("generation_tokens_total") / seconds, 1),
-        first_token_seconds=round(growth("time_to_first_token_seconds_sum") / firsts, 3) if firsts else None,
+        first_token_seconds=round(growth("time_to_first_token_seconds_sum") / firsts, 3) if firsts >= 1 else None,
         gpu_utilization=mean([gpu.utilization for gpu in gpus]),
     )
 
@@ -102,6 +101,6 @@ def _samples(page: str) -> Iterator[Sample]:
     """A page that cannot be read says nothing."""
     try:
         samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
-    except (ValueError, IndexError):
+    except (ValueError, IndexError, OverflowError):
         samples = []
-    return (sample for sample in samples if math.isfinite(sample.value) and 0 <= sample.value < 2**53)
+    return (sample for sample in samples if 0 <= sample.value < 2**53)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from forebay.fleet.agent.keeper import CLUSTER, Keeper
 from forebay.fleet.agent.names import CLUSTER_QUEUE, DEPLOYMENT, ENDPOINT, JOB
 from forebay.fleet.agent.serving import DEMAND
 from forebay.fleet.agent.survey import Sight, Surveyor
-from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, connect
+from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, KubeError, connect
 from forebay.fleet.orders import FIELD, Orders, secret_name
 from forebay.fleet.packing import unpack
 from forebay.fleet.resources.cluster import GPUCluster
@@ -26,6 +27,7 @@ from forebay.settings import Settings
 logger = logging.getLogger(__name__)
 
 _SCRAPE_SECONDS = 3
+_BACKLOG_SECONDS = 150
 _MANAGER = "forebay-agent"
 
 
@@ -61,6 +63,7 @@ class Agent:
         self._keeper = keeper
         self._surveyor = surveyor
         self._orders: Orders | None = None
+        self._backlog_at = 0.0
         self._sight: Sight | None = None
         self._problems: dict[str, str] = {}
 
@@ -80,9 +83,10 @@ class Agent:
             return web.json_response({"status": "not in touch with the hub and the cluster yet"}, status=503)
         seen = self._sight.endpoints.get(key)
         traffic = seen.traffic if seen else Traffic()
-        waiting = traffic.waiting + self._orders.backlog.get(key, 0)
-        # Short requests can all fall between two looks.
-        demand = max(waiting + traffic.running, int(traffic.requests_per_second > 0))
+        is_known = time.monotonic() - self._backlog_at < _BACKLOG_SECONDS
+        waiting = traffic.waiting + (self._orders.backlog.get(key, 0) if is_known else 0)
+        # Short requests can all fall between two looks. And with no word of Redis, jobs may be waiting there.
+        demand = max(waiting + traffic.running, int(traffic.requests_per_second > 0 or not is_known))
         return web.json_response(
             {
                 DEMAND: demand,
@@ -106,7 +110,10 @@ class Agent:
     async def _fetch(self) -> None:
         name = secret_name(self._cluster)
         if secret := await self._hub.get(SECRET, name, NAMESPACE):
-            self._orders = unpack(Orders, secret.get("data", {}).get(FIELD, ""), f"The hub's Secret {name}")
+            orders = unpack(Orders, secret.get("data", {}).get(FIELD, ""), f"The hub's Secret {name}")
+            if self._orders is None or orders.backlog_minute != self._orders.backlog_minute:
+                self._backlog_at = time.monotonic()
+            self._orders = orders
 
     async def _look(self) -> None:
         self._sight = await self._surveyor.look()
@@ -139,6 +146,14 @@ class Agent:
             admitted_workloads=sum(status.get("admittedWorkloads", 0) for status in queues),
             problems=[*own, *filter(None, [keeper.problems.get(CLUSTER)])],
         )
+        try:
+            await self._send(report)
+        except KubeError:
+            # Logs and traffic are the tenants' pods' to write, and must not cost the cluster its heartbeat.
+            bare = [each.model_copy(update={"logs": None, "traffic": Traffic()}) for each in endpoints]
+            await self._send(report.model_copy(update={"endpoints": bare}))
+
+    async def _send(self, report: Report) -> None:
         await self._hub.apply(Kind.of(GPUCluster).new(self._cluster, status={"report": report.wire()}), part="/status")
 
     def _endpoint_problems(self) -> dict[str, str]:

@@ -10,6 +10,8 @@ from forebay.fleet.agent.names import (
     ROUTE,
     SCALED_OBJECT,
     SERVICE,
+    SHAPE,
+    key_name,
     made,
     own_name,
 )
@@ -44,7 +46,7 @@ def key_secret(order: EndpointOrder, deployment: Json) -> Json:
     """Its Deployment owns it, so the agent needs no right to list or delete Secrets."""
     owner = {key: deployment["metadata"][key] for key in ("name", "uid")}
     data = {"api-key": base64.b64encode(order.api_key.encode()).decode()}
-    secret = made(SECRET, own_name(order.name), order.namespace, data=data)
+    secret = made(SECRET, key_name(order), order.namespace, data=data)
     secret["metadata"]["ownerReferences"] = [owner | {"apiVersion": DEPLOYMENT.api_version, "kind": DEPLOYMENT.name}]
     return secret
 
@@ -63,7 +65,12 @@ def _deployment(order: EndpointOrder, work: Work, image: str) -> Json:
         "selector": {"matchLabels": {ENDPOINT: order.name}},
         "template": {"metadata": {"labels": labels}, "spec": server_pod(order, image, pool.spec.hardware.resource)},
     }
-    return made(DEPLOYMENT, own_name(order.name), order.namespace, labels, spec=spec)
+    deployment = made(DEPLOYMENT, own_name(order.name), order.namespace, labels, spec=spec)
+    # Kueue lets no running Deployment change its queue. Pods of two sizes would hold GPUs that the plan does not
+    # know of, and those of two models or keys could not share a route.
+    shape = f"{queue} {wanted.gpu_count} {order.spec.model.name} {key_name(order)}"
+    deployment["metadata"]["annotations"] = {SHAPE: shape}
+    return deployment
 
 
 def _scaling(order: EndpointOrder) -> Json:

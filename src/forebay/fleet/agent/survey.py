@@ -37,6 +37,7 @@ class Surveyor:
         self._session = session
         self._settings = settings
         self._gpus: dict[str, list[readings.Gpu]] = {}
+        self._nodes: dict[str, Json] = {}
         self._short_since: dict[str, float] = {}
         self._pages: dict[str, dict[str, float]] = {}
         self._looked_at = time.monotonic()
@@ -56,12 +57,15 @@ class Surveyor:
         pages_before, looked_before, self._looked_at = self._pages, self._looked_at, time.monotonic()
         await asyncio.gather(self._read_gpus(pods), self._read_servers(servers))
 
-        short = [node["metadata"]["name"] for node in nodes if inventory.is_short_of_gpus(node)]
+        named = {node["metadata"]["name"]: node for node in nodes}
+        self._nodes = {
+            name: inventory.steadied(node, on_node[name], self._nodes.get(name)) for name, node in named.items()
+        }
+        short = [name for name, node in self._nodes.items() if inventory.is_short_of_gpus(node)]
         self._short_since = {name: self._short_since.get(name, self._looked_at) for name in short}
         reports, labels = [], {}
         faults: dict[str, str] = {}
-        for node in nodes:
-            name = node["metadata"]["name"]
+        for name, node in self._nodes.items():
             is_long = self._looked_at - self._short_since.get(name, self._looked_at) > self._settings.lost_seconds
             inspected = inventory.inspect_node(
                 node, on_node[name], self._gpus.get(name, ()), has_long_been_short=is_long

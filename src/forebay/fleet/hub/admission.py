@@ -66,7 +66,7 @@ def _wanted(endpoint: InferenceEndpoint, running: Entry | None, requester: Reque
         raise Refusal("NoIdentity", "The operator's webhook did not see who wrote this. Delete it and apply it again.")
     asked = {"generation": endpoint.metadata.generation, "spec": endpoint.spec, "requester": requester}
     if running:
-        return running.model_copy(update=asked)
+        return running.model_copy(update=asked | {"barred_until": {}})
     return Entry.model_validate(asked | {"uid": endpoint.metadata.uid, "tenant": "", "regions": [], "price": 0})
 
 

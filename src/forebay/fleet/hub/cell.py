@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from typing import NamedTuple
 
 from forebay.fleet.hub.ledger import Charge, Ledger
 from forebay.protocol.routes import ROUTES
@@ -14,14 +15,19 @@ _REWRITE_SECONDS = 300
 """Redis may have lost its data, and the ledger still has two months."""
 
 
+class Backlog(NamedTuple):
+    jobs: dict[str, int]
+    """By endpoint, those that wait for its model."""
+    minute: int
+
+
 class Cell:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._client = connect_async(settings.shared_redis_url)
         self._written: set[Charge] = set()
         self._rewrite_at = 0.0
-        self.backlog: dict[str, int] = {}
-        """By endpoint, the jobs that wait for its model, as last read."""
+        self.backlog = Backlog({}, 0)
 
     async def exchange(self, ledger: Ledger, listing: directory.Listing) -> None:
         models = Counter(entry.spec.model.name for entry in ledger.entries.values())
@@ -38,10 +44,11 @@ class Cell:
         for subject, count in levels.depths.items():
             if subject.kind in (*ROUTES, "permit"):
                 waiting[self._settings.target_of(subject.name or unnamed)] += count
-        self.backlog = {
+        jobs = {
             key: -(-waiting[entry.spec.model.name] // models[entry.spec.model.name])
             for key, entry in ledger.entries.items()
         }
+        self.backlog = Backlog(jobs, int(time.time() // 60))
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -33,6 +33,7 @@ def decide(
     requester_of: Callable[[InferenceEndpoint], Requester | None],
     now: datetime,
     unscheduled_seconds: float,
+    doubtful: Collection[str] = (),
 ) -> Decision:
     entries, refusals = admit(world, ledger, policy, over_budget(world, ledger, now), requester_of)
     entries = {key: _with_bars(world, key, entry, now, unscheduled_seconds) for key, entry in entries.items()}
@@ -40,19 +41,25 @@ def decide(
         str(account): world.tenant[account.tenant].limit(account.pool, account.tier)
         for account in {entry.account for entry in entries.values()}
     }
-    sites = [_site(world, cluster, ledger.lost) for cluster in world.clusters]
-    outcomes = plan(sites, [_claim(world, key, entry) for key, entry in entries.items()], quotas)
+    sites = [
+        _site(world, cluster, ledger.lost)._replace(is_doubtful=cluster.name in doubtful) for cluster in world.clusters
+    ]
+    outcomes = plan(sites, [_claim(world, key, entry, now) for key, entry in entries.items()], quotas)
     entries = {key: _placed(world, key, entry, outcomes[key], now) for key, entry in entries.items()}
     return Decision(ledger.model_copy(update={"entries": entries}), refusals, outcomes)
 
 
 def _with_bars(world: World, key: str, entry: Entry, now: datetime, patience: float) -> Entry:
     """The plan counts only GPUs. A cluster's scheduler also wants CPUs, memory and volumes."""
-    barred = {cluster: until for cluster, until in entry.barred_until.items() if until > now}
+    barred = dict(entry.barred_until)
     for cluster, share in entry.shares.items():
         seen = world.sighting(key, cluster)
-        if seen.unscheduled_seconds > patience and len(seen.pods) < share.floor:
-            barred.setdefault(cluster, now + _BARRED_FOR)
+        if barred.get(cluster, now) > now:
+            continue
+        if len(seen.pods) >= share.floor:
+            barred.pop(cluster, None)
+        elif seen.unscheduled_seconds > patience:
+            barred[cluster] = now + _BARRED_FOR
     return entry if barred == entry.barred_until else entry.model_copy(update={"barred_until": barred})
 
 
@@ -71,19 +78,19 @@ def _site(world: World, cluster: GPUCluster, lost: Collection[str]) -> Site:
     return Site(cluster.name, list(nodes.values()), pools, cluster.spec.region, cluster.spec.cost_factor, is_lost)
 
 
-def _claim(world: World, key: str, entry: Entry) -> Claim:
+def _claim(world: World, key: str, entry: Entry, now: datetime) -> Claim:
     spec, pool = entry.spec, world.pool[entry.account.pool].spec
     tier = pool.tier(entry.account.tier)
     assert tier is not None
     held = {}
     for cluster, share in entry.shares.items():
-        # Pods of another size are being replaced, one by one and each on its own GPUs.
+        # The agent is replacing pods of another size, all at once.
         pods = [
             Pod(pod.name, pod.node, pod.fault)
             for pod in world.sighting(key, cluster).pods
             if pod.name not in share.evict and pod.gpus == spec.resources.gpu_count
         ]
-        held[cluster] = Held(share.floor, share.ceiling, pods)
+        held[cluster] = Held(share.floor, share.ceiling, pods, share.has_preempted)
     # Pods that run with no share have the weights loaded, which is as good as a cache.
     strays = [cluster for cluster, seen in world.sightings.get(key, {}).items() if seen.pods and cluster not in held]
     return Claim(
@@ -101,20 +108,30 @@ def _claim(world: World, key: str, entry: Entry) -> Claim:
         may_preempt=pool.scheduling.preemption.within_pool != "Never",
         preferred_regions=spec.placement.preferred_regions or pool.placement.preferred_regions,
         cached_at={*world.caches_of(key.partition("/")[0], spec.model), *strays},
-        barred_at=entry.barred_until,
+        barred_at=[cluster for cluster, until in entry.barred_until.items() if until > now],
+        failed_at=entry.barred_until,
     )
 
 
 def _placed(world: World, key: str, entry: Entry, outcome: Outcome, now: datetime) -> Entry:
-    caches, shares = world.caches_of(key.partition("/")[0], entry.spec.model), {}
+    namespace = key.partition("/")[0]
+    caches, shares = world.caches_of(namespace, entry.spec.model), {}
     for cluster, grant in outcome.grants.items():
         old = entry.shares.get(cluster)
         still_there = {pod.name for pod in world.sighting(key, cluster).pods}
         evict = [name for name in (old.evict if old else ()) if name in still_there]
         evict += [loss.pod for loss in outcome.losses if loss.pod and loss.cluster == cluster]
-        # Taking up a cache that was filled later would restart the pods.
-        cache = caches.get(cluster) if old is None or old.cache else None
-        shares[cluster] = Share(floor=grant.floor, ceiling=grant.ceiling, cache=cache, evict=evict)
+        # A change of cache restarts the pods, so it stays while its ModelCache does, whatever one heartbeat says.
+        cache = caches.get(cluster)
+        if old:
+            cache = old.cache if old.cache and world.promises(old.cache, cluster, namespace, entry.spec.model) else None
+        shares[cluster] = Share(
+            floor=grant.floor,
+            ceiling=grant.ceiling,
+            cache=cache,
+            evict=evict,
+            has_preempted=cluster in outcome.preempted_at,
+        )
     moves = [*entry.moves, *_moves(outcome, now)][-_MOVES_KEPT:]
     return entry.model_copy(update={"shares": shares, "moves": moves})
 

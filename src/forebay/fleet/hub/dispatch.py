@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from forebay.fleet import orders as order
+from forebay.fleet.hub.cell import Backlog
 from forebay.fleet.hub.keys import Keys
 from forebay.fleet.hub.ledger import Entry, Ledger
 from forebay.fleet.hub.world import World, devices_in
@@ -19,9 +20,9 @@ _LABEL = "forebay.dev/orders-for"
 
 
 def orders_for(
-    world: World, ledger: Ledger, keys: Keys, backlog: Mapping[str, int], logs: Collection[str]
+    world: World, ledger: Ledger, keys: Keys, backlog: Backlog, logs: Collection[str]
 ) -> dict[str, order.Orders]:
-    """`backlog` and `logs` go by endpoint."""
+    """`logs` are the endpoints whose logs are wanted."""
     endpoints: defaultdict[str, list[order.EndpointOrder]] = defaultdict(list)
     parts: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for key, entry in ledger.entries.items():
@@ -30,15 +31,20 @@ def orders_for(
         for cluster, share in entry.shares.items():
             endpoints[cluster].append(
                 order.EndpointOrder(
-                    namespace=namespace, name=name, spec=entry.spec, api_key=keys.server_key(entry.uid), **dict(share)
+                    namespace=namespace,
+                    name=name,
+                    spec=entry.spec,
+                    api_key=keys.server_key(entry.uid),
+                    **share.model_dump(exclude={"has_preempted"}),
                 )
             )
-            if backlog.get(key):
-                parts[cluster][key] = math.ceil(backlog[key] * share.ceiling / whole)
+            if backlog.jobs.get(key):
+                parts[cluster][key] = math.ceil(backlog.jobs[key] * share.ceiling / whole)
     return {
         cluster.name: order.Orders(
             work=_work(world, cluster, endpoints[cluster.name]),
             backlog=parts[cluster.name],
+            backlog_minute=backlog.minute,
             logs=[each.key for each in endpoints[cluster.name] if each.key in logs],
         )
         for cluster in world.clusters
@@ -63,10 +69,9 @@ def _work(world: World, cluster: GPUCluster, endpoints: list[order.EndpointOrder
     caches = [
         order.CacheOrder(name=cache.name, namespace=namespace, models=cache.spec.models, storage=cache.spec.storage)
         for cache in world.caches
-        if cache.spec.cluster_selector.matches(cluster.metadata.labels)
         for tenant in tenants
         for namespace in tenant.namespaces
-        if namespace in (cache.spec.namespaces or tenant.namespaces)
+        if cache.is_for(cluster, namespace)
     ]
     return order.Work(
         worker_cidrs=cluster.spec.worker_cidrs, pools=pools, tenants=tenants, endpoints=endpoints, caches=caches

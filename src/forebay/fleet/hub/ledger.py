@@ -32,6 +32,7 @@ class Share(Model):
     ceiling: int
     cache: str | None = None
     evict: list[str] = []
+    has_preempted: bool = False
 
 
 class Entry(Model):
@@ -46,6 +47,7 @@ class Entry(Model):
     price: float
     shares: dict[str, Share] = {}
     barred_until: dict[str, datetime] = {}
+    """The clusters in which this spec has found no node."""
     moves: list[Move] = []
 
     @property

@@ -71,7 +71,7 @@ class Passes:
     async def _make_one(self) -> None:
         # In this order: what is read later may be newer than the ledger, and must never be older.
         stored = await read_ledger(self._kube)
-        sent, world = await asyncio.gather(dispatch.read_sent(self._kube), read_world(self._kube))
+        sent, world = await asyncio.gather(dispatch.read_sent(self._kube), read_world(self._kube, stored.ledger))
         now = datetime.now(UTC)
         # In a thread, so that the webhook answers during a long plan.
         decision = await asyncio.to_thread(self._decide, world, self._less_delivered(stored.ledger), now)
@@ -89,7 +89,7 @@ class Passes:
             raise translate(self._settings.shared_redis_url, error) from None
         finally:
             await tell(self._kube, statuses)
-            self.metrics.update(statuses, self._cell.backlog, is_policy_valid=not self._policy.problem)
+            self.metrics.update(statuses, self._cell.backlog.jobs, is_policy_valid=not self._policy.problem)
 
     def _less_delivered(self, ledger: Ledger) -> Ledger:
         owed = [each for each in ledger.letters if not (self._courier and self._courier.has_delivered(each))]
@@ -106,7 +106,13 @@ class Passes:
             ledger = metering.write_letters(world, ledger, now, timedelta(seconds=fleet.billing_seconds))
         ledger = ledger.model_copy(update={"lost": self._liveness.lost(world.clusters, ledger.lost, time.monotonic())})
         decision = decide(
-            world, ledger, self._policy, partial(requester_of, keys=self._keys), now, fleet.unscheduled_seconds
+            world,
+            ledger,
+            self._policy,
+            partial(requester_of, keys=self._keys),
+            now,
+            fleet.unscheduled_seconds,
+            self._liveness.doubtful,
         )
         # Before the commit, so that no decision takes effect without its line.
         for question, answer in self._policy.turn_page().items():

@@ -96,9 +96,17 @@ class Statuses:
         )
 
     def _quota(self, quota: GPUTenantQuota) -> QuotaStatus:
-        if conflict := self.world.conflicts.get(quota.name):
-            return QuotaStatus(conditions=conditions_of(quota, self.now, Fact("Accepted", False, "Conflict", conflict)))
         tenant, budget = quota.spec.tenant, quota.spec.budget
+        if (counted_one := self.world.quota[tenant]) is not quota:
+            conflict = Fact(
+                "Accepted", False, "Conflict", f"The older quota {counted_one.name} has the tenant {tenant}"
+            )
+            return QuotaStatus(conditions=conditions_of(quota, self.now, conflict))
+        accepted = Fact("Accepted", True, "Accepted")
+        if taken := [name for name in quota.spec.namespaces if self.world.owner[name].tenant != tenant]:
+            accepted = Fact(
+                "Accepted", False, "NamespaceTaken", f"All holds but for {', '.join(taken)}, which another tenant has"
+            )
         usage = {}
         for pool in quota.spec.pools:
             reserved, on_demand, spot = (self.used[Account(tenant, pool.pool_ref, tier)] for tier in TIERS)
@@ -113,7 +121,7 @@ class Statuses:
             current_usage=usage,
             current_month_spend=f"{self.spend[tenant]:.2f}",
             projected_month_spend=f"{self.projected[tenant]:.2f}",
-            conditions=conditions_of(quota, self.now, Fact("Accepted", True, "Accepted"), fact),
+            conditions=conditions_of(quota, self.now, accepted, fact),
         )
 
     def _cache(self, cache: ModelCache) -> CacheStatus:

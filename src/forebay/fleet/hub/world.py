@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.kube import CONFIG_MAP, NAMESPACE, Kube, read_all
 from forebay.fleet.resources.cache import ModelCache
 from forebay.fleet.resources.cluster import GPUCluster
@@ -26,6 +27,8 @@ class World:
     caches: list[ModelCache] = field(default_factory=list)
     policies: dict[str, str] = field(default_factory=dict)
     """By file name."""
+    holders: dict[str, str] = field(default_factory=dict)
+    """By namespace, the tenant whose endpoints run there."""
 
     @cached_property
     def cluster(self) -> dict[str, GPUCluster]:
@@ -52,21 +55,23 @@ class World:
         return found
 
     @cached_property
-    def conflicts(self) -> dict[str, str]:
-        """Why a quota does not count: an older one has its tenant or one of its namespaces."""
-        owners: dict[str, str] = {}
-        found = {}
-        for quota in self.quotas:
-            wanted = [f"tenant {quota.spec.tenant}", *(f"namespace {name}" for name in quota.spec.namespaces)]
-            if taken := next((each for each in wanted if each in owners), None):
-                found[quota.name] = f"The older quota {owners[taken]} has the {taken}"
-            else:
-                owners |= dict.fromkeys(wanted, quota.name)
-        return found
+    def quota(self) -> dict[str, GPUTenantQuota]:
+        """By tenant. Of two, the older counts."""
+        return {quota.spec.tenant: quota for quota in reversed(self.quotas)}
 
     @cached_property
     def tenant(self) -> dict[str, QuotaSpec]:
-        return {quota.spec.tenant: quota.spec for quota in self.quotas if quota.name not in self.conflicts}
+        """A namespace that two claim stays with the one that runs endpoints in it, or else goes to the older."""
+        specs = [quota.spec for quota in self.quotas if self.quota[quota.spec.tenant] is quota]
+        owners: dict[str, str] = {}
+        for spec in specs:
+            for name in spec.namespaces:
+                if name not in owners or self.holders.get(name) == spec.tenant:
+                    owners[name] = spec.tenant
+        kept = ([name for name in dict.fromkeys(spec.namespaces) if owners[name] == spec.tenant] for spec in specs)
+        return {
+            spec.tenant: spec.model_copy(update={"namespaces": names}) for spec, names in zip(specs, kept, strict=True)
+        }
 
     @cached_property
     def owner(self) -> dict[str, QuotaSpec]:
@@ -98,6 +103,14 @@ class World:
             self._ready_copies.get((namespace, model.name, model.revision), {}) if model.source == "huggingface" else {}
         )
 
+    def promises(self, cache: str, cluster: str, namespace: str, model: ModelSource) -> bool:
+        return model.source == "huggingface" and any(
+            (each.name, each.revision) == (model.name, model.revision)
+            for found in self.caches
+            if found.name == cache and found.is_for(self.cluster[cluster], namespace)
+            for each in found.spec.models
+        )
+
     def sighting(self, key: str, cluster: str) -> EndpointReport:
         return self.sightings.get(key, {}).get(cluster) or EndpointReport(key=key)
 
@@ -112,7 +125,7 @@ def devices_in(pool: GPUPool, cluster: GPUCluster) -> list[tuple[NodeReport, Dev
     ]
 
 
-async def read_world(kube: Kube) -> World:
+async def read_world(kube: Kube, ledger: Ledger) -> World:
     clusters, pools, quotas, endpoints, caches, policies = await asyncio.gather(
         read_all(kube, GPUCluster),
         read_all(kube, GPUPool),
@@ -121,4 +134,5 @@ async def read_world(kube: Kube) -> World:
         read_all(kube, ModelCache),
         kube.get(CONFIG_MAP, POLICIES, NAMESPACE),
     )
-    return World(clusters, pools, quotas, endpoints, caches, (policies or {}).get("data", {}))
+    holders = {key.partition("/")[0]: entry.tenant for key, entry in ledger.entries.items()}
+    return World(clusters, pools, quotas, endpoints, caches, (policies or {}).get("data", {}), holders)

@@ -28,7 +28,7 @@ def plan(sites: Iterable[Site], claims: Sequence[Claim], quotas: Mapping[str, in
 class _Planner:
     def __init__(self, room: Room, claims: Sequence[Claim], quotas: Mapping[str, int]) -> None:
         self._room = room
-        self._outcomes = {claim.key: Outcome({}, [], [], []) for claim in claims}
+        self._outcomes = {claim.key: Outcome({}, [], [], [], set()) for claim in claims}
         # A needed replica keeps its quota while it has no place, or it could not be moved.
         self._quota_left = dict(quotas)
         for claim in claims:
@@ -62,6 +62,9 @@ class _Planner:
     def keep_promise(self, claim: Claim, cluster: str) -> None:
         if bench := self._room.tightest(cluster, claim):
             self._room.sit(claim, cluster, bench, is_needed=True)
+            if claim.held[cluster].has_preempted:
+                self._room.clear(cluster, claim)
+                self._outcomes[claim.key].preempted_at.add(cluster)
         else:
             self._outcomes[claim.key].losses.append(Loss(cluster, "NoRoom", "it no longer has the GPUs"))
 
@@ -83,7 +86,7 @@ class _Planner:
         for cluster in sorted(
             {seat.cluster for seat in seats if seat.is_needed}, key=lambda name: (counts[name], name)
         ):
-            is_shut = cluster in claim.barred_at or self._room.is_being_cleared(cluster, claim)
+            is_shut = cluster in claim.barred_at or self._room.why_shut(cluster, claim)
             bench = None if is_shut else self._room.tightest(cluster, claim)
             if bench and self._take_quota(claim):
                 self._room.sit(claim, cluster, bench, is_needed=False)
@@ -113,7 +116,8 @@ class _Planner:
         if bench is None and (choice := least_harm(room, claim)):
             bench, victims = choice
             cluster = victims[0].cluster
-            room.cleared_for.setdefault(cluster, claim.rank)
+            room.clear(cluster, claim)
+            outcome.preempted_at.add(cluster)
             for seat in victims:
                 room.unseat(seat)
                 self._quota_left[seat.claim.account] += 0 if seat.is_needed else seat.claim.gpus

@@ -33,7 +33,7 @@ class Room:
         self.seats: defaultdict[str, list[Seat]] = defaultdict(list)
         """By claim."""
         self.cleared_for: dict[str, tuple[int, int]] = {}
-        """By cluster, the rank that has preempted there in this plan."""
+        """By cluster, the highest rank that has preempted there and has no pod yet."""
         for site in self.sites.values():
             for node in site.nodes:
                 bench = Bench(node, node.gpus)
@@ -43,9 +43,17 @@ class Room:
     def open_benches(self, cluster: str, pool: str) -> list[Bench]:
         return [bench for bench in self.benches[cluster, pool].values() if bench.node.is_open]
 
-    def is_being_cleared(self, cluster: str, claim: Claim) -> bool:
-        """The scheduler might put a lower replica on the very GPUs that were freed, so it waits for the next plan."""
-        return claim.rank < self.cleared_for.get(cluster, claim.rank)
+    def clear(self, cluster: str, claim: Claim) -> None:
+        self.cleared_for[cluster] = max(self.cleared_for.get(cluster, claim.rank), claim.rank)
+
+    def why_shut(self, cluster: str, claim: Claim) -> str | None:
+        """Why it takes no new replica of the claim for now."""
+        if self.sites[cluster].is_doubtful:
+            return "its agent's heartbeat is not steady"
+        # The scheduler might put a lower replica on the very GPUs that were freed.
+        if claim.rank < self.cleared_for.get(cluster, claim.rank):
+            return "it is being cleared for work of a higher priority"
+        return None
 
     def tightest(self, cluster: str, claim: Claim) -> Bench | None:
         fitting = [bench for bench in self.open_benches(cluster, claim.pool) if bench.free >= claim.gpus]

@@ -35,8 +35,8 @@ def judge(room: Room, claim: Claim) -> list[Verdict]:
     for site in room.sites.values():
         if barred := bar(site, claim):
             ruled_out.append(Verdict(site.name, why_not=barred.detail))
-        elif room.is_being_cleared(site.name, claim):
-            ruled_out.append(Verdict(site.name, why_not="it is being cleared for work of a higher priority"))
+        elif why := room.why_shut(site.name, claim):
+            ruled_out.append(Verdict(site.name, why_not=why))
         elif bench := room.tightest(site.name, claim):
             fitting.append((site, bench, sum(each.free for each in room.open_benches(site.name, claim.pool))))
         else:
@@ -65,7 +65,8 @@ def least_harm(room: Room, claim: Claim) -> tuple[Bench, list[Seat]] | None:
     choices = [
         (bench, victims)
         for site in room.sites.values()
-        if claim.may_preempt and not bar(site, claim) and not room.is_being_cleared(site.name, claim)
+        if claim.may_preempt
+        and not (site.name in claim.failed_at or bar(site, claim) or room.why_shut(site.name, claim))
         for bench in room.open_benches(site.name, claim.pool)
         if (victims := _victims(bench, claim))
     ]

@@ -25,6 +25,8 @@ class Site(NamedTuple):
     region: str = ""
     cost: float = 1
     is_lost: bool = False
+    is_doubtful: bool = False
+    """It may be about to be lost, so it keeps its replicas and takes no more."""
 
 
 class Parts(NamedTuple):
@@ -50,6 +52,8 @@ class Held(NamedTuple):
     floor: int
     ceiling: int
     pods: Sequence[Pod] = ()
+    has_preempted: bool = False
+    """And still waits for those GPUs."""
 
 
 class Claim(NamedTuple):
@@ -72,6 +76,8 @@ class Claim(NamedTuple):
     preferred_regions: Collection[str] = ()
     cached_at: Collection[str] = ()
     barred_at: Collection[str] = ()
+    failed_at: Collection[str] = ()
+    """Where a pod of it once found no node. It preempts nobody there, or it could do so for ever and never run."""
 
 
 class Verdict(NamedTuple):
@@ -102,3 +108,4 @@ class Outcome(NamedTuple):
     """A cluster for each replica that is newly placed."""
     verdicts: list[Verdict]
     """For the first of those, or for the one that found no room."""
+    preempted_at: set[str]

@@ -27,7 +27,8 @@ _stamped = partial(requester_of, keys=None)
 
 async def placement(kube: Kube, namespace: str, name: str | None, file: Path | None) -> dict[str, Any]:
     """As if the endpoint had no place yet, and all else stayed where it is."""
-    ledger, world = (await read_ledger(kube)).ledger, await read_world(kube)
+    ledger = (await read_ledger(kube)).ledger
+    world = await read_world(kube, ledger)
     if file:
         # The API server checks it and fills its defaults, and the webhook says who is asking.
         endpoint = InferenceEndpoint.model_validate(await kube.apply(_read_endpoint(file, namespace), dryRun="All"))
@@ -73,7 +74,8 @@ async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
     proposed = Policy({str(path): _read(path) for path in files})
     if proposed.problem:
         raise InputError(f"Bad policy in {proposed.problem}")
-    ledger, world = (await read_ledger(kube)).ledger, await read_world(kube)
+    ledger = (await read_ledger(kube)).ledger
+    world = await read_world(kube, ledger)
     blocked = over_budget(world, ledger, datetime.now(UTC))
     now, then = (admit(world, ledger, each, blocked, _stamped) for each in (Policy(world.policies), proposed))
     return [

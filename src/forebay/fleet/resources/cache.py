@@ -65,3 +65,7 @@ class ModelCache(Resource):
 
     spec: CacheSpec
     status: CacheStatus | None = None
+
+    def is_for(self, cluster: Resource, namespace: str) -> bool:
+        is_chosen = self.spec.cluster_selector.matches(cluster.metadata.labels)
+        return is_chosen and namespace in (self.spec.namespaces or [namespace])
