@@ -275,14 +275,13 @@ def test_the_api_server_refuses_an_impossible_value(installed, changes, complain
 
 
 def test_a_higher_tier_preempts_and_the_victim_moves(fleet):
-    def create(name, tier, gpus):
-        fleet.create(name, resources={"tier": tier, "gpuCount": gpus})
+    def create(name, tier, gpus, *regions):
+        fleet.create(name, resources={"tier": tier, "gpuCount": gpus}, placement={"preferredRegions": regions})
 
     create("spot", "spot", 4)
     fleet.until_running("spot", west=1)
-    create("on-demand", "on-demand", 4)
-    until(lambda: fleet.status("on-demand").get("phase") == "Running")
-    assert fleet.status("on-demand")["placedOn"][0]["cluster"] == "east"
+    create("on-demand", "on-demand", 4, "us-east")
+    fleet.until_running("on-demand", east=1)
 
     create("reserved", "reserved", 8)
 

@@ -73,7 +73,9 @@ spec:
                 maxItems: 64
                 type: array
             type: object
-            default: {}
+            default:
+              region: ''
+              costFactor: 1.0
           status:
             properties:
               phase:
@@ -261,7 +263,12 @@ spec:
                             gpuUtilization:
                               type: number
                           type: object
-                          default: {}
+                          default:
+                            running: 0.0
+                            waiting: 0.0
+                            requestsPerSecond: 0.0
+                            errorsPerSecond: 0.0
+                            tokensPerSecond: 0.0
                         logs:
                           items:
                             properties:

@@ -115,7 +115,9 @@ spec:
                         enum:
                         - Never
                     type: object
-                    default: {}
+                    default:
+                      withinPool: LowerPriority
+                      crossPool: Never
                   flavorFungibility:
                     default: WhenCanPreempt
                     description: When Kueue stops looking for another flavour.
@@ -131,9 +133,16 @@ spec:
                         minimum: 0
                         type: integer
                     type: object
-                    default: {}
+                    default:
+                      weight: 1
                 type: object
-                default: {}
+                default:
+                  preemption:
+                    crossPool: Never
+                    withinPool: LowerPriority
+                  flavorFungibility: WhenCanPreempt
+                  fairSharing:
+                    weight: 1
               placement:
                 properties:
                   weights:
@@ -170,7 +179,13 @@ spec:
                         minimum: 0
                         type: number
                     type: object
-                    default: {}
+                    default:
+                      headroom: 1.0
+                      cacheHit: 2.0
+                      locality: 2.0
+                      fragmentation: 1.0
+                      cost: 1.0
+                      spread: 5.0
                   preferredRegions:
                     description: For endpoints that name none. Usually the workers' region.
                     items:
@@ -179,7 +194,14 @@ spec:
                     maxItems: 64
                     type: array
                 type: object
-                default: {}
+                default:
+                  weights:
+                    cacheHit: 2.0
+                    cost: 1.0
+                    fragmentation: 1.0
+                    headroom: 1.0
+                    locality: 2.0
+                    spread: 5.0
               tiers:
                 items:
                   properties:

@@ -81,7 +81,8 @@ spec:
                           type: string
                           description: In place of the pool's.
                       type: object
-                      default: {}
+                      default:
+                        gpus: 0
                     onDemand:
                       properties:
                         maxGPUs:
@@ -94,7 +95,8 @@ spec:
                           type: string
                           description: In place of the pool's.
                       type: object
-                      default: {}
+                      default:
+                        maxGPUs: 0
                     spot:
                       properties:
                         maxGPUs:
@@ -107,7 +109,8 @@ spec:
                           type: string
                           description: In place of the pool's.
                       type: object
-                      default: {}
+                      default:
+                        maxGPUs: 0
                   required:
                   - poolRef
                   type: object

@@ -105,7 +105,8 @@ spec:
                 x-kubernetes-validations:
                 - message: args are over 4,096 characters
                   rule: '!has(self.args) || self.args.map(arg, size(arg)).sum() <= 4096'
-                default: {}
+                default:
+                  runtime: vllm
               resources:
                 properties:
                   gpuPool:
@@ -191,7 +192,10 @@ spec:
                   rule: '!has(self.maxReplicas) || self.maxReplicas >= self.minReplicas'
                 - message: minReplicas of 0 needs scaleToZero
                   rule: self.minReplicas > 0 || self.scaleToZero
-                default: {}
+                default:
+                  minReplicas: 1
+                  scaleDownDelay: 5m
+                  scaleToZero: false
               routing:
                 properties:
                   strategy:
@@ -214,7 +218,10 @@ spec:
                     pattern: ^[1-9][0-9]{0,4}(ms|s|m|h)$
                     type: string
                 type: object
-                default: {}
+                default:
+                  strategy: least-loaded
+                  maxConcurrentRequests: 256
+                  timeout: 300s
               ingress:
                 properties:
                   enabled:
@@ -258,7 +265,9 @@ spec:
                 x-kubernetes-validations:
                 - message: an ingress needs a hostname and auth
                   rule: '!self.enabled || (has(self.hostname) && has(self.auth))'
-                default: {}
+                default:
+                  enabled: false
+                  tls: true
               placement:
                 properties:
                   preferredRegions:

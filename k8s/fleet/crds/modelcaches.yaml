@@ -110,7 +110,9 @@ spec:
                     pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
                     type: string
                 type: object
-                default: {}
+                default:
+                  type: pvc
+                  size: 100Gi
               namespaces:
                 description: Each gets a copy, as a pod can only mount a claim of its own namespace. Unset, all tenants' in
                   the cluster.

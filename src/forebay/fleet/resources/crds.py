@@ -78,15 +78,14 @@ def _structural(schema: Schema, definitions: dict[str, Schema]) -> Schema:
     if schema.get("default") == {}:
         del schema["default"]
     elif "default" in schema:
-        # The API server fills an empty object from the defaults of its fields.
-        schema["default"] = {} if "properties" in schema else _without_nulls(schema["default"])
+        schema["default"] = _pruned(schema["default"])
     return schema
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, list):
-        return [{key: field for key, field in item.items() if field is not None} for item in value]
-    return value
+def _pruned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _pruned(field) for key, field in value.items() if field not in (None, [], {})}
+    return list(map(_pruned, value)) if isinstance(value, list) else value
 
 
 if __name__ == "__main__":
