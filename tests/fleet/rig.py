@@ -14,7 +14,7 @@ from tests.support.processes import FOREBAY, ROOT, Process, RedisServer, eventua
 API = "/apis/forebay.dev/v1alpha1"
 BILLING_SECRET = "a-billing-secret"
 MODEL = "Qwen/Qwen2.5-7B-Instruct"
-PACE = {"fleet__interval_seconds": 0.4, "fleet__lost_seconds": 8, "fleet__unscheduled_seconds": 8}
+PACE = {"fleet__interval_seconds": 0.4, "fleet__unscheduled_seconds": 8}
 
 
 def until(condition):
@@ -68,7 +68,7 @@ class Fleet(ExitStack):
         process.wait_for("is ready", timeout=60)
         return process
 
-    def start_operator(self):
+    def start_operator(self, **settings):
         self.operator = self._start(
             *("operator", "--port", self.webhook_port, "--kubeconfig", self.hub.folder / "operator.kubeconfig"),
             redis_url=self.redis.url,
@@ -76,6 +76,7 @@ class Fleet(ExitStack):
             fleet__billing_url=f"http://127.0.0.1:{self.billing.port}/",
             fleet__billing_secret=BILLING_SECRET,
             fleet__billing_seconds=1,
+            **settings,
         )
         probe = self.manifest("probe")
         until(lambda: self.hub.http.post(self.path(), json=probe, params={"dryRun": "All"}).is_success)

@@ -58,6 +58,16 @@ def cell(fleet):
         yield cell
 
 
+@pytest.fixture
+def impatient(fleet):
+    """Only for a test that needs it, since a heartbeat that is late by a third of this sends new work elsewhere."""
+    fleet.operator.kill()
+    fleet.start_operator(fleet__lost_seconds=15)
+    yield
+    fleet.operator.kill()
+    fleet.start_operator()
+
+
 def ask(cell, prompt):
     return cell.task("forebay.chat", {"model": MODEL, "messages": [{"role": "user", "content": prompt}]}).delay()
 
@@ -105,7 +115,7 @@ def test_an_endpoint_lands_on_the_better_cluster_answers_jobs_and_leaves_nothing
     until(lambda: json.loads(fleet.redis.client.get("forebay:v1:directory")) == {})
 
 
-def test_a_silent_agent_moves_the_endpoint_and_a_backlog_loses_no_job(fleet, cell):
+def test_a_silent_agent_moves_the_endpoint_and_a_backlog_loses_no_job(fleet, impatient, cell):
     fleet.create("qwen")
     fleet.until_running("qwen", west=1)
     (old,) = fleet.kubelets["west"].servers.values()
@@ -354,6 +364,10 @@ def test_every_object_is_accepted_and_a_cache_draws_the_endpoint_which_scales_an
     for lab, name in ((fleet.hub, "pod-monitor"), (east, "gateway")):
         lab.kubectl(f"apply --dry-run=server --validate=strict -f k8s/fleet/prerequisites/{name}.yaml")
     fleet.hub.kubectl("label gpucluster east cached=yes")
+    # A lab has no provisioner, and a pod with an unbound claim gets no node.
+    disk = {"accessModes": ["ReadWriteMany"], "capacity": {"storage": "100Gi"}, "hostPath": {"path": "/models"}}
+    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "models"}, "spec": disk}
+    east.kubectl("apply -f -", json.dumps(volume))
     spec = {"clusterSelector": {"matchLabels": {"cached": "yes"}}, "models": [{"name": MODEL}]}
     cache = {"apiVersion": "forebay.dev/v1alpha1", "kind": "ModelCache", "metadata": {"name": "popular"}, "spec": spec}
     fleet.hub.kubectl("apply -f -", json.dumps(cache))

@@ -62,23 +62,24 @@ def judge(room: Room, claim: Claim) -> list[Verdict]:
 
 def least_harm(room: Room, claim: Claim) -> tuple[Bench, list[Seat]] | None:
     """The node to preempt on, and whom: the lowest rank, then the fewest needed replicas, then the fewest GPUs."""
-    choices = [
-        (bench, victims)
-        for site in room.sites.values()
-        if claim.may_preempt
-        and not (site.name in claim.failed_at or bar(site, claim) or room.why_shut(site.name, claim))
-        for bench in room.open_benches(site.name, claim.pool)
-        if (victims := _victims(bench, claim))
-    ]
-    return min(choices, key=lambda choice: _harm(choice[1]), default=None)
+    best: tuple[Bench, list[Seat]] | None = None
+    least = (claim.rank, 0, 0)
+    for site in room.sites.values() if claim.may_preempt else ():
+        if site.name in claim.failed_at or bar(site, claim) or room.why_shut(site.name, claim):
+            continue
+        for bench in room.open_benches(site.name, claim.pool):
+            # Nothing that ranks above the best choice's victims can be part of a better one.
+            lower = [seat for seat in bench.seats if seat.claim.rank <= least[0] and _gives_way(seat.claim, claim)]
+            if lower and (victims := _victims(bench, lower, claim)) and (harm := _harm(victims)) < least:
+                best, least = (bench, victims), harm
+    return best
 
 
-def _victims(bench: Bench, claim: Claim) -> list[Seat]:
-    lower = [
-        seat
-        for seat in bench.seats
-        if seat.claim.is_preemptible and seat.claim.rank < claim.rank and seat.claim.pool == claim.pool
-    ]
+def _gives_way(holder: Claim, claim: Claim) -> bool:
+    return holder.is_preemptible and holder.rank < claim.rank and holder.pool == claim.pool
+
+
+def _victims(bench: Bench, lower: list[Seat], claim: Claim) -> list[Seat]:
     surplus = bench.free + sum(seat.claim.gpus for seat in lower) - claim.gpus
     if surplus < 0:
         return []
