@@ -61,6 +61,13 @@ def test_each_kind_of_bad_message_is_a_dead_letter_with_its_reason(cell):
     assert "junk" in "".join(cell.command("dead", "show", name, "--prompt")[1] for name in reasons)
 
 
+@pytest.mark.parametrize("option", ["countdown", "expires"])
+@pytest.mark.parametrize("seconds", [float("inf"), 1e12])
+def test_a_time_that_never_comes_is_refused(cell, option, seconds):
+    with pytest.raises(errors.InvalidJob, match="before the year 10000"):
+        chat.apply_async(["Hello"], **{option: seconds})
+
+
 def test_a_request_with_page_images_runs_and_one_past_the_limit_is_refused(cell):
     cell.start_worker()
     page = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 4 * 2**20}}

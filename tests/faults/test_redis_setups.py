@@ -51,10 +51,12 @@ def exercise(cell):
 
 def test_an_acl_user_over_tls(tmp_path, forebay_simulator, certificate):
     port = free_port()
-    address = f"127.0.0.1:{port}/0"
+    address, key = f"127.0.0.1:{port}/0", tmp_path / "locked.pem"
+    subprocess.run(["openssl", "ec", "-in", certificate, "-aes128", "-passout", "pass:sesame", "-out", key], check=True)
+    tls = f"ssl_ca_certs={certificate}&ssl_certfile={certificate}&ssl_keyfile={key}&ssl_password=sesame"
     with (
         RedisServer(tmp_path, *as_flags(tls_settings(certificate, port)), *USER) as server,
-        Cell(server, forebay_simulator, f"rediss://{LOGIN}@{address}?ssl_ca_certs={certificate}") as cell,
+        Cell(server, forebay_simulator, f"rediss://{LOGIN}@{address}?{tls}") as cell,
     ):
         worker = cell.start_worker()
         exercise(cell)
@@ -65,6 +67,7 @@ def test_an_acl_user_over_tls(tmp_path, forebay_simulator, certificate):
             assert str(port) in shown
             assert "ss/w" not in shown
             assert "ss%2Fw" not in shown
+            assert "sesame" not in shown
         for url, reason in [
             (f"rediss://forebay:wrong@{address}?ssl_ca_certs={certificate}", "invalid username-password"),
             (f"rediss://{LOGIN}@{address}", "certificate verify failed"),

@@ -189,5 +189,6 @@ def test_a_bad_request_for_a_batch_names_its_field(site, me):
     for name, value in wrong:
         reply = me.http.post("/v1/batches", json=asked | {name: value})
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
+    assert "such as 90s" in me.http.post("/v1/batches", json=asked | {"completion_window": "a day"}).text
     (site.folder / "v1/files" / asked["input_file_id"]).unlink()
     assert refusal(me.http.post("/v1/batches", json=asked)) == (404, "file_not_found")

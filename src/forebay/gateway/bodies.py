@@ -33,7 +33,11 @@ def as_model(model: type[M], body: Any) -> M:
         return model.model_validate(body)
     except ValidationError as error:
         first = error.errors()[0]
-        raise bad_field(first["loc"], first["msg"]) from None
+        reason = first["msg"]
+        if first["type"] == "string_pattern_mismatch" and (field := model.model_fields.get(str(first["loc"][-1]))):
+            # People read a description more easily than a regular expression.
+            reason = field.description or reason
+        raise bad_field(first["loc"], reason) from None
 
 
 def bad_field(place: tuple[int | str, ...], reason: str) -> Refusal:

@@ -27,7 +27,9 @@ class ExpiresAfter(_Asked):
 class NewBatch(_Asked):
     input_file_id: str = Field(max_length=256)
     endpoint: Endpoint
-    completion_window: str = Field(default="24h", pattern=r"^[1-9][0-9]{0,6}[smhd]$", description="Up to 30d.")
+    completion_window: str = Field(
+        default="24h", pattern=r"^[1-9][0-9]{0,6}[smhd]$", description="A time such as 90s, 30m or 24h, up to 30d."
+    )
     metadata: (
         Annotated[
             dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)

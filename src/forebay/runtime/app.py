@@ -55,7 +55,8 @@ class App(Celery):
             broker_transport=f"forebay.runtime.{'sentinel' if parts.master_name else 'transport'}:Transport",
             broker_transport_options=TIMEOUTS
             | {"intake": asdict(Intake.of(settings)), "redis_handle": handle_of(settings.shared_redis_url)},
-            broker_use_ssl=broker_tls(parts),
+            # `inspect stats` shows these with nothing masked, so the transport adds the key's password itself.
+            broker_use_ssl=broker_tls(parts, with_password=False),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
             broker_channel_error_retry=True,
             broker_connection_max_retries=None,
@@ -119,6 +120,8 @@ class App(Celery):
             return patiently(self.settings.shared_redis_url, send)
         except EncodeError as error:
             raise not_json(name, error) from None
+        except OverflowError:
+            raise InvalidJob("A job's countdown, eta and expires have to fall before the year 10000") from None
 
     def _publish(self, headers: dict[str, Any], /, *args: Any, **options: Any) -> Job:
         try:

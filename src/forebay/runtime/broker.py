@@ -29,9 +29,9 @@ def broker_urls(parts: RedisUrl, scheme: str = "redis") -> list[str]:
     return [url.replace(";", "%3B") for url in parts.of_each_host(scheme)]
 
 
-def broker_tls(parts: RedisUrl) -> dict[str, Any] | bool:
+def broker_tls(parts: RedisUrl, *, with_password: bool = True) -> dict[str, Any] | bool:
     """For `broker_use_ssl`. Given a rediss:// URL instead, kombu would skip the check of the certificate."""
-    options = tls_options(parts)
+    options = {name: value for name, value in tls_options(parts).items() if with_password or name != "ssl_password"}
     return parts.is_tls and options | {
         "ssl_cert_reqs": _CERT_REQS.get(options.get("ssl_cert_reqs", ""), ssl.CERT_REQUIRED)
     }

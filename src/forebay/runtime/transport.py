@@ -20,7 +20,8 @@ from forebay.errors import InvalidJob
 from forebay.queue import calls, controls, outcomes
 from forebay.queue.connection import TROUBLE, Redis, connect, is_full, translate
 from forebay.queue.records import Cause, NewJob
-from forebay.runtime.broker import url_of
+from forebay.redis_url import parse_redis_url
+from forebay.runtime.broker import broker_tls, url_of
 from forebay.runtime.bulk import Made, gathered
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
@@ -84,6 +85,10 @@ class Channel(kombu_redis.Channel):
     @property
     def redis_url(self) -> str:
         return url_of(self.redis_handle)
+
+    def _connparams(self, asynchronous: bool = False) -> dict[str, Any]:
+        tls = broker_tls(parse_redis_url(self.redis_url))
+        return {**super()._connparams(asynchronous), **(tls if isinstance(tls, dict) else {})}
 
     @cached_property
     def _queue_client(self) -> Redis:
