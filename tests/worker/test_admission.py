@@ -93,6 +93,21 @@ def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
     assert all(job.get(timeout=30) for job in (*urgent, *backlog))
 
 
+def test_a_small_worker_that_joins_raises_a_limit_that_the_workers_slots_had_set(cell):
+    simulator = cell.simulator
+    simulator.set(slots=64, first_token_seconds=0.5)
+    backlog = chat.delay_many([f"job {n}" for n in range(1500)])
+    cell.start_worker(concurrency=20)
+    # The climb passes 20 slots with a limit of 24, and then comes back to them.
+    eventually(lambda: simulator.peak_in_flight >= 18 and limit_of(cell) in range(18, 22))
+
+    cell.start_worker(concurrency=3)
+
+    simulator.wait_until(lambda: simulator.peak_in_flight >= 22)
+    simulator.set(first_token_seconds=0)
+    assert all(job.get(timeout=30) for job in backlog)
+
+
 def test_refusals_give_the_limit_of_a_server_with_no_metrics(cell):
     cell.simulator.set(slots=6, max_waiting=0, metrics=False, fault="hang")
     cell.start_worker(retry__waits=",")

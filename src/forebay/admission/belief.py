@@ -36,6 +36,7 @@ class Sight(NamedTuple):
     now: float
     stock: int
     size: int = 0
+    workers: int = 0
     spare_slots: int | None = None
     """If something waited for the marks: how many slots its worker had left."""
     is_short: bool = False
@@ -80,6 +81,9 @@ class Belief(BaseModel):
     """What the server runs at once, for all its callers."""
     replicas: int = 1
     most_running: int = 0
+    workers: int = 0
+    joined_at: float | None = None
+    """When a worker joined whose slots no climb has tried yet."""
     running_before: int = 0
     """When the level last rose."""
     progress: float = 0

@@ -12,6 +12,8 @@ _READINGS_TO_SHRINK = 8
 _STALE_SECONDS = 1
 """The gauges move only when the engine ends a step, which can take this long and more."""
 _BLIND_SECONDS = 2
+_JOINING_SECONDS = 1
+"""A worker is counted a moment before it takes jobs."""
 _CACHE_TARGET = 0.9
 _CACHE_WORTH_READING = 0.25
 
@@ -27,6 +29,10 @@ def follow_metrics(belief: Belief, sight: Sight, running: int, waiting: int, cac
         belief.strangers = [*belief.strangers[-2:], (running + waiting) * belief.replicas - ours]
         if _is_full(belief, has_progress):
             _take_as_full(belief, sight)
+
+    if 0 < belief.workers < sight.workers:
+        belief.joined_at = sight.now
+    belief.workers = sight.workers
 
     if belief.phase == "holding":
         _hold(belief, sight, running, waiting)
@@ -85,7 +91,11 @@ def _hold(belief: Belief, sight: Sight, running: int, waiting: int) -> None:
 
 def _climb(belief: Belief, sight: Sight, running: int) -> None:
     if belief.phase == "sparing":
-        if (sight.spare_slots or 0) > 2 * (belief.level - under_capacity(belief.level, None).lower + 1):
+        has_slots = (sight.spare_slots or 0) > 2 * (belief.level - under_capacity(belief.level, None).lower + 1)
+        # Small workers can add many slots between them, with none having many to spare.
+        has_grown = belief.joined_at is not None and sight.now - belief.joined_at >= _JOINING_SECONDS
+        if has_slots or (has_grown and sight.is_pressed):
+            belief.joined_at = None if has_grown else belief.joined_at
             belief.move("climbing", belief.level * _GROWTH, sight)
     elif sight.is_pressed:
         is_running_all = running >= 0.9 * belief.level and running > belief.running_before

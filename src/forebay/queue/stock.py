@@ -109,6 +109,7 @@ def _parse_look(reply: list[Any]) -> Look:
         now=seen["now"] / 1000,
         stock=seen["stock"],
         size=seen["size"],
+        workers=seen["workers"],
         spare_slots=record["pressed"] - 1 if "pressed" in record else None,
         is_short="is_short" in record,
         accepted=record.get("accepted"),
