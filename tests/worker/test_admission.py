@@ -11,7 +11,7 @@ from tests.support.processes import eventually
 def test_max_requests_holds_over_all_workers_and_kinds_of_job(cell):
     for _ in range(2):
         cell.start_worker(admission__max_requests=5, retry__waits="0")
-    cell.simulator.set(first_token_seconds=0.03, poison="poison")
+    cell.simulator.set(fault="hang", first_token_seconds=0.03, poison="poison")
     jobs = []
     for n in range(30):
         jobs.append(chat.delay(f"built in {n}"))
@@ -19,6 +19,9 @@ def test_max_requests_holds_over_all_workers_and_kinds_of_job(cell):
         jobs.append(cell.task("ask_blocking", f"thread {n}").delay())
         jobs.append(cell.task("ask_many", ["a", "b", "c"]).delay())
     poisoned = [chat.delay("poison") for _ in range(5)]
+    # Left to answer at once, the server may never hold five on a slow machine.
+    cell.simulator.wait_until(lambda: cell.simulator.in_flight >= 5)
+    cell.simulator.set(fault="none")
 
     assert all(job.get(timeout=60) for job in jobs)
     assert all(isinstance(job.get(timeout=60, propagate=False), Exception) for job in poisoned)
