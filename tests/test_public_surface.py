@@ -111,6 +111,20 @@ def test_the_python_examples_in_the_docs_run(cell, tmp_path):
         assert "print(" not in example or "[simulated]" in output
 
 
+def test_a_program_that_has_waited_for_a_job_exits_without_a_word(cell):
+    cell.start_worker()
+    # The last line lets the thread that hears results fall idle, as it does in all but the shortest programs.
+    program = f"""
+import asyncio
+from forebay.runtime.waiting import subscription_for
+from forebay.tasks import chat
+chat.delay("Hi").get(timeout=30)
+subscription_for({cell.url!r}).thread.submit(asyncio.sleep(0)).result()
+"""
+
+    assert run([sys.executable, "-c", program], env=variables(redis_url=cell.url)) == (0, "")
+
+
 def test_the_examples_of_the_client_run(forebay_mock, simulators, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", doc("docs/client.md") + doc("docs/workloads.md"), re.DOTALL)
     first, second = simulators(2)

@@ -19,6 +19,7 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self.loop = uvloop.new_event_loop()
         self._is_stopping = False
+        self._kept: list[concurrent.futures.Future[None]] = []
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
         self.thread_id = self._thread.ident or 0
@@ -30,6 +31,10 @@ class LoopThread:
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         """From any thread, in a copy of the caller's context."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
+        """For work that never ends. Held by anything but the thread, it is freed at exit and asyncio warns of it."""
+        self._kept.append(Context().run(self.submit, work))
 
     def stop(self) -> None:
         self._is_stopping = True

@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence, Set
 from contextlib import contextmanager, suppress
-from contextvars import Context
 
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
@@ -77,7 +76,8 @@ class _Subscription:
         client = connect_async(url)
         self.watcher = ResultWatcher(client)
         self.cues = CueWatcher(client)
-        self._running = [Context().run(self.thread.submit, watcher.run()) for watcher in (self.watcher, self.cues)]
+        for watcher in (self.watcher, self.cues):
+            self.thread.keep_running(watcher.run())
 
 
 # By process too, since a thread does not survive a fork. The parent's entry is kept, so that the child never
