@@ -1,10 +1,13 @@
 import json
 import re
+import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from forebay.simulator.threaded import Simulator
 from tests.support.processes import FOREBAY, Process, eventually, run
 from tests.support.recorded import recorded, recorded_text
 
@@ -117,3 +120,15 @@ def test_the_command_serves_on_loopback_and_its_faults_switch_while_it_runs():
         assert run([*FOREBAY, "simulate", "--port", url[2]])[0] == 2
         process.popen.terminate()
         assert process.wait() == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a port that is kept does not refuse connections")
+def test_a_closed_port_refuses_connections_and_is_kept_until_the_simulator_stops():
+    with Simulator(fault="closed") as simulator:
+        address = ("127.0.0.1", httpx.URL(simulator.url).port)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+    with socket.socket() as other:
+        other.bind(address)

@@ -1,9 +1,12 @@
 """The simulator's HTTP side."""
 
 import asyncio
+import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +60,7 @@ class Server:
         self.peak_in_flight = 0
         self.on_activity: Callable[[], None] = lambda: None
         self._listener: asyncio.Server | None = None
+        self._kept_port = ExitStack()
         self._undo: asyncio.Task[None] | None = None
         self._handler = web.Server(
             self._handle,
@@ -85,11 +89,13 @@ class Server:
             loop = asyncio.get_running_loop()
             self._listener = await loop.create_server(self._handler, self.host, self.port, backlog=4096)
             self.port = self._listener.sockets[0].getsockname()[1]
+            self._kept_port.close()
 
     async def stop(self) -> None:
         if self._undo:
             self._undo.cancel()
         await self._close_port()
+        self._kept_port.close()
         await self._handler.shutdown(1)
 
     async def _close_port(self) -> None:
@@ -100,10 +106,22 @@ class Server:
                 asyncio.get_running_loop().remove_reader(each.fileno())
             for _ in range(3):
                 await asyncio.sleep(0)
+            addresses = [(each.family, each.getsockname()) for each in listener.sockets]
             listener.close()
+            self._keep_port(addresses)
         for connection in self._handler.connections:
             if connection.transport:
                 connection.transport.abort()
+
+    def _keep_port(self, addresses: list[tuple[socket.AddressFamily, Any]]) -> None:
+        """Or the kernel may give it to another server, such as the simulator of a test that runs alongside."""
+        # Linux refuses a connection to a bound port where nothing listens. The BSDs leave it waiting.
+        if sys.platform == "linux":
+            for family, address in addresses:
+                keeper = self._kept_port.enter_context(socket.socket(family))
+                keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                with suppress(OSError):
+                    keeper.bind(address)
 
     @staticmethod
     def _make_request(*parts: Any) -> web.BaseRequest:
