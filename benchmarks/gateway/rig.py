@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -25,13 +25,13 @@ def gateway(port: int, variables: Mapping[str, str]) -> Iterator[psutil.Process]
 
 
 @contextmanager
-def object_store(weed: str, folder: Path) -> Iterator[dict[str, str]]:
+def object_store(weed: str, folder: Path, pick_port: Callable[[], int] = free_port) -> Iterator[dict[str, str]]:
     """SeaweedFS, which checks each request's signature. Yields the variables that point a gateway at it."""
     (folder / "weed").mkdir()
     identity = {"name": "all", "credentials": [{"accessKey": "forebay", "secretKey": KEY}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     ports = {
-        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+        f"{part}.port{kind}": pick_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     flags = ports | {
         "ip": "127.0.0.1",

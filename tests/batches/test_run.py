@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from forebay.batches.feeder import WINDOW_ROWS
-from forebay.local.process import free_port
 from forebay.queue import calls
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 

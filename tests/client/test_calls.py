@@ -11,9 +11,9 @@ from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
 from forebay import BlockingClient, ChatRequest, Client, errors
-from forebay.local.process import free_port
 from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.server_metrics import parse_metrics
+from tests.support.ports import free_port
 from tests.support.raw_server import FINE, raw_server, reply
 from tests.support.recorded import recorded, recorded_text
 

@@ -6,10 +6,10 @@ import sys
 import pytest
 import yaml
 
-from forebay.local.process import free_port
 from forebay.settings import load_settings
 from inference_server.command import plan
 from tests.support.gateway import OPERATOR
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, ROOT, Process, run, variables
 from tests.support.programs import program
 from tests.support.telemetry import status_of

@@ -5,11 +5,11 @@ import json
 import pytest
 import yaml
 
-from forebay.local.process import free_port
 from forebay.settings import load_settings
 from forebay.tasks import chat
 from inference_server.command import plan
 from tests.support.lab import NEEDS_LAB, Lab
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, eventually
 from tests.support.telemetry import get
 

@@ -11,7 +11,7 @@ import subprocess
 import psutil
 import pytest
 
-from forebay.local.process import free_port
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, Process, eventually, run, variables
 from tests.support.programs import program
 from tests.support.telemetry import status_of

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import pytest
 
 from forebay import create_flower_app, errors
-from forebay.local.process import free_port
 from forebay.tasks import chat
 from tests.support.cell import Cell, text_of
+from tests.support.ports import free_port
 from tests.support.processes import Process, RedisServer, eventually, redis_program
 
 PASSWORD = "p@ss/w;o,r#d%"

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import yaml
 
-from forebay.local.process import free_port
 from tests.fleet.stand_ins import Kubelet, Site
 from tests.support.lab import Lab
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, ROOT, Process, RedisServer, eventually, run, variables
 
 API = "/apis/forebay.dev/v1alpha1"

@@ -11,12 +11,12 @@ import pytest
 import yaml
 from openai import OpenAI
 
-from forebay.local.process import free_port
 from inference_server.command import plan
 from tests.fleet.rig import API, BILLING_SECRET, MODEL, Fleet, until
 from tests.fleet.stand_ins import Site, dcgm_page, pod_address
 from tests.support.cell import Cell, text_of
 from tests.support.lab import NEEDS_LAB
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, ROOT, Process, run
 from tests.support.telemetry import get, status_of
 

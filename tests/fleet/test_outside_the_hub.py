@@ -6,12 +6,12 @@ from datetime import date
 
 import pytest
 
-from forebay.local.process import free_port
 from forebay.queue import directory
 from forebay.queue.connection import connect_async
 from forebay.queue.usage import GpuUsage, today, write_gpu_usage
 from forebay.tasks import chat
 from tests.support.cell import text_of
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, run
 
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from forebay.local.process import free_port
 from forebay.queue import calls
 from forebay.queue.status import read_status
 from forebay.queue.usage import read_usage, today
 from forebay.tasks import chat
 from tests.support.gateway import CHAT, ask, refusal
+from tests.support.ports import free_port
 from tests.support.processes import eventually
 from tests.support.telemetry import OtlpReceiver, Scrape
 

@@ -6,6 +6,7 @@ import signal
 from benchmarks.gateway.rig import bucket_of, object_store
 from tests.gateway.test_durability import ROWS, assert_each_row_once, under_way
 from tests.support.gateway import refusal, rows
+from tests.support.ports import free_port
 from tests.support.processes import eventually
 from tests.support.programs import program
 
@@ -14,7 +15,7 @@ def test_files_and_a_batch_outlive_the_replica_that_took_them(cell, gateways, tm
     cell.simulator.set(slots=4, first_token_seconds=0.05)
     cell.launch(admission__find_limit=False)
     content = hashlib.shake_256(b"seed").digest(20_000_000)
-    with object_store(program("weed"), tmp_path) as store:
+    with object_store(program("weed"), tmp_path, free_port) as store:
         first, wrong = gateways(env=store, lease_seconds=1), gateways(env=store | {"AWS_SECRET_ACCESS_KEY": "wrong"})
         me = first.caller()
         large, empty, batch = me.upload(content), me.upload(b""), me.start_batch(rows(ROWS))

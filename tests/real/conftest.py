@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from forebay.local.process import free_port
 from inference_server.command import plan
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, SHARED, Process, eventually
 from tests.support.stand_ins import stand_in_gpus
 from tests.support.telemetry import OtlpReceiver, status_of

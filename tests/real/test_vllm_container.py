@@ -8,10 +8,10 @@ import httpx
 import pytest
 import yaml
 
-from forebay.local.process import free_port
 from forebay.tasks import chat
 from tests.real.conftest import CHAT_MODEL, KEY, LAUNCHER, needs_vllm
 from tests.support.gateway import Gateway
+from tests.support.ports import free_port
 from tests.support.processes import ROOT, Process, eventually, run, variables
 from tests.support.programs import program
 from tests.support.telemetry import CALLER, Scrape, get, status_of

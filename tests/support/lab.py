@@ -1,17 +1,16 @@
 """A real Kubernetes API server, controllers and scheduler. There is no kubelet, so no pod runs."""
 
 import os
-import socket
 import ssl
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
 import yaml
 
-from forebay.local.process import free_port
+from tests.support.ports import free_ports
 from tests.support.processes import ROOT, SHARED
 
 LAUNCHER = SHARED / "bin" / "kube-lab"
@@ -20,15 +19,6 @@ NEEDS_LAB = [
     pytest.mark.timeout(600),
     pytest.mark.skipif(not LAUNCHER.exists(), reason="needs the launcher of a Kubernetes control plane in ../shared"),
 ]
-
-
-def three_free_ports():
-    while True:
-        first = free_port()
-        with ExitStack() as stack, suppress(OSError):
-            for port in range(first, first + 3):
-                stack.enter_context(socket.create_server(("127.0.0.1", port)))
-            return first
 
 
 class Lab(ExitStack):
@@ -40,7 +30,7 @@ class Lab(ExitStack):
     def __enter__(self):
         with ExitStack() as stack:
             stack.callback(subprocess.run, ["bash", LAUNCHER, "down", self.folder], check=False)
-            subprocess.check_output(["bash", LAUNCHER, "up", self.folder, str(three_free_ports())])
+            subprocess.check_output(["bash", LAUNCHER, "up", self.folder, str(free_ports(3)[0])])
             self._config = yaml.safe_load(self.kubeconfig.read_text())
             cluster = self._config["clusters"][0]["cluster"]
             self.http = httpx.Client(

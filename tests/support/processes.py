@@ -12,9 +12,9 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from forebay.local.process import free_port
 from forebay.local.redis import find_redis
 from forebay.queue.connection import connect
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"

@@ -3,8 +3,8 @@ import pytest
 from celery.exceptions import TaskRevokedError
 from selenium.webdriver.common.by import By
 
-from forebay.local.process import free_port
 from forebay.tasks import chat
+from tests.support.ports import free_port
 from tests.support.processes import CELERY, Process, eventually, variables
 from tests.support.telemetry import status_of
 

@@ -7,9 +7,9 @@ from celery import Celery
 
 from forebay.batches.feeder import WINDOW_ROWS
 from forebay.errors import QueueFull
-from forebay.local.process import free_port
 from forebay.tasks import chat, embed
 from forebay.telemetry.metrics import MOST_MODELS
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, Process, eventually
 from tests.support.telemetry import Scrape, get, status_of
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from forebay import errors
-from forebay.local.process import free_port
+from tests.support.ports import free_port
 from tests.support.processes import eventually
 from tests.support.telemetry import Scrape
 

@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from forebay.local.process import free_port
+from tests.support.ports import free_port, free_ports
 from tests.support.processes import eventually
 from tests.support.telemetry import status_of
 
@@ -37,16 +37,8 @@ def is_gone(process):
         return True
 
 
-def two_free_ports():
-    while True:
-        port = free_port()
-        with socket.socket() as probe:
-            if probe.connect_ex(("127.0.0.1", port + 1)):
-                return port, port + 1
-
-
 def test_each_process_takes_jobs_has_a_port_and_drains_at_one_signal(cell, start_two):
-    ports = two_free_ports()
+    ports = free_ports(2)
     parent, children = start_two(metrics_port=ports[0])
     cell.simulator.set(fault="hang")
     jobs = [cell.task("ask", prompt).delay() for prompt in "ab"]
@@ -90,7 +82,7 @@ def test_a_bad_start_is_told_once_and_not_tried_again(cell):
     status, output = cell.command("worker", "--processes", "3", servers=f"http://127.0.0.1:{free_port()}")
     assert (status, output.count("unreachable")) == (3, 1)
 
-    ports = two_free_ports()
+    ports = free_ports(2)
     with socket.create_server(("127.0.0.1", ports[1])):
         status, output = cell.command("worker", "--processes", "2", servers=cell.simulator.url, metrics_port=ports[0])
     assert (status, output.count(f"Cannot listen on 127.0.0.1:{ports[1]}")) == (2, 1)

@@ -8,9 +8,9 @@ import httpx
 import psutil
 import pytest
 
-from forebay.local.process import free_port
 from forebay.tasks import chat
 from tests.support.cell import text_of
+from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, Process, eventually
 from tests.support.telemetry import Scrape, get, status_of
 

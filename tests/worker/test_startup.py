@@ -4,10 +4,10 @@ import kombu.pools
 import pytest
 
 from forebay import create_app, errors
-from forebay.local.process import free_port
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat
 from tests.support.cell import Cell
+from tests.support.ports import free_port
 from tests.support.processes import CELERY, FOREBAY, RedisServer, run, variables
 from tests.support.programs import program
 
