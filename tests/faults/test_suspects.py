@@ -34,11 +34,11 @@ def test_a_job_that_kills_its_worker_fails_alone(cell):
 
     assert deaths == cell.runs("killer") == 4
     with pytest.raises(errors.KilledWorker):
-        cell.app.AsyncResult(killer_id).get(timeout=1)
+        cell.app.AsyncResult(killer_id).get(timeout=0)
     assert all(job.successful() for job in bystanders)
-    assert parent.get(timeout=1) == "KilledWorker"
+    assert parent.get(timeout=0) == "KilledWorker"
     with pytest.raises(ChordError, match="KilledWorker"):
-        body.get(timeout=1, follow_parents=False)
+        body.get(timeout=0, follow_parents=False)
     assert cell.redis.client.lrange("errors:errback", 0, -1) == [f"{killer_id} KilledWorker".encode()]
     assert [(letter.id, letter.task, letter.deaths) for letter in cell.letters().values()] == [
         (killer_id, "kills_its_worker", 4)
