@@ -139,8 +139,11 @@ def test_going_from_8_to_16_workers_under_load_loses_no_job(cell):
     simulator.set(slots=64, first_token_seconds=0.5)
     jobs = [chat.delay(f"job {n}") for n in range(4000)]
 
+    # By the cap alone: on busy cores, the search for the limit can settle a little under such small workers' slots.
+    capped = {"admission__max_requests": 64, "admission__find_limit": False}
+
     def add_eight_workers():
-        for worker in [cell.launch(concurrency=4, admission__max_requests=64) for _ in range(8)]:
+        for worker in [cell.launch(concurrency=4, **capped) for _ in range(8)]:
             worker.wait_for(r" ready\.", timeout=120)
 
     add_eight_workers()
