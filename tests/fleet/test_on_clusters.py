@@ -459,19 +459,24 @@ def test_an_agent_reaches_only_its_own_objects(fleet):
     assert not writes_node({}, spec={"unschedulable": True})
 
 
+def logging_kubelet(lab, lines):
+    certificate = [lab.folder / "certs" / f"apiserver.{part}" for part in ("crt", "key")]
+    site = Site(lambda _: (200, "\n".join(lines) + "\n"), certificate=certificate)
+    status = {
+        "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": site.port}},
+    }
+    lab.merge("/api/v1/nodes/gpu-1/status", {"status": status})
+    return site
+
+
 def test_logs_come_through_the_agent(fleet):
-    west, lines = fleet.members["west"], ["2026-01-01T00:00:00.000000000Z Loading \x1b[31mweights\x7f\U0001f600"]
+    lines = ["2026-01-01T00:00:00.000000000Z Loading \x1b[31mweights\x7f\U0001f600"]
     fleet.create("qwen")
     fleet.until_running("qwen", west=1)
-    certificate = [west.folder / "certs" / f"apiserver.{part}" for part in ("crt", "key")]
 
-    with Site(lambda _: (200, "\n".join(lines) + "\n"), certificate=certificate) as kubelet:
-        status = {
-            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": kubelet.port}},
-        }
-        west.merge("/api/v1/nodes/gpu-1/status", {"status": status})
-        assert fleet.report("logs", "qwen", "-n", "search")["line"] == "Loading \x1b[31mweights\x7f\U0001f600"
+    with logging_kubelet(fleet.members["west"], lines):
+        assert fleet.report("logs", "qwen", "-n", "search")["line"] == "Loading \x1b[31mweights\\x7f\U0001f600"
         with Process(
             [*FOREBAY, "fleet", "logs", "qwen", "-n", "search", "-f", "--kubeconfig", fleet.hub.kubeconfig]
         ) as following:
@@ -486,6 +491,26 @@ def test_logs_come_through_the_agent(fleet):
         "Serving",
     ]
     assert fleet.command("logs", "none", "-n", "search")[0] == 2
+
+
+def test_no_character_in_a_log_or_a_pods_message_keeps_kubectl_from_printing_yaml(fleet):
+    west = fleet.members["west"]
+    text = "".join(map(chr, [*range(10), *range(11, 256), 0x2028, 0x2029, 0xFEFF, 0xFFFD, 0xFFFE, 0xFFFF, 0x10FFFF]))
+    fleet.create("qwen")
+    fleet.until_running("qwen", west=1)
+    state = {"waiting": {"reason": "CrashLoopBackOff", "message": f"Crashed {text}"}}
+    container = {"name": "vllm", "image": "vllm", "imageID": "", "ready": False, "restartCount": 1, "state": state}
+    pod = f"/api/v1/namespaces/search/pods/{fleet.pods('west')[0]['metadata']['name']}"
+
+    with logging_kubelet(west, [f"2026-01-01T00:00:00.000000000Z Logged {text}"]):
+        west.merge(f"{pod}/status", {"status": {"containerStatuses": [container]}})
+        until(lambda: "Crashed" in json.dumps(fleet.status("qwen")))
+        assert fleet.report("logs", "qwen", "-n", "search")["line"].startswith("Logged")
+
+        for kind in ("inferenceendpoints", "gpuclusters"):
+            printed = fleet.hub.kubectl(f"get {kind} -A -o yaml")
+            assert "Crashed" in printed
+            assert "Logged" in printed
 
 
 def test_every_series_that_the_dashboards_and_alerts_name_is_exported(fleet, cell, tmp_path):

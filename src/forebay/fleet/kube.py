@@ -24,6 +24,7 @@ _TIMEOUT_SECONDS = 15
 _PAGE = 500
 _NAME = "([a-z0-9][-.a-z0-9]*(/(status|scale|log))?)?"
 _AT_ONCE = 16
+_NOT_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=Resource)
@@ -180,10 +181,15 @@ async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R
     return sorted(found, key=lambda each: each.metadata.creation_timestamp)
 
 
+def spelt_out(text: str) -> str:
+    """For a pod's words in a status. One such character in one object fails `kubectl get -o yaml` for the list."""
+    return _NOT_YAML.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def _encoded(body: Json) -> str:
-    """An apply is read as YAML, which takes neither JSON's surrogate pairs nor these characters as they are."""
+    """An apply is read as YAML, which takes neither JSON's surrogate pairs nor some characters as they are."""
     text = json.dumps(body, ensure_ascii=False)
-    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def _place_of(body: Json) -> tuple[Kind, str, str]:

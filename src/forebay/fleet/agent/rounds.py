@@ -17,7 +17,7 @@ from forebay.fleet.agent.keeper import CLUSTER, Keeper
 from forebay.fleet.agent.names import CLUSTER_QUEUE, DEPLOYMENT, ENDPOINT, JOB
 from forebay.fleet.agent.serving import DEMAND
 from forebay.fleet.agent.survey import Sight, Surveyor
-from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, KubeError, connect
+from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, KubeError, connect, spelt_out
 from forebay.fleet.orders import FIELD, Orders, secret_name
 from forebay.fleet.packing import unpack
 from forebay.fleet.resources.cluster import GPUCluster
@@ -132,9 +132,8 @@ class Agent:
         endpoints = []
         for key in sorted({*self._sight.endpoints, *(order.key for order in orders.work.endpoints)}):
             seen = self._sight.endpoints.get(key) or EndpointReport(key=key)
-            endpoints.append(
-                seen.model_copy(update={"problem": problems.get(key, seen.problem), "logs": tails.get(key)})
-            )
+            problem = spelt_out(problems.get(key) or seen.problem or "") or None
+            endpoints.append(seen.model_copy(update={"problem": problem, "logs": tails.get(key)}))
         queues = [queue.get("status", {}) for queue in keeper.found(CLUSTER_QUEUE)]
         own = [text for what, text in self._problems.items() if what != "report to the hub"]
         report = Report(

@@ -11,7 +11,7 @@ import aiohttp
 
 from forebay.fleet.agent import inventory, readings
 from forebay.fleet.agent.names import NODE, POD, POOL_PREFIX
-from forebay.fleet.kube import Json, Kube, KubeError
+from forebay.fleet.kube import Json, Kube, KubeError, spelt_out
 from forebay.fleet.orders import PORT, PoolOrder
 from forebay.fleet.resources.report import EndpointReport, LogTail, NodeReport
 from forebay.settings import FleetSettings
@@ -111,8 +111,8 @@ class Surveyor:
         try:
             text = (await self._kube.call("GET", POD, f"{pod}/log", key.partition("/")[0], **options)).text
         except KubeError as error:
-            return LogTail(pod=pod, problem=str(error)[:500])
-        lines = [line[:2000] for line in text.split("\n") if line]
+            return LogTail(pod=pod, problem=spelt_out(str(error))[:500])
+        lines = [spelt_out(line[:2000]) for line in text.split("\n") if line]
         while sum(len(line.encode()) for line in lines) > most:
             del lines[0]
         return LogTail(pod=pod, lines=lines)
