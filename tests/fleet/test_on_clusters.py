@@ -42,7 +42,7 @@ def fleet(installed):
         )
     )
     yield installed
-    print(installed.hub.kubectl("get inferenceendpoints -A -o yaml")[-6000:])
+    print(installed.hub.kubectl("get inferenceendpoints -A -o yaml", check=False)[-6000:])
     for process in (installed.operator, *installed.agents.values()):
         print(process.output[-3000:])
     installed.hub.http.delete(installed.path())

@@ -181,9 +181,13 @@ async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R
     return sorted(found, key=lambda each: each.metadata.creation_timestamp)
 
 
-def spelt_out(text: str) -> str:
+def spelt_out(value: Any) -> Any:
     """For a pod's words in a status. One such character in one object fails `kubectl get -o yaml` for the list."""
-    return _NOT_YAML.sub(lambda match: ascii(match[0])[1:-1], text)
+    if isinstance(value, dict):
+        return {key: spelt_out(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [spelt_out(each) for each in value]
+    return _NOT_YAML.sub(lambda match: ascii(match[0])[1:-1], value) if isinstance(value, str) else value
 
 
 def _encoded(body: Json) -> str:

@@ -132,7 +132,7 @@ class Agent:
         endpoints = []
         for key in sorted({*self._sight.endpoints, *(order.key for order in orders.work.endpoints)}):
             seen = self._sight.endpoints.get(key) or EndpointReport(key=key)
-            problem = spelt_out(problems.get(key) or seen.problem or "") or None
+            problem = problems.get(key, seen.problem)
             endpoints.append(seen.model_copy(update={"problem": problem, "logs": tails.get(key)}))
         queues = [queue.get("status", {}) for queue in keeper.found(CLUSTER_QUEUE)]
         own = [text for what, text in self._problems.items() if what != "report to the hub"]
@@ -153,7 +153,8 @@ class Agent:
             await self._send(report.model_copy(update={"endpoints": bare}))
 
     async def _send(self, report: Report) -> None:
-        await self._hub.apply(Kind.of(GPUCluster).new(self._cluster, status={"report": report.wire()}), part="/status")
+        status = {"report": spelt_out(report.wire())}
+        await self._hub.apply(Kind.of(GPUCluster).new(self._cluster, status=status), part="/status")
 
     def _endpoint_problems(self) -> dict[str, str]:
         """A pod that the API server refuses shows only in its Deployment."""

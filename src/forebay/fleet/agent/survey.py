@@ -111,7 +111,8 @@ class Surveyor:
         try:
             text = (await self._kube.call("GET", POD, f"{pod}/log", key.partition("/")[0], **options)).text
         except KubeError as error:
-            return LogTail(pod=pod, problem=spelt_out(str(error))[:500])
+            return LogTail(pod=pod, problem=str(error)[:500])
+        # Spelt out here already, so that the bound counts what is sent.
         lines = [spelt_out(line[:2000]) for line in text.split("\n") if line]
         while sum(len(line.encode()) for line in lines) > most:
             del lines[0]
