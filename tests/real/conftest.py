@@ -7,7 +7,7 @@ import pytest
 
 from inference_server.command import plan
 from tests.support.ports import free_port
-from tests.support.processes import ROOT, SHARED, Process, eventually, run
+from tests.support.processes import ROOT, SHARED, Process, eventually
 from tests.support.stand_ins import stand_in_gpus
 from tests.support.telemetry import OtlpReceiver, status_of
 
@@ -29,8 +29,10 @@ needs_vllm = [
 
 @contextmanager
 def vllm(kind, folder, *flags):
-    status, output = run(["bash", LAUNCHER, "python", "-m", "tests.real.fetch_model", _MODELS[kind]], timeout=600)
-    assert status == 0, output
+    with Process(["bash", LAUNCHER, "python", "-m", "tests.real.fetch_model", _MODELS[kind]]) as fetch:
+        fetch.wait(800)
+    # With the hub away, vLLM can still start from a full cache.
+    print(fetch.output)
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     gpu_state, variables = stand_in_gpus(folder)
