@@ -28,6 +28,8 @@ class Order:
     may_restart: bool = False
     """The reader can cope with a second answer after a part of the first."""
     was_let_in: bool = False
+    attempts: int = 0
+    """Those that it has spent."""
     deaths: int = 0
     """Of servers and workers, that count against the request."""
     failed_at: set[str] = field(default_factory=set)

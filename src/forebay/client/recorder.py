@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from forebay.client.attempts import Postponed
 from forebay.client.notices import Notices
 from forebay.client.observation import count_inputs, tokens_of
 from forebay.client.order import Order, Reader
-from forebay.client.retry import Setback
 from forebay.errors import ConfigurationError
 from forebay.protocol.chunks import Event
 from forebay.protocol.gathering import Gatherer
@@ -43,12 +43,12 @@ class Recorder:
         self._thread.start()
         atexit.register(self.close)
 
-    async def record(self, order: Order, call: Callable[[Order], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-        """A Setback is no end of the call, and leaves no line."""
+    async def record(self, order: Order, call: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+        """A call that is postponed has not ended, and leaves no line."""
         tap = order.reader = _Tap(order.reader, gathers=self._has_bodies) if order.reader else None
         try:
-            answer = await call(order)
-        except Setback:
+            answer = await call()
+        except Postponed:
             raise
         except BaseException as error:
             self._add(order, {}, tap, type(error).__name__ if isinstance(error, Exception) else "Cancelled")

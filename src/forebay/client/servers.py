@@ -59,6 +59,7 @@ class Servers:
     ) -> None:
         """`is_direct` says that there is no queue: someone waits for each request, and it cannot be put back."""
         self.is_direct = is_direct
+        self.is_closed = False
         self.settings = settings
         self.gate = gate
         self._memory = memory
@@ -70,7 +71,7 @@ class Servers:
         self._demand = asyncio.Event()
         self._once_seen: set[str] = set()
         self._change = asyncio.Event()
-        self._notices = Notices()
+        self.notices = Notices()
         self._is_wanted = False
         self._is_used = False
 
@@ -160,10 +161,10 @@ class Servers:
             self._metrics.count_retry(attempt_spent=verdict.spends_attempt)
         raise verdict
 
-    async def until_ready(self, route: Route, requested: str | None) -> None:
+    async def until_ready(self, order: Order) -> None:
         with suppress(errors.InvalidModel):
-            while not self.ready_for(route, requested).servers:
-                self.want(route, requested)
+            while not self.ready_for(order.route, order.model).servers:
+                self.want(order.route, order.model)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_WANTED_REFRESH_SECONDS):
                         await self._change.wait()
@@ -175,7 +176,7 @@ class Servers:
         with suppress(errors.InvalidModel):
             model, urls = self.place(route, requested)
             if model and not urls and self.any_is_well:
-                self._notices.warn(f"Jobs are waiting for the model {model!r}, which no server offers at the moment")
+                self.notices.warn(f"Jobs are waiting for the model {model!r}, which no server offers at the moment")
 
     def want_room(self) -> None:
         """Something waits because the servers are full, so a new one is worth a look."""
@@ -202,7 +203,7 @@ class Servers:
                 is_wanted, self._is_wanted, self._is_used = self._is_wanted, False, False
                 problems = await self.refresh()
                 for problem in problems if is_wanted else ():
-                    self._notices.warn(f"Jobs are waiting. {problem}")
+                    self.notices.warn(f"Jobs are waiting. {problem}")
                 routine_at = time.monotonic() + _ROUTINE_REFRESH_SECONDS
             await asyncio.sleep(_WANTED_REFRESH_SECONDS)
 
@@ -212,6 +213,7 @@ class Servers:
             await asyncio.gather(*(server.read_load() for server in self.all))
 
     async def close(self) -> None:
+        self.is_closed = True
         for chore in self._chores:
             chore.cancel()
         await asyncio.gather(*self._chores, return_exceptions=True)

@@ -7,8 +7,8 @@ from typing import Any
 from celery.exceptions import Ignore, Retry
 
 from forebay.admission.sizes import has_prompt
+from forebay.client.attempts import Policy, Postponed
 from forebay.client.order import Order
-from forebay.client.retry import Setback, wait_after
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
 from forebay.protocol.requests import Body, as_stream
 from forebay.protocol.routes import EMBED, Route
@@ -34,9 +34,11 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            return await _Run(engine, job, self.route, self._body_of(request, fields)).answer()
-        except Setback as setback:
-            raise self._after(setback, job, engine.settings.retry.waits) from None
+            return await _answer(engine, job, self.route, self._body_of(request, fields))
+        except Postponed as postponed:
+            setback, seconds = postponed.setback, postponed.seconds
+            job.run_again(seconds, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
+            raise (Retry(exc=setback.error, when=round(seconds, 1)) if setback.spends_attempt else Ignore()) from None
         except InferenceError as error:
             job.ending.server_died = isinstance(error, KilledServer)
             after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
@@ -68,50 +70,21 @@ class InferenceTask(Task):
             raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
         return body
 
-    @staticmethod
-    def _after(setback: Setback, job: HeldJob, waits: tuple[float, ...]) -> Exception:
-        lease = job.lease
-        wait = wait_after(setback, lease.attempts, waits) or 0
-        job.run_again(wait, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
-        signal: Exception = Retry(exc=setback.error, when=round(wait, 1)) if setback.spends_attempt else Ignore()
-        return signal
 
-
-class _Run:
-    """One run of a job. It raises a Setback only if the job is to wait in Redis."""
-
-    def __init__(self, engine: Engine, job: HeldJob, route: Route, body: Body) -> None:
-        self._servers = engine.dispatcher.servers
-        self._recorder = engine.caller.recorder
-        self._waits = engine.settings.retry.waits
-        self._job = job
-        self._writer = PieceWriter(job.lease, engine.dispatcher.add_piece) if body.get("stream") else None
-        self._order = Order(
-            route,
-            as_stream(body) if self._writer else body,
-            self._writer,
-            may_restart=True,
-            deaths=job.lease.deaths,
-            made_at=time.monotonic() - job.lease.waited_seconds,
-        )
-
-    async def answer(self) -> dict[str, Any]:
-        work = self._attempts
-        answer = await (self._recorder.record(self._order, work) if self._recorder else work(self._order))
-        return self._writer.finish() if self._writer else answer
-
-    async def _attempts(self, order: Order) -> dict[str, Any]:
-        lease = self._job.lease
-        while True:
-            try:
-                return await self._servers.attempt(order)
-            except Setback as setback:
-                if not setback.spends_attempt:
-                    raise
-                if wait_after(setback, lease.attempts, self._waits) is None:
-                    raise setback.error from None
-                # The waits are for a server to recover, and another one needs none. A second answer needs a new run.
-                if order.first_chunk_at or not self._servers.has_another_for(order):
-                    raise
-                lease.attempts += 1
-                self._job.ending.moves += 1
+async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body) -> dict[str, Any]:
+    lease = job.lease
+    writer = PieceWriter(lease, engine.dispatcher.add_piece) if body.get("stream") else None
+    order = Order(
+        route,
+        as_stream(body) if writer else body,
+        writer,
+        may_restart=True,
+        attempts=lease.attempts,
+        deaths=lease.deaths,
+        made_at=time.monotonic() - lease.waited_seconds,
+    )
+    try:
+        answer = await engine.caller.call(order, Policy.WAIT_IN_REDIS)
+    finally:
+        job.ending.moves, lease.attempts = order.attempts - lease.attempts, order.attempts
+    return writer.finish() if writer else answer
