@@ -22,11 +22,11 @@ def by_seed(body):
     ("route", "body", "size"),
     [
         (CHAT, said("x" * 400), Size(104, 400, LARGEST_SIZE)),
-        (CHAT, said("語" * 100) | {"max_tokens": 9, "n": 3}, Size(79, 300, 27)),
+        (CHAT, said("語" * 100) | {"max_tokens": 9, "n": 3}, Size(79, 300, 27, sequences=3)),
         (CHAT, said([{"type": "text", "text": "four"}, IMAGE, IMAGE]), Size(1005, 20_022, LARGEST_SIZE)),
-        (COMPLETE, {"prompt": ["abcd", "efgh"], "max_tokens": 5}, Size(2, 8, 10)),
+        (COMPLETE, {"prompt": ["abcd", "efgh"], "max_tokens": 5}, Size(2, 8, 10, sequences=2)),
         (COMPLETE, {"prompt": [1, 2, 3], "max_tokens": 5}, Size(3, 12, 5)),
-        (EMBED, {"input": [[1, 2], [3]]}, Size(3, 12, 0)),
+        (EMBED, {"input": [[1, 2], [3]]}, Size(3, 12, 0, sequences=2)),
     ],
 )
 def test_text_images_and_token_ids_are_measured(route, body, size):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from forebay.errors import ConfigurationError, InvalidJob
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import EMBED, Route
+from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.settings import SIZERS
 
 LARGEST_SIZE = 10**9
@@ -26,9 +26,13 @@ class Size(NamedTuple):
     bytes: int
     most_output: int
     own: int | None = None
+    sequences: int = 1
+    """How many of the server's slots it takes."""
 
     def encode(self) -> list[int]:
-        return [measure for measure in self if measure is not None]
+        if self.sequences > 1:
+            return [*self[:3], False if self.own is None else self.own, self.sequences]
+        return [measure for measure in self[:4] if measure is not None]
 
 
 class Use(NamedTuple):
@@ -61,7 +65,9 @@ class Sizer:
                 tokens, size = tokens + 1, size + _BYTES_A_TOKEN
         tokens += _TOKENS_A_MESSAGE * len(_listed(body.get("messages")))
         own = None if self.name in SIZERS else self._own(body)
-        return Size(min(round(tokens), LARGEST_SIZE), round(size), _most_output(route, body), own)
+        return Size(
+            min(round(tokens), LARGEST_SIZE), round(size), _most_output(route, body), own, count_sequences(route, body)
+        )
 
     def check(self) -> None:
         if self.name not in SIZERS:
@@ -77,6 +83,14 @@ class Sizer:
         if not (isinstance(size, Real) and 0 <= float(size) <= LARGEST_SIZE):
             raise InvalidJob(f"The sizer {self.name} has to return a number from 0 to {LARGEST_SIZE:,}")
         return round(float(size))
+
+
+def count_sequences(route: Route, body: Body) -> int:
+    """Return how many sequences the server runs for a request: one for each answer to each prompt or input."""
+    content = None if route is CHAT else body.get(route.request.content_field)
+    is_several = isinstance(content, list | tuple) and content and not isinstance(content[0], int)
+    answers = max((n for n in (body.get("n"), body.get("best_of")) if isinstance(n, int)), default=1)
+    return min((len(content or ()) if is_several else 1) * max(answers, 1), LARGEST_SIZE)
 
 
 def has_prompt(body: Body) -> bool:

@@ -30,7 +30,8 @@ def simulate(
     """Serve a stand-in for vLLM. It is no model: its answers only echo the prompt.
 
     POST JSON to /simulator to change an option or switch a fault while it runs, as in {"fault": "hang"}. The faults
-    are closed, hang, error, dead, overloaded, rate_limited and none. With "seconds" the change is undone after that.
+    are closed, hang, error, dead, overloaded, rate_limited, refuse, lie, asleep and none. With "seconds" the change
+    is undone after that.
     """
     import uvloop
     from pydantic import ValidationError

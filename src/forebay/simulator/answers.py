@@ -45,7 +45,8 @@ class Answer:
         await self._until_token(generation.output_tokens)
         if self.route is EMBED:
             as_base64 = reading.body.get("encoding_format") == "base64"
-            vectors = [(scene and scene.vector) or replies.vector_of(text) for text in reading.texts]
+            dimensions = self.engine.options.dimensions
+            vectors = [(scene and scene.vector) or replies.vector_of(text, dimensions) for text in reading.texts]
             return replies.embeddings(self._model, vectors, generation, as_base64=as_base64)
         prompts = [reading.prompt] if self.route is CHAT else reading.texts
         if not scene:

@@ -6,7 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forebay.simulator.cache import PrefixCache
 from forebay.simulator.options import Options
@@ -46,7 +46,7 @@ class Engine:
 
     def configure(self, options: Options) -> None:
         self.options = options
-        if options.fault != "hang":
+        if options.fault not in ("hang", "asleep"):
             self._is_moving.set()
         elif self._is_moving.is_set():
             self._is_moving.clear()
@@ -88,6 +88,25 @@ class Engine:
             elif entry in self._waiting:
                 self._waiting.remove(entry)
             self._fill_slots()
+
+    @asynccontextmanager
+    async def slots(self, generation: Generation, count: int) -> AsyncIterator[None]:
+        """Run a request's sequences, each in a slot of its own. `generation` is the one that writes the reply."""
+
+        async def run_other() -> None:
+            async with self.slot(other := replace(generation, prompt_tokens=0, text="")):
+                await self.until_token(other, other.output_tokens)
+
+        others = [asyncio.create_task(run_other()) for _ in range(count - 1)]
+        try:
+            # It queues behind the others, so that the request ends with its last sequence.
+            if others:
+                await asyncio.sleep(0)
+            async with self.slot(generation):
+                yield
+        finally:
+            for other in others:
+                other.cancel()
 
     async def until_token(self, generation: Generation, count: int) -> None:
         """Return when `count` tokens are out."""

@@ -23,6 +23,9 @@ def render(engine: Engine) -> str:
     ):
         lines += [f"# TYPE vllm:{name} {kind}", f"vllm:{name}{{{labels}}} {float(value)}"]
 
+    lines.append("# TYPE vllm:engine_sleep_state gauge")
+    lines.append(f'vllm:engine_sleep_state{{{labels},sleep_state="awake"}} {float(options.fault != "asleep")}')
+
     lines.append("# TYPE vllm:request_success_total counter")
     for reason in ("stop", "length", "abort"):
         count = float(engine.finished[reason])

@@ -38,6 +38,9 @@ def read(route: Route, content: bytes) -> Reading:
     field = route.request.content_field
     if not isinstance(body, dict) or body.get(field) is None:
         raise _invalid(f"body.{field}", "missing", "Field required")
+    outputs = body.get("structured_outputs")
+    if isinstance(outputs, dict) and not isinstance(outputs.get("choice"), list | None):
+        raise _invalid("body.structured_outputs.choice", "list_type", "Input should be a valid list")
     items = body[field]
     if route is not CHAT:
         return Reading(body, [str(item) for item in items] if isinstance(items, list) else [str(items)])
@@ -49,6 +52,8 @@ def read(route: Route, content: bytes) -> Reading:
 def check_faults(reading: Reading, options: Options, *, is_full: bool = False) -> None:
     if options.fault in ("error", "dead"):
         raise Refusal(500, "The simulated engine has failed.", "InternalServerError")
+    if options.fault == "refuse":
+        raise _bad("The simulated model has no chat template.")
     if options.fault == "overloaded":
         raise Refusal(503, "The engine is currently busy and cannot accept new requests.", "Service Unavailable")
     if options.fault == "rate_limited" or is_full:

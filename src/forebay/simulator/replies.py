@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import itertools
 import struct
 import time
 import uuid
@@ -88,9 +89,9 @@ def chunk_choice(route: Route, delta: Json, finish_reason: str | None) -> Json:
     return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def vector_of(text: str) -> list[float]:
+def vector_of(text: str, dimensions: int = _DIMENSIONS) -> list[float]:
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_DIMENSIONS).digest()
-    return [byte / 128 - 1 for byte in digest]
+    return [byte / 128 - 1 for byte in itertools.islice(itertools.cycle(digest), dimensions)]
 
 
 def embeddings(model: str, vectors: list[list[float]], generation: Generation, *, as_base64: bool) -> Json:

@@ -13,15 +13,17 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
+from forebay.admission.sizes import count_sequences
 from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, Route
 from forebay.simulator import chores, metrics, refusals, replies
 from forebay.simulator.answers import Answer
 from forebay.simulator.engine import Engine
 from forebay.simulator.options import Options
-from forebay.simulator.script import Script
+from forebay.simulator.script import Script, is_canary
 
 _KEPT_REQUESTS = 10_000
 _LARGEST_BODY = 2**27
+_MOST_SEQUENCES = 4096
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
 _TOKENIZER = {"/tokenize": chores.tokenize, "/detokenize": chores.detokenize}
@@ -175,6 +177,8 @@ class Server:
             self.on_activity()
             generation = refusals.plan(route, reading, self.engine.options)
             refusals.check_faults(reading, self.engine.options, is_full=self.engine.is_refusing)
+            if self.engine.options.fault == "lie" and not is_canary(route, reading.body):
+                raise refusals.Refusal(500, "The simulated engine has failed.", "InternalServerError")
             answer = Answer(
                 self.engine,
                 route,
@@ -183,7 +187,7 @@ class Server:
                 generation,
                 self.script.take(route, reading) if self.script else None,
             )
-            async with self.engine.slot(generation):
+            async with self.engine.slots(generation, min(count_sequences(route, reading.body), _MOST_SEQUENCES)):
                 response = await answer.send()
         except refusals.Refusal as refusal:
             response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
