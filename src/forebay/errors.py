@@ -5,7 +5,7 @@ ForebayError
 │   └── InvalidServerUrl, InvalidTimeout, InvalidBatchConfig
 ├── InputError                a file cannot be used
 ├── QueueError
-│   └── RedisUnreachable, QueueFull, Evicted, InvalidJob, KeyConflict, KilledWorker
+│   └── RedisUnreachable, QueueFull, Evicted, InvalidJob, KeyConflict, KilledWorker, ResultExpired, ScriptFailed
 └── InferenceError            has `message`, `status` and `body`
     ├── RequestError          the request is at fault, and is sent at most once
     │   ├── InvalidParameters
@@ -102,6 +102,14 @@ class KeyConflict(QueueError):
 
 class KilledWorker(QueueError):
     """Workers kept dying while they ran this job, twice with no other suspect at work."""
+
+
+class ResultExpired(QueueError):
+    """The job has ended, and its outcome was kept for as long as `result_expires` says."""
+
+
+class ScriptFailed(QueueError):
+    """One of the queue's scripts met an error in Redis, as it does if another program has changed the queue's keys."""
 
 
 class InferenceError(ForebayError):
@@ -225,7 +233,7 @@ class RequestTimeout(InferenceError):
 
 
 class GenerationTimeout(RequestTimeout):
-    """No whole reply came within `request_timeout_seconds`, or the server answered 408."""
+    """The request showed no progress for `request_timeout_seconds`, or the server answered 408."""
 
 
 class ReadTimeout(RequestTimeout):

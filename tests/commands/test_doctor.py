@@ -42,7 +42,8 @@ def test_it_finds_a_queue_that_nobody_serves_and_workers_that_disagree(cell):
     _, found = findings(cell)
 
     assert "forebay worker --queues scans" in found["queues"]
-    assert "differ in admission.max_requests: 8, unset" in found["workers"]
+    (limits,) = (line for line in cell.command("doctor")[1].splitlines() if "differ in admission.max_requests" in line)
+    assert f"8 on forebay-{cell.workers[0].pid}@" in limits
     assert "'absent', which no server offers" in found["model"]
     stranded.revoke()
 

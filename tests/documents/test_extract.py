@@ -303,3 +303,17 @@ def test_format_1_opens(tmp_path):
 
     with DocumentJournal(path, "0123456789abcdef0123") as journal:
         assert journal.recorded == {"a.png": ([3, 4], "ab", "/scans", None)}
+
+
+def test_a_pattern_that_never_ends_fails_its_document_and_holds_no_shared_worker_up(scans, cell):
+    schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^(\w+\s?)*$"}}}
+    (scans.home / "schema.json").write_text(json.dumps(schema))
+    scans.add("a.png")
+    scans.server.reply({"name": "Northwestern Consolidated Manufacturing and Shipping Company, Inc."})
+    worker = cell.start_worker(servers=scans.server.url, model="m")
+
+    status, _ = scans.run("--redis-url", cell.url, schema="schema.json")
+
+    assert (status, scans.outcomes()) == (1, {"a.png": "schema_too_slow"})
+    assert "blocked" not in worker.output
+    assert cell.task("add", 1, 2).delay().get(timeout=10) == 3

@@ -71,9 +71,9 @@ def test_jobs_that_end_or_send_while_redis_is_away_do_not_fail_and_no_lease_is_l
 def fill(cell):
     """Returns the jobs that were accepted before Redis was full."""
     client = cell.redis.client
-    client.config_set("maxmemory", client.info("memory")["used_memory"] + 2**21)
+    client.config_set("maxmemory", client.info("memory")["used_memory"] + 2**22)
     jobs = []
-    with pytest.raises(errors.QueueFull, match="at its maxmemory"):  # noqa: PT012
+    with pytest.raises(errors.QueueFull, match="its maxmemory"):  # noqa: PT012
         while True:
             jobs.append(chat.delay("x" * 20_000))
     # So that it stays full however much the jobs free.
@@ -124,7 +124,7 @@ def test_a_run_goes_on_through_a_redis_that_cannot_hold_its_window(cell, tmp_pat
     with Process(
         [*FOREBAY, "run", "in.jsonl", "-o", "out.jsonl"], cwd=tmp_path, env=variables(redis_url=cell.url)
     ) as run:
-        run.wait_for("at its maxmemory")
+        run.wait_for("its maxmemory")
         cell.simulator.set(fault="none")
         assert run.wait() == 0, run.output
 

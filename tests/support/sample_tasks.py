@@ -398,7 +398,8 @@ async def slowly_limited(mark):
     return started(mark)
 
 
-app.conf.result_expires = int(os.environ.get("SAMPLE_RESULT_EXPIRES", "86400"))
+if "SAMPLE_RESULT_EXPIRES" in os.environ:
+    app.conf.result_expires = int(os.environ["SAMPLE_RESULT_EXPIRES"])
 app.conf.beat_schedule = {"tick": {"task": "silent", "args": ["tick"], "schedule": 0.2, "options": {"lane": "batch"}}}
 
 
@@ -442,3 +443,29 @@ def dawdle_over_a_stream(mark):
 async def count_held_jobs():
     gc.disable()
     return sum(type(each).__name__ == "HeldJob" for each in gc.get_objects())
+
+
+@app.task(name="sends_then_holds")
+async def sends_then_holds(mark, how):
+    """Sends two children, and then runs until the test lets it go."""
+    prompts = [f"{mark} child"] * 2
+    if how == "one by one":
+        children = [await chat.submit(prompt) for prompt in prompts]
+    elif how == "many":
+        children = await asyncio.to_thread(chat.delay_many, prompts)
+    elif how == "group":
+        children = (await asyncio.to_thread(group(chat.s(prompt) for prompt in prompts).delay)).results
+    elif how == "chain":
+        children = [await asyncio.to_thread((chat.si(prompts[0]) | chat.si(prompts[1])).delay)]
+    else:
+        children = [await asyncio.to_thread((group(chat.s(prompt) for prompt in prompts) | note.s("body")).delay)]
+    started(mark)
+    await held(mark)
+    return [await child.wait(timeout=30) for child in children]
+
+
+@app.task(name="sends_then_retries", bind=True)
+async def sends_then_retries(self, prompt):
+    await (await chat.submit(prompt)).wait(timeout=30)
+    if not self.request.retries:
+        raise self.retry(countdown=0)

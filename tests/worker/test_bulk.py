@@ -39,6 +39,7 @@ def test_a_copy_is_stored_as_celery_would_have_stored_it(cell):
     as_sent = stored(cell, sent)
     cell.app.control.purge()
 
+    del as_copy["groups"]
     for fields in (as_copy, as_sent):
         fields["message"] = json.loads(fields["message"])
         del fields["since"], fields["sequence"], fields["message"]["properties"]["delivery_tag"]

@@ -171,7 +171,7 @@ def test_a_chord_outlasts_result_expires(cell):
     job = chord([cell.task("add", 1, 1), slow], cell.task("shared_total")).delay()
     quick = job.parent[0]
     quick.get(timeout=10)
-    eventually(lambda: cell.app.AsyncResult(quick.id).locate() == "unknown")
+    eventually(lambda: isinstance(cell.app.AsyncResult(quick.id).result, errors.ResultExpired))
 
     cell.let_go("first")
     cell.wait_for_start("a")
@@ -206,9 +206,12 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
         worker.signal(signal.SIGKILL)
 
     def keys():
-        # The flags come and go, tenants' accounts and usage expire, and the rest of these are the sample tasks' own.
-        names = {key.decode() for key in client.scan_iter()} - {"forebay:v1:hungry", "forebay:v1:starved"}
-        passing = {name for name in names if re.match(r"forebay:v1:(account|usage):", name) and client.ttl(name) > 0}
+        # The flags come and go, accounts, usage and traces expire, and the rest of these are the sample tasks' own.
+        flags = {f"forebay:v1:{flag}" for flag in ("hungry", "starved", "unlimited")}
+        names = {key.decode() for key in client.scan_iter()} - flags
+        passing = {
+            name for name in names if re.match(r"forebay:v1:(account|usage|trace):", name) and client.ttl(name) > 0
+        }
         return {name for name in names - passing if not name.startswith(("runs:", "started:", "errors:"))}
 
     work(0, 1)

@@ -85,8 +85,8 @@ def test_a_server_that_is_merely_busy_is_not_ill(cell):
     assert OPENED not in worker.output
 
 
-def test_requests_that_time_out_in_the_servers_own_queue_keep_their_attempts(cell):
-    worker = cell.start_worker(retry__waits=",", request_timeout_seconds=2, admission__find_limit=False)
+def test_requests_that_fall_silent_in_the_servers_own_queue_keep_their_attempts(cell):
+    worker = cell.start_worker(retry__waits=",", http__read_seconds=2, admission__find_limit=False)
     cell.simulator.set(slots=1, first_token_seconds=0.25)
     cell.app.control.cancel_consumer("forebay", reply=True, limit=1, timeout=10)
     jobs = [chat.delay(f"job {n}") for n in range(20)]
@@ -94,18 +94,6 @@ def test_requests_that_time_out_in_the_servers_own_queue_keep_their_attempts(cel
 
     assert all(job.get(timeout=30) for job in jobs)
     worker.wait_for("set admission.max_requests")
-
-
-def test_a_request_that_is_too_slow_by_itself_uses_up_its_attempts(cell):
-    cell.start_worker(retry__waits="0", request_timeout_seconds=1)
-    cell.simulator.set(token_seconds=0.02, output_tokens=1000)
-    endless = chat.delay("endless")
-
-    while not endless.ready():
-        chat.delay("short", max_tokens=2).get(timeout=10)
-
-    assert isinstance(endless.result, errors.RequestTimeout)
-    assert len(cell.sent("endless")) == 2
 
 
 def test_poison_jobs_fail_alone_at_the_default_breaker_settings(cell):

@@ -151,6 +151,9 @@ def test_a_job_that_fails_on_one_server_moves_with_no_wait_and_its_attempts_coun
 
     assert text_of(chat.delay("a").get(timeout=20)) == "a"
     assert "a" in [request.prompt for request in picky.requests]
+    # Until it answers again, its failures cost no job an attempt.
+    assert chat.delay("fine").get(timeout=20)
+    assert "fine" in [request.prompt for request in picky.requests]
     failed = chat.delay("bad")
     failed.get(timeout=20, propagate=False)
     assert cell.letters()[failed.id].attempts == 2

@@ -49,6 +49,12 @@ class Sight(NamedTuple):
     """Those to the requests that were sent in this round."""
     calm: Replies = Replies()
     """Those to requests that found the server nearly idle."""
+    answered_extra: int = 0
+    """The sequences in all replies so far, beyond the first of each."""
+
+    @property
+    def answered_sequences(self) -> int:
+        return self.answered + self.answered_extra
 
     @property
     def is_pressed(self) -> bool:
@@ -110,7 +116,7 @@ class Belief(BaseModel):
 
     def move(self, phase: Phase, level: float, sight: Sight) -> None:
         self.phase, self.level = phase, max(round(level), 1)
-        self.round, self.changed_at, self.answered_before = self.round + 1, sight.now, sight.answered
+        self.round, self.changed_at, self.answered_before = self.round + 1, sight.now, sight.answered_sequences
 
     def hold(self, capacity: float, sight: Sight, *, is_as_before: bool) -> None:
         """A probe takes the headroom for a moment, so they grow rarer while they find nothing new."""

@@ -100,11 +100,13 @@ def _climb(belief: Belief, sight: Sight, running: int) -> None:
     elif sight.is_pressed:
         is_running_all = running >= 0.9 * belief.level and running > belief.running_before
         # Quick requests are more often on their way than in the engine.
-        has_answered_all = sight.answered - belief.answered_before >= belief.level
+        has_answered_all = sight.answered_sequences - belief.answered_before >= belief.level
         is_blind = not running and sight.now - belief.changed_at >= _BLIND_SECONDS
         if is_running_all or has_answered_all or is_blind:
             belief.running_before = running
-            belief.move("climbing", max(belief.level * _GROWTH, belief.level + 1), sight)
+            # One request with many sequences can be far over the level, and shows that the server runs them.
+            level = min(running, sight.stock) if sight.stock > belief.marks(None).limit else 0
+            belief.move("climbing", max(max(belief.level, level) * _GROWTH, belief.level + 1), sight)
     elif sight.is_short and sight.stock > FIRST_LEVEL and running >= 0.9 * sight.stock:
         # The workers' slots end the climb. They may be just as many as the server's, so a few are kept free.
         most = max(min(running, belief.level), sight.stock)

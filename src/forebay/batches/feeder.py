@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 64 * 2**20
+_MOST_ENDED_BYTES = 8 * 2**20
+"""Of results that wait to be recorded. Vectors take four times that once they are parsed."""
 _ROWS_A_CALL = 256
 _FEEDING_SECONDS = 0.25
 """Large files are slow to read, and what has been read should not wait for them."""
@@ -81,32 +83,42 @@ class Feeder:
         self._unread = count
         self._is_read = False
         self._ended: dict[str, Result | Errand] = {}
+        self._ended_bytes = 0
         self._has_ended = asyncio.Event()
 
     async def run(self) -> None:
         """Return when all the work is in the journal."""
-        watching = asyncio.create_task(self._watcher.run())
+        tasks = [asyncio.create_task(self._watcher.run()), asyncio.create_task(self._feed_all())]
         try:
-            while self._window or self._again or not self._is_read:
-                if self._unsent:
-                    with suppress(TimeoutError):
-                        await asyncio.wait_for(self._has_ended.wait(), _FULL_SECONDS)
-                    await self._record()
-                    await self._enqueue(self._unsent, first_size=1)
-                elif self._has_room():
-                    await self._feed()
-                else:
-                    await self._wait()
-                if self._is_time_to_record():
-                    await self._record()
+            # The watcher ends only if it crashes, and the rest would then wait for ever.
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
         finally:
-            watching.cancel()
-            await asyncio.wait([watching])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             try:
                 # At Ctrl-C, answers that are already here are not thrown away.
                 self._write(self._ended.values())
             finally:
                 await self._client.aclose()
+
+    async def _feed_all(self) -> None:
+        while self._window or self._again or not self._is_read:
+            if self._unsent:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_FULL_SECONDS):
+                        await self._has_ended.wait()
+                await self._record()
+                await self._enqueue(self._unsent, first_size=1)
+            elif self._has_room():
+                await self._feed()
+            else:
+                await self._wait()
+            if self._is_time_to_record():
+                await self._record()
 
     def _has_room(self) -> bool:
         has_more = bool(self._again) or not self._is_read
@@ -114,7 +126,8 @@ class Feeder:
 
     def _is_time_to_record(self) -> bool:
         """A quarter of the window does not wait, or the servers would run dry."""
-        return 4 * len(self._ended) >= len(self._window) or time.monotonic() >= self._recorded_at + self._rest_seconds
+        is_much = 4 * len(self._ended) >= len(self._window) or self._ended_bytes >= _MOST_ENDED_BYTES
+        return is_much or time.monotonic() >= self._recorded_at + self._rest_seconds
 
     async def _feed(self) -> None:
         jobs: list[NewJob] = []
@@ -159,13 +172,18 @@ class Feeder:
             self._unsent[:size] = refused = self._refused(sent, verdicts)
             if refused:
                 self._notices.warn(
-                    f"The queue is at its capacity, so the {self._journal.noun}s go in as room comes free."
+                    f"{self._why_refused(verdicts)}, so the {self._journal.noun}s go in as room comes free."
                 )
                 break
             size = min(2 * size, _ROWS_A_CALL)
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
         unread = max(self._unread, 0) + len(self._unsent)
         await self._until_done(calls.unread(self._run_id, unread, _UNREAD_HOLD_SECONDS))
+
+    @staticmethod
+    def _why_refused(verdicts: Sequence[calls.Verdict]) -> str:
+        is_for_memory = any("maxmemory" in str(verdict) for verdict in verdicts)
+        return "Redis is near its maxmemory" if is_for_memory else "The queue is at its capacity"
 
     def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[calls.Verdict]) -> list[NewJob]:
         """Those that may fit later. One that never will has ended."""
@@ -188,10 +206,14 @@ class Feeder:
     def _hear(self, job_id: str, stored: bytes) -> None:
         if job_id in self._window and (outcome := Outcome.of_stored(job_id, stored)):
             self._ended[job_id] = self._window[job_id][0].end(outcome)
+            self._ended_bytes += len(stored)
+            if self._ended_bytes >= _MOST_ENDED_BYTES:
+                self._watcher.has_room.clear()
             self._has_ended.set()
 
     async def _record(self) -> None:
-        ended, self._ended = self._ended, {}
+        ended, self._ended, self._ended_bytes = self._ended, {}, 0
+        self._watcher.has_room.set()
         self._has_ended.clear()
         if not ended:
             return

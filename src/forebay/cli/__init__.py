@@ -1,5 +1,6 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import signal
 import sys
 from typing import Annotated
 
@@ -63,3 +64,7 @@ def main() -> None:
     except ForebayError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
+    finally:
+        # Python would print a traceback for a Ctrl-C that came while it shuts down.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,7 +1,5 @@
 """What `forebay run` and `forebay extract` share: finding workers, feeding them, and stopping cleanly."""
 
-import asyncio
-import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -11,6 +9,7 @@ import typer
 from forebay.batches.errands import Errand
 from forebay.batches.feeder import WINDOW_BYTES, Feeder
 from forebay.batches.journal import Journal, Result
+from forebay.cli.interrupts import INTERRUPTED, Interrupts
 from forebay.cli.report import Report
 from forebay.errors import ConfigurationError
 from forebay.local.stack import run_privately
@@ -21,7 +20,6 @@ from forebay.redis_url import public_url
 from forebay.runtime.intake import Intake
 from forebay.settings import Settings
 
-_INTERRUPTED = 130
 _IDS_A_CALL = 500
 
 
@@ -59,23 +57,21 @@ class Runner:
             report.start()
             await Feeder(url, Intake.of(settings).capacity, work, count, journal, report.add, self.window_bytes).run()
 
-        # A shell script starts its background commands with SIGINT ignored, and SIGTERM has to work there too.
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        interrupts = Interrupts()
         with report:
             try:
                 if count and settings.redis_url:
                     self._check_shared(report, journal.noun)
-                    asyncio.run(feed(settings.redis_url))
+                    interrupts.run(feed(settings.redis_url))
                 elif count:
                     has_own_model = bool(self.local_model) and not settings.servers
-                    asyncio.run(run_privately(settings, self.concurrency, feed, local_model=has_own_model))
+                    interrupts.run(run_privately(settings, self.concurrency, feed, local_model=has_own_model))
                 finish()
             except KeyboardInterrupt:
                 report.summarize(is_stopped=True)
                 if settings.redis_url:
                     report.say(f"The workers go on with the queued {journal.noun}s, and a resume collects them.")
-                raise typer.Exit(_INTERRUPTED) from None
+                raise typer.Exit(INTERRUPTED) from None
             report.summarize()
         raise typer.Exit(1 if journal.failed else 0)
 

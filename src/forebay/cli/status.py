@@ -77,10 +77,10 @@ def _watch(as_json: bool, redis_url: str | None) -> None:
 
 def _show(state: "Status", as_json: bool) -> None:
     if as_json:
-        say_json(state.model_dump(exclude={"workers": {"__all__": {"rules"}}}))
+        say_json(state.model_dump(exclude={"workers": {"__all__": {"rules", "settings"}}}))
     else:
         parts = ["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_gateways(state)]
-        say("\n\n".join([*parts, *_servers(state)]))
+        say("\n\n".join([*parts, *_servers(state), *filter(None, ["\n".join(_troubles(state))])]))
 
 
 def _queues(state: "Status") -> Iterator[str]:
@@ -111,6 +111,12 @@ def _flow(state: "Status") -> Iterator[str]:
         yield "Jobs a second: " + ", ".join(f"{kind} {rate:,.1f}" for kind, rate in state.rates.items())
     yield "So far: " + ", ".join(f"{kind} {count:,}" for kind, count in state.totals.items())
     yield f"{counted(state.dead_letters, 'dead letter')}, {counted(state.suspects, 'suspect')}"
+
+
+def _troubles(state: "Status") -> Iterator[str]:
+    if state.memory and state.memory.is_holding_jobs:
+        yield f"{state.memory.in_words}, which is near its maxmemory, so jobs below the critical lane wait for room."
+    yield from (f"{line}." for line in (*state.missing_models_in_words(), *state.differing_settings_in_words()))
 
 
 def _workers(state: "Status") -> str:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forebay.cli import flags
+from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def worker(
         raise typer.Exit(work(0))
     if (celery_app.settings.metrics_port or 0) + processes > 2**16:
         raise ConfigurationError(f"Bad setting metrics_port: {processes} processes need as many ports from there on")
+    if not celery_app.settings.memory_bytes and (limit := memory_limit()):
+        celery_app.settings = celery_app.settings.model_copy(update={"memory_bytes": limit // processes})
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Or each process would say what is wrong, and an outage at the start would be waited out for ever.
     celery_app.settings.require_servers()

@@ -110,7 +110,7 @@ def _adapter(server: Server, name: str) -> ModelCard | None:
 
 
 async def _change(server: Server, path: str, body: Body, timeout: float) -> None:
-    reply = await server.link.send(path, encode(body), timeout)
+    reply = await server.link.send(path, encode(body), timeout, setting="request_timeout_seconds")
     if reply.status_code != 200:
         error = error_from_reply(reply.status_code, server.link.without_key(reply.content))
         if error.status == 404 and error.message == "Not Found":
@@ -130,8 +130,12 @@ async def _health(server: Server) -> ServerHealth:
         return ServerHealth(False, False, f"/health answered {status}")
     if server.catalog is None or server.problem:
         await server.refresh()
+    else:
+        await server.read_metrics()
     if server.problem:
         return ServerHealth(True, False, server.problem.message)
+    if server.progress.is_hung:
+        return ServerHealth(True, False, "It shows no progress")
     if server.is_ready:
         return ServerHealth(True, True)
     reason = (
@@ -150,7 +154,7 @@ async def _ask(server: Server, path: str) -> bytes:
 
 
 async def _refresh(server: Server) -> None:
-    if not await server.refresh() and server.problem:
+    if not await server.refresh() and server.problem and not server.is_asleep:
         raise server.problem
 
 

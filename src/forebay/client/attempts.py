@@ -8,8 +8,9 @@ from typing import Any
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from forebay.client.order import Order
-from forebay.client.retry import Setback, wait_after
-from forebay.client.servers import NoServer, Servers
+from forebay.client.readiness import NoServer
+from forebay.client.retry import Doubted, Setback, wait_after
+from forebay.client.servers import Servers
 from forebay.errors import ServerOverloaded, ServerUnreachable
 
 _MOST_FREE_MOVES = 3
@@ -68,6 +69,8 @@ class Attempts:
             raise error from None
         has_another = self._servers.has_another_for(order)
         self._is_outage = False
+        if isinstance(setback, Doubted) and has_another and not order.first_chunk_at:
+            return 0
         if self._policy is Policy.FAIL_NOW:
             if self._may_move_for_free(setback) and has_another:
                 return 0

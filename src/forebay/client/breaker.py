@@ -16,6 +16,8 @@ from forebay.settings import BreakerSettings
 
 logger = logging.getLogger(__name__)
 
+_EARLY_PROBE_SECONDS = 1
+
 
 class _Failure(Exception):
     pass
@@ -42,6 +44,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
             listeners=[self],
         )
         self._recovery: asyncio.Task[None] | None = None
+        self._is_hurried = asyncio.Event()
         self.is_closed = True
         self.epoch = 0
         """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
@@ -59,8 +62,17 @@ class Breaker(pybreaker.CircuitBreakerListener):
         if epoch == self.epoch and self.is_closed and (not succeeded or self._breaker.fail_counter):
             self._count(succeeded)
 
+    def hurry(self) -> None:
+        """End the present rest early, though not within a second of its start."""
+        self._is_hurried.set()
+
+    def open(self) -> None:
+        """Open without waiting for more failures."""
+        if self.is_closed:
+            self._breaker.open()
+
     def close(self) -> None:
-        """Without waiting for the probes."""
+        """Close without waiting for the probes."""
         self.stop()
         self._breaker.close()
 
@@ -89,7 +101,22 @@ class Breaker(pybreaker.CircuitBreakerListener):
 
     async def _recover(self) -> None:
         while not self.is_closed:
-            await asyncio.sleep(self._breaker.reset_timeout)
+            await self._rest()
             self._breaker.half_open()
             while self._breaker.current_state == pybreaker.STATE_HALF_OPEN:
-                self._count(await self._probe())
+                self._count(await self._try_probe())
+
+    async def _try_probe(self) -> bool:
+        try:
+            return await self._probe()
+        except Exception:
+            # Nothing else would ever close the breaker.
+            logger.critical("The probe of %s crashed", self._url, exc_info=True)
+            return False
+
+    async def _rest(self) -> None:
+        self._is_hurried.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._breaker.reset_timeout):
+                await asyncio.sleep(_EARLY_PROBE_SECONDS)
+                await self._is_hurried.wait()

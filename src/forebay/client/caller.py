@@ -23,6 +23,7 @@ class Caller:
         return self.servers.is_closed
 
     async def call(self, order: Order, policy: Policy | None = None) -> dict[str, Any]:
+        order.is_urgent |= self.servers.gate.is_caller_urgent
         attempts = Attempts(self.servers, order, policy or self._policy)
         try:
             if self.recorder:

@@ -47,6 +47,20 @@ class Canary:
         # It refuses every canary as a bad request, and so it is at least awake.
         return Verdict.WELL
 
+    async def is_refused(self, target: Target) -> bool:
+        """Return whether the server fails even the smallest request for this route and model."""
+        return await self._try(target) in (None, Verdict.ILL)
+
+    async def ignores_constraints(self, target: Target) -> bool:
+        """Send a constraint that makes no sense. A server that reads `structured_outputs` refuses it at no cost."""
+        body = {"model": target.model, **target.route.canary, "structured_outputs": {"choice": 0}}
+        reply = await self._link.send(
+            target.route.path, json.dumps(body).encode(), self._request_timeout, setting="request_timeout_seconds"
+        )
+        if reply.status_code not in (200, 400, 422):
+            raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
+        return reply.status_code == 200
+
     async def _try(self, target: Target) -> Verdict | None:
         content = json.dumps({"model": target.model, **target.route.canary}).encode()
         request = asyncio.create_task(self._link.send(target.route.path, content, None))

@@ -41,11 +41,13 @@ def place(
     catalogs: Mapping[str, Catalog | None],
     settings: Settings,
     once_seen: Collection[str],
+    *,
+    is_any_away: bool = False,
 ) -> Placement:
     """Resolve a request's model, or raise if waiting would not help.
 
     A catalog is None until its server first answers. It outlives an outage, so that the outage of one
-    server does not hand its jobs to another model.
+    server does not hand its jobs to another model. `is_any_away` says that such a server may come back with a new one.
     """
     known = {url: catalog for url, catalog in catalogs.items() if catalog}
     on_route = {url: catalog for url, catalog in known.items() if route in catalog.routes}
@@ -64,16 +66,17 @@ def place(
         raise InvalidModel(f"No server serves {route.path}")
 
     model = settings.target_of(name)
+    # Ollama lists a name that has no tag with this one.
+    tagged = f"{model}:latest"
+    if tagged in once_seen and not any(catalog.offers(model) for catalog in known.values()):
+        model = tagged
     servers = tuple(url for url, catalog in on_route.items() if catalog.offers(model))
     if servers:
         return Placement(model, servers)
     if any(model in (catalog.models or ()) for catalog in known.values()):
         raise InvalidModel(f"The model {model!r} does not serve {route.path}")
-    if (
-        name in settings.models
-        or model in once_seen
-        or any(entry.target == model for entry in settings.models.values())
-    ):
+    is_declared = name in settings.models or any(entry.target == model for entry in settings.models.values())
+    if may_appear or is_any_away or is_declared or model in once_seen:
         return Placement(model, ())
     offered = sorted({other for catalog in known.values() for other in catalog.models or ()})
     raise InvalidModel(f"No server offers the model {model!r}. They offer: {', '.join(offered) or 'none'}")

@@ -7,24 +7,77 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
+import httpx
+
 from forebay import errors
 from forebay.client.http import Link, body_of
+from forebay.client.large_replies import LARGE_BYTES, READ_AT_ONCE, LargeReplies
 from forebay.client.observation import Observation, count_inputs
 from forebay.client.order import Order
+from forebay.client.progress import OpenRequest
 from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
 from forebay.protocol.refusals import error_from_reply
 
+_STREAM_FACTOR = 4
+"""Most of a stream is the framing of its chunks, which is not kept."""
 _LINGER_SECONDS = 0.05
 """The end of the body follows [DONE] at once, and only a connection that was read to there can be used again."""
 
 
-async def exchange(link: Link, order: Order, content: bytes, timeout: float, seen: Observation) -> dict[str, Any]:
-    """For a stream it returns the reply without its text."""
-    if order.reader:
-        return await _stream(link, order, content, timeout, seen)
-    reply = await link.send(order.route.path, content, timeout, seen.trace_headers)
-    seen.status, seen.reply_headers = reply.status_code, reply.headers
-    return _whole(link, order, reply.content, seen)
+class Exchange:
+    """Sends requests to one server and reads their replies."""
+
+    def __init__(self, link: Link, large_replies: LargeReplies) -> None:
+        self._most_bytes = large_replies.largest
+        self._link = link
+        self._large_replies = large_replies
+        self._large_reads = asyncio.Semaphore(READ_AT_ONCE)
+
+    async def send(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
+        """Return the reply. That of a stream has no text, which has gone to the order's reader."""
+        order = request.order
+        if order.reader:
+            return await _stream(self._link, request, content, seen, self._most_bytes)
+        try:
+            async with request.limit, self._link.open(order.route.path, content, seen.trace_headers) as reply:
+                seen.status, seen.reply_headers = reply.status_code, reply.headers
+                body = await self._read(reply, request)
+        except TimeoutError as error:
+            raise request.error or error from None
+        return _whole(self._link, order, body, seen)
+
+    async def _read(self, reply: httpx.Response, request: OpenRequest) -> bytes:
+        pieces: list[bytes] = []
+        size, rest = 0, aiter(body_of(reply))
+
+        async def read_up_to(most: int) -> bool:
+            nonlocal size
+            async for piece in rest:
+                pieces.append(piece)
+                request.hear()
+                size += len(piece)
+                if size > most:
+                    return False
+            return True
+
+        if request.order.is_urgent:
+            is_whole = await read_up_to(self._most_bytes)
+        elif not (is_whole := await read_up_to(LARGE_BYTES)):
+            request.pause()
+            async with self._large_reads:
+                request.hear()
+                is_whole = await read_up_to(self._most_bytes)
+                request.pause()
+                await self._large_replies.wait_for_turn()
+        if not is_whole:
+            raise _too_large(self._most_bytes)
+        return b"".join(pieces)
+
+
+def _too_large(most_bytes: int) -> errors.InferenceError:
+    return errors.InvalidParameters(
+        f"The reply is over {most_bytes // 2**20:,} MiB. Ask for less in one request, or raise memory_bytes."
+    )
 
 
 def _whole(link: Link, order: Order, content: bytes, seen: Observation) -> dict[str, Any]:
@@ -37,11 +90,14 @@ def _whole(link: Link, order: Order, content: bytes, seen: Observation) -> dict[
     return body
 
 
-async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen: Observation) -> dict[str, Any]:
+async def _stream(
+    link: Link, request: OpenRequest, content: bytes, seen: Observation, most_bytes: int
+) -> dict[str, Any]:
+    order = request.order
     asked = order.body.get("n")
     chunks = ChunkReader(count_inputs(order) * (max(asked, 1) if isinstance(asked, int) else 1))
     try:
-        async with link.open(order.route.path, content, timeout, seen.trace_headers) as (reply, limit):
+        async with request.limit, link.open(order.route.path, content, seen.trace_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers
             kind = reply.headers.get("content-type", "").lower()
             if reply.status_code != 200 or kind.startswith(("application/json", "text/html")):
@@ -53,7 +109,10 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
                 return whole
             body: Any = body_of(reply)
             async with aclosing(aiter(body)) as pieces:
-                await _read(pieces, chunks, order, limit, seen)
+                await _read_chunks(pieces, chunks, request, seen, _STREAM_FACTOR * most_bytes)
+    except TimeoutError as error:
+        if not chunks.is_done:
+            raise request.error or error from None
     except (errors.ConnectionLost, errors.RequestTimeout) as error:
         if not chunks.is_done:
             if seen.status == 200 and isinstance(error, errors.ConnectionLost):
@@ -67,11 +126,13 @@ async def _stream(link: Link, order: Order, content: bytes, timeout: float, seen
     return chunks.summary
 
 
-async def _read(
-    pieces: AsyncIterator[bytes], chunks: ChunkReader, order: Order, limit: asyncio.Timeout, seen: Observation
+async def _read_chunks(
+    pieces: AsyncIterator[bytes], chunks: ChunkReader, request: OpenRequest, seen: Observation, most_bytes: int
 ) -> None:
-    clock = asyncio.get_running_loop().time
+    order, size = request.order, 0
     async for piece in pieces:
+        if (size := size + len(piece)) > most_bytes:
+            raise _too_large(most_bytes)
         if chunks.is_done:
             continue
         events: list[Event] = []
@@ -79,14 +140,16 @@ async def _read(
             events.extend(chunks.feed(piece))
         finally:
             is_full = events and _deliver(order, events, seen)
+        # The comments by which a proxy keeps a connection open are no progress.
+        if events:
+            request.hear()
         if chunks.is_done:
-            limit.reschedule(clock() + _LINGER_SECONDS)
+            request.limit.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
         elif is_full and order.reader:
             # The time that a slow reader takes is not the server's.
-            left = (limit.when() or 0) - clock()
-            limit.reschedule(None)
+            request.pause()
             await order.reader.until_room()
-            limit.reschedule(clock() + left)
+            request.hear()
 
 
 def _deliver(order: Order, events: list[Event], seen: Observation) -> bool:

@@ -15,6 +15,10 @@ class Gate(Protocol):
     def is_contended(self) -> bool:
         """Whether a permit that is held may be keeping a request waiting."""
 
+    @property
+    def is_caller_urgent(self) -> bool:
+        """Whether the code that is running does so for critical work."""
+
     def permit(self, servers: Sequence[str], order: Order | None) -> AbstractAsyncContextManager[str]:
         """Hold the right to one open request at one of `servers`, and yield which. A canary has no order."""
 

@@ -4,8 +4,8 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
 from typing import NamedTuple, cast
 
 import aiohttp
@@ -14,6 +14,7 @@ from httpx_aiohttp import AiohttpTransport
 from pydantic import SecretStr
 
 from forebay import errors
+from forebay.client.proxies import proxy_for
 from forebay.settings import HttpSettings
 
 _SHORTEST_SECRET = 8
@@ -37,24 +38,45 @@ class Http:
     """
 
     def __init__(self, settings: HttpSettings) -> None:
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=settings.keepalive_seconds)
-        self.transport = AiohttpTransport(limits=limits, verify=tls_context(settings))
+        self._limits = httpx.Limits(max_connections=None, keepalive_expiry=settings.keepalive_seconds)
+        self._tls = tls_context(settings)
+        self._transports: dict[str | None, AiohttpTransport] = {}
         self.is_closed = False
         self._settings = settings
 
-    def link(self, url: str, api_key: SecretStr | None = None) -> "Link":
-        return Link(self, self._settings, url, api_key)
+    def link(self, url: str, api_key: SecretStr | None = None, *, named: str | None = None) -> "Link":
+        """`named` is the URL with the name that `url` is an address of, which NO_PROXY may list."""
+        return Link(self, self._settings, url, api_key, (url, named or url))
+
+    def transport_for(self, urls: Sequence[str]) -> tuple[AiohttpTransport, str]:
+        """Return the pool that reaches a server, and words that name its proxy if it has one."""
+        try:
+            address = proxy_for(*urls)
+            proxy = httpx.Proxy(address) if address else None
+        except (ValueError, httpx.InvalidURL):
+            raise unreachable(urls[0], "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY is malformed") from None
+        if proxy and proxy.url.scheme not in ("http", "https"):
+            raise unreachable(urls[0], "the environment gives a SOCKS proxy. Name the server in NO_PROXY")
+        if address not in self._transports:
+            self._transports[address] = AiohttpTransport(limits=self._limits, verify=self._tls, proxy=proxy)
+        return self._transports[address], f", through the proxy {proxy.url}" if proxy else ""
 
     async def close(self) -> None:
         self.is_closed = True
-        await self.transport.aclose()
+        for transport in list(self._transports.values()):
+            await transport.aclose()
 
 
 class Link:
     """The way to one server. Nothing else holds its key, and no redirect is followed, so the key goes nowhere else."""
 
-    def __init__(self, http: Http, settings: HttpSettings, url: str, api_key: SecretStr | None) -> None:
+    def __init__(
+        self, http: Http, settings: HttpSettings, url: str, api_key: SecretStr | None, names: Sequence[str]
+    ) -> None:
         self.url = url
+        self._names = names
+        self._transport: AiohttpTransport | None = None
+        self._through = ""
         self._http = http
         self._settings = settings
         self._urls: dict[str, httpx.URL] = {}
@@ -68,39 +90,45 @@ class Link:
         if self._key:
             self._headers["authorization"] = f"Bearer {self._key}"
 
-    async def send(
-        self, path: str, content: bytes | None, timeout: float | None, headers: Mapping[str, str] | None = None
-    ) -> Reply:
+    async def send(self, path: str, content: bytes | None, timeout: float | None, *, setting: str = "") -> Reply:
         """POST `content`, or GET without. `timeout` covers the whole exchange, and with None silence has no limit."""
-        with self._translated(timeout):
-            async with asyncio.timeout(timeout):
-                reply = await self._http.transport.handle_async_request(self._request(path, content, timeout, headers))
-                try:
-                    pieces = [piece async for piece in body_of(reply)]
-                finally:
-                    await reply.aclose()
-                return Reply(reply.status_code, reply.headers, b"".join(pieces))
+        try:
+            async with asyncio.timeout(timeout), self.open(path, content, {}, is_patient=not timeout) as reply:
+                return Reply(reply.status_code, reply.headers, b"".join([piece async for piece in body_of(reply)]))
+        except TimeoutError:
+            limit = f"{setting}, {timeout:g} s" if setting else f"{timeout:g} s"
+            raise errors.GenerationTimeout(f"No whole reply from {self.url}{path} within {limit}") from None
 
     @asynccontextmanager
     async def open(
-        self, path: str, content: bytes, timeout: float, headers: Mapping[str, str]
-    ) -> AsyncIterator[tuple[httpx.Response, asyncio.Timeout]]:
-        """A reply whose body is yet to be read. Leaving before its end closes the connection."""
-        with self._translated(timeout):
-            async with asyncio.timeout(timeout) as limit:
-                reply = await self._http.transport.handle_async_request(self._request(path, content, timeout, headers))
-                try:
-                    yield reply, limit
-                finally:
-                    await reply.aclose()
+        self, path: str, content: bytes | None, headers: Mapping[str, str], *, is_patient: bool = False
+    ) -> AsyncIterator[httpx.Response]:
+        """Yield a reply whose body is yet to be read. Leaving before its end closes the connection."""
+        try:
+            request = self._request(path, content, headers, is_patient)
+            if self._transport is None:
+                self._transport, self._through = self._http.transport_for(self._names)
+            reply = await self._transport.handle_async_request(request)
+            try:
+                yield reply
+            finally:
+                await reply.aclose()
+        except httpx.ConnectTimeout:
+            reason = f"no connection within http.connect_seconds, {self._settings.connect_seconds:g} s{self._through}"
+            raise unreachable(self.url, reason, errors.ConnectionTimeout) from None
+        except httpx.ReadTimeout:
+            limit = f"http.read_seconds, {self._settings.read_seconds:g} s"
+            raise errors.ReadTimeout(f"{self.url} was silent for {limit}") from None
+        except (httpx.HTTPError, aiohttp.ClientError) as error:
+            raise self._broken(error) from None
+        except httpx.InvalidURL as error:
+            raise unreachable(self.url, str(error), errors.DnsResolutionFailed) from None
 
     def without_key(self, content: bytes) -> bytes:
         """Some gateways quote the key that they refuse, and an error's message is stored and shown."""
         return content.replace(self._key.encode(), b"[key]") if len(self._key) >= _SHORTEST_SECRET else content
 
-    def _request(
-        self, path: str, content: bytes | None, timeout: float | None, headers: Mapping[str, str] | None
-    ) -> httpx.Request:
+    def _request(self, path: str, content: bytes | None, headers: Mapping[str, str], is_patient: bool) -> httpx.Request:
         if self._http.is_closed:
             raise unreachable(self.url, "the client is closed")
         if path not in self._urls:
@@ -111,28 +139,12 @@ class Link:
             self._urls[path],
             stream=httpx.ByteStream(content or b""),
             headers=self._headers,
-            extensions=self._timeouts if timeout else self._no_read_timeout,
+            extensions=self._no_read_timeout if is_patient else self._timeouts,
         )
         request.read()
         if headers:
             request.headers.update(headers)
         return request
-
-    @contextmanager
-    def _translated(self, timeout: float | None) -> Iterator[None]:
-        try:
-            yield
-        except httpx.ConnectTimeout:
-            reason = f"no connection within {self._settings.connect_seconds:g} s"
-            raise unreachable(self.url, reason, errors.ConnectionTimeout) from None
-        except httpx.ReadTimeout:
-            raise errors.ReadTimeout(f"{self.url} was silent for {self._settings.read_seconds:g} s") from None
-        except (httpx.HTTPError, aiohttp.ClientError) as error:
-            raise self._broken(error) from None
-        except httpx.InvalidURL as error:
-            raise unreachable(self.url, str(error), errors.DnsResolutionFailed) from None
-        except TimeoutError:
-            raise errors.GenerationTimeout(f"No whole reply from {self.url} within {timeout:g} s") from None
 
     def _broken(self, error: Exception) -> errors.InferenceError:
         # The transport calls a connection that broke later a ConnectError too, so the cause decides.
@@ -140,14 +152,18 @@ class Link:
         if isinstance(cause, aiohttp.ClientConnectorCertificateError):
             reason = getattr(cause.certificate_error, "verify_message", None) or cause.certificate_error
             return unreachable(self.url, f"bad certificate: {reason}. See http.ca_file", errors.TlsError)
+        if isinstance(refusal := cause or error, aiohttp.ClientHttpProxyError):
+            return unreachable(self.url, f"HTTP {refusal.status}{self._through}")
         if not isinstance(cause, aiohttp.ClientConnectorError):
             return errors.ConnectionLost(f"The connection to {self.url} broke: {error}")
         below = cause.os_error
         if isinstance(below, ssl.SSLError):
             return unreachable(self.url, f"TLS failed: {below.reason}", errors.TlsError)
         if isinstance(cause, aiohttp.ClientConnectorDNSError) or isinstance(below, socket.gaierror):
-            return unreachable(self.url, f"the name has no address: {below.strerror}", errors.DnsResolutionFailed)
-        return unreachable(self.url, os.strerror(below.errno) if below.errno else str(below) or type(below).__name__)
+            reason = f"the name has no address: {below.strerror}{self._through}"
+            return unreachable(self.url, reason, errors.DnsResolutionFailed)
+        reason = os.strerror(below.errno) if below.errno else str(below) or type(below).__name__
+        return unreachable(self.url, reason + self._through)
 
 
 def tls_context(settings: HttpSettings) -> ssl.SSLContext:

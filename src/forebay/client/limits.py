@@ -20,6 +20,8 @@ _Line = OrderedDict[asyncio.Future[str], Order]
 
 
 class LimitedGate:
+    is_caller_urgent = False
+
     def __init__(self, settings: Settings) -> None:
         self.router = Router(settings.routing)
         self._limits = settings.limits

@@ -34,6 +34,10 @@ class Order:
     """Of servers and workers, that count against the request."""
     failed_at: set[str] = field(default_factory=set)
     """These servers get it again only if no other is ready."""
+    doubts: dict[str, bool] = field(default_factory=dict)
+    """The servers whose failure may have been their own, and whether each would otherwise have cost an attempt."""
+    witnesses: frozenset[str] = frozenset()
+    """The peers that are to show whether it was."""
     made_at: float = field(default_factory=time.monotonic)
     first_chunk_at: float | None = None
     chunks: int = 0

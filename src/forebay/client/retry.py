@@ -27,6 +27,13 @@ class Setback(Exception):
         """The server had the request when it fell ill."""
 
 
+class Doubted(Setback):
+    """The request failed at a server that may itself be at fault, and a peer is to try it."""
+
+    def __init__(self, error: InferenceError) -> None:
+        super().__init__(error, spends_attempt=False)
+
+
 def wait_after(
     setback: Setback, spent: int, waits: Sequence[float], uniform: Callable[[float, float], float] = random.uniform
 ) -> float | None:

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,13 +16,15 @@ from forebay.client.breaker import Breaker
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.catalog import Catalog
 from forebay.client.discovery import discover
-from forebay.client.exchange import exchange
+from forebay.client.exchange import Exchange
 from forebay.client.gate import Gate
 from forebay.client.http import Link
+from forebay.client.large_replies import LargeReplies
 from forebay.client.notices import Notices
 from forebay.client.observation import Observation, tokens_of
 from forebay.client.order import Order
 from forebay.client.overload import Overload
+from forebay.client.progress import OpenRequest, PrefillTimes, Progress
 from forebay.client.retry import Setback, parse_retry_after
 from forebay.client.shared_check import SharedCheck
 from forebay.protocol.requests import encode
@@ -32,6 +35,7 @@ from forebay.telemetry.metrics import RequestMetrics
 logger = logging.getLogger(__name__)
 
 _LOAD_TIMEOUT_SECONDS = 4
+_MOST_CHECKS = 64
 _SENT_TOGETHER = 0.1
 """Requests sent within this share of the timeout may reach the server in any order."""
 
@@ -45,6 +49,8 @@ class Failure(Exception):
     content: bytes = field(repr=False)
     epoch: int
     illnesses: int
+    at: float
+    seconds: float
     retry_after: float = 0
     was_queued: bool = False
     """It timed out while the server was answering the requests that were ahead of it, and no later one."""
@@ -59,6 +65,11 @@ class Surroundings:
     metrics: RequestMetrics | None
     on_change: Callable[[], None]
     until_probe_is_wanted: Callable[[], Awaitable[None]]
+    can_move: Callable[[Order, str], bool]
+    """Says whether the request could go to a server other than this one."""
+    in_background: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
+    prefill_times: PrefillTimes
+    large_replies: LargeReplies
 
 
 def _use_of(failure: Failure, seen: Observation) -> Use | None:
@@ -77,8 +88,11 @@ class Server:
         self.url = url = link.url
         self.catalog: Catalog | None = None
         self.problem: errors.InferenceError | None = None
-        """Why the last discovery failed, if it did."""
-        self.open_requests = 0
+        """Why the last discovery failed, if it did, or that the server is asleep."""
+        self.is_asleep = False
+        self.ignores_constraints: bool | None = None
+        """Whether it answers a request with `structured_outputs` as if that were not there. None until it is asked."""
+        self.illnesses = 0
         self.load: ServerMetrics | None = None
         self.is_draining = False
         self.is_retired = False
@@ -88,7 +102,18 @@ class Server:
         self._surroundings = surroundings
         self._timeout = settings.request_timeout_seconds
         self._on_change = on_change
+        self._exchange = Exchange(link, surroundings.large_replies)
+        self.progress = Progress(
+            self,
+            self._timeout,
+            surroundings.prefill_times,
+            can_move=lambda order: surroundings.can_move(order, url),
+            on_change=on_change,
+            start=surroundings.in_background,
+        )
         self._canary = Canary(link, self._timeout)
+        self._target_checks: dict[Target, SharedCheck[bool]] = {}
+        self._constraint_check = asyncio.Lock()
         self._canary_check = SharedCheck(self._fly_canary)
         self._vouching = SharedCheck(self._fly_under_callers_permit)
         self._discovery = SharedCheck(self._discover)
@@ -96,14 +121,17 @@ class Server:
         self._last_failed: Target | None = None
         self._was_busy = False
         self._round_trip = math.inf
-        self._illnesses = 0
         self._youngest_answer_sent_at = -math.inf
         self._overload = Overload(on_change)
         self._notices = Notices()
 
     @property
+    def open_requests(self) -> int:
+        return len(self.progress.requests)
+
+    @property
     def is_well(self) -> bool:
-        return self.catalog is not None and self.breaker.is_closed
+        return self.catalog is not None and self.breaker.is_closed and not self.is_asleep
 
     @property
     def is_ready(self) -> bool:
@@ -129,9 +157,43 @@ class Server:
 
     async def read_metrics(self) -> ServerMetrics | None:
         try:
-            return parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
+            return await self.fetch_metrics()
         except errors.InferenceError:
             return None
+
+    async def fetch_metrics(self) -> ServerMetrics:
+        """Read /metrics, and note from it whether the server is asleep."""
+        metrics = parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
+        if metrics.is_asleep != self.is_asleep:
+            self.is_asleep = metrics.is_asleep
+            self.problem = self._sleep_problem()
+            self._on_change()
+        return metrics
+
+    async def fly_canary(self) -> Verdict:
+        return await self._canary_check.result()
+
+    async def refuses_canary(self, target: Target) -> bool:
+        if target not in self._target_checks:
+            if len(self._target_checks) >= _MOST_CHECKS:
+                del self._target_checks[next(iter(self._target_checks))]
+            self._target_checks[target] = SharedCheck(partial(self._try_target, target))
+        return await self._target_checks[target].result()
+
+    async def would_ignore_constraints(self, target: Target) -> bool:
+        """Return whether the server ignores `structured_outputs`, asking it once. The caller holds a permit for it."""
+        async with self._constraint_check:
+            if self.ignores_constraints is None:
+                # If the server cannot say, the request itself is about to find out what is wrong with it.
+                with suppress(errors.InferenceError):
+                    self.ignores_constraints = await self._canary.ignores_constraints(target)
+        return bool(self.ignores_constraints)
+
+    def give_up(self) -> None:
+        """Take the server as ill, without waiting for requests to fail there."""
+        self._count_illness(self.breaker.epoch)
+        if not self.is_retired:
+            self.breaker.open()
 
     async def until_idle(self) -> None:
         while self.open_requests:
@@ -155,14 +217,15 @@ class Server:
         with Observation(
             self.url, target, order, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
         ) as seen:
-            self.open_requests += 1
+            request = self.progress.open(order, target)
             self._was_busy = True
             try:
                 # It stands if the request is cancelled: the server has worked on it, and will not say how much.
-                order.use, sent_at = Use(model=target.model), time.monotonic()
-                seen.answer = answer = await self._post(target, order, content, seen)
+                order.use = Use(model=target.model)
+                seen.answer = answer = await self._post(request, content, seen)
                 tokens = tokens_of(answer)
-                seconds = time.monotonic() - sent_at
+                seconds = time.monotonic() - request.sent_at
+                self._surroundings.prefill_times.note(tokens[0], seconds)
                 use = Use(tokens if any(tokens) else None, seconds, model=target.model)
                 order.use = use if target.route.needs_engine else None
             except Failure as failure:
@@ -170,26 +233,30 @@ class Server:
                 order.use = _use_of(failure, seen)
                 raise
             finally:
-                self.open_requests -= 1
+                self.progress.close(request)
                 if not self.open_requests:
                     self._is_idle.set()
         return answer
 
-    async def _post(self, target: Target, order: Order, content: bytes, seen: Observation) -> dict[str, Any]:
-        failure = partial(Failure, target=target, content=content, epoch=self.breaker.epoch, illnesses=self._illnesses)
-        epoch, answers, sent_at = self.breaker.epoch, self._canary.answers, time.monotonic()
+    async def _post(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
+        target, sent_at = request.target, request.sent_at
+        epoch, illnesses, answers = self.breaker.epoch, self.illnesses, self._canary.answers
         try:
-            body = await exchange(self.link, order, content, self._timeout, seen)
+            body = await self._exchange.send(request, content, seen)
         except errors.InferenceError as error:
             is_unanswered = isinstance(error, errors.GenerationTimeout | errors.ReadTimeout) and error.status is None
             is_overtaken = self._youngest_answer_sent_at > sent_at + _SENT_TOGETHER * self._timeout
             was_queued = is_unanswered and not seen.chunks and self._canary.answers > answers and not is_overtaken
             retry_after = parse_retry_after(seen.reply_headers.get("retry-after"))
-            raise failure(error, retry_after=retry_after, was_queued=was_queued) from None
+            now = time.monotonic()
+            raise Failure(
+                error, target, content, epoch, illnesses, now, now - sent_at, retry_after, was_queued
+            ) from None
         if not target.route.needs_engine:
             # The tokenizer answers with the engine dead too.
             return body
         self._canary.answers += 1
+        self.progress.note_answer()
         self._youngest_answer_sent_at = max(self._youngest_answer_sent_at, sent_at)
         self._last_answered = target
         self._overload.answered()
@@ -202,7 +269,9 @@ class Server:
         if isinstance(error, errors.ServerOverloaded):
             self._notices.warn(f"Inference server at {self.url} turns requests away with {error.status}. They wait.")
             return self._back_off(failure)
-        if failure.was_queued:
+        if self.is_asleep and error.retryable:
+            return Setback(error, spends_attempt=False)
+        if failure.was_queued and failure.epoch == self.breaker.epoch:
             self._notices.warn(
                 f"Requests time out in the queue of the server at {self.url}, and are sent again. "
                 "If that goes on, set admission.max_requests to about what it runs at once."
@@ -235,7 +304,7 @@ class Server:
         if verdict is Verdict.BUSY:
             return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
-        was_ill = failure.illnesses != self._illnesses
+        was_ill = failure.illnesses != self.illnesses
         if not (was_ill or error.retryable):
             return error
         return Setback(error, spends_attempt=not was_ill, retry_after=failure.retry_after, server_died=was_ill)
@@ -249,6 +318,8 @@ class Server:
         self._canary_check.cancel()
         self._vouching.cancel()
         self._discovery.cancel()
+        for check in self._target_checks.values():
+            check.cancel()
         self._overload.stop()
 
     def _back_off(self, failure: Failure) -> Setback:
@@ -261,7 +332,8 @@ class Server:
 
     def _count_illness(self, epoch: int) -> None:
         if epoch == self.breaker.epoch:
-            self._illnesses += 1
+            self.illnesses += 1
+            self.ignores_constraints = None
         if not self.is_retired:
             self.breaker.record(epoch, succeeded=False)
 
@@ -272,13 +344,22 @@ class Server:
         except errors.InferenceError as error:
             self.problem = error
             return False
-        self.problem = None
         self._round_trip = min(self._round_trip, time.monotonic() - started)
+        await self.read_metrics()
+        self.problem = self._sleep_problem()
         known, self.catalog = self.catalog, catalog
         if catalog != known:
             logger.info("Inference server at %s offers %s", self.url, ", ".join(catalog.models or ["any model"]))
+            self.ignores_constraints = None
             self._on_change()
-        return True
+        return not self.is_asleep
+
+    def _sleep_problem(self) -> errors.InferenceError | None:
+        return errors.ModelNotLoaded(f"Inference server at {self.url} is asleep") if self.is_asleep else None
+
+    async def _try_target(self, target: Target) -> bool:
+        async with self._surroundings.gate.permit([self.url], None):
+            return await self._canary.is_refused(target)
 
     async def _probe(self) -> bool:
         await self._surroundings.until_probe_is_wanted()

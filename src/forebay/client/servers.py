@@ -1,27 +1,34 @@
-"""All the servers together: which can take a request now, and one attempt at it."""
+"""All the servers together: following them, and one attempt at a request."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
 from forebay import errors
 from forebay.client.canary import Target
-from forebay.client.catalog import Placement, place
+from forebay.client.catalog import Placement
 from forebay.client.gate import Gate
-from forebay.client.http import unreachable
+from forebay.client.large_replies import LargeReplies
 from forebay.client.limits import LimitedGate
 from forebay.client.members import Members
 from forebay.client.notices import Notices
 from forebay.client.order import Order
-from forebay.client.retry import Setback
+from forebay.client.outliers import Outliers
+from forebay.client.progress import PrefillTimes
+from forebay.client.readiness import NoServer, Readiness, ignored_constraint
+from forebay.client.retry import Doubted, Setback
 from forebay.client.server import Failure, Server, Surroundings
 from forebay.client.suspects import DEATHS_OF_A_KILLER
+from forebay.protocol.guidance import has_constraint
 from forebay.protocol.routes import Route
-from forebay.settings import FLEET_PREFIX, Settings
+from forebay.settings import Settings
 from forebay.telemetry.metrics import RequestMetrics
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -37,15 +44,12 @@ Memory = Callable[[Collection[str]], Awaitable[Collection[str]]]
 """Takes the models seen here, and returns those that anyone has seen."""
 
 
-class NoServer(Setback):
-    """Nothing was sent, because no server that offers the model is ready."""
-
-    def __init__(self, error: errors.InferenceError, retry_after: float = 0) -> None:
-        super().__init__(error, spends_attempt=False, retry_after=retry_after)
+def log_crash(error: BaseException) -> None:
+    logger.critical("A background task of the client crashed", exc_info=error)
 
 
-class Servers:
-    """Belongs to one event loop."""
+class Servers(Readiness):
+    """Sends requests to the servers, and follows what they offer. It belongs to one event loop."""
 
     def __init__(
         self,
@@ -56,73 +60,36 @@ class Servers:
         memory: Memory | None = None,
         metrics: RequestMetrics | None = None,
         on_change: Callable[[], None] = lambda: None,
+        on_crash: Callable[[BaseException], None] = log_crash,
     ) -> None:
         """`is_direct` says that there is no queue: someone waits for each request, and it cannot be put back."""
-        self.is_direct = is_direct
         self.is_closed = False
-        self.settings = settings
         self.gate = gate
         self._memory = memory
         self._on_change = on_change
+        self._on_crash = on_crash
         self._metrics = metrics
-        self.members = Members(Surroundings(settings, gate, metrics, self._changed, self._until_probe_is_wanted))
+        self._large_replies = LargeReplies(settings.held_bytes * (12 if is_direct else 1))
+        surroundings = Surroundings(
+            settings,
+            gate,
+            metrics,
+            self._changed,
+            self._until_probe_is_wanted,
+            self._can_move,
+            self.in_background,
+            PrefillTimes(settings),
+            self._large_replies,
+        )
+        super().__init__(
+            settings, Members(surroundings), Outliers(settings.breaker, self._changed), is_direct=is_direct
+        )
         self._chores: set[asyncio.Task[Any]] = set()
-        self._last_defaults: dict[Route, str] = {}
         self._demand = asyncio.Event()
-        self._once_seen: set[str] = set()
         self._change = asyncio.Event()
         self.notices = Notices()
         self._is_wanted = False
         self._is_used = False
-
-    @property
-    def all(self) -> list[Server]:
-        """For any thread."""
-        return list(self.members.by_url.values())
-
-    @property
-    def any_is_well(self) -> bool:
-        return any(server.is_well for server in self.members.by_url.values())
-
-    def place(self, route: Route, requested: str | None) -> Placement:
-        catalogs = {url: server.catalog for url, server in self.members.by_url.items()}
-        catalogs |= dict.fromkeys(self.members.addresses.empty_names)
-        try:
-            return place(route, requested, catalogs, self.settings, self._once_seen)
-        except errors.AmbiguousModel:
-            if route not in self._last_defaults:
-                raise
-        # There was one model, so the servers are changing to another, one by one. Keep to it while it is offered.
-        staying = {server.url: server.catalog for server in self.all if not server.is_draining} or catalogs
-        last = self._last_defaults[route]
-        is_served = any(catalog and catalog.offers(last) for catalog in staying.values())
-        return place(route, last if is_served else None, staying, self.settings, self._once_seen)
-
-    def ready_for(self, route: Route, requested: str | None) -> Placement:
-        """The model, and the servers that can take it at this moment. Raises InvalidModel if none ever will."""
-        try:
-            model, urls = self.place(route, requested)
-        except errors.InvalidModel:
-            # While no server is well, what they last offered is no ground to fail a job.
-            if self.any_is_well:
-                raise
-            return Placement("", ())
-        return Placement(model, tuple(url for url in urls if self.members.by_url[url].is_ready))
-
-    def pool_of(self, urls: Iterable[str]) -> str:
-        """A name for what these servers are, which the requests for their models and adapters have in common."""
-        catalogs = (server.catalog for url in urls if (server := self.members.by_url.get(url)))
-        return min((catalog.first_base for catalog in catalogs if catalog), default="")
-
-    def candidates(self, order: Order) -> tuple[str, ...]:
-        """The ready servers at which the request has not failed, or else all that are ready."""
-        with suppress(errors.InvalidModel):
-            urls = self.ready_for(order.route, order.model).servers
-            return tuple(url for url in urls if url not in order.failed_at) or urls
-        return ()
-
-    def has_another_for(self, order: Order) -> bool:
-        return not order.failed_at.issuperset(self.candidates(order))
 
     async def until_another_for(self, order: Order) -> None:
         while not self.has_another_for(order):
@@ -132,39 +99,74 @@ class Servers:
         """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
         self._is_used = True
         self._demand.set()
+        self._large_replies.urgent_requests += order.is_urgent
+        try:
+            return await self._attempt(order)
+        except NoServer:
+            if order.is_urgent:
+                self.hurry(order.route, order.model)
+            raise
+        finally:
+            self._large_replies.urgent_requests -= order.is_urgent
+
+    async def _attempt(self, order: Order) -> dict[str, Any]:
         model, urls = await self.find(order.route, order.model)
+        target = Target(order.route, model)
         if order.failed_at:
             urls = self.candidates(order)
         if self.is_direct and not order.model:
             self._last_defaults[order.route] = model
+        if is_constrained := order.route.needs_engine and has_constraint(order.body):
+            urls = self._obeying_constraints(order, urls)
+        trial = self.outliers.take_trial(target, order, urls)
         queued_since = time.monotonic() - self.gate.take_queued_seconds()
-        async with self.gate.permit(urls, order) as url:
+        async with self.gate.permit((trial,) if trial else urls, order) as url:
             server = self.members.by_url.get(url)
-            if server is None or not server.is_ready:
+            if server is None or not server.is_ready or (not trial and self._has_lost_its_place(server, target, order)):
                 raise self._no_server(order.route, order.model)
             if order.deaths:
                 await server.vouch()
+            if is_constrained and await server.would_ignore_constraints(target):
+                raise NoServer(ignored_constraint(url))
+            sent_at = time.monotonic()
             try:
-                return await server.post(Target(order.route, model), order, time.monotonic() - queued_since)
+                answer = await server.post(target, order, sent_at - queued_since)
             except Failure as caught:
                 failure = caught
+            else:
+                self.outliers.note_answer(server, target, order, sent_at, self.members.by_url)
+                return answer
+        raise await self._verdict_on(server, failure, order)
+
+    async def _verdict_on(self, server: Server, failure: Failure, order: Order) -> Exception:
+        """Return a Setback if the request may be sent again, and else its final error."""
+        url = server.url
         order.failed_at.add(url)
+        order.witnesses -= {url}
         verdict = await self._judge(server, failure, order)
-        if server.catalog and not server.catalog.offers(model):
+        blames_the_request = not isinstance(verdict, Setback) or verdict.spends_attempt
+        can_be_tried_elsewhere = blames_the_request and order.route.needs_engine and not order.is_past_retrying
+        if can_be_tried_elsewhere and await self.outliers.doubt(
+            server, failure, order, self.offering(order.route, order.model)
+        ):
+            verdict = Doubted(failure.error)
+        if server.catalog and not server.catalog.offers(failure.target.model):
             # It has changed its model, and a request that names none may fit the new one.
             order.failed_at.discard(url)
         if isinstance(verdict, Setback) and verdict.server_died and order.deaths + 1 >= DEATHS_OF_A_KILLER:
-            raise errors.KilledServer(
+            return errors.KilledServer(
                 f"Servers kept dying under this request, also when it was the only suspect. The last was {url}."
             )
         if self._metrics and isinstance(verdict, Setback):
             self._metrics.count_retry(attempt_spent=verdict.spends_attempt)
-        raise verdict
+        return verdict
 
     async def until_ready(self, order: Order) -> None:
         with suppress(errors.InvalidModel):
             while not self.ready_for(order.route, order.model).servers:
                 self.want(order.route, order.model)
+                if order.is_urgent:
+                    self.hurry(order.route, order.model)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_WANTED_REFRESH_SECONDS):
                         await self._change.wait()
@@ -177,6 +179,14 @@ class Servers:
             model, urls = self.place(route, requested)
             if model and not urls and self.any_is_well:
                 self.notices.warn(f"Jobs are waiting for the model {model!r}, which no server offers at the moment")
+
+    def hurry(self, route: Route | None = None, requested: str | None = None) -> None:
+        """Probe the resting servers early, since urgent work waits and no other can take it. No route means all."""
+        offering = self.offering(route, requested) if route else []
+        for server in offering or self.all:
+            server.breaker.hurry()
+        if route and offering:
+            self.outliers.hurry(Target(route, self.place(route, requested).model))
 
     def want_room(self) -> None:
         """Something waits because the servers are full, so a new one is worth a look."""
@@ -197,9 +207,10 @@ class Servers:
         is_eager = not (self.settings.probe_on_demand or self.is_direct)
         while True:
             await self.members.follow_addresses()
-            is_unknown = any(server.catalog is None for server in self.members.by_url.values())
+            is_unknown = any(server.catalog is None or server.is_asleep for server in self.members.by_url.values())
             is_due = self._is_used and (is_unknown or time.monotonic() >= routine_at)
-            if self._is_wanted or is_due or (is_unknown and is_eager):
+            is_new = any(server.catalog is None for server in self.members.by_url.values())
+            if self._is_wanted or is_due or (is_new and is_eager):
                 is_wanted, self._is_wanted, self._is_used = self._is_wanted, False, False
                 problems = await self.refresh()
                 for problem in problems if is_wanted else ():
@@ -223,8 +234,13 @@ class Servers:
         """It runs until it ends or the servers are closed."""
         chore = asyncio.create_task(work, context=Context())
         self._chores.add(chore)
-        chore.add_done_callback(self._chores.discard)
+        chore.add_done_callback(self._end_chore)
         return chore
+
+    def _end_chore(self, chore: asyncio.Task[Any]) -> None:
+        self._chores.discard(chore)
+        if not chore.cancelled() and (error := chore.exception()):
+            self._on_crash(error)
 
     async def _judge(self, server: Server, failure: Failure, order: Order) -> Exception:
         """A canary can queue for minutes. A request that cannot be sent again, or can go elsewhere, does not wait."""
@@ -248,6 +264,7 @@ class Servers:
             if self.is_direct and not placement.servers:
                 # Nothing else would look for a model that has gone, before the call fails for it.
                 is_stale = is_stale or (self.any_is_well and not self.place(route, requested).servers)
+                is_stale = is_stale or any(server.is_asleep for server in self.all)
         except errors.InvalidModel:
             # An adapter may have been loaded a moment ago, so a job fails only on a fresh answer.
             is_stale = True
@@ -261,7 +278,7 @@ class Servers:
         epochs = {server: server.breaker.epoch for server in self.members.by_url.values() if server.is_well}
         await (self._refresh_enough(route, requested) if self.is_direct else self.refresh())
         for server, epoch in epochs.items():
-            if server.problem and not server.is_retired:
+            if server.problem and not (server.is_retired or server.is_asleep):
                 server.breaker.record(epoch, succeeded=False)
         if all(server.problem or not server.is_well for server in self.members.by_url.values()):
             return Placement("", ())
@@ -273,31 +290,6 @@ class Servers:
             with suppress(errors.InvalidModel):
                 if self.ready_for(route, requested).servers:
                     return
-
-    def _no_server(self, route: Route, requested: str | None) -> NoServer:
-        """Why none is ready, by those that offer the model, or by all if none is known to."""
-        offering: list[Server] = []
-        with suppress(errors.InvalidModel):
-            offering = [self.members.by_url[url] for url in self.place(route, requested).servers]
-        servers = [server for server in offering or self.all if not server.is_draining]
-        if pauses := [server.pause_seconds for server in servers if server.is_well and not server.is_ready]:
-            error = errors.ServerOverloaded("Every server that offers the model has asked for a pause")
-            return NoServer(error, min(pauses) if self.is_direct else 0)
-        if any(not server.breaker.is_closed for server in servers):
-            return NoServer(errors.CircuitOpen("Every server that offers the model is unhealthy"))
-        if not (servers or self.members.addresses.empty_names):
-            return NoServer(errors.ServerUnreachable("Every server that offers the model has been drained or removed"))
-        unoffered = errors.InvalidModel("No server offers the model at the moment")
-        return NoServer(next(iter(self._problems(servers)), unoffered))
-
-    def _problems(self, servers: Iterable[Server]) -> list[errors.InferenceError]:
-        nameless = (
-            unreachable(entry, "no endpoint has a ready server")
-            if entry.startswith(FLEET_PREFIX)
-            else unreachable(entry, "the name has no address", errors.DnsResolutionFailed)
-            for entry in self.members.addresses.empty_names
-        )
-        return [*(server.problem for server in servers if server.problem), *nameless]
 
     def _changed(self) -> None:
         for server in self.members.by_url.values():

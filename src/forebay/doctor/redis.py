@@ -9,7 +9,7 @@ from forebay.doctor.findings import Finding, ok, problem, warning
 from forebay.queue.connection import Redis, server_info
 from forebay.redis_url import RedisUrl, parse_redis_url, public_url
 
-_NEARLY_FULL = 0.8
+_NEARLY_FULL = 0.75
 
 
 def check_redis_settings(client: Redis, url: str) -> Iterator[Finding]:
@@ -82,7 +82,9 @@ def _memory(info: Mapping[str, Any]) -> Finding:
     advice = "Raise maxmemory, shorten result_expires, call forget() on results that are read, or purge dead letters."
     if used >= limit:
         return problem("memory", f"{found}, and refuses new jobs", advice)
-    return warning("memory", found, advice) if used > _NEARLY_FULL * limit else ok("memory", found)
+    if used >= _NEARLY_FULL * limit:
+        return warning("memory", f"{found}, and takes new jobs only in the critical lane", advice)
+    return ok("memory", found)
 
 
 def _replication(info: Mapping[str, Any], url: RedisUrl) -> Iterator[Finding]:

@@ -38,15 +38,9 @@ def check_workers(status: Status) -> Iterator[Finding]:
             found = f"{worker.name} fell silent with {worker.jobs:,} in flight"
             yield warning("workers", found, "Its jobs return when any worker runs. Find out why it died.")
 
-    caps = {worker.max_requests for worker in alive}
-    if len(caps) > 1:
-        found = (
-            f"The workers differ in admission.max_requests: {', '.join(sorted(str(cap or 'unset') for cap in caps))}"
-        )
-        yield warning("workers", found, "Give every worker the same value.")
-    elif len({worker.admission for worker in alive}) > 1:
-        yield warning("workers", "The workers differ in their admission settings", "Give every worker the same.")
-    elif caps == {None} and not status.admission.find_limit:
+    for found in status.differing_settings_in_words():
+        yield warning("workers", found, "Give every worker the same value, unless a change is being rolled out.")
+    if alive and not any(worker.max_requests or worker.admission.find_limit for worker in alive):
         yield warning(
             "workers",
             "Nothing limits the stock, so a backlog can fill a server's own queue and hold up urgent jobs",
@@ -70,5 +64,10 @@ def check_queues(status: Status) -> Iterator[Finding]:
             yield problem(
                 "queues", found, f"Start `forebay worker --queues {shlex.quote(queue.name)}`, or correct the route."
             )
+    for found in status.missing_models_in_words():
+        yield problem("queues", found, "Start or mend a server that offers it. If the name is wrong, cancel the jobs.")
+    if status.memory and status.memory.is_holding_jobs:
+        found = f"{status.memory.in_words}, which is near its maxmemory, so jobs below the critical lane wait"
+        yield problem("queues", found, "Call forget() on the results that have been read, or raise maxmemory.")
     if status.dead_letters:
         yield warning("queues", f"Dead letters: {status.dead_letters:,}", "Look at them with `forebay dead`.")

@@ -1,7 +1,8 @@
 """A decoder's process. It answers one request after another, and ends with its standard input.
 
 A request is a line of JSON and then `size` bytes of the file, or none if it has a `path`. So is a reply, whose bytes
-are the page as a data URL.
+are the page as a data URL. A request with a `step` is for work on a schema, and it and its reply have no bytes.
+The one argument is the most memory that the process may take.
 """
 
 import base64
@@ -18,15 +19,13 @@ from typing import IO, Any
 from forebay.documents.orders import LARGEST_FILE, Unreadable, too_large
 from forebay.documents.rendering import render
 
-_MOST_MEMORY = 4 * 2**30
-
 
 def main() -> None:
     # What a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     warnings.simplefilter("ignore")
-    for limit, most in ((resource.RLIMIT_AS, _MOST_MEMORY), (resource.RLIMIT_CORE, 0)):
+    for limit, most in ((resource.RLIMIT_AS, int(sys.argv[1])), (resource.RLIMIT_CORE, 0)):
         hard = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
     while line := sys.stdin.buffer.readline():
@@ -41,6 +40,11 @@ def main() -> None:
 
 
 def _answer(request: dict[str, Any], content: bytes) -> tuple[dict[str, Any], bytes]:
+    if "step" in request:
+        # Imported here, since a process that only decodes for a report has no use for it.
+        from forebay.documents import schema_work
+
+        return schema_work.run(request["step"], request["schema"], request["arguments"]), b""
     try:
         with _opened(Path(request["path"])) if request["path"] else io.BytesIO(content) as file:
             page = render(file, request["page"], request["max_pixels"])

@@ -1,7 +1,6 @@
 """Decoding in processes of its own. It holds up no event loop, and a file that crashes a decoder fails alone."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -9,13 +8,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from forebay.container import cpu_limit, memory_limit
 from forebay.documents.orders import Unreadable
 from forebay.extras import require_extra
 
 PAGE_SECONDS = 120
 _MOST_BY_DEFAULT = 8
+_LEAST_MEMORY, _MOST_MEMORY = 512 * 2**20, 4 * 2**30
+"""Of one decoder's address space."""
+_UNLIMITED = 2**60
 
 
 class Picture(NamedTuple):
@@ -32,9 +35,13 @@ def require_decoders() -> None:
 class Decoders:
     """A process starts when there is work for it."""
 
-    def __init__(self, count: int | None = None) -> None:
+    def __init__(self, count: int | None = None, memory_bytes: int | None = None) -> None:
+        """The decoders share half of `memory_bytes`, which is by default the container's limit."""
         require_decoders()
-        self._threads = ThreadPoolExecutor(count or min(os.cpu_count() or 1, _MOST_BY_DEFAULT), "forebay-decoder")
+        shared = (memory_bytes or memory_limit() or _UNLIMITED) // 2
+        self.count = count or max(min(cpu_limit(), _MOST_BY_DEFAULT, shared // _LEAST_MEMORY), 1)
+        self._memory_each = min(max(shared // self.count, _LEAST_MEMORY), _MOST_MEMORY)
+        self._threads = ThreadPoolExecutor(self.count, "forebay-decoder")
         self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
 
     def __enter__(self) -> Self:
@@ -49,12 +56,21 @@ class Decoders:
         """It fails with Unreadable."""
         return self._threads.submit(self._render, file, page, max_pixels)
 
+    def apply_schema(self, step: str, schema: dict[str, Any], *arguments: Any) -> Future[dict[str, Any]]:
+        """Run a step of `schema_work`. It fails with Unreadable."""
+        request = {"step": step, "schema": schema, "arguments": arguments}
+        return self._threads.submit(lambda: self._ask(request, b"", "the schema")[0])
+
     def _render(self, file: Path | bytes, page: int, max_pixels: int) -> Picture:
         path, content = (str(file.absolute()), b"") if isinstance(file, Path) else (None, file)
-        request = {"path": path, "size": len(content), "page": page, "max_pixels": max_pixels, "seconds": PAGE_SECONDS}
+        reply, url = self._ask({"path": path, "page": page, "max_pixels": max_pixels}, content, f"page {page + 1}")
+        return Picture(url.decode(), reply["pages"], reply["is_unchanged"])
+
+    def _ask(self, request: dict[str, Any], content: bytes, what: str) -> tuple[dict[str, Any], bytes]:
+        request = request | {"size": len(content), "seconds": PAGE_SECONDS}
         # The first death may be none of this file's doing: a signal, or the system short of memory.
         for is_last_try in (False, True):
-            process = _start() if is_last_try else self._process()
+            process = _start(self._memory_each) if is_last_try else self._process()
             assert process.stdin is not None
             assert process.stdout is not None
             try:
@@ -68,21 +84,21 @@ class Decoders:
                 self._idle.put(process)
                 if "error" in reply:
                     raise Unreadable(*reply["error"])
-                return Picture(url.decode(), reply["pages"], reply["is_unchanged"])
+                return reply, url
             if (status := _end(process)) == -signal.SIGALRM:
-                raise Unreadable("too_large", f"page {page + 1} takes more than {PAGE_SECONDS} s to decode")
-        raise Unreadable("corrupt", f"page {page + 1} crashed its decoder twice, with status {status}")
+                raise Unreadable("too_large", f"{what} takes more than {PAGE_SECONDS} s to decode")
+        raise Unreadable("corrupt", f"{what} crashed its decoder twice, with status {status}")
 
     def _process(self) -> subprocess.Popen[bytes]:
         try:
             return self._idle.get_nowait()
         except Empty:
-            return _start()
+            return _start(self._memory_each)
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start(memory_bytes: int) -> subprocess.Popen[bytes]:
     # -P keeps the working folder off the import path. In its own session, Ctrl-C does not reach it before its worker.
-    command = [sys.executable, "-P", "-m", "forebay.documents.decoder_main"]
+    command = [sys.executable, "-P", "-m", "forebay.documents.decoder_main", str(memory_bytes)]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
 

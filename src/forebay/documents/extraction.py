@@ -4,22 +4,24 @@ import asyncio
 import base64
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import unquote_to_bytes
 
-from forebay.documents import merging, questions
+from forebay.documents import questions
 from forebay.documents.decoders import Decoders, Picture
 from forebay.documents.orders import Order, Unreadable
+from forebay.documents.pictures import PictureBudget
 from forebay.errors import InferenceError
 from forebay.protocol.replies import ChatReply
-from forebay.schemas.checking import Misfit, Schema
+from forebay.schemas.checking import TOO_SLOW, Misfit, Schema
 from forebay.wording import counted, snake_case
 
 Chat = Callable[[dict[str, Any]], Awaitable[ChatReply]]
 
 _PAGES_AT_ONCE = 256
-"""In one worker. Past this each document has one page at work, which bounds the memory that images take."""
+"""In one worker. Past this each document has one page at work."""
 _RETRY_TEMPERATURE = 0.4
 """At 0 a model would give the same answer again."""
 
@@ -32,28 +34,35 @@ class _Failed(Exception):
 class Extraction:
     _pages_at_work: ClassVar[set[asyncio.Task[Any]]] = set()
 
-    def __init__(self, order: Order, volume: Path | None, decoders: Decoders, chat: Chat) -> None:
+    def __init__(
+        self, order: Order, volume: Path | None, decoders: Decoders, budget: PictureBudget, chat: Chat
+    ) -> None:
+        self._budget = budget
         self._order, self._volume, self._decoders, self._chat = order, volume, decoders, chat
         self._usage = {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}
         self._file: Path | bytes = b""
-        self._first: Picture | None = None
+        self._pictures: dict[int, Picture] = {}
 
     async def run(self) -> dict[str, Any]:
         """A fault of the document, of the answers or of the server is in the record, and is not raised."""
         record: dict[str, Any] = {"usage": self._usage}
         try:
             self._file = await asyncio.to_thread(self._find_file)
-            self._first = await self._picture(0)
-            record["pages"] = self._first.pages
+            record["pages"] = pages = (await self._picture(0)).pages
             schema = await self._detect()
             record["type"] = schema.name
-            return record | await self._extract(schema, self._first.pages)
+            return record | await self._extract(schema, pages)
         except Unreadable as failure:
             code, message, raw = failure.code, failure.message, None
         except _Failed as failure:
             code, message, raw = failure.args
         except InferenceError as error:
             code, message, raw = snake_case(type(error).__name__), error.message, None
+        except Misfit as misfit:
+            code, message, raw = misfit.code, str(misfit), None
+        finally:
+            for page in list(self._pictures):
+                self._drop_picture(page)
         return record | {"error": {"code": code, "message": message}, "raw": raw}
 
     def _find_file(self) -> Path | bytes:
@@ -71,12 +80,24 @@ class Extraction:
         return path
 
     async def _picture(self, page: int) -> Picture:
-        if page == 0 and self._first:
-            return self._first
-        picture = await asyncio.wrap_future(self._decoders.render(self._file, page, self._order.max_pixels))
+        if page not in self._pictures:
+            render = partial(self._decoders.render, self._file, page, self._order.max_pixels)
+            self._pictures[page] = await self._budget.take(render)
+        picture = self._pictures[page]
         return (
             picture._replace(url=self._order.server_url) if self._order.server_url and picture.is_unchanged else picture
         )
+
+    def _drop_picture(self, page: int) -> None:
+        if picture := self._pictures.pop(page, None):
+            self._budget.give_back(picture)
+
+    async def _apply(self, step: str, schema: Schema, *arguments: Any) -> Any:
+        """Return what a decoder makes of the schema in that step. Raises Misfit."""
+        reply = await asyncio.wrap_future(self._decoders.apply_schema(step, schema.json, *arguments))
+        if "misfit" in reply:
+            raise Misfit(*reply["misfit"])
+        return reply["value"]
 
     async def _detect(self) -> Schema:
         schemas = {each.name: Schema(each.name, each.json_schema) for each in self._order.types}
@@ -90,16 +111,17 @@ class Extraction:
     async def _extract(self, schema: Schema, pages: int) -> dict[str, Any]:
         order = self._order
         is_merged = pages > 1 and not order.keeps_pages
-        of_a_page = merging.for_one_page(schema) if is_merged else schema
+        of_a_page = Schema(schema.name, await self._apply("for_one_page", schema)) if is_merged else schema
 
-        def read(page: int) -> Awaitable[Any]:
+        async def read(page: int) -> Any:
             question = questions.which_values(schema, order.prompt, page, pages if is_merged else 1)
-            return self._ask(page, question, of_a_page, f"page {page + 1}", order.complaint)
+            answer = await self._ask(page, question, of_a_page, f"page {page + 1}", order.complaint)
+            self._drop_picture(page)
+            return answer
 
         answers = await self._for_each_page(read, pages)
         if is_merged:
-            merger = merging.Merger(schema)
-            return {"data": merger.merge(answers), "conflicts": merger.conflicts, "found_on": merger.found_on}
+            return dict(await self._apply("merge", schema, answers))
         return {"data": answers, "keeps_pages": True} if order.keeps_pages else {"data": answers[0]}
 
     async def _for_each_page(self, read: Callable[[int], Awaitable[Any]], pages: int) -> list[Any]:
@@ -134,9 +156,11 @@ class Extraction:
             )
             self._count(reply)
             try:
-                return schema.read(reply.text, reply.choices[0].finish_reason)
+                return await self._apply("read", schema, reply.text, reply.choices[0].finish_reason)
             except Misfit as misfit:
                 code, complaint = misfit.code, str(misfit)
+            if code == TOO_SLOW:
+                raise _Failed(code, f"the answer for {what} could not be used: {complaint}", reply.text)
         tries = counted(self._order.attempts, "attempt")
         raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", reply.text)
 

@@ -1,6 +1,8 @@
 """The routes as one application, in which every error has OpenAI's shape."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Any
 
@@ -17,7 +19,7 @@ from forebay.gateway import shapes
 from forebay.gateway.bodies import bad_field, respond
 from forebay.gateway.observing import HUNG_UP, Observing
 from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import RETRY_SECONDS, Refusal, refusal_of, unavailable
+from forebay.gateway.refusals import RETRY_SECONDS, Refusal, refusal_of, shutting_down, unavailable
 from forebay.gateway.routes import batches, common, files, inference, jobs, pages, status
 from forebay.gateway.store import Gone, StoreFailed
 from forebay.queue.connection import is_full
@@ -47,6 +49,10 @@ class _Front:
         self._app = fastapi_app(self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope["cleanup"]:
+            await self._route(scope, receive, send)
+
+    async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["parts"] = self._parts
         if scope["method"] != "POST" or scope["path"] not in inference.LIVE_ROUTES:
             return await self._app(scope, receive, send)
@@ -54,6 +60,10 @@ class _Front:
         try:
             reply = await inference.live(request)
             await reply(scope, receive, send)
+        except asyncio.CancelledError:
+            # Only the end of the drain cancels a request. Uvicorn would answer 500, and log a traceback.
+            if "status" not in scope:
+                await (await self._refuse(request, shutting_down()))(scope, receive, send)
         except Exception as error:
             if "status" not in scope:
                 await (await self._refuse(request, error))(scope, receive, send)

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 
+from forebay.gateway.parts import Parts
+from forebay.gateway.receiving import pieces_of
 from forebay.gateway.refusals import Refusal, bad
 from forebay.tables.json_records import DEEPEST_NESTING, is_too_deep
 
@@ -18,13 +20,22 @@ SMALL_BODY_BYTES = 2**16
 """Holds any body that has no prompt."""
 
 
-async def read_object(request: Request, most_bytes: int) -> dict[str, Any]:
-    refuse_if_declared_over(request, most_bytes)
-    content = bytearray()
-    async for piece in request.stream():
+async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[str, Any]:
+    parts: Parts = request.scope["parts"]
+    declared = request.headers.get("content-length", "")
+    reserved = int(declared) if declared.isdecimal() else 0
+    if reserved > most_bytes:
+        raise too_large(most_bytes)
+    if reserved > SMALL_BODY_BYTES:
+        await parts.bodies.reserve(request, tenant, reserved)
+    content, reserved = bytearray(), max(reserved, SMALL_BODY_BYTES)
+    async for piece in pieces_of(request, parts.settings.gateway.stall_seconds):
         content += piece
         if len(content) > most_bytes:
             raise too_large(most_bytes)
+        if len(content) > reserved:
+            # It has not said how long it is. Reserving bit by bit would let two such bodies block each other.
+            await parts.bodies.reserve(request, tenant, reserved := most_bytes)
     return _parsed(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, content)
 
 
@@ -43,12 +54,6 @@ def as_model(model: type[M], body: Any) -> M:
 def bad_field(place: tuple[int | str, ...], reason: str) -> Refusal:
     param = ".".join(map(str, place))[:200]
     return bad(param, f"Bad field {param!r}: {reason}")
-
-
-def refuse_if_declared_over(request: Request, most_bytes: int) -> None:
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > most_bytes:
-        raise too_large(most_bytes)
 
 
 def too_large(most_bytes: int) -> Refusal:

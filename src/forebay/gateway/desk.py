@@ -14,6 +14,7 @@ from forebay.admission.sizes import Use
 from forebay.client.order import Order
 from forebay.client.routing import Router
 from forebay.client.servers import Servers
+from forebay.errors import ScriptFailed
 from forebay.gateway.refusals import RETRY_SECONDS, Refusal
 from forebay.queue import calls, claiming
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
@@ -59,8 +60,16 @@ class Desk(PermitBook):
         self._settings = settings
         self._client = client
         self._has_changed = threading.Event()
+        self._loop = asyncio.get_running_loop()
+        self._crashes: asyncio.Queue[BaseException] = asyncio.Queue()
         self.servers: Servers = Servers(
-            settings, self, is_direct=True, memory=self._remember, metrics=metrics, on_change=self._has_changed.set
+            settings,
+            self,
+            is_direct=True,
+            memory=self._remember,
+            metrics=metrics,
+            on_change=self._has_changed.set,
+            on_crash=self._on_crash,
         )
         self._meter = Meter(metrics, lambda: self.servers)
         self._lookout = Lookout(self.servers, client)
@@ -85,6 +94,10 @@ class Desk(PermitBook):
             if preferred:
                 self.router.release(preferred)
 
+    @property
+    def is_caller_urgent(self) -> bool:
+        return current_ticket.get().lane == "critical"
+
     def take_queued_seconds(self) -> float:
         return 0
 
@@ -94,7 +107,11 @@ class Desk(PermitBook):
     async def run(self) -> None:
         shown_as = f"gateway-{os.getpid()}@{socket.gethostname()}"
         heartbeat = Heartbeat(
-            self._settings, self.name, lambda: report(shown_as, 0, (), self.servers, {}), self._has_changed
+            self._settings,
+            self.name,
+            lambda: report(shown_as, 0, (), self.servers, {}, {}),
+            self._has_changed,
+            self._on_crash,
         )
         heartbeat.start()
         try:
@@ -103,13 +120,14 @@ class Desk(PermitBook):
                 group.create_task(self.servers.keep_fresh())
                 if not self._settings.probe_on_demand:
                     group.create_task(self.servers.refresh())
-                await self._converse()
+                group.create_task(self._converse())
+                raise await self._crashes.get()
         finally:
             heartbeat.stop()
 
     async def leave(self) -> None:
         """Once `run` has stopped."""
-        with suppress(*TROUBLE):
+        with suppress(*TROUBLE, ScriptFailed):
             async with asyncio.timeout(_LEAVE_SECONDS):
                 await self._finish()
                 await calls.leave(self.name).send(self._client)
@@ -124,13 +142,17 @@ class Desk(PermitBook):
                 return await self._ask(ask)
         except TimeoutError:
             self.servers.want_room()
-            message = f"No server had room within {seconds:g} s"
+            message = f"No server had room within gateway.wait_seconds, {seconds:g} s"
             raise Refusal(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
 
     def _count(self, ask: Ask, grant: Grant, use: Use | None) -> None:
         self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
         if use and use.tokens:
             self._meter.count_tokens(ask.tenant, use.tokens)
+
+    def _on_crash(self, error: BaseException) -> None:
+        """End `run` with the error. Any thread may call this."""
+        self._loop.call_soon_threadsafe(self._crashes.put_nowait, error)
 
     def _wake(self) -> None:
         if self.waiting:

@@ -11,6 +11,8 @@ from forebay.gateway import shapes
 from forebay.queue.records import decode_name, encode_name
 from forebay.queue.scripts import Call
 
+_UPLOAD_HOLD_SECONDS = 300
+"""Longer than the slowest sender that is allowed takes from one write to the next."""
 EVERYONE = "*"
 BATCH_KIND = "batch_job"
 FILE_ID = re.compile(r"file-[0-9a-f]{28}")
@@ -92,6 +94,12 @@ def whose(tenant: str | None) -> str:
 def begin_file(tenant: str, purpose: str) -> Call[tuple[str, int]]:
     fields = {"tenant": encode_name(tenant), "kind": purpose, "salt": secrets.token_hex(6)}
     return Call("gateway/begin_file", fields, lambda reply: (reply[0].decode(), reply[1]))
+
+
+def reserve_upload(tenant: str, file_id: str, size: int, most_bytes: int) -> Call[bool]:
+    """Count an upload against the quota while it is under way. A size of 0 ends that."""
+    fields = {"tenant": encode_name(tenant), "id": file_id, "bytes": size, "most_bytes": most_bytes}
+    return Call("gateway/reserve_upload", fields | {"hold_seconds": _UPLOAD_HOLD_SECONDS}, bool)
 
 
 def publish_file(file: Written, most_bytes: int | None) -> Call[Item | None]:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import Response
 from starlette.requests import ClientDisconnect
@@ -11,15 +11,16 @@ from starlette.types import Receive, Scope, Send
 
 from forebay.client.caller import Caller
 from forebay.client.order import Order
-from forebay.client.servers import NoServer
+from forebay.client.readiness import NoServer
 from forebay.client.streams import Pump
-from forebay.errors import ForebayError, Unauthorized
+from forebay.errors import ForebayError, InvalidModel, Unauthorized
 from forebay.gateway.bodies import respond
 from forebay.gateway.demand import LiveDemand
 from forebay.gateway.desk import Ticket, current_ticket
-from forebay.gateway.refusals import Refusal, no_server, refusal_of
+from forebay.gateway.refusals import Refusal, no_server, refusal_of, shutting_down
 from forebay.protocol.chunks import Event
 
+_LAST_EVENT_SECONDS = 0.5
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     # Or nginx would hold the chunks back.
@@ -48,11 +49,21 @@ class LiveReply(Response):
                     else:
                         await respond(await self._caller.call(self._order))(scope, receive, send)
             except (ForebayError, Refusal) as error:
-                refusal = error if isinstance(error, Refusal) else refusal_of(error)
+                refusal = error if isinstance(error, Refusal) else self._refusal_of(error)
                 if "retry-after" in refusal.headers:
                     self._demand.turn_away()
                     self._caller.servers.want_room()
                 raise refusal from None
+
+    def _refusal_of(self, error: ForebayError) -> Refusal:
+        if isinstance(error, InvalidModel):
+            servers, order = self._caller.servers, self._order
+            # The server's 404 may be the first news that it has changed its model, and a known one may come back.
+            with suppress(InvalidModel):
+                if not servers.place(order.route, order.model).servers:
+                    servers.want(order.route, order.model)
+                    return no_server()
+        return refusal_of(error)
 
     async def _find_server(self) -> None:
         servers, order = self._caller.servers, self._order
@@ -61,6 +72,8 @@ class LiveReply(Response):
                 await servers.find(order.route, order.model)
         except (NoServer, TimeoutError) as setback:
             servers.want(order.route, order.model)
+            if servers.gate.is_caller_urgent:
+                servers.hurry(order.route, order.model)
             if isinstance(setback, NoServer) and isinstance(setback.error, Unauthorized):
                 raise setback.error from None
             raise no_server() from None
@@ -84,6 +97,12 @@ class LiveReply(Response):
                     events = await pump.take()
             except ForebayError as error:
                 end = _framed(refusal_of(error).body)
+            except asyncio.CancelledError:
+                # The drain has ended, or else the caller has hung up and this goes nowhere.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_LAST_EVENT_SECONDS):
+                        await send({"type": "http.response.body", "body": _framed(shutting_down().body)})
+                raise
             await send({"type": "http.response.body", "body": end})
         finally:
             pump.close()

@@ -10,6 +10,7 @@ from forebay.gateway.callers import Callers
 from forebay.gateway.demand import LiveDemand
 from forebay.gateway.desk import Desk
 from forebay.gateway.metrics import GatewayMetrics
+from forebay.gateway.receiving import BodyBudget
 from forebay.gateway.store import Store
 from forebay.queue.connection import connect, connect_async
 from forebay.queue.watcher import ResultWatcher
@@ -31,6 +32,7 @@ class Parts:
         """For what runs in a thread."""
         self.callers = Callers(settings, self.client, is_on_loopback=is_on_loopback)
         self.metrics = GatewayMetrics()
+        self.bodies = BodyBudget(settings)
         # Someone waits for a live request. It moves on from a server that is away, and other retries are theirs.
         self.desk = Desk(settings.model_copy(update={"retry": RetrySettings(waits=())}), self.client, self.metrics)
         self.server_caller = ServerCaller(self.desk.servers)

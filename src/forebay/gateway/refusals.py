@@ -92,6 +92,10 @@ def no_server() -> Refusal:
     return unavailable("no_server", "No server is ready for this model. One may be starting.")
 
 
+def shutting_down() -> Refusal:
+    return unavailable("shutting_down", "The gateway is shutting down, and the answer outlasted its drain_seconds")
+
+
 def _param_in(body: Any) -> str | None:
     detail = body.get("error", body) if isinstance(body, dict) else None
     param = detail.get("param") if isinstance(detail, dict) else None

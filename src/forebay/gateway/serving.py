@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 _KEEPALIVE_SECONDS = 75
 """Longer than clients and load balancers keep an idle connection, so that it is they who close it."""
 _FEEDING_STOP_SECONDS = 3
+_LAST_WORDS_SECONDS = 1
 
 
 class _Server(uvicorn.Server):
@@ -107,6 +108,12 @@ async def _serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         print(f"The gateway is ready. Point OpenAI's SDK at {url}/v1, and a browser at {url}/", flush=True)
         await server.serve([listener])
+        # Uvicorn cancels the requests that outlast the drain, and does not wait for their last words.
+        if unfinished := list(server.server_state.tasks):
+            for request in unfinished:
+                if not request.cancelling():
+                    request.cancel()
+            await asyncio.wait(unfinished, timeout=_LAST_WORDS_SECONDS)
     if has_crashed and feeding.exitcode is not None:
         logger.error("The process that feeds batches ended with status %d, so the gateway exits", feeding.exitcode)
     return int(has_crashed)

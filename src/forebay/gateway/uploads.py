@@ -2,12 +2,14 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
+from forebay.gateway.receiving import pieces_of
 from forebay.gateway.refusals import Refusal, bad
 from forebay.gateway.store import Writer
 
@@ -23,14 +25,18 @@ class Form:
     filename: str | None = None
 
 
-async def receive_form(request: Request, writer: Writer, most_bytes: int, too_large: Refusal) -> Form:
+async def receive_form(
+    request: Request, writer: Writer, most_bytes: int, too_large: Refusal, reserve: Callable[[int], Awaitable[None]]
+) -> Form:
+    """`reserve` is given the file's size so far before each write, and raises if the tenant has no room for that."""
+    stall_seconds = request.scope["parts"].settings.gateway.stall_seconds
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
         raise bad(None, "An upload is multipart/form-data, with the fields purpose and file")
     parts, received = _Parts(), 0
     try:
         parser = parts.parser(options[b"boundary"])
-        async for piece in request.stream():
+        async for piece in pieces_of(request, stall_seconds):
             parser.write(piece)
             received += len(piece)
             size = writer.size + len(parts.content)
@@ -39,6 +45,7 @@ async def receive_form(request: Request, writer: Writer, most_bytes: int, too_la
             if received - size > FORM_BYTES:
                 raise Refusal(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
             if len(parts.content) >= _WRITE_BYTES:
+                await reserve(size)
                 await asyncio.to_thread(writer.write, parts.take())
     except FormParserError as error:
         raise bad(None, f"The body is not a valid multipart form: {error}") from None
@@ -46,6 +53,7 @@ async def receive_form(request: Request, writer: Writer, most_bytes: int, too_la
         raise bad(None, "The form is cut short")
     if parts.form.filename is None:
         raise bad("file", "The form has no field 'file'")
+    await reserve(writer.size + len(parts.content))
     await asyncio.to_thread(writer.write, parts.take())
     return parts.form
 

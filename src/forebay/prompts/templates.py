@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from forebay.bounds import OutOfTime, cpu_time_limit, memory_growth_limit
 from forebay.errors import InputError
 from forebay.source import names_a_file
 from forebay.tables.records import find
@@ -15,6 +17,11 @@ from forebay.tables.writing import as_text
 from forebay.text_file import read_text
 
 _WHOLE_ROW = "row"
+_MOST_SECONDS = 1
+_MOST_BYTES = 256 * 2**20
+_OVER_BOUNDS = f"needs more than {_MOST_SECONDS} s or {_MOST_BYTES // 2**20} MiB"
+_INSERTING = (nodes.Output, nodes.TemplateData, nodes.Name, nodes.Getattr, nodes.Getitem, nodes.Const)
+"""A template of only these cannot run away, and the bounds would double the time that it takes."""
 
 
 class TemplateFailed(Exception):
@@ -32,11 +39,15 @@ class Template:
         sandbox.globals.clear()
         try:
             tree = sandbox.parse(self.text)
-            self._variables = sorted(meta.find_undeclared_variables(tree))
-            self._template = sandbox.from_string(self.text)
+            # Jinja works constants out as it compiles.
+            with _bounded():
+                self._variables = sorted(meta.find_undeclared_variables(tree))
+                self._template = sandbox.from_string(self.text)
         except TemplateSyntaxError as error:
             hint = ' A name with spaces is written {{ row["A name"] }}.' if "end of print" in str(error) else ""
             raise InputError(f"{place}, line {error.lineno}: {str(error.message).rstrip('.')}.{hint}") from None
+        except (OutOfTime, MemoryError):
+            raise InputError(f"{place} {_OVER_BOUNDS}") from None
         except (RecursionError, SyntaxError):
             raise InputError(f"{place} is nested too deeply") from None
         if not self._variables:
@@ -44,6 +55,7 @@ class Template:
             raise InputError(
                 f"{place} {fault}, so every row would get the same prompt. A column is written {{{{ name }}}}."
             )
+        self._only_inserts = all(isinstance(node, _INSERTING) for node in tree.find_all(nodes.Node))
         used = tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem))
         lookups = tree.find_all((nodes.Getattr, nodes.Getitem))
         self._reads_whole_row = any(map(self._column_of, lookups))
@@ -62,7 +74,10 @@ class Template:
         if self._reads_whole_row or _WHOLE_ROW not in values:
             values[_WHOLE_ROW] = row
         try:
-            return self._template.render(values)
+            with nullcontext() if self._only_inserts else _bounded():
+                return self._template.render(values)
+        except (OutOfTime, MemoryError):
+            raise TemplateFailed(f"the template {_OVER_BOUNDS}") from None
         except Exception as error:
             # A template can divide by zero, or add a number to a text.
             raise TemplateFailed(f"the template failed: {error or type(error).__name__}") from None
@@ -105,6 +120,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` means the value, and not the method."""
         return obj[attribute] if isinstance(obj, Mapping) and attribute in obj else super().getattr(obj, attribute)
+
+
+@contextmanager
+def _bounded() -> Iterator[None]:
+    with memory_growth_limit(_MOST_BYTES), cpu_time_limit(_MOST_SECONDS):
+        yield
 
 
 def _guarded(tree: nodes.Template) -> Iterator[nodes.Node | None]:

@@ -42,6 +42,12 @@ def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | N
     return body | ({"structured_outputs": outputs} if outputs else {}), schema
 
 
+def has_constraint(body: dict[str, Any]) -> bool:
+    """Return whether the body has a constraint that only vLLM's own field carries."""
+    outputs = body.get("structured_outputs")
+    return isinstance(outputs, dict) and any(outputs.get(name) is not None for name in (*_CONSTRAINTS, "json_object"))
+
+
 def is_model(value: Any) -> TypeGuard[type[BaseModel]]:
     return isinstance(value, type) and issubclass(value, BaseModel)
 

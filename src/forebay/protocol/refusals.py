@@ -12,6 +12,26 @@ _OUT_OF_MEMORY = re.compile(
     r"(?:[\w.]*Error: )?(?:(?:CUDA|HIP|XPU|MPS backend)(?: error:)? )?out of memory|\[enforce fail at alloc_cpu",
     re.IGNORECASE,
 )
+_TOO_LONG = re.compile(
+    "|".join(
+        (
+            r"this model's maximum context length is",
+            # vLLM, once it has counted the tokens of the images.
+            r"the (?:\w+ )?prompt \(.{1,40}\) (?:plus .{1,60} )?is longer than the maximum model length",
+            r"the prompt \(.{1,40}\) is too long to fit",
+            r"input length \(\d+\) exceeds model's maximum context length",
+            # SGLang.
+            r"(?:the )?input (?:length )?\(\d+ tokens\) (?:is longer than|exceeds) the",
+            r"requested token count exceeds the model's maximum context length",
+            r"multimodal prompt is too long",
+            # llama.cpp.
+            r"(?:the )?request (?:\(\d+ tokens\) )?exceeds the available context size",
+            r"input (?:\(\d+ tokens\) )?is (?:too large to process|larger than the max context size)",
+        )
+    ),
+    re.IGNORECASE,
+)
+_ASKS_FOR_PATIENCE = ("busy", "overload", "queue is full", "aborted by a higher priority")
 
 
 def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = False) -> errors.InferenceError:
@@ -50,6 +70,7 @@ _BY_STATUS: dict[int, type[errors.InferenceError]] = {
     403: errors.Unauthorized,
     404: errors.InvalidModel,
     408: errors.GenerationTimeout,
+    501: errors.InvalidParameters,
     507: errors.OutOfMemory,
 }
 
@@ -61,10 +82,12 @@ def _error_class(status: int, message: str, param: Any, has_retry_after: bool) -
     if status in (429, 503) and "kv cache" in words:
         return errors.KvCacheExhausted
     # A proxy with nothing behind it says 503 too, so only a 503 that asks for patience is an overload.
-    if status == 429 or (status == 503 and (has_retry_after or "busy" in words or "overload" in words)):
+    if status == 429 or (status == 503 and (has_retry_after or any(phrase in words for phrase in _ASKS_FOR_PATIENCE))):
         return errors.ServerOverloaded
     if status == 503 and ("loading" in words or "not loaded" in words):
         return errors.ModelNotLoaded
+    if status >= 400 and _TOO_LONG.match(message):
+        return errors.PromptTooLong
     if status >= 500:
         return errors.OutOfMemory if _OUT_OF_MEMORY.match(message) else errors.InternalError
     if status >= 400:

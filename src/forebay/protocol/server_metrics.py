@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 _SAMPLE = re.compile(r"^([\w:]+)(?:\{.*\})? +(\S+)(?: +\S+)?\r?$", re.MULTILINE)
+_ASLEEP = re.compile(r'^vllm:engine_sleep_state\{.*\bsleep_state="awake".*\} +0(?:\.0+)?\b', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,10 @@ class ServerMetrics:
     prefix_cache_hits: float | None
     """In tokens, as the queries are."""
     text: str = field(repr=False)
+    is_asleep: bool = False
+    """vLLM has been put to sleep, and leaves requests waiting until it is woken."""
+    started_at: float | None = None
+    """When the server's process started, in seconds since 1970."""
 
     @cached_property
     def samples(self) -> list[Sample]:
@@ -56,6 +61,8 @@ def parse_metrics(page: bytes) -> ServerMetrics:
         prefix_cache_queries=total("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
         prefix_cache_hits=total("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
         text=text,
+        is_asleep="vllm:engine_sleep_state" in values and _ASLEEP.search(text) is not None,
+        started_at=min(_numbers(values.get("process_start_time_seconds", ())), default=None),
     )
 
 

@@ -19,6 +19,7 @@ from forebay.queue.records import (
     InboxEntry,
     Keeping,
     Lease,
+    Need,
     NewJob,
     Piece,
     Refusal,
@@ -31,6 +32,7 @@ from forebay.settings import Settings
 
 WAKE_CHANNEL = "forebay:v1:wake"
 TALLY_STEP = 10
+_RESULT_BYTES_A_CALL = 4 * 2**20
 
 Verdict = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
 """An error says that there was no room: for now, or for a job of this size ever."""
@@ -55,6 +57,8 @@ class Renewal(NamedTuple):
     next_lapse_seconds: float | None
     killers: list[str]
     """The jobs that have just failed for killing their workers."""
+    was_miscounted: bool = False
+    """The stock did not match the permits, and has been counted again."""
 
 
 def result_key(job_id: str) -> str:
@@ -79,15 +83,42 @@ def enqueue(
     is_resent: bool = False,
     stops_at_refusal: bool = False,
     fence: Mapping[str, str] | None = None,
+    whole: Iterable[NewJob] = (),
+    is_exempt: bool = False,
 ) -> Call[list[Verdict]]:
     """`capacity` has the producer's own limits, which win over those of the workers.
 
     `fence` has the `id` of a gateway's batch and its `owner`, whom another may have replaced.
+    `whole` is the group that these jobs begin, which needs room for all of it. The rest of it `is_exempt` from limits.
     """
     blobs = Blobs()
-    fields = {"jobs": [job_fields(job, blobs) for job in jobs], "from_a_job": from_a_job, "is_resent": is_resent}
+    fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": from_a_job or is_exempt}
+    fields |= {"is_resent": is_resent, "whole": _arrivals(whole) or False}
     terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
     return Call("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
+
+
+def _arrivals(jobs: Iterable[NewJob]) -> list[dict[str, Any]]:
+    sizes: dict[tuple[str | None, str, Need], list[int]] = {}
+    for job in jobs:
+        sizes.setdefault((job.lane, job.tenant, job.need), []).append(len(job.message))
+    return [
+        {"lane": lane or False, "tenant": encode_name(tenant), "need": need.encode(), "jobs": len(of), "bytes": sum(of)}
+        for (lane, tenant, need), of in sizes.items()
+    ]
+
+
+def results(job_ids: Sequence[str], *, tells_expiry: bool) -> Call[list[bytes | None]]:
+    """Read the results of the first jobs, as many as come to some megabytes. An expired one reads as its failure."""
+
+    def parse(found: list[bytes | int]) -> list[bytes | None]:
+        pairs = zip(job_ids, found, strict=False)
+        return [
+            each if isinstance(each, bytes) else outcomes.expired(job_id) if each else None for job_id, each in pairs
+        ]
+
+    fields = {"ids": job_ids, "bytes": _RESULT_BYTES_A_CALL, "tells_expiry": tells_expiry}
+    return Call("results", fields, parse, is_durable=True)
 
 
 def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:
@@ -119,18 +150,20 @@ def finish(
     worker: str,
     step: int,
     *,
-    endings: Iterable[Ending] = (),
+    endings: Collection[Ending] = (),
     releases: Collection[Release] = (),
     notes: Iterable[tuple[Lease, bytes]] = (),
     pieces: Iterable[Piece] = (),
     ttl: int,
 ) -> Call[set[str]]:
     """`notes` are states short of an outcome, such as STARTED."""
+    plain = [ending for ending in endings if ending.lease.lane != "critical" and ending.again_in_seconds is None]
     blobs = Blobs()
     fields = {
         "worker": worker,
         "step": step,
         "ttl": ttl,
+        "growth": [sum(ending.size - len(ending.lease.message) for ending in plain), len(plain)],
         "releases": [release.permit for release in releases],
         "uses": {permit: _use(use) for permit, use in releases if use},
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
@@ -175,7 +208,9 @@ def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: b
         "reason": outcomes.KILLED_WORKER,
         "error": blobs.add(Cause(KilledWorker.__name__, outcomes.KILLED_WORKER).encode()),
     }
-    return Call("renew", fields, lambda reply: Renewal(seconds_or_none(reply[0]), parse_words(reply[1])), blobs)
+    return Call(
+        "renew", fields, lambda reply: Renewal(seconds_or_none(reply[0]), parse_words(reply[1]), bool(reply[2])), blobs
+    )
 
 
 def leave(worker: str) -> Call[None]:
@@ -251,6 +286,12 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
         fields["followers"] = ",".join(job.followers)
     if job.chords:
         fields["chords"] = job.chords
+    if job.groups:
+        fields["groups"] = job.groups
+    if job.origin:
+        fields["origin"] = job.origin._asdict()
+    if job.is_resent:
+        fields["is_resent"] = True
     return fields
 
 
@@ -275,6 +316,8 @@ def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
     results = {job_id: blobs.add(payload) for job_id, payload in ending.results.items()}
     if lease.id in results:
         fields["result"] = results.pop(lease.id)
+    elif ending.is_a_child:
+        fields["is_a_child"] = True
     if results:
         fields["others_results"] = results
     if ending.jobs:

@@ -69,7 +69,7 @@ def _ask(ask: Ask) -> dict[str, Any]:
 def _parse_claim(reply: list[Any] | None) -> Claim | None:
     if reply is None:
         return None
-    leased, grants, revoked, needs, next_due_ms, starved, stranded = reply
+    leased, grants, revoked, needs, next_due_ms, starved, stranded, urgent, is_short_of_memory = reply
     return Claim(
         leases=list(map(_parse_lease, leased)),
         grants={
@@ -81,11 +81,13 @@ def _parse_claim(reply: list[Any] | None) -> Claim | None:
         next_due_seconds=seconds_or_none(next_due_ms),
         starved=bool(starved),
         stranded=list(map(decode_need, parse_words(stranded))),
+        urgent=list(map(decode_need, parse_words(stranded[:urgent]))),
+        is_short_of_memory=bool(is_short_of_memory),
     )
 
 
 def _parse_lease(fields: list[Any]) -> Lease:
-    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, is_bypass, message = fields
+    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, is_bypass, sequence, message = fields
     return Lease(
         id=job_id.decode(),
         token=token.decode(),
@@ -100,4 +102,5 @@ def _parse_lease(fields: list[Any]) -> Lease:
         waited_seconds=waited_ms / 1000,
         is_bypass=bool(is_bypass),
         message=message,
+        sequence=int(sequence),
     )

@@ -25,7 +25,7 @@ RECONNECT_SECONDS = 0.5
 SOCKET_TIMEOUT_SECONDS = 10
 
 TROUBLE = (redis.RedisError, OSError)
-"""All that a call to Redis can raise."""
+"""All that a call raises while Redis is away or cannot take it. An error inside a script is a ScriptFailed instead."""
 
 _SENTINEL_SECONDS = 1
 _REPLICA_WAIT_MS = 2000
@@ -211,6 +211,11 @@ def _is_from_a_replica(error: BaseException) -> bool:
 
 def is_full(error: BaseException) -> bool:
     return isinstance(error, redis.ResponseError) and "used memory > 'maxmemory'" in str(error)
+
+
+def is_passing(error: BaseException) -> bool:
+    """Return whether a script was stopped by a state of Redis that refuses all writes for a while."""
+    return is_full(error) or _is_from_a_replica(error) or any(word in str(error) for word in ("MISCONF", "NOREPLICAS"))
 
 
 def unreachable(url: str, cause: BaseException) -> RedisUnreachable:

@@ -1,6 +1,5 @@
 """The settings as the scripts read them."""
 
-import json
 from functools import cache
 from typing import Any
 
@@ -22,7 +21,7 @@ def policy_of(settings: Settings) -> dict[str, Any]:
         "lanes": {encode_name(model): lane for model, lane in settings.model_lanes.items()},
     }
     weights = {encode_name(name): tenant.weight for name, tenant in settings.tenants.items()}
-    return {"policy": json.dumps(policy), "weights": weights}
+    return {"policy": policy, "weights": weights, "declared": [encode_name(name) for name in settings.models]}
 
 
 @cache

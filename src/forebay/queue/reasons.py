@@ -14,10 +14,10 @@ from forebay.queue.stock import ServerLevels, levels
 from forebay.wording import counted, duration
 
 Cause = Literal[
-    "delay", "retry", "pause", "no_worker", "no_server", "cap", "suspect", "stock", "slots", "lane", "share"
+    "delay", "retry", "pause", "no_worker", "no_server", "memory", "cap", "suspect", "stock", "slots", "lane", "share"
 ]
 
-_OPEN_ENDED = {"pause", "no_worker", "no_server"}
+_OPEN_ENDED = {"pause", "no_worker", "no_server", "memory"}
 """Nothing in the queue says when these will end."""
 _NEARLY_FULL = 0.9
 """A full server is refilled in a band, and so is seldom at its very mark."""
@@ -124,6 +124,9 @@ def _obstacles(found: Place, status: Status, rules: list[Rule]) -> Iterator[Reas
         model = f"the model {need.name}" if need.name else "the default model"
         text = f"No server is ready for {model}. One that has failed is tried again after its breaker's rest."
         yield Reason(cause="no_server", text=f"{text} `forebay status` shows each.")
+    if status.memory and status.memory.is_holding_jobs and found.lane != "critical":
+        text = f"{status.memory.in_words}, which is near its maxmemory, so there is no room for more results."
+        yield Reason(cause="memory", text=f"{text} Forget those that have been read, or raise maxmemory.")
     if found.cap_reached:
         yield Reason(cause="cap", text=f"Its tenant is at its cap of {counted(found.cap_reached, 'job')} in flight.")
     if found.need.startswith(SUSPECT_PREFIX):

@@ -104,6 +104,19 @@ class FreeSlots(NamedTuple):
     critical: int
     guarded: int
     """For a lower lane whose turn the starvation guard takes from the critical one."""
+    bytes: int = 2**53
+    critical_bytes: int = 2**53
+    """The size of their messages, which the last one may pass."""
+
+
+class Origin(NamedTuple):
+    """Lets a parent that runs again find the job that its first run sent with other ids."""
+
+    parent: str
+    name: str
+    """It is the same in every run."""
+    ids: list[str]
+    """The job's own, and those of the steps that follow it."""
 
 
 @dataclass(slots=True)
@@ -124,6 +137,11 @@ class NewJob:
     """The fates that its chain, chord or errbacks have to be told of."""
     chords: tuple[str, ...] = ()
     """The group ids of the chords that cannot end without it."""
+    groups: tuple[str, ...] = ()
+    """The groups, or the `delay_many`, that have not ended while it is there. Its result is kept with the first."""
+    origin: Origin | None = None
+    is_resent: bool = False
+    """It may have been sent and have run before, and have left no result to say so."""
     notice: str | None = None
     """Handed to the gateways when the job has ended, for a webhook."""
 
@@ -166,6 +184,8 @@ class Keeping:
     dead_seconds: float
     dead_jobs: int
     dead_bytes: int
+    by_group: bool = False
+    """The time of a group's results starts when its last job ends."""
 
 
 @dataclass(slots=True)
@@ -188,6 +208,8 @@ class Lease:
     is_bypass: bool
     """It got its permit at once, with nothing waiting."""
     message: bytes
+    sequence: int = 0
+    """It is the same in every run of the job, and new if the job's id is used again."""
 
 
 @dataclass(slots=True)
@@ -233,6 +255,10 @@ class Claim:
     """Something was left only because the stock is full, or its tenant is at its cap."""
     stranded: list[Need]
     """Those that were left because their rule says not now."""
+    urgent: list[Need]
+    """Those of them that critical jobs have."""
+    is_short_of_memory: bool
+    """Something was left because Redis has no room for its result."""
 
 
 class Piece(NamedTuple):
@@ -277,6 +303,7 @@ class Ending:
     again_in_seconds: float | None = None
     """If set the job returns to the queue, and nothing above is committed."""
     attempt_spent: bool = False
+    is_a_child: bool = False
     server_died: bool = False
 
     @property

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,13 +10,16 @@ from functools import cache
 from importlib.resources import files
 from typing import Any, Generic, TypeVar
 
-from redis.exceptions import NoScriptError
+from redis.exceptions import NoScriptError, ResponseError
 
-from forebay.queue.connection import AsyncRedis, Redis
+from forebay.errors import ScriptFailed
+from forebay.queue.connection import AsyncRedis, Redis, is_passing
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "jobs")
+_IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "results", "jobs")
 _STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
 _DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -76,18 +80,33 @@ class Call(Generic[T]):
         execute = client.durably if self.is_durable else client.execute_command
         arguments = self._arguments()
         try:
-            return self.parse(execute("EVALSHA", sha, 0, *arguments))
-        except NoScriptError:
-            return self.parse(execute("EVAL", source, 0, *arguments))
+            try:
+                return self.parse(execute("EVALSHA", sha, 0, *arguments))
+            except NoScriptError:
+                return self.parse(execute("EVAL", source, 0, *arguments))
+        except ResponseError as error:
+            raise self._explained(error) from None
 
     async def send(self, client: AsyncRedis) -> T:
         source, sha = _load(self.script)
         execute = client.durably if self.is_durable else client.execute_command
         arguments = self._arguments()
         try:
-            return self.parse(await execute("EVALSHA", sha, 0, *arguments))
-        except NoScriptError:
-            return self.parse(await execute("EVAL", source, 0, *arguments))
+            try:
+                return self.parse(await execute("EVALSHA", sha, 0, *arguments))
+            except NoScriptError:
+                return self.parse(await execute("EVAL", source, 0, *arguments))
+        except ResponseError as error:
+            raise self._explained(error) from None
+
+    def _explained(self, error: ResponseError) -> Exception:
+        """Tell a state of Redis that will pass from a fault that sending the call again cannot mend."""
+        _, is_marked, cause = str(error).partition("SCRIPTFAILED ")
+        if not is_marked or is_passing(error):
+            return error
+        failure = ScriptFailed(f"The queue's script {self.script!r} failed in Redis: {cause}")
+        logger.error("%s", failure)
+        return failure
 
     def _arguments(self) -> list[bytes]:
         return [_encode(self.fields).encode(), *self.blobs]

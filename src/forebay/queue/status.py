@@ -5,15 +5,26 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from forebay.protocol.routes import ROUTES
 from forebay.queue.connection import Redis
-from forebay.queue.records import DEFAULT_QUEUE, GATEWAY_PREFIX, Rule, decode_name, encode_name
+from forebay.queue.records import (
+    DEFAULT_QUEUE,
+    GATEWAY_PREFIX,
+    SUSPECT_PREFIX,
+    Rule,
+    decode_name,
+    decode_need,
+    encode_name,
+)
 from forebay.queue.scripts import Call
 from forebay.queue.stock import levels
 from forebay.settings import LANES, AdmissionSettings
+from forebay.wording import counted
 
 _RATE_MS = 60_000
+_PER_QUEUE = ("servers", "model", "models", "retry", "request_timeout_seconds")
 _TOTALS = {"accepted": "accepted", "success": "succeeded", "failure": "failed", "revoked": "revoked"}
 
 BreakerState = Literal["closed", "half-open", "open"]
@@ -39,6 +50,8 @@ class WorkerReport(BaseModel):
     """How it can meet each need that it has seen waiting."""
     model: str | None = None
     servers: list[ServerReport] = []
+    settings: dict[str, str] = {}
+    """Those that all workers of a queue should share, where they are not at their defaults."""
 
 
 class WorkerStatus(WorkerReport):
@@ -58,6 +71,7 @@ class QueueStatus(BaseModel):
     oldest_wait_seconds: float
     lanes: dict[str, int]
     tenants: dict[str, int]
+    needs: dict[str, int] = Field(default={}, exclude=True)
 
 
 class ServerStatus(BaseModel):
@@ -72,6 +86,17 @@ class ServerStatus(BaseModel):
     problem: str | None
 
 
+class Memory(BaseModel):
+    used: int
+    limit: int
+    is_holding_jobs: bool
+    """Jobs below the critical lane wait, because their results would not fit."""
+
+    @property
+    def in_words(self) -> str:
+        return f"Redis uses {self.used / 2**20:,.0f} of {self.limit / 2**20:,.0f} MiB"
+
+
 class Status(BaseModel):
     queues: list[QueueStatus]
     workers: list[WorkerStatus]
@@ -82,6 +107,22 @@ class Status(BaseModel):
     """Jobs a second, over up to a minute. Workers take the samples, so it is None without one."""
     suspects: int
     dead_letters: int
+    memory: Memory | None = None
+    """None if Redis has no maxmemory."""
+    missing_models: dict[str, int] = {}
+    """The jobs that wait for each model for which no worker has a ready server. The default model has no name."""
+    differing_settings: dict[str, dict[str, list[str]]] = {}
+    """For each setting on which the workers of a queue disagree, the workers that have each value."""
+
+    def missing_models_in_words(self) -> Iterator[str]:
+        for name, jobs in self.missing_models.items():
+            model = f"the model {name!r}" if name else "the default model"
+            yield f"No server is ready for {model}, which has {counted(jobs, 'job')} waiting"
+
+    def differing_settings_in_words(self) -> Iterator[str]:
+        for name, values in self.differing_settings.items():
+            parts = (f"{value} on {', '.join(workers)}" for value, workers in values.items())
+            yield f"The workers differ in {name}: {'; '.join(parts)}"
 
     @property
     def admission(self) -> AdmissionSettings:
@@ -104,14 +145,16 @@ def _status(queues: Collection[str]) -> Call[Status]:
 
 
 def _parse(reply: list[Any]) -> Status:
-    now, queues, workers, stock, counts, samples, suspects, dead_letters = reply
+    now, queues, workers, stock, counts, samples, suspects, dead_letters, memory = reply
     totals = _totals([count.decode() for count in counts])
     all_workers = _workers(row for row in workers if not row[0].decode().startswith(GATEWAY_PREFIX))
     gateways = _workers(row for row in workers if row[0].decode().startswith(GATEWAY_PREFIX))
     watching = [each for each in all_workers if each.is_alive] or [each for each in gateways if each.is_alive]
     in_flight = {decode_name(server): int(count) for server, count in zip(stock[::2], stock[1::2], strict=True)}
+    all_queues = sorted((_queue(*queue) for queue in queues), key=lambda queue: queue.name)
+    alive = [worker for worker in all_workers if worker.is_alive]
     return Status(
-        queues=sorted((_queue(*queue) for queue in queues), key=lambda queue: queue.name),
+        queues=all_queues,
         workers=all_workers,
         gateways=gateways,
         servers=list(_servers(watching, in_flight)),
@@ -119,7 +162,33 @@ def _parse(reply: list[Any]) -> Status:
         rates=_rates(now, totals, samples),
         suspects=suspects,
         dead_letters=dead_letters,
+        memory=Memory(used=memory[0], limit=memory[1], is_holding_jobs=bool(memory[2])) if memory else None,
+        missing_models=_missing_models(all_queues, alive),
+        differing_settings=_differing_settings(alive),
     )
+
+
+def _missing_models(queues: list[QueueStatus], workers: list[WorkerStatus]) -> dict[str, int]:
+    missing: Counter[str] = Counter()
+    for queue in queues:
+        for text, jobs in queue.needs.items():
+            rules = [worker.rules.get(text) for worker in workers if queue.name in worker.queues]
+            if (need := decode_need(text)).kind in ROUTES and False in rules and not any(rules):
+                missing[need.name] += jobs
+    return dict(missing.most_common())
+
+
+def _differing_settings(workers: list[WorkerStatus]) -> dict[str, dict[str, list[str]]]:
+    differing: dict[str, dict[str, list[str]]] = {}
+    for name in sorted({name for worker in workers for name in worker.settings}):
+        values = [(worker, worker.settings.get(name, "its default")) for worker in workers]
+        # Workers of different queues may well have servers and models of their own.
+        is_per_queue = name.partition(".")[0] in _PER_QUEUE
+        places = {(queue * is_per_queue, value) for worker, value in values for queue in worker.queues}
+        if len(places) > len({queue for queue, _ in places}):
+            for worker, value in values:
+                differing.setdefault(name, {}).setdefault(value, []).append(worker.name)
+    return differing
 
 
 def _queue(
@@ -127,7 +196,9 @@ def _queue(
 ) -> QueueStatus:
     lanes: Counter[str] = Counter(dict.fromkeys(LANES, 0))
     tenants: Counter[str] = Counter()
-    for lane, tenant, length in lines:
+    needs: Counter[str] = Counter()
+    for lane, tenant, length, need in lines:
+        needs[need.decode().removeprefix(SUSPECT_PREFIX)] += length
         lanes[lane.decode()] += length
         tenants[decode_name(tenant)] += length
     return QueueStatus(
@@ -140,6 +211,7 @@ def _queue(
         oldest_wait_seconds=oldest_ms / 1000,
         lanes=lanes,
         tenants=dict(tenants.most_common()),
+        needs=needs,
     )
 
 

@@ -114,6 +114,7 @@ def _parse_look(reply: list[Any]) -> Look:
         is_short="is_short" in record,
         accepted=record.get("accepted"),
         answered=record.get("answered", 0),
+        answered_extra=record.get("answered_extra", 0),
         round=replies("round"),
         calm=replies("calm"),
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.calls import pieces_key, result_key
+from forebay.queue.calls import pieces_key, result_key, results
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis
 
 Listener = Callable[[str, bytes], None]
@@ -20,8 +20,13 @@ class ResultWatcher:
 
     _prefix = result_key("")
 
-    def __init__(self, client: AsyncRedis) -> None:
+    def __init__(self, client: AsyncRedis, *, tells_expiry: bool = False) -> None:
+        """With `tells_expiry`, a job whose result has expired is heard of as one that failed for that."""
         self.client = client
+        self.has_room = asyncio.Event()
+        """A listener clears this to hear no more until it has dealt with what it has."""
+        self.has_room.set()
+        self._tells_expiry = tells_expiry
         self._listeners: dict[str, list[Listener]] = {}
         self._changed: set[str] = set()
         """Jobs whose subscription may not match their listeners."""
@@ -56,9 +61,10 @@ class ResultWatcher:
                     await self._serve(pubsub.connection)
             except* TROUBLE:
                 await asyncio.sleep(RECONNECT_SECONDS)
-            self._changed = set(self._listeners)
-            if self._changed:
-                self._has_work.set()
+            finally:
+                self._changed, self._confirmed = set(self._listeners), []
+                if self._changed:
+                    self._has_work.set()
 
     async def _serve(self, connection: redis.asyncio.Connection) -> None:
         async with asyncio.TaskGroup() as group:
@@ -79,10 +85,12 @@ class ResultWatcher:
 
     async def _read_stored(self) -> None:
         while self._confirmed:
-            job_ids, self._confirmed = self._confirmed[:_MOST_KEYS], self._confirmed[_MOST_KEYS:]
-            stored = await self.client.durably("MGET", *map(result_key, job_ids))
-            for job_id, payload in zip(job_ids, stored, strict=True):
-                if isinstance(payload, bytes):
+            await self.has_room.wait()
+            job_ids = self._confirmed[:_MOST_KEYS]
+            stored = await results(job_ids, tells_expiry=self._tells_expiry).send(self.client)
+            del self._confirmed[: len(stored)]
+            for job_id, payload in zip(job_ids, stored, strict=False):
+                if payload:
                     self._tell(job_id, payload)
 
     async def _read(self, connection: redis.asyncio.Connection) -> None:
@@ -94,11 +102,12 @@ class ResultWatcher:
                 if is_pinged:
                     raise redis.TimeoutError("No answer to a ping")
                 await connection.send_command("PING")
-            elif reply[0] == b"message" and not self.client.wait_replicas:
+            elif reply[0] == b"message" and self.has_room.is_set() and not self.client.wait_replicas:
                 self._tell(reply[1][len(self._prefix) :].decode(), reply[2])
             elif reply[0] in (b"subscribe", b"message"):
                 # Read only once the subscription stands: a result is then either stored already or will be heard.
                 # With replicas to wait for, a message is only a cue, since the replicas may not have the result yet.
+                # So it is while the listener has no room.
                 self._confirmed.append(reply[1][len(self._prefix) :].decode())
                 self._has_work.set()
             is_pinged = reply is None

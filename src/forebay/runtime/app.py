@@ -1,8 +1,10 @@
 """The Celery app."""
 
+import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
@@ -16,17 +18,19 @@ from forebay.protocol.routes import ROUTES, Route
 from forebay.queue.connection import translate
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.redis_url import parse_redis_url
+from forebay.runtime.backend import DEFAULT_EXPIRY
 from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
 from forebay.runtime.extract_task import ExtractTask
+from forebay.runtime.groups import sent_whole
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
 from forebay.runtime.making import not_json
-from forebay.runtime.messages import DEPTH_HEADER, HIDDEN
+from forebay.runtime.messages import CHILD_HEADER, DEPTH_HEADER, HIDDEN
 from forebay.runtime.observability import in_callers_trace
 from forebay.runtime.patience import patiently
 from forebay.runtime.startup import Startup
@@ -111,9 +115,13 @@ class App(Celery):
                 if options.get("task_id"):
                     raise InvalidJob("A key makes the job's id, so it cannot go with task_id or into a chain or group")
                 options["task_id"], headers[DIGEST_HEADER] = id_for(key, headers), digest_of(name, args, kwargs)
+            headers.pop(CHILD_HEADER, None)
             if parent:
+                if key is None and fencing_job(options.get("task_id")) is None:
+                    # If the parent runs again, it finds by this name what its first run has sent.
+                    headers[CHILD_HEADER] = str(parent.name_child(digest_of(name, args, kwargs, sort_keys=False)))
                 # Fixed here, so that sending it again after an outage makes no second job.
-                options["task_id"] = options.get("task_id") or str(uuid.uuid4())
+                options["task_id"] = options.get("task_id") or headers.get(CHILD_HEADER) or str(uuid.uuid4())
                 headers[DEPTH_HEADER] = _depth_below(parent, options["task_id"])
             options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
             send = partial(self._publish, headers, name, args, kwargs, *more, **options)
@@ -122,6 +130,25 @@ class App(Celery):
             raise not_json(name, error) from None
         except OverflowError:
             raise InvalidJob("A job's countdown, eta and expires have to fall before the year 10000") from None
+
+    def producer_or_acquire(self, producer: Any = None) -> Any:
+        """Celery sends all the members of a group inside this context, and offers no other way to tell its end."""
+        acquiring = super().producer_or_acquire(producer)
+        is_for_group = sys._getframe(1).f_code.co_qualname == "group._apply_tasks"
+        return self._for_group(acquiring) if is_for_group else acquiring
+
+    @contextmanager
+    def _for_group(self, acquiring: Any) -> Iterator[Any]:
+        with sent_whole(self), acquiring as producer:
+            yield producer
+
+    def _load_config(self) -> Any:
+        conf = super()._load_config()
+        # In place of Celery's own default, which is below every way in which a user can set it.
+        defaults = conf.maps[-1]
+        name = "result_expires" if "result_expires" in defaults else "CELERY_TASK_RESULT_EXPIRES"
+        conf.maps[-1] = conf.defaults[-1] = {**defaults, name: DEFAULT_EXPIRY}
+        return conf
 
     def _publish(self, headers: dict[str, Any], /, *args: Any, **options: Any) -> Job:
         try:

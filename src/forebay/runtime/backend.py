@@ -3,6 +3,7 @@
 from asyncio import CancelledError
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import aclosing, closing, suppress
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,8 @@ from forebay.runtime.held import current_job, fencing_job
 from forebay.runtime.patience import patiently
 from forebay.runtime.resting import resting_thread
 
+DEFAULT_EXPIRY = timedelta(days=7)
+"""It is told by its identity from a `result_expires` that the user has set."""
 LARGEST_RESULT = 256 * 2**20
 """In bytes of JSON. Redis hangs up on a value of twice that."""
 _LEAST_CHORD_SECONDS = 3600
@@ -53,6 +56,17 @@ class Backend(RedisBackend):
     @property
     def ttl(self) -> int:
         return int(self.expires or 0)
+
+    @property
+    def keeps_by_group(self) -> bool:
+        """Whether a group's results are kept from the end of its last job. A user's own expiry is for each result."""
+        return self.app.conf.result_expires is DEFAULT_EXPIRY
+
+    def _get_task_meta_for(self, task_id: str) -> Meta:
+        job_id = self.get_key_for_task(task_id).removeprefix(self.task_keyprefix).decode()
+        (stored,) = patiently(self.url, lambda: calls.results([job_id], tells_expiry=True).run(self.client))
+        meta: Meta = self.decode_result(stored) if stored else {"status": states.PENDING, "result": None}
+        return meta
 
     def as_uri(self, include_password: bool = False) -> str:
         return str(self.url) if include_password else public_url(self.url)

@@ -5,6 +5,7 @@ their own ids and arguments, which is several times as fast.
 """
 
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from itertools import repeat, zip_longest
@@ -12,20 +13,20 @@ from typing import Any, NamedTuple
 
 from forebay.errors import InvalidJob, RedisUnreachable
 from forebay.queue import calls
-from forebay.queue.connection import translated_errors
 from forebay.queue.records import NewJob, check_name
+from forebay.runtime.groups import RESEND_WAITS
+from forebay.runtime.held import current_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import conflict_of
 from forebay.runtime.making import Pattern
 from forebay.runtime.messages import Message
+from forebay.runtime.patience import patiently
 
 ACCEPTED = "accepted"
 _JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
 _GATHER_SECONDS = 0.25
 """Jobs should not wait for a slow source, and a copy has the `eta` and `expires` of its pattern."""
-_RESEND_WAITS = (0, 0.2, 0.2)
-"""In seconds, as Celery has them for one message."""
 _MISSING: Any = object()
 
 Arguments = Callable[[Any], tuple[list[Any], dict[str, Any]]]
@@ -42,16 +43,18 @@ gathered: ContextVar[list[Made] | None] = ContextVar("forebay_gathered", default
 
 class Bulk:
     def __init__(self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool) -> None:
+        self._is_in_a_job = current_job.get() is not None
         self._task = task
         self._options = options
         self._arguments_of = arguments_of
-        self._may_copy = may_copy
+        self._may_copy = may_copy and not self._is_in_a_job
         self._intake = Intake.of(task.app.settings)
         self._pattern: tuple[Pattern, Job] | None = None
         self._unsent: list[tuple[NewJob, Job]] = []
         self._unsent_bytes = 0
         self._send_at = time.monotonic() + _GATHER_SECONDS
         self._accepted: list[Job] = []
+        self._groups = (str(uuid.uuid4()),)
 
     def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> list[Job]:
         try:
@@ -83,13 +86,14 @@ class Bulk:
             new = made.job
             if self._may_copy and not made.message["headers"].get("compression"):
                 self._pattern = Pattern(made.message, new, self._intake), job
+        new.groups = self._groups
         self._unsent.append((new, job))
         self._unsent_bytes += len(new.message)
         if len(self._unsent) == _JOBS_A_CALL or self._unsent_bytes >= _BYTES_A_CALL:
             self._flush()
 
     def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, Made | None]:
-        """Nothing is gathered in a worker's job, or with `task_always_eager`."""
+        """Nothing is gathered behind a job's fence, or with `task_always_eager`."""
         made: list[Made] = []
         token = gathered.set(made)
         try:
@@ -115,14 +119,19 @@ class Bulk:
 
     def _verdicts(self, jobs: list[NewJob], resends: int = 0) -> list[calls.Verdict]:
         backend = self._task.backend
-        call = calls.enqueue(jobs, capacity=self._intake.capacity, is_resent=resends > 0, stops_at_refusal=True)
+        call = calls.enqueue(
+            jobs,
+            capacity=self._intake.capacity,
+            from_a_job=self._is_in_a_job,
+            is_resent=resends > 0,
+            stops_at_refusal=True,
+        )
         try:
-            with translated_errors(backend.url):
-                return call.run(backend.client)
+            return patiently(backend.url, lambda: call.run(backend.client))
         except RedisUnreachable:
-            if resends == len(_RESEND_WAITS):
+            if resends == len(RESEND_WAITS):
                 raise
-        time.sleep(_RESEND_WAITS[resends])
+        time.sleep(RESEND_WAITS[resends])
         return self._verdicts(jobs, resends + 1)
 
 

@@ -6,11 +6,13 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 
 import redis
 
 from forebay.client.routing import Router
-from forebay.client.servers import Servers
+from forebay.client.servers import Servers, log_crash
+from forebay.errors import ScriptFailed
 from forebay.protocol.routes import ROUTES
 from forebay.queue import calls, claiming
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
@@ -31,6 +33,7 @@ logger = logging.getLogger(__name__)
 _BACKSTOP_SECONDS = 1.0
 """An idle worker is woken by a message. It also looks this often, in case one was lost."""
 _MOST_BYTES_A_CALL = 64 * 2**20
+_MOST_SCRIPT_FAILURES = 3
 
 
 class Dispatcher:
@@ -46,6 +49,9 @@ class Dispatcher:
         metrics: Metrics | None,
         on_change: Callable[[], None] = lambda: None,
         count_ended: Callable[[int], None] = lambda _: None,
+        *,
+        keeps_by_group: bool = False,
+        on_crash: Callable[[BaseException], None] = log_crash,
     ) -> None:
         """`on_change` is called when the worker has joined, and when a server's state or a rule changes.
 
@@ -57,7 +63,7 @@ class Dispatcher:
         """By token, from the claim until Redis has the job's ending."""
         self.timed_out_at = -math.inf
         """When Redis last left a call unanswered, on the monotonic clock."""
-        self.slots = Slots(concurrency, self.look_for_work)
+        self.slots = Slots(concurrency, settings.held_bytes, self.look_for_work)
         self._has_news = asyncio.Event()
         self._meter = Meter(metrics, lambda: self.servers)
         self.permits = Permits(
@@ -69,7 +75,12 @@ class Dispatcher:
             self._has_news.set,
         )
         self.servers: Servers = Servers(
-            settings, self.permits, memory=self._remember_models, metrics=metrics, on_change=self._on_servers_change
+            settings,
+            self.permits,
+            memory=self._remember_models,
+            metrics=metrics,
+            on_change=self._on_servers_change,
+            on_crash=on_crash,
         )
         self._rulebook = Rules(self.servers, self.slots)
         self.rules: Mapping[Need, Rule] = {}
@@ -80,6 +91,7 @@ class Dispatcher:
         self._client = client
         self._metrics = metrics
         self._result_ttl = result_ttl
+        self._keeps_by_group = keeps_by_group
         self._deliver = deliver
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
@@ -106,6 +118,7 @@ class Dispatcher:
             job.outcome = "retried"
         elif job.outcome != "ignored" and not job.lease.need.fate:
             job.ending.outcome = job.outcome
+        job.ending.is_a_child = job.depth > 0
         self._endings.append(job.ending)
         self._has_news.set()
 
@@ -130,10 +143,17 @@ class Dispatcher:
 
     async def run(self) -> None:
         outage = OutageLog(self._settings.shared_redis_url)
+        script_failures = 0
         while True:
             self._has_news.clear()
             try:
                 await self._exchange()
+            except ScriptFailed:
+                # It has been logged. Waiting does not mend one that comes again, and a supervisor notices an exit.
+                self._has_joined, script_failures = False, script_failures + 1
+                if script_failures == _MOST_SCRIPT_FAILURES:
+                    raise
+                await asyncio.sleep(RECONNECT_SECONDS)
             except TROUBLE as error:
                 # The script may or may not have run.
                 self._has_joined = False
@@ -143,14 +163,16 @@ class Dispatcher:
                 await asyncio.sleep(RECONNECT_SECONDS)
             else:
                 outage.succeeded()
+                script_failures = 0
                 await self._has_news.wait()
 
     async def leave(self) -> None:
         """Once `run` has stopped: commit what has ended, and hand back the rest."""
         for job in list(self.held.values()):
             self.hand_back(job)
-        while self._endings:
-            await self._finish()
+        with suppress(ScriptFailed):
+            while self._endings:
+                await self._finish()
         await calls.leave(self.worker).send(self._client)
 
     def _close(self, job: HeldJob) -> None:
@@ -218,7 +240,7 @@ class Dispatcher:
             hold_seconds=hold_seconds(self._settings),
             leases=self.held,
             permits=self.permits.held,
-            keeping=Keeping(self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes),
+            keeping=Keeping(self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes, self._keeps_by_group),
             settings=self._settings,
         )
         confirmed = await call.send(self._client)
@@ -254,7 +276,8 @@ class Dispatcher:
                 self.look_for_work()
                 return
             self._accept(claim)
-        self._is_limited = claim.starved or bool(claim.stranded) or len(claim.leases) >= slots.tasks
+        is_full = len(claim.leases) >= slots.tasks or sum(len(lease.message) for lease in claim.leases) >= slots.bytes
+        self._is_limited = is_full or claim.starved or claim.is_short_of_memory or bool(claim.stranded)
         if self._timer:
             self._timer.cancel()
         wait = _BACKSTOP_SECONDS if claim.next_due_seconds is None else min(claim.next_due_seconds, _BACKSTOP_SECONDS)
@@ -283,11 +306,18 @@ class Dispatcher:
         if claim.needs:
             self._rulebook.learn(claim.needs)
             self.look_for_work()
+        self._note_what_waits(claim)
+
+    def _note_what_waits(self, claim: Claim) -> None:
         if claim.starved:
             self.servers.want_room()
         for need in claim.stranded:
             if need.kind in ROUTES:
                 self.servers.want(ROUTES[need.kind], need.name)
+        for need in claim.urgent:
+            self.servers.hurry(ROUTES.get(need.kind), need.name)
+        if claim.is_short_of_memory:
+            self.servers.notices.warn("Redis is near its maxmemory, so jobs below the critical lane wait for room")
 
     def _stop_revoked(self, job: HeldJob | None) -> None:
         """Redis has stored its outcome already, and the fence will turn its ending away."""

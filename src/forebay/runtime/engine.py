@@ -4,12 +4,13 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, ClassVar
 
 from celery.worker import state as celery_state
 
 from forebay.client.caller import Caller
+from forebay.errors import ScriptFailed
 from forebay.loop_thread import LoopThread
 from forebay.queue import calls
 from forebay.queue.connection import TROUBLE, connect, connect_async
@@ -19,7 +20,7 @@ from forebay.runtime.heartbeat import Heartbeat
 from forebay.runtime.held import HeldJob
 from forebay.runtime.intake import Intake
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
-from forebay.runtime.report import report
+from forebay.runtime.report import report, shared_settings
 from forebay.runtime.settled import tell_followers
 from forebay.runtime.threads import Mailbox, TaskThreads
 from forebay.runtime.watchdog import Watchdog, named_task
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _LEAVE_SECONDS = 2
 _DRAIN_LOOK_SECONDS = 0.05
+_BYTES_A_BATCH = 2**20
 _SEND_THREADS = 8
 _HELPER_THREADS = 32
 
@@ -38,6 +40,7 @@ class Engine:
     """Its methods are for the main thread. A process has one, as it has one set of Celery's worker state."""
 
     running: ClassVar["Engine | None"] = None
+    has_crashed: ClassVar[bool] = False
 
     def __init__(self, app: Any, name: str, concurrency: int) -> None:
         self.settings: Settings = app.settings
@@ -54,12 +57,13 @@ class Engine:
         self._adopters: dict[str, list[asyncio.Task[None]]] = {}
         self.is_stopping = False
         self.jobs.submit(self._start(concurrency, app.metrics)).result()
-        dispatcher = self.dispatcher
+        dispatcher, shared = self.dispatcher, shared_settings(self.settings)
         self._heartbeat = Heartbeat(
             self.settings,
             dispatcher.worker,
-            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules),
+            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared),
             self._has_news,
+            _exit_for,
         )
         self._heartbeat.start()
         self._watchdog = Watchdog(self.jobs)
@@ -93,12 +97,12 @@ class Engine:
         self.is_stopping = True
         for queue in list(self._consumers):
             self.stop_consuming(queue)
-        deadline = time.monotonic() + drain_seconds
+        deadline = time.monotonic() + (0 if self.has_crashed else drain_seconds)
         while self.dispatcher.held and time.monotonic() < deadline and celery_state.should_terminate is None:
             self.mailbox.empty(_DRAIN_LOOK_SECONDS)
         try:
             self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
-        except TROUBLE:
+        except (*TROUBLE, ScriptFailed):
             self._leave_without_the_loop()
         self._heartbeat.stop()
         self._watchdog.stop()
@@ -113,7 +117,7 @@ class Engine:
 
         try:
             self.task_threads.submit(leave).result(_LEAVE_SECONDS)
-        except TROUBLE:
+        except (*TROUBLE, ScriptFailed):
             logger.warning("Could not hand the running jobs back. They return to the queue when their leases lapse.")
 
     async def _start(self, concurrency: int, metrics: Metrics | None) -> None:
@@ -129,6 +133,8 @@ class Engine:
             metrics,
             self._has_news.set,
             Collector(concurrency).count_ended,
+            keeps_by_group=self._backend.keeps_by_group,
+            on_crash=_exit_for,
         )
         self.caller = Caller(dispatcher.servers)
         self._services = [
@@ -162,7 +168,10 @@ class Engine:
         self._has_news.set()
 
     def _post_to_main_thread(self, jobs: list[HeldJob]) -> None:
-        self.mailbox.put(self._deliver, jobs)
+        if urgent := [job for job in jobs if job.lease.lane == "critical"]:
+            self.mailbox.put_first(self._deliver, urgent)
+        for batch in _in_small_batches([job for job in jobs if job.lease.lane != "critical"]):
+            self.mailbox.put(self._deliver, batch)
 
     def _deliver(self, jobs: list[HeldJob]) -> None:
         for job in jobs:
@@ -187,8 +196,27 @@ class Engine:
         return task
 
 
+def _in_small_batches(jobs: list[HeldJob]) -> Iterator[list[HeldJob]]:
+    """Decoding a large message takes the main thread milliseconds, and an urgent job can go between two batches."""
+    batch, size = [], 0
+    for job in jobs:
+        batch.append(job)
+        size += len(job.lease.message)
+        if size >= _BYTES_A_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
 def _exit_if_crashed(service: asyncio.Task[None]) -> None:
     """A worker that went on without one of its parts would hold its jobs for ever."""
-    if not service.cancelled() and service.exception():
-        logger.critical("A part of the worker crashed, so the worker exits", exc_info=service.exception())
-        celery_state.should_terminate = 1
+    if not service.cancelled() and (error := service.exception()):
+        _exit_for(error)
+
+
+def _exit_for(error: BaseException) -> None:
+    logger.critical("A part of the worker crashed, so the worker exits", exc_info=error)
+    Engine.has_crashed = True
+    # Celery passes the exit status on only from a warm shutdown.
+    celery_state.should_stop = 1

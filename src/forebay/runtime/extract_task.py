@@ -1,6 +1,5 @@
 """The task behind `forebay extract`. Its modules are imported at the first job, since most workers never get one."""
 
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,22 +10,22 @@ from forebay.runtime.task import Task
 
 if TYPE_CHECKING:
     from forebay.documents.decoders import Decoders
+    from forebay.documents.pictures import PictureBudget
 
 
 class ExtractTask(Task):
     name = TASK
     throws = (ConfigurationError,)
+    _decoding: "tuple[Decoders, PictureBudget] | None" = None
 
     async def run(self, order: dict[str, Any]) -> dict[str, Any]:
+        from forebay.documents.decoders import Decoders
         from forebay.documents.extraction import Extraction
+        from forebay.documents.pictures import PictureBudget
 
-        settings = self.app.settings.documents
-        volume = Path(settings.volume) if settings.volume else None
-        return await Extraction(Order(**order), volume, _decoders(settings.decoders), current_client().chat).run()
-
-
-@cache
-def _decoders(count: int | None) -> "Decoders":
-    from forebay.documents.decoders import Decoders
-
-    return Decoders(count)
+        settings = self.app.settings
+        volume = Path(settings.documents.volume) if settings.documents.volume else None
+        if self._decoding is None:
+            decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
+            self._decoding = decoders, PictureBudget(settings.held_bytes // 2, 2 * decoders.count)
+        return await Extraction(Order(**order), volume, *self._decoding, current_client().chat).run()

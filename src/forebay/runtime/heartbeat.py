@@ -22,7 +22,14 @@ def hold_seconds(settings: Settings) -> float:
 class Heartbeat(threading.Thread):
     """A thread of its own: Celery's timers stop during a shutdown, and a task can block the job loop."""
 
-    def __init__(self, settings: Settings, worker: str, report: Callable[[], bytes], has_news: threading.Event) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        worker: str,
+        report: Callable[[], bytes],
+        has_news: threading.Event,
+        on_crash: Callable[[BaseException], None],
+    ) -> None:
         """Setting `has_news` brings the next beat, and so the next report, forward."""
         super().__init__(name="forebay-heartbeat", daemon=True)
         self._url = settings.shared_redis_url
@@ -30,6 +37,7 @@ class Heartbeat(threading.Thread):
         self._worker = worker
         self._report = report
         self._has_news = has_news
+        self._on_crash = on_crash
         self._is_stopping = False
         self._was_away: bool | None = None
 
@@ -38,6 +46,12 @@ class Heartbeat(threading.Thread):
         self._has_news.set()
 
     def run(self) -> None:
+        try:
+            self._keep_beating()
+        except Exception as error:
+            self._on_crash(error)
+
+    def _keep_beating(self) -> None:
         with connect(self._url) as client:
             while not self._is_stopping:
                 self._has_news.clear()
@@ -55,6 +69,8 @@ class Heartbeat(threading.Thread):
             self._was_away = server_info(client, "server").get("uptime_in_seconds", self._hold) < self._hold
         renewal = calls.renew(self._worker, self._hold, was_away=self._was_away, report=self._report()).run(client)
         self._was_away = False
+        if renewal.was_miscounted:
+            logger.error("The count of the requests in flight was wrong, and has been made again from their permits")
         for job_id in renewal.killers:
             logger.error("Job %s failed: workers kept dying while they ran it. See `forebay dead`.", job_id)
         return self._hold if renewal.next_lapse_seconds is None else renewal.next_lapse_seconds + _CLOCK_GRAIN_SECONDS

@@ -1,6 +1,8 @@
 """A job that this worker holds, and how code finds the job that it runs for."""
 
 import asyncio
+import itertools
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,6 +40,7 @@ class HeldJob:
         self.is_closed = False
         """Its ending is decided. What it writes after that is dropped."""
         self._sent_bytes = 0
+        self._children: dict[str, Iterator[int]] = {}
         self._streams: set[asyncio.Task[Any]] = set()
         self.task: Any = None
         self.request: Any = None
@@ -54,6 +57,11 @@ class HeldJob:
         self.is_closed = True
         for stream in self._streams:
             stream.cancel()
+
+    def name_child(self, digest: str) -> uuid.UUID:
+        """Return a name that the same call gets in every run of this job. Any thread may call this."""
+        repeat = next(self._children.setdefault(digest, itertools.count()))
+        return uuid.uuid5(uuid.NAMESPACE_OID, f"{self.lease.sequence}:{digest}:{repeat}:{self.lease.id}")
 
     def send_with_ending(self, job: NewJob) -> None:
         self._sent_bytes += len(job.message)

@@ -1,10 +1,12 @@
 """What `delay` returns."""
 
 import asyncio
+from contextlib import suppress
 from typing import Any
 
 from celery.result import AsyncResult
 
+from forebay.errors import ResultExpired
 from forebay.queue.controls import Stage
 from forebay.runtime.job_stream import JobStream
 from forebay.runtime.resting import resting
@@ -26,6 +28,12 @@ class Job(AsyncResult):
                 raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None
             self._maybe_set_cache(meta)
         return self.maybe_throw(propagate=propagate)
+
+    def _maybe_reraise_parent_error(self) -> None:
+        """An earlier step's result can expire before this one's, and that is no failure of the chain."""
+        for parent in reversed(list(self._parents())):
+            with suppress(ResultExpired):
+                parent.maybe_throw()
 
     def stream(self, timeout: float | None = None) -> JobStream:
         """The chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""

@@ -22,9 +22,9 @@ def id_for(key: str, headers: dict[str, Any]) -> str:
     return str(uuid.uuid5(_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
 
 
-def digest_of(task: str, args: Any, kwargs: Any) -> str:
+def digest_of(task: str, args: Any, kwargs: Any, *, sort_keys: bool = True) -> str:
     try:
-        content = celery_json.dumps([task, args or [], kwargs or {}], sort_keys=True)
+        content = celery_json.dumps([task, args or [], kwargs or {}], sort_keys=sort_keys)
     except (TypeError, ValueError) as error:
         raise EncodeError(error) from None
     return hashlib.sha256(content.encode()).hexdigest()

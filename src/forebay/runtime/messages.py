@@ -15,8 +15,9 @@ from kombu.utils import json as celery_json
 from forebay.errors import InvalidJob, InvalidParameters
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import ROUTE_OF_TASK, Route
-from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, check_name
-from forebay.runtime.canvas import chords_of, followers_of
+from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, Origin, check_name
+from forebay.runtime.canvas import chords_of, followers_of, options_in
+from forebay.runtime.held import current_job, fencing_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.keys import DIGEST_HEADER
 from forebay.settings import LANES
@@ -26,6 +27,8 @@ Message = dict[str, Any]
 HIDDEN = "(hidden)"
 """Stands for a job's arguments in logs and events."""
 DEPTH_HEADER = "job_depth"
+CHILD_HEADER = "job_child"
+"""The name that a child has in every run of its parent."""
 LARGEST_MESSAGE = 64 * 2**20
 """In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
 
@@ -49,6 +52,14 @@ def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
     job = placed(job_id, raw, queue, tenant, headers, args, kwargs, intake)
     job.digest = headers.get(DIGEST_HEADER)
+    later = list(options_in(canvas, with_headers=True)) if any(canvas.values()) else []
+    groups = (headers.get("group"), *(options.get("group_id") for options in later))
+    job.groups = tuple(dict.fromkeys(group for group in groups if group and isinstance(group, str)))
+    if (name := headers.get(CHILD_HEADER)) and (parent := current_job.get()) and not fencing_job(job_id):
+        job.is_resent = True
+        if name != job_id or later:
+            ids = [job_id, *(options["task_id"] for options in later if isinstance(options.get("task_id"), str))]
+            job.origin = Origin(parent.lease.id, name, ids)
     if any(canvas.values()):
         job.followers = followers_of(canvas)
         job.chords = tuple({check_name("group id", group) for group in chords_of(headers.get("group"), canvas)})
@@ -67,13 +78,25 @@ def placed(
 ) -> NewJob:
     need = need_of(headers["task"], args, kwargs, headers.get(DEPTH_HEADER) or 0)
     lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
-    if lane is not None and lane not in LANES:
-        raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
+    _check_lane(lane)
     job = NewJob(job_id, raw, queue, lane, tenant, need)
     job.delay_seconds, job.expires_in_seconds = _seconds_until(headers, "eta") or 0, _seconds_until(headers, "expires")
     if route := ROUTE_OF_TASK.get(headers["task"]):
         job.size = intake.sizer.measure(route, _body_of(route, args, kwargs))
     return job
+
+
+def check_chord_body(message: Message) -> None:
+    """Raise InvalidJob if the queue would refuse the body of this job's chord, once all its parts had run."""
+    for options in options_in({"chord": read_body(message)[2].get("chord")}, with_headers=True):
+        _check_lane(options.get("lane"))
+        if options.get("tenant") is not None:
+            check_name("tenant", options["tenant"])
+
+
+def _check_lane(lane: Any) -> None:
+    if lane is not None and lane not in LANES:
+        raise InvalidJob(f"Unknown lane {lane!r}. The lanes are {', '.join(LANES)}.")
 
 
 def check_size(size: int) -> None:

@@ -50,6 +50,11 @@ class Permits(PermitBook):
             if preferred:
                 self.router.release(preferred)
 
+    @property
+    def is_caller_urgent(self) -> bool:
+        job = current_job.get()
+        return job is not None and job.lease.lane == "critical"
+
     def take_queued_seconds(self) -> float:
         job = current_job.get()
         if job is None:

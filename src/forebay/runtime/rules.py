@@ -6,7 +6,7 @@ from forebay.client.servers import Servers
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
 from forebay.queue.records import DEEPEST, Need, Rule, Way
-from forebay.runtime.slots import MOST_RESTING, Slots
+from forebay.runtime.slots import Slots
 
 _MOST_REMEMBERED = 64
 
@@ -35,7 +35,7 @@ class Rules:
             # A task may call no model, so it runs during an outage, until one of its jobs turns out to need one.
             is_stuck = self._slots.resting_for_outage[need.name] and not self._servers.any_is_well
             # At the last depth a job's children have the same need, and a limit would shut them out.
-            return not is_stuck and (self._slots.resting[need] < MOST_RESTING or need.depth == DEEPEST)
+            return not is_stuck and (self._slots.has_room_to_rest(need) or need.depth == DEEPEST)
         if need.kind not in ROUTES:
             # Queued by a later release, and left for its workers.
             return False

@@ -17,8 +17,12 @@ MOST_RESTING = 1000
 class Slots:
     """Belongs to the job loop. A job that rests (for a retry, an outage or its children) gives up its slot."""
 
-    def __init__(self, limit: int, on_free: Callable[[], None]) -> None:
+    def __init__(self, limit: int, most_bytes: int, on_free: Callable[[], None]) -> None:
+        """`most_bytes` is for the messages of the jobs at work. Critical jobs may have half as much again."""
         self._limit = limit
+        self._most_bytes = most_bytes
+        self._bytes = 0
+        self._resting_bytes: Counter[Need] = Counter()
         self._on_free = on_free
         self.seat = Seat(on_free)
         self._working: set[HeldJob] = set()
@@ -38,18 +42,28 @@ class Slots:
         # Tasks that wait for permits would take every slot, and a built-in job whose turn it is would find none.
         for_tasks = max(free - min(waiting_asks, self._limit // 8), 0)
         is_crowded = len(self._working) - len(self._critical) < max(self._limit // 10, 1)
+        spare_bytes = self._most_bytes - self._bytes
+        # One large job may have passed the bound, and must not take the room of critical ones with it.
+        critical_bytes = self._most_bytes // 2 + max(
+            spare_bytes, -sum(len(job.lease.message) for job in self._critical)
+        )
         try:
-            yield FreeSlots(free, for_tasks, critical, critical if is_crowded else free)
+            yield FreeSlots(free, for_tasks, critical, critical if is_crowded else free, spare_bytes, critical_bytes)
         finally:
             self._reserved = 0
             self._seat_returning()
 
+    def has_room_to_rest(self, need: Need) -> bool:
+        return self.resting[need] < MOST_RESTING and self._resting_bytes[need] < self._most_bytes
+
     def take(self, job: HeldJob) -> None:
+        self._bytes += len(job.lease.message) * (job not in self._working)
         self._working.add(job)
         if job.lease.lane == "critical":
             self._critical.add(job)
 
     def free(self, job: HeldJob) -> None:
+        self._bytes -= len(job.lease.message) * (job in self._working)
         self._working.discard(job)
         self._critical.discard(job)
         self.seat.free(job)
@@ -79,7 +93,9 @@ class Slots:
         self._rests[job] += by
         if not self._rests[job]:
             del self._rests[job]
-        self.resting[job.lease.need] += (job in self._rests) - was_resting
+        change = (job in self._rests) - was_resting
+        self.resting[job.lease.need] += change
+        self._resting_bytes[job.lease.need] += change * len(job.lease.message)
         self.resting_for_outage[job.name] += by * for_outage
 
     async def _return(self, job: HeldJob) -> None:

@@ -76,7 +76,8 @@ def _check_worker(worker: Any) -> None:
 
 async def _check_servers(settings: Settings) -> None:
     servers, problems = await survey(settings)
-    if not servers.any_is_well:
+    # A server that is asleep has answered, and its jobs wait for it to be woken.
+    if not any(server.catalog for server in servers.all):
         kind = Unauthorized if all(isinstance(problem, Unauthorized) for problem in problems) else ServerUnreachable
         raise kind("\n".join(map(str, problems)))
     for problem in problems:

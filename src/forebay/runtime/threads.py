@@ -36,6 +36,13 @@ class Mailbox:
 
     def put(self, function: Callable[..., object], *args: Any) -> None:
         self._calls.append((function, args))
+        self._ring()
+
+    def put_first(self, function: Callable[..., object], *args: Any) -> None:
+        self._calls.appendleft((function, args))
+        self._ring()
+
+    def _ring(self) -> None:
         if not self._is_rung:
             self._is_rung = True
             self._button.send(b"!")

@@ -24,10 +24,11 @@ from forebay.redis_url import parse_redis_url
 from forebay.runtime.broker import broker_tls, url_of
 from forebay.runtime.bulk import Made, gathered
 from forebay.runtime.engine import Engine
+from forebay.runtime.groups import group_members
 from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
 from forebay.runtime.intake import Intake
 from forebay.runtime.keys import conflict_of
-from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, describe
+from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, check_chord_body, describe
 
 logger = logging.getLogger(__name__)
 
@@ -132,13 +133,18 @@ class Channel(kombu_redis.Channel):
             super()._put(queue, message, **kwargs)
             return
         job = describe(message, celery_json.dumps(message).encode(), queue, Intake(**self.intake))
+        if job.groups and (members := group_members.get()) is not None:
+            if job.chords and not members and fencing_job() is None:
+                check_chord_body(message)
+            members.append(job)
+            return
         if sender := fencing_job(job.id):
             # A retry carries its job's key, which is already taken, by itself.
             job.digest = None if job.id == sender.lease.id else job.digest
             if not sender.is_closed:
                 sender.send_with_ending(job)
             return
-        if (made := gathered.get()) is not None and current_job.get() is None:
+        if (made := gathered.get()) is not None:
             made.append(Made(message, job))
             return
         if isinstance(verdict := self._enqueue(job), Exception):

@@ -1,6 +1,7 @@
 """Waiting for results from any thread or event loop, over one subscription for the whole process."""
 
 import asyncio
+import logging
 import math
 import os
 import queue
@@ -12,11 +13,15 @@ from contextlib import contextmanager, suppress
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
 from forebay.loop_thread import LoopThread
-from forebay.queue.calls import result_key
+from forebay.queue.calls import results
 from forebay.queue.connection import TROUBLE, Redis, connect_async
 from forebay.queue.watcher import CueWatcher, Listener, ResultWatcher
 
+logger = logging.getLogger(__name__)
+
 _TOO_SHORT_TO_SUBSCRIBE_SECONDS = 0.25
+_MOST_KEYS = 1000
+_RESTART_SECONDS = 5
 
 
 class WaitTimeout(CeleryTimeoutError, TimeoutError):
@@ -36,9 +41,13 @@ def hear(
     # Otherwise all reading is left to the subscription's thread, so that a frozen Redis cannot outlast the timeout.
     if timeout is not None and timeout < _TOO_SHORT_TO_SUBSCRIBE_SECONDS:
         with suppress(*TROUBLE):
-            for job_id, stored in zip(job_ids, client.durably("MGET", *map(result_key, job_ids)), strict=True):
-                if isinstance(stored, bytes):
-                    heard.put((job_id, stored))
+            unread = job_ids
+            while unread:
+                found = results(unread[:_MOST_KEYS], tells_expiry=True).run(client)
+                for job_id, stored in zip(unread, found, strict=False):
+                    if stored:
+                        heard.put((job_id, stored))
+                unread = unread[len(found) :]
 
     latest: dict[str, bytes] = {}
     with _watching(url, job_ids, lambda job_id, payload: heard.put((job_id, payload))):
@@ -74,10 +83,20 @@ class _Subscription:
     def __init__(self, url: str) -> None:
         self.thread = LoopThread("forebay-results")
         client = connect_async(url)
-        self.watcher = ResultWatcher(client)
+        self.watcher = ResultWatcher(client, tells_expiry=True)
         self.cues = CueWatcher(client)
         for watcher in (self.watcher, self.cues):
-            self.thread.keep_running(watcher.run())
+            self.thread.keep_running(_run_for_ever(watcher))
+
+
+async def _run_for_ever(watcher: ResultWatcher) -> None:
+    """Every caller in the process depends on the watcher, and would wait for ever without it."""
+    while True:
+        try:
+            await watcher.run()
+        except Exception:
+            logger.critical("The watcher of results crashed, and is started again", exc_info=True)
+        await asyncio.sleep(_RESTART_SECONDS)
 
 
 # By process too, since a thread does not survive a fork. The parent's entry is kept, so that the child never

@@ -14,8 +14,12 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
+from forebay.bounds import OutOfTime, cpu_time_limit
+
 Json = dict[str, Any]
 
+CHECK_SECONDS = 2
+TOO_SLOW = "schema_too_slow"
 _LONGEST_REASON = 300
 _LONGEST_CHAIN = 16
 
@@ -60,8 +64,14 @@ class Schema:
 
     def checked(self, value: Any) -> Any:
         """The value, as the Pydantic model leaves it if there is one. Raises Misfit."""
-        if self.model:
-            return _by_model(self.model, value)
+        try:
+            with cpu_time_limit(CHECK_SECONDS):
+                return _by_model(self.model, value) if self.model else self._by_json_schema(value)
+        except OutOfTime:
+            reason = f"it takes more than {CHECK_SECONDS} s to check. A pattern with nested repeats can do that"
+            raise Misfit(reason, TOO_SLOW) from None
+
+    def _by_json_schema(self, value: Any) -> Any:
         try:
             error = best_match(self._validator.iter_errors(value))
         except (RecursionError, Unresolvable, OverflowError):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
 from forebay.settings.values import (
     WITH_SECRETS,
@@ -36,6 +37,7 @@ from forebay.settings.values import (
 )
 
 LOCAL_REDIS = "redis://localhost:6379/0"
+_ASSUMED_MEMORY = 2**30
 
 
 class Section(BaseModel):
@@ -101,16 +103,19 @@ class RetrySettings(Section):
 
 class BreakerSettings(Section):
     failures: Count = 5
-    """Failures in a row that open a server's breaker. Only those that a canary confirms are counted."""
+    """Failures in a row that open a server's breaker. Only those that a canary confirms are counted.
+    As many that its peers do not share take a server out."""
     reset_seconds: PositiveSeconds = 60
-    """Rest before each probe. Shorter resumes work sooner after an outage, and knocks more often during one."""
+    """Rest before each probe, unless critical work waits. Shorter resumes work sooner after an outage, and knocks more
+    often during one."""
     successes: Count = 2
     """Probes in a row that must succeed to close the breaker."""
 
 
 class AdmissionSettings(Section):
     max_requests: Count | None = None
-    """Hard cap on the requests in flight at each server, over all workers and lanes, canaries included."""
+    """Hard cap on the requests in flight at each server, over all workers and lanes, canaries included. A request
+    counts once for each of its prompts and answers, and one that is over the cap by itself runs alone."""
     max_size: Amount | None = None
     """The same for their size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
     find_limit: bool = True
@@ -156,7 +161,7 @@ class CapacitySettings(Section):
 
 class DeadLetterSettings(Section):
     keep_seconds: PositiveSeconds = 7 * 86_400
-    """How long a failed job, and so its prompt, is kept. The worker that joined last decides these three."""
+    """How long a failed job, and so its prompt, is kept. The newest worker decides these three."""
     max_jobs: Annotated[int, Field(ge=0, le=10**6)] = 10_000
     """The oldest go first; 0 keeps none."""
     max_bytes: Annotated[int, Field(ge=2**16, le=2**40)] = 256 * 2**20
@@ -167,7 +172,7 @@ class DocumentSettings(Section):
     volume: Annotated[str, Field(min_length=1)] | None = None
     """Where this process sees a folder that commands and workers share. Files in it are not copied through Redis."""
     decoders: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """A worker's processes for decoding pages. Unset, one for each core up to 8, whatever a container's limit."""
+    """A worker's processes for decoding pages. Unset, one for each core up to 8, within a container's limits."""
 
 
 class GatewaySettings(Section):
@@ -179,6 +184,8 @@ class GatewaySettings(Section):
     """Opens the whole status page, and `/metrics`."""
     wait_seconds: PositiveSeconds = 10
     """A live request's longest wait for a server. Longer refuses fewer, and keeps callers from trying elsewhere."""
+    stall_seconds: PositiveSeconds = 20
+    """How long a body may pause before its sender is cut off. One slower than 4 KiB a second uses this up too."""
     max_body_bytes: Annotated[int, Field(ge=1024, le=2**27)] = 32 * 2**20
     """Of a live request or a job, up to 128 MiB."""
     max_file_bytes: Amount = 5 * 2**30
@@ -273,7 +280,8 @@ class Settings(Section):
     """Declared models and aliases. Their jobs wait for a server, where those of an unknown model fail."""
     tenants: dict[Name, TenantSettings] = {}
     request_timeout_seconds: PositiveSeconds = 300
-    """Limit on one whole request, the wait inside the server included."""
+    """The longest time that a request may show no sign of progress. An answer that is still being written, or that
+    queues in a working server, may take any time: Celery's `time_limit` is the hard cap."""
     retry: RetrySettings = RetrySettings()
     breaker: BreakerSettings = BreakerSettings()
     routing: RoutingSettings = RoutingSettings()
@@ -287,6 +295,9 @@ class Settings(Section):
     documents: DocumentSettings = DocumentSettings()
     gateway: GatewaySettings = GatewaySettings()
     fleet: FleetSettings = FleetSettings()
+    memory_bytes: Annotated[int, Field(ge=2**27, le=2**44)] | None = None
+    """The memory that one worker or gateway process may use. A worker's jobs at work come to a twelfth of that, and a
+    gateway's bodies to a sixth. Unset, its share of the container's limit, or 1 GiB where there is none."""
     lease_seconds: Annotated[Seconds, Field(ge=0.5)] = 30
     """Silence tolerated from a worker or a gateway, at least 0.5. Shorter recovers sooner but reruns jobs after a long
     stall."""
@@ -306,6 +317,11 @@ class Settings(Section):
     @property
     def shared_redis_url(self) -> str:
         return self.redis_url or LOCAL_REDIS
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the jobs or bodies that a process may hold at once. Each is in memory several times over."""
+        return (self.memory_bytes or memory_limit() or _ASSUMED_MEMORY) // 12
 
     @property
     def model_lanes(self) -> dict[str, str]:

@@ -29,7 +29,7 @@ async def create_batch(
 ) -> Response:
     """Run the requests in a file. Sent again under the same Idempotency-Key, it gives the same batch."""
     parts = parts_of(request)
-    asked = as_model(shapes.NewBatch, await read_object(request, 2 * SMALL_BODY_BYTES))
+    asked = as_model(shapes.NewBatch, await read_object(request, caller.tenant, 2 * SMALL_BODY_BYTES))
     if asked.window_seconds > shapes.LONGEST_WINDOW_SECONDS:
         raise bad("completion_window", "'completion_window' is at most 30d")
     if asked.webhook_url is not None:

@@ -23,6 +23,7 @@ from forebay.queue.connection import TROUBLE
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
 _READ_BYTES = 2 * 2**20
+_UPLOAD_BUFFER_BYTES = 4 * 2**20
 _FORM = {
     "type": "object",
     "required": ["file", "purpose"],
@@ -44,14 +45,16 @@ async def upload_file(request: Request, caller: Authorized) -> Response:
     """Store a file for a batch."""
     parts = parts_of(request)
     await check_count(parts, caller, "batch", "uploads")
+    await parts.bodies.reserve(request, caller.tenant, _UPLOAD_BUFFER_BYTES)
     file_id, stored = await items.begin_file(caller.tenant, "batch").send(parts.client)
     try:
-        written = await _write(request, file_id, *_room(parts, caller, stored))
+        written = await _write(request, caller, file_id, *_room(parts, caller, stored))
         file = await items.publish_file(written, caller.limits.max_stored_bytes).send(parts.client)
         if file is None:
             raise _over_quota(caller)
     except Exception:
         with suppress(*TROUBLE):
+            await items.reserve_upload(caller.tenant, file_id, 0, 0).send(parts.client)
             await _remove(parts, file_id)
         raise
     return respond(file.as_file())
@@ -129,17 +132,27 @@ def _room(parts: Parts, caller: Caller, stored: int) -> tuple[int, Refusal]:
 
 
 def _over_quota(caller: Caller) -> Refusal:
-    message = f"With this file the tenant would store over {caller.limits.max_stored_bytes:,} bytes. Delete some."
+    quota = caller.limits.max_stored_bytes
+    message = f"With this file, and any others under way, the tenant would store over {quota:,} bytes. Delete some."
     return Refusal(413, "storage_limit_exceeded", message, param="file")
 
 
-async def _write(request: Request, file_id: str, most_bytes: int, too_large: Refusal) -> Written:
+async def _write(request: Request, caller: Caller, file_id: str, most_bytes: int, too_large: Refusal) -> Written:
     parts = parts_of(request)
-    if int(request.headers.get("content-length", 0)) > most_bytes + FORM_BYTES:
+    least_size = int(request.headers.get("content-length", 0)) - FORM_BYTES
+    if least_size > most_bytes:
         raise too_large
+
+    async def reserve(size: int) -> None:
+        if (quota := caller.limits.max_stored_bytes) is not None:
+            call = items.reserve_upload(caller.tenant, file_id, max(size, least_size), quota)
+            if not await call.send(parts.client):
+                raise _over_quota(caller)
+
+    await reserve(0)
     writer = await asyncio.to_thread(parts.store.writer, content_of(file_id))
     try:
-        form = await receive_form(request, writer, most_bytes, too_large)
+        form = await receive_form(request, writer, most_bytes, too_large, reserve)
         keep_seconds = _keep_seconds(form, parts.settings.gateway.keep_seconds)
         if form.fields.get("purpose") != "batch":
             raise bad("purpose", "'purpose' has to be batch")

@@ -41,7 +41,7 @@ async def submit_job(
 ) -> Response:
     """Queue one request. Sent again under the same Idempotency-Key, it gives the same job."""
     parts = parts_of(request)
-    asked = as_model(shapes.NewJob, await read_object(request, parts.settings.gateway.max_body_bytes))
+    asked = as_model(shapes.NewJob, await read_object(request, caller.tenant, parts.settings.gateway.max_body_bytes))
     job = _job_of(parts, caller, asked, idempotency_key)
     is_replay = idempotency_key and (await controls.locate(job.id).send(parts.client))[0] != "unknown"
     if not is_replay:

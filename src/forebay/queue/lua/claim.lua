@@ -3,13 +3,14 @@
 -- `call.rules` says how this worker can meet each need: with a permit for one of some servers, true (with none),
 -- or false (not now). Any worker grants any worker's asks, so that all wait in one order.
 -- A suspect also needs the worker's one seat, which `call.seat` says is taken, and a server with no other suspect.
--- uses: settling accounts usage stock workers room offers turns
+-- uses: settling memory accounts usage stock workers room offers turns
 
 local MOST_PROMOTED = 1000
 local MOST_BYTES = 64 * 2 ^ 20
 -- A job that found no worker, or a pause, has not gone straight through.
 local LONGEST_BYPASS_MS = 1000
 local ASKING_MS = 60000
+local HOLDING_MS = 3000
 
 go_on_when_full()
 if not take_step() then return nil end
@@ -29,13 +30,20 @@ for _, ask in ipairs(call.asks) do
 end
 
 local leased, bytes, to_tell = {}, 0, {}
-local new_leases, new_permits = {}, {}
+local new_leases, new_permits, taken = {}, {}, nil
+
+local is_short_of_memory = false
 
 local function has_slot(offer, is_guarded)
   if offer.queue == '' or offer.is_foreign then return true end
-  local most = offer.lane == 'critical' and slots.critical or is_guarded and slots.guarded
+  local is_critical = offer.lane == 'critical'
+  local most = is_critical and slots.critical or is_guarded and slots.guarded
     or string.find(offer.need, '^task:') and slots.tasks or slots.free
-  return #leased < most and bytes < MOST_BYTES and not (offer.is_suspect and seat)
+  local most_bytes = math.min(is_critical and slots.critical_bytes or slots.bytes, MOST_BYTES)
+  if #leased >= most or bytes >= most_bytes or (offer.is_suspect and seat) then return false end
+  if is_critical or #leased + 1 <= room_for_results() or is_follow_up(offer.need) then return true end
+  is_short_of_memory = true
+  return false
 end
 
 local function give_permit(owner, name, bid)
@@ -43,8 +51,8 @@ local function give_permit(owner, name, bid)
   local permit = {server = server.name, lane = offer.lane, tenant = head.tenant, pool = offer.pool, label = offer.label,
     subject = subject_of(offer.need), units = bid.units, cost = bid.cost, tokens = head.size and head.size[1] or nil,
     is_suspect = offer.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil, had_rival = bid.has_rival or nil,
-    finish = head.account.clock, is_guarded = bid.is_guarded, stock = counted(STOCK, server.name) + 1,
-    round = server.state.round or 0}
+    finish = head.account.clock, is_guarded = bid.is_guarded, stock = counted(STOCK, server.name) + bid.sequences,
+    round = server.state.round or 0, sequences = bid.sequences > 1 and bid.sequences or nil}
   count_permit(permit, 1)
   new_permits[owner] = new_permits[owner] or {}
   append(new_permits[owner], name, cjson.encode(permit))
@@ -66,7 +74,7 @@ end
 local function lease(bid)
   local offer, id, tenant = bid.offer, bid.head.member, bid.head.tenant
   if offer.lane == 'sheddable' then spare_from_eviction(id, tenant) end
-  local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since', 'deaths')
+  local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since', 'deaths', 'sequence')
   -- Only a Redis that evicts keys, or a hand that deletes them, leaves an id without its job.
   if not job[1] then
     count_in_flow(offer.lane, tenant, 0, -1)
@@ -79,7 +87,7 @@ local function lease(bid)
   if is_capped_task(offer.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end
   if offer.is_suspect then seat = token end
   leased[#leased + 1] = {id, token, offer.queue, offer.lane, tenant, offer.need, bid.server and bid.server.name or '',
-    job[2] or 0, job[4] or 0, now - job[3], is_bypass(offer, job[3]), job[1]}
+    job[2] or 0, job[4] or 0, now - job[3], is_bypass(offer, job[3]), job[5], job[1]}
 end
 
 local function serve(contenders)
@@ -102,6 +110,7 @@ local function serve(contenders)
         redis.call('ZADD', tenants_key(offer.group), 'inf', bid.head.tenant)
       end
     else
+      taken = offer.queue ~= '' and bid.head.member
       take_turn(bid, passed)
       if offer.queue == '' then grant(bid) else lease(bid) end
     end
@@ -141,15 +150,21 @@ local function note_the_rest(contenders)
   return starved
 end
 
-local contenders, needs, stranded = read_offers()
+local contenders, needs, stranded, urgent = read_offers()
 local has_unknown_need = false
 for _, need in ipairs(needs) do has_unknown_need = has_unknown_need or call.rules[need] == nil end
 -- A need without a rule might be the most urgent of all, so nothing goes until the worker has one.
 if has_unknown_need then contenders = {} end
-serve(contenders)
+-- The jobs that have left their lines must be under a lease even if this fails, or nothing would bring them back.
+local is_served, failure = pcall(serve, contenders)
 call_for_all('HSET', leases_key(worker), new_leases)
 for owner, permits in pairs(new_permits) do call_for_all('HSET', permits_key(owner), permits) end
+if not is_served then
+  if taken and not set_of(new_leases)[taken] then put_back(taken, 0) end
+  error(failure, 0)
+end
 local starved = note_the_rest(contenders)
+if is_short_of_memory then redis.call('SET', HOLDING, 1, 'PX', HOLDING_MS) end
 
 if seat then redis.call('HSET', SEATS, worker, seat) else redis.call('HDEL', SEATS, worker) end
 for owner in pairs(to_tell) do redis.call('PUBLISH', WAKE, '+' .. owner) end
@@ -168,4 +183,4 @@ for _, key in ipairs({DELAYED, EXPIRING}) do
   next_due = math.min(next_due, tonumber(redis.call('ZRANGE', key, 0, 0, 'WITHSCORES')[2]) or math.huge)
 end
 return {leased, collect(grants_key(worker)), collect(stops_key(worker)), has_unknown_need and needs or {},
-  next_due < math.huge and math.max(next_due - now, 0) or -1, starved, stranded}
+  next_due < math.huge and math.max(next_due - now, 0) or -1, starved, stranded, urgent, is_short_of_memory and 1 or 0}

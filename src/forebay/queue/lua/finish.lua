@@ -2,10 +2,12 @@
 --
 -- All that a job leaves behind is committed here or not at all: results, the jobs that follow it, its place in
 -- a chord and its dead letter. The fence is the lease's token, so sending the call twice changes nothing.
--- uses: accounts usage stock workers dead
+-- uses: memory accounts usage stock workers dead
 
 -- Longer than a producer goes on sending a job whose reply it lost.
 local ENDED_SECONDS = 300
+-- A child's parent may run again much later.
+local CHILD_ENDED_SECONDS = 86400
 local NONE = {}
 
 go_on_when_full()
@@ -67,7 +69,8 @@ local function commit(ending)
   if ending.result then
     store_result(id, ARGV[ending.result])
   else
-    local seconds = result_ttl() > 0 and math.min(result_ttl(), ENDED_SECONDS) or ENDED_SECONDS
+    local most = ending.is_a_child and CHILD_ENDED_SECONDS or ENDED_SECONDS
+    local seconds = result_ttl() > 0 and math.min(result_ttl(), most) or most
     redis.call('SET', ended_key(id), ending.outcome or '', 'EX', seconds)
   end
   for _, job in ipairs(ending.jobs or NONE) do
@@ -77,11 +80,12 @@ local function commit(ending)
 end
 
 local fenced, ended = {}, {}
-for _, ending in ipairs(call.endings) do
+
+local function end_job(ending)
   if not holds(ending) then
     fenced[#fenced + 1] = ending.token
   else
-    ended[#ended + 1], tokens[ending.id] = ending.id, nil
+    tokens[ending.id] = nil
     if ending.is_a_task then uncount_task(ending.id) end
     if ending.delay_ms then
       if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
@@ -90,9 +94,16 @@ for _, ending in ipairs(call.endings) do
     else
       commit(ending)
     end
+    ended[#ended + 1] = ending.id
   end
 end
 
+-- If one ending fails, those before it must not be committed a second time.
+local is_done, failure = pcall(function()
+  for _, ending in ipairs(call.endings) do end_job(ending) end
+end)
 call_for_all('HDEL', leases, ended)
+if not is_done then error(failure, 0) end
+note_growth(unpack(call.growth))
 wake_workers(worker)
 return fenced

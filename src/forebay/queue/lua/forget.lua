@@ -2,7 +2,7 @@
 -- uses: dead
 
 for _, id in ipairs(call.ids) do
-  redis.call('DEL', result_key(id), ended_key(id), pieces_key(id))
+  redis.call('DEL', result_key(id), trace_key(id), ended_key(id), pieces_key(id))
   drop_letter(id)
   if redis.call('EXISTS', job_key(id)) == 0 then redis.call('DEL', digest_key(id)) end
 end

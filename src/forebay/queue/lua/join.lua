@@ -12,15 +12,15 @@ if call.step > (tonumber(redis.call('HGET', STEPS, worker)) or 0) then
   redis.call('HSET', STEPS, worker, call.step)
   redis.call('ZADD', WORKERS, now_ms() + call.hold_ms, worker)
   redis.call('SREM', GRACED, worker)
-  if call.keeping then redis.call('SET', KEEPING, cjson.encode(call.keeping)) end
-  if call.policy then
-    redis.call('SET', POLICY, call.policy)
-    redis.call('DEL', WEIGHTS)
-    for tenant, weight in pairs(call.weights) do
-      redis.call('HSET', WEIGHTS, tenant, weight)
-      rank_for_eviction(tenant)
-    end
+  if call.policy and redis.call('HEXISTS', POLICIES, worker) == 0 then
+    redis.call('HSET', POLICIES, worker,
+      cjson.encode({joined = next_sequence(), policy = call.policy, weights = call.weights, keeping = call.keeping}))
+    merge_policies()
+  elseif call.keeping and not call.policy then
+    redis.call('SET', KEEPING, cjson.encode(call.keeping))
   end
+  -- So that a worker which does not know these names leaves their jobs for one that does.
+  call_for_all('SADD', MODELS, call.declared or {})
   wake_workers(worker)
 end
 return redis.call('HVALS', leases_key(worker))

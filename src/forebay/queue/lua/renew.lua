@@ -1,6 +1,7 @@
 -- renew: extends all of one worker's leases and permits, and takes back those of workers that fell silent.
--- Returns the milliseconds until the next worker's would lapse, or -1, and the jobs that failed as killers.
--- uses: accounts usage stock workers dead settling
+-- Returns the milliseconds until it should run again, or -1, the jobs that failed as killers, and 1 if the stock was
+-- wrong and has been counted again.
+-- uses: accounts usage stock workers recount dead settling
 
 local DEATHS_OF_A_KILLER = 4
 -- A suspect that rests is not to blame, unless each of its runs sends a new killer. This ends that loop.
@@ -8,7 +9,7 @@ local MOST_DEATHS_AT_REST = 20
 local SAMPLE_MS, KEPT_SAMPLES = 2000, 32
 
 go_on_when_full()
-local now = now_ms()
+local now, was_miscounted = now_ms(), recount_stock()
 local deadline = tonumber(redis.call('ZSCORE', WORKERS, call.worker))
 
 -- If this worker's own hold lapsed and nobody noticed, it was probably Redis that was away. Those whose hold
@@ -60,4 +61,5 @@ if not newest or math.abs(now - cjson.decode(newest)[1]) >= SAMPLE_MS then
 end
 
 local soonest = redis.call('ZRANGE', WORKERS, 0, 0, 'WITHSCORES')[2]
-return {soonest and soonest - now or -1, killers}
+if release_results() then soonest = now end
+return {soonest and soonest - now or -1, killers, was_miscounted and 1 or 0}

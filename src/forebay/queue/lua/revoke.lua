@@ -8,7 +8,7 @@ go_on_when_full()
 local function revoke(id)
   local stage, worker = stage_of(id)
   if outcome_of(id) or (stage and is_settled(redis.call('HGET', job_key(id), 'need'))) then return 'ended' end
-  if not stage and redis.call('STRLEN', ended_key(id)) > 0 then return 'ended' end
+  if not stage and (redis.call('STRLEN', ended_key(id)) > 0 or has_expired(id)) then return 'ended' end
   if stage == 'running' and call.spares_running then return stage end
   if stage == 'running' then
     -- Without its lease the job is fenced. Its permit stays out until the worker has closed the request.

@@ -1,5 +1,5 @@
 -- status: reads what an operator wants to know. Its shape is that which `status.py` parses.
--- uses: reading
+-- uses: reading memory
 
 local now = now_ms()
 local names = set_of(call.queues)
@@ -25,9 +25,9 @@ end
 local queues = {}
 for queue in pairs(names) do
   local lines = {}
-  each_line(queue, function(lane, tenant, line)
+  each_line(queue, function(lane, tenant, line, need)
     local length = redis.call('ZCARD', line)
-    lines[#lines + 1] = {lane, tenant, length}
+    lines[#lines + 1] = {lane, tenant, length, need}
     if string.find(line, line_key(group_of(queue, lane, 'suspect'), ''), 1, true) == 1 then
       suspects = suspects + length
     end
@@ -38,4 +38,5 @@ end
 
 return {now, queues, workers, redis.call('HGETALL', STOCK), redis.call('HGETALL', TOTALS),
   redis.call('LRANGE', SAMPLES, 0, -1), suspects,
-  redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf')}
+  redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf'),
+  memory() and {memory().used, memory().limit, redis.call('EXISTS', HOLDING)} or {}}

@@ -3,6 +3,7 @@
 
 go_on_when_full()
 local tenant = redis.call('HGET', item_key(call.id), 'tenant')
+if tenant then redis.call('HDEL', uploads_key(tenant), call.id) end
 if not tenant or call.most_bytes and counted(STORED, tenant) + call.bytes > call.most_bytes then return nil end
 publish_file(call.id, call.bytes, call.facts, call.keep_seconds)
 return shown(call.id)

@@ -72,21 +72,24 @@ local function write_counters(key, entries)
   call_for_all('HDEL', key, removed)
 end
 
-local function close_books()
-  if last_sequence ~= stored_sequence then redis.call('INCRBY', SEQUENCE, last_sequence - stored_sequence) end
+local function write_record(key, entry)
+  local changed = {}
+  for field, value in pairs(entry.fields) do
+    if value ~= entry.stored[field] then append(changed, field, value) end
+  end
+  for field in pairs(entry.stored) do
+    if entry.fields[field] == nil then redis.call('HDEL', key, field) end
+  end
+  if changed[1] then redis.call('HSET', key, unpack(changed)) end
+  if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
+end
+
+-- `attempt` calls a function, so that one key that cannot be written does not keep the others from it.
+local function close_books(attempt)
+  if last_sequence ~= stored_sequence then attempt(redis.call, 'INCRBY', SEQUENCE, last_sequence - stored_sequence) end
   for key, entries in pairs(counters) do
-    write_counters(key, entries)
-    if lifetimes[key] then redis.call('EXPIRE', key, lifetimes[key]) end
+    attempt(write_counters, key, entries)
+    if lifetimes[key] then attempt(redis.call, 'EXPIRE', key, lifetimes[key]) end
   end
-  for key, entry in pairs(records) do
-    local changed = {}
-    for field, value in pairs(entry.fields) do
-      if value ~= entry.stored[field] then append(changed, field, value) end
-    end
-    for field in pairs(entry.stored) do
-      if entry.fields[field] == nil then redis.call('HDEL', key, field) end
-    end
-    if changed[1] then redis.call('HSET', key, unpack(changed)) end
-    if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
-  end
+  for key, entry in pairs(records) do attempt(write_record, key, entry) end
 end

@@ -68,7 +68,8 @@ local function go_on_when_full() redis.call('DEL', NOTHING) end
 
 local keeping = remembering(function()
   return cjson.decode(redis.call('GET', KEEPING) or
-    '{"results": 86400, "dead_seconds": 604800, "dead_jobs": 10000, "dead_bytes": 268435456}')
+    '{"results": 604800, "by_group": true, "dead_seconds": 604800,'
+    .. ' "dead_jobs": 10000, "dead_bytes": 268435456}')
 end)
 
 -- In seconds, with 0 for ever. A command knows no Celery app, and so goes by what the workers said.

@@ -5,10 +5,36 @@ local MOST_EVICTED = 100
 -- A producer's own settings count too, since it may be at work before any worker is.
 local function capacity(name) return call.capacity and call.capacity[name] or policy().capacity[name] end
 
--- How far over its limits a flow would be with the job, in jobs and in bytes.
-local function excess(flow, bytes, most_jobs, most_bytes)
-  return most_jobs and counted(FLOWS, flow) + 1 - most_jobs or 0,
-    most_bytes and counted(FLOW_BYTES, flow) + bytes - most_bytes or 0
+-- An "arrival" is one job, or those of a group that have one flow and need.
+local function arrival_of(job, lane)
+  return {lane = lane, tenant = job.tenant, need = job.need, jobs = 1, bytes = #ARGV[job.message]}
+end
+
+-- What the arrivals add to each flow, with '*' for all, and the flows in order.
+local function added_by(arrivals)
+  local added, flows = {}, {}
+  for _, arrival in ipairs(arrivals) do
+    for _, flow in ipairs({arrival.lane .. ':' .. arrival.tenant, '*'}) do
+      if not added[flow] then
+        added[flow] = {flow = flow, first = arrival, jobs = 0, bytes = 0}
+        flows[#flows + 1] = flow ~= '*' and added[flow] or nil
+      end
+      added[flow].jobs, added[flow].bytes = added[flow].jobs + arrival.jobs, added[flow].bytes + arrival.bytes
+    end
+  end
+  flows[#flows + 1] = added['*']
+  return flows
+end
+
+local function limit_of(added, unit)
+  if added.flow == '*' then return unit, capacity(unit) end
+  return 'flow_' .. unit, unit == 'jobs' and terms_of(added.first.tenant).max_backlog or capacity('flow_' .. unit)
+end
+
+-- How far over its limit a flow would be, in 'jobs' or in 'bytes'.
+local function excess(added, unit)
+  local _, most = limit_of(added, unit)
+  return most and counted(unit == 'jobs' and FLOWS or FLOW_BYTES, added.flow) + added[unit] - most or 0
 end
 
 -- The jobs that would finish last, as many as make the room. Nil if MOST_EVICTED would not. It changes nothing.
@@ -34,48 +60,67 @@ local function victims_for(jobs, bytes)
   return victims
 end
 
--- The name of the limit that leaves no room, and its value.
-local function limit_reached(job, lane)
-  local own, size = terms_of(job.tenant).max_backlog, #ARGV[job.message]
-  local jobs, bytes = excess(lane .. ':' .. job.tenant, size, own or capacity('flow_jobs'), capacity('flow_bytes'))
-  if jobs > 0 then return 'flow_jobs', own or capacity('flow_jobs') end
-  if bytes > 0 then return 'flow_bytes', capacity('flow_bytes') end
-  jobs, bytes = excess('*', size, capacity('jobs'), capacity('bytes'))
-  if jobs > 0 or bytes > 0 then
-    return jobs > 0 and 'jobs' or 'bytes', capacity(jobs > 0 and 'jobs' or 'bytes'), jobs, bytes
+-- A refusal that starts with 'large: ', if the arrivals would not fit even an empty queue.
+local function refusal_for_size(flows)
+  for i = #flows, 1, -1 do
+    local added, is_group = flows[i], flows[#flows].jobs > 1
+    for _, unit in ipairs(is_group and {'bytes', 'jobs'} or {'bytes'}) do
+      local limit, most = limit_of(added, unit)
+      if added[unit] > (most or math.huge) then
+        count_event('refused', limit, added.first.lane, '', added.first.need)
+        return string.format('large: %s %d %s, and capacity.%s is %d',
+          is_group and 'The group has' or "The job's message is", added[unit], unit, limit, most)
+      end
+    end
   end
 end
 
-local has_expired_jobs = false
-
--- For `admit`. A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason in words.
-local function refusal_of(job, lane)
-  for _, limit in ipairs({'bytes', 'flow_bytes'}) do
-    if #ARGV[job.message] > (capacity(limit) or math.huge) then
-      count_event('refused', limit, lane, '', job.need)
-      return string.format("large: The job's message is %d bytes, and capacity.%s is %d",
-        #ARGV[job.message], limit, capacity(limit))
+local function first_without_room(flows)
+  for _, added in ipairs(flows) do
+    for _, unit in ipairs({'jobs', 'bytes'}) do
+      if excess(added, unit) > 0 then return added, unit end
     end
   end
-  local limit, most, jobs, bytes = limit_reached(job, lane)
-  if limit and not has_expired_jobs then
-    has_expired_jobs = true
-    expire_jobs()
-    return refusal_of(job, lane)
-  end
-  if not limit then return nil end
+end
 
-  -- Running jobs' children can take the total past its capacity. An arrival makes room for itself, not for those.
-  local victims = jobs and lane ~= 'sheddable' and victims_for(math.min(jobs, 1), math.min(bytes, #ARGV[job.message]))
+-- Running jobs' children can take the total past its capacity. An arrival makes room for itself, not for those.
+local function evict_for(total, arrivals, limit)
+  for _, arrival in ipairs(arrivals) do
+    if arrival.lane == 'sheddable' then return false end
+  end
+  local lane = total.first.lane
+  local victims = victims_for(math.min(excess(total, 'jobs'), total.jobs), math.min(excess(total, 'bytes'), total.bytes))
   for _, victim in ipairs(victims or {}) do
     stop_waiting(victim.id)
     count_event('evicted', limit, lane, 'sheddable', victim.need)
     settle(victim.id, 'evicted', 'The queue was full, and this sheddable job made room for one in the lane ' .. lane)
   end
-  if victims then return nil end
+  return victims ~= nil
+end
 
-  count_event('refused', limit, lane, '', job.need)
-  local amount = string.format('%d %s', most, string.match(limit, '%a+$'))
-  if jobs then return 'full: The queue has no room for the job within its capacity of ' .. amount end
-  return 'full: The tenant has no room for the job within its limit of ' .. amount .. ' in the lane ' .. lane
+local has_expired_jobs = false
+
+-- A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason in words.
+local function refusal_for_capacity(arrivals)
+  if not (next(call.capacity or {}) or next(policy().capacity) or arrivals[2] or terms_of(arrivals[1].tenant).max_backlog)
+    then return nil end
+  local flows = added_by(arrivals)
+  local refusal = refusal_for_size(flows)
+  if refusal then return refusal end
+  if first_without_room(flows) and not has_expired_jobs then
+    has_expired_jobs = true
+    expire_jobs()
+  end
+  local added, unit = first_without_room(flows)
+  if not added then return nil end
+  local limit, most = limit_of(added, unit)
+  if added.flow == '*' and evict_for(added, arrivals, limit) then return nil end
+
+  local lane, what = added.first.lane, flows[#flows].jobs > 1 and 'group' or 'job'
+  count_event('refused', limit, lane, '', added.first.need)
+  if added.flow == '*' then
+    return string.format('full: The queue has no room for the %s within its capacity of %d %s', what, most, unit)
+  end
+  return string.format('full: The tenant has no room for the %s within its limit of %d %s in the lane %s',
+    what, most, unit, lane)
 end

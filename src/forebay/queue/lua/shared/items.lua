@@ -18,6 +18,8 @@ local function item_key(id) return GATEWAY .. 'item:' .. id end
 -- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose, 'batch_job', or 'unstarted'.
 -- The tenant '*' has every tenant's batches
 local function list_key(tenant, kind) return GATEWAY .. 'list:' .. kind .. ':' .. tenant end
+-- hash: a file that is being uploaded -> JSON [the bytes that it has reserved, until when]
+local function uploads_key(tenant) return GATEWAY .. 'uploads:' .. tenant end
 -- bitmap: the rows that are in the journal
 local function done_key(id) return GATEWAY .. 'done:' .. id end
 -- list: the names of the journal's segments

@@ -1,20 +1,5 @@
 -- A job's start and its end.
 
--- Celery writes `status` first, so the first bytes tell an outcome from a note of progress.
-local FINAL = {SUCCESS = 'SUCCESS', FAILURE = 'FAILURE', REVOKED = 'REVOKED'}
-
-local function outcome_of(id)
-  return FINAL[string.match(redis.call('GETRANGE', result_key(id), 0, 23), '^{"status": ?"(%u+)"')]
-end
-
--- An outcome, once stored, never changes.
-local function store_result(id, payload)
-  if outcome_of(id) then return end
-  local key, ttl = result_key(id), result_ttl()
-  if ttl > 0 then redis.call('SET', key, payload, 'EX', ttl) else redis.call('SET', key, payload) end
-  redis.call('PUBLISH', key, payload)
-end
-
 -- A chord's keys start to expire only when none of its jobs is left, however long the backlog ahead of them.
 local function keep_chord(group)
   local is_needed = counted(CHORDS, group) > 0
@@ -33,6 +18,8 @@ local function count_in_chords(groups, by)
   end
 end
 
+local function lane_of(job) return job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default' end
+
 -- `refusal_of` is given the job and its lane, and returns a verdict if there is no room for it.
 local function admit(job, refusal_of)
   local known = job.digest and redis.call('GET', digest_key(job.id))
@@ -47,7 +34,7 @@ local function admit(job, refusal_of)
   end
 
   local key, sequence = job_key(job.id), next_sequence()
-  local lane = job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default'
+  local lane = lane_of(job)
   local is_work = not is_follow_up(need)
   local refusal = is_work and refusal_of and refusal_of(job, lane)
   if refusal then return refusal end
@@ -57,6 +44,10 @@ local function admit(job, refusal_of)
   if job.followers then append(fields, 'followers', job.followers) end
   if job.notice then append(fields, 'notice', job.notice) end
   if job.chords then append(fields, 'chords', cjson.encode(job.chords)) end
+  if job.groups then
+    append(fields, 'groups', cjson.encode(job.groups))
+    for _, group in ipairs(job.groups) do count(GROUPS, group, 1) end
+  end
   if is_work then
     append(fields, 'bytes', #ARGV[job.message])
     count_in_flow(lane, job.tenant, #ARGV[job.message], 1)
@@ -78,7 +69,7 @@ end
 -- A job's key is remembered for as long as its result.
 local function remove_job(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
-    'notice')
+    'notice', 'groups')
   if not job[1] then return end
   if job[8] then redis.call('ZADD', NOTICES, now_ms(), job[8]) end
   leave_flow(id, unpack(job, 4, 7))
@@ -87,5 +78,6 @@ local function remove_job(id)
   redis.call('DEL', job_key(id))
   count(BACKLOG, job[1], -1)
   if job[2] then count_in_chords(cjson.decode(job[2]), -1) end
-  if result_ttl() > 0 then redis.call('EXPIRE', digest_key(id), result_ttl()) end
+  local is_held = job[9] and leave_groups(id, cjson.decode(job[9]))
+  if result_ttl() > 0 and not is_held then redis.call('EXPIRE', digest_key(id), result_ttl()) end
 end

@@ -26,13 +26,15 @@ local FLOWS = PREFIX .. 'flows'       -- hash: flow, or '*' for all -> jobs that
 local FLOW_BYTES = FLOWS .. ':bytes'  -- hash: the same -> the size of their messages
 local SHED = PREFIX .. 'shed'         -- zset: tenant -> the size of its evictable jobs, over its weight
 local SHED_SIZES = SHED .. ':sizes'   -- hash: tenant -> that size
-local STOCK = PREFIX .. 'stock'       -- hash: server -> permits out
+local STOCK = PREFIX .. 'stock'       -- hash: server -> the sequences that its permits are for
+local STOCK_EXTRA = STOCK .. ':extra' -- hash: server -> those of them beyond the first of each permit
 local STOCK_SIZES = STOCK .. ':sizes' -- hash: server -> their size
-local STOCK_PLAIN = STOCK .. ':plain' -- hash: server -> those of them that are not critical
+local STOCK_PLAIN = STOCK .. ':plain' -- hash: server -> the sequences that are not critical
 local STOCK_LANES = STOCK .. ':lanes' -- hash: 'LANE:KIND:NAME' of a need -> permits out
 local IN_FLIGHT = PREFIX .. 'flying'  -- hash: 'requests:TENANT' or 'tasks:TENANT' -> what counts against its cap
 local WANTS = PREFIX .. 'wants'       -- hash: worker -> JSON, the needs for which it has slots and found no stock
-local POLICY = PREFIX .. 'policy'     -- string: JSON, the settings for scheduling. The last to join says
+local POLICIES = PREFIX .. 'policies' -- hash: worker -> JSON, its settings for scheduling, and when it first joined
+local POLICY = PREFIX .. 'policy'     -- string: JSON, those settings merged. It stays when the last worker leaves
 local WEIGHTS = PREFIX .. 'weights'   -- hash: tenant -> the weight in those settings
 local TENANTS = PREFIX .. 'tenants'   -- hash: tenant -> JSON, what `forebay tenant` has set
 local EVENTS = PREFIX .. 'events'     -- hash: a kind of refusal or eviction -> how many so far
@@ -48,9 +50,17 @@ local REPORTS = PREFIX .. 'reports'   -- hash: worker -> JSON in which it descri
 local SEATS = PREFIX .. 'seats'       -- hash: worker -> token of the one suspect that it has at work
 local WATCHED = PREFIX .. 'watched'   -- set: servers that have a suspect's request
 local CHORDS = PREFIX .. 'chords'     -- hash: group id -> unfinished jobs that its chord depends on
+local GROUPS = PREFIX .. 'groups'     -- hash: id of a group or a delay_many -> its unfinished jobs
+local ENDED_GROUPS = GROUPS .. ':ended' -- zset: such an id -> when it ended, ms, until all its results have an expiry
+local ALIASES = PREFIX .. 'aliases'   -- hash: job id -> JSON, other ids that are to get its outcome
+local UNLIMITED = PREFIX .. 'unlimited' -- flag, for a second: Redis has no maxmemory
+local OVERDRAWN = PREFIX .. 'overdrawn' -- string: the memory in use when a critical job first found Redis full
+local GROWTH = PREFIX .. 'growth'     -- hash, with a maxmemory: the bytes that 'each' job's end adds, and all 'lately'
+local HOLDING = PREFIX .. 'holding'   -- flag, for some seconds: jobs are being held back for want of memory
+local IN_DOUBT = PREFIX .. 'in_doubt' -- flag: a script has failed, so the stock is to be counted again
 local TOTALS = PREFIX .. 'totals'     -- hash: 'accepted' or an outcome -> how many so far
 local SAMPLES = PREFIX .. 'samples'   -- list: JSON [ms, TOTALS], newest first, from which rates are taken
-local KEEPING = PREFIX .. 'keeping'   -- string: JSON, how long results and dead letters are kept. The last to join says
+local KEEPING = PREFIX .. 'keeping'   -- string: JSON, how long results and dead letters are kept, by the newest worker
 local DEAD = PREFIX .. 'dead'         -- zset: dead letter -> when it failed, ms
 local DEAD_FACTS = DEAD .. ':facts'   -- hash: dead letter -> JSON
 local DEAD_MESSAGES = DEAD .. ':messages' -- hash: dead letter -> its message
@@ -65,14 +75,18 @@ local NOTICE_TRIES = NOTICES .. ':tries' -- hash: the same -> tries so far
 local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
--- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own), shed (its
--- part of SHED_SIZES), notice (for NOTICES), expires, attempts, streams, deaths, deaths_at_rest, chords (JSON group ids)
--- and followers (the fates that others have to be told of, comma-separated)
+-- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own, sequences),
+-- shed (its part of SHED_SIZES), notice (for NOTICES), expires, attempts, streams, deaths, deaths_at_rest, chords and
+-- groups (JSON ids), followers (the fates that others have to be told of, comma-separated) and child:NAME (reruns.lua)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end
 -- string: the job ended a moment ago and stored no outcome. Empty if it was ignored, retried or replaced
 local function ended_key(id) return PREFIX .. 'ended:' .. id end
+-- string, empty: the job had an outcome, which may since have expired
+local function trace_key(id) return PREFIX .. 'trace:' .. id end
+-- list: the ended jobs of a group, whose results have no expiry yet
+local function members_key(group) return PREFIX .. 'members:' .. group end
 -- list: the worker and token of the run that streams the job's answer, and then its pieces. Also a channel
 local function pieces_key(id) return PREFIX .. 'pieces:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs

@@ -80,7 +80,8 @@ local function others_wants(own)
   return wants
 end
 
--- Returns the contenders in the order of their lanes, the needs that wait, and those that the worker cannot meet now.
+-- Returns the contenders in the order of their lanes, the needs that wait, those that the worker cannot meet now, and
+-- how many of those, at the front, are of critical jobs.
 local function read_offers()
   local own = set_of(call.queues)
   local rules, queues = others_wants(own), {''}
@@ -89,7 +90,7 @@ local function read_offers()
     if redis.call('SISMEMBER', PAUSED, queue) == 0 then queues[#queues + 1] = queue end
   end
 
-  local contenders, needs, stranded = {}, {}, {}
+  local contenders, needs, stranded, urgent = {}, {}, {}, 0
   for rank, lane in ipairs(LANES) do
     local by_pool = {}
     for _, queue in ipairs(queues) do
@@ -116,8 +117,9 @@ local function read_offers()
         end
       end
     end
+    if lane == 'critical' then urgent = #stranded end
   end
-  return contenders, needs, stranded
+  return contenders, needs, stranded, urgent
 end
 
 -- While nothing that an earlier claim left is still there, new arrivals need not wait for the lower mark.

@@ -21,6 +21,21 @@ local function fits(server, units, share)
     or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
 end
 
+-- Likewise, a request with more sequences than the server has slots runs alone.
+local function has_slots_for(server, sequences)
+  if sequences == 1 or counted(STOCK_PLAIN, server.name) == 0 then return true end
+  server.is_too_narrow = counted(STOCK, server.name) + sequences > server.upper
+  return not server.is_too_narrow
+end
+
+-- Such a request takes the headroom too, and critical ones must not wait for its end.
+local function has_headroom(server)
+  local stock = counted(STOCK, server.name)
+  if stock < server.limit then return true end
+  local extra, critical = counted(STOCK_EXTRA, server.name), stock - counted(STOCK_PLAIN, server.name)
+  return extra > 0 and stock - extra < server.limit and critical < server.limit - server.upper
+end
+
 local function is_within_band(server, skips_band)
   local stock, state = counted(STOCK, server.name), server.state
   if stock >= server.upper then
@@ -40,7 +55,8 @@ local function is_open(server, offer, is_guarded)
   local is_critical = offer.lane == 'critical'
   if server.kept_for == 'critical' or (server.kept_for and not is_critical) then return false end
   if offer.is_suspect and redis.call('SISMEMBER', WATCHED, server.name) == 1 then return false end
-  if is_critical or (is_guarded and is_crowded(server)) then return counted(STOCK, server.name) < server.limit end
+  if is_critical then return has_headroom(server) end
+  if is_guarded and is_crowded(server) then return counted(STOCK, server.name) < server.limit end
   return is_within_band(server, offer.may_bypass)
 end
 
@@ -49,12 +65,12 @@ local function load_of(server) return (counted(STOCK, server.name) + 1) / (call.
 
 -- The preferred server if the request fits there, and else the least loaded at which it does.
 -- If it is too large for every one that is open, the second value is the one that is nearest to having room.
-local function roomiest(offer, units, is_guarded)
+local function roomiest(offer, units, sequences, is_guarded)
   local best, emptiest
   for _, name in ipairs(offer.servers) do
     local server = marks_of(name)
     if is_open(server, offer, is_guarded) then
-      if offer.lane == 'critical' or fits(server, units, 1) then
+      if offer.lane == 'critical' or (fits(server, units, 1) and has_slots_for(server, sequences)) then
         if name == offer.preferred then return server end
         if not best or load_of(server) < load_of(best) then best = server end
       elseif not emptiest or counted(STOCK_SIZES, name) < counted(STOCK_SIZES, emptiest.name) then
@@ -69,7 +85,7 @@ end
 local function note_waiting(offer, spare_slots)
   for _, name in ipairs(offer.servers) do
     local server = marks_of(name)
-    if counted(STOCK, name) <= server.lower then
+    if counted(STOCK, name) <= server.lower and not server.is_too_narrow then
       server.state.is_short = not spare_slots and 1 or server.state.is_short
     elseif spare_slots and server.can_rise then
       server.state.pressed = math.max(server.state.pressed or 0, spare_slots + 1)

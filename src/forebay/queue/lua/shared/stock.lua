@@ -1,7 +1,7 @@
--- The stock: the permits that are out at each server.
+-- The stock: the sequences that are out at each server. A permit is for one request, which may have several.
 --
 -- A server's record has what the worker that looked at it last has found:
---   limit, upper, lower   in requests: for critical ones, and the band for the rest
+--   limit, upper, lower   in sequences: for critical ones, and the band for the rest
 --   size_limit            in the sizer's units
 --   rate                  replies a second
 --   belief, round, looked_at, look_at, pressed_look_at   the state of that search, and when it is to go on
@@ -10,7 +10,7 @@
 --   pressed     something waited for the marks: 1 more than the slots that its worker had left
 --   is_short    something had room here, and waited for a slot
 --   accepted    the least stock that was left after the server had refused a request
---   answered    replies so far
+--   answered    replies so far, and as answered_extra their sequences beyond the first of each
 --   round:*, calm:*   count, ms, work and stock, summed over the replies of this round, and of a nearly idle server
 
 local SERVER_SECONDS = 86400
@@ -21,11 +21,13 @@ local PROMPT_TOKEN_WORK = 1 / 20
 local server_record = remembering(function(server) return record(server_key(server), SERVER_SECONDS) end)
 
 local function count_permit(permit, by)
-  count(STOCK, permit.server, by)
+  local sequences = permit.sequences or 1
+  count(STOCK, permit.server, by * sequences)
+  if sequences > 1 then count(STOCK_EXTRA, permit.server, by * (sequences - 1)) end
   count(STOCK_SIZES, permit.server, by * permit.units)
   count(STOCK_LANES, permit.lane .. ':' .. permit.subject, by)
   count(IN_FLIGHT, 'requests:' .. permit.tenant, by)
-  if permit.lane ~= 'critical' then count(STOCK_PLAIN, permit.server, by) end
+  if permit.lane ~= 'critical' then count(STOCK_PLAIN, permit.server, by * sequences) end
   if permit.is_suspect then redis.call(by > 0 and 'SADD' or 'SREM', WATCHED, permit.server) end
 end
 
@@ -45,6 +47,7 @@ local function note_use(permit, use)
   if use.is_refused then state.accepted = math.min(state.accepted or math.huge, counted(STOCK, permit.server)) end
   if not use.ms then return end
   state.answered = (state.answered or 0) + 1
+  if permit.sequences then state.answered_extra = (state.answered_extra or 0) + permit.sequences - 1 end
   if permit.round == (state.round or 0) then add_reply(state, 'round:', permit, use) end
   if permit.stock <= CALM_STOCK then add_reply(state, 'calm:', permit, use) end
 end

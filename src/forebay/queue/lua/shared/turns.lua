@@ -33,10 +33,11 @@ local function bid_of(contender, has_slot, against)
     end
     if not best then return nil end
     local head = best.head
-    local bid = {offer = best, head = head, has_rival = has_rival}
+    local bid = {offer = best, head = head, has_rival = has_rival, sequences = head.size and head.size[5] or 1}
     bid.units, bid.cost = estimate(head.size, seen_of(head.account, best.label, best.pool, best.lane))
     if not best.servers then return bid end
-    bid.server, bid.server_to_drain = roomiest(best, bid.units, against and against.offer.pool == best.pool)
+    bid.server, bid.server_to_drain =
+      roomiest(best, bid.units, bid.sequences, against and against.offer.pool == best.pool)
     if bid.server or bid.server_to_drain then return bid end
     best[blocked] = true
   end

@@ -66,11 +66,34 @@ local function take_back(worker, kept)
   redis.call('DEL', grants_key(worker), stops_key(worker))
 end
 
+-- The newest worker decides. A limit, a lane or a weight that it does not set stands while any other worker sets it.
+local function merge_policies()
+  local all = {}
+  for i, text in ipairs(redis.call('HVALS', POLICIES)) do all[i] = cjson.decode(text) end
+  if not all[1] then return end
+  table.sort(all, function(one, other) return one.joined < other.joined end)
+  local newest, capacity, lanes, weights = all[#all], {}, {}, {}
+  for _, each in ipairs(all) do
+    for merged, own in pairs({[capacity] = each.policy.capacity, [lanes] = each.policy.lanes, [weights] = each.weights}) do
+      for name, value in pairs(own) do merged[name] = value end
+    end
+  end
+  newest.policy.capacity, newest.policy.lanes = capacity, lanes
+  redis.call('SET', POLICY, cjson.encode(newest.policy))
+  if newest.keeping then redis.call('SET', KEEPING, cjson.encode(newest.keeping)) end
+  redis.call('DEL', WEIGHTS)
+  for tenant, weight in pairs(weights) do
+    redis.call('HSET', WEIGHTS, tenant, weight)
+    rank_for_eviction(tenant)
+  end
+end
+
 local function remove_worker(worker)
   take_back(worker, {leases = {}, permits = {}})
   redis.call('ZREM', WORKERS, worker)
   redis.call('SREM', GRACED, worker)
   for _, key in ipairs({STEPS, REPORTS, SEATS, WANTS}) do redis.call('HDEL', key, worker) end
+  if redis.call('HDEL', POLICIES, worker) == 1 then merge_policies() end
 end
 
 -- A worker numbers its calls. A gap means that its leases lapsed or that Redis lost writes,

@@ -1,0 +1,250 @@
+"""Judging a server beside its peers: one that fails what the others answer is taken out, and tried again later."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from forebay.client.canary import Target
+from forebay.client.order import Order
+from forebay.client.server import Failure, Server
+from forebay.settings import BreakerSettings
+
+logger = logging.getLogger(__name__)
+
+_CANARY_SECONDS = 2
+"""A refusal comes at once, so a canary that takes longer was accepted."""
+_ACCEPTED_SECONDS = 0.25
+_LONGEST_HOLD_SECONDS = 2
+_HOLD_STEP_SECONDS = 0.02
+_MOST_DOUBTS = 3
+"""On circumstantial evidence, so that a bad request does not tour a fleet."""
+_MOST_RESTS = 5
+_EARLY_TRIAL_SECONDS = 1
+_MOST_TARGETS = 1000
+
+
+@dataclass(eq=False)
+class _Streak:
+    """Failures with no answer between them."""
+
+    started_at: float
+    length: int = 0
+    is_doubted: bool = False
+
+
+@dataclass(eq=False)
+class _Record:
+    """How one server has done with one route and model."""
+
+    answered_at: float = -math.inf
+    youngest_answer_sent_at: float = -math.inf
+    failed_at: float = -math.inf
+    proven_through: int = -1
+    """The server's count of illnesses when it last proved well. After another it may have restarted differently."""
+    streak: _Streak | None = None
+    refuses_canary: bool = False
+    is_convicted: bool = False
+    """Since its last answer, a peer has answered a request that failed here."""
+    tried_at: float = -math.inf
+    trial_at: float = math.inf
+    """While it is out, when it may have one request."""
+    rests: int = 0
+
+
+class Outliers:
+    """Belongs to the event loop of its servers. It goes by route and model, since a server can be bad at just one."""
+
+    def __init__(self, settings: BreakerSettings, on_change: Callable[[], None]) -> None:
+        self._settings = settings
+        self._on_change = on_change
+        self._records: dict[Target, dict[Server, _Record]] = {}
+        self._ejected: dict[Target, frozenset[Server]] = {}
+
+    def ejected(self, target: Target) -> Collection[Server]:
+        return self._ejected.get(target, ())
+
+    def problem_of(self, server: Server) -> str | None:
+        """Say why the server is out, if it is. Any thread may call this."""
+        for (route, model), servers in list(self._ejected.items()):
+            if server in servers:
+                return (
+                    f"It fails {route.path} for {model!r} where other servers answer, so it gets only a trial request"
+                )
+        return None
+
+    def is_due(self, server: Server, target: Target) -> bool:
+        return time.monotonic() >= self._record(server, target).trial_at
+
+    def take_trial(self, target: Target, order: Order, ready: Collection[str]) -> str | None:
+        """Return a server that has rested, if this request is to be its trial. `ready` are its other choices."""
+        for server in self.ejected(target):
+            record, now = self._record(server, target), time.monotonic()
+            # An urgent request is put at stake only if no other has come along.
+            due = record.trial_at + self._settings.reset_seconds * order.is_urgent
+            is_spare = now >= due and not order.failed_at
+            if server.is_ready and now >= record.trial_at and (is_spare or server.url in ready):
+                self._rest(record)
+                return server.url
+        return None
+
+    def hurry(self, target: Target) -> None:
+        for server in self.ejected(target):
+            record = self._record(server, target)
+            record.trial_at = min(record.trial_at, record.tried_at + _EARLY_TRIAL_SECONDS)
+
+    def note_answer(
+        self, server: Server, target: Target, order: Order, sent_at: float, peers: dict[str, Server]
+    ) -> None:
+        record = self._record(server, target)
+        record.answered_at = time.monotonic()
+        record.youngest_answer_sent_at = max(record.youngest_answer_sent_at, sent_at)
+        if record.is_convicted and server in self.ejected(target):
+            logger.warning("Inference server at %s answers %s again", server.url, target.route.path)
+        record.refuses_canary = record.is_convicted = False
+        self._clear(server, target, record)
+        for url in order.doubts:
+            if (doubted := peers.get(url)) and doubted is not server:
+                self._convict(doubted, target)
+
+    async def doubt(self, server: Server, failure: Failure, order: Order, offering: Sequence[Server]) -> bool:
+        """Return whether the failure may be the server's own, in which case the order is set to go to a peer."""
+        target = failure.target
+        record = self._record(server, target)
+        record.failed_at = max(record.failed_at, failure.at)
+        streak = record.streak = record.streak or _Streak(failure.at)
+        streak.length += 1
+        if witnesses := await self._witnesses(server, failure, order, offering, streak):
+            streak.is_doubted = True
+            order.doubts[server.url] = failure.error.retryable
+            order.witnesses = frozenset(witness.url for witness in witnesses)
+            if streak is record.streak and streak.length >= self._settings.failures:
+                self._eject(server, target, record)
+            return True
+
+        if len(offering) == 1:
+            record.is_convicted = False
+        if server in self.ejected(target) and not record.is_convicted:
+            self._clear(server, target, record)
+        # The request is bad, so it pays for the attempts that were let pass, and their servers were right.
+        for peer in offering:
+            if peer.url in order.doubts and not (theirs := self._record(peer, target)).is_convicted:
+                order.attempts += order.doubts[peer.url]
+                self._clear(peer, target, theirs)
+        order.doubts, order.witnesses = {}, frozenset()
+        return False
+
+    async def _witnesses(
+        self, server: Server, failure: Failure, order: Order, offering: Sequence[Server], streak: _Streak
+    ) -> list[Server]:
+        """Return the peers that should try the request, or none if this server's word can be trusted."""
+        target = failure.target
+        record = self._record(server, target)
+
+        def peers() -> dict[Server, _Record]:
+            others = (peer for peer in offering if peer is not server and not peer.is_draining)
+            records = {peer: self._record(peer, target) for peer in others if peer not in self.ejected(target)}
+            return {peer: theirs for peer, theirs in records.items() if not theirs.is_convicted}
+
+        if not peers():
+            return []
+        if not (failure.error.retryable or record.is_convicted or streak.is_doubted):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CANARY_SECONDS):
+                    record.refuses_canary = await server.refuses_canary(target)
+        if record.is_convicted or record.refuses_canary:
+            # This is proof enough to wait for a peer that is away.
+            sound = {peer: theirs for peer, theirs in peers().items() if peer.is_well or theirs.answered_at > -math.inf}
+            if found := [peer for peer, theirs in sound.items() if record.is_convicted or not theirs.refuses_canary]:
+                return found
+        if len(order.doubts) >= _MOST_DOUBTS or (
+            not streak.is_doubted and await _accepts_others(server, record, failure)
+        ):
+            return []
+
+        better = {
+            peer: theirs
+            for peer, theirs in peers().items()
+            if peer.is_well and peer.url not in order.doubts and _fares_better(peer, theirs, target, streak)
+        }
+        proven = [peer for peer, theirs in better.items() if theirs.proven_through == peer.illnesses]
+        if not (failure.error.retryable or streak.is_doubted):
+            # A bad request is to be sent once, so a refusal is doubted only as part of a pattern.
+            is_proven = record.proven_through == server.illnesses
+            if streak.length < (self._settings.failures if is_proven else 1 if proven else 2):
+                return []
+        return proven or list(better)
+
+    def _record(self, server: Server, target: Target) -> _Record:
+        try:
+            return self._records[target][server]
+        except KeyError:
+            if len(self._records) >= _MOST_TARGETS:
+                self._records = {kept: self._records[kept] for kept in self._ejected}
+            records = {peer: theirs for peer, theirs in self._records.get(target, {}).items() if not peer.is_retired}
+            self._records[target] = records
+            self._set_ejected(target, records.keys() & self.ejected(target))
+            return records.setdefault(server, _Record())
+
+    def _convict(self, server: Server, target: Target) -> None:
+        record = self._record(server, target)
+        if record.streak and not record.is_convicted:
+            record.is_convicted = True
+            self._announce(server, target, record)
+
+    def _eject(self, server: Server, target: Target, record: _Record) -> None:
+        if server not in self.ejected(target):
+            self._rest(record)
+            self._set_ejected(target, {*self.ejected(target), server})
+            self._announce(server, target, record)
+            self._on_change()
+
+    def _announce(self, server: Server, target: Target, record: _Record) -> None:
+        if record.is_convicted and server in self.ejected(target):
+            logger.warning("Inference server at %s is taken out. %s", server.url, self.problem_of(server))
+
+    def _rest(self, record: _Record) -> None:
+        record.rests, record.tried_at = min(record.rests + 1, _MOST_RESTS), time.monotonic()
+        record.trial_at = record.tried_at + record.rests * self._settings.reset_seconds
+
+    def _clear(self, server: Server, target: Target, record: _Record) -> None:
+        record.streak, record.proven_through = None, server.illnesses
+        if record.rests:
+            record.rests, record.trial_at = 0, math.inf
+            self._set_ejected(target, set(self.ejected(target)) - {server})
+            self._on_change()
+
+    def _set_ejected(self, target: Target, servers: Collection[Server]) -> None:
+        if servers:
+            self._ejected[target] = frozenset(servers)
+        else:
+            self._ejected.pop(target, None)
+
+
+def _fares_better(peer: Server, theirs: _Record, target: Target, streak: _Streak) -> bool:
+    if theirs.failed_at < streak.started_at or theirs.answered_at > streak.started_at:
+        return True
+    return time.monotonic() - _oldest_open(peer, target, -math.inf) >= _ACCEPTED_SECONDS
+
+
+async def _accepts_others(server: Server, record: _Record, failure: Failure) -> bool:
+    """Wait briefly to see whether the server answers, or at least keeps, a request that was sent after the failure."""
+    accepted_seconds = _ACCEPTED_SECONDS + 2 * failure.seconds
+    deadline = time.monotonic() + min(2 * accepted_seconds, _LONGEST_HOLD_SECONDS)
+    while record.youngest_answer_sent_at <= failure.at:
+        oldest, now = _oldest_open(server, failure.target, failure.at), time.monotonic()
+        # A server error can come at any point of an answer, so only a whole answer speaks against one.
+        if now - oldest >= accepted_seconds and not failure.error.retryable:
+            break
+        if oldest == math.inf or now >= deadline:
+            return False
+        await asyncio.sleep(_HOLD_STEP_SECONDS)
+    return True
+
+
+def _oldest_open(server: Server, target: Target, after: float) -> float:
+    times = (request.sent_at for request in server.progress.requests if request.target == target)
+    return next((sent_at for sent_at in times if sent_at > after), math.inf)

@@ -1,0 +1,31 @@
+-- Counting the stock again from the permits and leases themselves, if a failed script has left it wrong.
+
+local function sum_of(key)
+  local sum = 0
+  for _, value in ipairs(redis.call('HVALS', key)) do sum = sum + value end
+  return sum
+end
+
+local function is_miscounted(workers)
+  local permits = 0
+  for _, worker in ipairs(workers) do permits = permits + redis.call('HLEN', permits_key(worker)) end
+  return permits ~= sum_of(STOCK_LANES) or permits ~= sum_of(STOCK) - sum_of(STOCK_EXTRA)
+end
+
+-- It has to come before anything else in the script counts. Returns whether the stock was wrong.
+local function recount_stock()
+  local workers = redis.call('ZRANGE', WORKERS, 0, -1)
+  local was_wrong = is_miscounted(workers)
+  if redis.call('DEL', IN_DOUBT) == 0 and not was_wrong then return false end
+  for _, field in ipairs(redis.call('HKEYS', IN_FLIGHT)) do unpark(string.match(field, ':(.*)')) end
+  redis.call('DEL', STOCK, STOCK_EXTRA, STOCK_SIZES, STOCK_PLAIN, STOCK_LANES, IN_FLIGHT, WATCHED)
+  for _, worker in ipairs(workers) do
+    for _, permit in ipairs(redis.call('HVALS', permits_key(worker))) do count_permit(cjson.decode(permit), 1) end
+    for _, id in ipairs(redis.call('HKEYS', leases_key(worker))) do
+      local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
+      if job[1] and is_capped_task(job[1]) then count(IN_FLIGHT, 'tasks:' .. job[2], 1) end
+    end
+  end
+  has_free_stock = true
+  return was_wrong
+end

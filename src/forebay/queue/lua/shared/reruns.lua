@@ -1,0 +1,28 @@
+-- Finding what an earlier run of a parent has sent. Celery gives the jobs of a group or chain new ids in each run,
+-- so the parent's record keeps the first ones, and the new ids become aliases that get the same outcomes.
+
+local function add_alias(id, alias)
+  if outcome_of(id) then return store_result(alias, redis.call('GET', result_key(id))) end
+  local aliases = cjson.decode(redis.call('HGET', ALIASES, id) or '[]')
+  aliases[#aliases + 1] = not set_of(aliases)[alias] and alias or nil
+  redis.call('HSET', ALIASES, id, cjson.encode(aliases))
+  -- A step that stores no result would leave its entry for good.
+  redis.call('EXPIRE', ALIASES, 30 * 86400)
+end
+
+-- `job.origin` has the `parent`'s id, the `name` that this child has in every run, and its `ids` with its later steps'.
+local function was_sent_before(job)
+  local origin = job.origin
+  if not origin or redis.call('EXISTS', job_key(origin.parent)) == 0 then return false end
+  local field = 'child:' .. origin.name
+  local first = cjson.decode(redis.call('HGET', job_key(origin.parent), field) or '[]')
+  local is_known = first[1] and redis.call('EXISTS', job_key(first[1]), result_key(first[1]), ended_key(first[1])) > 0
+  if not is_known or #first ~= #origin.ids then
+    redis.call('HSET', job_key(origin.parent), field, cjson.encode(origin.ids))
+    return false
+  end
+  for i, id in ipairs(first) do
+    if id ~= origin.ids[i] then add_alias(id, origin.ids[i]) end
+  end
+  return true
+end

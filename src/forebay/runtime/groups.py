@@ -1,0 +1,75 @@
+"""Sending the jobs of a group or a chord together, so that all are accepted or none is."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from forebay.errors import RedisUnreachable
+from forebay.queue import calls
+from forebay.queue.records import NewJob
+from forebay.runtime.held import current_job, fencing_job
+from forebay.runtime.intake import Intake
+from forebay.runtime.patience import patiently
+
+RESEND_WAITS = (0, 0.2, 0.2)
+"""In seconds, as Celery has them for one message."""
+_JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
+"""Redis does nothing else during a call, so a larger group goes in parts, once it is known to fit."""
+
+group_members: ContextVar[list[NewJob] | None] = ContextVar("forebay_group_members", default=None)
+"""While it is set the transport leaves the jobs of groups here, and does not send them."""
+
+
+@contextmanager
+def sent_whole(app: Any) -> Iterator[None]:
+    """Hold back the members that the block sends, and send them at its end unless it raises."""
+    if group_members.get() is not None:
+        yield
+        return
+    jobs: list[NewJob] = []
+    token = group_members.set(jobs)
+    try:
+        yield
+    finally:
+        group_members.reset(token)
+    if sender := fencing_job():
+        for job in jobs if not sender.is_closed else ():
+            sender.send_with_ending(job)
+        return
+    for number, part in enumerate(_parts(jobs)):
+        for verdict in _send(app, part, () if number else jobs):
+            if isinstance(verdict, Exception):
+                raise verdict
+
+
+def _parts(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
+    part, size = [], 0
+    for job in jobs:
+        part.append(job)
+        size += len(job.message)
+        if len(part) == _JOBS_A_CALL or size >= _BYTES_A_CALL:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
+
+
+def _send(app: Any, part: list[NewJob], whole: Sequence[NewJob], resends: int = 0) -> list[calls.Verdict]:
+    call = calls.enqueue(
+        part,
+        capacity=Intake.of(app.settings).capacity,
+        from_a_job=current_job.get() is not None,
+        is_resent=resends > 0,
+        whole=whole,
+        is_exempt=not whole,
+    )
+    try:
+        return patiently(app.backend.url, partial(call.run, app.backend.client))
+    except RedisUnreachable:
+        if resends == len(RESEND_WAITS):
+            raise
+    time.sleep(RESEND_WAITS[resends])
+    return _send(app, part, whole, resends + 1)

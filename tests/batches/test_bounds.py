@@ -1,0 +1,79 @@
+"""A template or a schema cannot run away, and Ctrl-C can be pressed as often as one likes."""
+
+import json
+import signal
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from forebay.batches.feeder import Feeder
+from forebay.errors import InputError
+from forebay.prompts.templates import Template, TemplateFailed
+from forebay.queue import calls
+from forebay.runtime.making import make_job
+from forebay.schemas.checking import Misfit, Schema
+from tests.support.processes import FOREBAY, Process
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ a * 10**10 }}",
+        "{{ a | center(10**10) }}",
+        "{{ a.ljust(2 * 10**9) }}",
+        "{{ 9 ** ((a | length) ** 5) }}",
+        "{% for x in a %}" * 4 + "{% endfor %}" * 4,
+    ],
+)
+def test_a_template_that_runs_away_fails_its_row(template):
+    with pytest.raises(TemplateFailed, match="more than 1 s or 256 MiB"):
+        Template(template).render({"a": "x" * 1000})
+
+
+def test_a_template_whose_constants_run_away_is_refused():
+    with pytest.raises(InputError, match="more than 1 s"):
+        Template("{{ a }} {{ 9 ** (9 ** 9) }}")
+
+
+def _doubling(levels):
+    steps = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(levels)}
+    return {"$ref": "#/$defs/d0", "$defs": steps | {f"d{levels}": {}}}
+
+
+@pytest.mark.parametrize("schema", [{"pattern": r"^(\w+\s?)*$"}, _doubling(40)])
+def test_a_check_that_would_never_end_fails_its_answer(schema):
+    with pytest.raises(Misfit, match="more than 2 s"):
+        Schema("s", schema).checked("Northwestern Consolidated Manufacturing and Shipping Company, Inc.")
+
+
+@pytest.mark.parametrize("gap", [0.001, 0.02])
+def test_a_run_stops_cleanly_however_often_ctrl_c_is_pressed(tmp_path, forebay_simulator, gap):
+    forebay_simulator.set(first_token_seconds=0.05, slots=8)
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(3000)))
+    command = [*FOREBAY, "run", "in.jsonl", "-o", "out.jsonl", "--server", forebay_simulator.url]
+    with Process(command, cwd=tmp_path) as process:
+        forebay_simulator.wait_until(lambda: len(forebay_simulator.requests) > 50)
+        while process.popen.poll() is None:
+            process.signal(signal.SIGINT)
+            time.sleep(gap)
+
+        assert process.wait() in (130, -signal.SIGINT)
+    assert "Traceback" not in process.output
+    assert "resume" in process.output
+
+
+async def test_a_resume_records_the_large_results_that_await_it_a_few_at_a_time(redis_server):
+    def errand(job_id):
+        made = make_job("any", [], job_id=job_id, queue="forebay", lane="batch", tenant="default")
+        stored = json.dumps({"status": "SUCCESS", "result": "x" * 2**20}).encode()
+        calls.store(job_id, stored, 60).run(redis_server.client)
+        return SimpleNamespace(job=lambda: made, end=lambda outcome: {"id": outcome.job_id})
+
+    work, writes = [errand(f"row-{n}") for n in range(100)], []
+    journal = SimpleNamespace(noun="row", run_id="run", append=lambda results: writes.append(len(results)))
+
+    await Feeder(redis_server.url, {}, iter(work), 100, journal, lambda _: None, rest_seconds=600).run()
+
+    assert sum(writes) == 100
+    assert max(writes) <= 12

@@ -1,0 +1,99 @@
+"""An error inside a script is loud, and leaves nothing miscounted or lost."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from forebay import errors
+from forebay.batches.feeder import Feeder
+from forebay.queue import calls
+from forebay.runtime.making import make_job
+from forebay.tasks import chat
+from tests.queue.support import Worker, enqueue, job
+from tests.support.cell import Cell, leftovers
+
+STOCK = "forebay:v1:stock"
+
+
+def spoil(client, key):
+    """Any command for a hash or a sorted set then fails."""
+    client.delete(key)
+    client.rpush(key, "spoilt")
+
+
+def test_the_stock_heals_after_a_finish_that_failed_midway(redis_server):
+    client = redis_server.client
+    worker = Worker(client, "w")
+    enqueue(client, job("a"), job("b"), job("c"))
+    leases = worker.claim(cap=3).leases
+    spoil(client, "forebay:v1:tenants")
+
+    with pytest.raises(errors.ScriptFailed, match=r"'finish' failed in Redis.*WRONGTYPE"):
+        worker.answer(*leases)
+    client.delete("forebay:v1:tenants")
+    assert client.exists(STOCK)
+
+    assert calls.renew("w", 60).run(client).was_miscounted
+    assert not client.exists(STOCK)
+    worker.answer(*leases)
+    assert leftovers(redis_server) == []
+
+
+def test_a_stock_that_is_wrong_for_any_reason_is_counted_again(redis_server):
+    client = redis_server.client
+    worker = Worker(client, "w")
+    enqueue(client, job("a"), job("b"))
+    worker.claim(1)
+    (server,) = client.hkeys(STOCK)
+    client.hincrby(STOCK, server, 5)
+    assert not worker.ids(cap=3)
+
+    assert calls.renew("w", 60).run(client).was_miscounted
+    assert worker.ids(cap=3) == ["b"]
+    assert not calls.renew("w", 60).run(client).was_miscounted
+
+
+def test_a_claim_that_fails_midway_loses_no_job(redis_server):
+    client = redis_server.client
+    worker = Worker(client, "w")
+    enqueue(client, job("a"), job("b", lane="sheddable"))
+    spoil(client, "forebay:v1:evictable:default")
+
+    with pytest.raises(errors.ScriptFailed):
+        worker.claim()
+    client.delete("forebay:v1:evictable:default")
+
+    worker.join()
+    assert [lease.id for lease in worker.work(2)] == ["a", "b"]
+
+
+def test_a_worker_whose_script_keeps_failing_says_so_and_exits_and_its_jobs_are_kept(redis_server, forebay_simulator):
+    with Cell(redis_server, forebay_simulator) as cell:
+        forebay_simulator.set(fault="hang")
+        worker = cell.start_worker(drain_seconds=0)
+        held = chat.delay("a")
+        forebay_simulator.wait_until(lambda: forebay_simulator.in_flight)
+        spoil(redis_server.client, "forebay:v1:delayed")
+
+        assert worker.wait() == 1
+        assert "The queue's script 'claim' failed in Redis" in worker.output
+        assert "Trying again until it answers" not in worker.output
+        redis_server.client.delete("forebay:v1:delayed")
+        forebay_simulator.set(fault="none")
+        cell.start_worker()
+        assert held.get(timeout=10)
+        cell.until_idle()
+
+
+async def test_a_feeder_whose_watcher_dies_raises_the_cause(redis_server):
+    def end(_):
+        raise ZeroDivisionError
+
+    made = make_job("any", [], job_id="row", queue="forebay", lane="batch", tenant="default")
+    calls.store("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
+    work = iter([SimpleNamespace(job=lambda: made, end=end)])
+    journal = SimpleNamespace(noun="row", run_id="run", append=lambda _: None)
+
+    with pytest.raises(ZeroDivisionError):
+        await asyncio.wait_for(Feeder(redis_server.url, {}, work, 1, journal, lambda _: None).run(), 10)

@@ -1,0 +1,222 @@
+"""A server is judged beside its peers, and by its progress."""
+
+import time
+
+import pytest
+from celery import group
+
+from forebay import BlockingClient, errors
+from forebay.simulator.mock import Mock
+from forebay.tasks import chat, complete
+from tests.support.cell import text_of
+from tests.support.processes import eventually
+
+TAKEN_OUT = "is taken out"
+OPENED = "Circuit breaker OPENED"
+
+
+def urls(*servers):
+    return ",".join(server.url for server in servers)
+
+
+def real(server):
+    return [request for request in server.requests if request.prompt != "ping"]
+
+
+def answered(job_list, timeout=60):
+    return [text_of(job.get(timeout=timeout)) for job in job_list]
+
+
+def test_one_of_four_replicas_that_refuses_everything_fails_no_job_at_the_defaults(cell, simulators):
+    ill, *well = simulators(4, first_token_seconds=0.1)
+    ill.set(fault="refuse")
+    worker = cell.start_worker(concurrency=256, servers=urls(ill, *well))
+    prompts = [f"job {n}" for n in range(3000)]
+
+    assert answered(chat.delay_many(prompts)) == prompts
+    assert sorted(request.prompt for server in well for request in real(server)) == sorted(prompts)
+    assert len(real(ill)) < 300
+    worker.wait_for(f"{ill.url} {TAKEN_OUT}")
+    (shown,) = (server for server in cell.report("status")["servers"] if server["url"] == ill.url)
+    assert shown["ready_for"] == 0
+    assert "where other servers answer" in shown["problem"]
+
+
+def test_replicas_that_pass_the_canary_and_fail_real_requests_cost_no_attempt(cell, simulators):
+    servers = simulators(12, first_token_seconds=0.1)
+    for ill in servers[:4]:
+        ill.set(fault="lie")
+    # With no retries at all, one wrongly spent attempt would fail its job.
+    worker = cell.start_worker(concurrency=256, servers=urls(*servers), retry__waits=",")
+    prompts = [f"job {n}" for n in range(1000)]
+
+    assert answered(chat.delay_many(prompts)) == prompts
+    worker.wait_for(TAKEN_OUT, times=4)
+
+
+def test_a_replica_that_passes_the_canary_and_refuses_real_requests_fails_no_job_of_a_backlog(cell):
+    with Mock(any_model=False) as ill:
+        ill.fail(400)
+        cell.simulator.set(first_token_seconds=0.1)
+        jobs = chat.delay_many(prompts := [f"job {n}" for n in range(300)])
+        cell.start_worker(servers=urls(ill, cell.simulator))
+
+        assert answered(jobs) == prompts
+
+
+@pytest.mark.parametrize("fault", ["refuse", "lie"])
+def test_a_replica_that_falls_ill_gets_one_request_after_each_rest_and_returns_once_it_answers(cell, simulators, fault):
+    (ill,) = simulators(1)
+    worker = cell.start_worker(servers=urls(ill, cell.simulator), retry__waits=",", breaker__reset_seconds=0.5)
+    assert chat.delay("while it is well").get(timeout=10)
+    ill.set(fault=fault)
+    eventually(lambda: chat.delay("a").get(timeout=10) and TAKEN_OUT in worker.output)
+
+    before = len(real(ill))
+    eventually(lambda: answered(chat.delay_many(["b"] * 10)) and len(real(ill)) >= before + 2)
+    first, second, *_ = real(ill)[before:]
+    assert second.at - first.at >= 0.5
+
+    ill.set(fault="none")
+    eventually(lambda: chat.delay("c").get(timeout=10) and "answers /v1/chat/completions again" in worker.output)
+
+
+def test_a_replica_is_taken_out_only_for_the_route_that_it_fails(cell):
+    with Mock(any_model=False) as ill:
+        ill.fail(500, when=lambda body: "messages" in body)
+        worker = cell.start_worker(servers=urls(ill, cell.simulator))
+        eventually(lambda: chat.delay("a").get(timeout=10) and TAKEN_OUT in worker.output)
+
+        assert complete.delay("b").get(timeout=10)
+        assert ill.requests[-1].prompt == "b"
+
+
+def test_a_bad_request_among_good_ones_is_sent_once_to_a_well_server(cell, simulators):
+    ill, *well = simulators(3, first_token_seconds=0.05)
+    ill.set(fault="refuse")
+    cell.start_worker(servers=urls(ill, *well))
+    answered(chat.delay_many(["warm"] * 100))
+
+    jobs = [chat.delay(f"job {n}", max_tokens=10**6 if n % 10 == 0 else 16) for n in range(200)]
+
+    outcomes = [job.get(timeout=30, propagate=False) for job in jobs]
+    assert [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Exception)] == list(range(0, 200, 10))
+    assert all("max_tokens" in outcome.message for outcome in outcomes[::10])
+    sent = [request.prompt for server in well for request in real(server) if request.prompt != "warm"]
+    assert sorted(sent) == sorted(f"job {n}" for n in range(200))
+
+
+def test_a_backlog_of_nothing_but_bad_requests_fails_and_takes_no_server_out(cell, simulators):
+    servers = simulators(3)
+    worker = cell.start_worker(servers=urls(*servers))
+
+    jobs = chat.delay_many([f"job {n}" for n in range(600)], max_tokens=10**6)
+
+    assert all(isinstance(job.get(timeout=30, propagate=False), errors.InvalidParameters) for job in jobs)
+    assert sum(len(real(server)) for server in servers) < 2 * 600
+    assert TAKEN_OUT not in worker.output
+    assert chat.delay("good").get(timeout=10)
+
+
+def test_replicas_that_all_refuse_fail_the_jobs_with_their_reason(cell, simulators):
+    cell.start_worker(servers=urls(*simulators(2, fault="refuse")))
+
+    for job in chat.delay_many(["a"] * 50):
+        with pytest.raises(errors.InvalidParameters, match="no chat template"):
+            job.get(timeout=30)
+
+
+def test_jobs_wait_for_a_well_replica_that_is_away_rather_than_fail_at_one_that_refuses(cell, simulators):
+    (ill,) = simulators(1, fault="refuse")
+    worker = cell.start_worker(servers=urls(ill, cell.simulator), breaker__reset_seconds=0.3)
+    answered(chat.delay_many(["warm"] * 20))
+    cell.simulator.set(fault="closed")
+    jobs = chat.delay_many(["a"] * 20)
+    worker.wait_for(OPENED)
+    before = len(real(ill))
+    ill.wait_until(lambda: len(real(ill)) >= before + 2)
+
+    cell.simulator.set(fault="none")
+
+    assert answered(jobs) == ["a"] * 20
+
+
+@pytest.mark.parametrize("fault", ["refuse", "lie"])
+def test_the_client_by_itself_also_goes_round_an_ill_replica(simulators, fault):
+    ill, well = simulators(2)
+    ill.set(fault=fault)
+    with BlockingClient([ill.url, well.url], retry={"waits": []}) as client:
+        assert all(client.chat(f"call {n}").text for n in range(50))
+    assert len(real(ill)) <= 5
+
+
+@pytest.mark.timeout(120)
+def test_a_hung_replica_gets_no_new_requests_and_its_jobs_finish_elsewhere_at_the_defaults(cell, simulators):
+    hung, well = simulators(2, token_seconds=0.01)
+    cell.start_worker(concurrency=256, servers=urls(hung, well))
+    answered(chat.delay_many(["warm"] * 30))
+    hung.set(fault="hang")
+    hung_at = time.monotonic()
+    jobs = chat.delay_many(prompts := [f"job {n}" for n in range(300)])
+    eventually(lambda: "counters stand still" in cell.command("status")[1])
+
+    before = len(real(hung))
+    assert chat.apply_async(["urgent"], lane="critical").get(timeout=10)
+    assert answered(jobs) == prompts
+    assert len(real(hung)) == before
+    assert real(hung)[-1].at - hung_at < 15
+    assert real(well)[-1].at - hung_at < 60
+
+
+@pytest.mark.timeout(120)
+def test_a_server_that_is_slow_over_one_long_prompt_keeps_it_and_is_not_ill(cell, simulators):
+    servers = simulators(2, slots=1, prefill_token_seconds=45 / 5000)
+    worker = cell.start_worker(servers=urls(*servers))
+
+    assert chat.delay("long " * 4000).get(timeout=90)
+    assert sum(len(real(server)) for server in servers) == 1
+    assert OPENED not in worker.output
+
+
+def test_a_sleeping_server_is_not_ready_until_it_wakes(cell):
+    cell.simulator.set(fault="asleep")
+    cell.start_worker()
+    job = chat.delay("a")
+    eventually(lambda: "No server is ready for the default model" in cell.command("status")[1])
+
+    assert "is asleep" in cell.command("status")[1]
+    assert not cell.simulator.requests
+    cell.simulator.set(fault="none")
+    assert job.get(timeout=15)
+
+
+def test_requests_leave_a_server_that_falls_asleep(cell, simulators):
+    (sleeper,) = simulators(1)
+    worker = cell.start_worker(servers=urls(sleeper, cell.simulator), retry__waits=",")
+    sleeper.set(fault="asleep")
+
+    assert len(group(chat.s("a") for _ in range(20))().get(timeout=20)) == 20
+    assert sleeper.requests
+    assert OPENED not in worker.output
+
+
+@pytest.mark.parametrize("task", ["forebay.chat", "ask"])
+def test_urgent_work_has_a_lone_server_probed_early_and_other_work_waits_out_the_rest(cell, task):
+    worker = cell.start_worker()
+    cell.simulator.set(fault="error")
+    backlog = chat.delay_many(["backlog"] * 20)
+    worker.wait_for(OPENED)
+    eventually(lambda: not any(key.endswith(":leases") for key in cell.leftovers()))
+    assert "No server is ready" in eventually(lambda: cell.command("why", backlog[0].id)[1])
+    before = len(cell.simulator.requests)
+    assert "1 open" in cell.command("status")[1]
+    assert len(cell.simulator.requests) == before
+
+    urgent = cell.task(task, "urgent").apply_async(lane="critical")
+    cell.simulator.wait_until(lambda: len(cell.simulator.requests) >= before + 3, timeout=15)
+    first, second, third = cell.simulator.requests[before : before + 3]
+    cell.simulator.set(fault="none")
+
+    assert urgent.get(timeout=10)
+    assert min(second.at - first.at, third.at - second.at) >= 1
+    assert answered(backlog)
