@@ -4,7 +4,7 @@ BIN := .venv/bin
 TORCH ?= torch==2.13.0
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-gateway bench-fleet test-litellm chaos pipeline lock
+.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -19,6 +19,7 @@ help:
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
+	@echo 'make bench-large measure memory and urgency under large jobs, replies and bodies; ARGS=CASE...'
 	@echo 'make bench-gateway measure a live request beside LiteLLM, and run 200,000 rows on S3 (needs weed)'
 	@echo 'make bench-fleet place endpoints over 100 clusters and 10,000 GPUs'
 	@echo 'make chaos    put 100,000 jobs through 120 faults, beside plain Celery; ARGS=--help for more'
@@ -83,6 +84,9 @@ bench-scheduling: .venv/installed
 bench-files: .venv/installed
 	$(BIN)/python -m benchmarks.large_file
 	$(BIN)/python -m benchmarks.documents
+
+bench-large: .venv/installed
+	$(BIN)/python -m benchmarks.large_work $(ARGS)
 
 bench-gateway: .venv/installed .venv-litellm/installed
 	$(BIN)/python -m benchmarks.gateway.latency .venv-litellm/bin/litellm

@@ -18,6 +18,7 @@ import redis
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
 from benchmarks.chaos.checker import has_callback
+from benchmarks.chaos.traffic import request_of
 
 _RESULT_PREFIX = "celery-task-meta-"
 _WAITED_FOR_ONE_IN = 20
@@ -43,7 +44,7 @@ class Callers:
         link = app.tasks["callback"].s(job_id) if has_callback(job_id) else None
         while True:
             try:
-                task.apply_async([{"messages": [{"role": "user", "content": job_id}]}], task_id=job_id, link=link)
+                task.apply_async([request_of(job_id)], task_id=job_id, link=link)
                 break
             except Exception:
                 time.sleep(0.1)

@@ -11,16 +11,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 import redis
+
+from benchmarks.chaos.server import MODES
+from benchmarks.chaos.traffic import TIMEOUT_SECONDS
 
 LEASE_SECONDS = 2
 WORKERS = 3
+REPLICAS = 3
 _DECK = (
     *["kill worker"] * 6,
     *["freeze worker"] * 4,
     *["kill redis"] * 3,
     *["kill server"] * 3,
     *["stop worker", "freeze server", "cut redis", "flush redis"],
+    *(f"{mode} server" for mode in MODES),
 )
 
 
@@ -29,6 +35,8 @@ class Fault(NamedTuple):
     kind: str
     target: str
     seconds: float
+    replica: int
+    """The one that falls ill. A kill or a freeze of the server takes them all."""
 
 
 def plan(seed: int, jobs: int, count: int) -> list[Fault]:
@@ -42,9 +50,10 @@ def plan(seed: int, jobs: int, count: int) -> list[Fault]:
         verb, target = kind.split()
         after_jobs = int(0.95 * jobs * (number + chance.uniform(0.3, 1)) / count)
         seconds = LEASE_SECONDS * (chance.uniform(1.5, 2.5) if verb == "freeze" else chance.uniform(0.1, 1.5))
-        faults.append(
-            Fault(after_jobs, kind, f"worker{chance.randrange(WORKERS)}" if target == "worker" else target, seconds)
-        )
+        if verb in MODES:
+            seconds = TIMEOUT_SECONDS * (chance.uniform(3, 5) if verb == "hang" else chance.uniform(0.5, 1.5))
+        victim = f"worker{chance.randrange(WORKERS)}" if target == "worker" else target
+        faults.append(Fault(after_jobs, kind, victim, seconds, chance.randrange(REPLICAS)))
     return faults
 
 
@@ -64,8 +73,8 @@ class Victim:
     def is_suffering(self) -> bool:
         return self._suffering is not None and self._suffering.is_alive()
 
-    def suffer(self, fault: Fault, redis_url: str) -> None:
-        self._suffering = threading.Thread(target=self._suffer, args=(fault, redis_url))
+    def suffer(self, fault: Fault, redis_url: str, replicas: Sequence[str]) -> None:
+        self._suffering = threading.Thread(target=self._suffer, args=(fault, redis_url, replicas))
         self._suffering.start()
 
     def supervise(self) -> None:
@@ -79,10 +88,14 @@ class Victim:
             self._suffering.join()
         self._kill()
 
-    def _suffer(self, fault: Fault, redis_url: str) -> None:
+    def _suffer(self, fault: Fault, redis_url: str, replicas: Sequence[str]) -> None:
         verb = fault.kind.split()[0]
         if verb in ("cut", "flush"):
             _trouble_redis(verb, redis_url)
+        elif verb in MODES:
+            _set_mode(replicas[fault.replica], verb)
+            time.sleep(fault.seconds)
+            _set_mode(replicas[fault.replica], "well")
         elif verb == "freeze":
             self._signal(signal.SIGSTOP)
             time.sleep(fault.seconds)
@@ -109,6 +122,15 @@ class Victim:
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
+
+
+def _set_mode(url: str, mode: str) -> None:
+    # It may still be starting after the fault before this one.
+    for _ in range(600):
+        with suppress(httpx.TransportError):
+            httpx.post(f"{url}/mode", content=mode, trust_env=False).raise_for_status()
+            return
+        time.sleep(0.1)
 
 
 def _trouble_redis(verb: str, url: str) -> None:

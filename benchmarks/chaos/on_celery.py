@@ -1,6 +1,7 @@
 """The same work on plain Celery, hardened as far as its settings go. It imports no Forebay."""
 
 import os
+import random
 from functools import cache
 from typing import Any
 
@@ -24,11 +25,12 @@ CHAT = "own"
 
 @cache
 def _client() -> httpx.Client:
-    return httpx.Client(base_url=os.environ["PEER_SERVER_URL"], timeout=10, trust_env=False)
+    return httpx.Client(timeout=30, trust_env=False)
 
 
 def own(body: dict[str, Any]) -> Any:
-    return _client().post("/v1/chat/completions", json=body).raise_for_status().json()
+    server = random.choice(os.environ["PEER_SERVER_URLS"].split(","))
+    return _client().post(f"{server}/v1/chat/completions", json=body).raise_for_status().json()
 
 
 def callback(self: Any, reply: dict[str, Any], prompt: str) -> None:

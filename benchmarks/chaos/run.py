@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import NamedTuple
 import redis
 
 from benchmarks.chaos.checker import Verdict, has_callback, judge
-from benchmarks.chaos.faults import LEASE_SECONDS, WORKERS, Fault, Victim
+from benchmarks.chaos.faults import LEASE_SECONDS, REPLICAS, WORKERS, Fault, Victim
+from benchmarks.chaos.traffic import TIMEOUT_SECONDS
 from forebay.local.process import free_port
 from forebay.local.redis import find_redis
 
@@ -39,6 +41,11 @@ class _Progress:
         self.answered: set[bytes] = set()
         self.called_back: set[bytes] = set()
         self.moved_at = time.monotonic()
+        self._starts: Counter[bytes] = Counter()
+
+    @property
+    def is_repeating_a_long_answer(self) -> bool:
+        return any(count > 1 for count in self._starts.values())
 
     def read(self) -> None:
         *lines, self._torn = (self._torn + self._file.read()).split(b"\n")
@@ -47,6 +54,9 @@ class _Progress:
                 self.called_back.add(rest[0])
             elif prompt.startswith(b"job-"):
                 self.answered.add(prompt)
+                self._starts.pop(prompt, None)
+            elif prompt == b"started":
+                self._starts[rest[0]] += 1
             else:
                 continue
             self.moved_at = time.monotonic()
@@ -58,13 +68,14 @@ class _Progress:
 def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_seconds: float) -> Result:
     """A job counts as lost when the server has seen no work for `patience_seconds`."""
     module = f"benchmarks.chaos.on_{system}"
-    redis_port, server_port = str(free_port()), str(free_port())
+    redis_port, *server_ports = _free_ports(1 + REPLICAS)
+    replicas = [f"http://127.0.0.1:{port}" for port in server_ports]
     redis_url = f"redis://127.0.0.1:{redis_port}/0"
-    variables = _variables(redis_url, f"http://127.0.0.1:{server_port}", folder)
+    variables = _variables(redis_url, ",".join(replicas), folder)
     callers_log, server_log = folder / "callers.seen", folder / "server.seen"
     commands = {
         "redis": [asyncio.run(find_redis()), "--bind", "127.0.0.1", "--port", redis_port, "--dir", str(folder)],
-        "server": [sys.executable, "-m", "benchmarks.chaos.server", server_port, str(server_log)],
+        "server": [sys.executable, "-m", "benchmarks.chaos.server", str(server_log), *server_ports],
     }
     commands["redis"] += ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
     worker = [sys.executable, "-m", "celery", "-A", module, "worker", "--concurrency", str(CONCURRENCY[system])]
@@ -103,12 +114,14 @@ def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_
             return time.monotonic() - progress.moved_at > seconds
 
         def is_due(fault: Fault) -> bool:
-            has_come = len(progress.answered) >= fault.after_jobs or is_quiet_for(patience_seconds)
+            # Faults come so thick that a long answer would often meet four deaths, which fail a job by design.
+            has_come = len(progress.answered) >= fault.after_jobs and not progress.is_repeating_a_long_answer
+            has_come = has_come or is_quiet_for(patience_seconds)
             return has_come and not victims[fault.target].is_suffering
 
         for fault in faults:
             work_until(lambda: is_due(fault), fault.after_jobs + _BACKLOG)  # noqa: B023
-            victims[fault.target].suffer(fault, redis_url)
+            victims[fault.target].suffer(fault, redis_url, replicas)
         work_until(lambda: not any(victim.is_suffering for victim in victims.values()), jobs)
 
         callbacks = sum(has_callback(f"job-{number}") for number in range(jobs))
@@ -133,6 +146,13 @@ def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_
     return Result(verdict, sum(victim.crashes for victim in victims.values()), time.monotonic() - started)
 
 
+def _free_ports(count: int) -> list[str]:
+    ports: set[str] = set()
+    while len(ports) < count:
+        ports.add(str(free_port()))
+    return list(ports)
+
+
 def _has_every_result(redis_url: str, jobs: int) -> bool:
     """Only to end the wait early. An answer may have died with its worker, and its job be yet to run again."""
     with redis.Redis.from_url(redis_url) as client, suppress(redis.ConnectionError):
@@ -142,16 +162,17 @@ def _has_every_result(redis_url: str, jobs: int) -> bool:
     return False
 
 
-def _variables(redis_url: str, server_url: str, folder: Path) -> dict[str, str]:
+def _variables(redis_url: str, server_urls: str, folder: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FOREBAY_", "CELERY_"))}
     return inherited | {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), inherited.get("PYTHONPATH")])),
         "PEER_REDIS_URL": redis_url,
-        "PEER_SERVER_URL": server_url,
+        "PEER_SERVER_URLS": server_urls,
         "FOREBAY_REDIS_URL": redis_url,
-        "FOREBAY_SERVERS": server_url,
+        "FOREBAY_SERVERS": server_urls,
         # Shortened so that a hundred faults take minutes. Retries keep their number.
         "FOREBAY_LEASE_SECONDS": str(LEASE_SECONDS),
+        "FOREBAY_REQUEST_TIMEOUT_SECONDS": str(TIMEOUT_SECONDS),
         "FOREBAY_DRAIN_SECONDS": "2",
         "FOREBAY_BREAKER__RESET_SECONDS": "0.5",
         "FOREBAY_RETRY__WAITS": "0.5,1,2",

@@ -55,7 +55,7 @@ def chaos(*flags):
 @pytest.mark.heavy
 @pytest.mark.timeout(300)
 def test_a_short_chaos_run_keeps_the_promise():
-    status, output = chaos("--jobs", 6000, "--faults", 14, "--patience", 30)
+    status, output = chaos("--jobs", 6000, "--faults", 16, "--patience", 30)
 
     assert status == 0, output
     assert re.search("accepted +6,000", output)
