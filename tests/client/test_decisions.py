@@ -9,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import errors
+from forebay.client.canary import Target
 from forebay.client.catalog import Catalog, place
+from forebay.client.order import Order
 from forebay.client.overload import Overload
+from forebay.client.progress import OpenRequest, PrefillTimes
 from forebay.client.retry import Setback, parse_retry_after, wait_after
 from forebay.client.shared_check import SharedCheck
 from forebay.protocol.refusals import error_from_reply
-from forebay.protocol.routes import CHAT, EMBED
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.settings import Settings
 from tests.support.recorded import recorded
 
@@ -123,3 +126,17 @@ def test_callers_share_a_check_but_never_one_that_started_before_they_asked():
         return await asyncio.gather(*early, *late)
 
     assert asyncio.run(main()) == [1, 1, 2, 2, 2]
+
+
+def test_only_a_like_prompt_for_the_same_model_shortens_the_time_that_a_long_one_is_given():
+    def request(route, body):
+        return OpenRequest(Order(route, body), Target(route, "m"), 0, 0, limit=None)
+
+    times, long = PrefillTimes(Settings()), request(COMPLETE, {"prompt": "word" * 5000})
+    times.note(request(EMBED, {"input": "word" * 5000}), 5000, 0.1)
+    times.note(request(COMPLETE, {"prompt": ["word" * 50] * 100}), 5000, 0.1)
+    assert times.longest_silence(long) == 200
+
+    for seconds in (30, 0.1):
+        times.note(long, 5000, seconds)
+    assert times.longest_silence(long) == 60

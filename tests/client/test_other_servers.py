@@ -100,3 +100,15 @@ def test_the_proxy_is_chosen_by_scheme_and_no_proxy(environment, urls, is_proxie
     environment.setenv("NO_PROXY", ".inside, 10.0.0.7")
 
     assert proxy_for(*urls) == ("http://127.0.0.1:3128" if is_proxied else None)
+
+
+async def test_a_proxy_that_refuses_its_password_is_no_fault_of_the_request():
+    async with raw_server(reply(407, "<html>")) as proxy, Client(proxy.url, retry={"waits": []}) as client:
+        with pytest.raises(errors.ServerUnreachable, match="407"):
+            await client.chat("a")
+
+
+async def test_a_constraint_is_not_sent_to_a_server_that_could_not_say_whether_it_obeys():
+    async with raw_server(reply(429, {}), FINE) as server, Client(server.url, retry={"waits": [0, 0]}) as client:
+        with pytest.raises(errors.InvalidParameters, match="ignores structured_outputs"):
+            await client.chat("a", guided_choice=["yes", "no"])

@@ -3,11 +3,13 @@
 import csv
 import json
 import os
+import random
 import shutil
 from collections import Counter
 
 import psutil
 import pytest
+from PIL import Image
 
 from forebay import errors
 from forebay.documents.orders import LARGEST_FILE, TASK
@@ -317,3 +319,16 @@ def test_a_pattern_that_never_ends_fails_its_document_and_holds_no_shared_worker
     assert (status, scans.outcomes()) == (1, {"a.png": "schema_too_slow"})
     assert "blocked" not in worker.output
     assert cell.task("add", 1, 2).delay().get(timeout=10) == 3
+
+
+def test_documents_that_wait_for_memory_leave_slots_to_those_that_hold_it(scans, cell):
+    noise = random.Random(1)
+    for number in range(12):
+        scans.add(f"{number}.png", saved(Image.frombytes("RGB", (700, 700), noise.randbytes(3 * 700 * 700)), "PNG"))
+    scans.server.fail(429, times=12)
+    settings = {"memory_bytes": 2**27, "documents__volume": scans.home, "documents__decoders": 1}
+    cell.start_worker(concurrency=4, servers=scans.server.url, model="m", **settings)
+
+    status, _ = scans.run("--redis-url", cell.url, env=variables(documents__volume=scans.home))
+
+    assert (status, len(scans.records())) == (0, 12)

@@ -1,15 +1,20 @@
 """A server is judged beside its peers, and by its progress."""
 
+import asyncio
 import time
 
 import pytest
 from celery import group
 
-from forebay import BlockingClient, errors
+from forebay import BlockingClient, Client, errors
+from forebay.client import progress
+from forebay.client.order import Order
+from forebay.protocol.routes import CHAT
 from forebay.simulator.mock import Mock
 from forebay.tasks import chat, complete
 from tests.support.cell import text_of
 from tests.support.processes import eventually
+from tests.support.raw_server import raw_server
 
 TAKEN_OUT = "is taken out"
 OPENED = "Circuit breaker OPENED"
@@ -40,6 +45,7 @@ def test_one_of_four_replicas_that_refuses_everything_fails_no_job_at_the_defaul
     (shown,) = (server for server in cell.report("status")["servers"] if server["url"] == ill.url)
     assert shown["ready_for"] == 0
     assert "where other servers answer" in shown["problem"]
+    assert f"{ill.url} gets no work" in cell.command("doctor", servers=urls(ill, *well))[1]
 
 
 def test_replicas_that_pass_the_canary_and_fail_real_requests_cost_no_attempt(cell, simulators):
@@ -220,3 +226,64 @@ def test_urgent_work_has_a_lone_server_probed_early_and_other_work_waits_out_the
     assert urgent.get(timeout=10)
     assert min(second.at - first.at, third.at - second.at) >= 1
     assert answered(backlog)
+
+
+@pytest.mark.parametrize("is_ill_from_the_start", [True, False])
+def test_bad_requests_do_not_clear_a_replica_that_refuses_the_good_ones_too(cell, is_ill_from_the_start):
+    with Mock(any_model=False) as ill:
+        cell.simulator.set(first_token_seconds=0.3)
+        cell.start_worker(concurrency=256, servers=urls(ill, cell.simulator))
+        if not is_ill_from_the_start:
+            answered(chat.delay_many(["warm"] * 40))
+        ill.fail(400)
+
+        jobs = group(chat.s(f"job {n}", max_tokens=10**6 if n % 20 == 0 else 16) for n in range(200))()
+
+        outcomes = jobs.get(timeout=60, propagate=False)
+    assert [n for n, outcome in enumerate(outcomes) if isinstance(outcome, Exception)] == list(range(0, 200, 20))
+
+
+def test_a_replica_that_turns_all_away_delays_no_job_and_is_no_witness_against_a_well_one(cell, simulators):
+    (busy,) = simulators(1, fault="overloaded")
+    cell.start_worker(servers=urls(busy, cell.simulator))
+    assert answered(chat.delay_many(["a"] * 50))
+
+    jobs = chat.delay_many([f"bad {n}" for n in range(12)], max_tokens=10**6)
+
+    assert all(isinstance(job.get(timeout=20, propagate=False), errors.InvalidParameters) for job in jobs)
+    assert chat.delay("good").get(timeout=10)
+
+
+def test_a_job_whose_stream_is_always_cut_spends_its_attempts(cell):
+    with Mock(any_model=False) as first, Mock(any_model=False) as second:
+        for server in (first, second):
+            server.fail(errors.StreamInterrupted, after_chunks=2, when="cut")
+        cell.start_worker(servers=urls(first, second), retry__waits="0,0,0")
+        job = chat.delay("cut", stream=True)
+
+        eventually(lambda: chat.delay("fine").get(timeout=10) and job.ready())
+
+        assert isinstance(job.result, errors.StreamInterrupted)
+        assert sum(request.prompt == "cut" for server in (first, second) for request in server.requests) == 4
+
+
+@pytest.mark.parametrize("check", ["vouch", "constraint"])
+async def test_a_check_before_a_request_does_not_hold_it_at_a_hung_server(
+    monkeypatch, forebay_simulator, simulators, check
+):
+    for name, seconds in (("_QUIET", 0.2), ("_CANARY", 0.3), ("_STALL", 0.5), ("_HANG", 1)):
+        monkeypatch.setattr(progress, f"{name}_SECONDS", seconds)
+    forebay_simulator.set(model="m")
+    fields = {"structured_outputs": {"regex": "a"}} if check == "constraint" else {}
+    order = Order(CHAT, {"messages": [{"role": "user", "content": "a"}]} | fields, deaths=check == "vouch")
+
+    async def never(_):
+        await asyncio.Event().wait()
+
+    async with raw_server(never) as frozen:
+        hung = frozen.url if check == "constraint" else simulators(1, model="m", fault="hang")[0].url
+        async with Client([{"url": hung, "weight": 9}, forebay_simulator.url]) as client:
+            # The raw server has no counters, and this stands for those of one that has stopped answering.
+            monkeypatch.setattr(progress._Counters, "follow", lambda *_: False)
+            assert await asyncio.wait_for(client._caller.call(order), 20)
+    assert len(real(forebay_simulator)) == 1

@@ -50,6 +50,18 @@ def test_stalled_bodies_are_held_to_the_tenants_share_and_cut_off(gateways, begi
     assert stalling.chat("a", user="x" * 20 * MIB).status_code == 200
 
 
+def test_a_body_of_no_stated_length_holds_only_its_size_once_it_is_read(cell, gateways):
+    cell.simulator.set(fault="hang")
+    caller, body = gateways(gateway__wait_seconds=2).caller(), json.dumps(ask("a", user="x" * 100_000)).encode()
+
+    with ThreadPoolExecutor(10) as pool:
+        replies = [pool.submit(caller.http.post, CHAT, content=iter([body])) for _ in range(10)]
+        cell.simulator.wait_until(lambda: cell.simulator.in_flight == 10, timeout=4)
+        cell.simulator.set(fault="none")
+
+    assert [reply.result().status_code for reply in replies] == [200] * 10
+
+
 def test_a_body_that_only_trickles_is_cut_off(gateways, begin):
     connection = begin(gateways(gateway__stall_seconds=1).tenant(), CHAT, 60_000)
     connection.settimeout(0.1)
@@ -88,12 +100,16 @@ def test_requests_that_outlast_the_drain_are_told_so(cell, gateways):
 
     with ThreadPoolExecutor() as pool, caller.http.stream("POST", CHAT, json=ask("a", stream=True)) as reply:
         whole = pool.submit(caller.chat, "b")
+        job_id = caller.submit().json()["id"]
+        poll = pool.submit(caller.http.get, f"/v1/jobs/{job_id}?wait=60")
+        eventually(lambda: cell.redis.client.pubsub_channels(f"celery-task-meta-{job_id}"))
         cell.simulator.wait_until(lambda: cell.simulator.in_flight == 2)
         gateway.process.signal(signal.SIGTERM)
         *_, last = filter(None, reply.iter_lines())
 
     assert json.loads(last.removeprefix("data: "))["error"]["code"] == "shutting_down"
-    assert refusal(whole.result()) == (503, "shutting_down")
+    assert refusal(whole.result()) == refusal(poll.result()) == (503, "shutting_down")
+    cell.app.control.purge()
     assert gateway.process.wait() == 0
     assert "Traceback" not in gateway.process.output
 

@@ -12,8 +12,19 @@ from tests.support.processes import FOREBAY, Process, eventually, run, variables
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys", "directory"}
-IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "growth"}
-_KEPT_A_WHILE = ("digest:", "ended:", "trace:", "pieces:", "account:", "pool:", "server:", "usage:", "gateway:")
+IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "freed"}
+_KEPT_A_WHILE = (
+    "digest:",
+    "ended:",
+    "trace:",
+    "growth:",
+    "pieces:",
+    "account:",
+    "pool:",
+    "server:",
+    "usage:",
+    "gateway:",
+)
 
 
 def leftovers(redis_server):

@@ -469,3 +469,22 @@ async def sends_then_retries(self, prompt):
     await (await chat.submit(prompt)).wait(timeout=30)
     if not self.request.retries:
         raise self.retry(countdown=0)
+
+
+@app.task(name="sends_by_its_run")
+async def sends_by_its_run(mark):
+    """Its chain and chord begin alike in each run, and go on differently."""
+    run = int(notes.get(f"runs:{mark}") or 0) + 1
+    steps = await asyncio.to_thread((add.s(1, 1) | add.s(100 * run)).delay)
+    parts = group(add.s(number, 1) for number in range(run + 1))
+    total = await asyncio.to_thread((parts | app.signature("shared_total")).delay)
+    started(mark)
+    await held(mark)
+    return [await steps.wait(timeout=30), await total.wait(timeout=30)]
+
+
+@app.task(name="sends_then_requeues")
+async def sends_then_requeues(prompt):
+    await (await chat.submit(prompt)).wait(timeout=30)
+    if started(prompt) == 1:
+        raise Reject(requeue=True)

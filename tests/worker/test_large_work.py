@@ -134,3 +134,30 @@ def test_a_containers_limits_are_read_from_either_version_of_control_groups(tmp_
 def test_decoders_are_as_many_as_the_memory_has_room_for():
     with Decoders(memory_bytes=2**30) as decoders:
         assert decoders.count == 1
+
+
+def test_a_request_with_many_sequences_does_not_idle_a_server_while_one_long_answer_runs(cell):
+    cell.simulator.set(slots=64, token_seconds=0.01)
+    cell.start_worker(admission__max_requests=64)
+    long = chat.delay("long", min_tokens=30_000, tenant="a")
+    cell.simulator.wait_until(lambda: cell.sent("long"))
+
+    assert complete.delay(["a"] * 100, tenant="b").get(timeout=20)
+    assert chat.delay("short", tenant="c").get(timeout=20)
+    long.revoke()
+
+
+def test_a_backlog_that_alone_fills_redis_runs_as_its_results_are_forgotten(cell):
+    client = cell.redis.client
+    cell.simulator.set(dimensions=512)
+    jobs = embed.delay_many(["a" * 2000] * 1500)
+    images = chat.delay_many([[{"role": "user", "content": "x" * 20_000}]] * 5, countdown=3)
+    client.config_set("maxmemory", client.info("memory")["used_memory"])
+    cell.start_worker()
+
+    # Jobs that leave less than they took are not held back with the others.
+    assert all(job.get(timeout=30) for job in images)
+    assert not jobs[-1].ready()
+    for job in jobs:
+        job.get(timeout=30)
+        job.forget()

@@ -7,7 +7,10 @@ import pytest
 from celery import chord, group
 
 from forebay import create_app, errors
+from forebay.queue.records import Ending, Need
 from forebay.tasks import chat
+from tests.queue.support import Worker, outcome
+from tests.queue.support import job as queued_job
 from tests.support.processes import eventually
 
 DAY = 86_400
@@ -17,7 +20,7 @@ def seconds_left(cell, job):
     return cell.redis.client.ttl(f"celery-task-meta-{job.id}")
 
 
-def stands_for_hold(mark):
+def stands_for_task(mark):
     """The worker has the task itself."""
 
 
@@ -38,7 +41,7 @@ def test_an_outcome_is_kept_for_seven_days(cell):
 def test_the_outcomes_of_many_jobs_are_kept_from_the_end_of_the_last(cell, way):
     marks = ["first", "second", "last"]
     if way == "delay_many":
-        jobs = cell.app.task(name="hold", shared=False)(stands_for_hold).delay_many(marks)
+        jobs = cell.app.task(name="hold", shared=False)(stands_for_task).delay_many(marks)
     elif way == "group":
         jobs = group(cell.task("hold", mark) for mark in marks)().results
     else:
@@ -173,9 +176,37 @@ def test_a_parent_that_runs_again_after_its_workers_death_finds_its_first_childr
     assert cell.runs("body") == 1
 
 
-def test_a_parent_that_retries_sends_new_children(cell):
+def test_a_parent_that_runs_again_and_sends_other_steps_gets_the_results_of_those(cell):
+    first = cell.start_worker(lease_seconds=1)
+    parent = cell.task("sends_by_its_run", "p").delay()
+    cell.wait_for_start("p")
+
+    first.kill()
+    cell.start_worker(lease_seconds=1)
+    cell.let_go("p")
+
+    assert parent.get(timeout=30) == [202, 6]
+
+
+def test_a_job_of_a_delay_many_that_retries_keeps_the_others_outcomes(cell):
+    task = cell.app.task(name="flaky", shared=False)(stands_for_task)
+    quick, retrying = task.delay_many(["quick", "retrying"])
+    groups = cell.redis.client.hget(f"forebay:v1:job:{retrying.id}", "groups")
+    worker = Worker(cell.redis.client, "w")
+    leases = {lease.id: lease for lease in worker.claim(rules={Need.of_task("flaky"): True}).leases}
+
+    again = queued_job(retrying.id, need=Need.of_task("flaky"))
+    worker.finish(Ending(leases[quick.id], {quick.id: outcome(1)}), Ending(leases[retrying.id], jobs=[again]))
+
+    assert cell.redis.client.hget(f"forebay:v1:job:{retrying.id}", "groups") == groups
+    assert seconds_left(cell, quick) == -1
+    retrying.revoke()
+
+
+@pytest.mark.parametrize("task", ["sends_then_retries", "sends_then_requeues"])
+def test_a_parent_that_asks_to_run_again_sends_new_children(cell, task):
     cell.start_worker()
 
-    cell.task("sends_then_retries", "child").delay().get(timeout=20)
+    cell.task(task, "child").delay().get(timeout=20)
 
     assert len(cell.sent("child")) == 2

@@ -69,7 +69,8 @@ class Attempts:
             raise error from None
         has_another = self._servers.has_another_for(order)
         self._is_outage = False
-        if isinstance(setback, Doubted) and has_another and not order.first_chunk_at:
+        needs_only_a_peer = isinstance(setback, Doubted) or isinstance(error, ServerOverloaded)
+        if needs_only_a_peer and has_another and not order.first_chunk_at:
             return 0
         if self._policy is Policy.FAIL_NOW:
             if self._may_move_for_free(setback) and has_another:

@@ -54,9 +54,8 @@ class Canary:
     async def ignores_constraints(self, target: Target) -> bool:
         """Send a constraint that makes no sense. A server that reads `structured_outputs` refuses it at no cost."""
         body = {"model": target.model, **target.route.canary, "structured_outputs": {"choice": 0}}
-        reply = await self._link.send(
-            target.route.path, json.dumps(body).encode(), self._request_timeout, setting="request_timeout_seconds"
-        )
+        content, timeout = json.dumps(body).encode(), self._request_timeout
+        reply = await self._link.send(target.route.path, content, timeout, setting="request_timeout_seconds")
         if reply.status_code not in (200, 400, 422):
             raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
         return reply.status_code == 200

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from http import HTTPStatus
 from typing import NamedTuple, cast
 
 import aiohttp
@@ -110,6 +111,8 @@ class Link:
                 self._transport, self._through = self._http.transport_for(self._names)
             reply = await self._transport.handle_async_request(request)
             try:
+                if reply.status_code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                    raise unreachable(self.url, f"HTTP 407{self._through}")
                 yield reply
             finally:
                 await reply.aclose()

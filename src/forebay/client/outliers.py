@@ -34,6 +34,8 @@ class _Streak:
     started_at: float
     length: int = 0
     is_doubted: bool = False
+    open_doubts: int = 0
+    """Its failures that were doubted, and that no peer has yet shown to be the request's own."""
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class _Record:
     proven_through: int = -1
     """The server's count of illnesses when it last proved well. After another it may have restarted differently."""
     streak: _Streak | None = None
+    is_overloaded: bool = False
+    """It has turned a request away since its last answer."""
     refuses_canary: bool = False
     is_convicted: bool = False
     """Since its last answer, a peer has answered a request that failed here."""
@@ -53,6 +57,10 @@ class _Record:
     trial_at: float = math.inf
     """While it is out, when it may have one request."""
     rests: int = 0
+
+    @property
+    def has_proof_against_it(self) -> bool:
+        return self.is_convicted or self.refuses_canary
 
 
 class Outliers:
@@ -70,7 +78,8 @@ class Outliers:
     def problem_of(self, server: Server) -> str | None:
         """Say why the server is out, if it is. Any thread may call this."""
         for (route, model), servers in list(self._ejected.items()):
-            if server in servers:
+            record = self._records.get(Target(route, model), {}).get(server)
+            if server in servers and record and record.has_proof_against_it:
                 return (
                     f"It fails {route.path} for {model!r} where other servers answer, so it gets only a trial request"
                 )
@@ -102,13 +111,20 @@ class Outliers:
         record = self._record(server, target)
         record.answered_at = time.monotonic()
         record.youngest_answer_sent_at = max(record.youngest_answer_sent_at, sent_at)
-        if record.is_convicted and server in self.ejected(target):
-            logger.warning("Inference server at %s answers %s again", server.url, target.route.path)
-        record.refuses_canary = record.is_convicted = False
-        self._clear(server, target, record)
+        record.is_overloaded = False
+        # A request that it took before its failures began says nothing about those.
+        if record.streak is None or sent_at > record.streak.started_at:
+            if record.is_convicted and server in self.ejected(target):
+                logger.warning("Inference server at %s answers %s again", server.url, target.route.path)
+            record.refuses_canary = record.is_convicted = False
+            record.proven_through = server.illnesses
+            self._clear(server, target, record)
         for url in order.doubts:
             if (doubted := peers.get(url)) and doubted is not server:
                 self._convict(doubted, target)
+
+    def note_overload(self, server: Server, target: Target) -> None:
+        self._record(server, target).is_overloaded = True
 
     async def doubt(self, server: Server, failure: Failure, order: Order, offering: Sequence[Server]) -> bool:
         """Return whether the failure may be the server's own, in which case the order is set to go to a peer."""
@@ -119,6 +135,7 @@ class Outliers:
         streak.length += 1
         if witnesses := await self._witnesses(server, failure, order, offering, streak):
             streak.is_doubted = True
+            streak.open_doubts += 1
             order.doubts[server.url] = failure.error.retryable
             order.witnesses = frozenset(witness.url for witness in witnesses)
             if streak is record.streak and streak.length >= self._settings.failures:
@@ -129,11 +146,14 @@ class Outliers:
             record.is_convicted = False
         if server in self.ejected(target) and not record.is_convicted:
             self._clear(server, target, record)
-        # The request is bad, so it pays for the attempts that were let pass, and their servers were right.
+        # The request is bad, so it pays for the attempts that were let pass. A server is cleared once all its are.
         for peer in offering:
             if peer.url in order.doubts and not (theirs := self._record(peer, target)).is_convicted:
                 order.attempts += order.doubts[peer.url]
-                self._clear(peer, target, theirs)
+                if theirs.streak:
+                    theirs.streak.open_doubts -= 1
+                if not (theirs.streak and theirs.streak.open_doubts > 0):
+                    self._clear(peer, target, theirs)
         order.doubts, order.witnesses = {}, frozenset()
         return False
 
@@ -149,27 +169,28 @@ class Outliers:
             records = {peer: self._record(peer, target) for peer in others if peer not in self.ejected(target)}
             return {peer: theirs for peer, theirs in records.items() if not theirs.is_convicted}
 
-        if not peers():
+        # A second answer needs a new run of the job, which would not know of the doubt, and so never pay for it.
+        is_one_cut_stream = order.first_chunk_at and not record.is_convicted and streak.length < self._settings.failures
+        if is_one_cut_stream or not peers():
             return []
         if not (failure.error.retryable or record.is_convicted or streak.is_doubted):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CANARY_SECONDS):
                     record.refuses_canary = await server.refuses_canary(target)
-        if record.is_convicted or record.refuses_canary:
+        if record.has_proof_against_it:
             # This is proof enough to wait for a peer that is away.
             sound = {peer: theirs for peer, theirs in peers().items() if peer.is_well or theirs.answered_at > -math.inf}
             if found := [peer for peer, theirs in sound.items() if record.is_convicted or not theirs.refuses_canary]:
                 return found
-        if len(order.doubts) >= _MOST_DOUBTS or (
-            not streak.is_doubted and await _accepts_others(server, record, failure)
-        ):
+        if len(order.doubts) >= _MOST_DOUBTS:
+            return []
+        if not streak.is_doubted and await _accepts_others(server, record, failure, peers()):
+            if record.streak is streak and not streak.is_doubted:
+                record.streak = None
             return []
 
-        better = {
-            peer: theirs
-            for peer, theirs in peers().items()
-            if peer.is_well and peer.url not in order.doubts and _fares_better(peer, theirs, target, streak)
-        }
+        others = {peer: theirs for peer, theirs in peers().items() if peer.is_well and peer.url not in order.doubts}
+        better = await _those_that_fare_better(others, target, streak)
         proven = [peer for peer, theirs in better.items() if theirs.proven_through == peer.illnesses]
         if not (failure.error.retryable or streak.is_doubted):
             # A bad request is to be sent once, so a refusal is doubted only as part of a pattern.
@@ -193,6 +214,8 @@ class Outliers:
         record = self._record(server, target)
         if record.streak and not record.is_convicted:
             record.is_convicted = True
+            if server in self.ejected(target) and not record.rests:
+                self._rest(record)
             self._announce(server, target, record)
 
     def _eject(self, server: Server, target: Target, record: _Record) -> None:
@@ -207,12 +230,14 @@ class Outliers:
             logger.warning("Inference server at %s is taken out. %s", server.url, self.problem_of(server))
 
     def _rest(self, record: _Record) -> None:
-        record.rests, record.tried_at = min(record.rests + 1, _MOST_RESTS), time.monotonic()
-        record.trial_at = record.tried_at + record.rests * self._settings.reset_seconds
+        # Without proof it may only have met a run of bad requests, and is soon tried again.
+        record.rests, record.tried_at = min(record.rests + record.has_proof_against_it, _MOST_RESTS), time.monotonic()
+        seconds = record.rests * self._settings.reset_seconds
+        record.trial_at = record.tried_at + (seconds or min(_EARLY_TRIAL_SECONDS, self._settings.reset_seconds))
 
     def _clear(self, server: Server, target: Target, record: _Record) -> None:
-        record.streak, record.proven_through = None, server.illnesses
-        if record.rests:
+        record.streak = None
+        if record.trial_at != math.inf:
             record.rests, record.trial_at = 0, math.inf
             self._set_ejected(target, set(self.ejected(target)) - {server})
             self._on_change()
@@ -224,22 +249,42 @@ class Outliers:
             self._ejected.pop(target, None)
 
 
-def _fares_better(peer: Server, theirs: _Record, target: Target, streak: _Streak) -> bool:
-    if theirs.failed_at < streak.started_at or theirs.answered_at > streak.started_at:
-        return True
-    return time.monotonic() - _oldest_open(peer, target, -math.inf) >= _ACCEPTED_SECONDS
+async def _those_that_fare_better(
+    peers: dict[Server, _Record], target: Target, streak: _Streak
+) -> dict[Server, _Record]:
+    """If none is known to, wait briefly for what becomes of the requests that they have now."""
+    asked_at = time.monotonic()
+    while True:
+        now = time.monotonic()
+        oldest = {peer: _oldest_open(peer, target, -math.inf) for peer in peers}
+        better = {
+            peer: theirs
+            for peer, theirs in peers.items()
+            if _has_done_better(theirs, streak) or now - oldest[peer] >= _ACCEPTED_SECONDS
+        }
+        if better or min(oldest.values(), default=math.inf) > asked_at:
+            return better
+        await asyncio.sleep(_HOLD_STEP_SECONDS)
 
 
-async def _accepts_others(server: Server, record: _Record, failure: Failure) -> bool:
+def _has_done_better(theirs: _Record, streak: _Streak) -> bool:
+    is_in_trouble = theirs.is_overloaded or (theirs.streak is not None and theirs.streak.is_doubted)
+    return theirs.answered_at > streak.started_at or (theirs.failed_at < streak.started_at and not is_in_trouble)
+
+
+async def _accepts_others(server: Server, record: _Record, failure: Failure, peers: Collection[Server]) -> bool:
     """Wait briefly to see whether the server answers, or at least keeps, a request that was sent after the failure."""
     accepted_seconds = _ACCEPTED_SECONDS + 2 * failure.seconds
     deadline = time.monotonic() + min(2 * accepted_seconds, _LONGEST_HOLD_SECONDS)
+    # A server error can come at any point of an answer, so only a whole answer speaks against one.
+    is_keeping_enough = not failure.error.retryable and record.proven_through == server.illnesses
     while record.youngest_answer_sent_at <= failure.at:
         oldest, now = _oldest_open(server, failure.target, failure.at), time.monotonic()
-        # A server error can come at any point of an answer, so only a whole answer speaks against one.
-        if now - oldest >= accepted_seconds and not failure.error.retryable:
+        if is_keeping_enough and now - oldest >= accepted_seconds:
             break
-        if oldest == math.inf or now >= deadline:
+        # While there is traffic, another request is about to show what the server makes of it.
+        expects_one = now - failure.at < _ACCEPTED_SECONDS and any(each.open_requests for each in (server, *peers))
+        if now >= deadline or (oldest == math.inf and not expects_one):
             return False
         await asyncio.sleep(_HOLD_STEP_SECONDS)
     return True

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from forebay import errors
-from forebay.admission.sizes import Sizer
+from forebay.admission.sizes import Sizer, count_sequences
 from forebay.client.canary import Target, Verdict
 from forebay.client.order import Order
 from forebay.protocol.server_metrics import ServerMetrics
@@ -26,6 +26,8 @@ _STALL_SECONDS = 9
 _HANG_SECONDS = 40
 _SLOWEST_PREFILL = 25
 """Tokens a second, as on a small CPU. The counters stand still while a prompt is read."""
+_MOST_PREFILL_TIMES = 1000
+_LONGEST_ANSWER_TOKENS = 2**16
 _TIMEOUTS_ON_TRUST = 12
 """How many timeouts a request may last at a server that is alive, if the server's counters do not show the request."""
 
@@ -58,19 +60,28 @@ class OpenRequest:
 
 
 class PrefillTimes:
-    """Estimates how long a prompt may keep a well server silent, from the largest that has been answered."""
+    """Estimates how long a request may keep a well server silent, and how long it may take in all."""
 
     def __init__(self, settings: Settings) -> None:
         self._sizer = Sizer("tokens", settings.scheduling.image_tokens)
-        self._tokens, self._seconds = 0, 0.0
+        self._slowest: dict[tuple[Target, int], float] = {}
+        """The longest answer to a long prompt, by the power of two of its tokens."""
 
-    def note(self, prompt_tokens: int, seconds: float) -> None:
-        if prompt_tokens > self._tokens:
-            self._tokens, self._seconds = prompt_tokens, seconds
+    def note(self, request: OpenRequest, prompt_tokens: int, seconds: float) -> None:
+        is_long = prompt_tokens > _HANG_SECONDS * _SLOWEST_PREFILL / 2
+        if is_long and count_sequences(request.order.route, request.order.body) == 1:
+            if len(self._slowest) >= _MOST_PREFILL_TIMES:
+                self._slowest.clear()
+            kind = (request.target, prompt_tokens.bit_length())
+            self._slowest[kind] = max(self._slowest.get(kind, 0), seconds)
 
-    def longest_for(self, order: Order) -> float:
-        tokens = self._sizer.measure(order.route, order.body).tokens
-        return min(tokens / _SLOWEST_PREFILL, 4 * self._seconds if 2 * self._tokens >= tokens else math.inf)
+    def longest_silence(self, request: OpenRequest) -> float:
+        tokens = self._sizer.measure(request.order.route, request.order.body).tokens
+        return min(tokens / _SLOWEST_PREFILL, 2 * self._slowest.get((request.target, tokens.bit_length()), math.inf))
+
+    def longest_answer(self, request: OpenRequest) -> float:
+        """Allow a second for each token that the request may generate."""
+        return min(self._sizer.measure(request.order.route, request.order.body).most_output, _LONGEST_ANSWER_TOKENS)
 
 
 class Watched(Protocol):
@@ -171,10 +182,14 @@ class Progress:
         # A request that has been lost, or that a load balancer gave to another replica, soon becomes the oldest.
         unseen = len(silent) - (self._counters.inside or 0)
         for place, request in enumerate(silent):
-            if place >= unseen:
-                request.heard_at = now if has_moved else request.heard_at
-            elif now - request.sent_at < (_TIMEOUTS_ON_TRUST - 1) * self._timeout:
-                request.heard_at = max(request.heard_at, self._moved_at, self._alive_at)
+            overdue = now - request.sent_at - (_TIMEOUTS_ON_TRUST - 1) * self._timeout
+            if place < unseen:
+                request.heard_at = (
+                    request.heard_at if overdue > 0 else max(request.heard_at, self._moved_at, self._alive_at)
+                )
+            # The requests that the counters show may all be other callers', so even this is not trusted for ever.
+            elif has_moved and (overdue < 0 or overdue < self._prefill_times.longest_answer(request)):
+                request.heard_at = now
 
     def _judge(self, waiting: list[OpenRequest], now: float) -> None:
         still = now - self._moved_at
@@ -195,7 +210,7 @@ class Progress:
                 request.stop(errors.ModelNotLoaded(f"Inference server at {url} is asleep"))
         elif self.is_stalled and has_counters and still >= _HANG_SECONDS:
             movable = self._movable(waiting)
-            if movable and all(still >= self._prefill_times.longest_for(request.order) for request in waiting):
+            if movable and all(still >= self._prefill_times.longest_silence(request) for request in waiting):
                 self._server.give_up()
                 for request in movable:
                     request.stop(errors.GenerationTimeout(f"The counters of {url} stood still for {still:.0f} s"))

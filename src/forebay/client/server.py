@@ -5,10 +5,9 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from forebay import errors
 from forebay.admission.sizes import Use
@@ -33,6 +32,8 @@ from forebay.settings import Settings
 from forebay.telemetry.metrics import RequestMetrics
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _LOAD_TIMEOUT_SECONDS = 4
 _MOST_CHECKS = 64
@@ -113,7 +114,7 @@ class Server:
         )
         self._canary = Canary(link, self._timeout)
         self._target_checks: dict[Target, SharedCheck[bool]] = {}
-        self._constraint_check = asyncio.Lock()
+        self._constraint_check: asyncio.Task[bool] | None = None
         self._canary_check = SharedCheck(self._fly_canary)
         self._vouching = SharedCheck(self._fly_under_callers_permit)
         self._discovery = SharedCheck(self._discover)
@@ -180,14 +181,47 @@ class Server:
             self._target_checks[target] = SharedCheck(partial(self._try_target, target))
         return await self._target_checks[target].result()
 
-    async def would_ignore_constraints(self, target: Target) -> bool:
-        """Return whether the server ignores `structured_outputs`, asking it once. The caller holds a permit for it."""
-        async with self._constraint_check:
-            if self.ignores_constraints is None:
-                # If the server cannot say, the request itself is about to find out what is wrong with it.
-                with suppress(errors.InferenceError):
-                    self.ignores_constraints = await self._canary.ignores_constraints(target)
-        return bool(self.ignores_constraints)
+    async def would_ignore_constraints(self, order: Order, target: Target) -> bool:
+        """Return whether the server ignores `structured_outputs`, asking it once. The caller holds a permit for it.
+
+        It raises a Failure or a Setback if the server cannot say.
+        """
+        if self.ignores_constraints is not None:
+            return self.ignores_constraints
+        if self._constraint_check is None or self._constraint_check.done():
+            self._constraint_check = asyncio.create_task(self._ask_about_constraints(target))
+        epoch, illnesses = self.breaker.epoch, self.illnesses
+        try:
+            self.ignores_constraints = await self._watched(order, target, asyncio.shield(self._constraint_check))
+        except errors.InferenceError as error:
+            raise Failure(error, target, b"", epoch, illnesses, time.monotonic(), 0) from None
+        return self.ignores_constraints
+
+    async def _ask_about_constraints(self, target: Target) -> bool:
+        try:
+            return await self._canary.ignores_constraints(target)
+        except errors.InternalError:
+            # A server that stumbles over the field, and answers without it, has read it.
+            if await self._canary.is_refused(target):
+                raise
+            return False
+
+    async def _watched(self, order: Order, target: Target, check: Awaitable[T]) -> T:
+        """Wait for a check as for a request, so that the order moves on if the server turns out to hang."""
+        request = self.progress.open(order, target)
+        try:
+            async with request.limit:
+                return await check
+        except TimeoutError:
+            assert request.error is not None
+            raise Setback(request.error, spends_attempt=False) from None
+        finally:
+            self._close(request)
+
+    def _close(self, request: OpenRequest) -> None:
+        self.progress.close(request)
+        if not self.open_requests:
+            self._is_idle.set()
 
     def give_up(self) -> None:
         """Take the server as ill, without waiting for requests to fail there."""
@@ -200,13 +234,13 @@ class Server:
             self._is_idle.clear()
             await self._is_idle.wait()
 
-    async def vouch(self) -> None:
+    async def vouch(self, order: Order, target: Target) -> None:
         """Raise a Setback unless the server is alive now. The caller holds a permit for it.
 
         Without this a request that is sent into an outage again and again would be blamed for a death each time.
         """
         epoch = self.breaker.epoch
-        if await self._vouching.result() is Verdict.ILL:
+        if await self._watched(order, target, self._vouching.result()) is Verdict.ILL:
             self._count_illness(epoch)
             raise Setback(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
 
@@ -225,7 +259,7 @@ class Server:
                 seen.answer = answer = await self._post(request, content, seen)
                 tokens = tokens_of(answer)
                 seconds = time.monotonic() - request.sent_at
-                self._surroundings.prefill_times.note(tokens[0], seconds)
+                self._surroundings.prefill_times.note(request, tokens[0], seconds)
                 use = Use(tokens if any(tokens) else None, seconds, model=target.model)
                 order.use = use if target.route.needs_engine else None
             except Failure as failure:
@@ -233,9 +267,7 @@ class Server:
                 order.use = _use_of(failure, seen)
                 raise
             finally:
-                self.progress.close(request)
-                if not self.open_requests:
-                    self._is_idle.set()
+                self._close(request)
         return answer
 
     async def _post(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
@@ -318,6 +350,8 @@ class Server:
         self._canary_check.cancel()
         self._vouching.cancel()
         self._discovery.cancel()
+        if self._constraint_check:
+            self._constraint_check.cancel()
         for check in self._target_checks.values():
             check.cancel()
         self._overload.stop()

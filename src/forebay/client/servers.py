@@ -124,12 +124,12 @@ class Servers(Readiness):
             server = self.members.by_url.get(url)
             if server is None or not server.is_ready or (not trial and self._has_lost_its_place(server, target, order)):
                 raise self._no_server(order.route, order.model)
-            if order.deaths:
-                await server.vouch()
-            if is_constrained and await server.would_ignore_constraints(target):
-                raise NoServer(ignored_constraint(url))
-            sent_at = time.monotonic()
             try:
+                if order.deaths:
+                    await server.vouch(order, target)
+                if is_constrained and await server.would_ignore_constraints(order, target):
+                    raise NoServer(ignored_constraint(url))
+                sent_at = time.monotonic()
                 answer = await server.post(target, order, sent_at - queued_since)
             except Failure as caught:
                 failure = caught
@@ -144,6 +144,8 @@ class Servers(Readiness):
         order.failed_at.add(url)
         order.witnesses -= {url}
         verdict = await self._judge(server, failure, order)
+        if isinstance(failure.error, errors.ServerOverloaded):
+            self.outliers.note_overload(server, failure.target)
         blames_the_request = not isinstance(verdict, Setback) or verdict.spends_attempt
         can_be_tried_elsewhere = blames_the_request and order.route.needs_engine and not order.is_past_retrying
         if can_be_tried_elsewhere and await self.outliers.doubt(

@@ -75,6 +75,8 @@ def _breakers(status: Status | None) -> Iterator[Finding]:
                 f"The breaker of {server.url} is open in {count} of the workers",
                 "Read the server's log. Workers probe it every breaker.reset_seconds, and go on by themselves.",
             )
+        elif server.problem and not server.ready_for and server.models:
+            yield problem("breakers", f"{server.url} gets no work. {server.problem}", "Read its log, and restart it.")
 
 
 def _default_model(model: str, offered: set[str]) -> Finding:

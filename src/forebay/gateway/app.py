@@ -49,8 +49,13 @@ class _Front:
         self._app = fastapi_app(self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with ExitStack() as scope["cleanup"]:
-            await self._route(scope, receive, send)
+        try:
+            with ExitStack() as scope["cleanup"]:
+                await self._route(scope, receive, send)
+        except asyncio.CancelledError:
+            # Only the end of the drain cancels a request. Uvicorn would answer 500, and log a traceback.
+            if "status" not in scope:
+                await (await self._refuse(Request(scope), shutting_down()))(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["parts"] = self._parts
@@ -60,10 +65,6 @@ class _Front:
         try:
             reply = await inference.live(request)
             await reply(scope, receive, send)
-        except asyncio.CancelledError:
-            # Only the end of the drain cancels a request. Uvicorn would answer 500, and log a traceback.
-            if "status" not in scope:
-                await (await self._refuse(request, shutting_down()))(scope, receive, send)
         except Exception as error:
             if "status" not in scope:
                 await (await self._refuse(request, error))(scope, receive, send)

@@ -36,6 +36,8 @@ async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[st
         if len(content) > reserved:
             # It has not said how long it is. Reserving bit by bit would let two such bodies block each other.
             await parts.bodies.reserve(request, tenant, reserved := most_bytes)
+    if SMALL_BODY_BYTES < len(content) < reserved:
+        parts.bodies.shrink(request, tenant, len(content))
     return _parsed(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, content)
 
 

@@ -34,6 +34,14 @@ class BodyBudget:
         except TimeoutError:
             message = f"The gateway had no memory for the body within gateway.wait_seconds, {self._wait_seconds:g} s"
             raise _closing(Refusal(429, "too_many_bodies", message, retry_after=RETRY_SECONDS)) from None
+        self._hold(request, tenant, size)
+
+    def shrink(self, request: Request, tenant: str, size: int) -> None:
+        """Keep only this much of what the request has reserved."""
+        request.scope["cleanup"].close()
+        self._hold(request, tenant, size)
+
+    def _hold(self, request: Request, tenant: str, size: int) -> None:
         self._held[tenant] += size
         cleanup: ExitStack = request.scope["cleanup"]
         cleanup.callback(self._free, tenant, size)

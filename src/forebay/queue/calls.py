@@ -157,13 +157,12 @@ def finish(
     ttl: int,
 ) -> Call[set[str]]:
     """`notes` are states short of an outcome, such as STARTED."""
-    plain = [ending for ending in endings if ending.lease.lane != "critical" and ending.again_in_seconds is None]
     blobs = Blobs()
     fields = {
         "worker": worker,
         "step": step,
         "ttl": ttl,
-        "growth": [sum(ending.size - len(ending.lease.message) for ending in plain), len(plain)],
+        "growth": _growth(endings),
         "releases": [release.permit for release in releases],
         "uses": {permit: _use(use) for permit, use in releases if use},
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
@@ -174,6 +173,15 @@ def finish(
         "endings": [_ending(ending, blobs) for ending in endings],
     }
     return Call("finish", fields, _parse_tokens, blobs)
+
+
+def _growth(endings: Iterable[Ending]) -> dict[str, tuple[int, int]]:
+    """Return by need the bytes that the jobs of the lower lanes add to Redis by ending, and how many they are."""
+    added: dict[Need, list[int]] = {}
+    for ending in endings:
+        if ending.lease.lane != "critical" and ending.again_in_seconds is None:
+            added.setdefault(ending.lease.need, []).append(ending.size - len(ending.lease.message))
+    return {need.encode(): (sum(sizes), len(sizes)) for need, sizes in added.items()}
 
 
 def join(

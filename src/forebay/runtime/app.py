@@ -21,6 +21,7 @@ from forebay.redis_url import parse_redis_url
 from forebay.runtime.backend import DEFAULT_EXPIRY
 from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
+from forebay.runtime.canvas import later_work
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
 from forebay.runtime.extract_task import ExtractTask
@@ -119,7 +120,8 @@ class App(Celery):
             if parent:
                 if key is None and fencing_job(options.get("task_id")) is None:
                     # If the parent runs again, it finds by this name what its first run has sent.
-                    headers[CHILD_HEADER] = str(parent.name_child(digest_of(name, args, kwargs, sort_keys=False)))
+                    digest = digest_of(name, [args, later_work(options)], kwargs, sort_keys=False)
+                    headers[CHILD_HEADER] = str(parent.name_child(digest))
                 # Fixed here, so that sending it again after an outage makes no second job.
                 options["task_id"] = options.get("task_id") or headers.get(CHILD_HEADER) or str(uuid.uuid4())
                 headers[DEPTH_HEADER] = _depth_below(parent, options["task_id"])

@@ -48,3 +48,19 @@ def followers_of(canvas: Mapping[str, Any]) -> tuple[str, ...]:
     if canvas.get("chain") or canvas.get("chord"):
         return "revoked", "killed"
     return ("killed",) if canvas.get("errbacks") else ()
+
+
+def work_in(node: Any) -> Any:
+    """Return the tasks and arguments of some signatures, without the ids that Celery makes anew each time."""
+    if isinstance(node, list | tuple):
+        return [work_in(each) for each in node]
+    if not (isinstance(node, dict) and "task" in node):
+        return None
+    options, kwargs = node.get("options") or {}, node.get("kwargs") or {}
+    inner = [work_in(kwargs.get(name)) for name in ("tasks", "header", "body")] if node.get("subtask_type") else kwargs
+    return [node["task"], node.get("args"), inner, later_work(options)]
+
+
+def later_work(options: Mapping[str, Any]) -> list[Any]:
+    """Return what follows a job that is sent with these options."""
+    return [work_in(options.get(name)) for name in _LINKS]

@@ -17,7 +17,7 @@ from forebay.protocol.routes import ROUTES
 from forebay.queue import calls, claiming
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
 from forebay.queue.records import Claim, Ending, Keeping, Lease, Need, Piece, Rule
-from forebay.runtime.heartbeat import hold_seconds
+from forebay.runtime.heartbeat import MOST_SCRIPT_FAILURES, hold_seconds
 from forebay.runtime.held import HeldJob
 from forebay.runtime.intake import Intake
 from forebay.runtime.lookout import Lookout
@@ -33,7 +33,6 @@ logger = logging.getLogger(__name__)
 _BACKSTOP_SECONDS = 1.0
 """An idle worker is woken by a message. It also looks this often, in case one was lost."""
 _MOST_BYTES_A_CALL = 64 * 2**20
-_MOST_SCRIPT_FAILURES = 3
 
 
 class Dispatcher:
@@ -151,7 +150,7 @@ class Dispatcher:
             except ScriptFailed:
                 # It has been logged. Waiting does not mend one that comes again, and a supervisor notices an exit.
                 self._has_joined, script_failures = False, script_failures + 1
-                if script_failures == _MOST_SCRIPT_FAILURES:
+                if script_failures == MOST_SCRIPT_FAILURES:
                     raise
                 await asyncio.sleep(RECONNECT_SECONDS)
             except TROUBLE as error:

@@ -128,7 +128,8 @@ class Execution:
 
     def _requeue_if_asked(self, error: Any) -> None:
         if self._job and isinstance(error, Reject) and error.requeue and not self._job.will_run_again:
-            self._job.run_again()
+            # The task itself has asked for a new start, so the next run does not find this one's children.
+            self._job.run_again(attempt_spent=True)
 
     def _report_then_end(self, callback: str, *args: Any) -> None:
         """Celery's callback may store the failure or send errbacks, and those belong in the job's ending."""

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from forebay.documents.orders import TASK, Order
 from forebay.errors import ConfigurationError
 from forebay.runtime.current import current_client
+from forebay.runtime.held import current_job
+from forebay.runtime.resting import resting
 from forebay.runtime.task import Task
 
 if TYPE_CHECKING:
@@ -27,5 +29,13 @@ class ExtractTask(Task):
         volume = Path(settings.documents.volume) if settings.documents.volume else None
         if self._decoding is None:
             decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
-            self._decoding = decoders, PictureBudget(settings.held_bytes // 2, 2 * decoders.count)
+            self._decoding = (
+                decoders,
+                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, resting, _is_critical),
+            )
         return await Extraction(Order(**order), volume, *self._decoding, current_client().chat).run()
+
+
+def _is_critical() -> bool:
+    job = current_job.get()
+    return job is not None and job.lease.lane == "critical"

@@ -1,5 +1,6 @@
 """Sending the jobs of a group or a chord together, so that all are accepted or none is."""
 
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -39,10 +40,19 @@ def sent_whole(app: Any) -> Iterator[None]:
         for job in jobs if not sender.is_closed else ():
             sender.send_with_ending(job)
         return
+    if any(job.chords for job in jobs):
+        _name_together(jobs)
     for number, part in enumerate(_parts(jobs)):
         for verdict in _send(app, part, () if number else jobs):
             if isinstance(verdict, Exception):
                 raise verdict
+
+
+def _name_together(jobs: Sequence[NewJob]) -> None:
+    """A chord's body depends on all its parts, so a parent that runs again finds them only if all are the same."""
+    whole = hashlib.sha256(" ".join(job.origin.name for job in jobs if job.origin).encode()).hexdigest()[:16]
+    for job in jobs:
+        job.origin = job.origin and job.origin._replace(name=f"{job.origin.name}:{whole}")
 
 
 def _parts(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:

@@ -4,12 +4,15 @@ import logging
 import threading
 from collections.abc import Callable
 
+from forebay.errors import ScriptFailed
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, Redis, connect, server_info
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+MOST_SCRIPT_FAILURES = 3
+"""In a row, after which the process exits."""
 _RENEWALS_A_LEASE = 4
 _CLOCK_GRAIN_SECONDS = 0.005
 
@@ -52,11 +55,16 @@ class Heartbeat(threading.Thread):
             self._on_crash(error)
 
     def _keep_beating(self) -> None:
+        script_failures = 0
         with connect(self._url) as client:
             while not self._is_stopping:
                 self._has_news.clear()
                 try:
-                    wait = self._beat(client)
+                    wait, script_failures = self._beat(client), 0
+                except ScriptFailed:
+                    wait, script_failures = RECONNECT_SECONDS, script_failures + 1
+                    if script_failures == MOST_SCRIPT_FAILURES:
+                        raise
                 except TROUBLE:
                     # The dispatcher reports the outage.
                     self._was_away, wait = True, RECONNECT_SECONDS

@@ -61,7 +61,8 @@ class HeldJob:
     def name_child(self, digest: str) -> uuid.UUID:
         """Return a name that the same call gets in every run of this job. Any thread may call this."""
         repeat = next(self._children.setdefault(digest, itertools.count()))
-        return uuid.uuid5(uuid.NAMESPACE_OID, f"{self.lease.sequence}:{digest}:{repeat}:{self.lease.id}")
+        lease = self.lease
+        return uuid.uuid5(uuid.NAMESPACE_OID, f"{lease.sequence}:{lease.attempts}:{digest}:{repeat}:{lease.id}")
 
     def send_with_ending(self, job: NewJob) -> None:
         self._sent_bytes += len(job.message)

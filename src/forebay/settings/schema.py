@@ -115,7 +115,7 @@ class BreakerSettings(Section):
 class AdmissionSettings(Section):
     max_requests: Count | None = None
     """Hard cap on the requests in flight at each server, over all workers and lanes, canaries included. A request
-    counts once for each of its prompts and answers, and one that is over the cap by itself runs alone."""
+    counts once for each of its prompts and answers, and one with over half of the cap may pass it."""
     max_size: Amount | None = None
     """The same for their size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
     find_limit: bool = True

@@ -41,7 +41,7 @@ local function has_slot(offer, is_guarded)
     or string.find(offer.need, '^task:') and slots.tasks or slots.free
   local most_bytes = math.min(is_critical and slots.critical_bytes or slots.bytes, MOST_BYTES)
   if #leased >= most or bytes >= most_bytes or (offer.is_suspect and seat) then return false end
-  if is_critical or #leased + 1 <= room_for_results() or is_follow_up(offer.need) then return true end
+  if is_critical or is_follow_up(offer.need) or has_room_for_result(offer.need, #leased) then return true end
   is_short_of_memory = true
   return false
 end
@@ -82,6 +82,7 @@ local function lease(bid)
   end
   local token = string.format('%d.%d', call.step, #leased + 1)
   bytes = bytes + #job[1]
+  if offer.lane ~= 'critical' then take_room_for_result(offer.need) end
   append(new_leases, id, token)
   if bid.server then give_permit(worker, token, bid) end
   if is_capped_task(offer.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end

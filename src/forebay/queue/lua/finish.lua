@@ -63,6 +63,11 @@ local function commit(ending)
   for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or NONE) do
     redis.call('UNLINK', chord_key(ending.joined_chord, suffix))
   end
+  for _, job in ipairs(ending.jobs or NONE) do
+    -- The message does not name a delay_many, and a retry belongs to it too.
+    local groups = job.id == id and not job.groups and redis.call('HGET', job_key(id), 'groups')
+    if groups then job.groups = cjson.decode(groups) end
+  end
   -- Removed first, because a retry or a replacement is admitted under the same id.
   remove_job(id)
   for whose, payload in pairs(ending.others_results or NONE) do store_result(whose, ARGV[payload]) end
@@ -104,6 +109,6 @@ local is_done, failure = pcall(function()
 end)
 call_for_all('HDEL', leases, ended)
 if not is_done then error(failure, 0) end
-note_growth(unpack(call.growth))
+for need, growth in pairs(call.growth) do note_growth(need, unpack(growth)) end
 wake_workers(worker)
 return fenced

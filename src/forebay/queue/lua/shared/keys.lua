@@ -55,7 +55,7 @@ local ENDED_GROUPS = GROUPS .. ':ended' -- zset: such an id -> when it ended, ms
 local ALIASES = PREFIX .. 'aliases'   -- hash: job id -> JSON, other ids that are to get its outcome
 local UNLIMITED = PREFIX .. 'unlimited' -- flag, for a second: Redis has no maxmemory
 local OVERDRAWN = PREFIX .. 'overdrawn' -- string: the memory in use when a critical job first found Redis full
-local GROWTH = PREFIX .. 'growth'     -- hash, with a maxmemory: the bytes that 'each' job's end adds, and all 'lately'
+local FREED = PREFIX .. 'freed'       -- hash: the 'bytes' of results that were forgotten while Redis was nearly full
 local HOLDING = PREFIX .. 'holding'   -- flag, for some seconds: jobs are being held back for want of memory
 local IN_DOUBT = PREFIX .. 'in_doubt' -- flag: a script has failed, so the stock is to be counted again
 local TOTALS = PREFIX .. 'totals'     -- hash: 'accepted' or an outcome -> how many so far
@@ -85,6 +85,8 @@ local function digest_key(id) return PREFIX .. 'digest:' .. id end
 local function ended_key(id) return PREFIX .. 'ended:' .. id end
 -- string, empty: the job had an outcome, which may since have expired
 local function trace_key(id) return PREFIX .. 'trace:' .. id end
+-- hash, with a maxmemory: the bytes that the end of 'each' job of the need adds, and that all have added 'lately'
+local function growth_key(need) return PREFIX .. 'growth:' .. need end
 -- list: the ended jobs of a group, whose results have no expiry yet
 local function members_key(group) return PREFIX .. 'members:' .. group end
 -- list: the worker and token of the run that streams the job's answer, and then its pieces. Also a channel

@@ -2,7 +2,7 @@
 
 -- The gap between the two lets a backlog that has filled Redis start to run. The rest is kept for critical work.
 local NEW_JOBS_SHARE, RUNNING_SHARE = 0.75, 0.85
-local OVERDRAFT_SHARE = 0.1
+local OVERDRAFT_SHARE, REUSABLE_SHARE = 0.1, 0.05
 local GROWING_BYTES = 65536
 
 -- `used` and `limit` in bytes, or false if there is no limit or this user may not run INFO.
@@ -34,22 +34,52 @@ local function refusal_for_memory(lane)
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end
 
--- Follows whether the jobs of the lower lanes leave more in Redis than their messages took. `added` is in bytes.
-local function note_growth(added, jobs)
-  if jobs == 0 or not memory() then return end
-  local growth = record(GROWTH, 86400)
+local function growth_of(need) return record(growth_key((string.gsub(need, '^suspect:', ''))), 86400) end
+
+-- Follows whether a need's jobs leave more in Redis than their messages took. `added` is in bytes.
+local function note_growth(need, added, jobs)
+  if not memory() then return end
+  local growth = growth_of(need)
   growth.each = math.max(added / jobs, 0.9 * (growth.each or 0) + 0.1 * added / jobs)
   growth.lately = math.max(math.min((growth.lately or 0) + added, 2 * GROWING_BYTES + 4 * math.max(growth.each, 0)), 0)
 end
 
--- How many more jobs of the lower lanes may start. Those that free memory by ending are never held back.
-local room_for_results = remembering(function()
-  local growth = memory() and record(GROWTH, 86400) or {}
-  if (growth.lately or 0) < GROWING_BYTES or growth.each <= 0 then return math.huge end
-  local spare, running = RUNNING_SHARE * memory().limit - memory().used, 0
+local function spare_memory() return RUNNING_SHARE * memory().limit - memory().used end
+
+-- A backlog alone can take Redis past the mark, and only running it frees that memory. So what is forgotten there may
+-- be used again.
+local function note_forgotten(bytes)
+  if bytes == 0 or not memory() or spare_memory() > 0 then return end
+  local freed = record(FREED, 3600)
+  freed.bytes = math.min((freed.bytes or 0) + bytes, REUSABLE_SHARE * memory().limit)
+end
+
+local jobs_running = remembering(function()
+  local running = 0
   for _, worker in ipairs(redis.call('ZRANGE', WORKERS, 0, -1)) do
     running = running + redis.call('HLEN', leases_key(worker))
   end
-  -- Parents that wait for their children count as running, and must not shut those out while there is room.
-  return math.max(spare / growth.each - running, spare > 0 and (running == 0 or spare >= growth.each) and 1 or 0)
+  return running
 end)
+
+-- The bytes that the end of such a job is expected to add, or 0 if that is too little to matter.
+local function expected_growth(need)
+  local growth = memory() and growth_of(need) or {}
+  return (growth.lately or 0) >= GROWING_BYTES and math.max(growth.each, 0) or 0
+end
+
+-- For a job of a lower lane. `started` are those that this claim has taken so far.
+local function has_room_for_result(need, started)
+  local each = expected_growth(need)
+  if each == 0 or (jobs_running() + started + 1) * each <= spare_memory() then return true end
+  if spare_memory() <= 0 then return (record(FREED, 3600).bytes or 0) >= each end
+  -- Parents that wait for their children count as running, and must not shut those out while there is room.
+  return started == 0 and (jobs_running() == 0 or spare_memory() >= each or each < GROWING_BYTES)
+end
+
+local function take_room_for_result(need)
+  local each = expected_growth(need)
+  if each == 0 then return end
+  local freed = record(FREED, 3600)
+  freed.bytes = spare_memory() <= 0 and freed.bytes and freed.bytes - each or nil
+end

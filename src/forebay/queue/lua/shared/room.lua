@@ -21,10 +21,10 @@ local function fits(server, units, share)
     or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
 end
 
--- Likewise, a request with more sequences than the server has slots runs alone.
+-- A request waits for no more than half of the slots. One long answer would else keep all the others idle.
 local function has_slots_for(server, sequences)
   if sequences == 1 or counted(STOCK_PLAIN, server.name) == 0 then return true end
-  server.is_too_narrow = counted(STOCK, server.name) + sequences > server.upper
+  server.is_too_narrow = counted(STOCK, server.name) + math.min(sequences, server.upper / 2) > server.upper
   return not server.is_too_narrow
 end
 
