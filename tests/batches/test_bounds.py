@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ from forebay.prompts.templates import Template, TemplateFailed
 from forebay.queue import calls
 from forebay.runtime.making import make_job
 from forebay.schemas.checking import Misfit, Schema
-from tests.support.processes import FOREBAY, Process
+from tests.support.processes import FOREBAY, Process, run
 
 
 @pytest.mark.parametrize(
@@ -47,20 +48,41 @@ def test_a_check_that_would_never_end_fails_its_answer(schema):
         Schema("s", schema).checked("Northwestern Consolidated Manufacturing and Shipping Company, Inc.")
 
 
-@pytest.mark.parametrize("gap", [0.001, 0.02])
+@pytest.mark.parametrize("gap", [0.0002, 0.002, 0.01])
 def test_a_run_stops_cleanly_however_often_ctrl_c_is_pressed(tmp_path, forebay_simulator, gap):
-    forebay_simulator.set(first_token_seconds=0.05, slots=8)
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(3000)))
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(30_000)))
     command = [*FOREBAY, "run", "in.jsonl", "-o", "out.jsonl", "--server", forebay_simulator.url]
     with Process(command, cwd=tmp_path) as process:
-        forebay_simulator.wait_until(lambda: len(forebay_simulator.requests) > 50)
-        while process.popen.poll() is None:
+        forebay_simulator.wait_until(lambda: forebay_simulator.hits > 300)
+        for _ in range(4):
             process.signal(signal.SIGINT)
             time.sleep(gap)
 
-        assert process.wait() in (130, -signal.SIGINT)
+        assert process.wait() == 130
     assert "Traceback" not in process.output
     assert "resume" in process.output
+
+
+def test_a_second_ctrl_c_does_not_break_into_the_cleaning_up():
+    program = """
+import asyncio, signal
+from forebay.cli.interrupts import Interrupts
+
+async def work():
+    try:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()
+    finally:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(0)
+        print("cleaned up")
+
+try:
+    Interrupts().run(work())
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+    assert run([sys.executable, "-c", program]) == (0, "cleaned up\ninterrupted\n")
 
 
 async def test_a_resume_records_the_large_results_that_await_it_a_few_at_a_time(redis_server):

@@ -1,6 +1,7 @@
 """Stopping a command at Ctrl-C, however often that is pressed."""
 
 import asyncio
+import atexit
 import os
 import signal
 import time
@@ -38,6 +39,8 @@ class Interrupts:
     def _handle(self, *_: object) -> None:
         if self._first_at is None:
             self._first_at = time.monotonic()
+            # Python drops this handler as it shuts down, and the exit status would then be the signal's.
+            atexit.register(signal.signal, signal.SIGINT, signal.SIG_IGN)
             if self._cancel is None:
                 raise KeyboardInterrupt
             self._cancel()
