@@ -2,7 +2,6 @@
 
 import json
 import signal
-from contextlib import ExitStack
 
 import httpx
 import psutil
@@ -18,10 +17,12 @@ pytestmark = needs_vllm
 
 
 @pytest.fixture(scope="module")
-def replicas(tmp_path_factory):
-    with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+def replicas(chat_vllm, tmp_path_factory):
+    """The first can be put to sleep."""
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_SERVER_DEV_MODE", "1")
-        yield [stack.enter_context(vllm("chat", tmp_path_factory.mktemp("replica"))) for _ in range(2)]
+        with vllm("chat", tmp_path_factory.mktemp("replica")) as server:
+            yield [server, chat_vllm]
 
 
 def metrics_of(server):
@@ -35,9 +36,9 @@ def engine_of(server):
 
 def test_a_run_ends_with_no_failed_row_while_one_engine_is_stopped(replicas, tmp_path):
     stopped = replicas[0]
-    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"Count to {n}."}) + "\n" for n in range(60)))
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"Count to {n}."}) + "\n" for n in range(40)))
     servers = [flag for server in replicas for flag in ("--server", server.url)]
-    command = [*FOREBAY, "run", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 16, *servers]
+    command = [*FOREBAY, "run", "in.jsonl", "-o", "out.jsonl", "--max-tokens", 8, *servers]
     with Process(command, cwd=tmp_path, env=variables(server_api_key=KEY)) as run:
         eventually(lambda: metrics_of(stopped).running, 120, every=0.1)
         engine_of(stopped).send_signal(signal.SIGSTOP)
@@ -49,23 +50,23 @@ def test_a_run_ends_with_no_failed_row_while_one_engine_is_stopped(replicas, tmp
         print(run.output)
 
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert [row["error"] for row in rows] == [None] * 60
+    assert [row["error"] for row in rows] == [None] * 40
     assert f"{stopped.url} shows no progress" in run.output
 
 
 def test_an_answer_that_takes_three_timeouts_is_generated_once(replicas, cell):
     eventually(lambda: not any(metrics_of(server).running for server in replicas), 120, every=0.5)
     cell.start_worker(
-        servers=",".join(server.url for server in replicas), server_api_key=KEY, request_timeout_seconds=5
+        servers=",".join(server.url for server in replicas), server_api_key=KEY, request_timeout_seconds=3
     )
     before = sum(metrics_of(server).generated_tokens for server in replicas)
-    job = chat.delay("Tell a long story.", max_tokens=600, ignore_eos=True)
+    job = chat.delay("Tell a long story.", max_tokens=300, ignore_eos=True)
     with pytest.raises(TimeoutError):
-        job.get(timeout=15)
+        job.get(timeout=9)
 
-    assert job.get(timeout=400)["usage"]["completion_tokens"] == 600
+    assert job.get(timeout=200)["usage"]["completion_tokens"] == 300
     # A canary adds one.
-    assert 600 <= sum(metrics_of(server).generated_tokens for server in replicas) - before < 605
+    assert 300 <= sum(metrics_of(server).generated_tokens for server in replicas) - before < 305
 
 
 def test_a_sleeping_server_is_not_ready(replicas):

@@ -176,7 +176,7 @@ class Outliers:
         if not (failure.error.retryable or record.is_convicted or streak.is_doubted):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CANARY_SECONDS):
-                    record.refuses_canary = await server.refuses_canary(target)
+                    record.refuses_canary = await server.checks.is_refused(target)
         if record.has_proof_against_it:
             # This is proof enough to wait for a peer that is away.
             sound = {peer: theirs for peer, theirs in peers().items() if peer.is_well or theirs.answered_at > -math.inf}

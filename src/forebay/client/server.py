@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from forebay import errors
@@ -14,6 +13,7 @@ from forebay.admission.sizes import Use
 from forebay.client.breaker import Breaker
 from forebay.client.canary import Canary, Target, Verdict
 from forebay.client.catalog import Catalog
+from forebay.client.checks import TargetChecks
 from forebay.client.discovery import discover
 from forebay.client.exchange import Exchange
 from forebay.client.gate import Gate
@@ -36,7 +36,6 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LOAD_TIMEOUT_SECONDS = 4
-_MOST_CHECKS = 64
 _SENT_TOGETHER = 0.1
 """Requests sent within this share of the timeout may reach the server in any order."""
 
@@ -113,8 +112,7 @@ class Server:
             start=surroundings.in_background,
         )
         self._canary = Canary(link, self._timeout)
-        self._target_checks: dict[Target, SharedCheck[bool]] = {}
-        self._constraint_check: asyncio.Task[bool] | None = None
+        self.checks = TargetChecks(self._canary, lambda: surroundings.gate.permit([url], None))
         self._canary_check = SharedCheck(self._fly_canary)
         self._vouching = SharedCheck(self._fly_under_callers_permit)
         self._discovery = SharedCheck(self._discover)
@@ -174,13 +172,6 @@ class Server:
     async def fly_canary(self) -> Verdict:
         return await self._canary_check.result()
 
-    async def refuses_canary(self, target: Target) -> bool:
-        if target not in self._target_checks:
-            if len(self._target_checks) >= _MOST_CHECKS:
-                del self._target_checks[next(iter(self._target_checks))]
-            self._target_checks[target] = SharedCheck(partial(self._try_target, target))
-        return await self._target_checks[target].result()
-
     async def would_ignore_constraints(self, order: Order, target: Target) -> bool:
         """Return whether the server ignores `structured_outputs`, asking it once. The caller holds a permit for it.
 
@@ -188,23 +179,12 @@ class Server:
         """
         if self.ignores_constraints is not None:
             return self.ignores_constraints
-        if self._constraint_check is None or self._constraint_check.done():
-            self._constraint_check = asyncio.create_task(self._ask_about_constraints(target))
         epoch, illnesses = self.breaker.epoch, self.illnesses
         try:
-            self.ignores_constraints = await self._watched(order, target, asyncio.shield(self._constraint_check))
+            self.ignores_constraints = await self._watched(order, target, self.checks.ignores_constraints(target))
         except errors.InferenceError as error:
             raise Failure(error, target, b"", epoch, illnesses, time.monotonic(), 0) from None
         return self.ignores_constraints
-
-    async def _ask_about_constraints(self, target: Target) -> bool:
-        try:
-            return await self._canary.ignores_constraints(target)
-        except errors.InternalError:
-            # A server that stumbles over the field, and answers without it, has read it.
-            if await self._canary.is_refused(target):
-                raise
-            return False
 
     async def _watched(self, order: Order, target: Target, check: Awaitable[T]) -> T:
         """Wait for a check as for a request, so that the order moves on if the server turns out to hang."""
@@ -350,10 +330,7 @@ class Server:
         self._canary_check.cancel()
         self._vouching.cancel()
         self._discovery.cancel()
-        if self._constraint_check:
-            self._constraint_check.cancel()
-        for check in self._target_checks.values():
-            check.cancel()
+        self.checks.cancel()
         self._overload.stop()
 
     def _back_off(self, failure: Failure) -> Setback:
@@ -390,10 +367,6 @@ class Server:
 
     def _sleep_problem(self) -> errors.InferenceError | None:
         return errors.ModelNotLoaded(f"Inference server at {self.url} is asleep") if self.is_asleep else None
-
-    async def _try_target(self, target: Target) -> bool:
-        async with self._surroundings.gate.permit([self.url], None):
-            return await self._canary.is_refused(target)
 
     async def _probe(self) -> bool:
         await self._surroundings.until_probe_is_wanted()
