@@ -17,7 +17,8 @@ class LargeReplies:
     def __init__(self, largest: int) -> None:
         self.largest = largest
         """In bytes. A larger reply fails its request, which could otherwise take all the memory."""
-        self.urgent_requests = 0
+        self.urgent_work = 0
+        """How many urgent requests and jobs are under way."""
         self._lock = asyncio.Lock()
 
     async def wait_for_turn(self) -> None:
@@ -26,5 +27,5 @@ class LargeReplies:
         asyncio.get_running_loop().call_soon(self._end_turn, time.monotonic())
 
     def _end_turn(self, started: float) -> None:
-        gap = (time.monotonic() - started) * (_GAP_FOR_URGENT if self.urgent_requests else _GAP)
+        gap = (time.monotonic() - started) * (_GAP_FOR_URGENT if self.urgent_work else _GAP)
         asyncio.get_running_loop().call_later(min(gap, 1), self._lock.release)

@@ -69,7 +69,7 @@ class Servers(Readiness):
         self._on_change = on_change
         self._on_crash = on_crash
         self._metrics = metrics
-        self._large_replies = LargeReplies(settings.held_bytes * (12 if is_direct else 1))
+        self.large_replies = LargeReplies(settings.held_bytes * (12 if is_direct else 1))
         surroundings = Surroundings(
             settings,
             gate,
@@ -79,7 +79,7 @@ class Servers(Readiness):
             self._can_move,
             self.in_background,
             PrefillTimes(settings),
-            self._large_replies,
+            self.large_replies,
         )
         super().__init__(
             settings, Members(surroundings), Outliers(settings.breaker, self._changed), is_direct=is_direct
@@ -99,7 +99,7 @@ class Servers(Readiness):
         """Send the request once. Raises a Setback if it may be sent again, or else its final error."""
         self._is_used = True
         self._demand.set()
-        self._large_replies.urgent_requests += order.is_urgent
+        self.large_replies.urgent_work += order.is_urgent
         try:
             return await self._attempt(order)
         except NoServer:
@@ -107,7 +107,7 @@ class Servers(Readiness):
                 self.hurry(order.route, order.model)
             raise
         finally:
-            self._large_replies.urgent_requests -= order.is_urgent
+            self.large_replies.urgent_work -= order.is_urgent
 
     async def _attempt(self, order: Order) -> dict[str, Any]:
         model, urls = await self.find(order.route, order.model)

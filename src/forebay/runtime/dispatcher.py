@@ -207,6 +207,7 @@ class Dispatcher:
         del self._pieces[: len(pieces)]
         for ending in endings:
             job = self.held.pop(ending.lease.token)
+            self.servers.large_replies.urgent_work -= job.lease.lane == "critical"
             # Its traceback leads back to the job.
             job.error = None
             self._count_ended(len(job.lease.message))
@@ -294,6 +295,7 @@ class Dispatcher:
         for job in jobs:
             self.held[job.lease.token] = job
             self.slots.take(job)
+            self.servers.large_replies.urgent_work += job.lease.lane == "critical"
             if job.lease.is_suspect:
                 self.slots.seat.take(job)
             if job.permit_at:
