@@ -14,7 +14,7 @@ from benchmarks.rig import fresh_redis
 from benchmarks.speed.table import in_turns
 from forebay.admission.sizes import Size, Use
 from forebay.protocol.routes import CHAT
-from forebay.queue import calls, claiming
+from forebay.queue import calls, claiming, finishing
 from forebay.queue.connection import connect
 from forebay.queue.records import DEFAULT_QUEUE, Ending, FreeSlots, NewJob, Release, Way
 from forebay.queue.scripts import Call
@@ -76,7 +76,7 @@ def measure(case: Case) -> Counter[str]:
                 raise SystemExit("A claim did not fill its slots")
             endings = [Ending(lease, {lease.id: _RESULT}, outcome="success") for lease in claim.leases]
             releases = [Release(lease.token, Use((250, 16), 0.05, model="m")) for lease in claim.leases]
-            timed(calls.finish("w", next(steps), endings=endings, releases=releases, ttl=600))
+            timed(finishing.finish("w", next(steps), endings=endings, releases=releases, ttl=600))
     return spent
 
 

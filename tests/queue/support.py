@@ -4,7 +4,7 @@ import itertools
 import json
 
 from forebay.admission.sizes import Size, Use
-from forebay.queue import calls, claiming
+from forebay.queue import calls, claiming, finishing
 from forebay.queue.records import Ending, FreeSlots, Need, NewJob, Release, Way
 from forebay.settings import AdmissionSettings, Settings
 
@@ -72,5 +72,5 @@ class Worker:
 
     def finish(self, *endings, releases=None, **options):
         releases = [Release(ending.lease.token) for ending in endings] if releases is None else releases
-        call = calls.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
+        call = finishing.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
         return call.run(self.client)

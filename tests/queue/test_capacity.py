@@ -104,7 +104,7 @@ def test_what_a_running_job_sends_is_never_refused(client):
     enqueue(client, job("parent"))
     (lease,) = worker.claim().leases
 
-    assert calls.enqueue([job("child")], from_a_job=True).run(client) == ["accepted"]
+    assert calls.enqueue([job("child")], is_exempt=True).run(client) == ["accepted"]
     worker.finish(Ending(lease, jobs=[job("link")]))
     assert worker.ids() == ["child", "link"]
 
@@ -130,7 +130,7 @@ def test_expired_jobs_make_room_before_any_is_refused_even_with_no_worker(client
 
 def test_an_urgent_job_makes_room_for_itself_in_a_queue_that_children_have_overfilled(client):
     Worker(client, "w", capacity={"jobs": 50})
-    calls.enqueue([job(f"s{n}", "sheddable") for n in range(200)], from_a_job=True).run(client)
+    calls.enqueue([job(f"s{n}", "sheddable") for n in range(200)], is_exempt=True).run(client)
 
     assert enqueue(client, job("urgent", "critical")) == ["accepted"]
     assert calls.census("forebay").run(client).backlog == 200

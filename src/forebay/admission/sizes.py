@@ -85,12 +85,16 @@ class Sizer:
         return round(float(size))
 
 
+def count_inputs(route: Route, body: Body) -> int:
+    """Return how many prompts or inputs a request has. A list of token ids is one."""
+    content = None if route is CHAT else body.get(route.request.content_field)
+    return len(content) if isinstance(content, list | tuple) and content and not isinstance(content[0], int) else 1
+
+
 def count_sequences(route: Route, body: Body) -> int:
     """Return how many sequences the server runs for a request: one for each answer to each prompt or input."""
-    content = None if route is CHAT else body.get(route.request.content_field)
-    is_several = isinstance(content, list | tuple) and content and not isinstance(content[0], int)
     answers = max((n for n in (body.get("n"), body.get("best_of")) if isinstance(n, int)), default=1)
-    return min((len(content or ()) if is_several else 1) * max(answers, 1), LARGEST_SIZE)
+    return min(count_inputs(route, body) * max(answers, 1), LARGEST_SIZE)
 
 
 def has_prompt(body: Body) -> bool:

@@ -10,9 +10,10 @@ from typing import Any
 import httpx
 
 from forebay import errors
+from forebay.admission.sizes import count_inputs
 from forebay.client.http import Link, body_of
 from forebay.client.large_replies import LARGE_BYTES, READ_AT_ONCE, LargeReplies
-from forebay.client.observation import Observation, count_inputs
+from forebay.client.observation import Observation
 from forebay.client.order import Order
 from forebay.client.progress import OpenRequest
 from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
@@ -95,7 +96,7 @@ async def _stream(
 ) -> dict[str, Any]:
     order = request.order
     asked = order.body.get("n")
-    chunks = ChunkReader(count_inputs(order) * (max(asked, 1) if isinstance(asked, int) else 1))
+    chunks = ChunkReader(count_inputs(order.route, order.body) * (max(asked, 1) if isinstance(asked, int) else 1))
     try:
         async with request.limit, link.open(order.route.path, content, seen.trace_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers

@@ -6,7 +6,7 @@ from forebay import errors
 from forebay.client.addresses import Addresses
 from forebay.client.http import Http
 from forebay.client.server import Server, Surroundings
-from forebay.settings import FLEET_PREFIX, ServerSettings, load_server
+from forebay.settings import DNS_PREFIX, FLEET_PREFIX, ServerSettings, load_server
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ class Members:
         return has_changed
 
     def _configured(self, url: str, entry: ServerSettings) -> Server:
-        named = None if entry.url.startswith(FLEET_PREFIX) else entry.url.removeprefix("dns+")
+        named = None if entry.url.startswith(FLEET_PREFIX) else entry.url.removeprefix(DNS_PREFIX)
         server = self.by_url.get(url) or Server(self._http.link(url, named=named), self._surroundings)
         key = self.addresses.key_of(url, entry)
         server.link.use_key(self._surroundings.settings.server_api_key if key is None else key)

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
+from forebay.admission.sizes import count_inputs
 from forebay.client.canary import Target
 from forebay.client.order import Order
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
@@ -76,7 +77,13 @@ class Observation:
         )
         if self._metrics:
             self._metrics.count_request(
-                self._url, model, status, seconds, count_inputs(self._order), tokens, self.chunks
+                self._url,
+                model,
+                status,
+                seconds,
+                count_inputs(self._order.route, self._order.body),
+                tokens,
+                self.chunks,
             )
         if self._span:
             if self._span.is_recording():
@@ -130,12 +137,6 @@ class Observation:
             "forebay.inference_seconds": in_server - in_queue,
             "forebay.times_are_estimated": not reported,
         }
-
-
-def count_inputs(order: Order) -> int:
-    content = order.body.get(order.route.request.content_field)
-    is_several = order.route is not CHAT and isinstance(content, list | tuple) and content
-    return len(content or ()) if is_several and not isinstance(is_several[0], int) else 1
 
 
 def tokens_of(answer: Mapping[str, Any]) -> tuple[int, int]:

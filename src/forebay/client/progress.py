@@ -5,7 +5,6 @@ import logging
 import math
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -88,7 +87,7 @@ class Watched(Protocol):
     url: str
     is_asleep: bool
 
-    async def fetch_metrics(self) -> ServerMetrics: ...
+    async def read_metrics(self) -> ServerMetrics | None: ...
 
     async def fly_canary(self) -> Verdict: ...
 
@@ -123,7 +122,7 @@ class Progress:
         self._start = start
         self._watcher: asyncio.Task[None] | None = None
         self._canary: asyncio.Task[None] | None = None
-        self._moved_at = self._alive_at = self._counted_at = -math.inf
+        self._moved_at = self._alive_at = -math.inf
         self._counters = _Counters()
 
     def open(self, order: Order, target: Target) -> OpenRequest:
@@ -172,9 +171,8 @@ class Progress:
 
     async def _read_counters(self, waiting: list[OpenRequest]) -> None:
         """Credit each request with the progress that the server shows."""
-        has_moved = False
-        with suppress(errors.InferenceError):
-            has_moved = self._counters.follow(await self._server.fetch_metrics())
+        reading = await self._server.read_metrics()
+        has_moved = reading is not None and self._counters.follow(reading)
         now = time.monotonic()
         if has_moved:
             self._moved_at = now
@@ -184,9 +182,8 @@ class Progress:
         for place, request in enumerate(silent):
             overdue = now - request.sent_at - (_TIMEOUTS_ON_TRUST - 1) * self._timeout
             if place < unseen:
-                request.heard_at = (
-                    request.heard_at if overdue > 0 else max(request.heard_at, self._moved_at, self._alive_at)
-                )
+                if overdue <= 0:
+                    request.heard_at = max(request.heard_at, self._moved_at, self._alive_at)
             # The requests that the counters show may all be other callers', so even this is not trusted for ever.
             elif has_moved and (overdue < 0 or overdue < self._prefill_times.longest_answer(request)):
                 request.heard_at = now

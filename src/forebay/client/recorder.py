@@ -10,9 +10,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from forebay.admission.sizes import count_inputs
 from forebay.client.attempts import Postponed
 from forebay.client.notices import Notices
-from forebay.client.observation import count_inputs, tokens_of
+from forebay.client.observation import tokens_of
 from forebay.client.order import Order, Reader
 from forebay.errors import ConfigurationError
 from forebay.protocol.chunks import Event
@@ -76,7 +77,7 @@ class Recorder:
             "kind": order.route.name,
             "model": order.model,
             "stream": tap is not None,
-            "inputs": count_inputs(order),
+            "inputs": count_inputs(order.route, order.body),
             "prompt_tokens": prompt_tokens or _characters(content) // _CHARACTERS_A_TOKEN + 1,
             "output_tokens": output_tokens or (tap and tap.count) or None,
             "seconds": round(seconds, 4),

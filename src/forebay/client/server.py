@@ -155,14 +155,11 @@ class Server:
         self.load = await self.read_metrics() if was_busy else None
 
     async def read_metrics(self) -> ServerMetrics | None:
+        """Read /metrics if the server gives them, and note from them whether it is asleep."""
         try:
-            return await self.fetch_metrics()
+            metrics = parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
         except errors.InferenceError:
             return None
-
-    async def fetch_metrics(self) -> ServerMetrics:
-        """Read /metrics, and note from it whether the server is asleep."""
-        metrics = parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
         if metrics.is_asleep != self.is_asleep:
             self.is_asleep = metrics.is_asleep
             self.problem = self._sleep_problem()

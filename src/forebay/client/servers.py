@@ -69,7 +69,7 @@ class Servers(Readiness):
         self._on_change = on_change
         self._on_crash = on_crash
         self._metrics = metrics
-        self.large_replies = LargeReplies(settings.held_bytes * (12 if is_direct else 1))
+        self.large_replies = LargeReplies(settings.usable_memory if is_direct else settings.held_bytes)
         surroundings = Surroundings(
             settings,
             gate,

@@ -16,7 +16,7 @@ from forebay.client.routing import Router
 from forebay.client.servers import Servers
 from forebay.errors import ScriptFailed
 from forebay.gateway.refusals import RETRY_SECONDS, Refusal
-from forebay.queue import calls, claiming
+from forebay.queue import calls, claiming, finishing
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
 from forebay.queue.records import GATEWAY_PREFIX, Ask, FreeSlots, Grant
 from forebay.runtime.heartbeat import Heartbeat, hold_seconds
@@ -188,7 +188,7 @@ class Desk(PermitBook):
 
     async def _finish(self) -> None:
         if releases := self.to_release[:]:
-            await calls.finish(self.name, self._next_step(), releases=releases, ttl=0).send(self._client)
+            await finishing.finish(self.name, self._next_step(), releases=releases, ttl=0).send(self._client)
             del self.to_release[: len(releases)]
 
     async def _claim(self) -> None:

@@ -1,4 +1,4 @@
-"""One typed function for each script that producers and workers run, but the claim. Its header says what it does."""
+"""One typed function for each small script that producers and workers run. Its header says what it does."""
 
 import dataclasses
 import hashlib
@@ -6,24 +6,17 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from forebay.admission.sizes import Use
 from forebay.errors import InvalidJob, KilledWorker, QueueFull
 from forebay.queue import outcomes
 from forebay.queue.policy import policy_of
 from forebay.queue.records import (
     DEFAULT_QUEUE,
-    LONGEST_NAME,
     Cause,
-    ChordPart,
-    Ending,
     InboxEntry,
     Keeping,
-    Lease,
     Need,
     NewJob,
-    Piece,
     Refusal,
-    Release,
     decode_name,
     encode_name,
 )
@@ -32,6 +25,7 @@ from forebay.settings import Settings
 
 WAKE_CHANNEL = "forebay:v1:wake"
 TALLY_STEP = 10
+RESULTS_A_CALL = 1000
 _RESULT_BYTES_A_CALL = 4 * 2**20
 
 Verdict = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
@@ -79,20 +73,20 @@ def enqueue(
     jobs: Iterable[NewJob],
     *,
     capacity: Mapping[str, int] | None = None,
-    from_a_job: bool = False,
+    is_exempt: bool = False,
     is_resent: bool = False,
     stops_at_refusal: bool = False,
     fence: Mapping[str, str] | None = None,
     whole: Iterable[NewJob] = (),
-    is_exempt: bool = False,
 ) -> Call[list[Verdict]]:
     """`capacity` has the producer's own limits, which win over those of the workers.
 
     `fence` has the `id` of a gateway's batch and its `owner`, whom another may have replaced.
-    `whole` is the group that these jobs begin, which needs room for all of it. The rest of it `is_exempt` from limits.
+    `whole` is the group that these jobs begin, which needs room for all of it.
+    The rest of such a group `is_exempt` from limits, and so is what a running job sends.
     """
     blobs = Blobs()
-    fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": from_a_job or is_exempt}
+    fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": is_exempt}
     fields |= {"is_resent": is_resent, "whole": _arrivals(whole) or False}
     terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
     return Call("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
@@ -146,44 +140,6 @@ def adopt(inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | R
     return Call("adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs)
 
 
-def finish(
-    worker: str,
-    step: int,
-    *,
-    endings: Collection[Ending] = (),
-    releases: Collection[Release] = (),
-    notes: Iterable[tuple[Lease, bytes]] = (),
-    pieces: Iterable[Piece] = (),
-    ttl: int,
-) -> Call[set[str]]:
-    """`notes` are states short of an outcome, such as STARTED."""
-    blobs = Blobs()
-    fields = {
-        "worker": worker,
-        "step": step,
-        "ttl": ttl,
-        "growth": _growth(endings),
-        "releases": [release.permit for release in releases],
-        "uses": {permit: _use(use) for permit, use in releases if use},
-        "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
-        "pieces": [
-            {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
-            for lease, number, payload in pieces
-        ],
-        "endings": [_ending(ending, blobs) for ending in endings],
-    }
-    return Call("finish", fields, _parse_tokens, blobs)
-
-
-def _growth(endings: Iterable[Ending]) -> dict[str, tuple[int, int]]:
-    """Return by need the bytes that the jobs of the lower lanes add to Redis by ending, and how many they are."""
-    added: dict[Need, list[int]] = {}
-    for ending in endings:
-        if ending.lease.lane != "critical" and ending.again_in_seconds is None:
-            added.setdefault(ending.lease.need, []).append(ending.size - len(ending.lease.message))
-    return {need.encode(): (sum(sizes), len(sizes)) for need, sizes in added.items()}
-
-
 def join(
     worker: str,
     step: int,
@@ -197,12 +153,12 @@ def join(
     fields = {
         "worker": worker,
         "step": step,
-        "hold_ms": _ms(hold_seconds),
+        "hold_ms": to_ms(hold_seconds),
         "leases": list(leases),
         "permits": list(permits),
         "keeping": dataclasses.asdict(keeping) if keeping else False,
     }
-    return Call("join", fields | (policy_of(settings) if settings else {}), _parse_tokens)
+    return Call("join", fields | (policy_of(settings) if settings else {}), parse_tokens)
 
 
 def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> Call[Renewal]:
@@ -210,7 +166,7 @@ def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: b
     blobs = Blobs()
     fields = {
         "worker": worker,
-        "hold_ms": _ms(hold_seconds),
+        "hold_ms": to_ms(hold_seconds),
         "was_away": was_away,
         "report": blobs.add(report),
         "reason": outcomes.KILLED_WORKER,
@@ -257,14 +213,14 @@ def demand(queues: Sequence[str]) -> Call[Demand]:
 
 
 def unread(batch: str, rows: int, hold_seconds: float) -> Call[None]:
-    return Call("unread", {"batch": batch, "rows": rows, "hold_ms": _ms(hold_seconds)}, lambda _: None)
+    return Call("unread", {"batch": batch, "rows": rows, "hold_ms": to_ms(hold_seconds)}, lambda _: None)
 
 
 def models(seen: Iterable[str]) -> Call[set[str]]:
     return Call("models", {"models": [encode_name(model) for model in seen]}, lambda all_: set(map(decode_name, all_)))
 
 
-def _ms(seconds: float) -> int:
+def to_ms(seconds: float) -> int:
     return math.ceil(seconds * 1000)
 
 
@@ -280,12 +236,12 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
         "lane": job.lane or False,
         "tenant": encode_name(job.tenant),
         "need": job.need.encode(),
-        "delay_ms": _ms(job.delay_seconds),
+        "delay_ms": to_ms(job.delay_seconds),
     }
     if job.size:
         fields["size"] = job.size.encode()
     if job.expires_in_seconds is not None:
-        fields["expires_ms"] = _ms(job.expires_in_seconds)
+        fields["expires_ms"] = to_ms(job.expires_in_seconds)
     if job.digest:
         fields["digest"] = job.digest
     if job.notice:
@@ -303,57 +259,6 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
     return fields
 
 
-def _use(use: Use) -> dict[str, Any]:
-    fields: dict[str, Any] = {"is_refused": True} if use.is_refused else {}
-    if use.tokens:
-        fields["prompt"], fields["output"] = use.tokens
-        fields["model"] = encode_name(use.model[:LONGEST_NAME])
-    if use.seconds is not None:
-        fields["ms"] = round(use.seconds * 1000, 2)
-    return fields
-
-
-def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
-    lease = ending.lease
-    fields: dict[str, Any] = {"id": lease.id, "token": lease.token}
-    if lease.need.is_task:
-        fields["is_a_task"] = True
-    if ending.again_in_seconds is not None:
-        attempts = lease.attempts + ending.attempt_spent
-        return fields | {"delay_ms": _ms(ending.again_in_seconds), "attempts": attempts, "deaths": +ending.server_died}
-    results = {job_id: blobs.add(payload) for job_id, payload in ending.results.items()}
-    if lease.id in results:
-        fields["result"] = results.pop(lease.id)
-    elif ending.is_a_child:
-        fields["is_a_child"] = True
-    if results:
-        fields["others_results"] = results
-    if ending.jobs:
-        fields["jobs"] = [job_fields(job, blobs) for job in ending.jobs]
-    if ending.chord_parts:
-        fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
-    if ending.outcome:
-        fields["outcome"] = ending.outcome
-    if ending.joined_chord:
-        fields["joined_chord"] = ending.joined_chord
-    if ending.chord_additions:
-        fields["chord_additions"] = ending.chord_additions
-    if ending.cause:
-        fields |= {"error": blobs.add(ending.cause.encode()), "attempts": 1 + ending.retries + ending.moves}
-        fields["deaths"] = +ending.server_died
-    return fields
-
-
-def _chord_part(part: ChordPart, blobs: Blobs) -> dict[str, Any]:
-    return {
-        "group": part.group,
-        "member": part.member,
-        "index": part.index,
-        "payload": blobs.add(part.payload),
-        "join": job_fields(part.join, blobs),
-    }
-
-
 def parse_words(words: list[bytes]) -> list[Any]:
     return [word.decode() for word in words]
 
@@ -364,5 +269,5 @@ def _parse_verdicts(words: list[bytes]) -> list[Verdict]:
     return [errors[kind](reason) if reason else kind for kind, _, reason in verdicts]
 
 
-def _parse_tokens(tokens: list[bytes]) -> set[str]:
+def parse_tokens(tokens: list[bytes]) -> set[str]:
     return set(parse_words(tokens))

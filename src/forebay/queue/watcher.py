@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.calls import pieces_key, result_key, results
+from forebay.queue.calls import RESULTS_A_CALL, pieces_key, result_key, results
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis
 
 Listener = Callable[[str, bytes], None]
 """Takes a job's id and a result as stored. It may hear of one result twice."""
 
 _QUIET_SECONDS = 5
-_MOST_KEYS = 1000
 
 
 class ResultWatcher:
@@ -86,7 +85,7 @@ class ResultWatcher:
     async def _read_stored(self) -> None:
         while self._confirmed:
             await self.has_room.wait()
-            job_ids = self._confirmed[:_MOST_KEYS]
+            job_ids = self._confirmed[:RESULTS_A_CALL]
             stored = await results(job_ids, tells_expiry=self._tells_expiry).send(self.client)
             del self._confirmed[: len(stored)]
             for job_id, payload in zip(job_ids, stored, strict=False):

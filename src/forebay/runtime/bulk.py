@@ -8,20 +8,20 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
-from forebay.errors import InvalidJob, RedisUnreachable
+from forebay.errors import InvalidJob
 from forebay.queue import calls
 from forebay.queue.records import NewJob, check_name
-from forebay.runtime.groups import RESEND_WAITS
 from forebay.runtime.held import current_job
 from forebay.runtime.intake import Intake
 from forebay.runtime.job import Job
 from forebay.runtime.keys import conflict_of
 from forebay.runtime.making import Pattern
 from forebay.runtime.messages import Message
-from forebay.runtime.patience import patiently
+from forebay.runtime.resending import send_or_resend
 
 ACCEPTED = "accepted"
 _JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
@@ -117,22 +117,11 @@ class Bulk:
                 raise conflict_of(jobs[place].id)
             on_accepted(place)
 
-    def _verdicts(self, jobs: list[NewJob], resends: int = 0) -> list[calls.Verdict]:
-        backend = self._task.backend
-        call = calls.enqueue(
-            jobs,
-            capacity=self._intake.capacity,
-            from_a_job=self._is_in_a_job,
-            is_resent=resends > 0,
-            stops_at_refusal=True,
+    def _verdicts(self, jobs: list[NewJob]) -> list[calls.Verdict]:
+        enqueue = partial(
+            calls.enqueue, jobs, capacity=self._intake.capacity, is_exempt=self._is_in_a_job, stops_at_refusal=True
         )
-        try:
-            return patiently(backend.url, lambda: call.run(backend.client))
-        except RedisUnreachable:
-            if resends == len(RESEND_WAITS):
-                raise
-        time.sleep(RESEND_WAITS[resends])
-        return self._verdicts(jobs, resends + 1)
+        return send_or_resend(self._task.backend, enqueue)
 
 
 def _paired(items: Iterable[Any], keys: Iterable[str]) -> Iterator[tuple[Any, str]]:

@@ -14,7 +14,7 @@ from forebay.client.routing import Router
 from forebay.client.servers import Servers, log_crash
 from forebay.errors import ScriptFailed
 from forebay.protocol.routes import ROUTES
-from forebay.queue import calls, claiming
+from forebay.queue import calls, claiming, finishing
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
 from forebay.queue.records import Claim, Ending, Keeping, Lease, Need, Piece, Rule
 from forebay.runtime.heartbeat import MOST_SCRIPT_FAILURES, hold_seconds
@@ -193,7 +193,7 @@ class Dispatcher:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
         endings, notes, releases = self._next_endings(), self._notes[:], self.permits.to_release[:]
         pieces = self._pieces[:]
-        call = calls.finish(
+        call = finishing.finish(
             self.worker,
             self._next_step(),
             endings=endings,

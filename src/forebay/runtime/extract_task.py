@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from forebay.documents.orders import TASK, Order
 from forebay.errors import ConfigurationError
 from forebay.runtime.current import current_client
-from forebay.runtime.held import current_job
+from forebay.runtime.held import is_in_urgent_job
 from forebay.runtime.resting import resting
 from forebay.runtime.task import Task
 
@@ -31,11 +31,6 @@ class ExtractTask(Task):
             decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
             self._decoding = (
                 decoders,
-                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, resting, _is_critical),
+                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, resting, is_in_urgent_job),
             )
         return await Extraction(Order(**order), volume, *self._decoding, current_client().chat).run()
-
-
-def _is_critical() -> bool:
-    job = current_job.get()
-    return job is not None and job.lease.lane == "critical"

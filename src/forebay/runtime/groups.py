@@ -1,22 +1,18 @@
 """Sending the jobs of a group or a chord together, so that all are accepted or none is."""
 
 import hashlib
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from forebay.errors import RedisUnreachable
 from forebay.queue import calls
 from forebay.queue.records import NewJob
 from forebay.runtime.held import current_job, fencing_job
 from forebay.runtime.intake import Intake
-from forebay.runtime.patience import patiently
+from forebay.runtime.resending import send_or_resend
 
-RESEND_WAITS = (0, 0.2, 0.2)
-"""In seconds, as Celery has them for one message."""
 _JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
 """Redis does nothing else during a call, so a larger group goes in parts, once it is known to fit."""
 
@@ -42,8 +38,11 @@ def sent_whole(app: Any) -> Iterator[None]:
         return
     if any(job.chords for job in jobs):
         _name_together(jobs)
+    capacity, is_in_a_job = Intake.of(app.settings).capacity, current_job.get() is not None
     for number, part in enumerate(_parts(jobs)):
-        for verdict in _send(app, part, () if number else jobs):
+        whole = () if number else jobs
+        enqueue = partial(calls.enqueue, part, capacity=capacity, whole=whole, is_exempt=is_in_a_job or not whole)
+        for verdict in send_or_resend(app.backend, enqueue):
             if isinstance(verdict, Exception):
                 raise verdict
 
@@ -65,21 +64,3 @@ def _parts(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
             part, size = [], 0
     if part:
         yield part
-
-
-def _send(app: Any, part: list[NewJob], whole: Sequence[NewJob], resends: int = 0) -> list[calls.Verdict]:
-    call = calls.enqueue(
-        part,
-        capacity=Intake.of(app.settings).capacity,
-        from_a_job=current_job.get() is not None,
-        is_resent=resends > 0,
-        whole=whole,
-        is_exempt=not whole,
-    )
-    try:
-        return patiently(app.backend.url, partial(call.run, app.backend.client))
-    except RedisUnreachable:
-        if resends == len(RESEND_WAITS):
-            raise
-    time.sleep(RESEND_WAITS[resends])
-    return _send(app, part, whole, resends + 1)

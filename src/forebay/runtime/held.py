@@ -118,3 +118,8 @@ def on_behalf_of(job: HeldJob | None) -> Iterator[None]:
         yield
     finally:
         current_job.reset(token)
+
+
+def is_in_urgent_job() -> bool:
+    job = current_job.get()
+    return job is not None and job.lease.lane == "critical"

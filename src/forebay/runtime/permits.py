@@ -8,7 +8,7 @@ from forebay.admission.sizes import Sizer
 from forebay.client.order import Order
 from forebay.client.routing import Router
 from forebay.queue.records import DEFAULT_TENANT
-from forebay.runtime.held import HeldJob, current_job
+from forebay.runtime.held import HeldJob, current_job, is_in_urgent_job
 from forebay.runtime.meter import Meter
 from forebay.runtime.permit_book import PermitBook
 from forebay.runtime.slots import Slots
@@ -52,8 +52,7 @@ class Permits(PermitBook):
 
     @property
     def is_caller_urgent(self) -> bool:
-        job = current_job.get()
-        return job is not None and job.lease.lane == "critical"
+        return is_in_urgent_job()
 
     def take_queued_seconds(self) -> float:
         job = current_job.get()

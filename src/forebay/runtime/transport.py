@@ -154,7 +154,7 @@ class Channel(kombu_redis.Channel):
 
     def _enqueue(self, job: NewJob) -> calls.Verdict:
         is_child, capacity = current_job.get() is not None, self.intake["capacity"]
-        call = calls.enqueue([job], capacity=capacity, from_a_job=is_child, is_resent=job.id in _in_doubt)
+        call = calls.enqueue([job], capacity=capacity, is_exempt=is_child, is_resent=job.id in _in_doubt)
         try:
             return call.run(self._queue_client)[0]
         except redis.RedisError as error:

@@ -13,14 +13,13 @@ from contextlib import contextmanager, suppress
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
 from forebay.loop_thread import LoopThread
-from forebay.queue.calls import results
+from forebay.queue.calls import RESULTS_A_CALL, results
 from forebay.queue.connection import TROUBLE, Redis, connect_async
 from forebay.queue.watcher import CueWatcher, Listener, ResultWatcher
 
 logger = logging.getLogger(__name__)
 
 _TOO_SHORT_TO_SUBSCRIBE_SECONDS = 0.25
-_MOST_KEYS = 1000
 _RESTART_SECONDS = 5
 
 
@@ -43,7 +42,7 @@ def hear(
         with suppress(*TROUBLE):
             unread = job_ids
             while unread:
-                found = results(unread[:_MOST_KEYS], tells_expiry=True).run(client)
+                found = results(unread[:RESULTS_A_CALL], tells_expiry=True).run(client)
                 for job_id, stored in zip(unread, found, strict=False):
                     if stored:
                         heard.put((job_id, stored))

@@ -281,7 +281,7 @@ class Settings(Section):
     tenants: dict[Name, TenantSettings] = {}
     request_timeout_seconds: PositiveSeconds = 300
     """The longest time that a request may show no sign of progress. An answer that is still being written, or that
-    queues in a working server, may take any time: Celery's `time_limit` is the hard cap."""
+    queues in a working server, may take far longer. Celery's `time_limit` is the hard cap."""
     retry: RetrySettings = RetrySettings()
     breaker: BreakerSettings = BreakerSettings()
     routing: RoutingSettings = RoutingSettings()
@@ -319,9 +319,14 @@ class Settings(Section):
         return self.redis_url or LOCAL_REDIS
 
     @property
+    def usable_memory(self) -> int:
+        """The bytes of memory that a process goes by: the setting, or its container's limit, or a modest guess."""
+        return self.memory_bytes or memory_limit() or _ASSUMED_MEMORY
+
+    @property
     def held_bytes(self) -> int:
         """The size of the jobs or bodies that a process may hold at once. Each is in memory several times over."""
-        return (self.memory_bytes or memory_limit() or _ASSUMED_MEMORY) // 12
+        return self.usable_memory // 12
 
     @property
     def model_lanes(self) -> dict[str, str]:
