@@ -129,7 +129,7 @@ async def test_a_handshake_that_never_ends_is_a_connection_timeout():
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         url = f"https://127.0.0.1:{deaf.getsockname()[1]}"
         async with Client(url, http={"connect_seconds": 0.2}, **ONCE) as client:
-            with pytest.raises(errors.ConnectionTimeout, match=r"0\.2 s"):
+            with pytest.raises(errors.ConnectionTimeout, match=r"http\.connect_seconds, 0\.2 s"):
                 await client.chat("x")
 
 

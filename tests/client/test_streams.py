@@ -130,19 +130,19 @@ async def test_after_its_first_chunk_a_broken_stream_raises_and_is_not_sent_agai
 
 
 @pytest.mark.parametrize(
-    ("settings", "kind"),
+    ("settings", "kind", "name"),
     [
-        ({"http": {"read_seconds": 0.5}}, errors.ReadTimeout),
-        ({"request_timeout_seconds": 0.5}, errors.GenerationTimeout),
+        ({"http": {"read_seconds": 0.5}}, errors.ReadTimeout, "http.read_seconds"),
+        ({"request_timeout_seconds": 0.5}, errors.GenerationTimeout, "request_timeout_seconds"),
     ],
 )
-async def test_a_stream_that_stalls_times_out(settings, kind):
+async def test_a_stream_that_stalls_times_out(settings, kind, name):
     async def stall(writer):
         writer.write(STREAM_HEAD + event("a"))
         await asyncio.Future()
 
     async with raw_server(stall) as server, Client(server.url, **settings) as client:
-        with pytest.raises(kind, match=r"0\.5 s"):
+        with pytest.raises(kind, match=rf"{name}, 0\.5 s"):
             await client.stream("x").reply()
 
 

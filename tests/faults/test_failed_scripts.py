@@ -1,14 +1,20 @@
 """An error inside a script is loud, and leaves nothing miscounted or lost."""
 
 import asyncio
+import queue
+import threading
 from types import SimpleNamespace
 
 import pytest
 
-from forebay import errors
+from forebay import create_app, errors
 from forebay.batches.feeder import Feeder
 from forebay.queue import calls
+from forebay.queue.watcher import ResultWatcher
+from forebay.runtime import waiting
+from forebay.runtime.heartbeat import Heartbeat
 from forebay.runtime.making import make_job
+from forebay.settings import Settings
 from forebay.tasks import chat
 from tests.queue.support import Worker, enqueue, job
 from tests.support.cell import Cell, leftovers
@@ -97,3 +103,31 @@ async def test_a_feeder_whose_watcher_dies_raises_the_cause(redis_server):
 
     with pytest.raises(ZeroDivisionError):
         await asyncio.wait_for(Feeder(redis_server.url, {}, work, 1, journal, lambda _: None).run(), 10)
+
+
+def test_a_heartbeat_whose_script_keeps_failing_reports_its_crash(redis_server):
+    spoil(redis_server.client, "forebay:v1:workers")
+    crashes = queue.SimpleQueue()
+    heartbeat = Heartbeat(Settings(redis_url=redis_server.url), "w", bytes, threading.Event(), crashes.put)
+
+    heartbeat.start()
+    try:
+        assert isinstance(crashes.get(timeout=10), errors.ScriptFailed)
+    finally:
+        heartbeat.stop()
+
+
+def test_a_caller_gets_its_result_though_the_watcher_of_results_crashes(redis_server, monkeypatch, caplog):
+    run = ResultWatcher.run
+
+    async def crash_once(_):
+        monkeypatch.setattr(ResultWatcher, "run", run)
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(ResultWatcher, "run", crash_once)
+    monkeypatch.setattr(waiting, "_subscriptions", {})
+    calls.store("job", b'{"status": "SUCCESS", "result": 1, "task_id": "job"}', 60).run(redis_server.client)
+
+    with create_app(redis_url=redis_server.url) as app:
+        assert app.AsyncResult("job").get(timeout=10) == 1
+    assert "The watcher of results crashed" in caplog.text

@@ -157,6 +157,7 @@ def test_live_requests_share_the_stock_and_pass_a_backlog(cell, gateways):
     crowded = me.chat("lower", headers={"x-forebay-lane": "default"})
 
     assert (refusal(crowded), crowded.headers["retry-after"]) == ((429, "server_overloaded"), "5")
+    assert "gateway.wait_seconds, 1 s" in crowded.json()["error"]["message"]
     assert (cell.sent("lower"), len(cell.sent("bulk")), simulator.peak_in_flight) == ([], 3, 4)
     cell.app.control.revoke([job.id for job in backlog])
 
