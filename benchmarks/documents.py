@@ -17,6 +17,7 @@ import httpx
 from benchmarks.rig import simulated_server
 from examples.make_documents import make
 from forebay.documents import questions, rendering
+from forebay.documents.orders import Wanted
 from forebay.schemas.loading import load_schema
 
 LEAST_SPEEDUP = 3
@@ -33,7 +34,7 @@ def one_at_a_time(folder: Path, server: str, count: int) -> int:
             number, pages = 0, 1
             while number < pages:
                 with path.open("rb") as file:
-                    pages, kind, content, _ = rendering.render(file, number, _PIXELS)
+                    pages, kind, content, *_ = rendering.render(file, Wanted(number, _PIXELS))
                 image = {
                     "type": "image_url",
                     "image_url": {"url": f"data:{kind};base64,{base64.b64encode(content).decode()}"},
@@ -44,7 +45,7 @@ def one_at_a_time(folder: Path, server: str, count: int) -> int:
                     "response_format": schema.response_format,
                 }
                 reply = http.post(f"{server}/v1/chat/completions", json=body).raise_for_status().json()
-                schema.read(reply["choices"][0]["message"]["content"], "stop")
+                schema.read(reply["choices"][0]["message"]["content"])
                 number += 1
     return count
 

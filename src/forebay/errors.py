@@ -20,7 +20,9 @@ ForebayError
     │   │   └── KvCacheExhausted
     │   └── OutOfMemory, KilledServer
     ├── ResponseError
-    │   └── DeserializationFailed, UnexpectedFormat, StreamInterrupted, MalformedSse, InvalidOutput
+    │   ├── DeserializationFailed, UnexpectedFormat, StreamInterrupted, MalformedSse
+    │   └── InvalidOutput     the reply holds no answer that can be used
+    │       └── EmptyOutput, RefusedOutput, TruncatedOutput, InvalidVector
     ├── RequestTimeout
     │   └── GenerationTimeout, ReadTimeout, ConnectionTimeout
     ├── ConnectionFailed
@@ -223,7 +225,23 @@ class MalformedSse(ResponseError):
 
 
 class InvalidOutput(ResponseError):
-    """The answer does not fit the Pydantic model that was its schema. `body` is the whole reply."""
+    """The reply holds no usable answer, as when that does not fit its schema. `body` is the whole reply."""
+
+
+class EmptyOutput(InvalidOutput):
+    """The reply has no text, no choices or no vectors."""
+
+
+class RefusedOutput(InvalidOutput):
+    """The model refused to answer, or the server's content filter held the answer back."""
+
+
+class TruncatedOutput(InvalidOutput):
+    """The context cut the answer off, or `max_tokens` did before there was any of it that could be used."""
+
+
+class InvalidVector(InvalidOutput):
+    """An embedding holds something other than finite numbers."""
 
 
 class RequestTimeout(InferenceError):

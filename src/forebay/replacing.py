@@ -1,13 +1,16 @@
 """Writing a file so that a crash or a full disk leaves either the old one or the new."""
 
+import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from forebay.errors import InputError
+
+_START_BYTES = 2**20
 
 
 @contextmanager
@@ -27,8 +30,32 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(target)
+            sync_folder(target.parent)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's new names outlast a power cut, which syncing a file does not."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # A folder may be writable and not readable, and some network file systems sync no folder.
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def check_own(path: Path, kind: str, is_own: Callable[[bytes], bool]) -> None:
+    """Raise InputError if writing there would destroy a file. `is_own` tells earlier output by its first bytes."""
+    with writing_errors(path):
+        if path.is_file() and path.stat().st_size:
+            with path.open("rb") as file:
+                if not is_own(file.read(_START_BYTES)):
+                    raise InputError(f"{path} exists, and is no earlier {kind}. Choose another name, or delete it.")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Where embeddings go. A sink is anything with a `write`."""
 
-import json
 import logging
 import os
 import weakref
@@ -8,8 +7,10 @@ from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol, Self
 
+from forebay import strict_json
 from forebay.errors import InputError
 from forebay.extras import require_extra
+from forebay.replacing import sync_folder
 
 __all__ = ["Embedded", "ParquetSink", "Sink"]
 
@@ -33,6 +34,7 @@ class ParquetSink:
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         require_extra("parquet", ("pyarrow",), "A ParquetSink needs pyarrow.")
         self._path = Path(path)
+        self._overwrites = overwrite
         # Parquet cannot be read without its footer, so a file that was cut short must not bear the name.
         self._partial = self._path.with_name(f"{self._path.name}.{os.getpid()}.partial")
         if self._path.is_dir() or (self._path.exists() and not overwrite):
@@ -68,7 +70,11 @@ class ParquetSink:
                 self._open_writer().close()
                 self._file.flush()
                 os.fsync(self._file.fileno())
+            # Someone may have taken the name since the sink was opened.
+            if self._path != self._partial and self._path.exists() and not self._overwrites:
+                raise InputError(f"{self._path} has appeared meanwhile, so the vectors stay in {self._partial}")
             self._partial.replace(self._path)
+            sync_folder(self._path.parent)
         except OSError as error:
             raise self._unwritable(error) from None
 
@@ -91,10 +97,7 @@ class ParquetSink:
                 f"The vector of {record.id!r} has {len(record.vector)} numbers, and not {self._dimensions}"
             )
         try:
-            text = json.dumps(dict(record.metadata), default=_plain)
-            if "NaN" in text or "Infinity" in text:
-                text = json.dumps(json.loads(text, parse_constant=lambda _: None))
-            return str(record.id), record.vector, text
+            return str(record.id), record.vector, strict_json.dumps(dict(record.metadata), default=_plain)
         except (TypeError, ValueError) as error:
             raise InputError(f"The metadata of {record.id!r} is not JSON: {error}") from None
 

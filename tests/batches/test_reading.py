@@ -90,8 +90,7 @@ LAYOUTS = {
 }
 SAVINGS = {
     **{name: lambda text, name=name: text.encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")},
-    **{name: lambda text, name=name: text.encode(name) for name in ("utf-16-le", "utf-16-be")},
-    "cp1252": lambda text: text.replace("\ufeff", "").encode("cp1252"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no last break": lambda text: text.rstrip("\n").encode(),
@@ -126,22 +125,76 @@ def test_a_cell_arrives_whole(prompt):
     assert read(json.dumps(objects, ensure_ascii=False), "in.json") == [("a", prompt)]
 
 
-def test_windows_1252_that_is_valid_utf_8_by_chance_is_not_taken_for_it():
-    prompts = ["Ich weiß… nicht", "„Viel Spaß“", "CAFÉ\u2019S"]
-    joined = "\n".join(prompts).encode("cp1252") + f"\nnaïve\n{RUSSIAN}".encode()
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("Proszę o zwrot, Łódź", "cp1250"),
+        ("Café für Müller", "mac_roman"),
+        ("Translate: Привет", "cp1251"),
+        ("„Viel Spaß“", "cp1252"),
+    ],
+)
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl", "in.json"])
+def test_a_code_page_is_never_guessed(prompt, encoding, name):
+    objects = [{"id": "a", "prompt": "plain"}, {"id": "b", "prompt": prompt}]
+    texts = {
+        "in.csv": as_csv([("a", "plain"), ("b", prompt)], lineterminator="\r"),
+        "in.jsonl": "\n" + as_lines(objects),
+        "in.json": "[\n" + as_lines(objects).replace("\n", ",\n", 1) + "]",
+    }
 
-    assert [prompt for _, prompt in read(joined, "in.txt")] == [*prompts, "naïve", RUSSIAN]
+    with pytest.raises(InputError, match=r"line 3: not valid UTF-8.*--encoding cp1252"):
+        read(texts[name].encode(encoding), name)
+
+    assert read(texts[name].encode(encoding), name, encoding=encoding) == [("a", "plain"), ("b", prompt)]
 
 
-def test_what_may_have_been_misread_is_remarked_on_once(caplog):
-    rows = read('id,prompt,n\n1,"a,5\n2,b",3\n3,c\n4,d,1\ufeffprompt,id\ne,5')
+def test_one_stray_byte_refuses_the_file_and_names_its_line():
+    with pytest.raises(InputError, match="line 4: not valid UTF-8"):
+        read("prompt\nWhat is π\n猫\n".encode() + b"caf\xe9\n")
+    with pytest.raises(InputError, match="line 50002: not valid UTF-8"):
+        read(b"prompt\n" + b"a line\n" * 50_000 + b"\xe9")
 
-    assert rows == [("1", "a,5\n2,b"), ("3", "c"), ("4", "d"), ("5", "e")]
-    assert [message.partition(", ")[2][:22] for message in caplog.messages] == [
-        "line 2: a quoted cell ",
-        "line 4: fewer cells th",
-        "line 5: left out as th",
-    ]
+
+def test_a_byte_order_mark_wins_over_the_flag_and_utf_16_without_one_needs_it():
+    assert read(as_csv().encode("utf-8-sig"), encoding="cp1252") == ROWS
+    for encoding in ("utf-16-le", "utf-16-be"):
+        with pytest.raises(InputError, match=f"--encoding {encoding}"):
+            read(as_csv().encode(encoding))
+        assert read(as_csv().encode(encoding), encoding=encoding) == ROWS
+
+
+def test_the_header_of_a_joined_file_is_remarked_on_once(caplog):
+    assert read("id,prompt,n\n4,d,1\ufeffprompt,id\ne,5") == [("4", "d"), ("5", "e")]
+    assert [message.partition(", ")[2][:22] for message in caplog.messages] == ["line 2: left out as th"]
+
+
+@pytest.mark.parametrize(
+    ("content", "sent"),
+    [
+        ("id,prompt\n1,Good kettle\nbut slow\n2,Fine", ["Fine"]),
+        ("id,prompt\n1,Good kettle\n\nbut slow, really\nand loud\n2,Fine", ["Fine"]),
+        ("id,prompt,stars\n1,Good kettle\nslow,5\n2,Fine,4", ["Fine"]),
+        ("prompt,stars\nNice,3\nGood kettle\nbut slow,5\nFine,4", ["Nice", "Fine"]),
+        ("prompt,id,note\nGood,1,a\nnote\nFine,2,", []),
+    ],
+)
+def test_half_of_a_row_is_not_sent_as_a_whole_one(content, sent):
+    rows = read(content)
+
+    assert [row[1] for row in rows if isinstance(row, tuple)] == sent
+    assert all("line break" in row for row in rows if isinstance(row, str))
+
+
+def test_rows_may_leave_out_their_last_cells():
+    assert read("id,prompt,note\n1,a\n2,b\n3,c,x\n4,d") == [("1", "a"), ("2", "b"), ("3", "c"), ("4", "d")]
+    assert "--short-rows" in read("prompt,note\na\nb,x")[0]
+    assert read("prompt,note\na\nb,x", takes_short_rows=True) == [("row-1", "a"), ("row-2", "b")]
+
+
+def test_quoted_prose_with_commas_and_a_table_in_a_cell_are_one_row():
+    for prompt in ("Good kettle\nbut slow, really", "| a | b |\n|---|---|\n| 1 | 2 |"):
+        assert read(as_csv([("1", prompt)])) == [("1", prompt)]
 
 
 @pytest.mark.parametrize("line", ["Prompt", "Define: swift, prompt, rapid"])
@@ -197,7 +250,6 @@ def test_parquet_is_known_by_its_content_and_its_values_become_json():
         ("in.csv", 'id,prompt\n1,a\n2,"never closed\n3,"z"', "line 3: has a stray quote"),
         ("in.csv", 'id,prompt\n1,a\n2,"say "hi" now"\n3,z', "line 3: has a stray quote"),
         ("in.csv", "id,prompt\n1,a\n2,b\0\n3,z", "line 3: holds a zero byte"),
-        ("in.csv", "id,prompt\n1,a\n2,é\udce9\n3,z", "line 3: holds bytes that are not UTF-8"),
         ("in.jsonl", '{"id": 1, "prompt": "a"}\n{"prompt": "b\n{"id": 3, "prompt": "z"}', "line 2: not valid JSON"),
         (
             "in.json",
@@ -238,6 +290,7 @@ RUSSIAN = "Привет, как дела сегодня"
     [
         ("in.tsv", 'id\tprompt\n1\t"a\n2\tb"', "--no-quotes", {"quotes": False}, [("1", '"a'), ("2", 'b"')]),
         ("in.tsv", 'id\tprompt\n1\t"a\n2\tb"', "--quotes", {"quotes": True}, [("1", "a\n2\tb")]),
+        ("in.csv", 'id,prompt\n1,"a\n2,b"', "--no-quotes", {"quotes": False}, [("1", '"a'), ("2", 'b"')]),
         ("in.csv", 'prompt\n"a\nb', "--no-quotes", {"quotes": False}, [("row-1", '"a'), ("row-2", "b")]),
         ("in.csv", "prompt,a;prompt\nx,y;z", "--delimiter", {"delimiter": ";"}, [("row-1", "z")]),
         ("in.csv", "Prompt,v2\nid,prompt\n1,x", "--header-line", {"header_line": 2}, [("1", "x")]),
@@ -284,7 +337,12 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(name, content, flag, l
         ("in.csv", "", "has no rows"),
         ("in.csv.gz", gzip.compress(as_csv().encode(), mtime=0)[:-9], "gzip file that is damaged or cut short"),
         ("in.parquet", as_parquet({"prompt": ["a"]})[:-9], "not a Parquet file that can be read"),
-        ("in.csv", b"PK\x03\x04", "Excel"),
+        ("in.csv", b"PK\x03\x04", "ZIP archive"),
+        ("in.xlsx", b"PK\x03\x04", "not an Excel workbook that can be read"),
+        ("prompts.rtf", "{\\rtf1\\ansi\n\\f0 Name a river.\\par}", "RTF"),
+        ("in.txt", "| id | prompt |\n|---|---|\n| 1 | hello |", "Markdown table"),
+        ("in.csv", " id | prompt\n----+-------\n  1 | hello\n(1 row)", "as a database prints it"),
+        ("in.xls", "<html><body><table><tr><td>prompt", "HTML"),
         ("in.csv", as_csv().encode("utf-16")[:-1], "not valid UTF-16"),
         ("blob", bytes(range(256)), "is not text"),
     ],

@@ -1,6 +1,7 @@
 """From a record to a request: the two forms of a line, templates, and the flags."""
 
 import json
+from decimal import Decimal
 
 import pytest
 from hypothesis import given
@@ -11,6 +12,7 @@ from forebay.prompts.recipe import Recipe
 from forebay.prompts.rows import read_rows
 from forebay.prompts.survey import survey
 from forebay.prompts.templates import Template
+from tests.batches.test_reading import as_csv, as_parquet
 from tests.support.files import table_of
 
 json_values = st.recursive(
@@ -27,8 +29,7 @@ bodies = st.dictionaries(FIELDS, json_values)
 def rows_of(content, name="in.jsonl", **recipe):
     recipe = Recipe(**recipe)
     with table_of(content, name, required=recipe.required, optional=recipe.optional) as table:
-        survey(table, recipe)
-        return list(read_rows(table.records(), recipe))
+        return list(read_rows(table.records(), recipe, survey(table, recipe).types))
 
 
 def row_of(line, text):
@@ -86,7 +87,6 @@ def test_ids_stay_as_they_were_written(written, kept):
         ('{"prompt": 3}', "has to be text"),
         ('{"prompt": "x", "temperature": Infinity}', "infinite"),
         ('{"prompt": "x", "seed": ' + "1" * 5000 + "}", "too many digits"),
-        ('{"prompt": "é\udcff"}', "not UTF-8"),
         ('{"body": {"prompt": "x", "a": {"__type__": "x", "__value__": 1}}}', "Celery reserves"),
         ('{"body": {"messages": []}}', "'messages'"),
         ('{"body": {"prompt": "x", "stream": true}}', "cannot be streamed"),
@@ -188,13 +188,13 @@ def test_a_template_that_fails_or_leaves_its_sandbox_fails_its_row(template):
 )
 def test_a_bad_template_says_where(template, message):
     with pytest.raises(InputError, match=message):
-        Template(template)
+        Template.of_prompt(template)
 
 
 def test_a_template_can_be_a_file_from_windows(tmp_path):
     (tmp_path / "t.j2").write_bytes("Café\r\n{{ a }}\r\n".encode("utf-16"))
 
-    assert Template(str(tmp_path / "t.j2")).render({"a": 1}) == "Café\n1"
+    assert Template.of_prompt(str(tmp_path / "t.j2")).render({"a": 1}) == "Café\n1"
 
 
 @pytest.mark.parametrize(("name", "content"), [("in.csv", "id,text\n1,x"), ("in.jsonl", '{"id": 1, "text": "x"}')])
@@ -224,3 +224,104 @@ def test_a_row_that_lacks_a_column_which_others_have_fails_alone():
 )
 def test_values_and_columns_may_share_names(content, template, prompts):
     assert list(map(prompt_of, rows_of(content, "in.csv", template=Template(template)))) == prompts
+
+
+def test_every_field_of_a_request_in_a_short_row_is_sent():
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    fields = {"tools": tools, "max_completion_tokens": 9, "chat_template_kwargs": {"enable_thinking": False}, "n": 3}
+    more = {"guided_json": {"type": "object"}, "images": ["https://h/a.png"], "extra_body": {"own": 1}, "user": "Ann"}
+    row = {"prompt": "hi", "logprobs": True} | fields | more
+    cells = {name: value if isinstance(value, str) else json.dumps(value) for name, value in row.items()}
+    table = as_csv([(cells | {"logprobs": "TRUE"}).values()], cells)
+
+    for (made,) in (rows_of(json.dumps(row)), rows_of(table, "in.csv")):
+        image = {"type": "image_url", "image_url": {"url": "https://h/a.png"}}
+        assert made.body == fields | {
+            "messages": [{"role": "user", "content": [image, {"type": "text", "text": "hi"}]}],
+            "structured_outputs": {"json": {"type": "object"}},
+            "logprobs": True,
+            "own": 1,
+        }
+
+
+def test_the_system_message_is_a_template_too():
+    (row,) = rows_of("prompt,persona,model\nhi,a pirate,T5", "in.csv", system="You are {{ persona }} in a {{ model }}")
+    (plain,) = rows_of("prompt\nhi", "in.csv", system='Answer as {"a": {"b": 1}} {#')
+
+    assert row.body == {
+        "messages": [{"role": "system", "content": "You are a pirate in a T5"}, {"role": "user", "content": "hi"}]
+    }
+    assert plain.body["messages"][0]["content"] == 'Answer as {"a": {"b": 1}} {#'
+    with pytest.raises(InputError, match="no column 'persona'"):
+        rows_of("prompt,a\nhi,b", "in.csv", system="You are {{ persona }}")
+
+
+@pytest.mark.parametrize(
+    "picture",
+    ["scans/a 1.PNG", "C:\\a.jpg", "https://h/a.webp?w=1", "data:image/png;base64,AA", "iVBORw0KGgo" + "A" * 40],
+)
+def test_a_picture_does_not_go_out_as_text_by_accident(picture):
+    def row(fields, template=None):
+        return rows_of(json.dumps(fields), template=template and Template(template))[0]
+
+    assert "as text" in row({"prompt": picture}).problem[1]
+    assert "'photo' holds" in row({"photo": picture}, "Describe {{ photo }}").problem[1]
+    assert "as text" in row({"photo": [picture]}, "Describe {{ photo }}").problem[1]
+    assert "'images'" in row({"prompt": "Describe", "image": picture}).problem[1]
+    assert prompt_of(row({"photo": picture}, "{{ photo | string }}")) == picture
+    assert not row({"prompt": "How do I open cat.png"}).problem
+
+
+def test_the_bytes_in_a_dataset_do_not_go_out_as_text():
+    table = as_parquet({"raw": [b"\x89PNG\xff"], "image": [{"bytes": b"\x89PNG\xff", "path": None}]})
+
+    for template in ("{{ raw }}", "{{ image }}", "{{ image.bytes }}", "{{ row }}"):
+        assert "as text" in rows_of(table, "in.parquet", template=Template(template))[0].problem[1]
+
+
+NUMBERS = (
+    'id,qty,price,rating,returned,zip,code\n1,2,19.90,10,FALSE,01234,7\n2,0,"1,200.5",9,true,99999,A\n3,,NA,1,,1,0'
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "prompts"),
+    [
+        (
+            "{% if returned %}RETURNED{% else %}kept{% endif %} {{ price * 2 }} {{ price }}",
+            ["kept 39.8 19.90", "RETURNED 2401.0 1,200.5", "'price' holds 'NA', which is no number"],
+        ),
+        ("{{ rating > 9 }} {{ [rating, id] | max }} {{ rating + id }}", ["true 10 11", "false 9 11", "false 3 4"]),
+        ("{{ 'some' if qty else 'none' }} {{ returned is false }}", ["some true", "none false", "none false"]),
+        (
+            "{{ rating == 10 }} {{ rating == '9' }} {{ id in [1, 3] }}",
+            ["true false true", "false true false", "false false true"],
+        ),
+        (
+            "{{ {1: 'a', '2': 'b'}.get(id, 'c') }} {{ '*' * id }} {{ '%.1f' | format(rating) }}",
+            ["a * 10.0", "b ** 9.0", "c *** 1.0"],
+        ),
+        (
+            "{{ zip[:2] ~ '-' ~ id }} {{ zip + '!' }} {{ rating | length }}",
+            ["01-1 01234! 2", "99-2 99999! 1", "1-3 1! 1"],
+        ),
+        ("{{ qty | int }}", ["2", "0", "'qty' is empty, which is no number"]),
+        ("{{ qty | int(7) }} {{ price | float(0) | round }}", ["2 20.0", "0 1200.0", "7 0"]),
+        ("{{ code * 2 }}", ["not all numbers", "'code' holds 'A'", "not all numbers"]),
+        ("{{ 1 if code else 0 }}", ["1", "1", "not all booleans"]),
+    ],
+)
+def test_a_csv_cell_prints_as_written_and_counts_as_its_column_does(template, prompts):
+    for row, wanted in zip(rows_of(NUMBERS, "in.csv", template=Template(template)), prompts, strict=True):
+        assert wanted in row.problem[1] if row.problem else prompt_of(row) == wanted
+
+
+def test_a_number_gives_the_same_prompt_from_every_format():
+    template = Template("{{ 'RETURNED' if returned else 'kept' }} {{ price * 2 }} {{ price | string | length }}")
+    files = {
+        "in.jsonl": '{"price": 19.90, "returned": false}',
+        "in.csv": "price;returned\n19,90;FALSCH",
+        "in.parquet": as_parquet({"price": [Decimal("19.90")], "returned": [False]}),
+    }
+
+    assert {prompt_of(rows_of(file, name, template=template)[0]) for name, file in files.items()} == {"kept 39.8 5"}

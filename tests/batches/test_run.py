@@ -286,3 +286,43 @@ def test_a_terminal_gets_a_bar_with_rate_tokens_and_time_left(batch):
 
     assert process.returncode == 0
     assert re.search(r"━.* [1-3]?\d/40 rows  [1-9][\d.]+ rows/s  [1-9][\d,]+ tokens/s  0:00:0\d left", shown.decode())
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["private", "shared"])
+def test_a_run_whose_first_rows_all_fail_alike_stops_and_is_ready_to_resume(batch, cell, is_shared):
+    batch.write(600)
+    where = ["--redis-url", cell.redis.url] if is_shared else ["--server", batch.simulator.url]
+    if is_shared:
+        cell.start_worker()
+    mistake = ["--model", "simulater"] if is_shared else ["--max-tokens", "9999999"]
+
+    status, said = batch.run(*where, *mistake)
+
+    assert (status, batch.output.exists()) == (2, False)
+    assert mistake[1] in said.partition("all failed alike")[2]
+    assert batch.run(*where)[0] == 0
+    batch.assert_each_row_once(600)
+
+
+def test_rows_that_fail_quickly_among_slow_answers_do_not_stop_a_run(batch):
+    rows = [{"prompt": "slow"}, *[{"prompt": "x", "temperature": -1}] * 60]
+    batch.input.write_text("\n".join(map(json.dumps, rows)))
+    batch.simulator.set(fault="none", first_token_seconds=1)
+
+    assert "1 answered, 60 failed" in batch.run()[1]
+
+    batch.output.unlink()
+    batch.input.write_text("\n".join(map(json.dumps, rows[::-1])))
+    assert "1 answered, 60 failed" in batch.run("--server", batch.simulator.url, "--keep-going")[1]
+
+
+def test_the_first_error_and_the_cause_of_a_standstill_are_shown_while_it_runs(batch):
+    batch.input.write_text("{broken\n" + '{"prompt": "x"}\n' * 30)
+    batch.simulator.set(fault="error")
+
+    with batch.start() as process:
+        eventually(
+            lambda: "The simulated engine has failed" in process.output.partition("Nothing has ended")[2], timeout=60
+        )
+
+        assert "line 1: not valid JSON" in process.output

@@ -114,13 +114,13 @@ def test_structured_answers_are_checked_and_only_failed_rows_are_asked_again(for
     forebay_mock.reply({"mood": "ok", "stars": 3})
     forebay_mock.reply({"mood": "sad", "stars": "few"}, when="slow", times=1)
     forebay_mock.reply('{"mood": "gl', when="fast", times=1, finish_reason="length")
-    flags = ("-o", "out.parquet", "--schema", "mood,stars:integer")
+    flags = ("-o", "out.parquet", "--schema", "mood,stars:integer", "--attempts", "1")
 
     status, said = forebay_run(*flags)
 
     failures = {line["custom_id"]: line["error"] for line in lines_of(tmp_path / "out.parquet.journal")}
     assert (status, failures["8"]["code"], failures["9"]) == (1, "truncated_output", None)
-    assert "line 2: the answer does not fit the schema: stars: 'few'" in said
+    assert "line 2: The answer does not fit the schema: stars: 'few'" in said
     assert forebay_mock.requests[0].body["response_format"]["json_schema"]["schema"]["required"] == ["mood", "stars"]
 
     assert forebay_run(*flags, "--retry-failed", "--max-tokens", "500")[0] == 0
@@ -198,7 +198,7 @@ def test_piped_text_is_embedded_into_parquet_and_resumes(forebay_simulator, tmp_
         (["-o", "out.jsonl"], '{"review": ' + "[" * 101, "in.jsonl, line 3: nested more than 100 levels deep"),
         (["-o", "out.jsonl"], "x" * (2**25 + 2), "in.jsonl, line 3: longer than 33,554,432 characters"),
         (["-o", "out.jsonl", "--id-column", "sku"], "", "in.jsonl has no column 'sku'. It has 'review'."),
-        (["-o", "out.xlsx"], "", "the output is .jsonl, .csv"),
+        (["-o", "out.ods"], "", "the output is .jsonl, .json, .csv"),
         (["-o", "out.jsonl", "--embed", "--seed", "1"], "", "--embed takes no"),
         (["-o", "out.jsonl", "--encoding", "klingon"], "", "'klingon' is no text encoding"),
         ([], "", "-o OUTPUT"),

@@ -61,7 +61,7 @@ async def test_a_pydantic_model_as_the_schema_gives_a_validated_instance(forebay
             await client.parse(City, "x")
         forebay_mock.reply('{"name": "Os', finish_reason="length")
         with pytest.raises(errors.InvalidOutput, match="max_tokens"):
-            await client.parse(City, "x")
+            await client.parse(City, "x", max_tokens=4)
 
     assert "many" in raised.value.body["choices"][0]["message"]["content"]
     first, second = (request.body for request in forebay_mock.requests[:2])

@@ -160,11 +160,11 @@ async def test_a_whole_reply_to_a_streamed_request_is_one_chunk():
         assert [chunk.text async for chunk in client.stream("x")] == ["fine"]
 
 
-async def test_a_reply_is_not_made_from_the_rest_of_a_stream(forebay_simulator):
+async def test_a_reply_is_whole_though_some_chunks_were_read(forebay_simulator):
     async with Client(forebay_simulator.url) as client, client.stream("x") as stream:
         await anext(stream)
-        with pytest.raises(RuntimeError, match="whole stream"):
-            await stream.reply()
+        await anext(stream)
+        assert (await stream.reply()).text == (await client.chat("x")).text
 
 
 async def test_a_key_is_cut_from_an_error_inside_a_stream():

@@ -3,7 +3,7 @@
 import base64
 import io
 
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 RED, BLUE = (255, 0, 0), (0, 0, 255)
 
@@ -12,6 +12,16 @@ def page(color=RED, size=(200, 100)):
     """White, with its top left quarter in a color, which shows which way up it is."""
     image = Image.new("RGB", size, "white")
     image.paste(color, (0, 0, size[0] // 2, size[1] // 2))
+    return image
+
+
+def letter():
+    """Lines of text, with a red mark in the top left quarter."""
+    image = Image.new("RGB", (600, 800), "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(24)
+    for row, text in enumerate(["Invoice 2024-117", "Acme Ltd, Mill Lane 4", "Kettle 2 x 50.00", "Total 100.00"] * 2):
+        draw.text((40, 260 + 60 * row), text, "black", font)
+    draw.ellipse((140, 190, 160, 210), RED)
     return image
 
 

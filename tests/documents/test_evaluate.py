@@ -1,20 +1,36 @@
 import base64
+import datetime
 import io
 import json
+import os
 import re
+import subprocess
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from forebay.evaluation.inputs import Known, Run
+from forebay.errors import InputError
+from forebay.evaluation.comparing import Conventions
+from forebay.evaluation.inputs import Known, Run, Truth, read_truth
 from forebay.evaluation.scores import score
-from forebay.evaluation.values import Conventions
+from tests.batches.test_workbooks import workbook
 from tests.documents.pages import BLUE, RED, corners, page, saved
 from tests.support.processes import FOREBAY, run
 
-EITHER = Conventions()
+UNSAID = Conventions()
+
+
+def scored(known, got, conventions=UNSAID, delimiter=None):
+    """The figures for one document for each pair of values."""
+    records = {str(number): {"data": data} for number, data in enumerate(got)}
+    truth = Truth({str(number): Known(data) for number, data in enumerate(known)}, delimiter)
+    return score(Run("run", records), truth, conventions).figures()
+
+
+def is_right(known, got, conventions=UNSAID):
+    return scored([{"x": known}], [{"x": got}], conventions)["right"] == 1
 
 
 @pytest.mark.parametrize(
@@ -30,38 +46,69 @@ EITHER = Conventions()
         [123456, "1,23,456.00", "123.456,-"],
         [0.5, ".50", "0,5"],
         ["Café Ltd", " CAFE\u0301  ltd\n"],
-        [True, "true", "Yes"],
+        [True, "true", "Yes", "WAHR", 1],
+        ["2024-03-04", "45355", 45355, "04.03.2024"],
+        ["4 March 2024", "2024-03-04"],
+        ["$1,234.50", 1234.5, "1.234,5"],
     ],
 )
 def test_spellings_of_one_value_are_the_same(spellings):
-    assert [(a, b) for a in spellings for b in spellings if not EITHER.same(a, b)] == []
+    extracted, *known = spellings
+
+    assert [each for each in known if not is_right(each, extracted)] == []
 
 
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ("03/04/2024", "04/03/2024"),
         ("2024-03-04", "2024-04-03"),
         ("2024-03-04 10:00", "2024-03-04 11:00"),
         ("1,234", "1.234"),
         ("12,50", 1250),
         ("$5", "5 €"),
         ("007", "7"),
+        ("2024.10", "2024.1"),
+        ("1-2-24", "01/02/24"),
+        ("20240304", "45355"),
+        ("yes", "true"),
         ("INV 123", 123),
-        ("5", "-5"),
-        ("9" * 20, "9" * 19 + "8"),
+        ("5", -5),
+        ("9" * 20, int("9" * 19 + "8")),
         (True, 1),
         ("$", 0),
     ],
 )
 def test_values_that_only_look_alike_differ(one, other):
-    assert not EITHER.same(one, other)
+    assert not is_right(one, other)
 
 
-def test_a_value_that_can_be_read_two_ways_is_doubtful_until_a_flag_settles_it():
-    for one, other, name in (("03/04/2024", "2024-04-03", "day_first"), ("1.234", 1234, "decimal_comma")):
-        assert (EITHER.same(one, other), EITHER.is_doubtful(one, other)) == (True, True)
-        assert [Conventions(**{name: way}).same(one, other) for way in (True, False)] == [True, False]
+@pytest.mark.parametrize(
+    ("known", "got", "name"), [("03/04/2024", "2024-04-03", "day_first"), ("1.234", 1234, "decimal_comma")]
+)
+def test_a_value_that_nothing_settles_is_refused_with_the_flag_that_would(known, got, name):
+    with pytest.raises(InputError, match=f"--{name.replace('_', '-')}"):
+        is_right(known, got)
+
+    assert [is_right(known, got, Conventions(**{name: way})) for way in (True, False)] == [True, False]
+
+
+def test_a_column_is_settled_by_its_own_rows_and_then_by_the_other_columns():
+    known = [{"a": "03/04/2024", "b": "03/04/2024"}, {"a": "25/11/2024", "b": "11/25/2024"}]
+    got = [{"a": "2024-04-03", "b": "2024-03-04"}, {"a": "2024-11-25", "b": "2024-11-25"}]
+
+    assert scored(known, got)["right"] == 4
+    assert scored([{"a": "1.234", "b": "7,25"}], [{"a": 1234, "b": 7.25}])["right"] == 2
+    with pytest.raises(InputError, match="two ways"):
+        scored([{"a": "03/04/2024"}, {"a": "25/11/2024"}, {"a": "11/25/2024"}], got[:1] * 3)
+
+
+def test_known_values_that_cannot_be_matched_are_named():
+    with pytest.raises(InputError, match="lost its digits"):
+        is_right("1.23457E+15", "1234567890123456")
+
+    first, second = scored([{"total": "about 5", "code": "7.5"}], [{"total": 5, "code": "7.50"}])["remarks"]
+    assert "'about 5', is no number" in first
+    assert "text in its schema" in second
 
 
 values = st.recursive(
@@ -72,7 +119,7 @@ values = st.recursive(
 
 
 def figures(expected, got):
-    return score(Run("run", {"a": {"data": got}}), {"a": Known(expected)}, EITHER).figures()
+    return scored([expected], [got], Conventions(True, True))
 
 
 @given(values, values)
@@ -88,7 +135,7 @@ def test_items_are_paired_by_what_they_hold():
     def lines(*pairs):
         return {"lines": [{"name": name, "price": price} for name, price in pairs]}
 
-    found = figures(lines(("a", 1), ("b", 2), ("c", 3)), lines(("c", "3.00"), ("b", 9), ("x", 8), ("y", 7)))
+    found = figures(lines(("a", 1), ("b", 2), ("c", 3)), lines(("c", 3.0), ("b", 9), ("x", 8), ("y", 7)))
 
     assert [(field["right"], field["expected"], field["extracted"]) for field in found["fields"].values()] == [
         (2, 3, 4),
@@ -183,3 +230,46 @@ def test_pages_that_were_kept_apart_are_scored_against_either_form_of_truth(eval
     (found,) = json.loads(evaluate("one.jsonl", "--json")[1])["runs"]
 
     assert (found["accuracy"], found["right"]) == (1, right)
+
+
+@pytest.mark.parametrize(
+    ("truth", "right"),
+    [
+        ("file,invoice_number\na.pdf,2024.10", {"invoice_number": 0}),
+        (
+            'file,total,invoice_date\na.pdf,"1,234",03/04/2024\nb.pdf,5,11/25/2024\nc.pdf,"1,234.50",01/02/2024',
+            {"total": 2, "invoice_date": 2},
+        ),
+        ("file,invoice_date\na.pdf,45385\nb.pdf,45621\nc.pdf,45293", {"invoice_date": 3}),
+        (
+            workbook(A=[("file", "total", "invoice_date"), ("a.pdf", 1.234, datetime.date(2024, 4, 3))]),
+            {"total": 1, "invoice_date": 1},
+        ),
+    ],
+    ids=["an identifier", "American", "day numbers", "a workbook"],
+)
+def test_values_are_scored_by_their_types_and_their_columns_conventions(tmp_path, truth, right):
+    found = {
+        "a.pdf": ("2024.1", 1.234, "2024-04-03"),
+        "b.pdf": ("1234", 5, "2024-11-25"),
+        "c.pdf": ("1-2-24", 1234.5, "2024-01-02"),
+    }
+    names = ("invoice_number", "total", "invoice_date")
+    records = {name: {"data": dict(zip(names, values, strict=True))} for name, values in found.items()}
+    (path := tmp_path / "truth").write_bytes(truth.encode() if isinstance(truth, str) else truth)
+
+    fields = score(Run("run", records), read_truth(path), UNSAID).figures()["fields"]
+
+    assert {name: field["right"] for name, field in fields.items()} == right
+
+
+def test_a_closed_pipe_does_not_cost_the_report(evaluate, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    with os.fdopen(writer) as closed:
+        command = [*FOREBAY, "evaluate", "two.jsonl", "--truth", "truth.csv", "--report", "r.html"]
+        subprocess.run(command, cwd=tmp_path, stdout=closed, check=False)
+
+    assert "</html>" in (tmp_path / "r.html").read_text()
+    assert evaluate("two.jsonl", "--report", "r.html")[0] == 0

@@ -7,6 +7,8 @@ import random
 import shutil
 from collections import Counter
 
+import openpyxl
+import pillow_heif
 import psutil
 import pytest
 from PIL import Image
@@ -16,7 +18,7 @@ from forebay.documents.orders import LARGEST_FILE, TASK
 from forebay.extraction.errand import LARGEST_COPY
 from forebay.extraction.journal import DocumentJournal
 from tests.batches.test_run import are_gone
-from tests.documents.pages import BLUE, RED, page, saved, shows, url_in
+from tests.documents.pages import BLUE, RED, letter, page, saved, shows, url_in
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 GREEN = (0, 255, 0)
@@ -77,7 +79,7 @@ def test_each_document_gets_one_record_and_a_bad_one_fails_alone(scans):
     assert (status, scans.outcomes()) == (1, {name: {"total": 5} for name in good} | bad)
     assert list(scans.records()) == sorted([*good, *bad])
     assert "6 answered, 3 failed" in said
-    assert "Left out, as no PDF, PNG, JPEG, WebP or TIFF: .txt (1)" in said
+    assert "Left out, as no documents: .txt (1)" in said
     for seen in scans.server.requests:
         assert (seen.body["response_format"]["json_schema"]["schema"]["required"], seen.body["temperature"]) == (
             ["total"],
@@ -281,14 +283,14 @@ def test_a_job_cannot_make_a_worker_read_outside_its_volume(scans, cell):
     ("folder", "flags", "message"),
     [
         ("missing", [], "Cannot read missing: No such file"),
-        ("scans/photos", [], "has no PDF, PNG, JPEG, WebP or TIFF file. It has: .heic (1)"),
+        ("scans/photos", [], "or TIFF file. It has: .mov (1)"),
         ("scans", ["--schema", "date"], "The type 'document' is taken"),
         ("scans", ["--server-folder", "media"], "from the root of the server"),
     ],
 )
 def test_bad_usage_exits_2_and_writes_nothing(scans, folder, flags, message):
     scans.add("a.png")
-    scans.add("photos/a.HEIC", b"....ftypheic")
+    scans.add("photos/a.MOV", b"....ftypqt  ")
 
     status, said = scans.run(*flags, folder=folder)
 
@@ -332,3 +334,94 @@ def test_documents_that_wait_for_memory_leave_slots_to_those_that_hold_it(scans,
     status, _ = scans.run("--redis-url", cell.url, env=variables(documents__volume=scans.home))
 
     assert (status, len(scans.records())) == (0, 12)
+
+
+def test_pages_that_disagree_never_merge_into_one_record(scans):
+    blank = dict.fromkeys(["customer", "invoice_date", "due_date", "tax", "currency"]) | {"items": []}
+    for color, number, supplier, total in (
+        (RED, "A-1", "Acme", 100),
+        (BLUE, "B-2", "Bolt", 999),
+        (GREEN, None, "ACME.", 120),
+    ):
+        scans.server.reply(blank | {"invoice_number": number, "supplier": supplier, "total": total}, when=shows(color))
+    scans.add("two.pdf", saved(page(RED), "PDF", page(BLUE)))
+    scans.add("one.pdf", saved(page(RED), "PDF", page(GREEN)))
+
+    assert scans.run(schema="invoice")[0] == 1
+
+    one, two = scans.records().values()
+    assert (one["data"]["invoice_number"], one["data"]["total"], one["error"]) == ("A-1", 120, None)
+    assert (two["data"], two["error"]["code"]) == (None, "conflicting_pages")
+    assert "invoice_number is 'A-1' on page 1 and 'B-2' on page 2" in two["error"]["message"]
+    assert [answer["total"] for answer in json.loads(two["raw"])] == [100, 999]
+
+
+def test_a_rule_for_a_conflict_can_be_added_to_a_run(scans):
+    scans.server.reply({"total": 1}, when=shows(RED))
+    scans.server.reply({"total": 2}, when=shows(BLUE))
+    scans.add("a.tif", saved(page(RED), "TIFF", page(BLUE)))
+    scans.add("b.png")
+    assert scans.run()[0] == 1
+
+    assert scans.run("--retry-failed", schema="total:number:last")[0] == 0
+
+    assert (scans.outcomes(), len(scans.server.requests)) == ({"a.tif": {"total": 2}, "b.png": {"total": 1}}, 5)
+
+
+def test_a_renamed_file_keeps_its_one_record(scans):
+    scans.server.reply({"total": 1}, when=shows(RED))
+    scans.server.reply({"total": 2}, when=shows(BLUE))
+    first, second = (scans.add(name, saved(page(color), "PNG")) for name, color in (("1.png", RED), ("2.png", BLUE)))
+    scans.run()
+    (scans.folder / "done").mkdir()
+    second.rename(scans.folder / "done" / "3.png")
+    first.rename(second)
+
+    assert "Nothing is left to run" in scans.run()[1]
+
+    assert (scans.outcomes(), len(scans.server.requests)) == ({"2.png": {"total": 1}, "done/3.png": {"total": 2}}, 2)
+
+
+def test_every_document_gets_a_record_whatever_its_kind(scans):
+    pillow_heif.register_heif_opener()
+    for name, kind in {"a.HEIC": "HEIF", "heic.jpg": "HEIF", "scan.gif": "GIF"}.items():
+        scans.add(name, saved(page(), kind))
+    scans.add("letter.docx", b"PK\x03\x04")
+    scans.add("~$letter.docx", b"a lock")
+    scans.server.reply({"total": 5}, when=shows(RED))
+
+    for _ in range(2):
+        assert "3 answered, 1 failed" in scans.run(output="scans/out.xlsx")[1]
+
+    rows = list(openpyxl.load_workbook(scans.folder / "out.xlsx").active.values)[1:]
+    assert [(row[0], row[2]) for row in rows] == [
+        ("a.HEIC", 5),
+        ("heic.jpg", 5),
+        ("letter.docx", None),
+        ("scan.gif", 5),
+    ]
+    assert "a DOCX file cannot be read" in rows[2][3]
+
+
+def test_a_page_in_which_nothing_is_found_is_asked_about_again_only_if_it_may_be_upside_down(scans):
+    scans.add("turned.png", saved(letter().rotate(180), "PNG"))
+    scans.add("blank.png", saved(Image.new("L", (600, 800), "white"), "PNG"))
+    scans.server.reply({"total": None})
+    scans.server.reply({"total": 5}, when=shows(RED))
+
+    _, said = scans.run()
+
+    assert (scans.outcomes()["turned.png"], len(scans.server.requests)) == ({"total": 5}, 3)
+    assert "In 1 document the model found no value" in said
+    assert "In 2 documents" in scans.run("--no-turn", output="other.jsonl")[1]
+
+
+def test_thoughts_before_a_record_are_left_out_and_thoughts_alone_are_no_record(scans):
+    scans.add("a.png")
+    scans.add("b.png", saved(page(BLUE), "PNG"))
+    scans.server.reply('<think>hm</think>{"total": 5}', when=shows(RED))
+    scans.server.reply(reasoning='{"total": 5}', when=shows(BLUE))
+
+    scans.run()
+
+    assert scans.outcomes() == {"a.png": {"total": 5}, "b.png": "empty_output"}

@@ -15,8 +15,8 @@ from PIL import ExifTags, Image
 
 from forebay.documents import decoders, rendering
 from forebay.documents.decoders import Decoders
-from forebay.documents.orders import Unreadable
-from tests.documents.pages import BLUE, RED, corners, page, saved
+from forebay.documents.orders import Unreadable, Wanted
+from tests.documents.pages import BLUE, RED, corners, letter, page, saved
 
 WHITE, GRAY, BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)
 # As in a decoder's process.
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def rendered(content, number=0, max_pixels=10**6):
-    made = rendering.render(io.BytesIO(content), number, max_pixels)
+    made = rendering.render(io.BytesIO(content), Wanted(number, max_pixels))
     return made, Image.open(io.BytesIO(made.content))
 
 
@@ -94,7 +94,7 @@ def test_a_large_page_fills_its_pixel_budget_and_keeps_its_shape(kind):
 def test_an_image_that_needs_nothing_is_sent_as_it_is():
     content = saved(page(), "PNG")
 
-    assert rendered(content)[0] == (1, "image/png", content, True)
+    assert rendered(content)[0][:4] == (1, "image/png", content, True)
 
 
 def test_a_fax_is_stretched_to_its_true_shape():
@@ -167,16 +167,16 @@ def test_a_decoder_that_dies_is_replaced_and_one_that_hangs_fails_its_file(monke
     content = saved(page(), "PNG")
     os.mkfifo(never := tmp_path / "never")
     with Decoders(1) as pool:
-        pool.render(content, 0, 10**6).result()
+        pool.render(content, Wanted(0, 10**6)).result()
         (decoder,) = (
             each for each in psutil.Process().children() if "forebay.documents.decoder_main" in each.cmdline()
         )
         decoder.send_signal(signal.SIGSEGV)
 
-        assert pool.render(content, 0, 10**6).result().url.startswith("data:image/png;base64,")
+        assert pool.render(content, Wanted(0, 10**6)).result().url.startswith("data:image/png;base64,")
         monkeypatch.setattr(decoders, "PAGE_SECONDS", 0.2)
         with pytest.raises(Unreadable, match=r"takes more than 0\.2 s"):
-            pool.render(never, 0, 10**6).result()
+            pool.render(never, Wanted(0, 10**6)).result()
 
 
 def test_white_ink_on_nothing_is_put_on_black():
@@ -195,3 +195,69 @@ def test_a_tiff_that_is_cut_anywhere_never_passes_for_a_shorter_one():
             counts.add(rendered(content[:cut])[0].pages)
 
     assert counts == {3}
+
+
+@pytest.mark.parametrize("kind", ["HEIF", "AVIF", "GIF", "BMP", "JPEG2000"])
+def test_the_pictures_of_phones_and_old_scanners_are_read(kind):
+    made, image = rendered(saved(page(), kind))
+
+    assert (made.media_type, corners(image)) == ("image/jpeg", [RED, WHITE])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "PDF", "TIFF"])
+@pytest.mark.parametrize("turn", [0, 90, 270])
+def test_a_scan_that_lies_sideways_is_turned_upright(kind, turn):
+    _, image = rendered(saved(letter().rotate(turn, expand=True), kind))
+
+    assert (corners(image)[0], image.height > image.width) == (RED, True)
+
+
+def overwritten(content, after, skip, filler):
+    at = content.index(after) + skip
+    return content[:at] + filler + content[at + len(filler) :]
+
+
+def with_deflated_text(pdf):
+    def write(writer):
+        stream = pypdf.generic.ContentStream(None, None)
+        stream.set_data(b"".join(b"%d 9 m 90 %d l S\n" % (n, n * n % 97) for n in range(200)))
+        writer.pages[0].replace_contents(stream)
+        writer.pages[0].compress_content_streams()
+
+    return rewritten(pdf, write)
+
+
+@pytest.mark.parametrize(
+    ("whole", "damage"),
+    [
+        (saved(letter(), "PDF"), (b"\xff\xda", 9000, b"\xff\xd9")),
+        (saved(letter(), "PDF"), (b"\xff\xd8", 2, bytes(700))),
+        (saved(letter(), "JPEG"), (b"\xff\xda", 9000, b"\xff\xd9")),
+        (saved(letter(), "JPEG"), (b"\xff\xda", 6000, bytes(4096))),
+        (with_deflated_text(saved(page(), "PDF")), (b"stream\nx", 300, bytes(40))),
+    ],
+    ids=["half gray", "blank", "ended early", "a lost sector", "text"],
+)
+def test_a_page_that_does_not_decode_whole_is_corrupt(whole, damage):
+    assert rendered(whole)[0].pages == 1
+    with pytest.raises(Unreadable, match="corrupt"):
+        rendered(overwritten(whole, *damage))
+
+
+def test_a_jpeg_with_padding_or_something_after_its_end_is_whole():
+    content = saved(letter(), "JPEG")
+
+    for each in (content[:-2] + bytes(500) + content[-2:], content + b"a video"):
+        assert rendered(each)[0].is_unchanged
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}, {"big_tiff": True}])
+def test_a_page_of_a_tiff_is_reached_without_reading_those_before_it(tmp_path, options):
+    content = saved(page(RED), "TIFF", *[page(RED)] * 8, page(BLUE), **options)
+    first = rendered(content)[0]
+    (path := tmp_path / "a.tif").write_bytes(content[: first.offsets[4]] + bytes(40) + content[first.offsets[4] + 40 :])
+
+    with path.open("rb") as on_disk:
+        for file in (on_disk, io.BytesIO(path.read_bytes())):
+            last = rendering.render(file, Wanted(9, 10**6, offset=first.offsets[9]))
+            assert (first.pages, corners(Image.open(io.BytesIO(last.content)))[0]) == (10, BLUE)

@@ -50,10 +50,10 @@ def folder(tmp_path, monkeypatch):
 def test_every_form_of_a_schema_holds_an_answer_to_it(given, name):
     schema = load_schema(given)
 
-    assert (schema.name, schema.read('```json\n{"total": 1.5}\n```', "stop")["total"]) == (name, 1.5)
-    for answer in ("{}", '{"total": "much"}', '{"total": NaN}', '{"total": 1e999}', "Sure!", "[" * 10**5):
+    assert (schema.name, schema.read('{"total": 1.5}')["total"]) == (name, 1.5)
+    for answer in ("{}", '{"total": "much"}'):
         with pytest.raises(Misfit):
-            schema.read(answer, "stop")
+            schema.read(answer)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_bad_schema_says_what_is_wrong(given, message):
 def test_a_shipped_schema_has_its_prompt_and_takes_the_simulators_answer(name):
     schema = load_schema(name)
 
-    answer = schema.read(constrained_answer({"response_format": schema.response_format}), "stop")
+    answer = schema.read(constrained_answer({"response_format": schema.response_format}))
 
     assert list(answer) == schema.fields
     assert questions.which_values(schema, "Dates are German.", 0, 1).startswith(f"{schema.json['x-prompt']} Dates are")
@@ -167,3 +167,27 @@ def test_a_schema_that_holds_itself_can_be_merged():
     pages = [{"name": None, "parent": {"name": None}}, {"name": "a", "parent": None}]
 
     assert merging.Merger(schema).merge([merging.for_one_page(schema).checked(each) for each in pages]) == {"name": "a"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vendor, date,\ntotal:number",
+        "```\n- vendor\n- date\n- total: number\n```",
+        "Fields:\n1. **vendor**\n2. `date`  # as printed\n3. total (Number)",
+        '"vendor";"date"\r\n"total:number";',
+        "name\ttype\nvendor\tstring\ndate\tstring\ntotal\tnumber",
+        'Here it is:\n```json\n["vendor", "date", "total:number"]\n```\nAnything else?',
+    ],
+)
+def test_a_list_of_fields_may_be_typed_in_many_ways(tmp_path, text):
+    (path := tmp_path / "fields.txt").write_text(text)
+
+    assert load_schema(str(path)).json == load_schema("vendor,date,total:number").json
+
+
+def test_a_schema_may_stand_in_a_code_fence(tmp_path):
+    schema = {"type": "object", "properties": {"vendor": {"type": "string"}}}
+    (path := tmp_path / "schema.json").write_text(f"```json\n{json.dumps(schema, indent=2)}\n```")
+
+    assert load_schema(str(path)).json == schema

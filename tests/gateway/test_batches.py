@@ -112,11 +112,35 @@ def test_a_file_as_people_save_it_gives_the_same_answers(me):
     text = "".join(
         json.dumps({"custom_id": name, "body": ask(f"{name} café")}, ensure_ascii=False) + "\n" for name in "ab"
     )
-    saved = [text.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")]
+    saved = [text.encode(encoding) for encoding in ("utf-8-sig", "utf-16")]
     saved += [text.replace("\n", ending).encode() for ending in ("\r\n", "\r", "\n\n\ufeff", "")]
 
     for batch in [me.start_batch(content) for content in saved]:
         assert answers(me, me.ended(batch)) == {"a": "a café", "b": "b café"}
+
+
+@pytest.mark.parametrize(("prompt", "charset"), [("Łódź", "cp1250"), ("Café", "macintosh"), ("Привет", "windows-1251")])
+def test_a_file_in_a_code_page_is_refused_unless_its_upload_names_that(me, prompt, charset):
+    content = json.dumps({"custom_id": "a", "body": ask(prompt)}, ensure_ascii=False).encode(charset)
+
+    (error,) = me.run_batch(b"\n" + content).errors.data
+
+    assert (error.line, "charset" in error.message) == (2, True)
+    by_header = me.sdk.files.create(file=("a", content, f"application/jsonl; charset={charset}"), purpose="batch")
+    for file in (by_header, me.upload(content, extra_body={"charset": charset})):
+        batch = me.sdk.batches.create(input_file_id=file.id, endpoint="/v1/chat/completions", completion_window="24h")
+        assert answers(me, me.ended(batch)) == {"a": prompt}
+    for name in ("klingon", "zlib", "unicode_escape", "punycode"):
+        with pytest.raises(openai.BadRequestError, match="is no charset"):
+            me.upload(content, extra_body={"charset": name})
+
+
+def test_a_model_in_extra_body_is_held_to_the_tenants_like_any_other(site):
+    me = site.tenant(models=["simulator", "small"])
+
+    assert answers(me, me.run_batch(line("a", ask("x", extra_body={"model": "small"})))) == {"a": "x"}
+    (error,) = me.run_batch(line("a", ask("x", model="small", extra_body={"model": "other"}))).errors.data
+    assert error.code == "model_not_found"
 
 
 def test_cancelling_keeps_the_answers_frees_the_server_and_lists_the_rest(site, me):

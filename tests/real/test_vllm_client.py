@@ -6,10 +6,12 @@ import struct
 import sys
 from typing import Literal
 
+import httpx
 import pytest
 from pydantic import BaseModel
 
 from forebay import BlockingClient, errors, gather
+from forebay.prompts.short_rows import CHAT_FIELDS
 from forebay.tasks import chat
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
 from tests.support.processes import FOREBAY, ROOT, eventually, run, variables
@@ -51,6 +53,24 @@ def test_guided_requests_are_constrained(client):
     assert isinstance(client.parse(Verdict, "Is the sky blue?", max_tokens=24, temperature=0), Verdict)
     with pytest.raises(errors.InvalidOutput, match="max_tokens"):
         client.parse(Verdict, "Is the sky blue?", max_tokens=2)
+
+
+def test_an_answer_that_the_context_cut_off_is_told_from_one_that_max_tokens_did(client):
+    room = client.tokenize("x").max_model_len
+    asked = {"prompt": client.tokenize("a").tokens[-1:] * (room - 3), "ignore_eos": True, "logprobs": 0}
+
+    assert client.complete(**asked, max_tokens=3).choices[0].finish_reason == "length"
+    with pytest.raises(errors.TruncatedOutput, match="after 3 tokens by the end of the context"):
+        client.complete(**asked, max_tokens=None)
+    assert client.chat("Hi", max_tokens=2, n=2, ignore_eos=True).usage.completion_tokens == 4
+
+
+def test_a_short_row_can_set_every_field_of_a_chat_that_shapes_its_answer(chat_server):
+    schemas = httpx.get(f"{chat_server}/openapi.json", trust_env=False).json()["components"]["schemas"]
+    own = {"messages", "stream", "stream_options"}
+    labels = {"user", "priority", "request_id"}
+
+    assert schemas["ChatCompletionRequest"]["properties"].keys() - CHAT_FIELDS.keys() == own | labels
 
 
 def test_a_streamed_tool_call_is_gathered(client):

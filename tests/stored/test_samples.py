@@ -1,5 +1,6 @@
 """What an earlier release stored opens whole, and its work goes on."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -9,11 +10,14 @@ from pathlib import Path
 import pytest
 
 from forebay import BlockingClient, errors
+from forebay.extraction.plan import Plan
 from forebay.fleet.hub.identity import requester_of
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.orders import Orders
 from forebay.fleet.packing import unpack
 from forebay.fleet.resources.endpoint import InferenceEndpoint
+from forebay.prompts.recipe import Recipe
+from forebay.schemas.loading import load_schema
 from forebay.tasks import chat
 from tests.fleet.hubs import KEYS, START, Hub, cluster
 from tests.stored import snapshots
@@ -94,3 +98,35 @@ def test_a_fleets_ledger_orders_and_requesters(sample):
     assert requester_of(endpoint, KEYS).username == "u"
     (order,) = unpack(Orders, stored["orders"], "The sample").work.endpoints
     assert (order.key, order.api_key) == ("a/x", KEYS.server_key(endpoint.metadata.uid))
+
+
+@pytest.mark.parametrize("sample", [Path(__file__).with_name("v1")], indirect=True)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_a_batch_that_was_begun_in_a_guessed_encoding_finishes(cell, sample, encoding):
+    ids, client = json.loads((sample / "ids.json").read_text()), cell.redis.client
+    snapshots.load(client, sample / "redis.json")
+    (key,) = client.keys(f"*item:{ids['begun']}")
+    (path,) = (each for each in sample.rglob(f"*{client.hget(key, 'input').decode()}") if each.is_file())
+    size = path.write_bytes(path.read_text().replace('id": "slow"', 'id": "café"').encode(encoding))
+    client.hset(key, mapping={"is_windows_1252": int(encoding == "cp1252"), "input_bytes": size})
+    cell.start_worker(lease_seconds=2)
+    acme = Gateway(cell, sample / "gateway", lease_seconds=2).caller(ids["key"])
+
+    batch = acme.ended(acme.sdk.batches.retrieve(ids["begun"]))
+
+    assert sorted(row["custom_id"] for row in acme.lines(batch.output_file_id)) == ["café", "r0", "r1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "digests"),
+    [
+        ("invoice", ("892304c7accf", "1dcb3fade6f3")),
+        ("receipt", ("dabdf2469482", "485ae3d58582")),
+        ("bank_statement", ("fbd5290a3938", "7ae09d7858ac")),
+    ],
+)
+def test_the_journals_of_the_shipped_schemas_keep_their_digests(name, digests):
+    schema = load_schema(name)
+    of_extract = Plan([schema], None, {}, 1, 1, False, None, None).format_1_digest
+
+    assert (of_extract[:12], hashlib.sha256(Recipe(schema=schema).fingerprint.encode()).hexdigest()[:12]) == digests

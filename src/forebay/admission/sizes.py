@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from forebay.errors import ConfigurationError, InvalidJob
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.protocol.routes import EMBED, Route
 from forebay.settings import SIZERS
 
 LARGEST_SIZE = 10**9
@@ -85,16 +85,10 @@ class Sizer:
         return round(float(size))
 
 
-def count_inputs(route: Route, body: Body) -> int:
-    """Return how many prompts or inputs a request has. A list of token ids is one."""
-    content = None if route is CHAT else body.get(route.request.content_field)
-    return len(content) if isinstance(content, list | tuple) and content and not isinstance(content[0], int) else 1
-
-
 def count_sequences(route: Route, body: Body) -> int:
     """Return how many sequences the server runs for a request: one for each answer to each prompt or input."""
     answers = max((n for n in (body.get("n"), body.get("best_of")) if isinstance(n, int)), default=1)
-    return min(count_inputs(route, body) * max(answers, 1), LARGEST_SIZE)
+    return min(route.count_inputs(body) * max(answers, 1), LARGEST_SIZE)
 
 
 def has_prompt(body: Body) -> bool:
@@ -157,5 +151,6 @@ def _most_output(route: Route, body: Body) -> int:
     limit, choices = body.get("max_completion_tokens") or body.get("max_tokens"), body.get("n")
     if not (isinstance(limit, int) and limit > 0):
         return LARGEST_SIZE
-    prompts = sum(not isinstance(each, int) for each in _listed(body.get("prompt"))) or 1
-    return min(limit * prompts * (choices if isinstance(choices, int) and choices > 0 else 1), LARGEST_SIZE)
+    return min(
+        limit * route.count_inputs(body) * (choices if isinstance(choices, int) and choices > 0 else 1), LARGEST_SIZE
+    )

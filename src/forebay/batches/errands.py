@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from forebay.batches.journal import Result
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
 from forebay.runtime.making import make_job
-from forebay.runtime.messages import check_size
+from forebay.runtime.messages import VERBATIM_HEADER, check_size
 from forebay.wording import snake_case
 
 _FINAL_STATES = ("SUCCESS", "FAILURE", "REVOKED")
@@ -19,6 +19,8 @@ class Outcome(NamedTuple):
     error: dict[str, str] | None = None
     status: int | None = None
     """Of the refusal."""
+    is_inherited: bool = False
+    """Whether an earlier start of the batch had sent the job, perhaps with other limits."""
 
     @classmethod
     def of_stored(cls, job_id: str, stored: bytes) -> "Outcome | None":
@@ -44,8 +46,9 @@ class Errand(Protocol):
 
 
 def batch_job(task: str, argument: Any, job_id: str, lane: str = "batch", tenant: str = DEFAULT_TENANT) -> NewJob:
-    """Raises InvalidJob."""
-    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant)
+    """Return a job whose result is the server's reply as it came. Raises InvalidJob."""
+    headers = {VERBATIM_HEADER: True}
+    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
     check_size(len(job.message))
     return job
 

@@ -85,6 +85,12 @@ class Feeder:
         self._ended: dict[str, Result | Errand] = {}
         self._ended_bytes = 0
         self._has_ended = asyncio.Event()
+        self._is_own: dict[str, bool] = {}
+        """For each job that Redis has taken, whether it was new there."""
+
+    @property
+    def oldest_job_id(self) -> str | None:
+        return next(iter(self._window), None)
 
     async def run(self) -> None:
         """Return when all the work is in the journal."""
@@ -191,6 +197,8 @@ class Feeder:
             if isinstance(verdict, InvalidJob):
                 self._ended[job.id] = _unfit(self._window[job.id][0], verdict)
                 self._has_ended.set()
+            elif isinstance(verdict, str):
+                self._is_own.setdefault(job.id, verdict == "accepted")
         return [job for job, verdict in zip(jobs, verdicts, strict=True) if isinstance(verdict, QueueFull)]
 
     async def _wait(self) -> None:
@@ -205,6 +213,7 @@ class Feeder:
 
     def _hear(self, job_id: str, stored: bytes) -> None:
         if job_id in self._window and (outcome := Outcome.of_stored(job_id, stored)):
+            outcome = outcome._replace(is_inherited=not self._is_own.get(job_id, True))
             self._ended[job_id] = self._window[job_id][0].end(outcome)
             self._ended_bytes += len(stored)
             if self._ended_bytes >= _MOST_ENDED_BYTES:
@@ -221,6 +230,7 @@ class Feeder:
         self._watcher.unwatch(ended, self._hear)
         for job_id in ended:
             self._spare_bytes += len(self._window.pop(job_id)[1].message)
+            self._is_own.pop(job_id, None)
         # Journal first: a crash in between leaves a result to expire, where the other order would ask again.
         self._write(ended.values())
         await self._until_done(calls.forget(ended))

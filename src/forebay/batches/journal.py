@@ -16,9 +16,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, ClassVar, Self
 
-from forebay.batches.scratch import scratch_table
+from forebay import strict_json
 from forebay.errors import InputError
-from forebay.replacing import replacing, writing_errors
+from forebay.replacing import replacing, sync_folder, writing_errors
+from forebay.scratch import scratch_table
 
 FORMAT_VERSION = 1
 
@@ -32,10 +33,16 @@ class Journal(ABC):
     noun: ClassVar[str]
     mark: ClassVar[str]
     key_pattern: ClassVar[str]
+    own_faults: ClassVar[tuple[str, ...]] = ("invalid_job",)
+    """The codes of failures that say nothing about the rest of the batch."""
     other_digest: ClassVar[str]
     """What to say of a file with the results of other work."""
 
-    def __init__(self, path: Path, digest: str, *, takes_other_digests: bool = False) -> None:
+    def __init__(
+        self, path: Path, digest: str, *, takes_other_digests: bool = False, format_1_digest: str = ""
+    ) -> None:
+        """A file that has `format_1_digest`, which stands for the same work, goes on with that."""
+        self._format_1_digest = format_1_digest[:20]
         self.path = path
         self._digest = digest[:20]
         self._takes_other_digests = takes_other_digests
@@ -54,6 +61,7 @@ class Journal(ABC):
                 if not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):
                     raise self._taken()
                 self._load()
+                sync_folder(self.path.resolve().parent)
             except BaseException:
                 self._file.close()
                 raise
@@ -111,6 +119,10 @@ class Journal(ABC):
             self._load()
 
     @abstractmethod
+    def remarks(self) -> Iterator[str]:
+        """Yield what the summary has to say of the answers, beside their number."""
+
+    @abstractmethod
     def name_of(self, result: Result) -> str: ...
 
     @abstractmethod
@@ -133,7 +145,10 @@ class Journal(ABC):
     def _line_of(self, result: Result) -> bytes:
         """ASCII escapes keep each result on one line for any reader."""
         own = {"id": f"{self.mark}{FORMAT_VERSION}-{self._digest}-{self._key_of(result)}"}
-        return json.dumps(own | result | own).encode() + b"\n"
+        return self._encoded(own | result | own).encode() + b"\n"
+
+    def _encoded(self, line: Result) -> str:
+        return strict_json.dumps(line)
 
     def _count(self, key: str, result: Result) -> None:
         if self._note(key, result):
@@ -181,6 +196,8 @@ class Journal(ABC):
             raise self._foreign(number) from None
         if int(version) != FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a later Forebay (format {version}). Upgrade to resume it.")
+        if digest == self._format_1_digest and not self.done:
+            self._digest = digest
         if digest != self._digest:
             if not self._takes_other_digests:
                 raise InputError(f"{self.path} {self.other_digest}")

@@ -1,19 +1,25 @@
 """What `forebay run` and `forebay extract` share: finding workers, feeding them, and stopping cleanly."""
 
-from collections.abc import Callable, Iterable, Iterator
+import asyncio
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import typer
 
+from forebay.batches import standstill
 from forebay.batches.errands import Errand
 from forebay.batches.feeder import WINDOW_BYTES, Feeder
 from forebay.batches.journal import Journal, Result
+from forebay.batches.trial import TRIAL_ROWS, Trial
 from forebay.cli.interrupts import INTERRUPTED, Interrupts
+from forebay.cli.output import harmless
 from forebay.cli.report import Report
-from forebay.errors import ConfigurationError
+from forebay.errors import ConfigurationError, InputError
 from forebay.local.stack import run_privately
-from forebay.queue import calls
+from forebay.queue import calls, controls
 from forebay.queue.connection import check_redis, connect, translated_errors
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.redis_url import public_url
@@ -31,6 +37,8 @@ class Runner:
     local_model: bool | None = None
     """None for a command that has no such flag."""
     window_bytes: int = WINDOW_BYTES
+    keeps_going: bool = False
+    """Whether to go on when the first rows all fail alike."""
 
     def __post_init__(self) -> None:
         if not (self.settings.redis_url or self.settings.servers or self.local_model):
@@ -48,14 +56,25 @@ class Runner:
                     calls.forget(some).run(client)
 
     def run(
-        self, journal: Journal, work: Iterator[Errand | Result], count: int, report: Report, finish: Callable[[], None]
+        self,
+        journal: Journal,
+        work: Iterator[Errand | Result],
+        count: int,
+        report: Report,
+        finish: Callable[[], None],
+        begin: Callable[[], None] = lambda: None,
     ) -> None:
-        """Always ends by raising the command's exit."""
+        """Do the `count` items of work, and raise the command's exit. `begin` is called once there are workers."""
         settings = self.settings
+        trial = Trial(journal, report.add, is_on=not self.keeps_going and count > TRIAL_ROWS)
 
         async def feed(url: str) -> None:
+            begin()
             report.start()
-            await Feeder(url, Intake.of(settings).capacity, work, count, journal, report.add, self.window_bytes).run()
+            capacity = Intake.of(settings).capacity
+            feeder = Feeder(url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes)
+            watching = standstill.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
+            await _until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
 
         interrupts = Interrupts()
         with report:
@@ -66,6 +85,10 @@ class Runner:
                 elif count:
                     has_own_model = bool(self.local_model) and not settings.servers
                     interrupts.run(run_privately(settings, self.concurrency, feed, local_model=has_own_model))
+                if trial.has_failed.is_set():
+                    self._withdraw(trial)
+                    raise _stopped_by(trial)
+                trial.close()
                 finish()
             except KeyboardInterrupt:
                 report.summarize(is_stopped=True)
@@ -74,6 +97,14 @@ class Runner:
                 raise typer.Exit(INTERRUPTED) from None
             report.summarize()
         raise typer.Exit(1 if journal.failed else 0)
+
+    def _withdraw(self, trial: Trial) -> None:
+        """Take the batch's jobs out of a shared Redis, where they would go on failing and a resume would find them."""
+        if url := self.settings.redis_url:
+            with translated_errors(url), connect(url) as client:
+                controls.revoke(client, trial.job_ids, reason="withdrawn")
+                calls.unread(trial.run_id, 0, 0).run(client)
+            self.forget(trial.job_ids)
 
     def _check_shared(self, report: Report, noun: str) -> None:
         url = self.settings.shared_redis_url
@@ -85,3 +116,27 @@ class Runner:
                 report.say(
                     f"No worker is running on {public_url(url)}. The {noun}s wait until `forebay worker` starts."
                 )
+
+
+async def _until_one_ends(*works: Coroutine[Any, Any, Any]) -> None:
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()
+
+
+def _stopped_by(trial: Trial) -> InputError:
+    error, nouns = trial.failures[0]["error"], f"{trial.noun}s"
+    return InputError(
+        harmless(
+            f"Stopped, since the first {nouns} all failed alike ({error['code']}): {error['message'][:500]}\n"
+            "None of them is recorded. Mend the cause and run the command again, or pass --keep-going to try all.",
+            sys.stderr.encoding,
+        )
+    )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from forebay import strict_json
 from forebay.cli import flags
 from forebay.cli.output import say, say_json, table
 from forebay.cli.shared_redis import checked, shared_redis
@@ -84,7 +85,6 @@ def show(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Show one dead letter."""
-    import json
 
     from forebay.queue.dead import whole_letter
 
@@ -97,7 +97,7 @@ def show(
         say_json(facts)
         return
     for name, value in facts.items():
-        text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+        text = strict_json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
         say(f"{name + ':':<16}{'-' if text is None else text}".rstrip().replace("\n", "\n" + " " * 16))
     if not prompt:
         say("--prompt also shows its arguments and the server's message.")

@@ -41,5 +41,12 @@ Temperature = Annotated[
 ]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Run again what failed in the output.")]
 Encoding = Annotated[
-    str | None, typer.Option("--encoding", metavar="NAME", help="Such as cp1251, if it is not Unicode or Windows-1252.")
+    str | None, typer.Option("--encoding", metavar="NAME", help="If it is not UTF-8: cp1252 for Western Excel, say.")
 ]
+Sheet = Annotated[
+    str | None, typer.Option("--sheet", metavar="NAME", help="Of a workbook, if several sheets have the columns.")
+]
+Attempts = Annotated[
+    int, typer.Option("--attempts", min=1, max=10, metavar="N", help="How often to ask for an answer that fits.")
+]
+KeepGoing = Annotated[bool, typer.Option("--keep-going", help="Go on though the first ones all fail alike.")]

@@ -1,11 +1,11 @@
 """Printing for a terminal or a script."""
 
-import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from forebay import strict_json
 from forebay.errors import InputError
 
 
@@ -27,7 +27,7 @@ def note(text: str) -> None:
 
 def say_json(value: Any) -> None:
     """On one line, so that a command that repeats gives JSON Lines."""
-    _print(json.dumps(value))
+    _print(strict_json.dumps(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, right_from: int | None = None) -> str:

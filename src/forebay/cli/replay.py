@@ -55,10 +55,11 @@ def replay(
     import uvloop
 
     from forebay.client.client import Client
+    from forebay.replacing import check_own
     from forebay.settings import load_settings
     from forebay.workload.plot import check_plot
     from forebay.workload.replay import CLIENT_SETTINGS, Replay
-    from forebay.workload.runs import Run, read_run
+    from forebay.workload.runs import Run, is_saved_run, read_run
 
     for flag, value in (("speed", speed), ("scale", scale), ("rate", rate)):
         if value is not None and not (math.isfinite(value) and 1e-4 <= value <= 1e9):
@@ -68,6 +69,7 @@ def replay(
         check_writable(plot, file, compare, output)
     if output:
         check_writable(output, file, compare)
+        check_own(output, "saved replay", is_saved_run)
     runs = [(str(compare), read_run(compare))] if compare else []
     workload = _workload(file, requests, rate, arrivals, prompt_tokens, output_tokens, seed)
     routing = {"strategy": strategy} if strategy else None

@@ -1,11 +1,10 @@
 """What a batch shows while it runs: a progress bar, notices, and a summary."""
 
-import json
 import logging
 import os
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from forebay import strict_json
 from forebay.batches.journal import Journal, Result
 from forebay.cli.output import harmless
 
@@ -38,7 +38,8 @@ class Report(logging.Handler):
         self._console = Console(stderr=True, soft_wrap=True)
         self._earlier = self._done
         self._tokens = 0
-        self._failures: list[Result] = []
+        self._shown_failures: Counter[str] = Counter()
+        self.heard = 0
         self._started_at = self._printed_at = time.monotonic()
         self._samples: deque[tuple[float, int, int]] = deque([(self._started_at, self._done, 0)])
         self._live = Live(console=self._console, get_renderable=self._bar, redirect_stdout=sys.stdout.isatty())
@@ -58,6 +59,7 @@ class Report(logging.Handler):
         self._console.print(Text(harmless(text, self._console.encoding)))
 
     def start(self) -> None:
+        self._earlier = self._done
         if self._earlier:
             self.say(
                 f"Resuming: {self._earlier:,} of {self._total:,} {self._nouns} are already in {self._journal.path}."
@@ -67,14 +69,27 @@ class Report(logging.Handler):
         if self._console.is_terminal:
             self._live.start()
 
+    def hear(self, results: Sequence[Result]) -> None:
+        """Take results as they end, which for a failure may be before it is recorded. Show the first of each kind."""
+        self.heard += len(results)
+        for result in results:
+            if error := result["error"]:
+                shown = self._shown_failures
+                if not shown[error["code"]] or shown.total() < _SHOWN_FAILURES:
+                    shown[error["code"]] += 1
+                    name = self._journal.name_of(result)[:80]
+                    self.say(f"{self._journal.noun.capitalize()} {name!r}: {error['message'][:400]}")
+        self._sample()
+
     def add(self, results: Sequence[Result]) -> None:
+        """Take results that have been recorded."""
         for result in results:
             if result["error"] is None:
                 self._tokens += self._journal.tokens_of(result)
-            elif len(self._failures) < _SHOWN_FAILURES:
-                self._failures.append(result)
             if self._show_answers:
                 _show(result)
+
+    def _sample(self) -> None:
         now = time.monotonic()
         if now - self._samples[-1][0] >= 1:
             self._samples.append((now, self._done, self._tokens))
@@ -99,9 +114,8 @@ class Report(logging.Handler):
             seconds = time.monotonic() - self._started_at
             speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
             self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self._output}.")
-        for result in self._failures:
-            name = journal.name_of(result)[:80]
-            self.say(f"  {journal.noun.capitalize()} {name!r}: {result['error']['message'][:300]}")
+        for remark in journal.remarks():
+            self.say(remark)
         if journal.failed and not is_stopped:
             self.say(f"The same command with --retry-failed runs the failed {self._nouns} again.")
 
@@ -132,7 +146,8 @@ class Report(logging.Handler):
 
 def _show(result: Result) -> None:
     answer = f"(failed) {result['error']['message']}" if result["error"] else result["answer"]
-    text = answer if isinstance(answer, str) else json.dumps(answer)
+    answer = answer or result.get("tool_calls", answer)
+    text = answer if isinstance(answer, str) else strict_json.dumps(answer)
     try:
         print(harmless(f"{result['custom_id']}: {text}", sys.stdout.encoding), flush=True)
     except BrokenPipeError:

@@ -17,6 +17,7 @@ class Format(StrEnum):
     json = "json"
     csv = "csv"
     tsv = "tsv"
+    xlsx = "xlsx"
     parquet = "parquet"
     text = "text"
 
@@ -30,10 +31,14 @@ def _one_character(given: str | None) -> str | None:
 
 def run(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="JSON Lines, JSON, CSV, TSV, Parquet or text. - is standard input.")
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="JSON Lines, JSON, CSV, TSV, Excel, Parquet or text. - is standard input."
+        ),
     ],
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="OUTPUT", help="The results: .jsonl, .csv, .tsv or .parquet.")
+        Path | None,
+        Option("--output", "-o", metavar="OUTPUT", help="The results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
     ] = None,
     server: flags.Servers = None,
     model: flags.Model = None,
@@ -45,11 +50,14 @@ def run(
     template: Annotated[
         str | None, Option("--template", metavar="TEXT|FILE", help="The prompt in Jinja: 'Sum up: {{ review }}'.")
     ] = None,
-    system: Annotated[str | None, Option("--system", metavar="TEXT", help="A system message for every row.")] = None,
+    system: Annotated[
+        str | None, Option("--system", metavar="TEXT", help="A system message or its file. It may be a template.")
+    ] = None,
     schema: Annotated[
         str | None,
         Option("--schema", metavar="SCHEMA", help="A JSON Schema file, FILE.py:CLASS, or fields: a,b:number."),
     ] = None,
+    attempts: flags.Attempts = 3,
     embed: Annotated[bool, Option("--embed", help="Ask for each prompt's embedding.")] = False,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
@@ -64,11 +72,13 @@ def run(
     ordered: Annotated[bool, Option("--ordered", help="Put the results in the order of the input.")] = False,
     keep_columns: Annotated[bool, Option("--keep-columns", help="Also add the input's columns to them.")] = False,
     retry_failed: flags.RetryFailed = False,
+    keep_going: flags.KeepGoing = False,
     id_column: Annotated[
         str | None, Option("--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id.")
     ] = None,
     file_format: Annotated[Format | None, Option("--format", help="Found from the file if it is left out.")] = None,
     encoding: flags.Encoding = None,
+    sheet: flags.Sheet = None,
     delimiter: Annotated[
         str | None, Option("--delimiter", metavar="CHAR", callback=_one_character, help="What separates the cells.")
     ] = None,
@@ -78,6 +88,9 @@ def run(
     quotes: Annotated[
         bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose cells, or are plain text.")
     ] = None,
+    short_rows: Annotated[
+        bool, Option("--short-rows", help="A line with too few cells is a row, and no half of one.")
+    ] = False,
 ) -> None:
     """Run a file of prompts. After Ctrl-C or a crash, the same command resumes.
 
@@ -101,6 +114,7 @@ def run(
     from forebay.source import Source
     from forebay.tables.reading import Table
     from forebay.tables.records import Layout
+    from forebay.text_file import text_or_file
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
     sizer = Intake.of(settings).sizer
@@ -110,25 +124,38 @@ def run(
         raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
     recipe = Recipe(
         settings.model,
-        None if template is None else Template(template),
-        system,
+        None if template is None else Template.of_prompt(template),
+        system and text_or_file(system, "--system"),
         sampling,
         None if schema is None else load_schema(schema),
         embed,
         id_column,
+        attempts,
     )
     if file_format is Format.tsv:
         file_format, delimiter = Format.csv, delimiter or "\t"
-    layout = Layout(recipe.required, recipe.optional, file_format, encoding, delimiter, header_line, quotes)
+    layout = Layout(
+        recipe.required,
+        recipe.optional,
+        file_format,
+        encoding,
+        delimiter,
+        header_line,
+        quotes,
+        sheet,
+        short_rows,
+        recipe.reads_all,
+    )
 
     if dry_run:
         with Source.of(source) as file:
             table = Table(file, layout)
-            rows = read_rows(islice(table.records(), survey(table, recipe, limit).count), recipe)
+            found = survey(table, recipe, limit)
+            rows = read_rows(islice(table.records(), found.count), recipe, found.types)
             raise typer.Exit(1 if preview(rows, sizer, is_limited=limit is not None) else 0)
     if output is None:
         raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
-    runner = Runner(settings, concurrency, bool(server), local_model)
+    runner = Runner(settings, concurrency, bool(server), local_model, keeps_going=keep_going)
     target = Output(output)
     with Source.of(source) as file:
         if file.is_at(target.path) or file.is_at(target.journal_path):
@@ -136,10 +163,15 @@ def run(
         target.check()
         table = Table(file, layout)
         found = survey(table, recipe, limit)
+        target.check_room(found.count)
         with RowJournal(target.journal_path, found.digest, takes_other_digests=retry_failed) as journal:
-            batch = RowBatch(table, recipe, found, journal, sizer)
+            batch = RowBatch(table, recipe, found, journal, sizer, runner.forget)
             if retry_failed:
-                batch.drop_failed(runner.forget)
-            report = Report(journal, journal.done + batch.remaining, output, show_answers=show)
+                batch.drop_failed()
+                # Rows that failed among others that were answered are likely to fail alike again.
+                runner.keeps_going |= journal.answered > 0
+            report = Report(journal, journal.done + batch.unrecorded, output, show_answers=show)
             finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
-            runner.run(journal, batch.work(), batch.remaining, report, finish)
+            runner.run(
+                journal, batch.work(), batch.unrecorded + len(batch.outgrown), report, finish, batch.drop_outgrown
+            )

@@ -10,6 +10,7 @@ import typer
 from forebay.cli import flags
 from forebay.cli.output import say, say_json, table
 from forebay.errors import InputError
+from forebay.replacing import replacing
 
 if TYPE_CHECKING:
     from forebay.workload.runs import Run
@@ -41,6 +42,7 @@ def compare(
 
     if plot:
         check_plot(plot)
+        check_writable(plot, before, after)
     show([(str(path), read_run(path)) for path in (before, after)], plot, as_json=as_json)
 
 
@@ -49,6 +51,9 @@ def show(runs: Sequence[tuple[str, "Run"]], plot: Path | None, *, as_json: bool)
 
     summaries = [run.summary() for _, run in runs]
     figures = [dict(_figures(summary)) for summary in summaries]
+    # First, since whoever reads the figures may close the pipe.
+    if plot:
+        write(plot, draw(runs, plot))
     if as_json:
         is_pair = len(runs) == 2
         say_json(
@@ -57,23 +62,19 @@ def show(runs: Sequence[tuple[str, "Run"]], plot: Path | None, *, as_json: bool)
     else:
         header = ["", *(name for name, _ in runs), *["CHANGE"] * (len(runs) - 1)]
         say(table(header, (_row(label, [some[label] for some in figures]) for label in figures[0]), right_from=1))
-    if plot:
-        write(plot, draw(runs, plot))
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:
     """Before a run that may take an hour."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.is_dir() or not all(os.access(each, os.W_OK) for each in (path.parent, *[path] * path.exists())):
         raise InputError(f"Cannot write {path}: it is a folder, its folder is missing, or it is not yours to write")
     if any(other and other.resolve() == path.resolve() for other in inputs):
         raise InputError(f"Cannot write {path}: this command reads or writes it for another purpose")
 
 
 def write(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(content)
 
 
 def _figures(summary: dict[str, Any]) -> Iterator[tuple[str, float | None]]:

@@ -13,13 +13,22 @@ from forebay.client.admin import list_models
 from forebay.client.batcher import Batcher
 from forebay.client.caller import Caller
 from forebay.client.embedding import EmbeddingReport, EmbeddingRun
+from forebay.client.judging import typed_answer
 from forebay.client.many import check_counts, each
 from forebay.client.order import Order
-from forebay.client.streams import Hop, Pump, Reading, Stream
-from forebay.errors import InferenceError, InvalidBatchConfig, InvalidParameters
+from forebay.client.streams import AnswerPump, Hop, Reading, Stream
+from forebay.errors import InferenceError, InvalidBatchConfig, InvalidOutput, InvalidParameters
 from forebay.protocol.guidance import is_model
-from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens, typed
-from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, as_stream, encode
+from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens
+from forebay.protocol.requests import (
+    Body,
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    as_stream,
+    encode,
+    table_advice,
+)
 from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
 from forebay.sinks import Sink
 
@@ -52,7 +61,12 @@ class Calls:
         """A chat whose answer is held to a Pydantic model, and comes back as an instance of it."""
         if not is_model(schema):
             raise InvalidParameters("parse takes a Pydantic model's class first, and then the request")
-        parsed: M = (await self.chat(request, response_format=schema, **fields)).parsed
+        reply = await self.chat(request, response_format=schema, **fields)
+        if reply.tool_calls:
+            raise InvalidOutput(
+                "The model called a tool, and gave no answer", 200, reply.model_dump(exclude_unset=True)
+            )
+        parsed: M = reply.parsed
         return parsed
 
     def stream(self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any) -> Stream:
@@ -114,7 +128,9 @@ class Calls:
         route = COMPLETE if has_prompt or isinstance(request, CompletionRequest) else CHAT
         body, schema = route.request.read(request, fields, may_stream=True)
         shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
-        return Reading(Pump(self._caller, Order(route, _snapshot(as_stream(body)))), schema, shows_usage=shows_usage)
+        return Reading(
+            AnswerPump(self._caller, Order(route, _snapshot(as_stream(body))), schema), shows_usage=shows_usage
+        )
 
     def _prepare(
         self, route: Route, request: Any, fields: Body, is_urgent: bool = False, *, is_for_later: bool = False
@@ -123,16 +139,19 @@ class Calls:
         return partial(self._send, Order(route, _snapshot(body) if is_for_later else body, is_urgent=is_urgent), schema)
 
     async def _send(self, order: Order, schema: type[BaseModel] | None) -> Any:
-        reply = typed(order.route.reply, await self._hop(self._caller.call(order)))
-        if isinstance(reply, EmbeddingReply):
-            reply.packed_as(order.body)
-        elif schema and isinstance(reply, ChatReply | CompletionReply):
-            reply.parse_as(schema)
-        return reply
+        return await typed_answer(order, await self._hop(self._caller.call(order)), schema)
+
+
+async def unjudged(calls: Calls, route: Route, body: Body) -> dict[str, Any]:
+    """Return the reply as it came, for a caller who holds it to its request itself."""
+    reply: dict[str, Any] = await calls._hop(calls._caller.call(Order(route, route.request.body_from(body))))
+    return reply
 
 
 def listed(requests: Iterable[Any]) -> list[Any]:
     """A string would be a request for each of its characters, and a dict one for each of its keys."""
+    if advice := table_advice(requests):
+        raise InvalidParameters(f"many takes a list of requests, {advice}")
     if isinstance(requests, str | bytes | dict | BaseModel) or not isinstance(requests, Iterable):
         raise InvalidParameters(f"many takes a list of requests, not one {type(requests).__name__}")
     if isinstance(requests, Sequence):

@@ -38,6 +38,8 @@ class Canary:
         self._look_seconds = min(_LOOK_SECONDS, request_timeout / 4)
         self.answers = 0
         """Requests that the server has answered, which is progress that needs no metrics."""
+        self.complaint: str | None = None
+        """Why the last canary failed. Unlike a job's error, it can hold no one's prompt."""
 
     async def fly(self, targets: Iterable[Target]) -> Verdict:
         """Try each target until one fits the server: an embedding server cannot chat, nor can some base models."""
@@ -67,7 +69,8 @@ class Canary:
             if verdict := await self._judge_while_queued(request):
                 return verdict
             reply = request.result()
-        except InferenceError:
+        except InferenceError as failure:
+            self.complaint = failure.message
             return Verdict.ILL
         finally:
             request.cancel()
@@ -75,8 +78,13 @@ class Canary:
 
         status = reply.status_code
         if status == 200:
-            return Verdict.ILL if target.route.decode(reply.content) is None else Verdict.WELL
-        error = error_from_reply(status, reply.content, has_retry_after="retry-after" in reply.headers)
+            is_answer = target.route.decode(reply.content) is not None
+            self.complaint = None if is_answer else "Even a one-token request gets a reply that is no answer"
+            return Verdict.WELL if is_answer else Verdict.ILL
+        error = error_from_reply(
+            status, self._link.without_key(reply.content), has_retry_after="retry-after" in reply.headers
+        )
+        self.complaint = f"Even a one-token request gets status {status}: {error.message[:200]}"
         if isinstance(error, ServerOverloaded):
             return Verdict.BUSY
         return None if status in (400, 404, 405, 422, 501) else Verdict.ILL

@@ -11,11 +11,18 @@ from uuid import UUID
 from forebay import errors
 from forebay.client.many import check_counts, each
 from forebay.protocol.replies import EmbeddingReply
+from forebay.protocol.requests import table_advice
 from forebay.sinks import Embedded
 
 _ROUNDS = 4
 """A window is this many rounds of requests, so that the wait for its last one is a small part of the whole."""
-_A_DOCUMENTS_FAULT = (errors.InvalidParameters, errors.InternalError, errors.OutOfMemory, errors.KilledServer)
+_A_DOCUMENTS_FAULT = (
+    errors.InvalidParameters,
+    errors.InvalidVector,
+    errors.InternalError,
+    errors.OutOfMemory,
+    errors.KilledServer,
+)
 
 
 @dataclass
@@ -46,6 +53,8 @@ class EmbeddingRun:
 
     def windows(self, documents: Iterable[Any]) -> Iterator[list[Document]]:
         """Trouble that is no document's fault ends the run, once what has been embedded is written."""
+        if advice := table_advice(documents):
+            raise errors.InvalidParameters(f"embed_into takes a list of documents, {advice}")
         checked = (_document(number, document) for number, document in enumerate(documents, 1))
         while window := list(islice(checked, self._size * self._concurrency * _ROUNDS)):
             yield window
@@ -83,8 +92,6 @@ class EmbeddingRun:
             raise errors.InvalidModel(
                 f"The model changed from {self._model!r} to {reply.model!r}, so the vectors differ"
             )
-        if len(vectors) != len(batch):
-            raise errors.UnexpectedFormat(f"{len(batch)} texts got {len(vectors)} vectors", 200)
         return [Embedded(item.id, vector, item.metadata) for item, vector in zip(batch, vectors, strict=True)]
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import httpx
 
 from forebay import errors
-from forebay.admission.sizes import count_inputs
 from forebay.client.http import Link, body_of
 from forebay.client.large_replies import LARGE_BYTES, READ_AT_ONCE, LargeReplies
 from forebay.client.observation import Observation
@@ -96,7 +95,7 @@ async def _stream(
 ) -> dict[str, Any]:
     order = request.order
     asked = order.body.get("n")
-    chunks = ChunkReader(count_inputs(order.route, order.body) * (max(asked, 1) if isinstance(asked, int) else 1))
+    chunks = ChunkReader(order.route.count_inputs(order.body) * (max(asked, 1) if isinstance(asked, int) else 1))
     try:
         async with request.limit, link.open(order.route.path, content, seen.trace_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from forebay.admission.sizes import count_inputs
 from forebay.client.canary import Target
 from forebay.client.order import Order
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
@@ -81,7 +80,7 @@ class Observation:
                 model,
                 status,
                 seconds,
-                count_inputs(self._order.route, self._order.body),
+                self._order.route.count_inputs(self._order.body),
                 tokens,
                 self.chunks,
             )

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from forebay.admission.sizes import count_inputs
+from forebay import strict_json
 from forebay.client.attempts import Postponed
 from forebay.client.notices import Notices
 from forebay.client.observation import tokens_of
@@ -77,7 +77,7 @@ class Recorder:
             "kind": order.route.name,
             "model": order.model,
             "stream": tap is not None,
-            "inputs": count_inputs(order.route, order.body),
+            "inputs": order.route.count_inputs(order.body),
             "prompt_tokens": prompt_tokens or _characters(content) // _CHARACTERS_A_TOKEN + 1,
             "output_tokens": output_tokens or (tap and tap.count) or None,
             "seconds": round(seconds, 4),
@@ -88,7 +88,7 @@ class Recorder:
         if self._has_bodies:
             # Copied now, since the caller is about to add the reply to its list of messages.
             with suppress(TypeError, ValueError, RecursionError):
-                bodies = json.dumps(
+                bodies = strict_json.dumps(
                     {"request": order.body, "reply": tap.gatherer.reply() if tap and answer else answer}
                 )
         self._given_bytes += _LINE_BYTES + len(bodies)
@@ -97,7 +97,9 @@ class Recorder:
     def _write_all(self) -> None:
         while item := self._lines.get():
             line, bodies = item
-            text = json.dumps({name: value for name, value in (line | _redacted(bodies)).items() if value is not None})
+            text = strict_json.dumps(
+                {name: value for name, value in (line | _redacted(bodies)).items() if value is not None}
+            )
             try:
                 # One write, which no other process can get inside.
                 os.write(self._file, f"{text}\n".encode())
@@ -144,7 +146,7 @@ class _Tap:
 def _redacted(bodies: str) -> dict[str, Any]:
     with suppress(RecursionError):
         redacted = {name: redact(body) for name, body in json.loads(bodies or "{}").items() if body}
-        if len(bodies) < _LARGEST_BODIES // 2 or len(json.dumps(redacted)) < _LARGEST_BODIES:
+        if len(bodies) < _LARGEST_BODIES // 2 or len(strict_json.dumps(redacted)) < _LARGEST_BODIES:
             return redacted
     return {}
 

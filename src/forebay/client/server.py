@@ -133,6 +133,11 @@ class Server:
         return self.catalog is not None and self.breaker.is_closed and not self.is_asleep
 
     @property
+    def illness(self) -> str | None:
+        """Say why the breaker is open, where that is known."""
+        return None if self.breaker.is_closed else self._canary.complaint
+
+    @property
     def is_ready(self) -> bool:
         return self.is_well and not (self._overload.is_paused or self.is_draining)
 

@@ -6,13 +6,17 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from contextlib import suppress
 from typing import Any, Self
 
+from pydantic import BaseModel
+
 from forebay import errors
 from forebay.client.caller import Caller
+from forebay.client.judging import typed_answer
 from forebay.client.observation import tokens_of
 from forebay.client.order import Order
 from forebay.protocol.chunks import Chunk, Event
-from forebay.protocol.gathering import Gatherer, typed_reply
+from forebay.protocol.gathering import Gatherer
 from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
+from forebay.protocol.thoughts import StreamSplitter
 from forebay.telemetry import tracing
 
 Hop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
@@ -91,11 +95,36 @@ class Pump:
                     attributes["total_tokens"] = sum(tokens_of(await self._caller.call(self._order)))
                 finally:
                     attributes["chunks_received"] = self._count
+            await self._end()
         except Exception as error:
             return error
         finally:
             self._order.reader = None
         return None
+
+    async def _end(self) -> None:
+        """Called when the stream is whole. What it raises comes after the last chunk."""
+
+
+class AnswerPump(Pump):
+    """Keeps thoughts apart from the text, and ends with an error if the stream has held no usable answer."""
+
+    reply: ChatReply | CompletionReply
+
+    def __init__(self, caller: Caller, order: Order, schema: type[BaseModel] | None) -> None:
+        super().__init__(caller, order)
+        self._schema = schema
+        self._splitter = StreamSplitter()
+        self._gatherer = Gatherer()
+
+    def put(self, events: list[Event]) -> bool:
+        for event in events:
+            self._splitter.apply(event)
+            self._gatherer.add(event)
+        return super().put(events)
+
+    async def _end(self) -> None:
+        self.reply = await typed_answer(self._order, self._gatherer.reply(), self._schema)
 
 
 def _settle(future: asyncio.Future[None] | None) -> None:
@@ -106,14 +135,11 @@ def _settle(future: asyncio.Future[None] | None) -> None:
 class Reading:
     """What a stream's reader has yet to take. It closes the request when no one holds it any more."""
 
-    def __init__(self, pump: Pump, schema: Any, *, shows_usage: bool) -> None:
+    def __init__(self, pump: AnswerPump, *, shows_usage: bool) -> None:
         self.pump = pump
         self.usage: Usage | None = None
-        self._schema = schema
         self._shows_usage = shows_usage
         self._events: deque[Event] = deque()
-        self._gatherer = Gatherer()
-        self._has_yielded = False
         self.is_over = False
 
     def __del__(self) -> None:
@@ -125,7 +151,6 @@ class Reading:
 
     def next_chunk(self) -> Chunk | None:
         while self._events:
-            self._has_yielded = True
             chunk = typed(Chunk, self._events.popleft())
             self.usage = chunk.usage or self.usage
             # Usage is always asked for, and a chunk with no choices would surprise whoever did not ask.
@@ -133,18 +158,12 @@ class Reading:
                 return chunk
         return None
 
-    def gather(self) -> None:
-        if self._has_yielded:
-            raise RuntimeError("reply() needs the whole stream. Keep the chunks that you read, for forebay.gather.")
-        while self._events:
-            self._gatherer.add(self._events.popleft())
+    def skip(self) -> None:
+        self._events.clear()
 
     def reply(self) -> ChatReply | CompletionReply:
-        reply = typed_reply(self._gatherer.reply())
-        self.usage = reply.usage
-        if self._schema:
-            reply.parse_as(self._schema)
-        return reply
+        self.usage = self.pump.reply.usage
+        return self.pump.reply
 
 
 class Stream:
@@ -181,7 +200,7 @@ class Stream:
     async def reply(self) -> ChatReply | CompletionReply:
         """Read it all, and give the reply that the server would have sent whole."""
         while True:
-            self._reading.gather()
+            self._reading.skip()
             if self._reading.is_over:
                 return self._reading.reply()
             await self._read()
@@ -232,7 +251,7 @@ class BlockingStream:
 
     def reply(self) -> ChatReply | CompletionReply:
         while True:
-            self._reading.gather()
+            self._reading.skip()
             if self._reading.is_over:
                 return self._reading.reply()
             self._read()

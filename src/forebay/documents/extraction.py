@@ -11,19 +11,21 @@ from urllib.parse import unquote_to_bytes
 
 from forebay.documents import questions
 from forebay.documents.decoders import Decoders, Picture
-from forebay.documents.orders import Order, Unreadable
+from forebay.documents.merging import has_no_value
+from forebay.documents.orders import Order, Unreadable, Wanted
 from forebay.documents.pictures import PictureBudget
-from forebay.errors import InferenceError
-from forebay.protocol.replies import ChatReply
+from forebay.errors import InferenceError, InvalidOutput
+from forebay.protocol.answers import asked_again, raw_text_of, texts_of, usable
+from forebay.protocol.replies import Reply, typed
+from forebay.protocol.routes import CHAT
 from forebay.schemas.checking import TOO_SLOW, Misfit, Schema
 from forebay.wording import counted, snake_case
 
-Chat = Callable[[dict[str, Any]], Awaitable[ChatReply]]
+Chat = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
+"""Sends a body, and returns the reply as it came."""
 
 _PAGES_AT_ONCE = 256
 """In one worker. Past this each document has one page at work."""
-_RETRY_TEMPERATURE = 0.4
-"""At 0 a model would give the same answer again."""
 
 
 class _Failed(Exception):
@@ -42,6 +44,7 @@ class Extraction:
         self._usage = {"requests": 0, "prompt_tokens": 0, "completion_tokens": 0}
         self._file: Path | bytes = b""
         self._pictures: dict[int, Picture] = {}
+        self._offsets: list[int] = []
 
     async def run(self) -> dict[str, Any]:
         """A fault of the document, of the answers or of the server is in the record, and is not raised."""
@@ -79,10 +82,12 @@ class Extraction:
             raise Unreadable("unreadable", f"the worker finds another file at {path}, or it is still being written")
         return path
 
-    async def _picture(self, page: int) -> Picture:
+    async def _picture(self, page: int, turn: int | None = None) -> Picture:
         if page not in self._pictures:
-            render = partial(self._decoders.render, self._file, page, self._order.max_pixels)
-            self._pictures[page] = await self._budget.take(render)
+            offset = self._offsets[page] if self._offsets else None
+            wanted = Wanted(page, self._order.max_pixels, turn if self._order.turns_pages else 0, offset)
+            self._pictures[page] = await self._budget.take(partial(self._decoders.render, self._file, wanted))
+            self._offsets = self._offsets or self._pictures[page].offsets
         picture = self._pictures[page]
         return (
             picture._replace(url=self._order.server_url) if self._order.server_url and picture.is_unchanged else picture
@@ -103,7 +108,8 @@ class Extraction:
         schemas = {each.name: Schema(each.name, each.json_schema) for each in self._order.types}
         if len(schemas) == 1:
             return schemas.popitem()[1]
-        answer = await self._ask(0, *questions.which_type(list(schemas.values())), "its type")
+        ask = partial(self._ask, 0, *questions.which_type(list(schemas.values())), "its type")
+        answer = await self._ask_upright(0, ask, lambda answer: answer["type"] not in schemas)
         if answer["type"] not in schemas:
             raise _Failed("unknown_type", f"the model takes it for none of {', '.join(schemas)}")
         return schemas[answer["type"]]
@@ -115,7 +121,8 @@ class Extraction:
 
         async def read(page: int) -> Any:
             question = questions.which_values(schema, order.prompt, page, pages if is_merged else 1)
-            answer = await self._ask(page, question, of_a_page, f"page {page + 1}", order.complaint)
+            ask = partial(self._ask, page, question, of_a_page, f"page {page + 1}", order.complaint)
+            answer = await self._ask_upright(page, ask, has_no_value)
             self._drop_picture(page)
             return answer
 
@@ -144,27 +151,44 @@ class Extraction:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _ask_upright(
+        self, page: int, ask: Callable[[], Awaitable[Any]], finds_nothing: Callable[[Any], bool]
+    ) -> Any:
+        """Ask about the page. If that finds nothing and the page may lie another way, turn it and ask again."""
+        answer = await ask()
+        for turn in self._pictures[page].other_turns:
+            if finds_nothing(answer):
+                self._drop_picture(page)
+                await self._picture(page, turn)
+                answer = await ask()
+        return answer
+
     async def _ask(self, page: int, question: str, schema: Schema, what: str, complaint: str | None = None) -> Any:
-        image = {"type": "image_url", "image_url": {"url": (await self._picture(page)).url}}
-        for _ in range(self._order.attempts):
-            fields = {"temperature": 0} | self._order.fields
-            if complaint:
-                fields["temperature"] = max(fields["temperature"], _RETRY_TEMPERATURE)
-            content = [image, {"type": "text", "text": questions.once_more(question, complaint)}]
-            reply = await self._chat(
-                fields | {"messages": [{"role": "user", "content": content}], "response_format": schema.response_format}
-            )
+        content = [
+            {"type": "image_url", "image_url": {"url": (await self._picture(page)).url}},
+            {"type": "text", "text": question},
+        ]
+        asked = {"messages": [{"role": "user", "content": content}], "response_format": schema.response_format}
+        body = {"temperature": 0} | self._order.fields | asked
+        attempts = 0
+        while True:
+            attempts += 1
+            reply = await self._chat(asked_again(body, complaint) if complaint else body)
             self._count(reply)
             try:
-                return await self._apply("read", schema, reply.text, reply.choices[0].finish_reason)
+                return await self._apply("read", schema, (texts_of(usable(CHAT, body, reply)) or ["null"])[0])
             except Misfit as misfit:
                 code, complaint = misfit.code, str(misfit)
-            if code == TOO_SLOW:
-                raise _Failed(code, f"the answer for {what} could not be used: {complaint}", reply.text)
-        tries = counted(self._order.attempts, "attempt")
-        raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", reply.text)
+            except InvalidOutput as unusable:
+                code, complaint = snake_case(type(unusable).__name__), unusable.message
+            if code in (TOO_SLOW, "refused_output"):
+                raise _Failed(code, f"the answer for {what} could not be used: {complaint}", raw_text_of(reply))
+            if attempts == self._order.attempts:
+                tries = counted(attempts, "attempt")
+                raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", raw_text_of(reply))
 
-    def _count(self, reply: ChatReply) -> None:
+    def _count(self, reply: dict[str, Any]) -> None:
         self._usage["requests"] += 1
+        usage = typed(Reply, reply).usage
         for name in ("prompt_tokens", "completion_tokens"):
-            self._usage[name] += getattr(reply.usage, name, None) or 0
+            self._usage[name] += getattr(usage, name, None) or 0

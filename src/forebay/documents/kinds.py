@@ -2,10 +2,86 @@
 
 import re
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".pdf")
+NAMES = "PDF, PNG, JPEG, HEIC, AVIF, WebP, GIF, BMP, JPEG 2000 or TIFF"
+SUFFIXES = tuple(
+    f".{each}"
+    for each in [
+        "png",
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "heic",
+        "heif",
+        "hif",
+        "avif",
+        "webp",
+        "gif",
+        "bmp",
+        "jp2",
+        "tif",
+        "tiff",
+        "pdf",
+    ]
+)
+UNSUPPORTED = tuple(
+    f".{each}"
+    for each in [
+        "doc",
+        "docx",
+        "docm",
+        "odt",
+        "rtf",
+        "pages",
+        "wpd",
+        "xls",
+        "xlsx",
+        "xlsm",
+        "xlsb",
+        "ods",
+        "numbers",
+        "ppt",
+        "pptx",
+        "odp",
+        "eml",
+        "msg",
+        "mht",
+        "mhtml",
+        "html",
+        "htm",
+        "xps",
+        "oxps",
+        "djvu",
+        "epub",
+        "ps",
+        "eps",
+        "svg",
+        "psd",
+        "jxl",
+        "tga",
+        "pcx",
+        "pbm",
+        "pgm",
+        "ppm",
+        "pnm",
+        "cr3",
+        "raf",
+        "orf",
+        "rw2",
+        "zip",
+        "7z",
+        "rar",
+        "p7m",
+    ]
+)
+"""Of documents that cannot be read, and of archives that may hold some. Notes and data files are none."""
 START_BYTES = 1024
 
-_IMAGE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|II[*+]\0|MM\0[*+]", re.DOTALL)
+_IMAGE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|II[*+]\0|MM\0[*+]|GIF8[79]a|BM....\0\0\0\0|\0\0\0\x0cjP  "
+    rb"|....ftyp(hei[cxms]|hev[cx]|mif1|msf1|avi[fs])",
+    re.DOTALL,
+)
 
 
 def is_image(start: bytes) -> bool:

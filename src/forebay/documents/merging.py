@@ -38,21 +38,23 @@ def _or_null(shape: Json) -> Json:
 
 @dataclass
 class Merger:
-    """Lists are joined. Of other values the first wins, or the last where the schema says `"x-merge": "last"`."""
+    """Joins lists. Other values have to agree, unless the schema's `x-merge` says that the first or the last wins."""
 
     schema: Schema
     conflicts: list[str] = field(default_factory=list)
     """The fields for which pages gave different values."""
+    contradictions: list[str] = field(default_factory=list)
+    """In words, the conflicts that no rule settles. With any, the merged value is that of no one document."""
     found_on: dict[str, list[int]] = field(default_factory=dict)
     """The page of each field's value, or of each item of its list."""
 
     def merge(self, pages: list[Any]) -> Any:
-        return self._merged(list(enumerate(pages, 1)), self.schema.json, "", "first")
+        return self._merged(list(enumerate(pages, 1)), self.schema.json, "", None)
 
-    def _merged(self, values: list[tuple[int, Any]], shape: Any, name: str, rule: str) -> Any:
+    def _merged(self, values: list[tuple[int, Any]], shape: Any, name: str, rule: str | None) -> Any:
         shape = self.schema.resolved(shape)
         rule = shape.get("x-merge", rule)
-        given = [(page, value) for page, value in values if value not in (None, "")]
+        given = [(page, value) for page, value in values if _plain(value) not in (None, "")]
         if not given:
             return next((value for _, value in values if value is not None), None)
         if all(isinstance(value, list) for _, value in given):
@@ -65,11 +67,16 @@ class Merger:
             return self._merged_object(given, shape, name, rule)
         page, chosen = given[-1 if rule == "last" else 0]
         self.found_on[name] = [page]
-        if any(value != chosen for _, value in given):
+        if other := next(((page, value) for page, value in given if _plain(value) != _plain(chosen)), None):
             self.conflicts.append(name)
+            if rule not in ("first", "last"):
+                self.contradictions.append(
+                    f"{name or 'the answer'} is {str(chosen)[:60]!r} on page {page} "
+                    f"and {str(other[1])[:60]!r} on page {other[0]}"
+                )
         return chosen
 
-    def _merged_object(self, values: list[tuple[int, Json]], shape: Json, name: str, rule: str) -> Json | None:
+    def _merged_object(self, values: list[tuple[int, Json]], shape: Json, name: str, rule: str | None) -> Json | None:
         """A null that only a page was allowed is taken out again."""
         merged = {}
         for key in {key: None for _, value in values for key in value}:
@@ -83,3 +90,21 @@ class Merger:
                 merged[key] = []
         is_absent = name and not any(merged.values()) and not merged.keys() >= set(shape.get("required", ()))
         return None if is_absent else merged
+
+
+def has_no_value(answer: Any) -> bool:
+    if isinstance(answer, dict | list):
+        return all(map(has_no_value, answer.values() if isinstance(answer, dict) else answer))
+    return _plain(answer) in (None, "")
+
+
+def without_rules(schema: Any) -> Any:
+    """Return the schema with no `x-merge`, which has no say in what the model is asked."""
+    if isinstance(schema, dict):
+        return {key: without_rules(part) for key, part in schema.items() if key != "x-merge"}
+    return list(map(without_rules, schema)) if isinstance(schema, list) else schema
+
+
+def _plain(value: Any) -> Any:
+    """A letterhead has ACME LTD. where a footer has Acme Ltd."""
+    return "".join(value.casefold().split()).rstrip(".") if isinstance(value, str) else value

@@ -1,6 +1,6 @@
 """What the job for one document holds. Queued jobs are stored data, so a new field needs a default."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -15,6 +15,18 @@ class Unreadable(Exception):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(code, message)
         self.code, self.message = code, message
+
+
+class Wanted(NamedTuple):
+    """Which page a decoder is to draw, and how."""
+
+    page: int
+    """From 0."""
+    max_pixels: int
+    turn: int | None = None
+    """In degrees against the clock, or None for the turn that seems to set it upright."""
+    offset: int | None = None
+    """Where in a TIFF file the page is. Without it, the decoder has to go through all pages."""
 
 
 class DocumentType(BaseModel):
@@ -38,6 +50,7 @@ class Order(BaseModel):
     max_pixels: int = Field(ge=1)
     attempts: int = Field(ge=1)
     keeps_pages: bool = False
+    turns_pages: bool = True
     complaint: str | None = None
     """Why the answer to an earlier job was no good."""
 

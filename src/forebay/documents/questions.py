@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from forebay.schemas.checking import Json, Schema
-from forebay.tables.writing import as_text
+from forebay.tables.cells import as_text
 
 OTHER = "other"
 
@@ -28,10 +28,6 @@ def which_values(schema: Schema, prompt: str | None, page: int, pages: int) -> s
     part = f" This is page {page + 1} of {pages}: give only what is on this page." if pages > 1 else ""
     fields = "".join(f"\n{line}" for line in _outline(schema, schema.resolved(schema.json), 0))
     return f"{instruction}{part} Answer in JSON. Guess nothing: use null for what is not there.{fields}"
-
-
-def once_more(question: str, complaint: str | None) -> str:
-    return f"{question}\nAn earlier answer could not be used: {complaint}" if complaint else question
 
 
 def _outline(schema: Schema, shape: Json, depth: int) -> Iterator[str]:

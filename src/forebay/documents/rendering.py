@@ -2,48 +2,52 @@
 
 import io
 import math
-import warnings
+from collections.abc import Sequence
 from typing import IO, NamedTuple
 
+import pillow_heif
 import pypdfium2
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
-from forebay.documents import kinds
-from forebay.documents.orders import MOST_PAGES, Unreadable
+from forebay.documents import damage, kinds, tiff
+from forebay.documents.orders import MOST_PAGES, Unreadable, Wanted
+from forebay.documents.orientation import likely_turns
 
 MOST_PIXELS = 250_000_000
 """Of a stored image. A phone's largest photo has 200 million."""
 
 _HIGHEST_DPI = 300
-_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF")
-_THUMBNAIL_BIT = 1
+_FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF", "GIF", "BMP", "JPEG2000")
 _FAINTEST_INK = 230
 _PASSWORD_ERRORS = (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY)
 
 # Checked here instead, for each page and with a message of ours.
 Image.MAX_IMAGE_PIXELS = None
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
 
 
 class Page(NamedTuple):
     pages: int
-    """In the whole document."""
+    """In the whole document, or 0 for a page that was wanted by its offset."""
     media_type: str
     content: bytes
     is_unchanged: bool = False
+    other_turns: Sequence[int] = ()
+    offsets: Sequence[int] = ()
 
 
-def render(file: IO[bytes], number: int, max_pixels: int) -> Page:
-    """Pages count from 0. Raises Unreadable."""
+def render(file: IO[bytes], wanted: Wanted) -> Page:
+    """Raises Unreadable."""
     start = file.read(kinds.START_BYTES)
     file.seek(0)
     if not (kinds.is_pdf(start) or kinds.is_image(start)):
-        raise Unreadable("corrupt", "it is not a PDF, PNG, JPEG, WebP or TIFF file" if start else "the file is empty")
+        raise Unreadable("corrupt", f"it is not a {kinds.NAMES} file" if start else "the file is empty")
     try:
-        return (_of_pdf if kinds.is_pdf(start) else _of_image)(file, number, max_pixels)
+        return (_of_pdf if kinds.is_pdf(start) else _of_tiff if tiff.is_tiff(start) else _of_image)(file, wanted)
     except Unreadable:
         raise
     except MemoryError:
-        raise Unreadable("too_large", f"page {number + 1} needs too much memory to decode") from None
+        raise Unreadable("too_large", f"page {wanted.page + 1} needs too much memory to decode") from None
     except UnidentifiedImageError:
         raise Unreadable("corrupt", "it is damaged or cut short, or of a rare variant of its format") from None
     except Exception as error:
@@ -54,56 +58,67 @@ def render(file: IO[bytes], number: int, max_pixels: int) -> Page:
         raise Unreadable("corrupt", f"it is damaged or cut short: {error}") from None
 
 
-def _of_pdf(file: IO[bytes], number: int, max_pixels: int) -> Page:
+def _of_pdf(file: IO[bytes], wanted: Wanted) -> Page:
     pdf = pypdfium2.PdfDocument(file)
     try:
         count = _checked_count(len(pdf))
+        if not wanted.page:
+            file.seek(0)
+            damage.check_streams(file.read())
         # Or a filled form would come out blank.
         pdf.init_forms()
-        page = pdf[number]
+        page = pdf[wanted.page]
+        damage.check_pictures(page, f"page {wanted.page + 1}")
         width, height = page.get_size()
         # The renderer rounds up, which the fitting below would have to undo.
-        scale = min(_HIGHEST_DPI / 72, 0.998 * math.sqrt(max_pixels / (width * height)))
-        return _encoded(_fitted(page.render(scale=scale).to_pil().convert("RGB"), max_pixels), count)
+        scale = min(_HIGHEST_DPI / 72, 0.998 * math.sqrt(wanted.max_pixels / (width * height)))
+        image = _fitted(page.render(scale=scale).to_pil().convert("RGB"), wanted.max_pixels)
+        return _encoded(image, count, _turns_of(image, wanted))
     finally:
         pdf.close()
 
 
-def _of_image(file: IO[bytes], number: int, max_pixels: int) -> Page:
+def _of_tiff(file: IO[bytes], wanted: Wanted) -> Page:
+    offsets = [] if wanted.offset else tiff.page_offsets(file, MOST_PAGES)
+    count = _checked_count(len(offsets))
+    page = _of_image(tiff.starting_at(file, wanted.offset or offsets[wanted.page]), wanted)
+    return page._replace(pages=count, offsets=offsets)
+
+
+def _of_image(file: IO[bytes], wanted: Wanted) -> Page:
+    """Render the first frame. The further ones, except in TIFF, are an animation or a phone's preview."""
     with Image.open(file, formats=_FORMATS) as stored:
-        # The further frames of other formats are an animation, or a phone's preview.
-        frames = _pages_of_tiff(stored) if stored.format == "TIFF" else [0]
-        stored.seek(frames[number])
         width, height = stored.size
         if width * height > MOST_PIXELS:
             raise Unreadable(
                 "too_large", f"it has {width:,} by {height:,} pixels, and the limit is {MOST_PIXELS:,} in all"
             )
-        if _is_fit_to_send(stored, max_pixels):
+        _check_whole(file, stored.format)
+        if _is_fit_to_send(stored, wanted.max_pixels):
             stored.load()
+            if (turns := _turns_of(stored, wanted))[0]:
+                return _encoded(stored, 1, turns)
             file.seek(0)
-            return Page(1, Image.MIME[stored.format or ""], file.read(), is_unchanged=True)
+            return Page(1, Image.MIME[stored.format or ""], file.read(), is_unchanged=True, other_turns=turns[1:])
         # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
-        stored.draft(None, _size_within(stored.size, max_pixels))
+        stored.draft(None, _size_within(stored.size, wanted.max_pixels))
         stretch = _stretch_of(stored)
         ImageOps.exif_transpose(stored, in_place=True)
-        return _encoded(_fitted(_opaque(stored), max_pixels, stretch), len(frames))
+        image = _fitted(_opaque(stored), wanted.max_pixels, stretch)
+        return _encoded(image, 1, _turns_of(image, wanted))
 
 
-def _pages_of_tiff(image: Image.Image) -> list[int]:
-    frames: list[int] = []
-    for frame in range(2 * MOST_PAGES + 2):
-        try:
-            with warnings.catch_warnings():
-                # All that Pillow says of a file that ends in the middle of its list of pages.
-                warnings.filterwarnings("error", "Corrupt EXIF data")
-                image.seek(frame)
-        except EOFError:
-            break
-        if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_BIT:
-            frames.append(frame)
-    _checked_count(len(frames := frames or [0]))
-    return frames
+def _check_whole(file: IO[bytes], kind: str | None) -> None:
+    file.seek(0)
+    if kind in ("JPEG", "MPO"):
+        damage.check_jpeg(file.read(), "it")
+    elif kind == "PNG":
+        # Decoding does not look at the checksums.
+        Image.open(file, formats=["PNG"]).verify()
+
+
+def _turns_of(image: Image.Image, wanted: Wanted) -> list[int]:
+    return likely_turns(image) if wanted.turn is None else [wanted.turn]
 
 
 def _checked_count(pages: int) -> int:
@@ -180,8 +195,8 @@ def _size_within(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
     return width, height
 
 
-def _encoded(image: Image.Image, count: int) -> Page:
+def _encoded(image: Image.Image, count: int, turns: list[int]) -> Page:
     """PNG would take ten times as long to write, and for a photo five times the bytes."""
     content = io.BytesIO()
-    image.save(content, "JPEG", quality=92, exif=b"", comment=b"")
-    return Page(count, "image/jpeg", content.getvalue())
+    image.rotate(turns[0], expand=True).save(content, "JPEG", quality=92, exif=b"", comment=b"")
+    return Page(count, "image/jpeg", content.getvalue(), other_turns=turns[1:])

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from forebay import strict_json
 from forebay.bounds import OutOfTime, cpu_time_limit
 from forebay.documents import merging
 from forebay.schemas.checking import CHECK_SECONDS, TOO_SLOW, Json, Misfit, Schema
+
+_SHOWN_CONFLICTS = 3
 
 
 def run(step: str, schema: Json, arguments: list[Any]) -> Json:
@@ -25,7 +28,15 @@ def _for_one_page(schema: Schema) -> Json:
 def _merge(schema: Schema, answers: list[Any]) -> Json:
     merger = merging.Merger(schema)
     with cpu_time_limit(CHECK_SECONDS):
-        return {"data": merger.merge(answers), "conflicts": merger.conflicts, "found_on": merger.found_on}
+        merged = {"data": merger.merge(answers), "conflicts": merger.conflicts, "found_on": merger.found_on}
+    if not merger.contradictions:
+        return merged
+    message = (
+        f"its pages disagree: {'; '.join(merger.contradictions[:_SHOWN_CONFLICTS])}. If it holds several documents, "
+        'split it or pass --keep-pages. If one page is to win, write NAME:TYPE:first or :last, or "x-merge" in JSON'
+    )
+    error = {"code": "conflicting_pages", "message": message}
+    return {"error": error, "conflicts": merger.conflicts, "raw": strict_json.dumps(answers, ensure_ascii=False)}
 
 
 _STEPS: dict[str, Any] = {"read": Schema.read, "for_one_page": _for_one_page, "merge": _merge}

@@ -4,24 +4,33 @@ import json
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from forebay.batches.output import Output
 from forebay.errors import InputError
 from forebay.source import Source
+from forebay.tables.guards import is_own_header, unguarded
 from forebay.tables.json_records import is_too_deep
 from forebay.tables.reading import Table
 from forebay.tables.records import Layout, Record, find, plain_name, value_of
 
 TYPE_FIELD = "(type)"
+_LAYOUT = Layout(("file",), needs_all=True, has_flags=False)
 
 
 @dataclass
 class Known:
     data: Any
     type: str | None = None
+
+
+@dataclass
+class Truth:
+    by_file: dict[str, Known]
+    delimiter: str | None
+    """Of a CSV file."""
 
 
 @dataclass
@@ -42,17 +51,19 @@ class Run:
         return 60 * answered / seconds if seconds > 0 else None
 
 
-def read_truth(path: Path, encoding: str | None = None) -> dict[str, Known]:
+def read_truth(path: Path, encoding: str | None = None, sheet: str | None = None) -> Truth:
     truth: dict[str, Known] = {}
-    for name, record in _by_file(path, encoding):
-        known = _known(record)
-        if _page_in(record) is None:
-            truth[name] = known
-        else:
-            truth.setdefault(name, Known([], known.type)).data.append(known.data)
+    with Source.of(path) as source:
+        table = Table(source, replace(_LAYOUT, encoding=encoding, sheet=sheet))
+        for name, record in _by_file(table):
+            known = _known(record)
+            if _page_in(record) is None:
+                truth[name] = known
+            else:
+                truth.setdefault(name, Known([], known.type)).data.append(known.data)
     if not any(known.data or known.type for known in truth.values()):
         raise InputError(f"{path} has no field beside 'file'")
-    return truth
+    return Truth(truth, table.delimiter)
 
 
 def _page_in(record: Record) -> Any:
@@ -61,32 +72,34 @@ def _page_in(record: Record) -> Any:
 
 
 def read_run(path: Path) -> Run:
-    journal = Output(path).journal_path
+    output = Output(path)
+    journal = path if output.is_array and not output.journal_path.exists() else output.journal_path
     if journal != path and not journal.exists():
         raise InputError(f"{path} is scored from its journal, and {journal} is not there")
     records = {}
-    for name, record in _by_file(journal):
-        if "data" not in record.fields:
-            raise InputError(f"{journal}, {record.place}: not a record of forebay extract, since it has no 'data'")
-        records[name] = record.fields
+    with Source.of(journal) as source:
+        for name, record in _by_file(Table(source, _LAYOUT)):
+            if "data" not in record.fields:
+                raise InputError(f"{journal}, {record.place}: not a record of forebay extract, since it has no 'data'")
+            records[name] = record.fields
     return Run(str(path), records)
 
 
-def _by_file(path: Path, encoding: str | None = None) -> Iterator[tuple[str, Record]]:
-    """A bad row stops it all, since a score that left it out would mislead."""
+def _by_file(table: Table) -> Iterator[tuple[str, Record]]:
+    """Yield each record with its file's name. A bad row stops it all, since a score that left it out would mislead."""
     places: dict[tuple[str, str], str] = {}
-    with Source.of(path) as source:
-        table = Table(source, Layout(("file",), encoding=encoding, has_flags=False))
-        for record in table.records():
-            file = value_of(record.fields, "file")
-            file = _unguarded(file) if isinstance(file, str) and record.text is None else file
-            if record.problem or not isinstance(file, str) or not file.strip():
-                raise InputError(f"{table.name}, {record.place}: {record.problem or 'has no name in the column file'}")
-            # As Windows and macOS write a path.
-            name = unicodedata.normalize("NFC", file.strip().replace("\\", "/")).removeprefix("./")
-            if (first := places.setdefault((name, str(_page_in(record))), record.place)) != record.place:
-                raise InputError(f"{table.name}, {record.place}: {name!r} is already on {first}")
-            yield name, record
+    for record in table.records():
+        if table.format == "csv" and not is_own_header(record.fields):
+            # It may be an output from which columns have been deleted.
+            record.fields = {name: unguarded(cell) for name, cell in record.fields.items()}
+        file = value_of(record.fields, "file")
+        if record.problem or not isinstance(file, str) or not file.strip():
+            raise InputError(f"{table.name}, {record.place}: {record.problem or 'has no name in the column file'}")
+        # As Windows and macOS write a path.
+        name = unicodedata.normalize("NFC", file.strip().replace("\\", "/")).removeprefix("./")
+        if (first := places.setdefault((name, str(_page_in(record))), record.place)) != record.place:
+            raise InputError(f"{table.name}, {record.place}: {name!r} is already on {first}")
+        yield name, record
     if not places:
         raise InputError(f"{table.name} has no rows")
 
@@ -115,9 +128,4 @@ def _unpacked(cell: Any) -> Any:
             return json.loads(cell)
         except ValueError:
             return cell
-    return _unguarded(cell)
-
-
-def _unguarded(cell: str) -> str:
-    """Without the apostrophe that kept it from being a formula."""
-    return cell[1:] if cell.startswith(("'=", "'+", "'-", "'@")) else cell
+    return cell

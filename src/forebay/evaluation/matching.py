@@ -2,10 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from forebay.evaluation.values import Conventions
+from forebay.evaluation import values
+from forebay.strict_json import Written
+from forebay.tables.cells import Typed, as_text
 from forebay.tables.records import value_of
 
 _COMMON = 50
@@ -22,34 +25,28 @@ class Pair(NamedTuple):
     """Which item of the outermost list was extracted."""
 
 
-def pairs(
-    expected: Any, got: Any, conventions: Conventions, field: str = "", item: int | None = None
-) -> Iterator[Pair]:
+def pairs(expected: Any, got: Any, field: str = "", item: int | None = None) -> Iterator[Pair]:
     """Only the fields that `expected` has are scored."""
     if isinstance(expected, dict):
         for key, value in expected.items():
-            yield from pairs(value, _part(got, key), conventions, f"{field}.{key}" if field else key, item)
+            yield from pairs(value, _part(got, key), f"{field}.{key}" if field else key, item)
     elif isinstance(expected, list) or (_or_none(expected) is None and isinstance(got, list)):
-        yield from _of_lists(_listed(expected), _listed(got), conventions, field, item)
+        yield from _of_lists(_listed(expected), _listed(got), field, item)
     elif _or_none(expected) is None and isinstance(got, dict):
-        yield from pairs(dict.fromkeys(got), got, conventions, field, item)
+        yield from pairs(dict.fromkeys(got), got, field, item)
     else:
-        yield Pair(field, _or_none(expected), _or_none(got), item or 0)
+        yield Pair(field, _scalar(expected), _scalar(got), item or 0)
 
 
-def _of_lists(
-    expected: list[Any], got: list[Any], conventions: Conventions, field: str, item: int | None
-) -> Iterator[Pair]:
+def _of_lists(expected: list[Any], got: list[Any], field: str, item: int | None) -> Iterator[Pair]:
     """Items are paired by what they hold, so that one that is missed does not make all after it wrong."""
     holders: defaultdict[Any, list[int]] = defaultdict(list)
     for index, each in enumerate(got):
-        for mark in _marks(each, conventions):
+        for mark in _marks(each):
             holders[mark].append(index)
     likeness = []
     for wanted, each in enumerate(expected):
-        shared = Counter(
-            index for mark in _marks(each, conventions) if len(holders[mark]) <= _COMMON for index in holders[mark]
-        )
+        shared = Counter(index for mark in _marks(each) if len(holders[mark]) <= _COMMON for index in holders[mark])
         likeness += [(-count, abs(wanted - index), wanted, index) for index, count in shared.items()]
     partner: dict[int, int] = {}
     free = dict.fromkeys(range(len(got)))
@@ -61,17 +58,19 @@ def _of_lists(
     blank = dict.fromkeys(key for each in expected if isinstance(each, dict) for key in each) or None
     for one, other in [*sorted(partner.items()), *left]:
         found = None if other is None else got[other]
-        yield from pairs(
-            blank if one is None else expected[one], found, conventions, f"{field}[]", other if item is None else item
-        )
+        yield from pairs(blank if one is None else expected[one], found, f"{field}[]", other if item is None else item)
 
 
-def _marks(value: Any, conventions: Conventions, field: str = "") -> set[Any]:
+def _marks(value: Any, field: str = "") -> set[Any]:
     if isinstance(value, dict):
-        return {mark for key, part in value.items() for mark in _marks(part, conventions, f"{field}.{key.casefold()}")}
+        return {mark for key, part in value.items() for mark in _marks(part, f"{field}.{key.casefold()}")}
     if isinstance(value, list):
-        return {mark for part in value for mark in _marks(part, conventions, field)}
-    return set() if _or_none(value) is None else {(field, meaning) for meaning in conventions.meanings(value)}
+        return {mark for part in value for mark in _marks(part, field)}
+    if (value := _scalar(value)) is None:
+        return set()
+    # Any reading will do for pairing.
+    meanings = {*values.amounts_in(value).values(), *values.dates_in(value).values()} or {values.plain(value)}
+    return {(field, meaning) for meaning in meanings}
 
 
 def _part(value: Any, key: str) -> Any:
@@ -89,3 +88,10 @@ def _listed(value: Any) -> list[Any]:
 
 def _or_none(value: Any) -> Any:
     return None if isinstance(value, str) and not value.strip() else value
+
+
+def _scalar(value: Any) -> Any:
+    """A sheet's number is one whatever its locale, and keeps its text for a field that is text."""
+    if isinstance(value, Typed) and isinstance(value.value, Decimal) and not value.endswith("%"):
+        return Written(str(value))
+    return as_text(value) if isinstance(value, list | dict) else _or_none(value)

@@ -9,13 +9,13 @@ from typing import Any
 from jinja2 import Environment
 
 from forebay.documents.decoders import Decoders
-from forebay.documents.orders import Unreadable
+from forebay.documents.orders import Unreadable, Wanted
 from forebay.evaluation import summary
 from forebay.evaluation.matching import Pair
 from forebay.evaluation.scores import Score
-from forebay.replacing import replacing
+from forebay.replacing import check_own, replacing
+from forebay.tables.cells import as_text
 from forebay.tables.records import value_of
-from forebay.tables.writing import as_text
 
 MOST_PAGES = 1000
 _PIXELS = 700_000
@@ -30,6 +30,12 @@ class Shown:
     failures: list[tuple[str, str]]
     image: str = ""
     problem: str = ""
+
+
+def check_report(path: Path) -> None:
+    """Raise InputError if there is a file at the path that is no report."""
+    head = Path(__file__).with_suffix(".html").read_bytes().partition(b"<style>")[0]
+    check_own(path, "report", lambda start: start.startswith(head))
 
 
 def write_report(path: Path, scores: Sequence[Score], folder: Path | None) -> None:
@@ -82,6 +88,6 @@ def _with_image(page: Shown, scores: Sequence[Score], folder: Path | None, decod
     try:
         if not path.is_file():
             return replace(page, problem=f"{path} is not there. If the documents have moved, pass --folder.")
-        return replace(page, image=decoders.render(path, page.page - 1, _PIXELS).result().url)
+        return replace(page, image=decoders.render(path, Wanted(page.page - 1, _PIXELS)).result().url)
     except (Unreadable, OSError, ValueError) as error:
         return replace(page, problem=f"It cannot be shown: {error.args[-1]}")

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.documents.merging import Merger
-from forebay.evaluation.inputs import TYPE_FIELD, Known, Run
+from forebay.evaluation.comparing import Conventions, Judge
+from forebay.evaluation.inputs import TYPE_FIELD, Known, Run, Truth
 from forebay.evaluation.matching import Pair, pairs
-from forebay.evaluation.values import Conventions
 from forebay.schemas.checking import Schema
-from forebay.tables.writing import as_text
+from forebay.tables.cells import as_text
 
 
 @dataclass
@@ -44,8 +44,7 @@ class Score:
     documents: int = 0
     failed: int = 0
     missing: int = 0
-    doubtful: int = 0
-    """Values that count as right by only one of the two ways to read a date or an amount."""
+    remarks: list[str] = field(default_factory=list)
     overall: Tally = field(default_factory=Tally)
     fields: defaultdict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     mistakes: dict[str, list[Pair]] = field(default_factory=dict)
@@ -60,32 +59,33 @@ class Score:
             "all_right": self.documents - len(self.mistakes),
             "accuracy": _share(self.overall.right, self.overall.compared),
             **self.overall.figures(),
-            "doubtful": self.doubtful,
+            "remarks": self.remarks,
             "documents_a_minute": self.run.documents_a_minute,
             "fields": {name: tally.figures() for name, tally in self.fields.items()},
         }
 
 
-def score(run: Run, truth: dict[str, Known], conventions: Conventions) -> Score:
-    """A document that failed, or has no record, has missed all its values."""
-    result = Score(run, len(truth))
-    for name, known in truth.items():
+def score(run: Run, truth: Truth, conventions: Conventions) -> Score:
+    """Return the run's score. A document that failed, or has no record, has missed all its values."""
+    result = Score(run, len(truth.by_file))
+    compared: list[tuple[str, Pair]] = []
+    for name, known in truth.by_file.items():
         record = run.records.get(name, {})
         result.missing += not record
         result.failed += bool(record.get("error"))
         if not record or record.get("error"):
             result.mistakes[name] = []
-        typed = [Pair(TYPE_FIELD, known.type, record.get("type"))] if known.type else []
-        for pair in [*typed, *pairs(known.data, _data_of(record, known), conventions)]:
-            if pair.expected is None and pair.got is None:
-                continue
-            values = _scalar(pair.expected), _scalar(pair.got)
-            is_right = None not in values and conventions.same(*values)
-            result.doubtful += is_right and conventions.is_doubtful(*values)
-            for tally in (result.overall, result.fields[pair.field]):
-                tally.add(pair, is_right=is_right)
-            if not is_right:
-                result.mistakes.setdefault(name, []).append(pair)
+        typed = [Pair(TYPE_FIELD, as_text(known.type), record.get("type"))] if known.type else []
+        found = [*typed, *pairs(known.data, _data_of(record, known))]
+        compared += ((name, pair) for pair in found if pair.expected is not None or pair.got is not None)
+    judge = Judge([pair for _, pair in compared], conventions, expects_point=truth.delimiter == ",")
+    for name, pair in compared:
+        is_right = judge.is_right(pair, name)
+        for tally in (result.overall, result.fields[pair.field]):
+            tally.add(pair, is_right=is_right)
+        if not is_right:
+            result.mistakes.setdefault(name, []).append(pair)
+    result.remarks = list(judge.remarks.values())
     return result
 
 
@@ -96,10 +96,6 @@ def _data_of(record: dict[str, Any], known: Known) -> Any:
         data = Merger(Schema("", {})).merge(data)
     # A plain column `type` is the document's, unless the schema has such a field.
     return {"type": record.get("type")} | data if isinstance(data, dict) and isinstance(known.data, dict) else data
-
-
-def _scalar(value: Any) -> Any:
-    return as_text(value) if isinstance(value, list | dict) else value
 
 
 def _share(part: int, whole: int) -> float | None:

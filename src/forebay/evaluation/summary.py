@@ -55,11 +55,7 @@ def notices(runs: Sequence[Figures]) -> list[str]:
             found.append(
                 f"{run['output']} has no value at all for {', '.join(never[:10])}. Does its schema have that name?"
             )
-        if run["doubtful"]:
-            found.append(
-                f"{run['output']} has {counted(run['doubtful'], 'value')} counted as right that can be read two ways. "
-                "For 03/04/2024 pass --day-first or --month-first, and for 1,234 --decimal-comma or --decimal-point."
-            )
+        found += run["remarks"]
     return found
 
 

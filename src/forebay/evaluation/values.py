@@ -1,12 +1,11 @@
-"""Whether two values say the same. `4 March 2024` is `2024-03-04`, and `1.234,50 €` is `1234.5`."""
+"""Reading dates and amounts as people write them. `4 March 2024` is `2024-03-04`, and `1.234,50 €` is `1234.5`."""
 
 import re
 import unicodedata
-from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 _MONTHS = (
     "january januar janvier enero gennaio",
@@ -56,62 +55,75 @@ _WEEKDAY = re.compile(r"^((mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?\
 _MIDNIGHT = re.compile(r"[t ](0?0:00(:00(\.0+)?)?(z|\+00:?00)?|12:00(:00)? ?am)$")
 _FILLERS = re.compile(r"(?<=\d)((st|nd|rd|th|er|o)\b|°)|\b(of|de)\b")
 _COMPACT_DATE = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)")
-_TRUTHS = {"yes": "true", "no": "false"}
+_DAY_NUMBER = re.compile(r"([1-7]\d{4})([.,]0+)?")
+_DAY_ZERO = date(1899, 12, 30)
+"""From which spreadsheets count."""
+_DOTTED = re.compile(r"\d\d?\. ?\d\d?\.")
+_SCIENTIFIC = re.compile(r"-?\d([.,]\d+)?e[-+]\d{1,3}")
+_TRUTHS = dict.fromkeys(
+    ["true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "ja", "oui"], True
+) | dict.fromkeys(["false", "no", "n", "0", "falsch", "faux", "falso", "nein", "non"], False)
 _LONGEST = 48
 """No date or amount is longer."""
 
 
-@dataclass(frozen=True)
-class Conventions:
-    """What settles `03/04/2024` and `1,234`. Where one is None, a value is right if either reading makes it so."""
-
-    day_first: bool | None = None
-    decimal_comma: bool | None = None
-
-    def same(self, one: Any, other: Any) -> bool:
-        return any(self._verdicts(one, other))
-
-    def is_doubtful(self, one: Any, other: Any) -> bool:
-        return len(set(self._verdicts(one, other))) > 1
-
-    def meanings(self, value: Any) -> list[Any]:
-        """One for each way of reading. Values that are the same have one in common, at the same position."""
-        orders = (True, False) if self.day_first is None else [self.day_first]
-        commas = (False, True) if self.decimal_comma is None else [self.decimal_comma]
-        return [_meaning(value, day_first, has_comma) for day_first in orders for has_comma in commas]
-
-    def _verdicts(self, one: Any, other: Any) -> list[bool]:
-        currencies = _currencies(one), _currencies(other)
-        if all(currencies) and currencies[0].isdisjoint(currencies[1]):
-            return [False]
-        return [a == b for a, b in zip(self.meanings(one), self.meanings(other), strict=True)]
-
-
 @lru_cache(maxsize=2**14, typed=True)
-def _meaning(value: Any, day_first: bool, has_comma: bool) -> Any:
-    """Where the way asked for makes no sense of a text, the other way is taken."""
-    if isinstance(value, float) and not value.is_integer():
+def amounts_in(value: Any) -> dict[bool, Decimal]:
+    """Return the amount by whether the decimal mark is a comma, for each way in which the value can be read."""
+    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
         # The digits after these are the error of a sum.
-        return Decimal(f"{value:.15g}")
-    text = _plain(int(value) if isinstance(value, float) else value)
-    if len(text) > _LONGEST:
-        return text
-    readings = (
-        _date(text, day_first),
-        _date(text, not day_first),
-        _amount(text, has_comma),
-        _amount(text, not has_comma),
-    )
-    return next((reading for reading in readings if reading is not None), _TRUTHS.get(text, text))
+        return dict.fromkeys((False, True), Decimal(f"{value:.15g}" if isinstance(value, float) else value))
+    text = plain(value).removesuffix("%")
+    if _SCIENTIFIC.fullmatch(text):
+        return dict.fromkeys((False, True), Decimal(text.replace(",", ".")))
+    readings = {has_comma: _amount(text, has_comma) for has_comma in (False, True) if len(text) <= _LONGEST}
+    return {way: amount for way, amount in readings.items() if amount is not None}
 
 
-def _plain(value: Any) -> str:
+def dates_in(value: Any) -> dict[bool, date]:
+    """Return the date by whether the day comes first, for each way in which the value can be read."""
+    return _dates_in(plain(value))
+
+
+@lru_cache(maxsize=2**14)
+def _dates_in(text: str) -> dict[bool, date]:
+    if serial := _DAY_NUMBER.fullmatch(text):
+        return dict.fromkeys((False, True), _DAY_ZERO + timedelta(int(serial[1])))
+    readings = {day_first: _date(text, day_first) for day_first in (False, True) if len(text) <= _LONGEST}
+    if readings.get(True) and _DOTTED.match(text):
+        # No country writes the month first with dots.
+        return dict.fromkeys((False, True), cast(date, readings[True]))
+    return {way: day for way, day in readings.items() if day is not None}
+
+
+def truth_in(value: Any) -> bool | None:
+    return _TRUTHS.get(plain(value))
+
+
+def is_rounded_id(value: Any) -> bool:
+    """Return whether it is a long number as a spreadsheet shortens one, such as 1.23457E+15."""
+    return bool(_SCIENTIFIC.fullmatch(text := plain(value))) and "e+" in text
+
+
+def is_plainly_a_date(text: str) -> bool:
+    """Return whether no identifier would look like it: it has a month's name or a whole year, among separators."""
+    return bool(dates_in(text)) and bool(re.search(r"[^\W\d]{3}|\d{4}\D|\D\d{4}", text))
+
+
+def is_plainly_an_amount(text: str) -> bool:
+    """Return whether no identifier would look like it: it has a currency, or both thousands and decimals."""
+    return bool(currencies_of(text)) or (bool(amounts_in(text)) and "," in text and "." in text)
+
+
+def plain(value: Any) -> str:
+    """Return the value as text, without case or extra spaces."""
+    value = int(value) if type(value) is float and value.is_integer() else value
     return " ".join(re.sub("[\u2212\u2013]", "-", unicodedata.normalize("NFKC", str(value))).casefold().split())
 
 
-def _currencies(value: Any) -> set[str]:
+def currencies_of(value: Any) -> set[str]:
     """Those that an amount may be in. Empty if it does not say."""
-    text = _plain(value)
+    text = plain(value)
     if len(text) > _LONGEST or all(_amount(text, has_comma) is None for has_comma in (False, True)):
         return set()
     signs = [set(_CURRENCIES[sign].split()) for sign in _CURRENCY.findall(text)]

@@ -1,7 +1,11 @@
 """One run over a folder, from what is new or changed to the finished output."""
 
+import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from forebay.batches.errands import Errand, failure
@@ -28,27 +32,53 @@ class DocumentBatch:
         return sum(document.name not in self._journal.recorded for document in self._documents)
 
     def drop_outdated(self, forget: Callable[[Iterable[str]], None], *, retries_failed: bool) -> int:
-        """Take out the records of files that have changed, and say how many. Those of files that are gone stay."""
+        """Take out the records of files that have changed, and say how many.
+
+        The record of a file that was renamed goes with it, and that of a file that is gone stays.
+        """
         journal, recorded, root = self._journal, self._journal.recorded, str(self._folder.root)
-        known = {document.name: document for document in self._folder.documents if document.name in recorded}
-        changed = {name for name, document in known.items() if self._has_changed(document)}
-        self._check_folder(known.keys() - changed, changed)
+        present = {document.name: document for document in self._folder.documents}
+        changed = {name for name in present.keys() & recorded.keys() if self._has_changed(present[name])}
+        new_names = self._new_names(present, changed)
+        # Each record that still holds, by the name that its file has now.
+        holding = {name: name for name in present.keys() & recorded.keys() - changed}
+        holding |= {new: old for old, new in new_names.items()}
+        self._check_folder(set(holding), changed - holding.keys() - new_names.keys())
         chosen = {document.name for document in self._documents}
         # What could not be read is no fault of the document's, and costs the server nothing to try again.
         failed = {name for name, each in recorded.items() if each.error_code == "unreadable"}
-        failed |= {name for name in chosen & known.keys() if retries_failed and recorded[name].error_code}
-        dropped = (changed & chosen) | failed
+        failed |= {
+            old for name, old in holding.items() if retries_failed and name in chosen and recorded[old].error_code
+        }
+        outdated = (changed & (chosen | holding.keys())) - new_names.keys()
+        dropped = outdated | failed
         moved = {
-            name: {"folder": root, "stamp": known[name].stamp}
-            for name in known.keys() - changed
-            if (recorded[name].folder, recorded[name].stamp) != (root, known[name].stamp)
+            old: {"file": name, "folder": root, "stamp": present[name].stamp}
+            for name, old in holding.items()
+            if (old, recorded[old].folder, recorded[old].stamp) != (name, root, present[name].stamp)
         }
         if dropped or moved:
             attempts = range(self._plan.attempts)
             forget(journal.job_id(name, recorded[name].sha256, attempt) for name in failed for attempt in attempts)
             kept = (record for record in journal.in_order() if record["file"] not in dropped)
             journal.rewrite(record | moved.get(record["file"], {}) for record in kept)
-        return len(changed & chosen)
+        return len(changed & chosen - holding.keys())
+
+    def _new_names(self, present: dict[str, Document], changed: set[str]) -> dict[str, str]:
+        """Return, by the name in its record, the name of each file that has been renamed or moved."""
+        recorded = self._journal.recorded
+        free: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for name, each in recorded.items():
+            is_gone = name not in present and not os.path.lexists(self._folder.root / name)
+            if (is_gone or name in changed) and each.sha256 and each.stamp:
+                free[each.stamp[0]][each.sha256].append(name)
+        new_names = {}
+        for name, document in present.items():
+            if (name in changed or name not in recorded) and document.stamp and document.stamp[0] in free:
+                with suppress(OSError):
+                    if earlier := free[document.stamp[0]].get(self._folder.digest_of(name)):
+                        new_names[earlier.pop()] = name
+        return new_names
 
     def _check_folder(self, same: set[str], changed: set[str]) -> None:
         """Scanners use the same names again, so another folder's files would pass for changed ones."""
@@ -72,7 +102,8 @@ class DocumentBatch:
                 error = failure(*too_large(document.stamp[0]).args)
             else:
                 try:
-                    yield DocumentErrand(run, document, self._folder.digest_of(document.name))
+                    errand = DocumentErrand(run, document, self._folder.digest_of(document.name))
+                    yield errand if document.is_supported else errand.record(error=_unsupported(document))
                     continue
                 except OSError as problem:
                     error = failure("unreadable", f"it cannot be read: {problem.strerror}")
@@ -81,6 +112,8 @@ class DocumentBatch:
     def finish(self, output: Output) -> None:
         if not output.is_table:
             self._journal.rewrite(self._journal.in_order())
+            if output.is_array:
+                output.write_array()
             return
         fields = list({name: None for schema in self._plan.schemas for name in schema.fields})
         is_spread = all(schema.fields for schema in self._plan.schemas)
@@ -105,3 +138,9 @@ class DocumentBatch:
             return document.stamp[0] > LARGEST_FILE or self._folder.digest_of(document.name) != recorded.sha256
         except OSError:
             return False
+
+
+def _unsupported(document: Document) -> dict[str, str]:
+    kind = Path(document.name).suffix[1:].upper()
+    advice = "Unpack it" if kind in ("ZIP", "7Z", "RAR") else "Save it as PDF"
+    return failure("unsupported", f"a {kind} file cannot be read. {advice}, or move it out of the folder")

@@ -1,7 +1,6 @@
 """From a document to its job, and from the job's outcome to a record."""
 
 import base64
-import json
 import os
 import time
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from forebay import strict_json
 from forebay.batches.errands import Errand, Outcome, batch_job, failure
 from forebay.batches.journal import Result
 from forebay.documents.orders import TASK
@@ -71,7 +71,7 @@ class DocumentErrand:
                     self, attempt=attempt, complaint=str(misfit), type=schema.name, earlier_usage=found["usage"]
                 )
             error = failure(misfit.code, f"no answer could be used in {counted(plan.attempts, 'attempt')}: {misfit}")
-            found |= {"data": None, "error": error, "raw": json.dumps(data, ensure_ascii=False)}
+            found |= {"data": None, "error": error, "raw": strict_json.dumps(data, ensure_ascii=False)}
         return self.record(**found)
 
     def record(self, **found: Any) -> Result:

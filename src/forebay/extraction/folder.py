@@ -17,12 +17,14 @@ class Document(NamedTuple):
     """Its path from the folder."""
     stamp: list[int] | None
     """Its size and the time of its last change, or None if it cannot be reached."""
+    is_supported: bool = True
 
 
 class Folder:
     """Hidden files are passed over. A single file stands for a folder with only that in it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, output: Path | None = None) -> None:
+        self._output = output and output.resolve()
         self.documents: list[Document] = []
         self.others: Counter[str] = Counter()
         """The files that are no documents, by their ending."""
@@ -55,7 +57,7 @@ class Folder:
                 continue
             seen.add((status.st_dev, status.st_ino))
             for path in self._entries(prefix):
-                if path.name.startswith(".") or path.name in _OF_THE_SYSTEM:
+                if path.name.startswith((".", "~$")) or path.name in _OF_THE_SYSTEM:
                     continue
                 if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises at a link into a closed folder
                     # A folder goes by its own name where it also has a link's.
@@ -73,11 +75,15 @@ class Folder:
     def _add(self, name: str, *, is_sure: bool = False) -> None:
         path = self.root / name
         suffix = path.suffix.lower()
-        if not (is_sure or suffix in kinds.SUFFIXES or _starts_like_one(path)):
+        is_known = suffix in kinds.SUFFIXES or _starts_like_one(path)
+        is_unsupported = not is_known and suffix in kinds.UNSUPPORTED
+        if not is_known and path == self._output:
+            return
+        if not (is_sure or is_known or is_unsupported):
             self.others[suffix or "no ending"] += 1
         elif os.path.isfile(path):  # noqa: PTH113
             status = path.stat()
-            self.documents.append(Document(name, [status.st_size, status.st_mtime_ns]))
+            self.documents.append(Document(name, [status.st_size, status.st_mtime_ns], not is_unsupported))
         else:
             self.documents.append(Document(name, None))
 

@@ -2,9 +2,12 @@
 
 import hashlib
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from forebay.batches.journal import Journal, Result
+from forebay.documents.merging import has_no_value
+from forebay.wording import counted
 
 
 class Recorded(NamedTuple):
@@ -19,7 +22,12 @@ class DocumentJournal(Journal):
     noun = "document"
     mark = "fx"
     key_pattern = "[0-9a-f]{20}"
+    own_faults = ("corrupt", "encrypted", "too_large", "unknown_type", "invalid_job")
     other_digest = "holds records made with another schema, prompt or model. Choose another output, or delete it."
+
+    def remarks(self) -> Iterator[str]:
+        if self._blank:
+            yield f"In {counted(self._blank, 'document')} the model found no value for any field."
 
     def name_of(self, result: Result) -> str:
         name: str = result["file"]
@@ -44,11 +52,13 @@ class DocumentJournal(Journal):
             return False
         folder, code = sys.intern(str(result.get("folder"))), result["error"] and str(result["error"].get("code"))
         self.recorded[result["file"]] = Recorded(result.get("stamp"), result.get("sha256"), folder, code)
+        self._blank += not code and has_no_value(result.get("data"))
         return True
 
     def _clear(self) -> None:
         super()._clear()
         self.recorded: dict[str, Recorded] = {}
+        self._blank = 0
 
 
 def _key(name: str) -> str:

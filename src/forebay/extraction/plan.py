@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from forebay.documents.merging import without_rules
 from forebay.documents.questions import OTHER
 from forebay.errors import ConfigurationError
 from forebay.schemas.checking import Schema
@@ -23,6 +24,7 @@ class Plan:
     volume: Path | None
     """What the workers can read by path."""
     server_folder: Path | None
+    turns_pages: bool = True
 
     def __post_init__(self) -> None:
         names = [schema.name for schema in self.schemas]
@@ -36,8 +38,15 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        """The limits are left out, since another one may be what a failed document needs."""
-        schemas = sorted((schema.name, ascii(schema.json)) for schema in self.schemas)
+        """The limits and the rules for merging are left out, since others may be what a failed document needs."""
+        return self._digest_with([without_rules(schema.json) for schema in self.schemas])
+
+    @property
+    def format_1_digest(self) -> str:
+        return self._digest_with([schema.first_json or schema.json for schema in self.schemas])
+
+    def _digest_with(self, shapes: list[Any]) -> str:
+        schemas = sorted((schema.name, ascii(shape)) for schema, shape in zip(self.schemas, shapes, strict=True))
         asked = schemas, self.prompt, self.fields.get("model"), self.keeps_pages
         return hashlib.sha256(ascii(asked).encode()).hexdigest()
 
@@ -51,4 +60,5 @@ class Plan:
             "max_pixels": self.max_pixels,
             "attempts": self.attempts,
             "keeps_pages": self.keeps_pages,
+            "turns_pages": self.turns_pages,
         }

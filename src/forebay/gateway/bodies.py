@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 
+from forebay import strict_json
 from forebay.gateway.parts import Parts
 from forebay.gateway.receiving import pieces_of
 from forebay.gateway.refusals import Refusal, bad
@@ -64,7 +65,7 @@ def too_large(most_bytes: int) -> Refusal:
 
 def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """In ASCII, which can carry any text that a caller or a model has made."""
-    content = json.dumps(body.model_dump() if isinstance(body, BaseModel) else body, separators=(",", ":"))
+    content = strict_json.dumps(body.model_dump() if isinstance(body, BaseModel) else body, separators=(",", ":"))
     return Response(content, status, headers, "application/json")
 
 

@@ -76,9 +76,10 @@ class Written(NamedTuple):
     size: int
     filename: str
     keep_seconds: int
+    charset: str | None = None
 
     def encode(self) -> dict[str, Any]:
-        facts = json.dumps({"filename": self.filename})
+        facts = json.dumps({"filename": self.filename, "charset": self.charset})
         return {"id": self.id, "bytes": self.size, "facts": facts, "keep_seconds": self.keep_seconds}
 
 

@@ -1,7 +1,6 @@
 """One live request: its wait for a server, its answer, and its caller's hanging up."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -9,6 +8,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from forebay import strict_json
 from forebay.client.caller import Caller
 from forebay.client.order import Order
 from forebay.client.readiness import NoServer
@@ -18,6 +18,7 @@ from forebay.gateway.bodies import respond
 from forebay.gateway.demand import LiveDemand
 from forebay.gateway.desk import Ticket, current_ticket
 from forebay.gateway.refusals import Refusal, no_server, refusal_of, shutting_down
+from forebay.protocol.answers import check_shape
 from forebay.protocol.chunks import Event
 
 _LAST_EVENT_SECONDS = 0.5
@@ -47,7 +48,9 @@ class LiveReply(Response):
                     if self._order.body.get("stream"):
                         await self._stream(send)
                     else:
-                        await respond(await self._caller.call(self._order))(scope, receive, send)
+                        reply = await self._caller.call(self._order)
+                        check_shape(self._order.route, self._order.body, reply)
+                        await respond(reply)(scope, receive, send)
             except (ForebayError, Refusal) as error:
                 refusal = error if isinstance(error, Refusal) else self._refusal_of(error)
                 if "retry-after" in refusal.headers:
@@ -109,7 +112,7 @@ class LiveReply(Response):
 
 
 def _framed(event: Event) -> bytes:
-    return b"data: %s\n\n" % json.dumps(event, separators=(",", ":")).encode()
+    return b"data: %s\n\n" % strict_json.dumps(event, separators=(",", ":")).encode()
 
 
 @asynccontextmanager

@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from forebay.errors import ConfigurationError
 from forebay.extras import require_extra
+from forebay.replacing import sync_folder
 
 BLOCK_BYTES = 8 * 2**20
 """Of one request to an object store. S3 takes 10,000 of them for one object."""
@@ -129,7 +130,7 @@ class Writer:
                 self._file.flush()
                 os.fsync(self._file.fileno())
                 for folder in (self._folder, self._folder.parent):
-                    _sync(folder)
+                    sync_folder(folder)
 
     def discard(self) -> None:
         """What is left of it is for the caller to remove."""
@@ -139,14 +140,6 @@ class Writer:
             else:
                 self._file.discard()
                 self._file.closed = True
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def content_of(item_id: str) -> str:

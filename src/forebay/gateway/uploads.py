@@ -1,9 +1,11 @@
 """Reading an upload's form as it comes, with the file going straight on to the store."""
 
 import asyncio
+import encodings
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from encodings.aliases import aliases
 
 from fastapi import Request
 from python_multipart.exceptions import FormParserError
@@ -17,12 +19,29 @@ FORM_BYTES = 2**16
 """All of a form but the file's content."""
 _WRITE_BYTES = 2**20
 _LONGEST_FILENAME = 255
+_CHARSETS = {name for name in aliases.values() if not name.endswith("_codec")} - {"rot_13", "mbcs", "utf_7"} | {
+    "koi8_u",
+    "cp874",
+    "utf_8_sig",
+}
 
 
 @dataclass
 class Form:
     fields: dict[str, str] = field(default_factory=dict)
     filename: str | None = None
+    file_charset: str | None = None
+    """From the file's own Content-Type."""
+
+    def charset(self) -> str | None:
+        """Return the encoding that the upload names for its file. Raises a Refusal."""
+        if not (given := self.fields.get("charset") or self.file_charset):
+            return None
+        # Python also has codecs that unpack, run in quadratic time or read escapes. None of those is listed.
+        name = encodings.normalize_encoding(given.lower()) if given.isascii() else ""
+        if (name := aliases.get(name, name)) not in _CHARSETS:
+            raise bad("charset", f"{given[:40]!r} is no charset. Try one like windows-1252 or shift_jis")
+        return name
 
 
 async def receive_form(
@@ -66,6 +85,7 @@ class _Parts:
         self._header = bytearray()
         self._value = bytearray()
         self._disposition: dict[bytes, bytes] = {}
+        self._type_options: dict[bytes, bytes] = {}
 
     def parser(self, boundary: bytes) -> MultipartParser:
         return MultipartParser(
@@ -87,6 +107,8 @@ class _Parts:
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
             self._disposition = parse_options_header(bytes(self._value))[1]
+        elif self._header.lower() == b"content-type":
+            self._type_options = parse_options_header(bytes(self._value))[1]
         self._header.clear()
         self._value.clear()
 
@@ -101,9 +123,10 @@ class _Parts:
             # It is only ever shown. A client may still join it to a folder, so it has no folders of its own.
             given = re.split(r"[/\\]", self._disposition.get(b"filename", b"").decode(errors="replace"))[-1]
             self.form.filename = given[-_LONGEST_FILENAME:] if given.strip(".") else "upload"
+            self.form.file_charset = self._type_options.get(b"charset", b"").decode(errors="replace")
         else:
             raise bad("file", "The form has more than one file")
-        self._disposition = {}
+        self._disposition, self._type_options = {}, {}
         self._value.clear()
 
     def _end(self) -> None:

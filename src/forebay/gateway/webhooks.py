@@ -12,6 +12,7 @@ import aiohttp
 from pydantic import SecretStr
 from yarl import URL
 
+from forebay import strict_json
 from forebay.batches.errands import Outcome
 from forebay.gateway import items
 from forebay.gateway.outcomes import status_of
@@ -39,7 +40,7 @@ class Notice(NamedTuple):
     url: str
 
     def encode(self) -> str:
-        return json.dumps(self._asdict())
+        return strict_json.dumps(self._asdict())
 
 
 def check_url(settings: Settings, tenant: str, text: str) -> URL:
@@ -120,7 +121,7 @@ class Courier:
             return refusal.message
         event_id, now = f"evt_{hashlib.sha256(notice.id.encode()).hexdigest()[:32]}", int(time.time())
         event = {"id": event_id, "object": "event", "type": kind, "created_at": now, "data": {"id": notice.id}}
-        content = json.dumps(event)
+        content = strict_json.dumps(event)
         secret = _secret_of(self._settings, notice.tenant)
         assert secret is not None
         headers = signed_headers(signing_key(secret), event_id, now, content)

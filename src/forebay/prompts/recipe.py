@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from forebay.prompts.templates import Template
+from forebay.prompts.templates import Template, has_placeholders
 from forebay.schemas.checking import Schema
 
 ID_COLUMNS = ("custom_id", "id")
@@ -20,14 +20,31 @@ class Recipe:
     schema: Schema | None = None
     embeds: bool = False
     id_column: str | None = None
+    attempts: int = 3
+    """How often to ask for an answer that has to be JSON."""
+
+    @cached_property
+    def system_template(self) -> Template | None:
+        return Template(self.system, "--system") if self.system and has_placeholders(self.system) else None
+
+    @cached_property
+    def templates(self) -> list[Template]:
+        return [template for template in (self.template, self.system_template) if template]
 
     @property
     def required(self) -> tuple[str, ...]:
-        return (*(self.template.required if self.template else ["prompt"]), *filter(None, [self.id_column]))
+        names = [name for template in self.templates for name in template.required]
+        return tuple(dict.fromkeys([*([] if self.template else ["prompt"]), *names, *filter(None, [self.id_column])]))
 
     @property
     def optional(self) -> tuple[str, ...]:
-        return (*(self.template.optional if self.template else ()), *(() if self.id_column else ID_COLUMNS))
+        names = [name for template in self.templates for name in template.optional]
+        return (*names, *(() if self.id_column else ID_COLUMNS))
+
+    @property
+    def reads_all(self) -> bool:
+        """Whether a request may draw on columns that are neither required nor optional."""
+        return not self.template or any(template.reads_all for template in self.templates)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -36,7 +53,7 @@ class Recipe:
             "template": self.template and self.template.text,
             "system": self.system,
             "sampling": sorted((name, value) for name, value in self.sampling.items() if name != "max_tokens"),
-            "schema": self.schema and self.schema.constraint,
+            "schema": self.schema and Schema("", self.schema.first_json or self.schema.json).constraint,
             "embeds": self.embeds,
             "id_column": self.id_column,
         }

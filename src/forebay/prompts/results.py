@@ -1,17 +1,15 @@
 """A row's line of output, in the shape of OpenAI's batch results, and the journal of those lines."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ValidationError
-
-from forebay.admission.sizes import Sizer
-from forebay.batches.errands import Outcome, batch_job, failure
 from forebay.batches.journal import Journal, Result
 from forebay.prompts.rows import Row
-from forebay.protocol.replies import ChatReply, CompletionReply
-from forebay.queue.records import NewJob
-from forebay.schemas.checking import Misfit, Schema
+from forebay.strict_json import dumps_as_written
+from forebay.tables.cells import as_json
+from forebay.wording import counted
+
+_OPTIONAL_FIELDS = {"reasoning", "tool_calls", "input"}
 
 
 class RowJournal(Journal):
@@ -38,6 +36,14 @@ class RowJournal(Journal):
     def job_id(self, line: int) -> str:
         return f"row-{self.run_id}-{line}"
 
+    def remarks(self) -> Iterator[str]:
+        if self.cut_off:
+            were, them = ("was", "it") if self.cut_off == 1 else ("were", "them")
+            yield (
+                f"{counted(self.cut_off, 'answer')} {were} cut off at max_tokens. "
+                f"The same command with a higher --max-tokens asks for {them} again."
+            )
+
     def name_of(self, result: Result) -> str:
         name: str = result["custom_id"]
         return name
@@ -58,57 +64,40 @@ class RowJournal(Journal):
             return False
         self._recorded.extend(bytes(max((line >> 3) + 1 - len(self._recorded), 0)))
         self._recorded[line >> 3] |= 1 << (line & 7)
+        self.cut_off += cut_off_at(result) is not None
+        self.optional_fields |= result.keys() & _OPTIONAL_FIELDS
         return True
+
+    def _encoded(self, line: Result) -> str:
+        if "input" not in line:
+            return super()._encoded(line)
+        rest = super()._encoded({name: value for name, value in line.items() if name != "input"})
+        return f'{rest[:-1]}, "input": {dumps_as_written(as_json(line["input"]))}}}'
 
     def _clear(self) -> None:
         super()._clear()
         self._recorded = bytearray()
         """One bit for each line of the input."""
-
-
-@dataclass(slots=True)
-class RowErrand:
-    row: Row
-    job_id: str
-    sizer: Sizer
-    schema: Schema | None
-
-    def job(self) -> NewJob:
-        row = self.row
-        # The message has it from here on.
-        body, row.body = row.body or {}, None
-        job = batch_job(row.route.task_name, body, self.job_id)
-        job.size = self.sizer.measure(row.route, body)
-        return job
-
-    def end(self, outcome: Outcome) -> Result:
-        row, error = self.row, outcome.error
-        response = {"status_code": outcome.status or 200, "request_id": outcome.job_id, "body": outcome.value}
-        if error and error["code"] == "invalid_job":
-            error = failure(error["code"], f"{row.place}: {error['message']}")
-        if error:
-            return result_of(row, response=response if outcome.status else None, error=error)
-        try:
-            return result_of(row, answer=self._answer(outcome.value), response=response)
-        except ValidationError:
-            error = failure("response_error", f"{row.place}: the server's reply holds no answer")
-        except Misfit as misfit:
-            error = failure(misfit.code, f"{row.place}: the answer does not fit the schema: {misfit}")
-        return result_of(row, response=response, error=error)
-
-    def _answer(self, body: Any) -> Any:
-        reply = self.row.route.reply.model_validate(body)
-        if not (self.schema and isinstance(reply, ChatReply | CompletionReply)):
-            return reply.answer
-        choices: list[Any] = reply.choices
-        texts = reply.answer if len(choices) > 1 else [reply.text]
-        answers = [self.schema.read(text, choice.finish_reason) for text, choice in zip(texts, choices, strict=True)]
-        return answers if len(answers) > 1 else answers[0]
+        self.cut_off = 0
+        self.optional_fields: set[str] = set()
+        """Those that some line has."""
 
 
 def result_of(row: Row, answer: Any = None, response: Any = None, error: Any = None) -> Result:
     named = {"custom_id": row.custom_id, "line": row.line}
     return named | {"answer": answer, "response": response, "error": error, "row_digest": row.digest}
+
+
+def cut_off_at(result: Result) -> int | None:
+    """Return the limit that has cut the row's answer off. A line of format 1 shows it only by its count of tokens."""
+    if result["error"] or "cut_off_at" in result:
+        limit = result.get("cut_off_at")
+        return limit if isinstance(limit, int) else None
+    choices, tokens = in_reply(result, "choices"), in_reply(result, "usage", "completion_tokens")
+    is_cut = isinstance(choices, list) and any(
+        isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices
+    )
+    return tokens // len(choices) if is_cut and isinstance(tokens, int) else None
 
 
 def in_reply(result: Result, *path: str | int) -> Any:

@@ -2,21 +2,22 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.batches.scratch import scratch_table
 from forebay.errors import InvalidParameters
+from forebay.prompts.column_types import NO_TYPES, ColumnType
+from forebay.prompts.pictures import picture_in
 from forebay.prompts.recipe import ID_COLUMNS, Recipe
-from forebay.prompts.templates import TemplateFailed
-from forebay.protocol.requests import Body
+from forebay.prompts.short_rows import request_fields
+from forebay.prompts.templates import Template, TemplateFailed
+from forebay.protocol.guidance import without_constraints
+from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
 from forebay.runtime.messages import check_values
+from forebay.scratch import scratch_table
 from forebay.tables.records import Record, find, value_of
-
-SHORT_FORM_FIELDS = ("system", "model", "max_tokens", "temperature", "top_p", "seed", "stop", "response_format")
-_PARSED_FIELDS = {"max_tokens": int, "seed": int, "temperature": float, "top_p": float, "response_format": dict}
 
 
 @dataclass(slots=True)
@@ -37,7 +38,9 @@ class _Bad(Exception):
         self.code = code
 
 
-def read_rows(records: Iterable[Record], recipe: Recipe, done: Container[int] = ()) -> Iterator[Row]:
+def read_rows(
+    records: Iterable[Record], recipe: Recipe, types: Mapping[str, ColumnType] = NO_TYPES, done: Container[int] = ()
+) -> Iterator[Row]:
     """One for each record that is not done. Of those that share an id, the first runs and the others fail."""
     with scratch_table() as ids:
         for record in records:
@@ -51,7 +54,7 @@ def read_rows(records: Iterable[Record], recipe: Recipe, done: Container[int] = 
                 )
                 row.problem = row.problem or duplicate
             if row.line not in done:
-                yield row if row.problem else _with_request(row, record.fields, recipe)
+                yield row if row.problem else _with_request(row, record.fields, recipe, types)
 
 
 def _digest_of(record: Record, recipe: Recipe) -> str:
@@ -73,14 +76,20 @@ def _named(record: Record, recipe: Recipe) -> Row:
     return row
 
 
-def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe) -> Row:
+def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe, types: Mapping[str, ColumnType]) -> Row:
     try:
         body = None if recipe.template else value_of(fields, "body")
         # A short row may have a column of its own that is called "body".
         is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
-        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, recipe)
+        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, recipe, types)
         check_values(body)
-        row.body = row.route.request.body_from(_with_defaults(row.route, body, recipe))
+        body = row.route.request.body_from(_with_defaults(row.route, with_extra_body(body), recipe))
+        if recipe.system and row.route is CHAT and not _has_system_message(body):
+            template = recipe.system_template
+            body = CHAT.request.body_from(
+                body, {"system": _rendered(template, fields, types) if template else recipe.system}
+            )
+        row.body = body
     except _Bad as problem:
         row.problem = problem.code, f"{row.place}: {problem}"
     except TemplateFailed as problem:
@@ -90,46 +99,44 @@ def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe) -> Row:
     return row
 
 
-def _short_request(fields: dict[str, Any], recipe: Recipe) -> tuple[Route, Body]:
-    prompt = _rendered(fields, recipe) if recipe.template else _prompt(fields)
+def _short_request(fields: dict[str, Any], recipe: Recipe, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
+    prompt = _rendered(recipe.template, fields, types) if recipe.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
         raise _Bad("the prompt is empty")
     # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
-    names = () if recipe.template else ["model"] if recipe.embeds else SHORT_FORM_FIELDS
-    own = {name: _typed(name, value) for name in names if (value := value_of(fields, name)) not in (None, "")}
+    taken = [name for template in recipe.templates for name in (*template.required, *template.optional)]
+    own = {} if recipe.template else request_fields(fields, embeds=recipe.embeds, taken=taken)
     if recipe.embeds:
         return EMBED, {"input" if isinstance(prompt, str) else "messages": prompt} | own
     return CHAT, CHAT.request.body_from(prompt, own)
 
 
-def _rendered(fields: dict[str, Any], recipe: Recipe) -> str:
-    assert recipe.template is not None
-    for column in recipe.template.required:
+def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> str:
+    for column in template.required:
         if find(fields, column) is None:
             raise _Bad(f"has no {column!r}")
-    return recipe.template.render(fields)
+    return template.render(fields, types)
 
 
 def _prompt(fields: dict[str, Any]) -> Any:
     prompt = value_of(fields, "prompt")
     if prompt is None:
         prompt = value_of(fields, "messages")
+        if isinstance(prompt, str) and prompt.lstrip().startswith("["):
+            try:
+                prompt = json.loads(prompt)
+            except (ValueError, RecursionError):
+                raise _Bad("'messages' has to be a list of messages, in JSON") from None
     if prompt is None:
         raise _Bad("has neither 'prompt' nor 'body'" if find(fields, "prompt") is None else "'prompt' is null")
     if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt)):
         raise _Bad("'prompt' has to be text or a list of messages")
+    if isinstance(prompt, str) and (picture := picture_in(prompt)):
+        raise _Bad(
+            f"'prompt' holds {picture}, which the model would get as text. A row takes URLs of pictures as 'images', "
+            "and `forebay extract` reads a folder of them"
+        )
     return prompt
-
-
-def _typed(name: str, value: Any) -> Any:
-    """Every cell of a CSV file is text, and pandas makes floats of a column of whole numbers with gaps."""
-    kind = _PARSED_FIELDS.get(name)
-    if kind and isinstance(value, str):
-        try:
-            value = json.loads(value.replace(",", ".") if kind is float else value)
-        except (ValueError, RecursionError):
-            raise _Bad(f"{name!r} has to be {'JSON' if kind is dict else 'a number'}") from None
-    return int(value) if kind is int and isinstance(value, float) and value.is_integer() else value
 
 
 def _batch_request(fields: dict[str, Any], body: Any) -> tuple[Route, Body]:
@@ -154,10 +161,9 @@ def _with_defaults(route: Route, body: Body, recipe: Recipe) -> Body:
         if body.get("max_completion_tokens"):
             defaults.pop("max_tokens", None)
         if recipe.schema:
-            body = body | {"response_format": recipe.schema.response_format}
-    messages = body.get("messages")
-    if recipe.system and route is CHAT and isinstance(messages, list) and messages:
-        roles = [message.get("role") for message in messages if isinstance(message, dict)]
-        if "system" not in roles and "developer" not in roles:
-            body = body | {"messages": [{"role": "system", "content": recipe.system}, *messages]}
+            body = without_constraints(body) | {"response_format": recipe.schema.response_format}
     return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}
+
+
+def _has_system_message(body: Body) -> bool:
+    return any(message.get("role") in ("system", "developer") for message in body["messages"])

@@ -5,8 +5,8 @@ import logging
 from dataclasses import dataclass
 
 from forebay.errors import InputError
+from forebay.prompts.column_types import ColumnType, ColumnTypes
 from forebay.prompts.recipe import Recipe
-from forebay.prompts.rows import SHORT_FORM_FIELDS
 from forebay.tables.reading import Table
 from forebay.tables.records import Record, find, missing_columns
 
@@ -23,6 +23,7 @@ class Survey:
     """These two are of the rows within the limit."""
     digest: str
     columns: list[str]
+    types: dict[str, ColumnType]
 
 
 def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
@@ -31,7 +32,10 @@ def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
     count = last_line = 0
     columns: dict[str, None] = {}
     only: Record | None = None
+    types = _types_to_learn(table, recipe)
     for record in table.records():
+        if types and not record.problem:
+            types.add(record.fields)
         digest.update(record.content)
         only = None if count else record
         if limit is None or count < limit:
@@ -50,7 +54,14 @@ def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
     if columns:
         _check_columns(table, recipe, columns)
     whole = hashlib.sha256(f"{digest.hexdigest()} {recipe.fingerprint}".encode(errors="surrogatepass"))
-    return Survey(count, last_line, whole.hexdigest(), list(columns))
+    return Survey(count, last_line, whole.hexdigest(), list(columns), types.settle() if types else {})
+
+
+def _types_to_learn(table: Table, recipe: Recipe) -> ColumnTypes | None:
+    if table.has_types or all(template.only_inserts for template in recipe.templates):
+        return None
+    names = None if recipe.reads_all else (*recipe.required, *recipe.optional)
+    return ColumnTypes(names, prefers_comma=table.delimiter == ";")
 
 
 def _check_columns(table: Table, recipe: Recipe, columns: dict[str, None]) -> None:
@@ -64,8 +75,8 @@ def _check_columns(table: Table, recipe: Recipe, columns: dict[str, None]) -> No
     if missing:
         raise InputError(f"{table.name} {missing_columns(missing, columns)}{advice}")
     flags = {"system": recipe.system, "model": recipe.model} | recipe.sampling
-    for name in () if recipe.template else SHORT_FORM_FIELDS:
-        if flags.get(name) is not None and find(columns, name):
+    for name in () if recipe.template else flags:
+        if flags.get(name) is not None and find(columns, name) and name not in recipe.required:
             logger.warning("Where a row has its own %r, that wins over the flag.", name)
 
 

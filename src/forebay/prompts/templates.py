@@ -1,19 +1,24 @@
 """A prompt from a row's columns. Only the template is Jinja: a cell is never more than a value."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateSyntaxError, Undefined, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
+from forebay import strict_json
 from forebay.bounds import OutOfTime, cpu_time_limit, memory_growth_limit
 from forebay.errors import InputError
+from forebay.prompts.cells import Cell, Lookup
+from forebay.prompts.column_types import NO_TYPES, ColumnType
+from forebay.prompts.pictures import picture_in
 from forebay.source import names_a_file
-from forebay.tables.records import find
-from forebay.tables.writing import as_text
+from forebay.tables.cells import as_text
+from forebay.tables.records import find, plain_name
 from forebay.text_file import read_text
 
 _WHOLE_ROW = "row"
@@ -29,11 +34,9 @@ class TemplateFailed(Exception):
 
 
 class Template:
-    def __init__(self, given: str) -> None:
-        """`given` is a template, or the name of a file that holds one."""
-        is_file = "{{" not in given and "{%" not in given and names_a_file(given)
-        self.text = read_text(Path(given)) if is_file else given
-        place = given if is_file else "--template"
+    def __init__(self, text: str, place: str = "--template") -> None:
+        """`place` is the flag or the file that the text comes from."""
+        self.text = text
         sandbox = _Sandbox(undefined=StrictUndefined, finalize=_shown)
         # A column may be called `range`.
         sandbox.globals.clear()
@@ -42,7 +45,7 @@ class Template:
             # Jinja works constants out as it compiles.
             with _bounded():
                 self._variables = sorted(meta.find_undeclared_variables(tree))
-                self._template = sandbox.from_string(self.text)
+                self._template = sandbox.from_string(_WithLookups().visit(sandbox.parse(text)).set_environment(sandbox))
         except TemplateSyntaxError as error:
             hint = ' A name with spaces is written {{ row["A name"] }}.' if "end of print" in str(error) else ""
             raise InputError(f"{place}, line {error.lineno}: {str(error.message).rstrip('.')}.{hint}") from None
@@ -50,12 +53,7 @@ class Template:
             raise InputError(f"{place} {_OVER_BOUNDS}") from None
         except (RecursionError, SyntaxError):
             raise InputError(f"{place} is nested too deeply") from None
-        if not self._variables:
-            fault = "names no column" if is_file else "is no file, and names no column"
-            raise InputError(
-                f"{place} {fault}, so every row would get the same prompt. A column is written {{{{ name }}}}."
-            )
-        self._only_inserts = all(isinstance(node, _INSERTING) for node in tree.find_all(nodes.Node))
+        self.only_inserts = all(isinstance(node, _INSERTING) for node in tree.find_all(nodes.Node))
         used = tree.find_all((nodes.Name, nodes.Getattr, nodes.Getitem))
         lookups = tree.find_all((nodes.Getattr, nodes.Getitem))
         self._reads_whole_row = any(map(self._column_of, lookups))
@@ -65,16 +63,30 @@ class Template:
         guarded = {self._column_of(node) for node in _guarded(tree)}
         self.required = tuple(dict.fromkeys(name for name in columns if name not in guarded))
         self.optional = tuple(dict.fromkeys(name for name in columns if name in guarded))
+        self.reads_all = sum(node.name == _WHOLE_ROW for node in tree.find_all(nodes.Name)) > sum(
+            bool(self._column_of(node)) for node in tree.find_all((nodes.Getattr, nodes.Getitem))
+        )
+        """Whether it may read columns that it does not name."""
 
-    def render(self, fields: dict[str, Any]) -> str:
+    @classmethod
+    def of_prompt(cls, given: str) -> "Template":
+        """Return the template that --template gives, as a text or as the name of a file."""
+        is_file = not has_placeholders(given) and names_a_file(given)
+        template = cls(read_text(Path(given)), given) if is_file else cls(given)
+        if not template._variables:
+            fault = f"{given} names no column" if is_file else "--template is no file, and names no column"
+            raise InputError(f"{fault}, so every row would get the same prompt. A column is written {{{{ name }}}}.")
+        return template
+
+    def render(self, fields: dict[str, Any], types: Mapping[str, ColumnType] = NO_TYPES) -> str:
         """Raises TemplateFailed."""
-        row = _Row(fields)
+        row = _Row(fields, types)
         values = {name: row[name] for name in self._variables if name in row}
         # A column may be called `row` too.
         if self._reads_whole_row or _WHOLE_ROW not in values:
             values[_WHOLE_ROW] = row
         try:
-            with nullcontext() if self._only_inserts else _bounded():
+            with nullcontext() if self.only_inserts else _bounded():
                 return self._template.render(values)
         except (OutOfTime, MemoryError):
             raise TemplateFailed(f"the template {_OVER_BOUNDS}") from None
@@ -97,13 +109,14 @@ class Template:
 class _Row(Mapping[str, Any]):
     """A null is an empty cell, as it would be in CSV."""
 
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self._fields = fields
+    def __init__(self, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> None:
+        self._fields, self._types = fields, types
 
     def __getitem__(self, name: str) -> Any:
         if (key := find(self._fields, str(name))) is None:
             raise KeyError(name)
-        return "" if self._fields[key] is None else self._fields[key]
+        value = "" if self._fields[key] is None else self._fields[key]
+        return Cell(value, key, self._types.get(plain_name(key))) if isinstance(value, str) else value
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -115,11 +128,25 @@ class _Row(Mapping[str, Any]):
 class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.filters["tojson"] = _as_json
+        self.filters |= {"tojson": _as_json, "string": _as_string, "lookup": Lookup}
+        for kind in (int, float):
+            self.filters[kind.__name__] = partial(_converted, kind, self.filters[kind.__name__])
+        tests: dict[str, Any] = self.tests
+        for name in ("true", "false", "boolean", "integer", "float"):
+            tests[name] = partial(_tested, tests[name])
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` means the value, and not the method."""
         return obj[attribute] if isinstance(obj, Mapping) and attribute in obj else super().getattr(obj, attribute)
+
+
+class _WithLookups(NodeTransformer):
+    def visit_Dict(self, node: nodes.Dict) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "lookup", [], [], None, None, lineno=node.lineno)
+
+
+def has_placeholders(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 @contextmanager
@@ -135,9 +162,28 @@ def _guarded(tree: nodes.Template) -> Iterator[nodes.Node | None]:
 
 
 def _shown(value: Any) -> Any:
-    return value if isinstance(value, Undefined) else as_text(dict(value) if isinstance(value, _Row) else value)
+    value = dict(value) if isinstance(value, _Row) else value
+    # A plain text is the template's own, or has been through `string`.
+    if type(value) is not str and (picture := picture_in(value)):
+        name = repr(value.column) if isinstance(value, Cell) else "a cell"
+        raise ValueError(f"{name} holds {picture}, which the model would get as text. If that is meant, add | string")
+    return value if isinstance(value, Undefined) else as_text(value)
+
+
+def _as_string(value: Any) -> str:
+    return as_text(dict(value) if isinstance(value, _Row) else value)
+
+
+def _converted(kind: type[int] | type[float], jinjas: Callable[..., Any], value: Any, *more: Any, **named: Any) -> Any:
+    if isinstance(value, str):
+        return (value if isinstance(value, Cell) else Cell(value, "a text", None)).converted(kind, *more, **named)
+    return jinjas(value, *more, **named)
+
+
+def _tested(test: Callable[[Any], bool], value: Any) -> bool:
+    return test(value.value if isinstance(value, Cell) and value.value is not None else value)
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:
     """Jinja's own escapes for HTML, and takes no row."""
-    return json.dumps(value, ensure_ascii=False, indent=indent, default=dict)
+    return strict_json.dumps(value, ensure_ascii=False, indent=indent, default=dict)

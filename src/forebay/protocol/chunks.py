@@ -1,5 +1,6 @@
 """The chunks of a streamed answer, and how to tell that none is missing."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,8 +9,9 @@ from pydantic_core import from_json
 
 from forebay import errors
 from forebay.protocol.refusals import error_from_event
-from forebay.protocol.replies import Message, Open, Usage
+from forebay.protocol.replies import Message, Open, Usage, in_strict_json
 from forebay.protocol.sse import SseReader
+from forebay.protocol.thoughts import flattened
 
 Event = dict[str, Any]
 """A chunk as the server sent it."""
@@ -97,7 +99,7 @@ class ChunkReader:
 
     def _read(self, data: bytes) -> Event:
         try:
-            event = from_json(data)
+            event = _parsed(data)
         except ValueError:
             quote = data[:200].decode(errors="replace")
             raise errors.MalformedSse("An event in the stream is not JSON in UTF-8", 200, quote) from None
@@ -119,10 +121,21 @@ class ChunkReader:
     def _note(self, choice: Any, event: Event) -> None:
         if not isinstance(choice, dict) or not isinstance(index := choice.get("index", 0), int):
             raise errors.MalformedSse("An event in the stream has a bad choice", 200, event)
+        if isinstance(choice.get("delta"), dict):
+            choice["delta"] = flattened(choice["delta"])
         reason = choice.get("finish_reason")
         if reason in CUT_SHORT:
             raise errors.StreamInterrupted(f"The server gave the answer up, with the reason {reason!r}", 200, event)
         self._reasons[index] = reason or self._reasons.get(index)
+
+
+def _parsed(data: bytes) -> Any:
+    try:
+        return from_json(data, allow_inf_nan=False)
+    except ValueError:
+        # This one also refuses what is nested too deeply.
+        from_json(data)
+        return json.loads(data, parse_constant=in_strict_json)
 
 
 def as_event(reply: dict[str, Any]) -> Event:
@@ -131,4 +144,7 @@ def as_event(reply: dict[str, Any]) -> Event:
         {"index": index} | {"delta" if name == "message" else name: value for name, value in choice.items()}
         for index, choice in enumerate(reply["choices"])
     ]
+    for choice in choices:
+        if isinstance(delta := choice.get("delta"), dict):
+            choice["delta"] = dict(flattened(delta))
     return reply | {"choices": choices}

@@ -1,5 +1,7 @@
 """Constraints on an answer, in the form that today's vLLM obeys. It ignores the `guided_*` fields without a word."""
 
+import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -42,10 +44,40 @@ def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | N
     return body | ({"structured_outputs": outputs} if outputs else {}), schema
 
 
+def without_constraints(body: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if name not in _FIELDS}
+
+
 def has_constraint(body: dict[str, Any]) -> bool:
     """Return whether the body has a constraint that only vLLM's own field carries."""
     outputs = body.get("structured_outputs")
     return isinstance(outputs, dict) and any(outputs.get(name) is not None for name in (*_CONSTRAINTS, "json_object"))
+
+
+def asks_for_json(body: dict[str, Any]) -> bool:
+    outputs = _part(body, "structured_outputs")
+    kind = _part(body, "response_format").get("type")
+    return kind in ("json_schema", "json_object") or outputs.get("json") is not None or bool(outputs.get("json_object"))
+
+
+def json_schema_of(body: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the JSON Schema that the body holds its answer to."""
+    schema = _part(_part(body, "response_format"), "json_schema").get("schema")
+    schema = schema or _part(body, "structured_outputs").get("json")
+    with suppress(ValueError, RecursionError):
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+    return schema if isinstance(schema, dict) and asks_for_json(body) else None
+
+
+def allowed_texts(body: dict[str, Any]) -> list[Any]:
+    """Return the texts of which the answer has to be one, or none if it is free."""
+    texts = _part(body, "structured_outputs").get("choice")
+    return list(texts) if isinstance(texts, list | tuple) else []
+
+
+def _part(value: dict[str, Any], name: str) -> dict[str, Any]:
+    part = value.get(name)
+    return part if isinstance(part, dict) else {}
 
 
 def is_model(value: Any) -> TypeGuard[type[BaseModel]]:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forebay import errors
+from forebay.protocol.thoughts import thoughts_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -43,15 +44,13 @@ class Generated(Reply):
         """The answer as an instance of the Pydantic model that was the request's schema, or else None."""
         return self._parsed
 
-    def parse_as(self, schema: type[BaseModel]) -> None:
-        reply: Any = self
+    def parse_as(self, schema: type[BaseModel], texts: list[str]) -> None:
+        """Hold each of the reply's texts to the model. Raises InvalidOutput."""
         try:
-            self._parsed = schema.model_validate_json(reply.text)
+            self._parsed = next(iter([schema.model_validate_json(text) for text in texts]), None)
         except ValidationError as error:
             first = error.errors()[0]
             reason = f"{'.'.join(map(str, first['loc'])) or 'the whole'}: {first['msg']}"
-            if reply.choices[0].finish_reason == "length":
-                reason = "it was cut off at max_tokens, or at the end of the context"
             message = f"The answer is no valid {schema.__name__} ({reason})"
             raise errors.InvalidOutput(message, 200, self.model_dump(exclude_unset=True)) from None
 
@@ -76,8 +75,7 @@ class Message(Open):
 
     @property
     def thoughts(self) -> str:
-        """Older releases of vLLM, and other servers, call the field `reasoning_content`."""
-        return self.reasoning or (self.model_extra or {}).get("reasoning_content") or ""
+        return self.reasoning or thoughts_of(self.model_extra or {})
 
 
 class ChatChoice(Open):
@@ -104,11 +102,12 @@ class ChatReply(Generated):
 
     @property
     def answer(self) -> Any:
-        return _one_or_all([choice.message.content or "" for choice in self.choices])
+        return one_or_all([choice.message.content or "" for choice in self.choices])
 
 
 class CompletionChoice(Open):
     text: str
+    reasoning: str | None = None
     finish_reason: str | None = None
     logprobs: dict[str, Any] | None = None
 
@@ -117,13 +116,17 @@ class CompletionReply(Generated):
     choices: list[CompletionChoice] = Field(min_length=1)
 
     @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning or ""
+
+    @property
     def text(self) -> str:
         """The first choice's text."""
         return self.choices[0].text
 
     @property
     def answer(self) -> Any:
-        return _one_or_all([choice.text for choice in self.choices])
+        return one_or_all([choice.text for choice in self.choices])
 
 
 class Embedding(Open):
@@ -134,11 +137,11 @@ class Embedding(Open):
 class EmbeddingReply(Reply):
     data: list[Embedding]
 
-    _packing: tuple[str, str] = ("float32", "native")
+    _packing: tuple[str | None, str | None] = (None, None)
 
     def packed_as(self, request: dict[str, Any]) -> None:
         """Only the request says how the numbers of a base64 vector are laid out."""
-        self._packing = (request.get("embed_dtype") or "float32", request.get("endianness") or "native")
+        self._packing = request.get("embed_dtype"), request.get("endianness")
 
     @property
     def vectors(self) -> list[list[float]]:
@@ -150,24 +153,33 @@ class EmbeddingReply(Reply):
         return self._unpack(self.data[0].embedding)
 
     def _unpack(self, embedding: list[float] | str) -> list[float]:
-        if not isinstance(embedding, str):
-            return embedding
-        dtype, endianness = self._packing
-        if dtype not in _FLOATS:
-            raise errors.InvalidParameters(f"Only float32 and float16 are decoded. Read {dtype} from `data`.")
-        try:
-            packed = base64.b64decode(embedding, validate=True)
-            count = len(packed) // struct.calcsize(_FLOATS[dtype])
-            return list(struct.unpack(f"{'>' if endianness == 'big' else '<'}{count}{_FLOATS[dtype]}", packed))
-        except (ValueError, struct.error):
-            raise errors.UnexpectedFormat(f"An embedding is not base64 of {dtype} numbers", 200) from None
+        return unpack_vector(embedding, *self._packing)
 
     @property
     def answer(self) -> Any:
-        return _one_or_all([item.embedding for item in self.data])
+        return one_or_all([item.embedding for item in self.data])
 
 
-def _one_or_all(answers: list[Any]) -> Any:
+def unpack_vector(embedding: list[float] | str, dtype: str | None, endianness: str | None) -> list[float]:
+    """Return the numbers of a vector, which may have come as base64."""
+    if not isinstance(embedding, str):
+        return embedding
+    if (code := _FLOATS.get(str(dtype := dtype or "float32"))) is None:
+        raise errors.InvalidParameters(f"Only float32 and float16 are decoded. Read {dtype} from `data`.")
+    try:
+        packed = base64.b64decode(embedding, validate=True)
+        count = len(packed) // struct.calcsize(code)
+        return list(struct.unpack(f"{'>' if endianness == 'big' else '<'}{count}{code}", packed))
+    except (ValueError, struct.error):
+        raise errors.UnexpectedFormat(f"An embedding is not base64 of {dtype} numbers", 200) from None
+
+
+def in_strict_json(constant: str) -> float | None:
+    """Return what stands for NaN or an infinity in a reply. OpenAI and vLLM give an impossible token -9999."""
+    return -9999.0 if constant == "-Infinity" else None
+
+
+def one_or_all(answers: list[Any]) -> Any:
     return answers[0] if len(answers) == 1 else answers
 
 

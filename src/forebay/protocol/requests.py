@@ -1,6 +1,7 @@
 """Request bodies."""
 
 import json
+import os
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -16,6 +17,7 @@ _FOR_THE_SDK = {
     "extra_headers": "Forebay sends no headers of yours.",
     "extra_query": "Forebay sends no query of yours.",
 }
+_FOR_THE_MESSAGES = frozenset(("system", "images", "image", "image_url"))
 
 
 class Request(BaseModel):
@@ -31,11 +33,12 @@ class Request(BaseModel):
 
     def __json__(self) -> Body:
         """The body as sent. Celery's serializer calls this too, so a request can be a task's argument."""
-        return translate(self._given())[0]
+        return self.body_from(self, may_stream=True)
 
     def _given(self) -> Body:
-        classes = {name: value for name, value in self if isinstance(value, type)}
-        return self.model_dump(mode="json", exclude_unset=True, exclude=set(classes)) | classes
+        # As JSON, a path or bytes would become text.
+        kept = {name: value for name, value in self if isinstance(value, type) or _holds_a_file(value)}
+        return self.model_dump(mode="json", exclude_unset=True, exclude=set(kept)) | kept
 
     @classmethod
     def body_from(cls, request: Any, fields: Body | None = None, *, may_stream: bool = False) -> Body:
@@ -61,10 +64,10 @@ class Request(BaseModel):
             if for_the_sdk := _FOR_THE_SDK.keys() & fields.keys():
                 name = min(for_the_sdk)
                 raise InvalidParameters(f"{name!r} would go into the body and be ignored. {_FOR_THE_SDK[name]}")
-            body = cls._with_fields(body, fields)
-        if isinstance(body.get("extra_body"), dict):
-            # OpenAI's SDK takes vLLM's own fields in this, and a server would ignore them there.
-            body = {name: value for name, value in body.items() if name != "extra_body"} | body["extra_body"]
+            body = body | fields
+        body = with_extra_body(body)
+        if not _FOR_THE_MESSAGES.isdisjoint(body):
+            body = cls._with_whole_messages(body)
         if body.get("stream") and not may_stream:
             raise InvalidParameters(
                 "Bad request field 'stream': this call returns one whole reply, so it cannot be streamed"
@@ -84,8 +87,12 @@ class Request(BaseModel):
         return content
 
     @classmethod
-    def _with_fields(cls, body: Body, fields: Body) -> Body:
-        return body | fields
+    def _with_whole_messages(cls, body: Body) -> Body:
+        """Refuse the fields that belong in a chat's messages. A server would ignore them without a word."""
+        if name := next((name for name in sorted(_FOR_THE_MESSAGES) if body.get(name)), None):
+            advice = "A chat takes pictures as 'images'" if name.startswith("image") else "Only a chat takes it"
+            raise InvalidParameters(f"Bad request field {name!r}: the server would ignore it. {advice}")
+        return {name: value for name, value in body.items() if name not in _FOR_THE_MESSAGES}
 
 
 class _Sampled(Request):
@@ -136,9 +143,9 @@ class ChatRequest(_Sampled):
         return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
     @classmethod
-    def _with_fields(cls, body: Body, fields: Body) -> Body:
-        """A server would ignore `system` and `images` without a word, so those keywords go into the messages."""
-        body = body | {name: value for name, value in fields.items() if name not in ("system", "images")}
+    def _with_whole_messages(cls, body: Body) -> Body:
+        """Put `system` and `images` into the messages."""
+        fields, body = body, super()._with_whole_messages(body | {"system": None, "images": None})
         messages = body.get("messages")
         if not (isinstance(messages, list | tuple) and messages and isinstance(messages[-1], dict)):
             return body
@@ -192,6 +199,27 @@ class DetokenizeRequest(Request):
     content_field = "tokens"
 
     tokens: list[int]
+
+
+def table_advice(items: Any) -> str | None:
+    """Return what to tell a caller who gives a table for a list. Iterating over it gives columns, and not rows."""
+    if not (hasattr(type(items), "columns") and hasattr(type(items), "shape")):
+        return None
+    kind = type(items).__name__
+    return f'not a {kind}, which gives its columns. Pass one column, as in table["prompt"], or a list of rows'
+
+
+def with_extra_body(body: Body) -> Body:
+    """Lift the fields of `extra_body` to the top. OpenAI's SDK takes vLLM's own there, where a server ignores them."""
+    if not isinstance(extra := body.get("extra_body"), dict):
+        return body
+    return {name: value for name, value in body.items() if name != "extra_body"} | extra
+
+
+def _holds_a_file(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_a_file, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, bytes | bytearray | os.PathLike)
 
 
 def as_stream(body: Body) -> Body:

@@ -4,7 +4,15 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.protocol.replies import ChatReply, CompletionReply, Detokenized, EmbeddingReply, Reply, Tokens
+from forebay.protocol.replies import (
+    ChatReply,
+    CompletionReply,
+    Detokenized,
+    EmbeddingReply,
+    Reply,
+    Tokens,
+    in_strict_json,
+)
 from forebay.protocol.requests import (
     Body,
     ChatRequest,
@@ -29,11 +37,16 @@ class Route:
     def decode(self, content: bytes) -> dict[str, Any] | None:
         """The body of a 200, or None if it is no answer: a proxy can send a page or an error with that status."""
         try:
-            body = json.loads(content)
+            body = json.loads(content, parse_constant=_nothing if self is EMBED else in_strict_json)
         except (ValueError, RecursionError):
             return None
         shape = str if self is DETOKENIZE else list
         return body if isinstance(body, dict) and isinstance(body.get(self.answer_field), shape) else None
+
+    def count_inputs(self, body: Body) -> int:
+        """Return how many prompts or inputs a request has. A list of token ids is one."""
+        content = None if self is CHAT else body.get(self.request.content_field)
+        return len(content) if isinstance(content, list | tuple) and content and not isinstance(content[0], int) else 1
 
     @property
     def needs_engine(self) -> bool:
@@ -42,6 +55,10 @@ class Route:
     @property
     def task_name(self) -> str:
         return f"forebay.{self.name}"
+
+
+def _nothing(_: str) -> None:
+    """No number may stand in for a part of a vector."""
 
 
 CHAT = Route(

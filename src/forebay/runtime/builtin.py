@@ -8,13 +8,16 @@ from celery.exceptions import Ignore, Retry
 
 from forebay.admission.sizes import has_prompt
 from forebay.client.attempts import Policy, Postponed
+from forebay.client.judging import checked_reply
 from forebay.client.order import Order
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
+from forebay.protocol.answers import check_for_any_client
 from forebay.protocol.requests import Body, as_stream
 from forebay.protocol.routes import EMBED, Route
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import HeldJob, current_job, fencing_job
 from forebay.runtime.job import Job
+from forebay.runtime.messages import VERBATIM_HEADER
 from forebay.runtime.pieces import PieceWriter
 from forebay.runtime.task import JOB_OPTIONS, Task
 
@@ -34,7 +37,8 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            return await _answer(engine, job, self.route, self._body_of(request, fields))
+            is_verbatim = bool(self.request.get(VERBATIM_HEADER))
+            return await _answer(engine, job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
         except Postponed as postponed:
             setback, seconds = postponed.setback, postponed.seconds
             job.run_again(seconds, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
@@ -71,7 +75,7 @@ class InferenceTask(Task):
         return body
 
 
-async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body) -> dict[str, Any]:
+async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]:
     lease = job.lease
     writer = PieceWriter(lease, engine.dispatcher.add_piece) if body.get("stream") else None
     order = Order(
@@ -87,4 +91,8 @@ async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body) -> dic
         answer = await engine.caller.call(order, Policy.WAIT_IN_REDIS)
     finally:
         job.ending.moves, lease.attempts = order.attempts - lease.attempts, order.attempts
-    return writer.finish() if writer else answer
+    reply = writer.finish() if writer else answer
+    if not is_verbatim:
+        return await checked_reply(order, reply)
+    check_for_any_client(route, body, reply)
+    return reply

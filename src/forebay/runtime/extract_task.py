@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from forebay.client.calls import unjudged
 from forebay.documents.orders import TASK, Order
 from forebay.errors import ConfigurationError
+from forebay.protocol.routes import CHAT
 from forebay.runtime.current import current_client
 from forebay.runtime.held import is_in_urgent_job
 from forebay.runtime.resting import resting
@@ -33,4 +35,8 @@ class ExtractTask(Task):
                 decoders,
                 PictureBudget(settings.held_bytes // 2, 2 * decoders.count, resting, is_in_urgent_job),
             )
-        return await Extraction(Order(**order), volume, *self._decoding, current_client().chat).run()
+        return await Extraction(Order(**order), volume, *self._decoding, _chat).run()
+
+
+async def _chat(body: dict[str, Any]) -> dict[str, Any]:
+    return await unjudged(current_client(), CHAT, body)

@@ -13,7 +13,7 @@ from kombu.compression import decompress
 from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob, InvalidParameters
-from forebay.protocol.requests import Body
+from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import ROUTE_OF_TASK, Route
 from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, Origin, check_name
 from forebay.runtime.canvas import chords_of, followers_of, options_in
@@ -29,6 +29,8 @@ HIDDEN = "(hidden)"
 DEPTH_HEADER = "job_depth"
 CHILD_HEADER = "job_child"
 """The name that a child has in every run of its parent."""
+VERBATIM_HEADER = "job_verbatim"
+"""Set on a built-in job whose sender judges the reply itself, and so wants it as the server sent it."""
 LARGEST_MESSAGE = 64 * 2**20
 """In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
 
@@ -173,7 +175,7 @@ def need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: in
     if route is None:
         return Need.of_task(task, depth)
     request = args[0] if args else kwargs.get("request")
-    model = kwargs.get("model", request.get("model") if isinstance(request, dict) else None)
+    model = with_extra_body({**(request if isinstance(request, dict) else {}), **kwargs}).get("model")
     # A model of the wrong type is refused when the job runs, with the other bad fields.
     return Need(route.name, model[: LONGEST_NAME + 1] if isinstance(model, str) else "")
 

@@ -3,7 +3,6 @@
 It has threads of its own, so it answers while the worker waits for its first server or a task blocks the loop.
 """
 
-import json
 import socket
 import socketserver
 import threading
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import generate_latest
 
+from forebay import strict_json
 from forebay.errors import ConfigurationError
 from forebay.queue import calls, stock
 from forebay.queue.connection import TROUBLE, connect
@@ -108,4 +108,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _json(code: int, **body: Any) -> Page:
-    return code, "application/json", json.dumps(body).encode()
+    return code, "application/json", strict_json.dumps(body).encode()

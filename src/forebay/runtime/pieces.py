@@ -5,8 +5,10 @@ import json
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from forebay import strict_json
 from forebay.protocol.chunks import Event, as_event
 from forebay.protocol.gathering import Gatherer
+from forebay.protocol.thoughts import StreamSplitter
 from forebay.queue import calls
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE
 from forebay.queue.records import Lease, Piece
@@ -23,15 +25,17 @@ class PieceWriter:
         self._lease = lease
         self._send = send
         self._count = 0
+        self._splitter = StreamSplitter()
         self._gatherer = Gatherer()
 
     def put(self, events: list[Event]) -> bool:
         for event in events:
+            self._splitter.apply(event)
             self._gatherer.add(event)
         if self._count:
             # Every chunk repeats these, which would double what Redis holds.
             events = [{name: value for name, value in event.items() if name not in _REPEATED} for event in events]
-        self._add(json.dumps(events, separators=(",", ":")).encode())
+        self._add(strict_json.dumps(events, separators=(",", ":")).encode())
         return False
 
     async def until_room(self) -> None:

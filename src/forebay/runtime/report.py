@@ -49,7 +49,7 @@ def report(
             breaker=cast(BreakerState, server.breaker.state),
             is_ready=server.is_ready and not (servers.problem_of(server) and not server.problem),
             models=list((server.catalog and server.catalog.models) or ()),
-            problem=servers.problem_of(server),
+            problem=servers.problem_of(server) or server.illness,
         )
         for server in servers.all
     ]

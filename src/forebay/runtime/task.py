@@ -13,6 +13,7 @@ from celery._state import get_current_task
 from celery.app.routes import MapRoute
 
 from forebay.errors import InvalidJob
+from forebay.protocol.requests import table_advice
 from forebay.runtime import bridge
 from forebay.runtime.bulk import Bulk
 from forebay.runtime.engine import Engine
@@ -126,6 +127,8 @@ class Task(celery.Task):
         options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
         if isinstance(items, str | bytes | Mapping) or isinstance(keys, str) or "key" in options:
             raise InvalidJob("delay_many takes a list of items, and as `keys` a list with a key for each")
+        if advice := table_advice(items):
+            raise InvalidJob(f"delay_many takes a list of items, {advice}")
         return Bulk(self, options, lambda item: self._arguments(item, kwargs), may_copy=self._sends_alike()).send(
             items, keys
         )

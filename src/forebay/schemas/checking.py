@@ -1,17 +1,18 @@
 """Whether an answer fits its schema."""
 
 import json
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from fractions import Fraction
+from functools import cache, cached_property
 from typing import Any
 
+import jsonschema
 from jsonschema import Draft202012Validator, FormatChecker
 from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
+from jsonschema.validators import extend, validator_for
 from pydantic import BaseModel, ValidationError
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from forebay.bounds import OutOfTime, cpu_time_limit
@@ -32,12 +33,18 @@ class Misfit(Exception):
         self.code = code
 
 
+class Uncheckable(Misfit):
+    """The fault is the schema's: it has a pattern that Python does not read, say, or a $ref to another file."""
+
+
 @dataclass(frozen=True)
 class Schema:
     name: str
     json: Json
     model: type[BaseModel] | None = None
     """Its validators can say more than JSON Schema can."""
+    first_json: Json | None = None
+    """What stands for `json` in a journal's digest, if that has changed in ways that leave earlier answers good."""
 
     @property
     def fields(self) -> list[str]:
@@ -52,15 +59,9 @@ class Schema:
     def response_format(self) -> Json:
         return {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.constraint}}
 
-    def read(self, text: str, finish_reason: str | None) -> Any:
-        """The value in a model's answer. Raises Misfit."""
-        try:
-            value = json.loads(_unfenced(text), parse_float=_finite, parse_constant=_finite)
-        except (ValueError, RecursionError) as error:
-            if finish_reason == "length":
-                raise Misfit("it was cut off at max_tokens, or at the end of the context", "truncated_output") from None
-            raise Misfit(f"it is not JSON: {error}") from None
-        return self.checked(value)
+    def read(self, text: str) -> Any:
+        """Return the value in a usable answer to a request for JSON. Raises Misfit."""
+        return self.checked(json.loads(text))
 
     def checked(self, value: Any) -> Any:
         """The value, as the Pydantic model leaves it if there is one. Raises Misfit."""
@@ -74,8 +75,9 @@ class Schema:
     def _by_json_schema(self, value: Any) -> Any:
         try:
             error = best_match(self._validator.iter_errors(value))
-        except (RecursionError, Unresolvable, OverflowError):
-            raise Misfit("it cannot be checked against the schema") from None
+        except Exception:
+            # A request's own schema has been checked by no one, and a bad one raises errors of every kind.
+            raise Uncheckable("it cannot be checked against the schema") from None
         if error:
             raise Misfit(f"{_place(error.absolute_path)}: {error.message}")
         return value
@@ -102,8 +104,21 @@ class Schema:
     @cached_property
     def _validator(self) -> Any:
         # An empty registry, or a $ref could make a worker fetch a URL.
-        validator = validator_for(self.json, Draft202012Validator)
-        return validator(self.json, format_checker=FormatChecker(["date"]), registry=Registry())
+        validator = _validator_class(validator_for(self.json, Draft202012Validator))
+        # A part that names its draft, as a "$ref" to the root does, would be checked without our multipleOf.
+        schema = {key: value for key, value in self.json.items() if key != "$schema"}
+        return validator(schema, format_checker=FormatChecker(["date"]), registry=Registry())
+
+
+def misfit_of(schema: Json, texts: list[str]) -> Misfit | None:
+    """Hold answers to a request's own schema. One that cannot be checked here is left to the server that took it."""
+    held = Schema("", schema)
+    try:
+        for text in texts:
+            held.read(text)
+    except Misfit as misfit:
+        return None if isinstance(misfit, Uncheckable) else misfit
+    return None
 
 
 def resolver_of(schema: Json) -> Any:
@@ -125,13 +140,12 @@ def _place(path: Any) -> str:
     return ".".join(map(str, path)) or "the whole"
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:20]} is no finite number")
-    return number
+def _multiple_of(validator: Any, step: Any, value: Any, _: Json) -> Iterator[jsonschema.ValidationError]:
+    """Compare in decimal, since in binary 19.99 is no multiple of 0.01."""
+    if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 
 
-def _unfenced(text: str) -> str:
-    """A server that ignores the constraint lets the model put its JSON in a Markdown block."""
-    text = text.strip()
-    return text[3:-3].removeprefix("json") if text.startswith("```") and text.endswith("```") else text
+@cache
+def _validator_class(base: Any) -> Any:
+    return extend(base, {"multipleOf": _multiple_of})  # type: ignore[no-untyped-call]

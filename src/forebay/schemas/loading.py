@@ -1,5 +1,6 @@
 """From the value of --schema to a schema."""
 
+import copy
 import difflib
 import importlib
 import importlib.util
@@ -17,21 +18,15 @@ from referencing.exceptions import Unresolvable
 from forebay.errors import InputError
 from forebay.protocol.guidance import is_model
 from forebay.schemas.checking import Json, Schema, resolver_of
+from forebay.schemas.field_lists import FIELD_TYPES, fields_in, schema_of_fields
 from forebay.source import names_a_file
 from forebay.text_file import read_text
 from forebay.wording import snake_case
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.json"))}
 
-_FIELD_TYPES: dict[str, Json] = {
-    "string": {"type": ["string", "null"]},
-    "number": {"type": ["number", "null"]},
-    "integer": {"type": ["integer", "null"]},
-    "boolean": {"type": ["boolean", "null"]},
-    "date": {"anyOf": [{"type": "string", "format": "date"}, {"type": "null"}]},
-    "list": {"type": "array", "items": {"type": "string"}},
-}
 _SHAPING_KEYS = {"type", "properties", "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "items"}
+_FENCED = re.compile(r"^[ \t]*```.*\n((?:(?![ \t]*```).*\n?)*+)", re.MULTILINE)
 _NAMED = re.compile(r"([\w-]+)=(.+)", re.DOTALL)
 _MODEL = re.compile(r"(.+\.py|[\w.]+(?=:_*[A-Z])):(\w+)")
 _PATH = re.compile(r"[^,]*(/[^,]*|\.(json|txt|py|ya?ml|csv))", re.IGNORECASE)
@@ -48,7 +43,8 @@ def load_schema(given: str) -> Schema:
         path = SHIPPED.get(given, Path(given))
         if path.suffix in (".py", ".yaml", ".yml"):
             raise InputError(f"--schema {given}: write a schema as JSON, or name a Pydantic model as FILE.py:CLASS")
-        return Schema(name or path.name.partition(".")[0], _of_text(read_text(path), given))
+        schema = _of_text(read_text(path), given)
+        return Schema(name or path.name.partition(".")[0], schema, first_json=_as_first_shipped(given, schema))
     if {part.strip() for part in given.split(",")} <= SHIPPED.keys():
         raise InputError(f"--schema {given}: give each schema a --schema of its own")
     if close := difflib.get_close_matches(given.lower(), SHIPPED, 1, 0.85):
@@ -56,16 +52,28 @@ def load_schema(given: str) -> Schema:
     return Schema(name or "document", _of_text(given, "--schema"))
 
 
+def _as_first_shipped(name: str, schema: Json) -> Json | None:
+    """Return a shipped schema with the rules for merging that it had under format 1, whose digests are made of it."""
+    if name not in ("receipt", "bank_statement"):
+        return None
+    first = copy.deepcopy(schema)
+    if name == "receipt":
+        first["properties"]["total"]["x-merge"] = "last"
+    else:
+        del first["properties"]["opening_balance"]["x-merge"]
+    return first
+
+
 def _of_text(text: str, place: str) -> Json:
+    if fenced := _FENCED.search(text):
+        # As a chat gives it. The line breaks keep a message's line number right.
+        text = "\n" * text.count("\n", 0, fenced.start(1)) + fenced[1]
     if not text.lstrip().startswith(("{", "[")):
-        lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
-        return _of_fields(
-            re.split(r"[,;\t]", lines[0]) if len(lines) == 1 else [line.rstrip(", ") for line in lines], place
-        )
+        return schema_of_fields(fields_in(text), place)
     try:
         value = json.loads(text)
         if isinstance(value, list):
-            return _of_fields(value, place)
+            return schema_of_fields(value, place)
         # As it stands in a request to OpenAI.
         value = value.get("json_schema", value)
         return _checked(value.get("schema", value) if isinstance(value, dict) else value, place)
@@ -75,31 +83,13 @@ def _of_text(text: str, place: str) -> Json:
         raise InputError(f"{place}: the schema is nested too deeply, or holds a number that JSON has not") from None
 
 
-def _of_fields(fields: list[Any], place: str) -> Json:
-    """Each may be null, or the model would have to invent what the document does not say."""
-    properties = {}
-    for field in fields:
-        if not isinstance(field, str):
-            raise InputError(f"{place}: a list of fields holds names, and {json.dumps(field)[:60]} is none")
-        name, _, kind = (part.strip() for part in field.partition(":"))
-        if (kind or "string") not in _FIELD_TYPES:
-            raise InputError(
-                f"{place}: the field {name!r} has the type {kind!r}. Choose from {', '.join(_FIELD_TYPES)}."
-            )
-        if name:
-            properties[name] = _FIELD_TYPES[kind or "string"]
-    if not properties:
-        raise InputError(f"{place} names no field")
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
 def _checked(schema: Any, place: str) -> Json:
     if not isinstance(schema, dict) or _SHAPING_KEYS.isdisjoint(schema):
         raise InputError(
             f'{place} is no JSON Schema: it has no "type" or "properties". A list of fields is ["a", "b"].'
         )
     # As in {"vendor": "string", "type": "string"}.
-    if schema.get("type") == "string" and any(schema[key] in list(_FIELD_TYPES) for key in schema.keys() - {"type"}):
+    if schema.get("type") == "string" and any(schema[key] in list(FIELD_TYPES) for key in schema.keys() - {"type"}):
         raise InputError(
             f'{place} is no JSON Schema, but fields with their types. Write those as ["a:string", "b:number"].'
         )

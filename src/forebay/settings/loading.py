@@ -13,8 +13,9 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from forebay.errors import ConfigurationError, InvalidServerUrl, InvalidTimeout
+from forebay.errors import ConfigurationError, InputError, InvalidServerUrl, InvalidTimeout
 from forebay.settings.schema import Section, ServerSettings, Settings
+from forebay.text_file import read_text
 
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
@@ -60,12 +61,9 @@ def _file_source() -> Iterator[_Source]:
     if not path:
         return
     try:
-        content = Path(path).read_bytes()
-        # Windows editors write a byte order mark, and PowerShell writes UTF-16.
-        encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-        yield path, tomllib.loads(content.decode(encoding))
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read {path}, named by {CONFIG_VARIABLE}: {error.strerror}") from None
+        yield path, tomllib.loads(read_text(Path(path)))
+    except InputError as error:
+        raise ConfigurationError(f"{error} ({CONFIG_VARIABLE} names this file)") from None
     except (ValueError, RecursionError) as error:
         raise ConfigurationError(f"{path} is not valid TOML: {error}") from None
 

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from forebay.protocol.answers import own_limit
 from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.simulator import refusals, replies
 from forebay.simulator.engine import Engine, Generation
 from forebay.simulator.instances import constrained_answer
 from forebay.simulator.script import Scene
+
+_MOST_CHOICES = 128
 
 
 @dataclass
@@ -33,6 +36,22 @@ class Answer:
             usual = "tool_calls" if self.scene.message.get("tool_calls") else "stop"
             self.generation.finish_reason = self.scene.finish_reason or usual
 
+    @property
+    def _usage(self) -> replies.Json:
+        """A scripted answer that was cut off has used up its limit, however few its words."""
+        tokens = self.generation.output_tokens
+        if self.scene and self.scene.finish_reason == "length":
+            tokens = own_limit(self.route, self.reading.body) or tokens
+        return replies.usage(self.generation.prompt_tokens, tokens * len(self._prompts))
+
+    @property
+    def _prompts(self) -> list[str]:
+        """One for each choice of the reply."""
+        asked = self.reading.body.get("n")
+        count = min(max(asked, 1), _MOST_CHOICES) if isinstance(asked, int) else 1
+        prompts = [self.reading.prompt] if self.route is CHAT else self.reading.texts
+        return [prompt for prompt in prompts for _ in range(count)]
+
     async def send(self) -> web.StreamResponse:
         is_stream = self.route is not EMBED and self.reading.body.get("stream")
         if self.scene and self.scene.fails and not (is_stream and self.scene.after_chunks):
@@ -48,29 +67,27 @@ class Answer:
             dimensions = self.engine.options.dimensions
             vectors = [(scene and scene.vector) or replies.vector_of(text, dimensions) for text in reading.texts]
             return replies.embeddings(self._model, vectors, generation, as_base64=as_base64)
-        prompts = [reading.prompt] if self.route is CHAT else reading.texts
-        if not scene:
-            texts = ["".join(self._tokens_for(prompt)) for prompt in prompts]
-            return replies.answer(self.route, self._model, texts, generation)
-        answer = replies.answer(
-            self.route, self._model, [scene.message.get("content") or ""] * len(prompts), generation
-        )
-        if self.route is CHAT:
-            answer["choices"][0]["message"] |= scene.message
+        texts = [
+            (scene.message.get("content") or "") if scene else "".join(self._tokens_for(each)) for each in self._prompts
+        ]
+        answer = replies.answer(self.route, self._model, texts, generation.finish_reason, self._usage)
+        for choice in answer["choices"] if scene and self.route is CHAT else ():
+            choice["message"] |= scene.message  # type: ignore[union-attr]
         return answer
 
     async def _stream(self) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
         await response.prepare(self.request)
         head = replies.head(self.route, self._model, streamed=True)
-        generation = self.generation
+        generation, choices = self.generation, len(self._prompts)
         words = () if self._deltas else self._tokens_for(self.reading.prompt)
 
         async def send(event: replies.Json) -> None:
             await response.write(f"data: {json.dumps(event)}\n\n".encode())
 
         async def send_delta(delta: replies.Json, finish_reason: str | None = None) -> None:
-            await send(head | {"choices": [replies.chunk_choice(self.route, delta, finish_reason)]})
+            for index in range(choices):
+                await send(head | {"choices": [replies.chunk_choice(self.route, index, delta, finish_reason)]})
 
         try:
             for count, delta in enumerate(self._deltas or ({"content": word} for word in words), 1):
@@ -85,7 +102,7 @@ class Answer:
                     self._fail()
             stream_options = self.reading.body.get("stream_options")
             if isinstance(stream_options, dict) and stream_options.get("include_usage"):
-                await send(head | {"choices": [], "usage": replies.usage(generation)})
+                await send(head | {"choices": [], "usage": self._usage})
         except refusals.Refusal as refusal:
             await send(refusal.body)
         await response.write_eof(b"data: [DONE]\n\n")

@@ -3,16 +3,20 @@
 import json
 from typing import Any
 
+from forebay.protocol.guidance import allowed_texts, asks_for_json, json_schema_of
+
 _DEEPEST = 8
 _MOST_ITEMS = 16
 _OF_FORMAT = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time": "00:00:00Z"}
 
 
 def constrained_answer(body: dict[str, Any]) -> str | None:
-    """None if the request has no schema, or one that makes no sense."""
+    """Return None if the request has no constraint, or one that makes no sense."""
+    if texts := allowed_texts(body):
+        return str(texts[0])
     try:
-        schema = body["response_format"]["json_schema"]["schema"]
-        return json.dumps(_instance(schema, schema, 0))
+        schema = json_schema_of(body) or {}
+        return json.dumps(_instance(schema, schema, 0)) if asks_for_json(body) else None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
         return None
 

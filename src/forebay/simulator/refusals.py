@@ -43,7 +43,9 @@ def read(route: Route, content: bytes) -> Reading:
         raise _invalid("body.structured_outputs.choice", "list_type", "Input should be a valid list")
     items = body[field]
     if route is not CHAT:
-        return Reading(body, [str(item) for item in items] if isinstance(items, list) else [str(items)])
+        # A list of token ids is one input.
+        is_list = isinstance(items, list) and not (items and isinstance(items[0], int))
+        return Reading(body, [str(item) for item in items] if is_list else [str(items)])
     if not isinstance(items, list) or not all(isinstance(message, dict) for message in items):
         raise _invalid("body.messages", "list_type", "Input should be a valid list")
     return Reading(body, [text_of(message.get("content")) for message in items])

@@ -56,22 +56,22 @@ def head(route: Route, model: str, *, streamed: bool = False) -> Json:
     }
 
 
-def usage(generation: Generation) -> Json:
+def usage(prompt_tokens: int, output_tokens: int) -> Json:
     return {
-        "prompt_tokens": generation.prompt_tokens,
-        "total_tokens": generation.prompt_tokens + generation.output_tokens,
-        "completion_tokens": generation.output_tokens,
+        "prompt_tokens": prompt_tokens,
+        "total_tokens": prompt_tokens + output_tokens,
+        "completion_tokens": output_tokens,
         "prompt_tokens_details": None,
         "completion_tokens_details": None,
     }
 
 
-def answer(route: Route, model: str, texts: list[str], generation: Generation) -> Json:
+def answer(route: Route, model: str, texts: list[str], finish_reason: str, used: Json) -> Json:
     unused = ["service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"]
     if route is CHAT:
         unused += ["prompt_logprobs", "prompt_token_ids", "prompt_text"]
-    choices = [_choice(route, index, text, generation.finish_reason) for index, text in enumerate(texts)]
-    body = {"choices": choices, "system_fingerprint": _FINGERPRINT, "usage": usage(generation)}
+    choices = [_choice(route, index, text, finish_reason) for index, text in enumerate(texts)]
+    body = {"choices": choices, "system_fingerprint": _FINGERPRINT, "usage": used}
     return head(route, model) | body | dict.fromkeys(unused)
 
 
@@ -84,9 +84,9 @@ def _choice(route: Route, index: int, text: str, finish_reason: str) -> Json:
     return choice | {"message": {"role": "assistant", "content": text, **extras}}
 
 
-def chunk_choice(route: Route, delta: Json, finish_reason: str | None) -> Json:
+def chunk_choice(route: Route, index: int, delta: Json, finish_reason: str | None) -> Json:
     content = {"delta": delta} if route is CHAT else {"text": delta.get("content", "")}
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
 def vector_of(text: str, dimensions: int = _DIMENSIONS) -> list[float]:
@@ -104,5 +104,5 @@ def embeddings(model: str, vectors: list[list[float]], generation: Generation, *
         "created": int(time.time()),
         "model": model,
         "data": [{"index": i, "object": "embedding", "embedding": packed(v)} for i, v in enumerate(vectors)],
-        "usage": usage(generation),
+        "usage": usage(generation.prompt_tokens, generation.output_tokens),
     }

@@ -4,11 +4,13 @@ import csv
 import logging
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from forebay import text_file
 from forebay.errors import InputError
-from forebay.tables import headers
+from forebay.tables import guards, headers
+from forebay.tables.broken_rows import Split, starts_alike, with_halves_failed
 from forebay.tables.headers import ONE_COLUMN, Header, Line
 from forebay.tables.records import Layout, Record, damage_in
 from forebay.text_file import TextFile
@@ -49,40 +51,69 @@ class Delimited:
         # With one column, a row may well equal a title.
         self._titles = titles if len(self._header.cells) > 1 else set()
         self._has_remarked = False
+        self.delimiter = self._header.delimiter
 
     def __call__(self) -> Iterator[Record]:
         reading = _Reading(self._file, self._layout, self._header, self._titles)
-        yield from reading
-        if not self._has_remarked:
-            for remark, (count, line) in reading.remarks.items():
-                others = f" and {count - 1:,} more" if count > 1 else ""
-                logger.warning("%s, line %d%s: %s.", self._file.name, line, others, remark)
+        if self._layout.takes_short_rows:
+            yield from (row.record for row in reading)
+        else:
+            advice = ". If they are rows of their own, pass --short-rows" if self._layout.has_flags else ""
+            yield from with_halves_failed(reading, advice)
+        if reading.left_out and not self._has_remarked:
+            others = f" and {reading.left_out - 1:,} more" if reading.left_out > 1 else ""
+            place = f"{self._file.name}, line {reading.first_left_out}{others}"
+            logger.warning("%s: left out as the header or title of a joined file.", place)
         self._has_remarked = True
 
 
 class _Reading:
     def __init__(self, file: TextFile, layout: Layout, header: Header, titles: set[str]) -> None:
         self._file, self._layout, self._header, self._titles = file, layout, header, titles
-        self._lines = islice(file.whole_lines(), header.last_line, None)
+        self._is_own = guards.is_own_header(header.names)
+        self._endings: dict[int, str] = {}
+        """Of the present row's lines, where they have a carriage return that belongs to a cell."""
+        lines = map(self._noted, file.whole_lines(keeps_endings=True)) if self._is_own else file.whole_lines()
+        self._lines = islice(lines, header.last_line, None)
         self._put_back: deque[Line] = deque()
         self._spare = 4 * text_file.LONGEST_LINE
         """Characters that may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
-        self.remarks: dict[str, tuple[int, int]] = {}
-        """What may have been read wrongly: how often, and first on which line."""
+        self.left_out = self.first_left_out = 0
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[Split]:
         count = 0
         while line := self._next_line():
             number, text = line[0], line[1].lstrip(_MARKS)
             header = self._header_in(text, has_mark=text != line[1])
             if header or text in self._titles or headers.separator_of(text):
-                self._remark(number, "left out as the header or title of a joined file")
+                self.left_out, self.first_left_out = self.left_out + 1, self.first_left_out or number
                 self._header = header or self._header
                 continue
-            cells, problem = self._cells(number, text)
+            lines = [(number, text)]
+            cells, problem = self._cells(lines)
             if problem or any(cell.strip() for cell in cells):
                 count += 1
-                yield self._record(Record(number, f"line {number}", f"row-{count}", problem=problem), cells)
+                record = self._record(Record(number, f"line {number}", f"row-{count}", problem=problem), cells)
+                if self._is_own and not record.problem:
+                    record = self._as_first_written(record, lines)
+                ends_quoted = lines[-1][1].rstrip().endswith('"') and not cells[-1].rstrip().endswith('"')
+                starts_quoted = text.startswith('"') and not cells[0].startswith('"')
+                yield Split(record, cells, self._header.width, starts_quoted, ends_quoted)
+            self._endings.clear()
+
+    def _noted(self, line: Line) -> Line:
+        number, text = line
+        bare = text.rstrip("\r\n")
+        self._endings[number] = text[len(bare) :]
+        return number, bare + "\n" * (bare != text)
+
+    def _as_first_written(self, record: Record, lines: list[Line]) -> Record:
+        """Return a row of Forebay's own table with its carriage returns, and without the apostrophes that guard it."""
+        fields = record.fields
+        if len(lines) > 1:
+            exact = [text.removesuffix("\n") + self._endings.get(number, "\n") for number, text in lines]
+            fields = self._record(replace(record), next(self._reader(exact))).fields
+        return record.revised(fields={guards.unguarded(name): guards.unguarded(cell) for name, cell in fields.items()})
 
     def _record(self, record: Record, cells: list[str]) -> Record:
         header = self._header
@@ -93,14 +124,8 @@ class _Reading:
                 f"has {counted(len(cells), 'cell')} where the header has {len(header.cells)}. "
                 f"A cell with {header.delimiter!r} in it needs quotes around it"
             )
-        if not record.problem and len(cells) < len(header.cells) and header.cells[len(cells)]:
-            self._remark(record.line, "fewer cells than the header has. A line break may lack quotes")
         record.problem = record.problem or damage_in("".join(cells))
         return record
-
-    def _remark(self, line: int, remark: str) -> None:
-        count, first = self.remarks.get(remark, (0, line))
-        self.remarks[remark] = count + 1, first
 
     def _next_line(self) -> Line | None:
         line = self._put_back.popleft() if self._put_back else next(self._lines, None)
@@ -127,7 +152,9 @@ class _Reading:
                 return header
         return None
 
-    def _cells(self, number: int, text: str) -> tuple[list[str], str | None]:
+    def _cells(self, lines: list[Line]) -> tuple[list[str], str | None]:
+        """Return the cells of the row that starts with the one line given, and add its further lines to that."""
+        number, text = lines[0]
         if '"' not in text or self._layout.quotes is False:
             return self._split(text), None
         further: list[Line] = []
@@ -136,15 +163,14 @@ class _Reading:
         except csv.Error:
             return self._with_stray_quote(number, text, further)
         if further and self._are_plain_rows([text, *(each for _, each in further)]):
-            # Programs that write commas do quote, so there it is only worth a word.
-            if self._header.delimiter == "\t":
-                raise InputError(
-                    f"{self._file.name}, lines {number} to {further[-1][0]}: these are either one row with a quoted "
-                    "line break, or several rows with stray quotes. Pass --quotes for the first, or --no-quotes."
-                )
-            self._remark(number, "a quoted cell takes in lines that look like rows. If they are rows, pass --no-quotes")
+            raise InputError(
+                f"{self._file.name}, lines {number} to {further[-1][0]}: these are either one row with a quoted "
+                "line break, or several rows with stray quotes. "
+                + ("Pass --quotes for the first, or --no-quotes." if self._layout.has_flags else "Save it as .xlsx.")
+            )
         if len(text) + sum(len(each) for _, each in further) > text_file.LONGEST_LINE + 1:
             raise self._file.too_long(number)
+        lines += further
         return cells, None
 
     def _from(self, first: str, further: list[Line]) -> Iterator[str]:
@@ -177,9 +203,13 @@ class _Reading:
 
     def _are_plain_rows(self, lines: list[str]) -> bool:
         delimiter, gaps = self._header.delimiter, len(self._header.cells) - 1
-        if self._layout.quotes or not gaps:
+        if self._layout.quotes or self._is_own or not gaps:
             return False
-        return all(line.count(delimiter) == gaps and line[0] != delimiter for line in lines)
+        if not all(line.count(delimiter) == gaps and line[0] != delimiter for line in lines):
+            return False
+        # Programs that write commas do quote, and prose has commas, so there the lines also have to start alike.
+        firsts = [line.partition(delimiter)[0] for line in lines]
+        return delimiter == "\t" or all(starts_alike(firsts[0], other) for other in firsts[1:])
 
     def _split(self, text: str) -> list[str]:
         cells = text.rstrip("\n\x1a").split(self._header.delimiter)

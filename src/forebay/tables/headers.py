@@ -45,6 +45,11 @@ class Header:
         return names
 
     @cached_property
+    def width(self) -> int:
+        """The number of its cells, without the empty ones that a spreadsheet leaves at the end."""
+        return max((number for number, cell in enumerate(self.cells, 1) if cell.strip()), default=1)
+
+    @cached_property
     def plain_names(self) -> set[str]:
         return {plain_name(cell) for cell in self.cells} - {""}
 
@@ -171,4 +176,8 @@ def _not_found(name: str, head: Sequence[Line], layout: Layout) -> InputError:
     advice = "If that is not the header, pass --header-line or --delimiter." if layout.has_flags else ""
     if missing == ["prompt"]:
         advice = f"Make the prompt with --template '{{{{ COLUMN }}}}', or take whole lines with --format text. {advice}"
+    if layout.format == "xlsx":
+        advice = advice.replace(" or --delimiter", " or --sheet").replace(
+            ", or take whole lines with --format text", ""
+        )
     return InputError(f"{name}, line {likeliest.line}: the header {missing_columns(missing, present)} {advice}".strip())

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count, islice
-from typing import Any, Self
+from typing import Any
 
 from forebay import text_file
 from forebay.errors import InputError
+from forebay.strict_json import Written
 from forebay.tables.records import Record
-from forebay.text_file import TextFile, has_undecoded_bytes
+from forebay.text_file import TextFile
 
 DEEPEST_NESTING = 100
 
@@ -22,21 +23,6 @@ _SCALAR = re.compile(_STRING + r'|[^\s,\[\]{}"]++')
 _GAP = re.compile("[\\s,\ufeff\x1a]*+")
 _JOINT = re.compile("}[ \t\ufeff]*+(?={)")
 _OPENER = {"]": "[", "}": "{"}
-
-
-class Written(float):
-    """A number that prints as it was written: as an id or a price, 1.10 is not 1.1."""
-
-    __slots__ = ("text",)
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-    def __str__(self) -> str:
-        return self.text
 
 
 # Pandas writes NaN for an empty cell.
@@ -73,7 +59,7 @@ def read_values(file: TextFile) -> Iterator[Record]:
     """Each item of an array is a record, and a string stands for a prompt."""
     for number, (line, text) in zip(count(1), _Values(file)):
         record = Record(number, f"item {number} (line {line})", f"row-{number}")
-        yield _filled(record, file.mended(text), takes_strings=True)
+        yield _filled(record, text, takes_strings=True)
 
 
 def _filled(record: Record, text: str, *, takes_strings: bool = False) -> Record:
@@ -85,9 +71,7 @@ def _filled(record: Record, text: str, *, takes_strings: bool = False) -> Record
         record.problem = f"not valid JSON: {error.msg.removesuffix(' at')} (column {error.colno})"
     except ValueError:
         record.problem = "holds a number with too many digits"
-    if has_undecoded_bytes(text):
-        record.problem = "holds bytes that are not UTF-8"
-    elif isinstance(value, dict):
+    if isinstance(value, dict):
         record.fields = value
     elif takes_strings and isinstance(value, str):
         record.fields = {"prompt": value}

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -12,20 +13,18 @@ from forebay import text_file
 from forebay.errors import InputError
 from forebay.extras import require_extra
 from forebay.source import Source
+from forebay.tables.cells import Typed
 from forebay.tables.records import Record
 
 MAGIC = b"PAR1"
 _ROWS_A_BATCH = 128
+_LOCAL_TIME = re.compile(r"[1-9]\d{3}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d{1,3}0*)?")
 
 
 def read_parquet(source: Source) -> Iterator[Record]:
-    require_extra("parquet", ("pyarrow",), "Reading Parquet needs pyarrow.")
-    import pyarrow.parquet
-
     number = 0
-    with source.opened() as file, _explained(source):
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        for batch in table.iter_batches(_ROWS_A_BATCH, use_threads=False):
+    with _batches(source) as batches:
+        for batch in batches:
             is_large = batch.nbytes > text_file.LONGEST_LINE
             for values in zip(*map(_values, batch.columns), strict=True):
                 number += 1
@@ -34,6 +33,29 @@ def read_parquet(source: Source) -> Iterator[Record]:
                 fields = dict(zip(batch.schema.names, map(_as_json, values), strict=True))
                 if any(value not in (None, "") for value in fields.values()):
                     yield Record(number, f"row {number}", f"row-{number}", fields)
+
+
+def read_as_stored(source: Source) -> Iterator[Record]:
+    """Yield each row with its cells as Arrow arrays of one value, for copying into another Parquet file."""
+    with _batches(source) as batches:
+        rows = (
+            {name: column.slice(index, 1) for name, column in columns}
+            for batch in batches
+            for columns in [list(zip(batch.schema.names, batch.columns, strict=True))]
+            for index in range(batch.num_rows)
+        )
+        for number, fields in enumerate(rows, 1):
+            yield Record(number, f"row {number}", f"row-{number}", fields)
+
+
+@contextmanager
+def _batches(source: Source) -> Iterator[Iterator[Any]]:
+    require_extra("parquet", ("pyarrow",), "Reading Parquet needs pyarrow.")
+    import pyarrow.parquet
+
+    with source.opened() as file, _explained(source):
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        yield table.iter_batches(_ROWS_A_BATCH, use_threads=False)
 
 
 def _values(column: Any) -> list[Any]:
@@ -46,9 +68,14 @@ def _values(column: Any) -> list[Any]:
         column = column.cast(pyarrow.duration("us"), safe=False)
     elif pyarrow.types.is_timestamp(column.type) or pyarrow.types.is_time(column.type):
         # Python has no nanoseconds.
-        return [text and re.sub(r"\.0+(?!\d)", "", text) for text in column.cast(pyarrow.string()).to_pylist()]
+        return [text and _moment(text) for text in column.cast(pyarrow.string()).to_pylist()]
     values: list[Any] = column.to_pylist()
     return values
+
+
+def _moment(text: str) -> str:
+    text = re.sub(r"\.0+(?!\d)", "", text)
+    return Typed(text, datetime.fromisoformat(text)) if _LOCAL_TIME.fullmatch(text) else text
 
 
 def _as_json(value: Any) -> Any:
@@ -66,8 +93,10 @@ def _as_json(value: Any) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            return base64.b64encode(value).decode()
-    return format(value, "f") if isinstance(value, Decimal) else str(value)
+            return Typed(base64.b64encode(value).decode(), value)
+    if isinstance(value, Decimal):
+        return Typed(format(value, "f"), value)
+    return Typed(str(value), value) if type(value) is date else str(value)
 
 
 @contextmanager

@@ -1,18 +1,18 @@
 """Choosing the reader for a file. What it holds counts for more than its name."""
 
-import logging
 import re
+import zipfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 
 from forebay.errors import InputError
 from forebay.source import Source
 from forebay.tables import headers, json_records, parquet
 from forebay.tables.delimited import Delimited, head_of
 from forebay.tables.records import Layout, Record, damage_in, plain_name
-from forebay.text_file import TextFile
-
-logger = logging.getLogger(__name__)
+from forebay.text_file import PASS_ENCODING, TextFile
 
 _OF_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv", "tab": "csv"}
 # How a file starts: `{"a": 1}`.
@@ -23,6 +23,8 @@ _ARRAY = re.compile(r'\[\s*(\{\s*("|$)|\]?\s*$|".*"\s*(,|\])\s*$)', re.MULTILINE
 _NO_OPENING = re.compile(r"\[[^\n]*[^\s,\[{}][ \t]*\n\s*\{")
 # An object that goes on in the next line.
 _LAID_OUT = re.compile(r'\{([^\n]*[,\[{])?[ \t]*\n\s*("|[ \t]\{)')
+_TAGGED = re.compile(r"<(!doctype\s+html|html|table|\?xml)[\s>]", re.IGNORECASE)
+_MARKUP_LINES = 10
 _NAME = re.compile(r'("?)\w+( \w+){0,2}\1')
 
 
@@ -31,31 +33,54 @@ class Table:
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.name = source.name
+        self._source = source
         self.records: Callable[[], Iterator[Record]]
+        self.delimiter: str | None = None
         suffix = source.path.name.lower().removesuffix(".gz").rpartition(".")[2]
-        if layout.format == "parquet" or (not layout.format and _is_parquet(source, suffix)):
+        self.format = layout.format or _binary_format_of(source, suffix)
+        if layout.sheet is not None and self.format != "xlsx":
+            raise InputError(f"--sheet is for an Excel workbook, and {self.name} is none")
+        if self.format == "parquet":
             self.records = partial(parquet.read_parquet, source)
-            return
-        file = TextFile(source, layout.encoding)
-        kind = layout.format or _format_of(file, layout, _OF_SUFFIX.get(suffix))
-        _check_encoding(file)
-        readers = {"jsonl": json_records.read_lines, "json": json_records.read_values, "text": _read_text}
-        self.records = Delimited(file, layout) if kind == "csv" else partial(readers[kind], file)
+        elif self.format == "xlsx":
+            # Imported here, since openpyxl takes a quarter of a second.
+            from forebay.tables.sheets import Sheet
+
+            self.records = Sheet(source, layout)
+        else:
+            self._open_text(TextFile(source, layout.encoding, advice=PASS_ENCODING), layout, _OF_SUFFIX.get(suffix))
+
+    @property
+    def has_types(self) -> bool:
+        """Whether a number in the file is known to be one. In a sheet, many a number is stored as text."""
+        return self.format not in ("csv", "xlsx")
+
+    def records_for_parquet(self) -> Iterator[Record]:
+        """Return the records with their cells in the form that loses least on the way into a Parquet file."""
+        return parquet.read_as_stored(self._source) if self.format == "parquet" else self.records()
+
+    def _open_text(self, file: TextFile, layout: Layout, by_name: str | None) -> None:
+        self.format = self.format or _format_of(file, layout, by_name)
+        if self.format == "csv":
+            self.records = delimited = Delimited(file, layout)
+            self.delimiter = delimited.delimiter
+        else:
+            readers = {"jsonl": json_records.read_lines, "json": json_records.read_values, "text": _read_text}
+            self.records = partial(readers[self.format], file)
 
 
-def _check_encoding(file: TextFile) -> None:
-    if file.is_in_another_alphabet:
-        raise InputError(
-            f"{file.name} is not UTF-8, and does not look like Windows-1252. "
-            "Pass --encoding with its encoding, such as cp1251, gbk, shift_jis or cp1252."
-        )
-    if file.is_windows_1252:
-        logger.warning("%s is not UTF-8, and is read as Windows-1252. If it is not, pass --encoding.", file.name)
-
-
-def _is_parquet(source: Source, suffix: str) -> bool:
+def _binary_format_of(source: Source, suffix: str) -> str | None:
     start = source.start(5)
-    return start == parquet.MAGIC + b"\x15" or suffix == "parquet"
+    if start.startswith(b"PK\x03\x04"):
+        with source.opened() as file, suppress(zipfile.BadZipFile):
+            names = zipfile.ZipFile(file).namelist()
+            if "xl/workbook.bin" in names or "content.xml" in names:
+                raise InputError(
+                    f"{source.name} is an OpenDocument file or a binary workbook. Save it as .xlsx or CSV."
+                )
+            return "xlsx" if any(name.startswith("xl/") for name in names) else None
+        return "xlsx" if suffix in ("xlsx", "xlsm") else None
+    return "parquet" if start == parquet.MAGIC + b"\x15" or suffix == "parquet" else None
 
 
 def _format_of(file: TextFile, layout: Layout, by_name: str | None) -> str:
@@ -66,11 +91,27 @@ def _format_of(file: TextFile, layout: Layout, by_name: str | None) -> str:
         return "json"
     if _OBJECT.match(start):
         return "jsonl"
+    if markup := _markup_in(start):
+        raise InputError(
+            f"{file.name} is {markup}, whose markup would be sent as prompts. "
+            "Save it as CSV or plain text, or take whole lines with --format text."
+        )
     if by_name or layout.delimiter or layout.header_line:
         return by_name or "csv"
     if "\0" in start:
         raise InputError(f"{file.name} is not text: it holds zero bytes. If it is text, pass --encoding.")
     return "csv" if _is_table(file, layout) else "text"
+
+
+def _markup_in(start: str) -> str | None:
+    if _TAGGED.match(start):
+        return "HTML or XML"
+    # After a quote it may be inside a cell, and models often answer with a table.
+    lines = [line.strip() for line in start.partition('"')[0].splitlines() if line.strip()][:_MARKUP_LINES]
+    for names, rule in pairwise(lines):
+        if "|" in names and "---" in rule and not rule.strip("-|+: "):
+            return "a table as a database prints it" if "+" in rule else "a Markdown table"
+    return None
 
 
 def _is_table(file: TextFile, layout: Layout) -> bool:

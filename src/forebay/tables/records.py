@@ -3,11 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
-
-from forebay.text_file import has_undecoded_bytes
 
 _LISTED_COLUMNS = 12
 
@@ -25,10 +23,18 @@ class Record:
     text: str | None = None
     """As it was written, if it is JSON."""
 
+    first_content: bytes | None = None
+
     @property
     def content(self) -> bytes:
-        """The same whatever the file's encoding and line endings."""
+        """Return what a journal's digest is made of. It is the same whatever the encoding and the line endings."""
+        if self.first_content:
+            return self.first_content
         return f"{self.line}:{self.text or (self.problem, self.fields)}\n".encode(errors="surrogatepass")
+
+    def revised(self, **changes: Any) -> "Record":
+        """Return the record as it was meant. Its `content` stays that of its plain reading, so journals go on."""
+        return replace(self, first_content=self.content, **changes)
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,12 @@ class Layout:
     delimiter: str | None = None
     header_line: int | None = None
     quotes: bool | None = None
+    sheet: str | None = None
+    takes_short_rows: bool = False
+    needs_all: bool = False
+    """Whether every column is read, and not only those that are named here."""
     has_flags: bool = True
-    """Whether the command has flags for these, which a message can then name."""
+    """Whether the command has flags for a CSV file's layout, which a message can then name."""
 
 
 @lru_cache(maxsize=1024)
@@ -71,13 +81,7 @@ def missing_columns(missing: Iterable[str], present: Iterable[str]) -> str:
 
 
 def damage_in(text: str) -> str | None:
-    if "\0" in text:
-        return "holds a zero byte, so it is damaged or in another encoding than the rest"
-    return (
-        "holds bytes that are not UTF-8. If the file is in another encoding, pass --encoding"
-        if has_undecoded_bytes(text)
-        else None
-    )
+    return "holds a zero byte, so it is damaged or in another encoding than the rest" if "\0" in text else None
 
 
 @lru_cache(maxsize=8)

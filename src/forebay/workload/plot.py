@@ -9,17 +9,20 @@ from typing import Any
 
 from forebay.errors import ConfigurationError
 from forebay.extras import require_extra
+from forebay.replacing import check_own
 from forebay.workload.runs import Run
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_POINTS = 5000
 _BINS = 40
+_MAKER = "Forebay replay plot"
 
 
 def check_plot(path: Path) -> None:
     if path.suffix[1:].lower() not in _FORMATS:
         raise ConfigurationError("Bad flag --plot: the name has to end in .png, .svg or .pdf")
     require_extra("plot", ("matplotlib",), "--plot needs matplotlib.")
+    check_own(path, "plot", lambda start: _MAKER.encode() in start)
 
 
 def draw(runs: Sequence[tuple[str, Run]], path: Path) -> bytes:
@@ -50,7 +53,7 @@ def draw(runs: Sequence[tuple[str, Run]], path: Path) -> bytes:
             axes.grid(alpha=0.3)
         latency.legend(latency.lines, [name for name, _ in runs], loc="lower right")
         picture = io.BytesIO()
-        figure.savefig(picture, format=path.suffix[1:].lower())
+        figure.savefig(picture, format=path.suffix[1:].lower(), metadata={"Title": _MAKER})
     return picture.getvalue()
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from forebay.client.client import Client
-from forebay.errors import InferenceError, ServerUnreachable
-from forebay.protocol.replies import Reply, Usage
+from forebay.errors import InferenceError, InvalidOutput, ServerUnreachable
+from forebay.protocol.replies import Reply, Usage, typed
 from forebay.protocol.requests import Body
 from forebay.workload.arrivals import Arrival, body_of
 from forebay.workload.runs import Sample
@@ -79,6 +79,9 @@ class Replay:
                 reply: Reply = await getattr(self.client, kind)(body)
                 usage = reply.usage
             error = None
+        except InvalidOutput as unusable:
+            # A replay measures load, and the answers to made-up prompts need make no sense.
+            usage, error = typed(Reply, unusable.body).usage, None
         except InferenceError as failure:
             error = type(failure).__name__
             self.messages.setdefault(error, failure.message)

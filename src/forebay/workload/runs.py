@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from forebay import strict_json
 from forebay.errors import InputError
 from forebay.recording import Count, Seconds
 from forebay.text_file import TextFile
@@ -65,7 +66,7 @@ class Run(BaseModel):
         }
 
     def text(self) -> str:
-        return json.dumps(self.summary() | {"samples": self.samples}) + "\n"
+        return strict_json.dumps(self.summary() | {"samples": self.samples}) + "\n"
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float | None]:
@@ -75,6 +76,10 @@ def percentiles(values: Sequence[float]) -> dict[str, float | None]:
     return {
         name: ranked[math.ceil(len(ranked) * share / 100) - 1] if ranked else None for name, share in shares.items()
     }
+
+
+def is_saved_run(start: bytes) -> bool:
+    return start.startswith(b'{"forebay_run"')
 
 
 def read_run(path: Path) -> Run:

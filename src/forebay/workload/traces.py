@@ -14,6 +14,7 @@ from forebay.errors import InputError
 from forebay.recording import FORMAT_FIELD, Count, read_recording
 from forebay.text_file import TextFile
 from forebay.workload.arrivals import MOST_ARRIVALS, MOST_TOKENS, Arrival
+from forebay.workload.runs import is_saved_run
 
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _UNKNOWN_OUTPUT_TOKENS = 16
@@ -25,7 +26,7 @@ def read_workload(path: Path, limit: int | None = None) -> list[Arrival]:
         _, first = next(lines, (0, ""))
     if not first:
         raise InputError(f"{path} is empty")
-    if first.startswith('{"forebay_run"'):
+    if is_saved_run(first.encode()):
         raise InputError(f"{path} is a saved run, which cannot be played. Show it with `forebay compare`.")
     reader = _recording if FORMAT_FIELD in first else _mooncake if first.startswith("{") else _azure
     with closing(cast(Any, reader(path))) as found:

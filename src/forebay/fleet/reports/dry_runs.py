@@ -19,6 +19,7 @@ from forebay.fleet.hub.world import read_world
 from forebay.fleet.kube import Kube
 from forebay.fleet.resources.base import API_VERSION
 from forebay.fleet.resources.endpoint import InferenceEndpoint
+from forebay.text_file import read_text
 
 _MOST_BYTES = 2**20
 
@@ -91,17 +92,10 @@ async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
 
 
 def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise InputError(f"{path} is over 1 MiB, which is all that Kubernetes stores in one object")
-        # Windows editors write a byte order mark, and PowerShell writes UTF-16.
-        return content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise InputError(f"Cannot read {path}: it is not UTF-8") from None
+    text = read_text(path)
+    if len(text.encode()) > _MOST_BYTES:
+        raise InputError(f"{path} is over 1 MiB, which is all that Kubernetes stores in one object")
+    return text
 
 
 class _Loader(yaml.SafeLoader):

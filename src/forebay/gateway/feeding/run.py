@@ -11,10 +11,11 @@ from forebay.batches.errands import Errand
 from forebay.batches.feeder import WINDOW_ROWS, Feeder
 from forebay.batches.journal import Result
 from forebay.gateway import items
+from forebay.gateway.feeding import format_1
 from forebay.gateway.feeding.rows import Rows
 from forebay.gateway.feeding.segments import ERROR, OUTPUT, Segments
 from forebay.gateway.feeding.tenure import CANCELLED, OVER_BUDGET, Tenure
-from forebay.gateway.feeding.validation import records_of, validate
+from forebay.gateway.feeding.validation import records_of, text_of, validate
 from forebay.gateway.items import Progress, Written
 from forebay.gateway.shapes import LineError, LineErrors
 from forebay.gateway.store import Gone, Store, StoredFile, StoreFailed, content_of
@@ -42,7 +43,7 @@ class BatchRun:
         self._journal = Segments(tenure, store)
         self._keep_seconds = tenure.settings.gateway.keep_seconds
         self._total = int(tenure.batch.fields.get("total", 0))
-        self._is_windows_1252 = tenure.batch.fields.get("is_windows_1252") == "1"
+        self._charset = json.loads(self._batch.fields.get("input_facts", "{}")).get("charset")
         self._losses: list[LineError] = []
 
     def run(self) -> None:
@@ -87,14 +88,14 @@ class BatchRun:
         def goes_on() -> bool:
             return not tenure.is_lost and tenure.stop != CANCELLED
 
-        found = validate(self._input, self._request.endpoint, tenure.caller, tenure.settings.gateway.max_rows, goes_on)
+        most_rows = tenure.settings.gateway.max_rows
+        found = validate(self._input, self._charset, self._request.endpoint, tenure.caller, most_rows, goes_on)
         if found.errors or not goes_on():
             self._end({}, found.errors)
             return False
-        self._total, self._is_windows_1252 = found.total, found.is_windows_1252
+        self._total = found.total
         model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
-        learnt = {"total": found.total, "model": model, "is_windows_1252": int(found.is_windows_1252)}
-        tenure.run(items.advance_batch(tenure.fence, "in_progress", **learnt))
+        tenure.run(items.advance_batch(tenure.fence, "in_progress", total=found.total, model=model))
         return True
 
     async def _feed(self, stop: str | None) -> bool:
@@ -136,13 +137,18 @@ class BatchRun:
         return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if spares and stage == "running"]
 
     def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
-        records = records_of(TextFile(self._input, is_windows_1252=self._is_windows_1252))
+        records = records_of(self._text())
         undone = ((row, record) for row, record in enumerate(records) if not progress.has(row))
         for count, (row, record) in enumerate(undone):
             if stop and count >= WINDOW_ROWS:
                 yield self._rows.unrun(row, str(record.fields["custom_id"]), stop)
             else:
                 yield self._rows.errand(row, record)
+
+    def _text(self) -> TextFile:
+        if guess := self._batch.fields.get("is_windows_1252"):
+            return format_1.text_of(self._input, is_windows_1252=guess == "1")
+        return text_of(self._input, self._charset)
 
     def _join(self, kind: str, segments: list[str]) -> Written:
         file_id, _ = items.begin_file(self._batch.tenant, "batch_output").run(self._tenure.client)

@@ -4,12 +4,12 @@ A segment counts only once Redis has its name, and Redis takes names only from t
 or replaced owner wrote is never read.
 """
 
-import json
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from forebay import strict_json
 from forebay.batches.journal import Result
 from forebay.gateway import items
 from forebay.gateway.feeding.tenure import EXPIRED, Tenure
@@ -51,7 +51,7 @@ class Segments:
             for name, path in _USAGE.items() if is_answered else ():
                 counts[name] += _count_in(result["response"]["body"], "usage", *path)
             # ASCII escapes keep it on one line for any reader.
-            line = json.dumps({name: value for name, value in result.items() if name != "row"}).encode() + b"\n"
+            line = strict_json.dumps({name: value for name, value in result.items() if name != "row"}).encode() + b"\n"
             lines.setdefault(OUTPUT if is_answered else ERROR, []).append(line)
         names = []
         for kind, some in lines.items():

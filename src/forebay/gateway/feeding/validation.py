@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 
-from forebay.batches.scratch import scratch_table
 from forebay.errors import InputError
 from forebay.gateway.bodies import MOST_VALUES
 from forebay.gateway.callers import Caller
@@ -13,7 +12,9 @@ from forebay.gateway.refusals import Refusal
 from forebay.gateway.requests import MOST_MODELS
 from forebay.gateway.shapes import LineError
 from forebay.gateway.store import StoredFile
+from forebay.protocol.requests import with_extra_body
 from forebay.queue.records import LONGEST_NAME
+from forebay.scratch import scratch_table
 from forebay.tables.json_records import read_lines
 from forebay.tables.records import Record
 from forebay.text_file import TextFile
@@ -27,15 +28,20 @@ _GZIP = b"\x1f\x8b"
 class Findings:
     total: int = 0
     models: set[str | None] = field(default_factory=set)
-    is_windows_1252: bool = False
     errors: list[LineError] = field(default_factory=list)
+
+
+def text_of(file: StoredFile, charset: str | None) -> TextFile:
+    return TextFile(file, charset, advice="Upload it as UTF-8, or with its encoding in the field charset: {example}.")
 
 
 def records_of(file: TextFile) -> Iterator[Record]:
     return read_lines(file, MOST_VALUES)
 
 
-def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, goes_on: Callable[[], bool]) -> Findings:
+def validate(
+    file: StoredFile, charset: str | None, endpoint: str, caller: Caller, most_rows: int, goes_on: Callable[[], bool]
+) -> Findings:
     found = Findings()
     if file.start(2) == _GZIP:
         # A small upload could unpack to any size.
@@ -43,9 +49,7 @@ def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, go
         return found
     with scratch_table() as ids:
         try:
-            text = TextFile(file)
-            found.is_windows_1252 = text.is_windows_1252
-            for record in records_of(text):
+            for record in records_of(text_of(file, charset)):
                 found.total += 1
                 if found.total > most_rows:
                     found.errors.append(_error(record, "too_many_rows", f"a batch has at most {most_rows:,} rows"))
@@ -69,8 +73,7 @@ def validate(file: StoredFile, endpoint: str, caller: Caller, most_rows: int, go
 
 
 def _model_of(record: Record) -> str | None:
-    body = record.fields["body"]
-    model = (body | body["extra_body"] if isinstance(body.get("extra_body"), dict) else body).get("model")
+    model = with_extra_body(record.fields["body"]).get("model")
     return model[: LONGEST_NAME + 1] if isinstance(model, str) else None
 
 
@@ -110,7 +113,7 @@ def _duplicate(record: Record, ids: Connection) -> LineError | None:
 
 def _forbidden(record: Record, caller: Caller) -> LineError | None:
     try:
-        caller.with_model(record.fields["body"])
+        caller.with_model(with_extra_body(record.fields["body"]))
     except Refusal as refusal:
         return _error(record, refusal.code, refusal.message, "body.model")
     return None

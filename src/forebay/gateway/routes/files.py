@@ -30,6 +30,7 @@ _FORM = {
     "properties": {
         "file": {"type": "string", "format": "binary", "description": "JSON Lines, with one request on each."},
         "purpose": {"type": "string", "enum": ["batch"]},
+        "charset": {"type": "string", "description": "The file's encoding, if it is not UTF-8."},
         "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
         "expires_after[seconds]": {"type": "integer", "minimum": 1},
     },
@@ -154,13 +155,14 @@ async def _write(request: Request, caller: Caller, file_id: str, most_bytes: int
     try:
         form = await receive_form(request, writer, most_bytes, too_large, reserve)
         keep_seconds = _keep_seconds(form, parts.settings.gateway.keep_seconds)
+        charset = form.charset()
         if form.fields.get("purpose") != "batch":
             raise bad("purpose", "'purpose' has to be batch")
     except BaseException:
         await asyncio.to_thread(writer.discard)
         raise
     await asyncio.to_thread(writer.close)
-    return Written(file_id, writer.size, form.filename or "", keep_seconds)
+    return Written(file_id, writer.size, form.filename or "", keep_seconds, charset)
 
 
 def _keep_seconds(form: Form, most: int) -> int:

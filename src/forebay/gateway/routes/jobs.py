@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 
@@ -27,7 +27,7 @@ from forebay.queue import calls, controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
 from forebay.queue.scripts import Call
 from forebay.runtime.making import make_job
-from forebay.runtime.messages import check_size
+from forebay.runtime.messages import VERBATIM_HEADER, check_size
 from forebay.telemetry import tracing
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -101,7 +101,7 @@ def _job_of(parts: Parts, caller: Caller, asked: shapes.NewJob, key: str) -> New
     body = caller.with_model(checked_body(route, asked.body))
     lane = caller.lane(asked.lane, parts.intake.model_lanes.get(body.get("model") or "", "default"), "default")
     job_id = f"job_{_digest(tenant)[:24]}{_digest(key)[:32] if key else secrets.token_hex(16)}"
-    headers = tracing.outgoing_headers()
+    headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}
     job = make_job(route.task_name, [body], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
     try:
         check_size(len(job.message))

@@ -9,7 +9,8 @@ if not is_shown(call.input, call.tenant) then return nil end
 local id, expires_at = new_id('batch_'), now_s() + call.window_seconds
 redis.call('HSET', item_key(id), 'tenant', call.tenant, 'kind', 'batch_job', 'facts', call.facts, 'input', call.input,
   'created_at', now_s(), 'expires_at', expires_at, 'status', 'validating',
-  'input_bytes', redis.call('HGET', item_key(call.input), 'bytes'))
+  'input_bytes', redis.call('HGET', item_key(call.input), 'bytes'),
+  'input_facts', redis.call('HGET', item_key(call.input), 'facts'))
 redis.call('HINCRBY', item_key(call.input), 'readers', 1)
 for _, key in ipairs({list_key(call.tenant, 'batch_job'), list_key('*', 'batch_job'),
     list_key(call.tenant, 'unstarted')}) do

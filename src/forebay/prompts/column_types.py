@@ -1,0 +1,78 @@
+"""Which columns of a CSV file hold numbers or booleans, and a cell's value by its column's type."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
+from typing import Any, Literal
+
+from forebay.tables.records import plain_name
+
+ColumnType = Literal["point", "comma", "boolean", "mixed"]
+"""Numbers with a decimal point or a decimal comma, booleans, or mostly one of those. Any other column is text."""
+
+NO_TYPES: Mapping[str, ColumnType] = MappingProxyType({})
+
+_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+_TRUE = "true yes wahr vrai verdadero vero verdadeiro waar ja oui y t"
+_FALSE = "false no falsch faux falso onwaar nein non n f"
+_BOOLEANS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
+# A leading zero makes it a code, and 007 is not 7.
+_NUMBER = r"[-+]?(?=POINT?\d)(0|[1-9]\d*|[1-9]\d{0,2}(?:GROUP\d{3})+)?(POINT\d*)?([eE][-+]?\d{1,2})?"
+_NUMBERS = {
+    kind: re.compile(_NUMBER.replace("POINT", point).replace("GROUP", f"[{group}'\u2019\u00a0\u202f]"), re.ASCII)
+    for kind, point, group in (("point", r"\.", ","), ("comma", ",", "."))
+}
+_LONGEST = 60
+
+
+class ColumnTypes:
+    """Learns the types from all of a file's rows, so that a row's prompt does not depend on where a run starts."""
+
+    def __init__(self, names: Collection[str] | None, *, prefers_comma: bool) -> None:
+        """`names` is None for all columns. Files with semicolons come from where the decimal mark is a comma."""
+        self._names = None if names is None else set(map(plain_name, names))
+        self._prefers_comma = prefers_comma
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, fields: Mapping[str, Any]) -> None:
+        for name, cell in fields.items():
+            if (self._names is None or plain_name(name) in self._names) and cell and not is_missing(cell):
+                counts = self._counts[plain_name(name)]
+                counts["all"] += 1
+                if len(cell) <= _LONGEST:
+                    counts.update(kind for kind in ("point", "comma", "boolean") if value_of(cell, kind) is not None)
+                    counts["with a point"] += "." in cell
+
+    def settle(self) -> dict[str, ColumnType]:
+        """Return the type of each column that is not text, by its plain name."""
+        return {name: kind for name, counts in self._counts.items() if (kind := self._type_of(counts))}
+
+    def _type_of(self, counts: Counter[str]) -> ColumnType | None:
+        kinds: tuple[ColumnType, ...] = ("point", "comma", "boolean")
+        fitting = [kind for kind in kinds if counts[kind] == counts["all"]]
+        if len(fitting) > 1 and self._prefers_comma:
+            # There 1.234 is a thousand or so to a spreadsheet, and one or so to a program.
+            return "mixed" if counts["with a point"] else "comma"
+        if fitting:
+            return fitting[0]
+        return "mixed" if 2 * max(counts[kind] for kind in kinds) >= counts["all"] else None
+
+
+def is_missing(cell: str) -> bool:
+    return len(cell) <= _LONGEST and cell.strip().casefold() in _MISSING
+
+
+def value_of(cell: str, kind: str) -> int | float | bool | None:
+    """Return None if the cell is not of that type."""
+    if len(cell) > _LONGEST:
+        return None
+    text = cell.strip()
+    if kind == "boolean":
+        # A capital T or F alone is more often a grade or a sex.
+        return None if text in ("T", "F") else _BOOLEANS.get(text.casefold())
+    if not (kind in _NUMBERS and (found := _NUMBERS[kind].fullmatch(text))):
+        return None
+    whole, fraction, exponent = re.sub(r"\D", "", found[1] or "0"), found[2], found[3] or ""
+    sign = "-" if text[0] == "-" else ""
+    return float(f"{sign}{whole}.{(fraction or '.')[1:]}{exponent}") if fraction or exponent else int(sign + whole)
