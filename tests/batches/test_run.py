@@ -326,3 +326,11 @@ def test_the_first_error_and_the_cause_of_a_standstill_are_shown_while_it_runs(b
         )
 
         assert "line 1: not valid JSON" in process.output
+
+
+def test_an_error_is_shown_before_its_retries_are_spent(batch):
+    batch.write(1)
+    batch.simulator.set(fault="lie")
+
+    with batch.start(env=variables(retry__waits="600")) as process:
+        eventually(lambda: "is tried again (internal_error): The simulated" in process.output)

@@ -30,8 +30,18 @@ class Outcome(NamedTuple):
             return None
         if meta["status"] == "SUCCESS":
             return cls(job_id, meta["result"])
+        return cls._of_exception(job_id, meta["result"])
+
+    @classmethod
+    def of_retry(cls, job_id: str, stored: bytes) -> "Outcome | None":
+        """Return the failure of an attempt after which the job is tried again, if that is what is stored."""
+        meta = json.loads(stored)
+        return cls._of_exception(job_id, meta["result"]) if meta["status"] == "RETRY" else None
+
+    @classmethod
+    def _of_exception(cls, job_id: str, exception: dict[str, Any]) -> "Outcome":
         # Celery stores an exception as its class and `args`, which for an InferenceError are these three.
-        kind, args = meta["result"]["exc_type"], meta["result"]["exc_message"]
+        kind, args = exception["exc_type"], exception["exc_message"]
         message, status, body = [*args, None, None, None][:3]
         error = failure(snake_case(kind), str(message or kind))
         return cls(job_id, body, error, status if isinstance(status, int) else None)

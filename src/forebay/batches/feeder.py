@@ -58,6 +58,7 @@ class Feeder:
         window_bytes: int = WINDOW_BYTES,
         rest_seconds: float = 0,
         fence: Mapping[str, str] | None = None,
+        on_retry: Callable[[dict[str, str]], None] = lambda _: None,
     ) -> None:
         """`work` has `count` items. One that needs no job is its result already.
 
@@ -65,6 +66,7 @@ class Feeder:
         """
         self._rest_seconds = rest_seconds
         self._fence = fence
+        self._on_retry = on_retry
         self._recorded_at = time.monotonic()
         self._client = connect_async(redis_url)
         self._capacity = capacity
@@ -219,6 +221,8 @@ class Feeder:
             if self._ended_bytes >= _MOST_ENDED_BYTES:
                 self._watcher.has_room.clear()
             self._has_ended.set()
+        elif job_id in self._window and (setback := Outcome.of_retry(job_id, stored)) and setback.error:
+            self._on_retry(setback.error)
 
     async def _record(self) -> None:
         ended, self._ended, self._ended_bytes = self._ended, {}, 0

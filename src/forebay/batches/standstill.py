@@ -43,7 +43,7 @@ def _causes(client: Redis, job_id: str, *, is_long: bool) -> dict[str, str]:
     }
     for server in read_status(client).servers:
         if server.problem:
-            causes[server.url] = f"{server.url}: {server.problem.rstrip('.')}."
+            causes[server.url] = f"{server.url}: {' '.join(server.problem.split()).rstrip('.')}."
     return causes or ({"slow": "The oldest job waits for a server's answer, or for room there."} if is_long else {})
 
 

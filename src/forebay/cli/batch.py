@@ -72,7 +72,9 @@ class Runner:
             begin()
             report.start()
             capacity = Intake.of(settings).capacity
-            feeder = Feeder(url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes)
+            feeder = Feeder(
+                url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes, on_retry=report.retry
+            )
             watching = standstill.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
             await _until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
 

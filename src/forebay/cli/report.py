@@ -39,6 +39,7 @@ class Report(logging.Handler):
         self._earlier = self._done
         self._tokens = 0
         self._shown_failures: Counter[str] = Counter()
+        self._shown_retries: set[str] = set()
         self.heard = 0
         self._started_at = self._printed_at = time.monotonic()
         self._samples: deque[tuple[float, int, int]] = deque([(self._started_at, self._done, 0)])
@@ -80,6 +81,12 @@ class Report(logging.Handler):
                     name = self._journal.name_of(result)[:80]
                     self.say(f"{self._journal.noun.capitalize()} {name!r}: {error['message'][:400]}")
         self._sample()
+
+    def retry(self, error: dict[str, str]) -> None:
+        """Show the first error of each kind after which a request is sent again. Its row would tell only later."""
+        if error["code"] not in self._shown_retries:
+            self._shown_retries.add(error["code"])
+            self.say(f"A request failed, and is tried again ({error['code']}): {error['message'][:400]}")
 
     def add(self, results: Sequence[Result]) -> None:
         """Take results that have been recorded."""

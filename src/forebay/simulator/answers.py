@@ -13,8 +13,6 @@ from forebay.simulator.engine import Engine, Generation
 from forebay.simulator.instances import constrained_answer
 from forebay.simulator.script import Scene
 
-_MOST_CHOICES = 128
-
 
 @dataclass
 class Answer:
@@ -48,7 +46,7 @@ class Answer:
     def _prompts(self) -> list[str]:
         """One for each choice of the reply."""
         asked = self.reading.body.get("n")
-        count = min(max(asked, 1), _MOST_CHOICES) if isinstance(asked, int) else 1
+        count = max(asked, 1) if isinstance(asked, int) else 1
         prompts = [self.reading.prompt] if self.route is CHAT else self.reading.texts
         return [prompt for prompt in prompts for _ in range(count)]
 

@@ -10,6 +10,8 @@ from forebay.simulator.cache import CHARACTERS_A_TOKEN
 from forebay.simulator.engine import Generation
 from forebay.simulator.options import Options
 
+_MOST_CHOICES = 16_384
+
 
 class Refusal(Exception):
     def __init__(self, status: int, message: str, kind: str, param: str | None = None, *, waits: bool = True) -> None:
@@ -84,6 +86,8 @@ def plan(route: Route, reading: Reading, options: Options) -> Generation:
     limit = int(_number(body, "max_completion_tokens", _number(body, "max_tokens", options.max_model_len)))
     if not 1 <= limit <= options.max_model_len:
         raise _bad(f"max_tokens={limit} must be between 1 and max_model_len={options.max_model_len}.", "max_tokens")
+    if _number(body, "n", 1) > _MOST_CHOICES:
+        raise _bad(f"n must be at most {_MOST_CHOICES}.", "n")
     prompt_tokens = sum(len(text) // CHARACTERS_A_TOKEN + 1 for text in reading.texts)
     if prompt_tokens > options.max_model_len:
         message = f"This model's maximum context length is {options.max_model_len} tokens; got {prompt_tokens}."
