@@ -70,6 +70,7 @@ LAYOUTS = {
     "joined-with-others.csv": as_csv([("en", *ROWS[0])], ("lang", "id", "prompt"))
     + as_csv([(*row, 1) for row in ROWS[1:]], ("id", "prompt", "n")),
     "title-with-a-quote.csv": '"Reviews\n' + as_csv(),
+    "fenced.csv": f"```csv\n{as_csv()}```\n",
     "case.csv": as_csv(header=(" ID ", " Prompt  ")),
     "broken-name.csv": as_csv([(*row, "") for row in ROWS], ("id", "prompt", "Other\nname")),
     "padded.csv": as_csv([(*row, "", "") for row in ROWS], ("id", "prompt", "", "")),

@@ -280,7 +280,7 @@ def test_the_bytes_in_a_dataset_do_not_go_out_as_text():
 
 
 NUMBERS = (
-    'id,qty,price,rating,returned,zip,code\n1,2,19.90,10,FALSE,01234,7\n2,0,"1,200.5",9,true,99999,A\n3,,NA,1,,1,0'
+    'id,qty,price,rating,returned,zip,code\n1,2,19.90,10,FALSE,01234,7\n2,0,"1,200.5",9,true,99999,A\n3,,NA,1,,0,0'
 )
 
 
@@ -303,12 +303,13 @@ NUMBERS = (
         ),
         (
             "{{ zip[:2] ~ '-' ~ id }} {{ zip + '!' }} {{ rating | length }}",
-            ["01-1 01234! 2", "99-2 99999! 1", "1-3 1! 1"],
+            ["01-1 01234! 2", "99-2 99999! 1", "0-3 0! 1"],
         ),
         ("{{ qty | int }}", ["2", "0", "'qty' is empty, which is no number"]),
         ("{{ qty | int(7) }} {{ price | float(0) | round }}", ["2 20.0", "0 1200.0", "7 0"]),
-        ("{{ code * 2 }}", ["not all numbers", "'code' holds 'A'", "not all numbers"]),
-        ("{{ 1 if code else 0 }}", ["1", "1", "not all booleans"]),
+        ("{{ code * 2 }}", ["14", "'code' holds 'A'", "0"]),
+        ("{{ zip * 2 }}", ["not all numbers"] * 3),
+        ("{{ 1 if zip else 0 }}", ["1", "1", "not all booleans"]),
     ],
 )
 def test_a_csv_cell_prints_as_written_and_counts_as_its_column_does(template, prompts):

@@ -151,7 +151,7 @@ def evaluate(tmp_path):
 
     (tmp_path / "a.pdf").write_bytes(saved(page(RED), "PDF", page(BLUE)))
     (tmp_path / "truth.csv").write_text(
-        "File;Total;date\r\n.\\a.pdf;1.234,50;14.03.2024\r\nb.png;2;\r\nc.png;3;\r\n", "utf-16"
+        "File;Total;date\r\n.\\a.pdf;1.234,50;14.03.2024\r\nb.png;2;\r\nc.png;3;\r\nTotal;9;\r\n", "utf-16"
     )
     (tmp_path / "one.jsonl").write_text(
         record("a.pdf", {"total": "<script>", "date": "2024-03-14"}, found_on={"total": [2]})

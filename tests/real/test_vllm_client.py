@@ -67,10 +67,11 @@ def test_an_answer_that_the_context_cut_off_is_told_from_one_that_max_tokens_did
 
 def test_a_short_row_can_set_every_field_of_a_chat_that_shapes_its_answer(chat_server):
     schemas = httpx.get(f"{chat_server}/openapi.json", trust_env=False).json()["components"]["schemas"]
-    own = {"messages", "stream", "stream_options"}
-    labels = {"user", "priority", "request_id"}
+    own = {"messages", "stream", "stream_options", "stream_interval"}
+    labels = {"user", "priority", "request_id", "session_id"}
+    between_servers = {"kv_transfer_params", "ec_transfer_params", "mm_payload"}
 
-    assert schemas["ChatCompletionRequest"]["properties"].keys() - CHAT_FIELDS.keys() == own | labels
+    assert schemas["ChatCompletionRequest"]["properties"].keys() - CHAT_FIELDS.keys() <= own | labels | between_servers
 
 
 def test_a_streamed_tool_call_is_gathered(client):

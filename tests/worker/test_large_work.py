@@ -99,7 +99,8 @@ def test_lower_lanes_wait_near_the_limit_of_redis_and_critical_work_goes_on(cell
 
 def test_critical_work_has_a_reserve_past_the_limit_of_redis_and_that_has_an_end(cell):
     client = cell.redis.client
-    client.set("ballast", "x" * 20 * MIB)
+    # Sent whole, it would leave a buffer of its size behind, which Redis frees in the middle of the test.
+    client.setrange("ballast", 20 * MIB, "x")
     client.config_set("maxmemory", 16 * MIB)
     jobs = []
 

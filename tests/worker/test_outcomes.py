@@ -59,7 +59,7 @@ def test_the_outcomes_of_many_jobs_are_kept_from_the_end_of_the_last(cell, way):
 
 def test_all_the_outcomes_of_a_large_delay_many_get_their_expiry(cell):
     jobs = chat.delay_many(["a"] * 4500)
-    cell.command("cancel", "--tenant", "default", "--yes")
+    assert cell.report("cancel", "--tenant", "default")["cancelled"] == len(jobs)
     cell.start_worker()
 
     cell.until_idle()

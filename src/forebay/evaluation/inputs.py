@@ -17,6 +17,8 @@ from forebay.tables.reading import Table
 from forebay.tables.records import Layout, Record, find, plain_name, value_of
 
 TYPE_FIELD = "(type)"
+_TOTALS = ("total", "totals", "grand_total", "sum", "summe", "gesamt", "totale")
+"""What a spreadsheet's last row has in place of a file's name."""
 _LAYOUT = Layout(("file",), needs_all=True, has_flags=False)
 
 
@@ -95,6 +97,8 @@ def _by_file(table: Table) -> Iterator[tuple[str, Record]]:
         file = value_of(record.fields, "file")
         if record.problem or not isinstance(file, str) or not file.strip():
             raise InputError(f"{table.name}, {record.place}: {record.problem or 'has no name in the column file'}")
+        if plain_name(file).rstrip(":") in _TOTALS and record.text is None:
+            continue
         # As Windows and macOS write a path.
         name = unicodedata.normalize("NFC", file.strip().replace("\\", "/")).removeprefix("./")
         if (first := places.setdefault((name, str(_page_in(record))), record.place)) != record.place:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from forebay.tables.records import plain_name
 
 ColumnType = Literal["point", "comma", "boolean", "mixed"]
-"""Numbers with a decimal point or a decimal comma, booleans, or mostly one of those. Any other column is text."""
+"""Numbers with a decimal point or a decimal comma, booleans, or too much of a mix to tell. Any other column is text."""
 
 NO_TYPES: Mapping[str, ColumnType] = MappingProxyType({})
 
@@ -41,7 +41,9 @@ class ColumnTypes:
                 counts = self._counts[plain_name(name)]
                 counts["all"] += 1
                 if len(cell) <= _LONGEST:
-                    counts.update(kind for kind in ("point", "comma", "boolean") if value_of(cell, kind) is not None)
+                    kinds = [kind for kind in ("point", "comma", "boolean") if value_of(cell, kind) is not None]
+                    counts.update(kinds)
+                    counts["of any type"] += bool(kinds) or cell.strip().isdecimal()
                     counts["with a point"] += "." in cell
 
     def settle(self) -> dict[str, ColumnType]:
@@ -50,7 +52,8 @@ class ColumnTypes:
 
     def _type_of(self, counts: Counter[str]) -> ColumnType | None:
         kinds: tuple[ColumnType, ...] = ("point", "comma", "boolean")
-        fitting = [kind for kind in kinds if counts[kind] == counts["all"]]
+        # A stray word or #DIV/0! fails alone, where a cell of another type or a code casts doubt on all.
+        fitting = [kind for kind in kinds if counts[kind] == counts["of any type"] and 2 * counts[kind] > counts["all"]]
         if len(fitting) > 1 and self._prefers_comma:
             # There 1.234 is a thousand or so to a spreadsheet, and one or so to a program.
             return "mixed" if counts["with a point"] else "comma"

@@ -20,10 +20,12 @@ _OF_EVERY_ROUTE = {
 }
 _OF_A_CHAT = {
     str: "system reasoning_effort guided_regex guided_grammar guided_whitespace_pattern",
-    int: "max_tokens max_completion_tokens min_tokens n seed top_k top_logprobs prompt_logprobs thinking_token_budget",
+    int: "max_tokens max_completion_tokens min_tokens n seed top_k top_logprobs prompt_logprobs thinking_token_budget "
+    "routed_experts_prompt_start",
     float: "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty length_penalty",
     bool: "logprobs use_beam_search include_stop_str_in_output ignore_eos skip_special_tokens echo "
-    "spaces_between_special_tokens parallel_tool_calls include_reasoning return_token_ids return_tokens_as_token_ids",
+    "spaces_between_special_tokens parallel_tool_calls include_reasoning return_token_ids return_tokens_as_token_ids "
+    "return_token_offsets return_prompt_text return_mm_kwargs watermarking",
     dict: "response_format structured_outputs guided_json guided_choice logit_bias tools documents vllm_xargs "
     "stop_token_ids allowed_token_ids logprob_token_ids bad_words repetition_detection",
     list: "stop tool_choice",

@@ -12,7 +12,7 @@ from forebay.errors import InputError
 from forebay.tables import guards, headers
 from forebay.tables.broken_rows import Split, starts_alike, with_halves_failed
 from forebay.tables.headers import ONE_COLUMN, Header, Line
-from forebay.tables.records import Layout, Record, damage_in
+from forebay.tables.records import Layout, Record, damage_in, is_fence
 from forebay.text_file import TextFile
 from forebay.wording import counted
 
@@ -43,7 +43,7 @@ class Delimited:
         head = head_of(file, layout)
         self._header = headers.find_header(file.name, head, layout)
         above = [text for number, text in head if number < self._header.line and not headers.separator_of(text)]
-        titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n')}
+        titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n') and not is_fence(text)}
         if titles:
             logger.warning(
                 "The header is on line %d of %s. What is above it is left out.", self._header.line, file.name
@@ -84,6 +84,8 @@ class _Reading:
         count = 0
         while line := self._next_line():
             number, text = line[0], line[1].lstrip(_MARKS)
+            if is_fence(text):
+                continue
             header = self._header_in(text, has_mark=text != line[1])
             if header or text in self._titles or headers.separator_of(text):
                 self.left_out, self.first_left_out = self.left_out + 1, self.first_left_out or number

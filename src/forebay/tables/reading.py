@@ -11,7 +11,7 @@ from forebay.errors import InputError
 from forebay.source import Source
 from forebay.tables import headers, json_records, parquet
 from forebay.tables.delimited import Delimited, head_of
-from forebay.tables.records import Layout, Record, damage_in, plain_name
+from forebay.tables.records import Layout, Record, damage_in, is_fence, plain_name
 from forebay.text_file import PASS_ENCODING, TextFile
 
 _OF_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv", "tab": "csv"}
@@ -135,4 +135,5 @@ def _is_table(file: TextFile, layout: Layout) -> bool:
 
 def _read_text(file: TextFile) -> Iterator[Record]:
     for number, text in file.lines():
-        yield Record(number, f"line {number}", f"line-{number}", {"prompt": text}, damage_in(text))
+        record = Record(number, f"line {number}", f"line-{number}", {"prompt": text}, damage_in(text))
+        yield record.revised(problem="is a Markdown code fence, and no prompt") if is_fence(text) else record

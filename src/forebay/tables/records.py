@@ -80,6 +80,11 @@ def missing_columns(missing: Iterable[str], present: Iterable[str]) -> str:
     return f"has no column {' or '.join(map(repr, missing))}.{has}"
 
 
+def is_fence(line: str) -> bool:
+    """Return whether the line opens or closes a block of code, as around a table that was copied from a chat."""
+    return line.startswith("```") and re.fullmatch(r"```\w*\s*", line) is not None
+
+
 def damage_in(text: str) -> str | None:
     return "holds a zero byte, so it is damaged or in another encoding than the rest" if "\0" in text else None
 
