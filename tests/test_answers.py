@@ -74,6 +74,7 @@ def test_a_job_fails_for_what_is_no_answer_and_is_held_to_its_schema(cell, serve
     failing += [
         (chat.delay("half", response_format=Verdict, max_tokens=50), "truncated_output"),
         (chat.delay("misfit", response_format=Verdict), "invalid_output"),
+        (chat.delay("tools", response_format=Verdict), "invalid_output"),
         (embed.delay("nan"), "invalid_vector"),
     ]
 
@@ -139,6 +140,37 @@ def test_a_start_that_fails_costs_no_cut_off_answer(forebay_run, server):
     assert (status, results["cut"]["answer"]) == (3, "Tides are caused by")
 
 
+def test_a_cut_off_answer_stays_if_the_higher_limit_gets_none(forebay_run, server):
+    forebay_run(["cut"], "--max-tokens", "50")
+
+    _, said, results = forebay_run(["cut"], "--max-tokens", "500")
+
+    assert (results["cut"]["answer"], len(server.bodies)) == ("Tides are caused by", 2)
+    assert "kept the answer that was cut off" in said
+
+
+def test_retrying_also_asks_for_what_an_earlier_release_took_for_an_answer(forebay_run, server, tmp_path):
+    rows = ["blank", "refusal", "tools", {"custom_id": "nan", "body": {"input": "nan"}}]
+    lines = (json.dumps(each | {"answer": "", "error": None}) + "\n" for each in forebay_run(rows)[2].values())
+    (tmp_path / "out.jsonl").write_text("".join(lines))
+
+    assert "1 answered, 3 failed" in forebay_run(rows, "--retry-failed")[1]
+    assert len(server.bodies) == 4 + 3
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("R1 ends with </think> and answers.", None),
+        ("Use `</think>`.", None),
+        ("So. </think>\nYes", "Yes"),
+        ("hm</think>Yes", "Yes"),
+    ],
+)
+def test_a_closing_tag_that_is_only_mentioned_ends_no_thoughts(text, answer):
+    assert usable(CHAT, {}, replies.chat(choice(text)))["choices"][0]["message"]["content"] == (answer or text)
+
+
 def test_an_answer_that_misses_its_schema_is_asked_for_again_with_the_reason(forebay_run, server, tmp_path):
     def learns(body):
         return replies.chat(choice('{"ok": false}' if "is not of type" in str(body) else '{"ok": "no"}'))
@@ -148,7 +180,8 @@ def test_an_answer_that_misses_its_schema_is_asked_for_again_with_the_reason(for
         "never": replies.chat(choice("Sure!")),
         "three": replies.chat(*(choice(json.dumps({"ok": ok})) for ok in (True, False, True))),
     }
-    rows = ["learns", "never", "refusal", "tools", *THOUGHTFUL, {"id": "three", "prompt": "three", "n": 3}]
+    offered = {"id": "tools", "prompt": "tools", "tools": [{"type": "function", "function": {"name": "weather"}}]}
+    rows = ["learns", "never", "refusal", offered, *THOUGHTFUL, {"id": "three", "prompt": "three", "n": 3}]
 
     _, _, results = forebay_run(rows, "--schema", "ok:boolean", "--temperature", "0", output="out.csv")
 

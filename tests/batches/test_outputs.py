@@ -33,7 +33,10 @@ def written(suffix, columns, rows):
 @settings(max_examples=150)
 @given(st.sampled_from([".csv", ".tsv", ".xlsx"]), st.lists(st.tuples(texts, texts), min_size=1, max_size=4))
 def test_a_table_that_was_written_reads_back_cell_for_cell(suffix, pairs):
-    rows = [[*pair, "e"] for pair in [*pairs, ("+4915112345", "_x000D_"), ("'-Nx3kQ", "@anna\r\n")]]
+    rows = [
+        [*pair, "e"] for pair in [*pairs, ("+4915112345", "_x000D_"), ("'-Nx3kQ", "@anna\r\n"), ("error", "answer")]
+    ]
+    rows.insert(0, ["a", "As CSV:\nsep=;\nquestion,answer\nWhy?,Because", "e"])
 
     with table_of(written(suffix, ["custom_id", "answer", "error"], rows), f"a{suffix}", ("answer",)) as table:
         assert [[cell or "" for cell in record.fields.values()] for record in table.records()] == rows

@@ -175,6 +175,7 @@ def test_the_header_of_a_joined_file_is_remarked_on_once(caplog):
     [
         ("id,prompt\n1,Good kettle\nbut slow\n2,Fine", ["Fine"]),
         ("id,prompt\n1,Good kettle\n\nbut slow, really\nand loud\n2,Fine", ["Fine"]),
+        ("id,prompt\n1,Fine\n2,It lasted\n2days\n3,10\nout of ten", ["Fine"]),
         ("id,prompt,stars\n1,Good kettle\nslow,5\n2,Fine,4", ["Fine"]),
         ("prompt,stars\nNice,3\nGood kettle\nbut slow,5\nFine,4", ["Nice", "Fine"]),
         ("prompt,id,note\nGood,1,a\nnote\nFine,2,", []),
@@ -189,12 +190,17 @@ def test_half_of_a_row_is_not_sent_as_a_whole_one(content, sent):
 
 def test_rows_may_leave_out_their_last_cells():
     assert read("id,prompt,note\n1,a\n2,b\n3,c,x\n4,d") == [("1", "a"), ("2", "b"), ("3", "c"), ("4", "d")]
+    assert read("id,prompt,system\nintro,Say hi\noutro,Say bye") == [("intro", "Say hi"), ("outro", "Say bye")]
     assert "--short-rows" in read("prompt,note\na\nb,x")[0]
     assert read("prompt,note\na\nb,x", takes_short_rows=True) == [("row-1", "a"), ("row-2", "b")]
 
 
 def test_quoted_prose_with_commas_and_a_table_in_a_cell_are_one_row():
-    for prompt in ("Good kettle\nbut slow, really", "| a | b |\n|---|---|\n| 1 | 2 |"):
+    for prompt in (
+        "Good kettle\nbut slow, really",
+        "Read:\nsep=;\nid,prompt,n\nthe end",
+        "| a | b |\n|---|---|\n| 1 | 2 |",
+    ):
         assert read(as_csv([("1", prompt)])) == [("1", prompt)]
 
 

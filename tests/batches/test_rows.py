@@ -269,7 +269,10 @@ def test_a_picture_does_not_go_out_as_text_by_accident(picture):
     assert "as text" in row({"photo": [picture]}, "Describe {{ photo }}").problem[1]
     assert "'images'" in row({"prompt": "Describe", "image": picture}).problem[1]
     assert prompt_of(row({"photo": picture}, "{{ photo | string }}")) == picture
-    assert not row({"prompt": "How do I open cat.png"}).problem
+    for template in ("{{ photo | trim }}", "{{ 'See ' ~ photo }}", "{{ photo.strip() }}", "{{ row }}"):
+        assert "as text" in row({"photo": picture, "id": 1}, template).problem[1]
+    assert prompt_of(row({"photo": picture}, "{{ 'yes' if photo else 'no' }}")) == "yes"
+    assert not row({"prompt": "A/B test: which is better, shoe.png or red-shoe.png"}).problem
 
 
 def test_the_bytes_in_a_dataset_do_not_go_out_as_text():
@@ -326,3 +329,39 @@ def test_a_number_gives_the_same_prompt_from_every_format():
     }
 
     assert {prompt_of(rows_of(file, name, template=template)[0]) for name, file in files.items()} == {"kept 39.8 5"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "template", "prompt"),
+    [
+        ("19.90 EUR\n5 EUR", "{{ a * 2 }}", None),
+        ("19.90", "{{ a * 3 }}", "59.7"),
+        ("1 234,50 €", "{{ a * 2 }}", "2469.0"),
+        ("$5.00", "{{ a == 5 }}", "true"),
+        ("10%\n0%", "{{ a > '6%' }} {{ a * 50 }}", "true 5.0"),
+        ("12 kg", "{{ a | int(0) }}", None),
+        ("F\nT", "{{ 1 if a else 0 }}", "0"),
+        ("F\nF\nM", "{{ 1 if a else 0 }}", "1"),
+        ("maybe\nyes\nno", "{{ 1 if a else 0 }}", None),
+    ],
+)
+def test_a_cell_that_only_looks_like_a_number_or_a_boolean_gives_no_wrong_prompt(cells, template, prompt):
+    row = rows_of(f"a\n{cells}", "in.csv", template=Template(template))[0]
+
+    assert (None if row.problem else prompt_of(row)) == prompt
+
+
+def test_a_column_that_can_be_read_two_ways_goes_by_the_others_or_fails():
+    template = Template("{{ menge * 2 }}")
+
+    assert prompt_of(rows_of("preis;menge\n1.234,50;1.000", "in.csv", template=template)[0]) == "2000"
+    assert "one decimal mark" in rows_of("id;menge\n1;1.000", "in.csv", template=template)[0].problem[1]
+
+
+def test_a_row_that_failed_in_an_earlier_step_is_not_answered_in_the_next():
+    output = "review,custom_id,answer,error\nx,a,Fine,\ny,b,,The reply has no text"
+
+    good, bad = rows_of(output, "in.csv", template=Template("Translate: {{ answer }}"))
+
+    assert (prompt_of(good), "failed in the run that wrote" in bad.problem[1]) == ("Translate: Fine", True)
+    assert not rows_of(output, "in.csv", template=Template("{{ review }}"))[1].problem

@@ -74,6 +74,9 @@ def test_several_sheets_with_the_columns_need_the_flag_unless_one_is_hidden():
         (7, "00000", "00007"),
         (12345678, "000\\-00\\-0000", "012-34-5678"),
         (0.15, "0%", "15%"),
+        (7, '"INV-"0000', "INV-0007"),
+        (12, '0\\ "kg"', "12 kg"),
+        (datetime.timedelta(hours=30, minutes=5), "[h]:mm", "30:05:00"),
         (4915112345678, "General", "4915112345678"),
         (datetime.date(2024, 3, 4), "mm-dd-yy", "2024-03-04"),
         (datetime.datetime.fromisoformat("2024-03-04T09:30"), "d.m.yy h:mm", "2024-03-04 09:30:00"),
@@ -94,6 +97,12 @@ def test_cells_have_their_types_in_a_template_and_a_merged_one_stands_in_each_of
     made = rows_of(content, "in.xlsx", template=Template("{{ shop }} {{ price * 2 }} {{ 1 if returned else 0 }}"))
 
     assert list(map(prompt_of, made)) == ["North 39.8 0", "North 5.0 1", " 2 0"]
+
+
+def test_a_header_may_be_merged_over_two_rows():
+    rows = [(*HEADER, "price"), (None, None, "net"), ROWS[0]]
+
+    assert read(workbook(lambda book: book["A"].merge_cells("B1:B2"), A=rows)) == ROWS[:1]
 
 
 def test_a_cell_with_no_value_fails_its_row():

@@ -102,6 +102,16 @@ def test_a_column_is_settled_by_its_own_rows_and_then_by_the_other_columns():
         scored([{"a": "03/04/2024"}, {"a": "25/11/2024"}, {"a": "11/25/2024"}], got[:1] * 3)
 
 
+def test_a_list_may_be_typed_into_a_cell():
+    known = [{"tags": cell} for cell in ("a, b", "b; a", "a\nb", "Acme, Inc")]
+
+    assert scored(known, [{"tags": ["a", "b"]}] * 3 + [{"tags": ["Acme, Inc"]}])["fields"]["tags[]"]["right"] == 7
+
+
+def test_an_id_that_starts_like_a_currency_makes_no_amounts_of_its_column():
+    assert scored([{"id": "2024.1"}, {"id": "100"}], [{"id": "2024.10"}, {"id": "RS100"}])["right"] == 0
+
+
 def test_known_values_that_cannot_be_matched_are_named():
     with pytest.raises(InputError, match="lost its digits"):
         is_right("1.23457E+15", "1234567890123456")

@@ -346,10 +346,13 @@ def test_pages_that_disagree_never_merge_into_one_record(scans):
         scans.server.reply(blank | {"invoice_number": number, "supplier": supplier, "total": total}, when=shows(color))
     scans.add("two.pdf", saved(page(RED), "PDF", page(BLUE)))
     scans.add("one.pdf", saved(page(RED), "PDF", page(GREEN)))
+    scans.server.reply(blank | {"invoice_number": None, "supplier": "Acme", "total": 5}, when=shows((0, 0, 0)))
+    scans.add("unnumbered.pdf", saved(page((0, 0, 0)), "PDF", page(GREEN)))
 
     assert scans.run(schema="invoice")[0] == 1
 
-    one, two = scans.records().values()
+    assert scans.outcomes()["unnumbered.pdf"] == "conflicting_pages"
+    one, two, _ = scans.records().values()
     assert (one["data"]["invoice_number"], one["data"]["total"], one["error"]) == ("A-1", 120, None)
     assert (two["data"], two["error"]["code"]) == (None, "conflicting_pages")
     assert "invoice_number is 'A-1' on page 1 and 'B-2' on page 2" in two["error"]["message"]
@@ -366,6 +369,8 @@ def test_a_rule_for_a_conflict_can_be_added_to_a_run(scans):
     assert scans.run("--retry-failed", schema="total:number:last")[0] == 0
 
     assert (scans.outcomes(), len(scans.server.requests)) == ({"a.tif": {"total": 2}, "b.png": {"total": 1}}, 5)
+    assert "Nothing is left to run" in scans.run("--retry-failed", schema="total:number:last")[1]
+    assert "1 answered, 1 failed" in scans.run("--retry-failed")[1]
 
 
 def test_a_renamed_file_keeps_its_one_record(scans):
@@ -400,7 +405,7 @@ def test_every_document_gets_a_record_whatever_its_kind(scans):
         ("letter.docx", None),
         ("scan.gif", 5),
     ]
-    assert "a DOCX file cannot be read" in rows[2][3]
+    assert "DOCX files cannot be read" in rows[2][3]
 
 
 def test_a_page_in_which_nothing_is_found_is_asked_about_again_only_if_it_may_be_upside_down(scans):

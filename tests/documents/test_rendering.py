@@ -261,3 +261,15 @@ def test_a_page_of_a_tiff_is_reached_without_reading_those_before_it(tmp_path, o
         for file in (on_disk, io.BytesIO(path.read_bytes())):
             last = rendering.render(file, Wanted(9, 10**6, offset=first.offsets[9]))
             assert (first.pages, corners(Image.open(io.BytesIO(last.content)))[0]) == (10, BLUE)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "WEBP", "PNG", "HEIF"])
+def test_each_frame_is_a_page(kind):
+    made, image = rendered(saved(page(RED), kind, page(BLUE)), 1)
+
+    assert (made.pages, corners(image)[0]) == (2, BLUE)
+
+
+def test_pdf_files_that_were_joined_byte_for_byte_are_corrupt():
+    with pytest.raises(Unreadable, match="several PDF files"):
+        rendered(saved(page(RED), "PDF") + saved(page(BLUE), "PDF"))

@@ -22,6 +22,8 @@ from forebay.replacing import replacing, sync_folder, writing_errors
 from forebay.scratch import scratch_table
 
 FORMAT_VERSION = 1
+REPLACES = "replaces_earlier"
+"""The field of a line that stands in place of an earlier one with its key."""
 
 Result = dict[str, Any]
 
@@ -99,7 +101,8 @@ class Journal(ABC):
             for number, line in enumerate(file, 1):
                 if line.strip():
                     key, result = self._parsed(number, line)
-                    index.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (self._rank_of(key, result), offset))
+                    insert = "INSERT OR REPLACE" if REPLACES in result else "INSERT OR IGNORE"
+                    index.execute(f"{insert} INTO scratch VALUES (?, ?)", (self._rank_of(key, result), offset))
                 offset += len(line)
             for (offset,) in index.execute("SELECT value FROM scratch ORDER BY key"):
                 file.seek(offset)

@@ -62,14 +62,12 @@ class Runner:
         count: int,
         report: Report,
         finish: Callable[[], None],
-        begin: Callable[[], None] = lambda: None,
     ) -> None:
-        """Do the `count` items of work, and raise the command's exit. `begin` is called once there are workers."""
+        """Do the `count` items of work, and raise the command's exit."""
         settings = self.settings
         trial = Trial(journal, report.add, is_on=not self.keeps_going and count > TRIAL_ROWS)
 
         async def feed(url: str) -> None:
-            begin()
             report.start()
             capacity = Intake.of(settings).capacity
             feeder = Feeder(

@@ -42,7 +42,8 @@ def evaluate(
         if known.by_file.keys().isdisjoint(run.records):
             raise InputError(
                 f"{truth} and {run.name} have no file in common: "
-                f"one has {min(known.by_file)!r}, the other {min(run.records)!r}"
+                f"one has {min(known.by_file)!r}, the other {min(run.records)!r}. "
+                "Name each by its path from the folder that was extracted."
             )
     scores = [score(run, known, Conventions(day_first, decimal_comma)) for run in runs]
     figures = [each.figures() for each in scores]

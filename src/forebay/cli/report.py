@@ -60,7 +60,6 @@ class Report(logging.Handler):
         self._console.print(Text(harmless(text, self._console.encoding)))
 
     def start(self) -> None:
-        self._earlier = self._done
         if self._earlier:
             self.say(
                 f"Resuming: {self._earlier:,} of {self._total:,} {self._nouns} are already in {self._journal.path}."

@@ -170,8 +170,7 @@ def run(
                 batch.drop_failed()
                 # Rows that failed among others that were answered are likely to fail alike again.
                 runner.keeps_going |= journal.answered > 0
+            batch.reopen_outgrown()
             report = Report(journal, journal.done + batch.unrecorded, output, show_answers=show)
             finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
-            runner.run(
-                journal, batch.work(), batch.unrecorded + len(batch.outgrown), report, finish, batch.drop_outgrown
-            )
+            runner.run(journal, batch.work(), batch.unrecorded, report, finish)

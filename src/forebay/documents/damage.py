@@ -15,6 +15,7 @@ _MOST_PADDING = 16
 _FLATE_STREAM = re.compile(
     rb"/Filter\s*+\[?\s*+/FlateDecode\b(?:(?!endobj).){0,2000}?>>\s*+stream[ ]*+(?:\r\n?|\n)", re.DOTALL
 )
+_JOINT = re.compile(rb"%%EOF\s{0,8}%PDF-")
 _STREAM_END = re.compile(rb"\s{0,4}endstream")
 _FLUSH_MARK = b"\0\0\xff\xff"
 _PIECE = 2**14
@@ -50,6 +51,8 @@ def check_pictures(page: Any, what: str) -> None:
 
 def check_streams(pdf: bytes) -> None:
     """Raise Unreadable if a compressed part of a PDF, such as a page's text, does not unpack to its end."""
+    if _JOINT.search(pdf):
+        raise Unreadable("corrupt", "it is several PDF files joined byte for byte, of which only one would be read")
     # Those of an encrypted file cannot be unpacked here.
     for stream in () if b"/Encrypt" in pdf else _FLATE_STREAM.finditer(pdf):
         if not (_STREAM_END.match(pdf, stream.end()) or _unpacks(pdf, stream.end())):

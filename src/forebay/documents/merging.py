@@ -47,8 +47,12 @@ class Merger:
     """In words, the conflicts that no rule settles. With any, the merged value is that of no one document."""
     found_on: dict[str, list[int]] = field(default_factory=dict)
     """The page of each field's value, or of each item of its list."""
+    _is_one: bool = True
+    """Whether the pages may be taken for one document. If the field that would tell is missing, no rule applies."""
 
     def merge(self, pages: list[Any]) -> Any:
+        key = self.schema.json.get("x-merge-key")
+        self._is_one = not isinstance(key, str) or any(isinstance(page, dict) and page.get(key) for page in pages)
         return self._merged(list(enumerate(pages, 1)), self.schema.json, "", None)
 
     def _merged(self, values: list[tuple[int, Any]], shape: Any, name: str, rule: str | None) -> Any:
@@ -69,7 +73,7 @@ class Merger:
         self.found_on[name] = [page]
         if other := next(((page, value) for page, value in given if _plain(value) != _plain(chosen)), None):
             self.conflicts.append(name)
-            if rule not in ("first", "last"):
+            if rule not in ("first", "last") or not self._is_one:
                 self.contradictions.append(
                     f"{name or 'the answer'} is {str(chosen)[:60]!r} on page {page} "
                     f"and {str(other[1])[:60]!r} on page {other[0]}"
@@ -92,6 +96,15 @@ class Merger:
         return None if is_absent else merged
 
 
+def has_rule(schema: Schema, name: str) -> bool:
+    """Return whether the schema says which page wins for the field, such as `address.city`."""
+    shape = schema.resolved(schema.json)
+    for key in [name] if name in shape.get("properties", ()) else name.split("."):
+        if "x-merge" not in shape:
+            shape = schema.resolved(shape.get("properties", {}).get(key))
+    return "x-merge" in shape
+
+
 def has_no_value(answer: Any) -> bool:
     if isinstance(answer, dict | list):
         return all(map(has_no_value, answer.values() if isinstance(answer, dict) else answer))
@@ -101,10 +114,11 @@ def has_no_value(answer: Any) -> bool:
 def without_rules(schema: Any) -> Any:
     """Return the schema with no `x-merge`, which has no say in what the model is asked."""
     if isinstance(schema, dict):
-        return {key: without_rules(part) for key, part in schema.items() if key != "x-merge"}
+        return {key: without_rules(part) for key, part in schema.items() if not key.startswith("x-merge")}
     return list(map(without_rules, schema)) if isinstance(schema, list) else schema
 
 
 def _plain(value: Any) -> Any:
     """A letterhead has ACME LTD. where a footer has Acme Ltd."""
-    return "".join(value.casefold().split()).rstrip(".") if isinstance(value, str) else value
+    plain = "".join(value.casefold().split()).rstrip(".") if isinstance(value, str) else value
+    return "" if plain in ("n/a", "-", "null") else plain

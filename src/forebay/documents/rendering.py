@@ -86,8 +86,11 @@ def _of_tiff(file: IO[bytes], wanted: Wanted) -> Page:
 
 
 def _of_image(file: IO[bytes], wanted: Wanted) -> Page:
-    """Render the first frame. The further ones, except in TIFF, are an animation or a phone's preview."""
     with Image.open(file, formats=_FORMATS) as stored:
+        # The further frames of a JPEG are a phone's preview, and a TIFF file is opened at its page.
+        count = 1 if stored.format in ("MPO", "TIFF") else _checked_count(getattr(stored, "n_frames", 1))
+        if count > 1:
+            stored.seek(wanted.page)
         width, height = stored.size
         if width * height > MOST_PIXELS:
             raise Unreadable(
@@ -105,7 +108,7 @@ def _of_image(file: IO[bytes], wanted: Wanted) -> Page:
         stretch = _stretch_of(stored)
         ImageOps.exif_transpose(stored, in_place=True)
         image = _fitted(_opaque(stored), wanted.max_pixels, stretch)
-        return _encoded(image, 1, _turns_of(image, wanted))
+        return _encoded(image, count, _turns_of(image, wanted))
 
 
 def _check_whole(file: IO[bytes], kind: str | None) -> None:

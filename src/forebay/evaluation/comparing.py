@@ -105,5 +105,4 @@ def _type_of_texts(texts: Iterable[str]) -> str:
     column = list(texts)
     if 2 * sum(map(values.is_plainly_a_date, column)) > len(column):
         return "date"
-    is_amounts = 2 * sum(bool(values.amounts_in(text)) for text in column) > len(column)
-    return "number" if is_amounts and any(map(values.is_plainly_an_amount, column)) else "text"
+    return "number" if values.are_plainly_amounts(column) else "text"

@@ -1,5 +1,6 @@
 """Pairing each known value of a document with the one that was extracted."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
@@ -30,6 +31,8 @@ def pairs(expected: Any, got: Any, field: str = "", item: int | None = None) -> 
     if isinstance(expected, dict):
         for key, value in expected.items():
             yield from pairs(value, _part(got, key), f"{field}.{key}" if field else key, item)
+    elif isinstance(expected, str) and expected.strip() and isinstance(got, list):
+        yield from _of_lists(_items_in(expected, got), got, field, item)
     elif isinstance(expected, list) or (_or_none(expected) is None and isinstance(got, list)):
         yield from _of_lists(_listed(expected), _listed(got), field, item)
     elif _or_none(expected) is None and isinstance(got, dict):
@@ -80,6 +83,13 @@ def _part(value: Any, key: str) -> Any:
     outer, dot, inner = key.partition(".")
     found = value_of(value, key)
     return _part(value_of(value, outer), inner) if found is None and dot else found
+
+
+def _items_in(cell: str, got: list[Any]) -> list[str]:
+    """Return the items of a list that a person has typed into one cell."""
+    if values.plain(cell) in map(values.plain, got):
+        return [cell]
+    return [part for part in re.split(r"[;\n]" if re.search(r"[;\n]", cell) else ",", cell) if part.strip()]
 
 
 def _listed(value: Any) -> list[Any]:

@@ -45,7 +45,7 @@ def notices(runs: Sequence[Figures]) -> list[str]:
     for run in runs:
         if run["missing"]:
             found.append(
-                f"{run['output']} has no record of {counted(run['missing'], 'document')}. Their values count as missed."
+                f"{run['output']} has no record of {counted(run['missing'], 'document')}, whose values count as missed."
             )
         if run["unscored"]:
             found.append(

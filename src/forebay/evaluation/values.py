@@ -110,9 +110,14 @@ def is_plainly_a_date(text: str) -> bool:
     return bool(dates_in(text)) and bool(re.search(r"[^\W\d]{3}|\d{4}\D|\D\d{4}", text))
 
 
-def is_plainly_an_amount(text: str) -> bool:
-    """Return whether no identifier would look like it: it has a currency, or both thousands and decimals."""
-    return bool(currencies_of(text)) or (bool(amounts_in(text)) and "," in text and "." in text)
+def are_plainly_amounts(texts: list[str]) -> bool:
+    """Return whether no identifiers would look like these: most have a currency, or one has thousands and decimals."""
+    amounts = [text for text in texts if amounts_in(text)]
+    # RS100 is an id, though Rs stands for rupees.
+    priced = sum(bool(currencies_of(text)) and not text.isalnum() for text in amounts)
+    return 2 * priced > len(texts) or (
+        2 * len(amounts) > len(texts) and any({",", "."} <= set(text) for text in amounts)
+    )
 
 
 def plain(value: Any) -> str:

@@ -11,11 +11,12 @@ from typing import Any
 from forebay.batches.errands import Errand, failure
 from forebay.batches.journal import Result
 from forebay.batches.output import Output, fields_of
+from forebay.documents.merging import has_rule
 from forebay.documents.orders import LARGEST_FILE, too_large
 from forebay.errors import InputError
 from forebay.extraction.errand import DocumentErrand, Run
 from forebay.extraction.folder import Document, Folder
-from forebay.extraction.journal import DocumentJournal
+from forebay.extraction.journal import DocumentJournal, Recorded
 from forebay.extraction.plan import Plan
 
 WINDOW_BYTES = 512 * 2**20
@@ -48,7 +49,9 @@ class DocumentBatch:
         # What could not be read is no fault of the document's, and costs the server nothing to try again.
         failed = {name for name, each in recorded.items() if each.error_code == "unreadable"}
         failed |= {
-            old for name, old in holding.items() if retries_failed and name in chosen and recorded[old].error_code
+            old
+            for name, old in holding.items()
+            if retries_failed and name in chosen and self._has_failed(recorded[old])
         }
         outdated = (changed & (chosen | holding.keys())) - new_names.keys()
         dropped = outdated | failed
@@ -63,6 +66,13 @@ class DocumentBatch:
             kept = (record for record in journal.in_order() if record["file"] not in dropped)
             journal.rewrite(record | moved.get(record["file"], {}) for record in kept)
         return len(changed & chosen - holding.keys())
+
+    def _has_failed(self, record: Recorded) -> bool:
+        """Return whether the record holds no data, or pages that format 1 merged though they disagreed."""
+        schemas = (schema for schema in self._plan.schemas if schema.name == record.type)
+        return bool(record.error_code) or any(
+            not has_rule(schema, name) for schema in schemas for name in record.conflicts
+        )
 
     def _new_names(self, present: dict[str, Document], changed: set[str]) -> dict[str, str]:
         """Return, by the name in its record, the name of each file that has been renamed or moved."""
@@ -143,4 +153,4 @@ class DocumentBatch:
 def _unsupported(document: Document) -> dict[str, str]:
     kind = Path(document.name).suffix[1:].upper()
     advice = "Unpack it" if kind in ("ZIP", "7Z", "RAR") else "Save it as PDF"
-    return failure("unsupported", f"a {kind} file cannot be read. {advice}, or move it out of the folder")
+    return failure("unsupported", f"{kind} files cannot be read. {advice}, or move it out of the folder")

@@ -15,6 +15,8 @@ class Recorded(NamedTuple):
     sha256: str | None
     folder: str
     error_code: str | None
+    conflicts: tuple[str, ...]
+    type: str
 
 
 class DocumentJournal(Journal):
@@ -51,7 +53,10 @@ class DocumentJournal(Journal):
         if result["file"] in self.recorded:
             return False
         folder, code = sys.intern(str(result.get("folder"))), result["error"] and str(result["error"].get("code"))
-        self.recorded[result["file"]] = Recorded(result.get("stamp"), result.get("sha256"), folder, code)
+        conflicts, kind = tuple(result.get("conflicts") or ()), sys.intern(str(result.get("type")))
+        self.recorded[result["file"]] = Recorded(
+            result.get("stamp"), result.get("sha256"), folder, code, conflicts, kind
+        )
         self._blank += not code and has_no_value(result.get("data"))
         return True
 

@@ -1,10 +1,7 @@
 """One run of a file of prompts, from what is left to do to the finished output."""
 
-from array import array
-from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -15,7 +12,7 @@ from forebay.batches.output import Output, fields_of
 from forebay.errors import InputError
 from forebay.prompts.errand import RowErrand, id_of_attempt
 from forebay.prompts.recipe import Recipe
-from forebay.prompts.results import RowJournal, cut_off_at, in_reply, result_of
+from forebay.prompts.results import RowJournal, cut_off_at, has_failed, in_reply, result_of
 from forebay.prompts.rows import Row, read_rows
 from forebay.prompts.survey import Survey
 from forebay.protocol.answers import own_limit
@@ -39,6 +36,7 @@ class RowBatch:
     """Takes the outcomes of these jobs out of a shared Redis."""
 
     def __post_init__(self) -> None:
+        self.journal.settle()
         self._had_input = "input" in self.journal.optional_fields
 
     @property
@@ -58,7 +56,7 @@ class RowBatch:
         journal, is_mended = self.journal, self.journal.has_other_digests
 
         def is_dropped(result: Result) -> bool:
-            return result["error"] is not None and (is_mended or result["line"] <= self.survey.last_line)
+            return has_failed(result) and (is_mended or result["line"] <= self.survey.last_line)
 
         def kept() -> Iterator[Result]:
             rows = self._rows() if is_mended else iter(())
@@ -73,30 +71,25 @@ class RowBatch:
                     raise InputError(f"{self.table.name}, {row.problem[1]}")
                 yield result
 
-        if journal.failed or is_mended:
+        if is_mended or any(map(is_dropped, journal.in_order())):
             self._forget(result["line"] for result in journal.in_order() if is_dropped(result))
             journal.rewrite(kept())
 
-    @cached_property
-    def outgrown(self) -> "array[int]":
-        """The lines, in order, of the answers that were cut off at a lower limit than their rows have now."""
-        lines = array("q")
+    def reopen_outgrown(self) -> None:
+        """Ask again for the answers that were cut off at a lower limit than their rows have now."""
         if self.journal.cut_off:
             cut = (result for result in self.journal.in_order() if cut_off_at(result) is not None)
-            for result, row in _paired(cut, self._rows()):
-                if row and row.body and row.line <= self.survey.last_line and _has_more_room(result, row):
-                    lines.append(row.line)
-        return lines
-
-    def drop_outgrown(self) -> None:
-        """Take those answers out. Call it only once the run has started, so that a false start costs none."""
-        if lines := self.outgrown:
-            self._forget(lines)
-            kept = (each for each in self.journal.in_order() if lines[bisect(lines, each["line"]) - 1] != each["line"])
-            self.journal.rewrite(kept)
+            pairs = _paired(cut, self._rows())
+            last = self.survey.last_line
+            self.journal.reopen(
+                row.line
+                for result, row in pairs
+                if row and row.body and row.line <= last and _has_more_room(result, row)
+            )
 
     def finish(self, output: Output, *, ordered: bool, keeps_columns: bool) -> None:
         """Write the output. It keeps the columns that it had, whatever the flags are this time."""
+        self.journal.settle()
         if output.is_table:
             self._write_table(output, keeps_columns)
             return

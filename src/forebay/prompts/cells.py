@@ -4,13 +4,16 @@ import numbers
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Self
 
 from forebay.prompts.column_types import ColumnType, is_missing, value_of
 from forebay.tables.cells import Typed
 
-_NUMBER_LIKE = re.compile(r"\W{0,3}\d[\d\s.,']{0,40}\W{0,2}")
+_NUMBER_LIKE = re.compile(r"\W{0,3}([A-Z]{3} ?)?\d[\d\s.,']{0,40}\W{0,2}([^\W\d]{1,8}\W?)?")
+"""With a currency or a unit, too."""
+_ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
 
 
 class NotANumber(Exception):
@@ -57,6 +60,10 @@ class Cell(str):
         """Return this cell and the other value, as numbers or else as the texts that they are."""
         if isinstance(other, Cell) and self._is_number_like and other._is_number_like:
             return self.number, other.number
+        if operation in _ORDERS and isinstance(other, str) and isinstance(self, Number):
+            # As in share > "6%".
+            number = value_of(other, self.column_type or "point")
+            return (str(self), str(other)) if number is None else (self.number, number)
         if isinstance(other, str | list) and operation is operator.mul:
             return self.number, str(other) if isinstance(other, str) else other
         if isinstance(other, str) or (operation is operator.mul and self.strip() and not self._is_number_like):
@@ -65,13 +72,14 @@ class Cell(str):
 
     def converted(self, kind: type[int] | type[float], default: Any = None, base: int = 10) -> Any:
         """Return what the filters `int` and `float` give. Jinja's own give 0 for what they cannot read."""
-        try:
-            if self.value is not None:
-                return kind(self.value)
+        if self.value is not None and not (kind is int and self.endswith("%")):
+            return kind(self.value)
+        with suppress(ValueError):
             if not is_missing(self):
                 return int(str(self), base) if kind is int and "." not in self else kind(float(str(self)))
-        except ValueError:
-            pass
+        if _NUMBER_LIKE.fullmatch(self):
+            # A default here would stand in for every row.
+            raise NotANumber(f"{self._described}. Take out all but digits and a decimal point with | replace")
         if default is None:
             raise NotANumber(f"{self._described}, which is no number. With | {kind.__name__}(0) it counts as 0")
         return default
@@ -87,12 +95,14 @@ class Cell(str):
     def _not_a_number(self) -> NotANumber:
         if not _NUMBER_LIKE.fullmatch(self):
             return NotANumber(f"{self._described}, which is no number")
-        advice = "Convert it with | float, compare it with a text in quotes, or join texts with ~"
-        return NotANumber(f"{self._described}, and that column is not all numbers. {advice}")
+        advice = "| float takes a point for that. Or compare it with a text in quotes, or join texts with ~"
+        return NotANumber(f"{self._described}, and that column is not all numbers with one decimal mark. {advice}")
 
     def __bool__(self) -> bool:
         if self.value is not None:
             return bool(self.value)
+        if self.column_type == "boolean" and not is_missing(self):
+            raise self._not_a_boolean()
         if self.column_type == "mixed" and any(value_of(self, kind) == 0 for kind in ("point", "comma", "boolean")):
             raise self._not_a_boolean()
         return len(self) > 0 and not (self.column_type and is_missing(self))
@@ -138,7 +148,7 @@ class Cell(str):
         return self.number
 
     __hash__ = str.__hash__
-    __lt__, __le__, __gt__, __ge__ = map(_arithmetic, (operator.lt, operator.le, operator.gt, operator.ge))
+    __lt__, __le__, __gt__, __ge__ = map(_arithmetic, _ORDERS)
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, is_reflected=True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, is_reflected=True)
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, is_reflected=True)

@@ -7,7 +7,8 @@ from forebay.source import names_a_file
 from forebay.tables.cells import Typed
 
 _ENDING = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|heic|heif|avif)([?#]\S*)?$", re.IGNORECASE)
-_PLACE = re.compile(r"[^\s/\\]*[/\\]|\S+$")
+# One word, or from a root, or in a folder and too short for a sentence.
+_PLACE = re.compile(r"\S+$|(~|\.\.?|[A-Za-z]:)?[/\\]|[^\s/\\]+[/\\][^\s,:?]*( [^\s,:?]+){0,3}$")
 # A data URL, PNG, JPEG, GIF or WebP in base64, or bytes as Python prints them.
 _CONTENT = re.compile(
     r"data:image/|(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/]{32}|(\{'bytes': )?b['\"](\\x89PNG|\\xff\\xd8)"
@@ -15,22 +16,20 @@ _CONTENT = re.compile(
 _LONGEST_PATH = 2048
 
 
-def picture_in(value: Any, *, is_nested: bool = False) -> str | None:
-    """Say what the value is, if it is a picture. Inside a list or an object, a path is only one fact among others."""
+def picture_in(value: Any) -> str | None:
+    """Say what the value is, if it is a picture or holds one."""
     if isinstance(value, dict) and "bytes" in value and value.keys() <= {"bytes", "path"}:
         return "a dataset's image"
     if isinstance(value, dict | list):
         parts = value.values() if isinstance(value, dict) else value
-        is_alone = len(value) == 1 or isinstance(value, list)
-        found = (picture_in(part, is_nested=is_nested or not is_alone) for part in parts)
-        return next(filter(None, found), None)
+        return next(filter(None, map(picture_in, parts)), None)
     if not isinstance(value, str):
         return None
     if getattr(value, "is_binary", False) or (isinstance(value, Typed) and isinstance(value.value, bytes)):
         return "binary data"
     if _CONTENT.match(value):
         return "the bytes of an image"
-    if is_nested or len(value) > _LONGEST_PATH or "." not in value or not _ENDING.search(path := value.strip()):
+    if len(value) > _LONGEST_PATH or "." not in value or not _ENDING.search(path := value.strip()):
         return None
     is_path = "\n" not in path and (_PLACE.match(path) or names_a_file(path))
     return "the path or address of an image" if is_path else None

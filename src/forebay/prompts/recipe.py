@@ -51,7 +51,8 @@ class Recipe:
         """Answers to another recipe are not to be mixed in. A higher `max_tokens` may be what a failed row needs."""
         parts = {
             "template": self.template and self.template.text,
-            "system": self.system,
+            # Format 1 sent the braces of a template as they were.
+            "system template" if self.system_template else "system": self.system,
             "sampling": sorted((name, value) for name, value in self.sampling.items() if name != "max_tokens"),
             "schema": self.schema and Schema("", self.schema.first_json or self.schema.json).constraint,
             "embeds": self.embeds,

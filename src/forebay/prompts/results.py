@@ -1,10 +1,15 @@
 """A row's line of output, in the shape of OpenAI's batch results, and the journal of those lines."""
 
-from collections.abc import Iterator
+from array import array
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from forebay.batches.journal import Journal, Result
+from forebay.batches.journal import REPLACES, Journal, Result
+from forebay.errors import ResponseError
 from forebay.prompts.rows import Row
+from forebay.protocol.answers import usable
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.strict_json import dumps_as_written
 from forebay.tables.cells import as_json
 from forebay.wording import counted
@@ -22,6 +27,9 @@ class RowJournal(Journal):
         "If you have only mended rows that failed, pass --retry-failed."
     )
 
+    _not_longer = 0
+    """The reopened rows that failed, and so keep the answers that they had."""
+
     def __contains__(self, line: object) -> bool:
         return (
             isinstance(line, int)
@@ -36,8 +44,35 @@ class RowJournal(Journal):
     def job_id(self, line: int) -> str:
         return f"row-{self.run_id}-{line}"
 
+    def reopen(self, lines: Iterable[int]) -> None:
+        """Count these cut-off answers as yet to do. Each stays in the file until a usable one has come for its row."""
+        for line in lines:
+            self._recorded[line >> 3] &= ~(1 << (line & 7))
+            self._reopened.append(line)
+        self.answered -= len(self._reopened)
+        self.cut_off -= len(self._reopened)
+
+    def append(self, results: Sequence[Result]) -> None:
+        written = []
+        for result in results:
+            if not (self._reopened and self._reopened[bisect(self._reopened, result["line"]) - 1] == result["line"]):
+                written.append(result)
+            elif result["error"]:
+                self._not_longer += 1
+                self._count(self._key_of(result), {"error": None, "cut_off_at": 0})
+            else:
+                written.append(result | {REPLACES: True})
+        super().append(written)
+
+    def settle(self) -> None:
+        """Take out the lines that later ones replace."""
+        if self._has_replacements:
+            self.rewrite({name: value for name, value in each.items() if name != REPLACES} for each in self.in_order())
+
     def remarks(self) -> Iterator[str]:
-        if self.cut_off:
+        if self._not_longer:
+            yield f"{counted(self._not_longer, 'row')} failed this time, and kept the answer that was cut off."
+        elif self.cut_off:
             were, them = ("was", "it") if self.cut_off == 1 else ("were", "them")
             yield (
                 f"{counted(self.cut_off, 'answer')} {were} cut off at max_tokens. "
@@ -60,6 +95,7 @@ class RowJournal(Journal):
         return int(key)
 
     def _note(self, key: str, result: Result) -> bool:
+        self._has_replacements |= REPLACES in result
         if (line := int(key)) in self:
             return False
         self._recorded.extend(bytes(max((line >> 3) + 1 - len(self._recorded), 0)))
@@ -78,6 +114,9 @@ class RowJournal(Journal):
         super()._clear()
         self._recorded = bytearray()
         """One bit for each line of the input."""
+        self._reopened = array("q")
+        """In order."""
+        self._has_replacements = False
         self.cut_off = 0
         self.optional_fields: set[str] = set()
         """Those that some line has."""
@@ -98,6 +137,24 @@ def cut_off_at(result: Result) -> int | None:
         isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices
     )
     return tokens // len(choices) if is_cut and isinstance(tokens, int) else None
+
+
+def has_failed(result: Result) -> bool:
+    """Return whether the row has no answer. Format 1 took empty replies, refusals and NaN for answers."""
+    choices, vectors = in_reply(result, "choices"), in_reply(result, "data")
+    # Only its request says how to read a vector in base64.
+    if (
+        result["error"]
+        or not isinstance(choices if vectors is None else vectors, list)
+        or isinstance(in_reply(result, "data", 0, "embedding"), str)
+    ):
+        return bool(result["error"])
+    route = EMBED if choices is None else CHAT if in_reply(result, "choices", 0, "message") else COMPLETE
+    try:
+        usable(route, {"input": vectors, "max_tokens": 1}, in_reply(result))
+    except ResponseError:
+        return True
+    return False
 
 
 def in_reply(result: Result, *path: str | int) -> Any:

@@ -17,7 +17,8 @@ from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
 from forebay.runtime.messages import check_values
 from forebay.scratch import scratch_table
-from forebay.tables.records import Record, find, value_of
+from forebay.tables.guards import is_own_header
+from forebay.tables.records import Record, find, plain_name, value_of
 
 
 @dataclass(slots=True)
@@ -115,7 +116,15 @@ def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, Co
     for column in template.required:
         if find(fields, column) is None:
             raise _Bad(f"has no {column!r}")
+    if fields.get("error") and is_own_header(fields) and _reads_an_answer(template):
+        raise _Bad("failed in the run that wrote this file, so it has no answer to go on from")
     return template.render(fields, types)
+
+
+def _reads_an_answer(template: Template) -> bool:
+    """Return whether it takes for granted that a row of Forebay's own output has its answer."""
+    stems = {plain_name(name).partition(".")[0] for name in template.required}
+    return "error" not in stems and (template.reads_all or not stems.isdisjoint(("answer", "data")))
 
 
 def _prompt(fields: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """A prompt from a row's columns. Only the template is Jinja: a cell is never more than a value."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,7 @@ from forebay.prompts.cells import Cell, Lookup
 from forebay.prompts.column_types import NO_TYPES, ColumnType
 from forebay.prompts.pictures import picture_in
 from forebay.source import names_a_file
+from forebay.strict_json import Written
 from forebay.tables.cells import as_text
 from forebay.tables.records import find, plain_name
 from forebay.text_file import read_text
@@ -27,6 +29,20 @@ _MOST_BYTES = 256 * 2**20
 _OVER_BOUNDS = f"needs more than {_MOST_SECONDS} s or {_MOST_BYTES // 2**20} MiB"
 _INSERTING = (nodes.Output, nodes.TemplateData, nodes.Name, nodes.Getattr, nodes.Getitem, nodes.Const)
 """A template of only these cannot run away, and the bounds would double the time that it takes."""
+_TEXT_FILTERS = (
+    "trim",
+    "lower",
+    "upper",
+    "title",
+    "capitalize",
+    "replace",
+    "truncate",
+    "format",
+    "join",
+    "tojson",
+    "indent",
+)
+_TEXT_METHODS = ("strip", "lstrip", "rstrip", "lower", "upper", "replace", "format", "join")
 
 
 class TemplateFailed(Exception):
@@ -45,7 +61,7 @@ class Template:
             # Jinja works constants out as it compiles.
             with _bounded():
                 self._variables = sorted(meta.find_undeclared_variables(tree))
-                self._template = sandbox.from_string(_WithLookups().visit(sandbox.parse(text)).set_environment(sandbox))
+                self._template = sandbox.from_string(_Rewriter().visit(sandbox.parse(text)).set_environment(sandbox))
         except TemplateSyntaxError as error:
             hint = ' A name with spaces is written {{ row["A name"] }}.' if "end of print" in str(error) else ""
             raise InputError(f"{place}, line {error.lineno}: {str(error.message).rstrip('.')}.{hint}") from None
@@ -116,6 +132,8 @@ class _Row(Mapping[str, Any]):
         if (key := find(self._fields, str(name))) is None:
             raise KeyError(name)
         value = "" if self._fields[key] is None else self._fields[key]
+        if type(value) is float and math.isfinite(value):
+            return Written(repr(value))
         return Cell(value, key, self._types.get(plain_name(key))) if isinstance(value, str) else value
 
     def __iter__(self) -> Iterator[str]:
@@ -128,7 +146,7 @@ class _Row(Mapping[str, Any]):
 class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.filters |= {"tojson": _as_json, "string": _as_string, "lookup": Lookup}
+        self.filters |= {"tojson": _as_json, "string": _as_string, "lookup": Lookup, "no_picture": _no_picture}
         for kind in (int, float):
             self.filters[kind.__name__] = partial(_converted, kind, self.filters[kind.__name__])
         tests: dict[str, Any] = self.tests
@@ -137,12 +155,41 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """`order.items` means the value, and not the method."""
+        if isinstance(obj, Cell) and not hasattr(obj, attribute):
+            advice = f'A column with a dot in its name is written row["{obj.column}.{attribute}"]'
+            return self.undefined(f"{obj.column!r} is text, and has no {attribute!r}. {advice}")
         return obj[attribute] if isinstance(obj, Mapping) and attribute in obj else super().getattr(obj, attribute)
 
 
-class _WithLookups(NodeTransformer):
-    def visit_Dict(self, node: nodes.Dict) -> nodes.Node:
-        return nodes.Filter(self.generic_visit(node), "lookup", [], [], None, None, lineno=node.lineno)
+class _Rewriter(NodeTransformer):
+    """Has the template's dicts take cells as keys, and looks for pictures in the cells that it makes new text of."""
+
+    def visit_Dict(self, node: nodes.Dict) -> Any:
+        return _filtered(self.generic_visit(node), "lookup")
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        return nodes.Concat([_filtered(self.visit(part), "no_picture") for part in node.nodes], lineno=node.lineno)
+
+    def visit_Add(self, node: nodes.Add) -> nodes.Node:
+        return nodes.Add(
+            *(_filtered(self.visit(part), "no_picture") for part in (node.left, node.right)), lineno=node.lineno
+        )
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        if node.node and node.name in _TEXT_FILTERS:
+            node.node, *node.args = (_filtered(each, "no_picture") for each in (node.node, *node.args))
+        return node
+
+    def visit_Call(self, node: nodes.Call) -> nodes.Node:
+        self.generic_visit(node)
+        if isinstance(node.node, nodes.Getattr) and node.node.attr in _TEXT_METHODS:
+            node.node.node, *node.args = (_filtered(each, "no_picture") for each in (node.node.node, *node.args))
+        return node
+
+
+def _filtered(node: Any, name: str) -> Any:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 def has_placeholders(text: str) -> bool:
@@ -162,12 +209,18 @@ def _guarded(tree: nodes.Template) -> Iterator[nodes.Node | None]:
 
 
 def _shown(value: Any) -> Any:
-    value = dict(value) if isinstance(value, _Row) else value
+    if type(value) is float:
+        # The digits after these are the error of the arithmetic, as in 19.9 * 3.
+        return repr(float(f"{value:.15g}"))
+    return value if isinstance(value, Undefined) else _as_string(_no_picture(value))
+
+
+def _no_picture(value: Any) -> Any:
     # A plain text is the template's own, or has been through `string`.
-    if type(value) is not str and (picture := picture_in(value)):
+    if type(value) is not str and (picture := picture_in(dict(value) if isinstance(value, _Row) else value)):
         name = repr(value.column) if isinstance(value, Cell) else "a cell"
         raise ValueError(f"{name} holds {picture}, which the model would get as text. If that is meant, add | string")
-    return value if isinstance(value, Undefined) else as_text(value)
+    return value
 
 
 def _as_string(value: Any) -> str:

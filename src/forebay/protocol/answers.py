@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from forebay import errors, strict_json
@@ -10,6 +11,7 @@ from forebay.protocol.guidance import allowed_texts, asks_for_json
 from forebay.protocol.replies import unpack_vector
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED, Route
+from forebay.wording import counted
 
 Json = dict[str, Any]
 
@@ -17,6 +19,8 @@ _COMPLETION_TOKENS = 16
 """The limit of a completion that names none, by OpenAI's API."""
 _OTHER_OUTPUT = ("tool_calls", "function_call", "audio")
 _SCORES = ("logprobs", "prompt_logprobs", "token_ids")
+_CUT_BY_THE_SERVER = ("repetition", "model_length", "max_tokens")
+_VISIBLE = re.compile(r"[^\s\0\u200b-\u200d\ufeff]")
 _LONGEST_QUOTE = 200
 _RETRY_TEMPERATURE = 0.4
 """At 0 a model would give the same answer again."""
@@ -115,11 +119,15 @@ def _usable_choice(route: Route, request: Body, reply: Json, choice: Json) -> Js
         raise _Unusable(errors.RefusedOutput, f"The model refused: {str(refusal)[:_LONGEST_QUOTE]}")
     if choice.get("finish_reason") == "content_filter":
         raise _Unusable(errors.RefusedOutput, "The server's content filter held the answer back (content_filter)")
+    if (reason := choice.get("finish_reason")) in _CUT_BY_THE_SERVER:
+        raise _Unusable(errors.TruncatedOutput, f"The server cut the answer off ({reason})")
     limit = _limit_that_cut(route, request, reply) if choice.get("finish_reason") == "length" else None
     try:
         if message.get("tool_calls"):
-            _check_tool_calls(message["tool_calls"])
-        elif text.strip():
+            _check_tool_calls(request, message["tool_calls"])
+        elif request.get("tool_choice") == "required":
+            raise _Unusable(errors.InvalidOutput, "The reply calls no tool, though tool_choice requires it")
+        elif _VISIBLE.search(text):
             if (constrained := _constrained(request, text)) != text:
                 message = message | {"content" if route is CHAT else "text": constrained}
         elif has_thoughts:
@@ -149,6 +157,7 @@ def _limit_that_cut(route: Route, request: Body, reply: Json) -> int:
 
 def _with_thoughts_apart(request: Body, message: Json) -> Json:
     text = _text_of(message) or ""
+    text = thoughts.in_usual_tags(text)
     if "think>" not in text or request.get("echo"):
         return message
     # A closing tag alone is only text if the server has parsed the thoughts, or if the prompt or the JSON quotes it.
@@ -177,11 +186,15 @@ def _constrained(request: Body, text: str) -> str:
     return text
 
 
-def _check_tool_calls(calls: Any) -> None:
+def _check_tool_calls(request: Body, calls: Any) -> None:
+    if asks_for_json(request) and not request.get("tools"):
+        raise _Unusable(errors.InvalidOutput, "The reply calls a tool that was not offered, in place of the JSON")
     for call in calls if isinstance(calls, list) else [None]:
         if not isinstance(call, dict):
             raise _Unusable(errors.UnexpectedFormat, "The reply has a bad field 'tool_calls'")
         function = call.get("function")
+        if isinstance(function, dict) and not function.get("name"):
+            raise _Unusable(errors.InvalidOutput, "A tool call names no tool")
         arguments = function.get("arguments") if isinstance(function, dict) else None
         if arguments and isinstance(arguments, str) and (fault := _json_fault(arguments)):
             raise _Unusable(errors.InvalidOutput, f"The arguments of a tool call are not JSON: {fault}")
@@ -214,7 +227,9 @@ def _is_blank(route: Route, choice: Json) -> bool:
 def _check_vectors(request: Body, reply: Json) -> None:
     items = reply["data"] = _in_order(reply["data"])
     if len(items) != (asked := EMBED.count_inputs(request)):
-        raise errors.InvalidVector(f"The reply has {len(items):,} vectors for {asked:,} inputs", 200, reply)
+        raise errors.InvalidVector(
+            f"The reply has {counted(len(items), 'vector')} for {counted(asked, 'input')}", 200, reply
+        )
     for number, item in enumerate(items, 1):
         if not _is_finite(item.get("embedding"), request):
             which = f"Vector {number}" if len(items) > 1 else "The vector"

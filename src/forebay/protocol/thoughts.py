@@ -6,6 +6,8 @@ from typing import Any
 Json = dict[str, Any]
 
 OPENING, CLOSING = "<think>", "</think>"
+_OTHER_TAGS = (("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"), ("\u25c1think\u25b7", "\u25c1/think\u25b7"))
+_BEFORE_A_WORD = tuple(" `\"'(*\u201c")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
@@ -36,13 +38,24 @@ def _text_in(part: Any) -> str:
     return part if isinstance(part, str) else ""
 
 
+def in_usual_tags(text: str) -> str:
+    """Return a text that opens with another model's tag for thoughts with the usual tags in its place."""
+    for opening, closing in _OTHER_TAGS:
+        if text.lstrip().startswith(opening):
+            return text.replace(opening, OPENING, 1).replace(closing, CLOSING, 1)
+    return text
+
+
 def split(text: str, *, may_start_inside: bool) -> tuple[str, str] | None:
     """Return the thoughts and the answer, or None if the text has no tags around thoughts.
 
     Some chat templates end the prompt with the opening tag, so the text may have only the closing one.
     """
     thoughts, closing, answer = text.partition(CLOSING)
-    if thoughts.lstrip().startswith(OPENING) or (closing and may_start_inside and OPENING not in thoughts):
+    is_mentioned = thoughts.endswith(_BEFORE_A_WORD) and not answer.lstrip(" ").startswith(("\n", "{", "["))
+    if thoughts.lstrip().startswith(OPENING) or (
+        closing and may_start_inside and OPENING not in thoughts and not is_mentioned
+    ):
         return thoughts.lstrip().removeprefix(OPENING).strip(), answer.lstrip()
     return None
 

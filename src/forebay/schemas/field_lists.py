@@ -18,7 +18,7 @@ FIELD_TYPES: dict[str, Json] = {
 _MERGE_RULES = ("first", "last")
 _BULLET = re.compile(r"([-*+\u2013\u2014]\s|[\u2022\u00b7\u25e6\u25aa\uf0b7]|\d{1,3}[.)]\s)\s*(\[[ xX]\]\s)?")
 _COMMENT = re.compile(r"^(#|//)|\s(#|//)\s+\w")
-_TYPE_IN_BRACKETS = re.compile(rf" ?\(({'|'.join(FIELD_TYPES)})\)$", re.IGNORECASE)
+_TYPE_AFTER_A_NAME = re.compile(rf"(?: ?\(| - )({'|'.join(FIELD_TYPES)})\)?$", re.IGNORECASE)
 _AROUND_A_NAME = " \t\u00a0\ufeff\"'`*\u2018\u2019\u201c\u201d\u201e"
 
 
@@ -33,7 +33,7 @@ def fields_in(text: str) -> list[str]:
     if len(rows) > 1 and all(len(row) == 2 and row[1].lower() in (*FIELD_TYPES, "type") for row in rows):
         # Two columns of a spreadsheet, perhaps under a header.
         return [f"{name}:{kind}" for name, kind in rows if kind.lower() != "type"]
-    return [_TYPE_IN_BRACKETS.sub(r":\1", field) for row in rows for field in row]
+    return [_TYPE_AFTER_A_NAME.sub(r":\1", field) for row in rows for field in row]
 
 
 def schema_of_fields(fields: list[Any], place: str) -> Json:

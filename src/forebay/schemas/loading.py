@@ -54,12 +54,14 @@ def load_schema(given: str) -> Schema:
 
 def _as_first_shipped(name: str, schema: Json) -> Json | None:
     """Return a shipped schema with the rules for merging that it had under format 1, whose digests are made of it."""
-    if name not in ("receipt", "bank_statement"):
+    if name not in SHIPPED:
         return None
     first = copy.deepcopy(schema)
     if name == "receipt":
         first["properties"]["total"]["x-merge"] = "last"
-    else:
+    elif name == "invoice":
+        del first["x-merge-key"]
+    elif name == "bank_statement":
         del first["properties"]["opening_balance"]["x-merge"]
     return first
 
@@ -86,7 +88,7 @@ def _of_text(text: str, place: str) -> Json:
 def _checked(schema: Any, place: str) -> Json:
     if not isinstance(schema, dict) or _SHAPING_KEYS.isdisjoint(schema):
         raise InputError(
-            f'{place} is no JSON Schema: it has no "type" or "properties". A list of fields is ["a", "b"].'
+            f'{place} is no JSON Schema: it has no "type" or "properties". A list of fields is ["a", "b:number"].'
         )
     # As in {"vendor": "string", "type": "string"}.
     if schema.get("type") == "string" and any(schema[key] in list(FIELD_TYPES) for key in schema.keys() - {"type"}):

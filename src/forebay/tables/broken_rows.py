@@ -22,15 +22,23 @@ class Split(NamedTuple):
 
 
 def starts_alike(first_cell: str, other: str) -> bool:
-    return _is_key(first_cell) and _is_key(other)
+    is_counted = first_cell.strip().isdecimal()
+    return (
+        _is_key(first_cell)
+        and _is_key(other)
+        and not (is_counted and other.strip()[0].isdecimal() and _LETTER.search(other))
+    )
 
 
 def with_halves_failed(rows: Iterable[Split], advice: str) -> Iterator[Record]:
     """Yield each row's record. Both fail where two may be the halves of one, since either would be sent as whole."""
     last: Split | None = None
     start: Split | None = None
+    ends_in_text = False
     for row in rows:
-        if last and start and _may_go_on(start, last, row):
+        if last and len(last.cells) >= last.width > 1:
+            ends_in_text = ends_in_text or bool(_LETTER.search(last.cells[last.width - 1]))
+        if last and start and _may_go_on(start, last, row, ends_in_text=ends_in_text):
             problem = (
                 f"may be part of a row that a line break cuts in two, at lines {last.record.line} and "
                 f"{row.record.line}. A cell with a line break in it needs quotes around it{advice}"
@@ -47,8 +55,11 @@ def with_halves_failed(rows: Iterable[Split], advice: str) -> Iterator[Record]:
         yield last.record
 
 
-def _may_go_on(start: Split, last: Split, row: Split) -> bool:
-    """Return whether `row` may be the rest of `last`, which belongs to the row that began with `start`."""
+def _may_go_on(start: Split, last: Split, row: Split, *, ends_in_text: bool) -> bool:
+    """Return whether `row` may be the rest of `last`, which belongs to the row that began with `start`.
+
+    `ends_in_text` says whether the last column has held any words so far.
+    """
     if row.width == 1 or last.ends_quoted or row.starts_quoted:
         return False
     is_full = len(row.cells) >= row.width and not any(map(str.strip, row.cells[row.width :]))
@@ -56,11 +67,18 @@ def _may_go_on(start: Split, last: Split, row: Split) -> bool:
     is_prose = is_full and row.cells[1].startswith(" ") and not any(cell.startswith(" ") for cell in start.cells[1:2])
     if is_full and not is_prose and len(last.cells) > 1:
         return False
-    if len(last.cells) >= last.width and last.cells[-1].strip() and not _LETTER.search(last.cells[-1]):
+    if len(last.cells) >= last.width and last.cells[-1].strip() and not ends_in_text:
         return False
     if _is_key(start.cells[0]):
-        return bool(row.cells[0].strip()) and not _is_key(row.cells[0])
+        return bool(row.cells[0].strip()) and not starts_alike(start.cells[0], row.cells[0])
+    if len(last.cells) == len(row.cells) > 1 and _is_named(last) and _is_named(row):
+        return False
     return len(last.cells) + len(row.cells) - 1 <= row.width
+
+
+def _is_named(row: Split) -> bool:
+    """Return whether it has one word, and then some text. The rest of a cell seldom looks so, with no space between."""
+    return len(row.cells[0].split()) == 1 and not row.cells[1].startswith(" ") and bool(_LETTER.search(row.cells[1]))
 
 
 def _is_key(cell: str) -> bool:

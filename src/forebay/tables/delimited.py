@@ -41,6 +41,10 @@ class Delimited:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * text_file.LONGEST_LINE))
         self._file, self._layout = file, layout
         head = head_of(file, layout)
+        first = headers.readings(head, headers.DELIMITERS) if head else []
+        if first and guards.is_own_header(first[0].names):
+            # Answers may look like anything.
+            head = [line for line in head if line[0] <= first[0].last_line]
         self._header = headers.find_header(file.name, head, layout)
         above = [text for number, text in head if number < self._header.line and not headers.separator_of(text)]
         titles = {text for text in above if text.strip(headers.DELIMITERS + ' "\n') and not is_fence(text)}
@@ -149,6 +153,8 @@ class _Reading:
             return None
         delimiters = self._layout.delimiter or sorted({*headers.DELIMITERS, self._header.delimiter})
         for header in headers.readings([(0, text)], delimiters):
+            if self._is_own and not guards.is_own_header(header.names):
+                continue
             is_marked = has_mark and header.fits(self._layout) and header.plain_names & self._header.plain_names
             if is_marked or header.goes_on_from(self._header, self._layout):
                 return header

@@ -4,9 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import islice, takewhile
 
 from forebay.errors import InputError
 from forebay.tables.records import Layout, missing_columns, plain_name
@@ -115,7 +116,10 @@ def _choose(name: str, head: Sequence[Line], layout: Layout) -> Header:
     others = fitting(head, layout)
     if (first := next(others, None)) is None:
         raise _not_found(name, head, layout)
+    row_starts = _row_starts(head, first)
     for other in others:
+        if other.line not in row_starts:
+            continue
         if other.line > first.line + _LONGEST_TITLE or not other.is_table_like(layout):
             continue
         has_sign = other.has_optional(layout)
@@ -125,6 +129,15 @@ def _choose(name: str, head: Sequence[Line], layout: Layout) -> Header:
         if is_rival and not other.goes_on_from(first, layout):
             raise InputError(f"{name}: line {first.line} or line {other.line} may be the header. Pass --header-line.")
     return first
+
+
+def _row_starts(head: Sequence[Line], header: Header) -> set[int]:
+    """Return the lines on which rows would start under that header. The others are inside quoted cells."""
+    below = [line for line in head if line[0] > header.last_line]
+    reader, ends = csv.reader((text for _, text in below), delimiter=header.delimiter), [0]
+    with suppress(csv.Error):
+        ends += (reader.line_num for _ in reader)
+    return {below[end][0] for end in ends if end < len(below)}
 
 
 def find_header(name: str, head: Sequence[Line], layout: Layout) -> Header:
@@ -156,7 +169,9 @@ def _candidates(head: Sequence[Line], layout: Layout) -> Iterator[list[Header]]:
 
 
 def _delimiters(head: Sequence[Line], layout: Layout) -> str:
-    return layout.delimiter or next(filter(None, (separator_of(text) for _, text in head[:5])), DELIMITERS)
+    # After a quote, it may be a line of a cell.
+    unquoted = takewhile(lambda text: '"' not in text or separator_of(text), (text for _, text in head[:5]))
+    return layout.delimiter or next(filter(None, map(separator_of, unquoted)), DELIMITERS)
 
 
 def _unquoted(cell: str) -> str:

@@ -8,7 +8,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import dropwhile, islice
 
 from forebay.errors import InputError
 from forebay.source import Source
@@ -44,7 +44,9 @@ class Sheet:
 
     def __call__(self) -> Iterator[Record]:
         count = 0
-        for number, cells in self._filled_down():
+        # Names that are merged downwards make the rows under them a part of the header.
+        header_end = max((each.last_row for each in self._merged if each.first_row == self._header.line), default=0)
+        for number, cells in dropwhile(lambda row: row[0] <= header_end, self._filled_down()):
             is_header = {plain_name(cell) for cell in cells if cell and len(cell) < 200} == self._header.plain_names
             if any(cell and cell.strip() for cell in cells) and not (is_header and len(self._header.plain_names) > 1):
                 count += 1

@@ -9,7 +9,7 @@ import sqlite3
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
@@ -131,7 +131,7 @@ class Book:
             and "h" not in _LITERALS.sub("", number_format.lower())
         ):
             value = value.date()
-        return Typed(str(value), value)
+        return Typed(_duration(value) if isinstance(value, timedelta) else str(value), value)
 
     def _format_of(self, style: int) -> str:
         styles = self._workbook._cell_styles
@@ -210,6 +210,22 @@ def _unescaped(text: str) -> str:
     return units.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
+def _duration(span: timedelta) -> str:
+    minutes, seconds = divmod(round(abs(span.total_seconds())), 60)
+    return f"{'-' * (span < timedelta())}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+@lru_cache(maxsize=256)
+def _words_around(number_format: str) -> tuple[str, str]:
+    """Return the texts that the format shows before and after the digits, as in INV-0007 and 12 kg."""
+    sides, side = ["", ""], 0
+    for quoted, escaped, other in re.findall(r'"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)', number_format.partition(";")[0]):
+        side |= other in ("0", "#", "G")
+        sides[side] += quoted + escaped + other * (other in " -")
+    before, after = (words if re.search(r"[^\W\d]|%", words) else "" for words in sides)
+    return before.lstrip(), after.rstrip()
+
+
 def _number(value: float, number_format: str) -> str:
     """Return the number with the zeros that its format shows, and never rounded to it."""
     exact = Decimal(value if isinstance(value, int) else f"{value:.15g}")
@@ -220,7 +236,8 @@ def _number(value: float, number_format: str) -> str:
     if groups and len(text) == least_whole and text.isdecimal():
         digits = iter(text)
         return "".join(next(digits) if mark == "0" else mark for mark in groups)
-    return Typed(text + percent, exact if percent else Decimal(text) if fraction else int(exact))
+    before, after = _words_around(number_format)
+    return Typed(before + text + percent + after, exact if percent else Decimal(text) if fraction else int(exact))
 
 
 @lru_cache(maxsize=256)
