@@ -76,8 +76,8 @@ class ProcessPool:
     def _start(self) -> subprocess.Popen[bytes]:
         # In its own session, Ctrl-C does not reach it before its parent.
         pipe = subprocess.PIPE
-        # NumPy would reserve address space for a thread on each core, and that is what the limit counts.
-        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+        # Each thread of a library would reserve address space of its own, and that is what the limit counts.
+        environment = os.environ | {"MALLOC_ARENA_MAX": "1", "VIPS_CONCURRENCY": "1"}
         return subprocess.Popen(
             self._command, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
         )

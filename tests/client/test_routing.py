@@ -170,7 +170,11 @@ async def test_with_one_of_three_servers_killed_under_load_no_request_without_a_
         async with Client(urls, **NO_WAIT_ENDS) as client:
             calls = [asyncio.create_task(one(client, number)) for number in range(150)]
             await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
-            page = (await client.metrics(urls[0]))[urls[0]]
+            # The first answer can come before the other requests have all gone out.
+            while not (page := (await client.metrics(urls[0]))[urls[0]]).waiting and not all(
+                call.done() for call in calls
+            ):
+                pass
             processes[0].signal(signal.SIGKILL)
             calls += [asyncio.create_task(one(client, number)) for number in range(30)]
             outcomes = Counter(await asyncio.gather(*calls))

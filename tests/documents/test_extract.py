@@ -306,7 +306,7 @@ def test_format_1_opens(tmp_path):
     )
 
     with DocumentJournal(path, "0123456789abcdef0123") as journal:
-        assert journal.recorded == {"a.png": ([3, 4], "ab", "/scans", None)}
+        assert journal.recorded == {"a.png": ([3, 4], "ab", "/scans", None, (), "receipt")}
 
 
 def test_a_pattern_that_never_ends_fails_its_document_and_holds_no_shared_worker_up(scans, cell):

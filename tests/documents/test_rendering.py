@@ -234,9 +234,11 @@ def with_deflated_text(pdf):
         (saved(letter(), "PDF"), (b"\xff\xd8", 2, bytes(700))),
         (saved(letter(), "JPEG"), (b"\xff\xda", 9000, b"\xff\xd9")),
         (saved(letter(), "JPEG"), (b"\xff\xda", 6000, bytes(4096))),
+        (saved(letter().crop((0, 0, 600, 707)), "JPEG"), (b"\xff\xda", 3000, b"\x28\xa2\x8a\x00" * 500)),
+        (saved(letter().convert("1"), "TIFF", compression="group4"), (b"II", 800, bytes(300))),
         (with_deflated_text(saved(page(), "PDF")), (b"stream\nx", 300, bytes(40))),
     ],
-    ids=["half gray", "blank", "ended early", "a lost sector", "text"],
+    ids=["half gray", "blank", "ended early", "a lost sector", "out of step", "a fax", "text"],
 )
 def test_a_page_that_does_not_decode_whole_is_corrupt(whole, damage):
     assert rendered(whole)[0].pages == 1
@@ -273,3 +275,16 @@ def test_each_frame_is_a_page(kind):
 def test_pdf_files_that_were_joined_byte_for_byte_are_corrupt():
     with pytest.raises(Unreadable, match="several PDF files"):
         rendered(saved(page(RED), "PDF") + saved(page(BLUE), "PDF"))
+
+
+@given(
+    st.integers(1, 90),
+    st.integers(1, 90),
+    st.booleans(),
+    st.sampled_from(["L", "RGB", "CMYK"]),
+    st.sampled_from([0, 2]),
+)
+def test_a_sound_jpeg_of_any_size_is_not_taken_for_damaged(width, height, progressive, mode, subsampling):
+    noise = Image.frombytes("RGB", (width, height), random.Random(width).randbytes(3 * width * height))
+
+    assert rendered(saved(noise.convert(mode), "JPEG", progressive=progressive, subsampling=subsampling))[0].pages == 1

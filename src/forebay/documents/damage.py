@@ -2,16 +2,23 @@
 
 import re
 import zlib
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import pypdfium2
-import simplejpeg
+import pyvips
 
 from forebay.documents.orders import Unreadable
 
-_JPEG_DAMAGE = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of rst|progression", re.IGNORECASE)
-_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
-_MOST_PADDING = 16
+_DAMAGE = re.compile(
+    r".*(premature|bad (huffman|arithmetic) code|bad code word|length mismatch|instead of rst|progression|no image).*",
+    re.IGNORECASE,
+)
+_JPEG_END = b"\xff\xd9"
+_SEQUENTIAL_FRAMES = (b"\xff\xc0", b"\xff\xc1")
+_STRIP_ROWS = 8
+"""libvips looks for warnings before each strip of so many rows, and so misses those of the last."""
+_LEAST_STRIPS = 50
 _FLATE_STREAM = re.compile(
     rb"/Filter\s*+\[?\s*+/FlateDecode\b(?:(?!endobj).){0,2000}?>>\s*+stream[ ]*+(?:\r\n?|\n)", re.DOTALL
 )
@@ -20,17 +27,34 @@ _STREAM_END = re.compile(rb"\s{0,4}endstream")
 _FLUSH_MARK = b"\0\0\xff\xff"
 _PIECE = 2**14
 
+pyvips.cache_set_max(0)
+
 
 def check_jpeg(content: bytes, what: str) -> None:
     """Raise Unreadable if part of the picture is missing. libjpeg only warns of that, and Pillow drops its warnings."""
     try:
-        simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1, strict=True)
-    except ValueError as error:
-        # A decoder that has lost its place often ends early. Some cameras only fill their data up with one byte.
-        extra = int(found[1]) if (found := _LEFT_OVER.search(str(error))) else 0
-        is_lost = extra > _MOST_PADDING and len(set(content[: content.rfind(b"\xff\xd9")][-_MOST_PADDING:])) > 1
-        if is_lost or _JPEG_DAMAGE.search(str(error)):
-            raise Unreadable("corrupt", f"{what} is damaged or cut short: {error}") from None
+        height = pyvips.Image.jpegload_buffer(content).height
+        shrink = next((each for each in (8, 4, 2) if height >= each * _STRIP_ROWS * _LEAST_STRIPS), 1)
+        _decode_strictly(content, shrink)
+    except pyvips.Error as error:
+        _check_complaint(str(error), what)
+        return
+    # A decoder that has lost its place may end early. Then there is data for rows that the picture does not have.
+    if taller := _with_height(content, height + 16 + 3 * _STRIP_ROWS * shrink):
+        with suppress(pyvips.Error):
+            _decode_strictly(taller, shrink)
+            raise Unreadable("corrupt", f"{what} is damaged: its picture ends before its data does")
+
+
+def check_tiff(file: IO[bytes]) -> None:
+    """Raise Unreadable if the first page does not decode whole. libtiff fills in the lines that it cannot read."""
+    source = pyvips.SourceCustom()
+    source.on_read(file.read)
+    source.on_seek(file.seek)
+    try:
+        pyvips.Image.tiffload_source(source, fail_on="warning", access="sequential").avg()
+    except pyvips.Error as error:
+        _check_complaint(str(error), "a page")
 
 
 def check_pictures(page: Any, what: str) -> None:
@@ -40,7 +64,9 @@ def check_pictures(page: Any, what: str) -> None:
         if filters in (["DCTDecode"], ["DCT"]):
             content = bytes(picture.get_data(decode_simple=True))
             check_jpeg(content, f"a picture on {what}")
-            if _has_jpeg_header(content):
+            with suppress(pyvips.Error):
+                # Where its header can be read, that check has decoded it.
+                pyvips.Image.jpegload_buffer(content)
                 continue
         try:
             if filters:
@@ -61,12 +87,25 @@ def check_streams(pdf: bytes) -> None:
             )
 
 
-def _has_jpeg_header(content: bytes) -> bool:
-    try:
-        simplejpeg.decode_jpeg_header(content)
-    except (ValueError, KeyError):
-        return False
-    return True
+def _decode_strictly(jpeg: bytes, shrink: int) -> None:
+    pyvips.Image.jpegload_buffer(jpeg, shrink=shrink, fail_on="warning", access="sequential").avg()
+
+
+def _check_complaint(complaint: str, what: str) -> None:
+    """Pass over the warnings that many sound files draw, such as for a tag that is not known."""
+    if found := _DAMAGE.search(complaint):
+        raise Unreadable("corrupt", f"{what} is damaged or cut short: {found[0].rpartition(': ')[2]}")
+
+
+def _with_height(jpeg: bytes, height: int) -> bytes | None:
+    """Return the file with another height in its header, or None if it is progressive, or padded at its end."""
+    at = 2
+    while jpeg[at : at + 1] == b"\xff" and not jpeg.startswith(_SEQUENTIAL_FRAMES, at):
+        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+    end = jpeg.find(_JPEG_END, at)
+    if not jpeg.startswith(_SEQUENTIAL_FRAMES, at) or height >= 2**16 or len(set(jpeg[end - 16 : end])) == 1:
+        return None
+    return jpeg[: at + 5] + height.to_bytes(2) + jpeg[at + 7 :]
 
 
 def _unpacks(pdf: bytes, start: int) -> bool:

@@ -28,9 +28,7 @@ class Picture(NamedTuple):
 
 
 def require_decoders() -> None:
-    require_extra(
-        "documents", ("PIL", "pillow_heif", "pypdfium2", "simplejpeg"), "Reading documents needs their decoders."
-    )
+    require_extra("documents", ("PIL", "pillow_heif", "pypdfium2", "pyvips"), "Reading documents needs their decoders.")
 
 
 class Decoders:

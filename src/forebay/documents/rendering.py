@@ -96,7 +96,7 @@ def _of_image(file: IO[bytes], wanted: Wanted) -> Page:
             raise Unreadable(
                 "too_large", f"it has {width:,} by {height:,} pixels, and the limit is {MOST_PIXELS:,} in all"
             )
-        _check_whole(file, stored.format)
+        _check_whole(file, stored)
         if _is_fit_to_send(stored, wanted.max_pixels):
             stored.load()
             if (turns := _turns_of(stored, wanted))[0]:
@@ -111,10 +111,13 @@ def _of_image(file: IO[bytes], wanted: Wanted) -> Page:
         return _encoded(image, count, _turns_of(image, wanted))
 
 
-def _check_whole(file: IO[bytes], kind: str | None) -> None:
+def _check_whole(file: IO[bytes], stored: Image.Image) -> None:
     file.seek(0)
+    kind = stored.format
     if kind in ("JPEG", "MPO"):
         damage.check_jpeg(file.read(), "it")
+    elif kind == "TIFF" and stored.info.get("compression") in ("group4", "jpeg"):
+        damage.check_tiff(file)
     elif kind == "PNG":
         # Decoding does not look at the checksums.
         Image.open(file, formats=["PNG"]).verify()
