@@ -54,8 +54,9 @@ def chaos(*flags):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(300)
-def test_a_short_chaos_run_keeps_the_promise():
-    status, output = chaos("--jobs", 6000, "--faults", 16, "--patience", 30)
+def test_a_short_chaos_run_keeps_the_promise(tmp_path):
+    status, output = chaos("--jobs", 6000, "--faults", 16, "--patience", 30, "--keep", tmp_path / "logs")
 
-    assert status == 0, output
+    logs = "".join(path.read_text() for path in tmp_path.glob("logs/*/worker*.log"))
+    assert status == 0, "\n".join([output, *re.findall(r"Job \S+ failed.*", logs)[:10]])
     assert re.search("accepted +6,000", output)
