@@ -334,3 +334,25 @@ def test_an_error_is_shown_before_its_retries_are_spent(batch):
 
     with batch.start(env=variables(retry__waits="600")) as process:
         eventually(lambda: "is tried again (internal_error): The simulated" in process.output)
+
+
+def test_a_job_that_an_earlier_start_queued_with_a_lower_limit_is_asked_again(batch, cell):
+    batch.write(1)
+    where = ("--redis-url", cell.redis.url, "--max-tokens")
+    with batch.start(*where, "2") as first:
+        eventually(lambda: any(queue["waiting"] for queue in cell.report("status")["queues"]))
+        first.signal(signal.SIGINT)
+        first.wait_for("The same command resumes")
+    cell.start_worker()
+
+    assert batch.run(*where, "500")[0] == 0
+
+    assert [seen.body["max_tokens"] for seen in cell.sent("row 0")] == [2, 500]
+
+
+def test_the_name_of_a_file_does_not_go_out_as_the_system_message(batch):
+    batch.write(1)
+    (batch.folder / "system.txt").write_text("Be brief.\n")
+
+    assert '"content": "Be brief."' in batch.run("--system", "system.txt", "--dry-run")[1]
+    assert batch.run("--system", "sytem.txt", "--dry-run") == (2, "--system: there is no file sytem.txt\n")
