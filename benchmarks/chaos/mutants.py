@@ -7,7 +7,7 @@ import forebay
 
 MUTATIONS = {
     "fence": ("finish", "return tokens[lease.id] == lease.token", "return true"),
-    "return": ("shared/workers", "      put_back(leases[i], 0)\n", ""),
+    "return": ("shared/workers", "      put_back_after_run(leases[i], 0)\n", ""),
 }
 """The script, a part of it, and what replaces that."""
 

@@ -5,6 +5,7 @@ import pytest
 from forebay import errors
 from forebay.container import cpu_limit, memory_limit
 from forebay.documents.decoders import Decoders
+from forebay.queue.status import read_status
 from forebay.tasks import chat, complete, embed
 from tests.support.processes import eventually
 
@@ -81,9 +82,9 @@ def test_lower_lanes_wait_near_the_limit_of_redis_and_critical_work_goes_on(cell
     client.config_set("maxmemory", 32 * MIB)
     cell.simulator.set(dimensions=4096)
     jobs = embed.delay_many([["a", "b"]] * 600)
-    cell.start_worker(concurrency=256)
-    eventually(lambda: (cell.report("status")["memory"] or {}).get("is_holding_jobs"))
-    eventually(lambda: not cell.report("status")["queues"][0]["running"])
+    cell.start_worker(concurrency=256).wait_for("near its maxmemory", timeout=60)
+    eventually(lambda: not read_status(client).queues[0].running, timeout=60, every=0.1)
+    assert cell.report("status")["memory"]["is_holding_jobs"]
 
     assert client.info("memory")["used_memory"] < 32 * MIB
     for command in (["status"], ["doctor"], ["why", jobs[-1].id]):

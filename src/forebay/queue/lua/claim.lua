@@ -42,6 +42,8 @@ local function has_slot(offer, is_guarded)
   local most_bytes = math.min(is_critical and slots.critical_bytes or slots.bytes, MOST_BYTES)
   if #leased >= most or bytes >= most_bytes or (offer.is_suspect and seat) then return false end
   if is_critical or is_follow_up(offer.need) or has_room_for_result(offer.need, #leased) then return true end
+  local head = head_of(offer)
+  if head and has_room_to_run_again(head.member, offer.need, #leased) then return true end
   is_short_of_memory = true
   return false
 end

@@ -95,7 +95,7 @@ local function end_job(ending)
     if ending.delay_ms then
       if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
       if ending.deaths > 0 then note_death(ending.id, true) end
-      put_back(ending.id, ending.delay_ms)
+      put_back_after_run(ending.id, ending.delay_ms)
     else
       commit(ending)
     end

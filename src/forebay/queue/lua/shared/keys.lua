@@ -76,8 +76,9 @@ local WAKE = PREFIX .. 'wake'         -- channel: '*' calls every worker; otherw
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
 -- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own, sequences),
--- shed (its part of SHED_SIZES), notice (for NOTICES), expires, attempts, streams, deaths, deaths_at_rest, chords and
--- groups (JSON ids), followers (the fates that others have to be told of, comma-separated) and child:NAME (reruns.lua)
+-- shed (its part of SHED_SIZES), notice (for NOTICES), expires, attempts, has_run, streams, deaths, deaths_at_rest,
+-- chords and groups (JSON ids), followers (the fates that others have to be told of, comma-separated) and child:NAME
+-- (reruns.lua)
 local function job_key(id) return PREFIX .. 'job:' .. id end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return PREFIX .. 'digest:' .. id end

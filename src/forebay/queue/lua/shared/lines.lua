@@ -72,6 +72,12 @@ local function put_back(id, delay_ms)
   if job[1] then make_waiting(id, job[1], job[2], job[3], job[4], job[5], delay_ms) end
 end
 
+-- For a job that was leased and has not ended.
+local function put_back_after_run(id, delay_ms)
+  if redis.call('EXISTS', job_key(id)) == 1 then redis.call('HSET', job_key(id), 'has_run', 1) end
+  put_back(id, delay_ms)
+end
+
 -- Takes a job out of its line, or of the delayed ones. Says whether it was in either.
 local function stop_waiting(id)
   if redis.call('ZREM', DELAYED, id) == 1 then return true end

@@ -1,8 +1,8 @@
 -- Staying under Redis's `maxmemory`. Nothing that Redis does itself stops results from passing it.
 
--- The gap between the two lets a backlog that has filled Redis start to run. The rest is kept for critical work.
-local NEW_JOBS_SHARE, RUNNING_SHARE = 0.75, 0.85
-local OVERDRAFT_SHARE, REUSABLE_SHARE = 0.1, 0.05
+-- Of maxmemory. The gap between the first two lets a backlog that has filled Redis start to run. The rest is kept for
+-- critical work.
+local SHARES = {new_jobs = 0.75, running = 0.85, rerun = 0.95, overdraft = 0.1, reusable = 0.05}
 local GROWING_BYTES = 65536
 
 -- `used` and `limit` in bytes, or false if there is no limit or this user may not run INFO.
@@ -21,7 +21,7 @@ end)
 -- The answers that were in flight can take Redis past its limit, and critical work has some room even then.
 local function is_within_overdraft()
   redis.call('SET', OVERDRAWN, memory().used, 'NX')
-  return memory().used < redis.call('GET', OVERDRAWN) + OVERDRAFT_SHARE * memory().limit
+  return memory().used < redis.call('GET', OVERDRAWN) + SHARES.overdraft * memory().limit
 end
 
 -- A refusal for `admit` if Redis has no memory for a new job of that lane.
@@ -29,7 +29,7 @@ local function refusal_for_memory(lane)
   if not memory() then return nil end
   local used, limit = memory().used, memory().limit
   if used < limit then redis.call('DEL', OVERDRAWN) end
-  if used < NEW_JOBS_SHARE * limit or (lane == 'critical' and (used < limit or is_within_overdraft())) then return nil end
+  if used < SHARES.new_jobs * limit or (lane == 'critical' and (used < limit or is_within_overdraft())) then return nil end
   return string.format('full: Redis uses %d%% of its maxmemory, and takes no new job in the lane %s. Room comes back '
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end
@@ -44,14 +44,14 @@ local function note_growth(need, added, jobs)
   growth.lately = math.max(math.min((growth.lately or 0) + added, 2 * GROWING_BYTES + 4 * math.max(growth.each, 0)), 0)
 end
 
-local function spare_memory() return RUNNING_SHARE * memory().limit - memory().used end
+local function spare_memory() return SHARES.running * memory().limit - memory().used end
 
 -- A backlog alone can take Redis past the mark, and only running it frees that memory. So what is forgotten there may
 -- be used again.
 local function note_forgotten(bytes)
   if bytes == 0 or not memory() or spare_memory() > 0 then return end
   local freed = record(FREED, 3600)
-  freed.bytes = math.min((freed.bytes or 0) + bytes, REUSABLE_SHARE * memory().limit)
+  freed.bytes = math.min((freed.bytes or 0) + bytes, SHARES.reusable * memory().limit)
 end
 
 local jobs_running = remembering(function()
@@ -73,8 +73,17 @@ local function has_room_for_result(need, started)
   local each = expected_growth(need)
   if each == 0 or (jobs_running() + started + 1) * each <= spare_memory() then return true end
   if spare_memory() <= 0 then return (record(FREED, 3600).bytes or 0) >= each end
+  if started > 0 then return false end
   -- Parents that wait for their children count as running, and must not shut those out while there is room.
-  return started == 0 and (jobs_running() == 0 or spare_memory() >= each or each < GROWING_BYTES)
+  local out = 0
+  for _, lane in ipairs(LANES) do out = out + counted(STOCK_LANES, lane .. ':' .. subject_of(need)) end
+  return jobs_running() == 0 or (out + 1) * each <= spare_memory() or (out == 0 and each < GROWING_BYTES)
+end
+
+-- A reader that takes results in order frees nothing until a job that later ones have overtaken has ended too.
+local function has_room_to_run_again(id, need, started)
+  return redis.call('HEXISTS', job_key(id), 'has_run') == 1
+    and (jobs_running() + started + 1) * expected_growth(need) <= SHARES.rerun * memory().limit - memory().used
 end
 
 local function take_room_for_result(need)

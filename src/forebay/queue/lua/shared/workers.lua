@@ -53,7 +53,7 @@ local function take_back(worker, kept)
   for i = 1, #leases, 2 do
     if not kept.leases[leases[i + 1]] then
       end_lease(worker, leases[i])
-      put_back(leases[i], 0)
+      put_back_after_run(leases[i], 0)
     end
   end
   local lost = {}
