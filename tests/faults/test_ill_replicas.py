@@ -14,7 +14,7 @@ from forebay.simulator.mock import Mock
 from forebay.tasks import chat, complete
 from tests.support.cell import text_of
 from tests.support.processes import eventually
-from tests.support.raw_server import raw_server
+from tests.support.raw_server import FINE, raw_server, reply
 
 TAKEN_OUT = "is taken out"
 OPENED = "Circuit breaker OPENED"
@@ -110,6 +110,26 @@ def test_a_bad_request_among_good_ones_is_sent_once_to_a_well_server(cell, simul
     assert all("max_tokens" in outcome.message for outcome in outcomes[::10])
     sent = [request.prompt for server in well for request in real(server) if request.prompt != "warm"]
     assert sorted(sent) == sorted(f"job {n}" for n in range(200))
+
+
+async def test_a_replica_that_refuses_a_burst_and_is_well_again_before_its_canary_fails_no_request():
+    whole_burst = asyncio.Barrier(9)
+
+    async def refuse(_):
+        await whole_burst.wait()
+        return reply(400, {"error": {"message": "For a moment"}})
+
+    async with (
+        raw_server(*[refuse] * 8, FINE) as ill,
+        raw_server(FINE) as well,
+        Client(urls(ill, well), routing={"strategy": "round_robin"}) as client,
+    ):
+        burst = asyncio.gather(*(client.chat(f"job {n}") for n in range(16)))
+        await whole_burst.wait()
+        while not burst.done():
+            await client.chat("later")
+
+        assert [answer.text for answer in await burst] == ["fine"] * 16
 
 
 def test_a_backlog_of_nothing_but_bad_requests_fails_and_takes_no_server_out(cell, simulators):

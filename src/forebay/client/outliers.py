@@ -25,6 +25,8 @@ _MOST_DOUBTS = 3
 _MOST_RESTS = 5
 _EARLY_TRIAL_SECONDS = 1
 _MOST_TARGETS = 1000
+_BURST_SHARE = 0.75
+"""Short of all, since requests that are sent together can reach a server in any order."""
 
 
 @dataclass(eq=False)
@@ -32,10 +34,21 @@ class _Streak:
     """Failures with no answer between them."""
 
     started_at: float
+    first_number: int
+    last_number: int
     length: int = 0
     is_doubted: bool = False
     open_doubts: int = 0
     """Its failures that were doubted, and that no peer has yet shown to be the request's own."""
+
+    def add(self, failure: Failure) -> None:
+        self.length += 1
+        self.first_number = min(self.first_number, failure.number)
+        self.last_number = max(self.last_number, failure.number)
+
+    def is_a_burst(self, least: int) -> bool:
+        """Return whether the server failed nearly all that it was sent for a while, as bad requests seldom make it."""
+        return self.length >= max(least, _BURST_SHARE * (self.last_number - self.first_number + 1))
 
 
 @dataclass(eq=False)
@@ -131,8 +144,8 @@ class Outliers:
         target = failure.target
         record = self._record(server, target)
         record.failed_at = max(record.failed_at, failure.at)
-        streak = record.streak = record.streak or _Streak(failure.at)
-        streak.length += 1
+        streak = record.streak = record.streak or _Streak(failure.at, failure.number, failure.number)
+        streak.add(failure)
         if witnesses := await self._witnesses(server, failure, order, offering, streak):
             streak.is_doubted = True
             streak.open_doubts += 1
@@ -184,7 +197,9 @@ class Outliers:
                 return found
         if len(order.doubts) >= _MOST_DOUBTS:
             return []
-        if not streak.is_doubted and await _accepts_others(server, record, failure, peers()):
+        is_cleared = not streak.is_doubted and await _accepts_others(server, record, failure, peers())
+        # A server can recover between a burst of refusals and the next request.
+        if is_cleared and not streak.is_a_burst(self._settings.failures):
             if record.streak is streak and not streak.is_doubted:
                 record.streak = None
             return []

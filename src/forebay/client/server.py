@@ -54,6 +54,8 @@ class Failure(Exception):
     retry_after: float = 0
     was_queued: bool = False
     """It timed out while the server was answering the requests that were ahead of it, and no later one."""
+    number: int = 0
+    """Its place among the requests that were sent to the server."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,7 @@ class Server:
         self._last_answered: Target | None = None
         self._last_failed: Target | None = None
         self._was_busy = False
+        self._sent = 0
         self._round_trip = math.inf
         self._youngest_answer_sent_at = -math.inf
         self._overload = Overload(on_change)
@@ -255,6 +258,7 @@ class Server:
     async def _post(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
         target, sent_at = request.target, request.sent_at
         epoch, illnesses, answers = self.breaker.epoch, self.illnesses, self._canary.answers
+        number = self._sent = self._sent + 1
         try:
             body = await self._exchange.send(request, content, seen)
         except errors.InferenceError as error:
@@ -264,7 +268,7 @@ class Server:
             retry_after = parse_retry_after(seen.reply_headers.get("retry-after"))
             now = time.monotonic()
             raise Failure(
-                error, target, content, epoch, illnesses, now, now - sent_at, retry_after, was_queued
+                error, target, content, epoch, illnesses, now, now - sent_at, retry_after, was_queued, number
             ) from None
         if not target.route.needs_engine:
             # The tokenizer answers with the engine dead too.
