@@ -74,8 +74,9 @@ def test_cancel_takes_jobs_or_a_tenants_backlog(cell):
     cell.start_worker(concurrency=2)
     done = chat.delay("done")
     done.get(timeout=10)
-    cell.simulator.set(fault="hang")
-    running = [chat.apply_async(["running"], tenant="bulk") for _ in range(2)]
+    # Not a hang, for which the worker would take the server out if the commands below were slow to start.
+    cell.simulator.set(token_seconds=0.1)
+    running = [chat.delay("running", min_tokens=1000, stream=True, tenant="bulk") for _ in range(2)]
     cell.simulator.wait_until(lambda: cell.simulator.in_flight == 2)
     backlog = [chat.apply_async(["x"], tenant="bulk", **more) for more in ({}, {"countdown": 60}, {"queue": "scans"})]
     other = chat.apply_async(["other"], tenant="bulk2")
@@ -87,7 +88,7 @@ def test_cancel_takes_jobs_or_a_tenants_backlog(cell):
 
     assert {job.state for job in (running[0], *backlog)} == {"REVOKED"}
     cell.simulator.wait_until(lambda: cell.sent("other"))
-    cell.simulator.set(fault="none")
+    cell.simulator.set(token_seconds=0)
     assert all(job.get(timeout=10) for job in (running[1], other))
     assert [cell.command("cancel", *bad)[0] for bad in ([], ["id", "--tenant", "t"], ["--tenant", ""])] == [2, 2, 2]
 
