@@ -1,6 +1,12 @@
 import json
 
+import pytest
+
+from forebay.errors import ConfigurationError
 from forebay.tasks import chat
+from tests.support.cell import Cell
+from tests.support.ports import free_port
+from tests.support.processes import RedisServer, eventually
 
 
 def findings(cell, **settings):
@@ -62,3 +68,34 @@ def test_bad_settings_a_wrong_key_and_a_dead_server_each_have_their_finding(cell
         True,
         True,
     )
+
+
+def test_on_a_redis_with_no_config_the_advice_is_what_can_be_done_there(tmp_path, forebay_simulator):
+    flags = ["--rename-command", "CONFIG", "", "--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru"]
+    with RedisServer(tmp_path, *flags) as managed, Cell(managed, forebay_simulator) as cell:
+        _, found = findings(cell)
+        assert found["persistence"].startswith("problem")
+        assert all("your provider's settings" in found[check] for check in ("persistence", "eviction"))
+        assert "CONFIG SET" not in str(found)
+        said = cell.start_worker().output
+        assert ("loses accepted jobs" in said, "maxmemory-policy volatile-lru" in said) == (True, True)
+
+        (tmp_path / "replica").mkdir()
+        with RedisServer(tmp_path / "replica", "--replicaof", "127.0.0.1", managed.port):
+            eventually(lambda: managed.client.info()["connected_slaves"])
+            assert findings(cell)[1]["persistence"].startswith("warning")
+            assert "loses accepted jobs" not in cell.start_worker().output
+
+
+@pytest.mark.parametrize(("login", "db"), [("", 0), ("", 1), ("app:secret@", 0)])
+def test_redis_cluster_is_refused_by_name(tmp_path, forebay_simulator, login, db):
+    user = ["--user", "app", "on", ">secret", "~*", "&*", "+@all", "-@dangerous"]
+    with (
+        RedisServer(tmp_path, "--cluster-enabled", "yes", "--cluster-port", free_port(), *user) as node,
+        Cell(node, forebay_simulator, f"redis://{login}127.0.0.1:{node.port}/{db}") as cell,
+    ):
+        for command in ("worker", "doctor", "status"):
+            status, said = cell.command(command, servers=forebay_simulator.url)
+            assert (status, "is a Redis Cluster" in said) == (2, True), said
+        with pytest.raises(ConfigurationError, match="is a Redis Cluster"):
+            chat.delay("x")

@@ -17,6 +17,7 @@ from forebay.cli.pause import pause, resume
 from forebay.cli.replay import replay
 from forebay.cli.run import run
 from forebay.cli.runs import compare
+from forebay.cli.serve import serve
 from forebay.cli.simulate import simulate
 from forebay.cli.status import status
 from forebay.cli.tenant import tenant
@@ -32,7 +33,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-_WORK = (run, extract, evaluate, worker, gateway, simulate)
+_WORK = (run, extract, evaluate, serve, worker, gateway, simulate)
 for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(dead, name="dead")

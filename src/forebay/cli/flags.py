@@ -13,6 +13,10 @@ Servers = Annotated[
 ]
 RedisUrl = Annotated[str | None, typer.Option("--redis-url", metavar="URL", help="The shared Redis.")]
 Model = Annotated[str | None, typer.Option("--model", metavar="NAME", help="The model for requests that name none.")]
+App = Annotated[
+    str | None, typer.Option("--app", "-A", metavar="MODULE", help="The module with your create_app() and tasks.")
+]
+Host = Annotated[str, typer.Option("--host", help="The address to listen on. Any but loopback needs a key.")]
 Concurrency = Annotated[int, typer.Option("--concurrency", "-c", min=1, metavar="N", help="Jobs at work at once.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

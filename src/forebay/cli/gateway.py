@@ -5,11 +5,17 @@ from typing import Annotated
 import typer
 
 from forebay.cli import flags
+from forebay.extras import require_extra
+
+
+def require_gateway() -> None:
+    modules = ("fastapi", "fsspec", "httptools", "python_multipart", "uvicorn")
+    require_extra("gateway", modules, "The gateway needs FastAPI, Uvicorn and fsspec.")
 
 
 def gateway(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8080,
-    host: Annotated[str, typer.Option(help="The address to listen on. Any but loopback needs a key.")] = "127.0.0.1",
+    host: flags.Host = "127.0.0.1",
     server: flags.Servers = None,
     redis_url: flags.RedisUrl = None,
     model: flags.Model = None,
@@ -19,11 +25,9 @@ def gateway(
     ] = "WARNING",
 ) -> None:
     """Serve OpenAI's Files, Batches and inference routes, single jobs, and a status page."""
-    from forebay.extras import require_extra
     from forebay.settings import load_settings
 
-    modules = ("fastapi", "fsspec", "httptools", "python_multipart", "uvicorn")
-    require_extra("gateway", modules, "The gateway needs FastAPI, Uvicorn and fsspec.")
+    require_gateway()
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
 
     from forebay.gateway.serving import serve

@@ -1,10 +1,8 @@
 """`forebay worker`."""
 
-import os
 import signal
-import socket
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -12,14 +10,9 @@ from forebay.cli import flags
 from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
 
-if TYPE_CHECKING:
-    from forebay.runtime.app import App
-
 
 def worker(
-    app: Annotated[
-        str | None, typer.Option("--app", "-A", metavar="MODULE", help="The module with your create_app() and tasks.")
-    ] = None,
+    app: flags.App = None,
     concurrency: Annotated[
         int | None,
         typer.Option(
@@ -41,20 +34,18 @@ def worker(
     ] = "WARNING",
 ) -> None:
     """Take jobs from Redis and run them. `celery -A MODULE worker` starts the same worker."""
-    from forebay.runtime.app import create_app
+    from forebay.runtime.loading import load_app, worker_name
     from forebay.runtime.startup import wait_until_reachable
     from forebay.runtime.supervisor import Supervisor
     from forebay.settings import set_flags
 
     set_flags(servers=flags.joined(server), redis_url=redis_url, model=model)
-    celery_app = _load(app) if app else create_app()
+    celery_app = load_app(app)
 
     def work(number: int) -> int:
         if port := celery_app.settings.metrics_port:
             celery_app.settings = celery_app.settings.model_copy(update={"metrics_port": port + number})
-        # Celery's default name is the host's alone, and Flower shows two workers of one name as one.
-        name = f"forebay-{os.getpid()}@{socket.gethostname()}"
-        running = celery_app.Worker(hostname=name, concurrency=concurrency, queues=queues, loglevel=loglevel)
+        running = celery_app.Worker(hostname=worker_name(), concurrency=concurrency, queues=queues, loglevel=loglevel)
         running.start()
         return int(running.exitcode or 0)
 
@@ -69,25 +60,3 @@ def worker(
     celery_app.settings.require_servers()
     wait_until_reachable(celery_app.settings)
     raise typer.Exit(Supervisor(work, processes).run())
-
-
-def _load(name: str) -> "App":
-    from celery.app.utils import find_app
-
-    from forebay.runtime.app import App
-
-    # As with Celery's own command, the app is looked for in the working folder.
-    sys.path.insert(0, os.getcwd())  # noqa: PTH109
-    try:
-        found = find_app(name)
-    except ModuleNotFoundError as error:
-        if not error.name or not name.startswith(error.name):
-            raise
-        raise ConfigurationError(f"--app {name}: no module named {error.name!r} here or on the import path") from None
-    except AttributeError as error:
-        if error.name not in ("app", "celery", name.rpartition(":")[2]):
-            raise
-        found = None
-    if not isinstance(found, App):
-        raise ConfigurationError(f"--app {name}: found no app there that forebay.create_app() made")
-    return found

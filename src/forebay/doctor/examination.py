@@ -14,7 +14,7 @@ from forebay.settings import load_settings
 
 _REDIS_ADVICE: dict[type[ForebayError], str] = {
     RedisUnreachable: "Start Redis, or correct the address, user and password in redis_url.",
-    ConfigurationError: "Point redis_url at Redis 6.2 or later, or at Valkey, and check the URL's options.",
+    ConfigurationError: "Point redis_url at one Redis of 6.2 or later, or at Valkey, and check the URL's options.",
 }
 _ACL_ADVICE = "Use the master of one Redis, as a user with at least: ~* &* +@all -@dangerous"
 

@@ -6,7 +6,7 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 
@@ -48,12 +48,17 @@ class _Server(uvicorn.Server):
         yield
 
 
-def serve(settings: Settings, host: str, port: int, log_level: str) -> int:
-    """Returns the exit status."""
+def serve(
+    settings: Settings, host: str, port: int, log_level: str, on_ready: Callable[[str], None] | None = None
+) -> int:
+    """Serve until a signal, and return the exit status.
+
+    A caller that starts a worker too passes `on_ready`, which then gets the gateway's URL in place of the user.
+    """
     _set_up_logs(settings, log_level)
     family, address = _address_of(host, port)
     is_on_loopback = ipaddress.ip_address(address[0].partition("%")[0]).is_loopback
-    _check(settings, host, is_on_loopback)
+    _check(settings, host, is_on_loopback, expects_worker=on_ready is None)
     raise_open_file_limit()
     # Or each full collection would walk all that has been imported, while requests wait.
     gc.freeze()
@@ -64,7 +69,7 @@ def serve(settings: Settings, host: str, port: int, log_level: str) -> int:
         tracing.set_up_from_environment()
         with _listening(f"{host}:{port}"):
             listener = socket.create_server(address, family=family, backlog=2048)
-        return uvloop.run(_serve(settings, store, listener, feeding, is_on_loopback))
+        return uvloop.run(_serve(settings, store, listener, feeding, is_on_loopback, on_ready or _announce))
     finally:
         feeding.terminate()
         feeding.join(_FEEDING_STOP_SECONDS)
@@ -72,7 +77,12 @@ def serve(settings: Settings, host: str, port: int, log_level: str) -> int:
 
 
 async def _serve(
-    settings: Settings, store: Store, listener: socket.socket, feeding: BaseProcess, is_on_loopback: bool
+    settings: Settings,
+    store: Store,
+    listener: socket.socket,
+    feeding: BaseProcess,
+    is_on_loopback: bool,
+    on_ready: Callable[[str], None],
 ) -> int:
     parts = Parts(settings, store, is_on_loopback=is_on_loopback)
     if metrics_port := settings.gateway.metrics_port:
@@ -105,8 +115,7 @@ async def _serve(
         for service in services:
             service.add_done_callback(stop_for_a_crash)
         host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        print(f"The gateway is ready. Point OpenAI's SDK at {url}/v1, and a browser at {url}/", flush=True)
+        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{port}")
         await server.serve([listener])
         # Uvicorn cancels the requests that outlast the drain, and does not wait for their last words.
         if unfinished := list(server.server_state.tasks):
@@ -119,7 +128,11 @@ async def _serve(
     return int(has_crashed)
 
 
-def _check(settings: Settings, host: str, is_on_loopback: bool) -> None:
+def _announce(url: str) -> None:
+    print(f"The gateway is ready. Point OpenAI's SDK at {url}/v1, and a browser at {url}/", flush=True)
+
+
+def _check(settings: Settings, host: str, is_on_loopback: bool, *, expects_worker: bool) -> None:
     has_keys = bool(configured_keys(settings))
     Intake.of(settings).sizer.check()
     url = settings.shared_redis_url
@@ -135,7 +148,7 @@ def _check(settings: Settings, host: str, is_on_loopback: bool) -> None:
         )
     if not has_keys:
         logger.warning("No API key is configured, so every caller on this machine is the operator.")
-    if not workers:
+    if expects_worker and not workers:
         logger.warning("No worker is running. Batches and jobs wait until `forebay worker` starts.")
     if not settings.servers:
         logger.warning("No --server is set, so live requests are refused.")

@@ -15,6 +15,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from forebay.data_folder import default_data_folder
 from forebay.errors import ConfigurationError
 from forebay.extras import require_extra
 from forebay.replacing import sync_folder
@@ -44,17 +45,13 @@ def _translated() -> Iterator[None]:
         raise StoreFailed(f"{type(error).__name__}: {error}") from None
 
 
-def default_folder() -> Path:
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "forebay" / "files"
-
-
 class Store:
     def __init__(self, url: str | None) -> None:
         if url and url.startswith(("s3://", "s3a://")):
             require_extra("s3", ("s3fs",), "gateway.files_url is in S3, which needs s3fs.")
         try:
             # Another replica changes what a listing holds.
-            self._fs, root = fsspec.url_to_fs(url or str(default_folder()), use_listings_cache=False)
+            self._fs, root = fsspec.url_to_fs(url or str(default_data_folder() / "files"), use_listings_cache=False)
         except (ImportError, ValueError) as error:
             raise ConfigurationError(f"Bad setting gateway.files_url: {error}") from None
         self._root = f"{root.rstrip('/')}/{_FORMAT}"

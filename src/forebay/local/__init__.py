@@ -1,1 +1,1 @@
-"""A private Redis, worker and model, which last as long as the command that starts them."""
+"""A Redis, a worker, a gateway and a model, which last as long as the command that starts them."""

@@ -1,7 +1,8 @@
 """Runs one program, and ends it when whoever started this guard is gone, even by SIGKILL.
 
 The first line of standard input says what to run. The starter then keeps that pipe open, and the kernel closes
-it at the starter's death. This file is run by its path, and imports only the standard library.
+it at the starter's death. SIGTERM is passed on to the program. This file is run by its path, and imports only the
+standard library.
 """
 
 import ctypes
@@ -25,9 +26,15 @@ def _die_with_guard() -> None:
 
 def main() -> None:
     order = json.loads(sys.stdin.buffer.readline())
-    program = subprocess.Popen(order["command"], stdin=subprocess.PIPE, process_group=0, preexec_fn=_die_with_guard)
+    program = subprocess.Popen(
+        order["command"],
+        stdin=subprocess.PIPE,
+        pass_fds=order["locks"],
+        process_group=0,
+        preexec_fn=_die_with_guard,
+    )
 
-    def end(*_: object) -> None:
+    def end() -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(program.pid, signal.SIGKILL)
 
@@ -38,7 +45,7 @@ def main() -> None:
             time.sleep(order["grace_seconds"])
         end()
 
-    signal.signal(signal.SIGTERM, end)
+    signal.signal(signal.SIGTERM, lambda *_: program.terminate())
     threading.Thread(target=end_with_starter, daemon=True).start()
     program.communicate(order["input"].encode())
     end()

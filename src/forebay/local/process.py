@@ -7,7 +7,7 @@ import socket
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 _GUARD = Path(__file__).with_name("guard.py")
@@ -32,6 +32,12 @@ class Child:
         """False if it ends first."""
         await self._is_ready.wait()
         return not self.ended.done()
+
+    async def stop(self, seconds: float) -> None:
+        """Send it SIGTERM, and wait up to `seconds` for its end."""
+        with suppress(ProcessLookupError):
+            self._process.terminate()
+        await asyncio.wait([self.ended], timeout=seconds)
 
     async def _read(self) -> int:
         assert self._process.stdout is not None
@@ -58,10 +64,14 @@ async def child(
     grace_seconds: float = 0,
     environment: Mapping[str, str] | None = None,
     on_line: Callable[[str], None] = lambda _: None,
+    cwd: str | None = os.sep,
+    locks: Sequence[int] = (),
 ) -> AsyncIterator[Child]:
     """Start `command`, which prints `ready_mark` when it is ready. `secret_input` stays out of the process list.
 
-    What a private process holds is disposable, so it is killed outright unless it has `grace_seconds`.
+    At the end of the block it is killed outright, unless it has `grace_seconds`. By default it runs away from the
+    user's folder, so that nothing there is imported or loaded. It inherits the open files `locks`, and so holds their
+    locks for as long as it lives.
     """
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-S", str(_GUARD)),
@@ -69,17 +79,16 @@ async def child(
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
         env=environment,
-        # Away from the user's folder, so that nothing there is imported or loaded.
-        cwd=os.sep,
+        cwd=cwd,
+        pass_fds=locks,
         # Ctrl-C is for this process, which then ends its children in order.
         start_new_session=True,
     )
     assert process.stdin is not None
     started = Child(process, ready_mark, on_line)
     try:
-        process.stdin.write(
-            json.dumps({"command": command, "input": secret_input, "grace_seconds": grace_seconds}).encode() + b"\n"
-        )
+        order = {"command": command, "input": secret_input, "grace_seconds": grace_seconds, "locks": locks}
+        process.stdin.write(json.dumps(order).encode() + b"\n")
         yield started
     finally:
         process.stdin.close()

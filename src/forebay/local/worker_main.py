@@ -20,6 +20,8 @@ def main() -> None:
     app.conf.update(worker_log_format="%(message)s", worker_redirect_stdouts=False, worker_enable_remote_control=False)
     # The output and the summary already tell of each failed row.
     logging.getLogger("forebay.runtime.builtin").setLevel(logging.ERROR)
+    # A run's journal is its record, and its Redis is meant to keep nothing.
+    logging.getLogger("forebay.queue.durability").setLevel(logging.ERROR)
     signals.worker_ready.connect(lambda **_: print(READY_MARK, flush=True), weak=False)
     worker = app.Worker(
         concurrency=order["concurrency"], quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True

@@ -12,10 +12,10 @@ import redis.asyncio
 from redis.asyncio.connection import AbstractConnection
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
-from redis.exceptions import NoPermissionError, ReadOnlyError
+from redis.exceptions import AskError, ClusterDownError, NoPermissionError, ReadOnlyError
 from redis.retry import Retry
 
-from forebay.errors import ConfigurationError, QueueError, QueueFull, RedisUnreachable
+from forebay.errors import ConfigurationError, ForebayError, QueueError, QueueFull, RedisUnreachable
 from forebay.redis_url import RedisUrl, parse_redis_url, public_url
 
 logger = logging.getLogger(__name__)
@@ -209,6 +209,18 @@ def _is_from_a_replica(error: BaseException) -> bool:
     return isinstance(error, ReadOnlyError) or "against a read only replica" in str(error)
 
 
+def _is_from_a_cluster(error: BaseException) -> bool:
+    signs = ("in cluster mode", "in a cluster node", "the cluster is down", "hash to the same slot")
+    return isinstance(error, AskError | ClusterDownError) or any(sign in str(error) for sign in signs)
+
+
+def _cluster(url: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{public_url(url)} is a Redis Cluster, which Forebay cannot use. Name one Redis, or its Sentinels. "
+        "At a managed service, turn cluster mode off."
+    )
+
+
 def is_full(error: BaseException) -> bool:
     return isinstance(error, redis.ResponseError) and "used memory > 'maxmemory'" in str(error)
 
@@ -230,7 +242,9 @@ def translated_errors(url: str) -> Iterator[None]:
         raise translate(url, error) from None
 
 
-def translate(url: str, error: BaseException) -> QueueError:
+def translate(url: str, error: BaseException) -> ForebayError:
+    if _is_from_a_cluster(error):
+        return _cluster(url)
     if is_full(error):
         return QueueFull(
             f"Redis at {public_url(url)} is at its maxmemory, and takes no new job. Accepted jobs still run. "
@@ -256,16 +270,28 @@ def check_redis(url: str) -> None:
     try:
         with connect(url) as client:
             client.ping()
-            info = server_info(client, "server")
+            info = server_info(client, "server") or _greeting(client)
     except TROUBLE as error:
-        raise unreachable(url, error) from None
+        raise (_cluster(url) if _is_from_a_cluster(error) else unreachable(url, error)) from None
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"Bad setting redis_url: {str(error).partition('() got ')[2] or error}") from None
-    if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
+    mode = info.get("redis_mode") or info.get("server_mode")
+    if mode == "cluster":
+        raise _cluster(url)
+    if mode == "sentinel":
         raise ConfigurationError(f"{public_url(url)} is a Sentinel. Name it as redis+sentinel://HOST:PORT/MASTER/0")
     version = str(info.get("redis_version", ""))
     if version and tuple(int(part) for part in version.split(".")[:2]) < OLDEST_REDIS:
         raise ConfigurationError(f"Redis at {public_url(url)} is version {version}; Forebay needs 6.2 or later")
+
+
+def _greeting(client: Redis) -> dict[str, Any]:
+    """Return the mode and the version as INFO names them, from HELLO, which every user may run."""
+    try:
+        reply = [each.decode() if isinstance(each, bytes) else each for each in client.execute_command("HELLO", 2)]
+    except redis.ResponseError:
+        return {}
+    return {f"redis_{name}": value for name, value in zip(reply[::2], reply[1::2], strict=True)}
 
 
 class OutageLog:

@@ -16,6 +16,7 @@ from forebay.client.servers import survey
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
 from forebay.queue.connection import check_redis
+from forebay.queue.durability import warn_unless_durable
 from forebay.runtime.intake import Intake
 from forebay.runtime.observability import observe_worker
 from forebay.runtime.pool import Pool
@@ -23,6 +24,7 @@ from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
+WAITING = "Waiting for it."
 _LOOK_AGAIN_SECONDS = 1
 
 
@@ -39,6 +41,7 @@ class Startup(bootsteps.Step):
             Intake.of(worker.app.settings).sizer.check()
             observe_worker(worker)
             wait_until_reachable(worker.app.settings)
+            warn_unless_durable(worker.app.settings.shared_redis_url)
         except ForebayError as error:
             print(error, file=sys.stderr, flush=True)
             sys.exit(error.exit_code)
@@ -57,7 +60,7 @@ def wait_until_reachable(settings: Settings) -> None:
                 raise
             if str(error) != reported:
                 reported = str(error)
-                logger.warning("%s Waiting for it.", reported.rstrip(".") + ".")
+                logger.warning("%s. %s", reported.rstrip("."), WAITING)
             time.sleep(max(min(_LOOK_AGAIN_SECONDS, deadline - time.monotonic()), 0))
         else:
             return
