@@ -99,7 +99,8 @@ services:
     command: [celery, -A, workers.flower, flower, --address=0.0.0.0]
     environment:
       FOREBAY_REDIS_URL: redis://redis:6379/0
-      # Its Revoke button goes through its API, which is off without this or a login. The port is on loopback.
+      # Its Revoke button goes through its API, which is off without this or a login. The port is on loopback,
+      # and Forebay's app refuses other sites' pages and any host name but localhost.
       FLOWER_UNAUTHENTICATED_API: "true"
     ports: ["127.0.0.1:5555:5555"]
     init: true

@@ -148,7 +148,7 @@ def test_it_stops_when_another_program_takes_the_port_of_its_dead_redis(site):
     started, redis = parts(served), part(served, "redis-server")
     served.signal(signal.SIGSTOP)
     redis.kill()
-    eventually(lambda: is_gone(redis))
+    eventually(lambda: not psutil.pid_exists(redis.pid))
 
     with socket.create_server(("127.0.0.1", site.redis_port)):
         served.signal(signal.SIGCONT)
@@ -182,16 +182,21 @@ def test_a_start_that_cannot_work_says_why(site, tmp_path):
     assert "were stored by Redis 7 or later" in refusal()
 
 
-def test_it_runs_a_users_tasks_and_the_gateway_has_their_apps_settings(site, tmp_path):
+def test_it_runs_a_users_tasks_and_the_gateway_has_their_apps_settings(site, tmp_path, simulators):
     (tmp_path / "mine.py").write_text(
         "import forebay\napp = forebay.create_app(models={'fast': {'target': 'simulator'}})\n"
         "@app.task\ndef double(number): return 2 * number\n"
+        "@app.task\nasync def ask(url):\n"
+        "    async with forebay.Client(url) as client: return (await client.chat('elsewhere')).text\n"
     )
     site.start("--app", "mine", "--data", "here", cwd=tmp_path)
 
     assert site.app.send_task("mine.double", [4]).get(timeout=30) == 8
     assert site.http.post("/v1/chat/completions", json=ask("x", model="fast")).is_success
     assert (tmp_path / "here/redis").is_dir()
+    (other,) = simulators(1)
+    site.app.send_task("mine.ask", [other.url]).get(timeout=30)
+    assert [request.prompt for request in other.requests] == ["elsewhere"]
 
 
 @pytest.mark.heavy

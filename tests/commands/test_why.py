@@ -58,7 +58,7 @@ def test_why_names_each_other_thing_that_a_job_can_wait_for(cell):
     assert 400 < explain(client, waiting["retry"].id).starts_in_seconds < 800
 
     simulator.set(fault="hang")
-    assert cell.command("tenant", "set", "capped", "--max-in-flight", "1")[0] == 0
+    assert cell.command("tenant", "set", "capped", "--new", "--max-in-flight", "1")[0] == 0
     capped = [chat.delay("x", tenant="capped") for _ in range(2)]
     eventually(lambda: causes(cell, capped[1]) == ["cap"])
     others = [chat.delay("x") for _ in range(2)]
@@ -116,3 +116,18 @@ def test_why_says_that_a_running_task_may_wait_for_a_server(cell):
     eventually(lambda: causes(cell, task) == ["stock"])
     cell.simulator.set(fault="none")
     task.get(timeout=10)
+
+
+def test_terms_for_a_tenant_that_was_never_seen_have_to_be_meant(cell):
+    cell.command("tenant", "key", "support")
+    cell.start_worker()
+    chat.delay("x", tenant="archive").get(timeout=30)
+    cell.until_idle()
+
+    def set_budget(name, *flags, **settings):
+        return cell.command("tenant", "set", name, "--token-budget", "100", *flags, **settings)
+
+    status, text = set_budget("suport")
+    assert (status, "Did you mean 'support'?" in text, cell.report("tenant", "list")["tenants"]) == (2, True, [])
+    allowed = [set_budget("archive"), set_budget("sales", "--new"), set_budget("sales")]
+    assert [status for status, _ in (*allowed, set_budget("ops", tenants__ops__models="m"))] == [0] * 4

@@ -203,8 +203,15 @@ def test_usage_agrees_with_the_replies_in_a_table_json_and_csv(cell, gateways):
     assert list(report["usage"][0].values()) == [report["until"], me.name, "simulator", 22, *tokens, cost]
     assert report["total"]["requests"] == 23
     text = cell.command("usage", "--csv", "--by", "tenant", "--tenant", me.name)[1].removeprefix("\ufeff")
-    assert list(csv.reader(io.StringIO(text)))[1:] == [["'=SUM(1)", "22", *map(str, tokens), "0.000000"]]
-    assert cell.command("usage")[1].splitlines()[-1].split()[:2] == ["total", "23"]
+    assert list(csv.reader(io.StringIO(text)))[1:] == [["'=SUM(1)", "22", *map(str, tokens), ""]]
+    *_, total, remark = cell.command("usage")[1].splitlines()
+    assert (total.split()[:2], total.split()[-1], "No price is set for simulator" in remark) == (
+        ["total", "23"],
+        "-",
+        True,
+    )
+    assert cell.report("usage")["total"]["cost"] is None
+    assert cell.command("usage", models__simulator__input_price=0)[1].split()[-1] == "0.0000"
     assert cell.command("usage", "--since", "yesterday")[0] == 2
 
 

@@ -260,6 +260,44 @@ async def gives_up(self, prompt):
     raise self.retry()
 
 
+class Unpicklable(Exception):
+    def __init__(self, text, *, more):
+        super().__init__(text)
+        self.lock = threading.Lock()
+
+
+@app.task(name="quotes", bind=True, max_retries=1, default_retry_delay=0, throws=(KeyError,))
+async def quotes(self, text, way="plain"):
+    """Fails in one of many ways, each of which quotes `text`."""
+
+    async def convert():
+        return float(text)
+
+    try:
+        await convert()
+    except ValueError as error:
+        error.add_note(text)
+        if way == "retry":
+            raise self.retry(exc=error) from None
+        if way == "orphan":
+            asyncio.ensure_future(convert())  # noqa: RUF006
+            await asyncio.sleep(0.01)
+        raise {  # noqa: B904
+            "cause": RuntimeError("no number"),
+            "group": ExceptionGroup(text, [error]),
+            "ours": errors.InvalidOutput(text),
+            "expected": KeyError(text),
+            "reject": Reject(text, requeue=False),
+            "exit": SystemExit(text),
+            "unpicklable": Unpicklable(text, more=1),
+        }.get(way, error)
+
+
+@app.task(name="quotes_in_a_hook", on_failure=lambda self, error, job_id, args, *_: int(args[0]))
+def quotes_in_a_hook(text):
+    return float(text)
+
+
 @app.task(name="blocks_the_loop")
 async def blocks_the_loop(mark):
     started(mark)

@@ -82,3 +82,20 @@ def test_a_browser_shows_the_workers_and_a_finished_job_and_no_prompt(browser, c
     look(f"/task/{job.id}", job.id, "SUCCESS", "(hidden)")
     look("/worker/w0@test", "w0@test")
     look("/broker", "forebay")
+
+
+def test_another_sites_page_can_neither_read_nor_drive_it(browser, cell, flower):
+    start_workers(cell, flower, 1)
+    job = chat.apply_async(["x"], countdown=600)
+    revoke = f"{flower.base_url}/api/task/revoke/{job.id}"
+
+    for header in ({"host": "site.example"}, {"origin": "http://site.example"}, {"sec-fetch-site": "cross-site"}):
+        assert flower.post(revoke, headers=header).status_code == 403
+        assert flower.get("/workers", headers=header).status_code == 403
+    browser.get(f"{cell.simulator.url}/metrics")
+    script = "fetch(arguments[0], {method: 'POST', mode: 'no-cors'}).then(reply => arguments[1](reply.type))"
+    assert (browser.execute_async_script(script, revoke), job.state) == ("opaque", "PENDING")
+
+    browser.get(f"{flower.base_url}/workers")
+    assert browser.execute_async_script(script, revoke) == "basic"
+    eventually(lambda: job.state == "REVOKED")

@@ -6,11 +6,13 @@ import threading
 import pytest
 
 from forebay import errors
+from forebay.queue.records import Cause
 from tests.support.ports import free_port
 from tests.support.processes import eventually
 from tests.support.telemetry import Scrape
 
 SECRET = "s3cret"
+WAYS = ("plain", "cause", "group", "ours", "expected", "reject", "exit", "unpicklable", "retry", "orphan")
 
 
 def test_nothing_private_leaves_the_worker(cell, receiver):
@@ -36,6 +38,8 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         jobs = [cell.task(task, prompt).delay() for task in tasks for prompt in (SECRET, f"poison {SECRET}")]
         jobs.append(cell.task("gives_up", SECRET).delay())
         jobs += [cell.task("doubled", {"x": SECRET}).delay(), cell.task("parses_badly", SECRET).delay()]
+        quoting = {way: cell.task("quotes", SECRET, way).delay() for way in WAYS}
+        jobs += [*quoting.values(), cell.task("quotes_in_a_hook", SECRET).delay()]
         for job in jobs:
             job.get(timeout=20, propagate=False)
         try:
@@ -47,7 +51,11 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
     receiver.wait_for("run/wraps_the_error", 2)
     receiver.wait_for("run/doubled")
     receiver.wait_for("run/parses_badly")
-    assert "Input should be a valid integer" in worker.output
+    receiver.wait_for("run/quotes", len(WAYS) + 1)
+    receiver.wait_for("run/quotes_in_a_hook")
+    letters = [cell.command("dead", "--limit", "0"), cell.command("dead", "show", quoting["cause"].id)]
+    for place in (worker.output, repr(events), repr(receiver.raw), repr(letters)):
+        assert all(words in place for words in ("ValueError", "return float(text)", "dead show ID --prompt"))
     running = cell.task("hold", f"held {SECRET}").delay()
     cell.wait_for_start(f"held {SECRET}")
     inspect = cell.app.control.inspect(limit=1, timeout=10)
@@ -61,9 +69,33 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         Scrape(f"http://127.0.0.1:{port}").text,
         repr(events),
         repr(reports),
+        repr(letters),
+        repr([letter.cause._replace(text=None, server_message=None) for letter in cell.letters().values()]),
     ):
         assert SECRET not in place
     # The caller does get the server's words.
     for job in (jobs[1], jobs[3]):
         with pytest.raises(errors.InternalError, match=SECRET):
             job.get()
+    with pytest.raises(ValueError, match=SECRET):
+        quoting["plain"].get()
+    assert SECRET in cell.report("dead", "show", quoting["plain"].id, "--prompt")["message"]
+
+
+def test_a_setting_shows_the_text_of_an_exception(cell):
+    worker = cell.start_worker(show_exception_text=True)
+
+    cell.task("quotes", SECRET).delay().get(timeout=20, propagate=False)
+
+    worker.wait_for(SECRET)
+    assert SECRET in cell.command("dead")[1]
+
+
+def test_a_dead_letter_of_format_1_keeps_its_text_for_those_who_ask():
+    frames = f'  File "app.py", line 3, in read\n    float(text)\nValueError: {SECRET}\n'
+    stored = {"type": "ValueError", "message": SECRET, "server_message": None, "traceback": frames}
+
+    cause = Cause.decode(json.dumps(stored))
+
+    assert (SECRET in cause.message + cause.traceback, "app.py" in cause.traceback) == (False, True)
+    assert frames in cause.text

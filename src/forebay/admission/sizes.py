@@ -16,6 +16,9 @@ from forebay.settings import SIZERS
 LARGEST_SIZE = 10**9
 _BYTES_A_TOKEN = 4
 _TOKENS_A_MESSAGE = 4
+_FOR_THE_TEMPLATE = ("tools", "documents", "chat_template_kwargs", "suffix")
+_TEXTS = ("text", "thinking", "refusal")
+_MEDIA = ("image_url", "audio_url", "video_url", "input_audio")
 
 
 class Size(NamedTuple):
@@ -108,24 +111,33 @@ def _function_named(name: str) -> Callable[[Body], Any]:
 
 def _parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
     yield from _prompt_parts(body)
-    if body.get("tools"):
-        yield _as_text(body["tools"])
+    yield from (_as_text(body[field]) for field in _FOR_THE_TEMPLATE if body.get(field))
 
 
 def _prompt_parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
     """Each text, token id, and part that is an image, a sound or a video."""
-    for message in _listed(body.get("messages")):
-        if isinstance(message, dict):
-            for part in _listed(message.get("content")):
-                is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
-                yield part["text"] if is_text else part if isinstance(part, str | dict) else ""
-            if message.get("tool_calls"):
-                yield _as_text(message["tool_calls"])
-    for field in ("prompt", "input"):
+    for field in ("messages", "prompt", "input"):
         for each in _listed(body.get(field)):
-            yield from (part for part in _listed(each) if isinstance(part, str | int))
+            for part in _listed(each):
+                if isinstance(part, dict):
+                    yield from _message_parts(part)
+                elif isinstance(part, str | int):
+                    yield part
     if body.get("prompt_embeds"):
         yield {"data": body["prompt_embeds"]}
+
+
+def _message_parts(message: dict[str, Any]) -> Iterator[str | dict[str, Any]]:
+    for part in _listed(message.get("content")):
+        if isinstance(part, dict):
+            texts = [part[field] for field in _TEXTS if isinstance(part.get(field), str)]
+            yield from texts
+            if not texts or any(part.get(field) for field in _MEDIA):
+                yield part
+        elif isinstance(part, str):
+            yield part
+    # A chat template may print any of the rest, such as tool calls and reasoning.
+    yield from (_as_text(value) for field, value in message.items() if value and field not in ("role", "content"))
 
 
 def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
@@ -134,7 +146,7 @@ def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
 
 def _as_text(value: Any) -> str:
     try:
-        return json.dumps(value)
+        return value if isinstance(value, str) else json.dumps(value)
     except (TypeError, ValueError, RecursionError):
         # The request is refused for this when it is encoded.
         return ""

@@ -79,7 +79,7 @@ def list_letters(
 def show(
     letter_id: Annotated[str, typer.Argument(metavar="ID", help="A dead letter.")],
     prompt: Annotated[
-        bool, typer.Option("--prompt", help="Also the job's arguments, and the server's words, which may quote them.")
+        bool, typer.Option("--prompt", help="Also the job's arguments, and the error's text, which may quote them.")
     ] = False,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
@@ -100,7 +100,7 @@ def show(
         text = strict_json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
         say(f"{name + ':':<16}{'-' if text is None else text}".rstrip().replace("\n", "\n" + " " * 16))
     if not prompt:
-        say("--prompt also shows its arguments and the server's message.")
+        say("--prompt also shows its arguments and the error's text.")
 
 
 @dead.command()
@@ -224,9 +224,10 @@ def _private_facts(letter: "Letter") -> dict[str, Any]:
     from forebay.runtime.messages import read_body
     from forebay.runtime.revival import message_of
 
+    text = {"message": letter.cause.text} if letter.cause.text else {}
     try:
         # Back to plain JSON, since Celery's has dates and the like.
         args, kwargs = json.loads(celery_json.dumps(read_body(message_of(letter))[:2]))
     except InvalidJob:
-        return {"start": letter.message[:_SHOWN_BYTES].decode(errors="backslashreplace")}
-    return {"server_message": letter.cause.server_message, "args": args, "kwargs": kwargs}
+        return text | {"start": letter.message[:_SHOWN_BYTES].decode(errors="backslashreplace")}
+    return text | {"server_message": letter.cause.server_message, "args": args, "kwargs": kwargs}

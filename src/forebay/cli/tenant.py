@@ -1,5 +1,6 @@
 """`forebay tenant`."""
 
+import difflib
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from forebay.cli.shared_redis import checked, shared_redis
 from forebay.errors import ConfigurationError
 
 if TYPE_CHECKING:
+    from forebay.queue.connection import Redis
     from forebay.queue.tenants import Tenant
 
 tenant = typer.Typer(no_args_is_help=True, help="Show the tenants, and change their weights, limits and keys.")
@@ -41,6 +43,7 @@ def set_(
     tokens_per_minute: Annotated[str | None, typer.Option(metavar="N", help="In the two highest lanes.")] = None,
     max_stored_bytes: Annotated[str | None, typer.Option(metavar="N", help="The size of all its files.")] = None,
     token_budget: Annotated[str | None, typer.Option(metavar="N", help="Tokens in a calendar month.")] = None,
+    new: Annotated[bool, typer.Option("--new", help="Although this Redis has never seen the tenant.")] = False,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
@@ -64,7 +67,26 @@ def set_(
         raise ConfigurationError("Give --weight, --max-in-flight, --max-backlog or a limit at the gateway; see --help")
     call = read_tenants(checked("tenant", name), changes)
     with shared_redis(redis_url) as client:
+        if not new:
+            _check_known(client, name)
         _show(call.run(client), as_json)
+
+
+def _check_known(client: "Redis", name: str) -> None:
+    """A limit on a mistyped name would leave the real tenant with none."""
+    from forebay.queue.tenants import known_tenants
+    from forebay.settings import load_settings
+
+    known = set(load_settings().tenants)
+    for each in known_tenants(client, name):
+        known.add(each)
+        if name in known:
+            return
+    close = difflib.get_close_matches(name.lower(), {each.lower(): each for each in known}, n=1)
+    hint = "".join(f" Did you mean {each!r}?" for each in known if [each.lower()] == close)
+    raise ConfigurationError(
+        f"The tenant {name!r} has no key, terms, jobs or usage, so nothing was set.{hint} For a new one, add --new."
+    )
 
 
 @tenant.command()

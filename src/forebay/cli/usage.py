@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import say, say_json, table
+from forebay.cli.output import note, say, say_json, table
 from forebay.cli.shared_redis import shared_redis
 from forebay.errors import ConfigurationError
 
@@ -65,6 +65,8 @@ def usage(
     else:
         tables = [_table(sums) for sums in (tokens, hours) if sums.rows]
         say("\n\n".join(tables) or f"No tokens were used from {first} to {last}.")
+        if unpriced := sorted({str(each["model"]) for each in used if each["cost"] is None}):
+            note(f"No price is set for {', '.join(unpriced)}. It is models.NAME.input_price and output_price.")
 
 
 def _day(flag: str, text: str | None) -> date | None:
@@ -76,7 +78,9 @@ def _day(flag: str, text: str | None) -> date | None:
 
 def _sums(records: list[dict[str, Any]], groups: list[str], amounts: tuple[str, ...]) -> _Sums:
     def added(some: list[dict[str, Any]]) -> dict[str, Any]:
-        return {name: round(sum(record[name] for record in some), 9) for name in amounts}
+        # A sum that left out what has no price would pass for the whole cost.
+        columns = {name: [record[name] for record in some] for name in amounts}
+        return {name: None if None in values else round(sum(values), 9) for name, values in columns.items()}
 
     grouped: dict[tuple[str, ...], list[dict[str, Any]]] = {}
     for record in records:

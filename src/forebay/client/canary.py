@@ -12,6 +12,7 @@ from forebay.client.http import Link
 from forebay.errors import InferenceError, ServerOverloaded
 from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.routes import Route
+from forebay.protocol.salts import SALT
 
 _LOOK_SECONDS = 10
 """How often a queued canary looks for progress."""
@@ -61,6 +62,14 @@ class Canary:
         if reply.status_code not in (200, 400, 422):
             raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
         return reply.status_code == 200
+
+    async def refuses_salts(self, target: Target) -> bool:
+        """Return whether a `cache_salt` is all that makes the server refuse the smallest request."""
+        content, timeout = json.dumps({"model": target.model, **target.route.canary, SALT: "a"}), self._request_timeout
+        reply = await self._link.send(target.route.path, content.encode(), timeout, setting="request_timeout_seconds")
+        if reply.status_code not in (200, 400, 422):
+            raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
+        return reply.status_code != 200 and await self._try(target) is Verdict.WELL
 
     async def _try(self, target: Target) -> Verdict | None:
         content = json.dumps({"model": target.model, **target.route.canary}).encode()

@@ -1,9 +1,10 @@
 """Canaries that ask one server about one route and model. Callers that ask at the same time share a canary."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import Any
 
 from forebay.client.canary import Canary, Target
 from forebay.client.shared_check import SharedCheck
@@ -17,7 +18,7 @@ class TargetChecks:
         self._canary = canary
         self._permit = permit
         self._refusals: dict[Target, SharedCheck[bool]] = {}
-        self._constraints: asyncio.Task[bool] | None = None
+        self._running: dict[str, asyncio.Task[bool]] = {}
 
     async def is_refused(self, target: Target) -> bool:
         """Return whether the server fails even the smallest request. The canary takes a permit of its own."""
@@ -29,15 +30,22 @@ class TargetChecks:
 
     async def ignores_constraints(self, target: Target) -> bool:
         """Return whether the server ignores `structured_outputs`. The caller holds a permit for it."""
-        if self._constraints is None or self._constraints.done():
-            self._constraints = asyncio.create_task(self._try_constraint(target))
+        return await self._shared("constraints", partial(self._try_constraint, target))
+
+    async def refuses_salts(self, target: Target) -> bool:
+        """Return whether the server refuses a `cache_salt`. The caller holds a permit for it."""
+        return await self._shared("salts", partial(self._canary.refuses_salts, target))
+
+    async def _shared(self, name: str, check: Callable[[], Coroutine[Any, Any, bool]]) -> bool:
+        if name not in self._running or self._running[name].done():
+            self._running[name] = asyncio.create_task(check())
             # All its callers may have left by the time that it fails, and asyncio would log that.
-            self._constraints.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._constraints)
+            self._running[name].add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(self._running[name])
 
     def cancel(self) -> None:
-        if self._constraints:
-            self._constraints.cancel()
+        for task in self._running.values():
+            task.cancel()
         for check in self._refusals.values():
             check.cancel()
 

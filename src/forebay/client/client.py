@@ -17,7 +17,7 @@ from forebay.errors import ConfigurationError
 from forebay.open_files import raise_open_file_limit
 from forebay.protocol.replies import ModelCard
 from forebay.protocol.server_metrics import ServerMetrics
-from forebay.settings import load_settings
+from forebay.settings import load_client_settings
 from forebay.telemetry.metrics import RequestMetrics
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Client(Calls):
     def __init__(
         self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
     ) -> None:
-        loaded = load_settings(servers=servers, **settings)
+        loaded = load_client_settings(servers=servers, **settings)
         if not loaded.servers:
             raise ConfigurationError("No inference server is set. Give the client a URL, or set FOREBAY_SERVERS.")
         metrics = None if registry is None else RequestMetrics()

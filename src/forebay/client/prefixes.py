@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from forebay.protocol.requests import Body
+from forebay.protocol.salts import SALT
 
 BLOCK = 256
 """In characters: about 64 tokens."""
@@ -24,6 +25,9 @@ def opening_of(body: Body) -> str:
 
 
 def _texts(body: Body) -> Iterator[str]:
+    # Only requests with the same salt share a prefix.
+    if body.get(SALT):
+        yield _text(body[SALT])
     if body.get("tools"):
         yield _text(body["tools"])
     for message in body.get("messages") or ():

@@ -27,6 +27,7 @@ from forebay.client.progress import OpenRequest, PrefillTimes, Progress
 from forebay.client.retry import Setback, parse_retry_after
 from forebay.client.shared_check import SharedCheck
 from forebay.protocol.requests import encode
+from forebay.protocol.salts import SALT, has_tenants_salt
 from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
 from forebay.settings import Settings
 from forebay.telemetry.metrics import RequestMetrics
@@ -94,6 +95,7 @@ class Server:
         self.is_asleep = False
         self.ignores_constraints: bool | None = None
         """Whether it answers a request with `structured_outputs` as if that were not there. None until it is asked."""
+        self._refuses_salts: bool | None = None
         self.illnesses = 0
         self.load: ServerMetrics | None = None
         self.is_draining = False
@@ -182,14 +184,16 @@ class Server:
 
         It raises a Failure or a Setback if the server cannot say.
         """
-        if self.ignores_constraints is not None:
-            return self.ignores_constraints
+        if self.ignores_constraints is None:
+            self.ignores_constraints = await self._asked(order, target, self.checks.ignores_constraints(target))
+        return self.ignores_constraints
+
+    async def _asked(self, order: Order, target: Target, check: Awaitable[bool]) -> bool:
         epoch, illnesses = self.breaker.epoch, self.illnesses
         try:
-            self.ignores_constraints = await self._watched(order, target, self.checks.ignores_constraints(target))
+            return await self._watched(order, target, check)
         except errors.InferenceError as error:
             raise Failure(error, target, b"", epoch, illnesses, time.monotonic(), 0) from None
-        return self.ignores_constraints
 
     async def _watched(self, order: Order, target: Target, check: Awaitable[T]) -> T:
         """Wait for a check as for a request, so that the order moves on if the server turns out to hang."""
@@ -231,7 +235,35 @@ class Server:
 
     async def post(self, target: Target, order: Order, queued_seconds: float) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
-        content = encode({**order.body, "model": target.model})
+        body = {**order.body, "model": target.model}
+        if not has_tenants_salt(body):
+            return await self._post_observed(target, order, encode(body), queued_seconds)
+        if not self._refuses_salts:
+            try:
+                return await self._post_observed(target, order, encode(body), queued_seconds)
+            except Failure as failure:
+                if not await self._is_for_its_salt(failure, order):
+                    raise
+        del body[SALT]
+        return await self._post_observed(target, order, encode(body), queued_seconds)
+
+    async def _is_for_its_salt(self, failure: Failure, order: Order) -> bool:
+        """A canary decides, since an error can quote the request, and a tenant could so turn off everyone's salt."""
+        error, target = failure.error, failure.target
+        if (
+            self._refuses_salts is False
+            or error.status not in (400, 422)
+            or SALT not in f"{error.message} {error.body}"
+        ):
+            return False
+        self._refuses_salts = self._refuses_salts or await self._asked(order, target, self.checks.refuses_salts(target))
+        if self._refuses_salts:
+            self._notices.warn(f"Inference server at {self.url} takes no {SALT}, so tenants share any cache there.")
+        return self._refuses_salts
+
+    async def _post_observed(
+        self, target: Target, order: Order, content: bytes, queued_seconds: float
+    ) -> dict[str, Any]:
         metrics = self._surroundings.metrics
         with Observation(
             self.url, target, order, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
@@ -350,7 +382,7 @@ class Server:
     def _count_illness(self, epoch: int) -> None:
         if epoch == self.breaker.epoch:
             self.illnesses += 1
-            self.ignores_constraints = None
+            self.ignores_constraints = self._refuses_salts = None
         if not self.is_retired:
             self.breaker.record(epoch, succeeded=False)
 
@@ -367,7 +399,7 @@ class Server:
         known, self.catalog = self.catalog, catalog
         if catalog != known:
             logger.info("Inference server at %s offers %s", self.url, ", ".join(catalog.models or ["any model"]))
-            self.ignores_constraints = None
+            self.ignores_constraints = self._refuses_salts = None
             self._on_change()
         return not self.is_asleep
 

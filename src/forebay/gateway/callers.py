@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.errors import ConfigurationError
+from forebay.gateway.isolation import Sender, isolated
 from forebay.gateway.refusals import Refusal, bad
 from forebay.queue.api_keys import digest_of
 from forebay.queue.connection import TROUBLE, AsyncRedis
@@ -22,12 +23,19 @@ class Caller:
     limits: TenantLimits
     spent_tokens: int
     """In this month."""
-    is_operator: bool = False
-    is_keyless: bool = False
+    sender: Sender
     headers: dict[str, str] = field(default_factory=dict)
     """For the reply."""
     charge: dict[str, Any] | None = None
     """The call that has counted this request's tokens against the tenant's rate."""
+
+    @property
+    def is_operator(self) -> bool:
+        return self.sender is not Sender.TENANT
+
+    @property
+    def is_keyless(self) -> bool:
+        return self.sender is Sender.KEYLESS
 
     @property
     def budget_warning(self) -> str | None:
@@ -57,6 +65,10 @@ class Caller:
 
     def may_use(self, model: str) -> bool:
         return self.limits.models is None or model in self.limits.models
+
+    def allowed_body(self, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
+        """Return a checked body as this caller may send it to a server, or raise a Refusal."""
+        return isolated(self.with_model(body), self.tenant, self.sender, settings)
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
         """A tenant that is held to some models does not get the default one by naming none."""
@@ -91,9 +103,12 @@ class Callers:
         if name is None:
             reason = "The API key is wrong or revoked" if key else "Send an API key, as Authorization: Bearer KEY"
             raise Refusal(401, "invalid_api_key", reason)
-        tenant, is_keyless = decode_name(name), self._may_be_keyless and not has_made_keys
-        is_operator = is_keyless or (digest in self._tenants and configured is None)
-        caller = Caller(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, is_operator, is_keyless)
+        tenant, sender = decode_name(name), Sender.TENANT
+        if self._may_be_keyless and not has_made_keys:
+            sender = Sender.KEYLESS
+        elif digest in self._tenants and configured is None:
+            sender = Sender.OPERATOR
+        caller = Caller(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, sender)
         if caller.budget_warning:
             caller.headers["x-forebay-warning"] = caller.budget_warning
         return caller

@@ -135,10 +135,11 @@ def drop(item_id: str) -> Call[None]:
 
 
 def create_batch(
-    tenant: str, asked: shapes.NewBatch, digest: str, *, may_be_made: bool, remember_seconds: int
+    tenant: str, sender: str, asked: shapes.NewBatch, digest: str, *, may_be_made: bool, remember_seconds: int
 ) -> Call[Item | None]:
     fields = {
         "tenant": encode_name(tenant),
+        "sender": sender,
         "input": asked.input_file_id,
         "facts": json.dumps(asked.model_dump()),
         "window_seconds": asked.window_seconds,

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from forebay.admission.sizes import has_prompt
 from forebay.errors import InvalidParameters
 from forebay.gateway.refusals import bad
@@ -10,6 +12,7 @@ from forebay.protocol.routes import EMBED, Route
 from forebay.queue.records import LONGEST_NAME
 from forebay.runtime.messages import check_values
 
+_WHOLE = TypeAdapter(int)
 MOST_MODELS = 256
 """Each claim looks at every model that jobs wait for, so one tenant's made-up names would slow all tenants down."""
 
@@ -31,6 +34,9 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
         raise bad("stream", "Bad request field 'stream': it has to be true or false")
     if not isinstance(body.get("stream_options"), dict | None):
         raise bad("stream_options", "Bad request field 'stream_options': it has to be an object")
+    if not isinstance(body.get("n"), int | None) and route is not EMBED:
+        # A server reads "64" and 64.0 as numbers, and so they have to count in the stock.
+        body = body | {"n": _WHOLE.validate_python(body["n"])}
     try:
         if not is_live:
             check_values(body)

@@ -79,7 +79,7 @@ def _letter(letter_id: bytes, failed_ms: bytes, encoded: bytes, message: bytes) 
         lane=facts.get("lane"),
         attempts=facts["attempts"],
         deaths=facts["deaths"],
-        cause=Cause(**json.loads(facts["error"])),
+        cause=Cause.decode(facts["error"]),
         size=facts["size"],
         message=message,
     )

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from forebay import errors
 from forebay.admission.sizes import Size, Use
 from forebay.errors import InvalidJob
 
@@ -146,6 +147,9 @@ class NewJob:
     """Handed to the gateways when the job has ended, for a webhook."""
 
 
+WITHHELD = "text withheld; see the job's result, or `forebay dead show ID --prompt`"
+
+
 class Cause(NamedTuple):
     """Why a job failed, as its dead letter has it."""
 
@@ -154,9 +158,20 @@ class Cause(NamedTuple):
     server_message: str | None = None
     """Kept apart, since it may quote the prompt."""
     traceback: str | None = None
+    text: str | None = None
+    """The exception's own, which may quote the prompt too. Format 1 had it in `message` and `traceback`."""
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()
+
+    @classmethod
+    def decode(cls, encoded: str) -> "Cause":
+        fields = json.loads(encoded)
+        cause = cls(**fields)
+        if "text" in fields or not cause.traceback or hasattr(errors, cause.type):
+            return cause
+        frames = "".join(line for line in cause.traceback.splitlines(True) if line.startswith('  File "'))
+        return cause._replace(message=WITHHELD, traceback=frames, text=f"{cause.message}\n{cause.traceback}")
 
 
 class InboxEntry(NamedTuple):

@@ -1,11 +1,15 @@
 """The terms that an operator sets for a tenant while the system runs."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from datetime import date
 from typing import Any
 
-from forebay.queue.records import decode_name, encode_name
+from forebay.queue.api_keys import list_keys
+from forebay.queue.connection import Redis
+from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
 from forebay.queue.scripts import Call
+from forebay.queue.usage import read_usage
 from forebay.settings import TenantLimits
 
 
@@ -29,6 +33,18 @@ def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = No
         "changes": {term: value or False for term, value in changes.items()} if changes else False,
     }
     return Call("tenant", fields, _parse, is_durable=bool(changes))
+
+
+def known_tenants(client: Redis, wanted: str) -> Iterator[str]:
+    """Yield each tenant that has left a trace, with repeats. The quick places come first."""
+    yield DEFAULT_TENANT
+    # The list is a sample where there are many, so `wanted` is looked up by itself.
+    (own,) = read_tenants(wanted).run(client)
+    if own.backlog or own.model_fields_set - {"name", "weight", "backlog", "requests", "tasks"} or own.weight != 1:
+        yield wanted
+    yield from (tenant.name for tenant in read_tenants().run(client))
+    yield from (key.tenant for key in list_keys(client))
+    yield from (usage.tenant for usage in read_usage(client, date.min, date.max))
 
 
 def _parse(rows: list[Any]) -> list[Tenant]:

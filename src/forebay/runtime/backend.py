@@ -100,7 +100,8 @@ class Backend(RedisBackend):
         if job and task_id == job.lease.id:
             if job.error and (isinstance(exc, UnpickleableExceptionWrapper) or isinstance(job.error, type(exc))):
                 exc = job.error
-            job.ending.cause, job.ending.retries = cause_of(exc, traceback), (request and request.retries) or 0
+            job.ending.cause = cause_of(exc, shows_text=self.app.settings.show_exception_text)
+            job.ending.retries = (request and request.retries) or 0
         super().mark_as_failure(task_id, exc, traceback, request, *more, **options)
 
     def mark_as_revoked(self, task_id: str, reason: str = "", request: Any = None, *more: Any, **options: Any) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import traceback
 from contextlib import suppress
 from functools import reduce
 from typing import Any
@@ -9,22 +10,25 @@ from typing import Any
 from kombu.utils import json as celery_json
 
 from forebay.errors import InferenceError
-from forebay.queue.records import Cause
+from forebay.queue.records import WITHHELD, Cause
+from forebay.runtime.privacy import frames_of, has_own_words
 
 _ATTRIBUTES = "exc_attributes"
 _LONGEST_MESSAGE = 2000
 
 
-def cause_of(error: BaseException, traceback: Any) -> Cause:
+def cause_of(error: BaseException, *, shows_text: bool) -> Cause:
     kind = type(error).__name__
     if isinstance(error, InferenceError) and error.status is not None:
         return Cause(kind, f"The server answered {error.status}", str(error.message)[:_LONGEST_MESSAGE])
-    message = ""
+    text = ""
     # The exception's own `__str__` may fail.
     with suppress(Exception):
-        message = str(error)[:_LONGEST_MESSAGE]
-    frames = str(traceback or "").replace("Traceback (most recent call last):\n", "")
-    return Cause(kind, message, traceback=frames[-_LONGEST_MESSAGE:] or None)
+        text = str(error)[:_LONGEST_MESSAGE]
+    whole = "".join(traceback.format_exception(error)) if shows_text else frames_of(error)
+    frames = whole.replace("Traceback (most recent call last):\n", "")[-_LONGEST_MESSAGE:]
+    message = text if shows_text or has_own_words(error) or not text else WITHHELD
+    return Cause(kind, message, traceback=frames if error.__traceback__ else None, text=text)
 
 
 def with_attributes(stored: dict[str, Any], error: BaseException) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """An app for Flower, which cannot read a queue's length through any transport but Celery's own."""
 
+import re
+from typing import Any
+
 from celery import Celery
 from kombu.transport.redis import PRIORITY_STEPS
 
+from forebay.extras import require_extra
 from forebay.queue.calls import TALLY_STEP
 from forebay.queue.connection import sentinel_options
 from forebay.queue.records import DEFAULT_QUEUE
@@ -29,4 +33,33 @@ def create_flower_app() -> Celery:
         task_default_queue=DEFAULT_QUEUE,
     )
     app.settings = settings
+    _guard_flower()
     return app
+
+
+def _guard_flower() -> None:
+    """Make Flower's command start a server that, while it has no login, refuses other sites' pages."""
+    require_extra("flower", ("flower",), "Flower is not installed.")
+    import flower.app
+    import flower.command
+    from tornado.web import ErrorHandler
+
+    class GuardedFlower(flower.app.Flower):
+        def find_handler(self, request: Any, **options: Any) -> Any:
+            if self.options.basic_auth or self.options.auth or not _is_from_elsewhere(request):
+                return super().find_handler(request, **options)
+            return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+
+    # Flower has no option for this, and checks a request's origin only when it has a login.
+    flower.command.Flower = GuardedFlower
+
+
+def _is_from_elsewhere(request: Any) -> bool:
+    # Any site can point a name of its own at this machine, and is then of the same origin.
+    if not re.fullmatch(r"localhost|[0-9.]+|\[[0-9a-f:]+\]", request.host_name):
+        return True
+    header = request.headers.get
+    if header("Origin") not in (None, f"{request.protocol}://{request.host}"):
+        return True
+    is_a_link = request.method == "GET" and header("Sec-Fetch-Dest") == "document"
+    return header("Sec-Fetch-Site") not in (None, "none", "same-origin") and not is_a_link

@@ -11,6 +11,7 @@ from celery.app.defaults import DEFAULT_PROCESS_LOG_FMT
 
 from forebay.runtime.held import current_job
 from forebay.runtime.monitor import Monitor
+from forebay.runtime.withholding import withhold_from_logs, withhold_from_spans
 from forebay.telemetry import tracing
 from forebay.telemetry.logs import Formatter
 
@@ -26,6 +27,10 @@ def observe_worker(worker: Any) -> None:
     tracing.set_up_from_environment()
     if tracing.is_on():
         instrument_celery()
+    if not app.settings.show_exception_text:
+        withhold_from_logs()
+        if tracing.is_on():
+            withhold_from_spans()
     if app.metrics:
         for name in app.tasks:
             if not name.startswith("celery."):

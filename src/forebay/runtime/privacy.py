@@ -1,9 +1,35 @@
 """Keeping prompts out of what Celery logs, sends as events and gives to spans."""
 
-from celery.exceptions import MaxRetriesExceededError
+import traceback
+from functools import lru_cache
+from typing import Any
+
+from billiard.einfo import ExceptionWithTraceback
+from celery.exceptions import (
+    MaxRetriesExceededError,
+    NotRegistered,
+    Retry,
+    SoftTimeLimitExceeded,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
+from celery.utils.serialization import UnpickleableExceptionWrapper
 from pydantic_core import InitErrorDetails, PydanticCustomError, ValidationError
 
+from forebay import errors
 from forebay.errors import InferenceError
+from forebay.queue.records import WITHHELD
+
+_CELERYS_OWN = (
+    MaxRetriesExceededError,
+    NotRegistered,
+    SoftTimeLimitExceeded,
+    TaskRevokedError,
+    TimeLimitExceeded,
+    WorkerLostError,
+)
+_MOST_CAUSES = 20
 
 
 def withhold_prompts(error: BaseException, seen: set[int] | None = None) -> BaseException:
@@ -37,3 +63,52 @@ def _without_input(error: ValidationError) -> ValidationError:
     return ValidationError.from_exception_data(error.title, problems, hide_input=True).with_traceback(
         error.__traceback__
     )
+
+
+def has_own_words(error: BaseException) -> bool:
+    """Return whether the exception's text is Forebay's or Celery's, and so quotes nothing that a task has handled."""
+    if type(error).__module__ != errors.__name__:
+        return type(error) in _CELERYS_OWN
+    # A task can raise one of Forebay's errors with words of its own.
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return not modules or modules[-1].startswith(("forebay.", "celery."))
+
+
+def without_text(error: BaseException, seen: frozenset[int] = frozenset()) -> BaseException:
+    """Return a stand-in to show, with the class's name, the frames and the causes of the exception but not its text."""
+    if isinstance(error, ExceptionWithTraceback):
+        error = error.exc
+    module, name = type(error).__module__, type(error).__qualname__
+    if isinstance(error, UnpickleableExceptionWrapper):
+        module, name = error.exc_module, error.exc_cls_name
+    seen |= {id(error)}
+    shown: BaseException
+    if isinstance(error, BaseExceptionGroup):
+        members = [without_text(member, seen) for member in error.exceptions]
+        shown = _named(module, name, BaseExceptionGroup)(WITHHELD, members)
+    else:
+        shown = _named(module, name, Exception)(_shown_text(error, seen))
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause is not None and id(cause) not in seen and len(seen) < _MOST_CAUSES:
+        setattr(shown, "__cause__" if error.__cause__ else "__context__", without_text(cause, seen))
+    shown.__traceback__ = error.__traceback__
+    return shown
+
+
+def frames_of(error: BaseException) -> str:
+    """Return the traceback as Python prints it, without the text of any exception in it."""
+    return "".join(traceback.format_exception(without_text(error)))
+
+
+def _shown_text(error: BaseException, seen: frozenset[int]) -> str:
+    if isinstance(error, Retry):
+        cause = isinstance(error.exc, BaseException) and id(error.exc) not in seen and without_text(error.exc, seen)
+        return f"Retry {error.humanize()}" + (f": {cause!r}" if cause else "")
+    if isinstance(error, InferenceError) and error.status is not None:
+        return f"HTTP {error.status}; the job's result has the server's message"
+    return str(error).partition(" args:")[0] if has_own_words(error) else WITHHELD
+
+
+@lru_cache(maxsize=1024)
+def _named(module: str, name: str, base: type[BaseException]) -> Any:
+    return type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})

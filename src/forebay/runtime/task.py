@@ -104,7 +104,7 @@ class Task(celery.Task):
         except Exception as error:
             if (job := current_job.get()) is None or in_body.get():
                 raise
-            job.error = private = withhold_prompts(error)
+            job.error = private = error if self.app.settings.show_exception_text else withhold_prompts(error)
             if private is error:
                 raise
         raise private

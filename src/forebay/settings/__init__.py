@@ -1,6 +1,6 @@
 """What the settings are, and where they are read from."""
 
-from forebay.settings.loading import PREFIX, load_server, load_settings, set_flags
+from forebay.settings.loading import PREFIX, load_client_settings, load_server, load_settings, set_flags
 from forebay.settings.schema import (
     AdmissionSettings,
     BreakerSettings,
@@ -33,6 +33,7 @@ __all__ = [
     "ServerSettings",
     "Settings",
     "TenantLimits",
+    "load_client_settings",
     "load_server",
     "load_settings",
     "set_flags",

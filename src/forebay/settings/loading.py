@@ -34,8 +34,17 @@ def set_flags(**flags: Any) -> None:
 
 def load_settings(**overrides: Any) -> Settings:
     """Read and check every source. An override of None counts as not given."""
+    return _load(overrides, _flags)
+
+
+def load_client_settings(**overrides: Any) -> Settings:
+    """Likewise, but the overrides win over flags: a task's own client is for the servers that it names."""
+    return _load(_flags, overrides)
+
+
+def _load(*layers: dict[str, Any]) -> Settings:
     sources = [*_file_source(), *_variable_sources()]
-    sources += [("", {name: value}) for name, value in (*overrides.items(), *_flags.items()) if value is not None]
+    sources += [("", {name: value}) for layer in layers for name, value in layer.items() if value is not None]
     merged: dict[str, Any] = {}
     for _, values in sources:
         merged = _merge(merged, values)

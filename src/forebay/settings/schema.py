@@ -196,6 +196,13 @@ class GatewaySettings(Section):
     """Uploads that one tenant may keep, and as many batches. Redis has a record of each, however small."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
     """Batches that one replica feeds at once. Each keeps up to 4,096 rows or 64 MiB in its memory and in Redis."""
+    media_hosts: Hosts = ()
+    """`HOST` or `HOST:PORT`, from which a tenant may have the server fetch media. Otherwise it sends data URLs."""
+    allowed_fields: Names | None = None
+    """Fields of a request that tenants may send although they can get round a limit, such as `priority`."""
+    share_prefix_cache: bool = False
+    """Give requests no `cache_salt` of their tenant. Common prompts are then cached once, and one tenant can tell by
+    the time of an answer what another has asked."""
     webhook_hosts: Hosts = ()
     """`HOST` or `HOST:PORT`, the only ones that webhooks go to."""
     webhook_secret: WebhookSecret | None = None
@@ -228,9 +235,9 @@ class ModelSettings(Section):
     """The name that the servers know, which makes NAME an alias. Any entry under `models` declares a model."""
     lane: Lane | None = None
     """The lane of jobs that ask for this model and name no lane."""
-    input_price: Price = 0
+    input_price: Price | None = None
     """Of a million tokens, in any one currency. A model with no price takes that of an alias for it."""
-    output_price: Price = 0
+    output_price: Price | None = None
     """Likewise."""
 
 
@@ -263,7 +270,7 @@ class TenantSettings(TenantLimits):
 class Settings(Section):
     redis_url: RedisUrl | None = Field(default=None, repr=False)
     """`redis://`, `rediss://` or `redis+sentinel://`, of Redis 6.2 or later or Valkey. Unset, `forebay run` and
-    `extract` start a private one, and everything else uses the one on localhost."""
+    `extract` start a private one, `forebay serve` starts one on localhost, and everything else uses that."""
     servers: Annotated[
         tuple[ServerSettings, ...],
         BeforeValidator(server_entries),
@@ -313,6 +320,8 @@ class Settings(Section):
     """The address of that port."""
     log_format: Literal["auto", "json", "text"] = "auto"
     """`json` or `text`. `auto` is text on a terminal and JSON elsewhere."""
+    show_exception_text: bool = False
+    """Put the text of a task's exception into logs, events, spans and `forebay dead`. It may quote a prompt."""
 
     @property
     def shared_redis_url(self) -> str:
@@ -338,11 +347,12 @@ class Settings(Section):
         """The name that the servers know, which differs if `model` is an alias."""
         return (model in self.models and self.models[model].target) or model
 
-    def cost_of(self, model: str, input_tokens: int, output_tokens: int) -> float:
-        """`model` is as the servers know it. If it has no price of its own, that of an alias for it counts."""
-        entries = [self.models.get(model), *(entry for entry in self.models.values() if entry.target == model)]
-        priced = next((entry for entry in entries if entry and (entry.input_price or entry.output_price)), None)
-        return (input_tokens * priced.input_price + output_tokens * priced.output_price) / 10**6 if priced else 0.0
+    def cost_of(self, model: str, input_tokens: int, output_tokens: int) -> float | None:
+        """Return None if neither the model, as the servers know it, nor an alias for it has a price."""
+        for entry in (self.models.get(model), *(entry for entry in self.models.values() if entry.target == model)):
+            if entry and (entry.input_price, entry.output_price) != (None, None):
+                return (input_tokens * (entry.input_price or 0) + output_tokens * (entry.output_price or 0)) / 10**6
+        return None
 
     def limits_of(self, tenant: str, stored: Mapping[str, Any]) -> TenantLimits:
         """`stored` is what `forebay tenant` has set, which wins."""

@@ -36,7 +36,8 @@ class Rows:
     def errand(self, row: int, record: Record) -> "_RowErrand | Result":
         custom_id = str(record.fields["custom_id"])
         try:
-            body = self._tenure.caller.with_model(checked_body(self._route, record.fields["body"]))
+            checked = checked_body(self._route, record.fields["body"])
+            body = self._tenure.caller.allowed_body(checked, self._tenure.settings)
         except Refusal as refusal:
             return self.result(row, custom_id, replied(self.job_id(row), refusal.status, refusal.body))
         except Exception as error:

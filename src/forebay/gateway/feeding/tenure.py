@@ -4,6 +4,7 @@ import time
 from typing import TypeVar
 
 from forebay.gateway.callers import Caller
+from forebay.gateway.isolation import Sender
 from forebay.gateway.items import Fence, Held, Item
 from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, Redis
 from forebay.queue.scripts import Call
@@ -38,7 +39,9 @@ class Tenure:
     def renew(self, held: Held) -> None:
         """For the keeper's thread."""
         tenant, fields = held.batch.tenant, held.batch.fields
-        self.caller = Caller(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens)
+        # A batch of format 1 names no sender, and its rows go to the server as they were accepted.
+        sender = Sender(fields.get("sender", Sender.KEYLESS))
+        self.caller = Caller(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens, sender)
         self._expires_at = time.monotonic() + int(fields["expires_at"]) - held.now
         if fields["status"] == "cancelling":
             self.stop = CANCELLED

@@ -45,7 +45,9 @@ async def create_batch(
         caller.check_budget()
         await check_count(parts, caller, BATCH_KIND, "batches")
         seconds = _IDEMPOTENCY_SECONDS if idempotency_key else _RETRY_SECONDS
-        call = items.create_batch(caller.tenant, asked, digest, may_be_made=may_be_made, remember_seconds=seconds)
+        call = items.create_batch(
+            caller.tenant, caller.sender, asked, digest, may_be_made=may_be_made, remember_seconds=seconds
+        )
         batch = await call.send(parts.client)
     if batch is None:
         raise missing("file", asked.input_file_id, "input_file_id")

@@ -29,7 +29,7 @@ _LISTING_SECONDS = 1
 async def live(request: Request) -> Response:
     parts, route, caller = parts_of(request), LIVE_ROUTES[request.scope["path"]], await authorize(request)
     given = await read_object(request, caller.tenant, parts.settings.gateway.max_body_bytes)
-    body = caller.with_model(checked_body(route, given, is_live=True))
+    body = caller.allowed_body(checked_body(route, given, is_live=True), parts.settings)
     usual = parts.intake.model_lanes.get(body.get("model") or "", "critical")
     lane = caller.lane(request.headers.get(_LANE_HEADER), usual, "critical")
     if not parts.settings.servers:

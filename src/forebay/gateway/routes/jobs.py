@@ -98,7 +98,7 @@ def _digest(value: object) -> str:
 
 def _job_of(parts: Parts, caller: Caller, asked: shapes.NewJob, key: str) -> NewJob:
     route, tenant = ROUTE_OF_PATH[asked.url], caller.tenant
-    body = caller.with_model(checked_body(route, asked.body))
+    body = caller.allowed_body(checked_body(route, asked.body), parts.settings)
     lane = caller.lane(asked.lane, parts.intake.model_lanes.get(body.get("model") or "", "default"), "default")
     job_id = f"job_{_digest(tenant)[:24]}{_digest(key)[:32] if key else secrets.token_hex(16)}"
     headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}

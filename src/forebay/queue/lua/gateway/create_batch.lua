@@ -8,7 +8,7 @@ if not is_shown(call.input, call.tenant) then return nil end
 
 local id, expires_at = new_id('batch_'), now_s() + call.window_seconds
 redis.call('HSET', item_key(id), 'tenant', call.tenant, 'kind', 'batch_job', 'facts', call.facts, 'input', call.input,
-  'created_at', now_s(), 'expires_at', expires_at, 'status', 'validating',
+  'created_at', now_s(), 'expires_at', expires_at, 'status', 'validating', 'sender', call.sender,
   'input_bytes', redis.call('HGET', item_key(call.input), 'bytes'),
   'input_facts', redis.call('HGET', item_key(call.input), 'facts'))
 redis.call('HINCRBY', item_key(call.input), 'readers', 1)

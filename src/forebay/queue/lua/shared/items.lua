@@ -4,7 +4,8 @@
 -- Times are in seconds. A file has bytes, is_hidden (while it is written, and once deleted) and readers (the batches
 -- that have not ended). A batch has input, input_bytes, input_facts, status, expires_at, the time of each status, its
 -- counts and usage, and while it runs, owner (the fence), commits (the latest) and rate (rows a second, as of rate_at).
--- One that was begun under format 1 has is_windows_1252 in place of input_facts.
+-- Its sender says how far its rows are trusted. One that was begun under format 1 has no sender, and has
+-- is_windows_1252 in place of input_facts.
 
 local GATEWAY = PREFIX .. 'gateway:'
 local LAPSING = GATEWAY .. 'lapsing' -- zset: item -> when its content is to be removed

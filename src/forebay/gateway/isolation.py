@@ -1,0 +1,114 @@
+"""What a tenant's request may not do at a server: go past its share or limits, read another's caches, or fetch."""
+
+import enum
+import re
+from typing import Any
+
+from forebay.gateway.refusals import Refusal
+from forebay.protocol.requests import Body
+from forebay.protocol.salts import SALT, scoped
+from forebay.settings import Settings
+
+
+class Sender(enum.StrEnum):
+    """Says how far a caller is trusted. A batch keeps this for its rows."""
+
+    KEYLESS = "keyless"
+    OPERATOR = "operator"
+    TENANT = "tenant"
+
+
+DROPPED = frozenset(("priority", "request_id"))
+"""The answer is the same without these. A server that splits prefill from decoding reads addresses in the second."""
+REFUSED = {
+    "kv_transfer_params": "it can replace the prompt, or name another machine's cache",
+    "ec_transfer_params": "it can name another machine's cache",
+    "vllm_xargs": "it goes to the server's extensions unchecked",
+    "chat_template": "it can make a prompt of any size",
+    "mm_processor_kwargs": "it changes how much work an image is",
+    "media_io_kwargs": "it changes how much work a video is",
+    "prompt_embeds": "its size in tokens cannot be told",
+    "image_embeds": "its size in tokens cannot be told",
+    "audio_embeds": "its size in tokens cannot be told",
+    "video_embeds": "its size in tokens cannot be told",
+}
+REFUSED_VALUES = {
+    "padding": (("max_length",), "it makes each input as long as the model allows"),
+    "encoding_format": (("bytes", "bytes_only"), "such a reply has no usage to charge"),
+}
+
+# Stricter than any parser of URLs, so that the server's cannot read another host than this does.
+_WEB_URL = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?:[/?#]|\Z)", re.IGNORECASE | re.ASCII)
+
+
+def isolated(body: Body, tenant: str, sender: Sender, settings: Settings) -> Body:
+    """Return the body as it goes to a server, or raise a Refusal."""
+    if sender is Sender.TENANT:
+        body = _Screen(tenant, settings).body(body)
+    if sender is Sender.KEYLESS or settings.gateway.share_prefix_cache:
+        return body
+    return body | {SALT: scoped(tenant, body.get(SALT))}
+
+
+class _Screen:
+    def __init__(self, tenant: str, settings: Settings) -> None:
+        self._tenant = tenant
+        self._allowed = settings.gateway.allowed_fields or ()
+        self._hosts = settings.gateway.media_hosts
+
+    def body(self, given: Body) -> Body:
+        body = {name: value for name, value in given.items() if name not in DROPPED or name in self._allowed}
+        self._check_fields(body)
+        if isinstance(arguments := body.get("chat_template_kwargs"), dict):
+            self._check_fields(arguments)
+        for name, (values, reason) in REFUSED_VALUES.items():
+            if body.get(name) in values and name not in self._allowed:
+                raise _refusal(name, reason)
+        if body.get("session_id") is not None:
+            body["session_id"] = scoped(self._tenant, body["session_id"])
+        # An embedding's input may be messages too, or lists of them.
+        return body | {name: self._messages(body[name]) for name in ("messages", "input") if name in body}
+
+    def _check_fields(self, fields: dict[str, Any]) -> None:
+        for name in REFUSED.keys() & fields.keys():
+            if fields[name] and name not in self._allowed:
+                raise _refusal(name, REFUSED[name])
+
+    def _messages(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._messages(each) if isinstance(each, list | dict) else each for each in value]
+        if not isinstance(value, dict) or not isinstance(content := value.get("content"), list | dict):
+            return value
+        return value | {"content": list(map(self._part, content)) if isinstance(content, list) else self._part(content)}
+
+    def _part(self, part: Any) -> Any:
+        if not isinstance(part, dict):
+            return part
+        # vLLM goes by a part's type, or by its fields if it has a uuid or no type.
+        self._check_fields(part | {str(part.get("type")): True})
+        for name, value in part.items():
+            if isinstance(value, dict) and "url" in value:
+                self._check_url(name, value["url"])
+            elif name.endswith("url"):
+                self._check_url(name, value)
+        # The server gives whoever names a uuid the media that it has cached under it.
+        return part if part.get("uuid") is None else part | {"uuid": scoped(self._tenant, part["uuid"])}
+
+    def _check_url(self, name: str, url: Any) -> None:
+        if url is None or (isinstance(url, str) and url[:5].lower() == "data:"):
+            return
+        if found := isinstance(url, str) and _WEB_URL.match(url):
+            scheme, host, port = (text.lower() for text in found.groups(""))
+            usual = ":443" if scheme == "https" else ":80"
+            if host + (port or usual) in self._hosts or (port in ("", usual) and host in self._hosts):
+                return
+        message = (
+            f"The {name[:50]!r} of a message has to be a data: URL, or on a host that the operator has put in "
+            "gateway.media_hosts. The server would fetch it from inside its network."
+        )
+        raise Refusal(400, "url_not_allowed", message, param="messages")
+
+
+def _refusal(name: str, reason: str) -> Refusal:
+    message = f"This key may not send {name!r}, since {reason}. The operator can put it in gateway.allowed_fields."
+    return Refusal(400, "field_not_allowed", message, param=name)
