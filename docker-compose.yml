@@ -15,7 +15,6 @@ x-worker: &worker
     FOREBAY_REDIS_URL: redis://redis:6379/0
     FOREBAY_SERVERS: dns+http://vllm:8000
     FOREBAY_SERVER_API_KEY: ${VLLM_API_KEY:-}
-    FOREBAY_ADMISSION__MAX_REQUESTS: ${MAX_REQUESTS:-64}
     # After a reboot Docker restarts all containers at once, without regard to depends_on.
     FOREBAY_STARTUP_WAIT_SECONDS: "600"
   init: true
@@ -44,7 +43,7 @@ x-server: &server
 services:
   redis:
     image: redis:7.4-alpine
-    command: [redis-server, --appendonly, "yes", --maxmemory-policy, noeviction]
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction]
     ports: ["127.0.0.1:6379:6379"]
     volumes: [redis:/data]
     restart: unless-stopped
@@ -62,6 +61,7 @@ services:
       <<: *tracing
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_API_KEY: ${VLLM_API_KEY:-}
+      VLLM_ENABLE_CUDA_COMPATIBILITY: ${VLLM_ENABLE_CUDA_COMPATIBILITY:-0}
     volumes: [models:/cache]
     deploy:
       resources:
@@ -118,6 +118,7 @@ services:
     command: >-
       ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct} --host 0.0.0.0 --dtype float32 --enforce-eager
       --max-model-len 2048 --kv-cache-memory-bytes 2G --shutdown-timeout 60 --enable-per-request-metrics
+      --enable-prompt-tokens-details --enable-auto-tool-choice --tool-call-parser hermes
       --middleware inference_server.middleware.Middleware --max-num-seqs ${MAX_REQUESTS:-64} ${VLLM_FLAGS:-}
       ${OTEL_EXPORTER_OTLP_ENDPOINT:+--otlp-traces-endpoint=${OTEL_EXPORTER_OTLP_ENDPOINT}/v1/traces}
     environment:
@@ -126,6 +127,7 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
       VLLM_API_KEY: ${VLLM_API_KEY:-}
       VLLM_NO_USAGE_STATS: "1"
+      VLLM_HTTP_TIMEOUT_KEEP_ALIVE: "3700"
       OTEL_EXPORTER_OTLP_TRACES_PROTOCOL: http/protobuf
       OTEL_SERVICE_NAME: vllm
     volumes:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from inference_server.command import UsageError, plan
-from inference_server.gpu_check import NoGpu, check_gpus
+from inference_server.gpu_check import NoGpu, check_gpus, use_cuda_compatibility
 from inference_server.gpu_memory import GPUS_VARIABLE
 
 logger = logging.getLogger("inference_server")
@@ -18,6 +18,7 @@ def main() -> None:
     if sys.argv[1:] in (["-h"], ["--help"]):
         print(f"{__doc__}\n\nChecks the GPUs, then runs `vllm serve`. `vllm serve --help` lists the flags.")
         return
+    use_cuda_compatibility()
     try:
         launch = plan(sys.argv[1:], os.environ)
         gpu_ids = check_gpus(launch.gpus, watch_all=launch.picks_devices)

@@ -1,13 +1,34 @@
 """From the launcher's arguments to vLLM's."""
 
+import logging
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+logger = logging.getLogger("inference_server")
+
 MIDDLEWARE = "inference_server.middleware.Middleware"
 DRAIN_SECONDS = 60
 """Without `--shutdown-timeout`, SIGTERM aborts the requests in flight."""
+
+KEEPALIVE_SECONDS = 3700
+"""Longer than a proxy keeps an idle connection, which for Envoy is an hour. Or a request can meet a closing one."""
+
+_TOOL_PARSERS = {
+    r"hermes": "hermes",
+    r"qwen3-coder|qwen3\.\d": "qwen3_coder",
+    r"llama-?3\.[1-3]": "llama3_json",
+    r"llama-?4": "llama4_pythonic",
+    r"gpt-oss": "openai",
+    r"gemma-?4": "gemma4",
+    # vLLM's own stops the start of the older models, and refuses a regex or a choice as a constraint.
+    r"(mi|mini|dev|magi|code)stral|[mp]ixtral": None,
+    r"qwen|qwq|internvl|smollm": "hermes",
+}
+"""By a pattern in the model's name. The first that matches counts."""
+_COMMON_TOOL_PARSER = "hermes"
 
 _LONG_NAMES = {
     "-tp": "--tensor-parallel-size",
@@ -23,6 +44,8 @@ _FLAGS_READ = (
     *("--config", "--device", "--device-ids", "--distributed-executor-backend", "--data-parallel-backend"),
     *("--host", "--shutdown-timeout", "--otlp-traces-endpoint", "--disable-log-stats"),
     *("--enable-per-request-metrics", "--no-enable-per-request-metrics"),
+    *("--enable-prompt-tokens-details", "--no-enable-prompt-tokens-details"),
+    *("--enable-auto-tool-choice", "--no-enable-auto-tool-choice", "--tool-call-parser", "--served-model-name"),
 )
 
 
@@ -58,7 +81,34 @@ def plan(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
     # It puts the wait in vLLM's queue into each reply, for the caller's span.
     if not given.keys() & {"--enable-per-request-metrics", "--no-enable-per-request-metrics", "--disable-log-stats"}:
         added.append("--enable-per-request-metrics")
+    # Without it a reply never says how much of its prompt came from the cache.
+    if not given.keys() & {"--enable-prompt-tokens-details", "--no-enable-prompt-tokens-details"}:
+        added.append("--enable-prompt-tokens-details")
+    added += _tool_flags(arguments[0], given)
+    variables["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = environment.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or str(
+        KEEPALIVE_SECONDS
+    )
     return Launch([*arguments, *added, f"--middleware={MIDDLEWARE}"], variables, _gpus(given), "--device-ids" in given)
+
+
+def _tool_flags(model: str, given: Mapping[str, str]) -> list[str]:
+    """vLLM refuses a request with tools unless it has been told in which format the model calls them."""
+    if "--no-enable-auto-tool-choice" in given or given.get("--enable-auto-tool-choice") == "False":
+        return []
+    switch = [] if "--enable-auto-tool-choice" in given else ["--enable-auto-tool-choice"]
+    if "--tool-call-parser" in given:
+        return switch
+    # A model in a mounted folder has only the name under which it is served.
+    for name in (model, given.get("--served-model-name", "")):
+        for pattern, parser in _TOOL_PARSERS.items():
+            if re.search(pattern, name, re.IGNORECASE):
+                if parser is None:
+                    logger.warning("For tool calls with %s, pass --tool-call-parser mistral.", name)
+                return [*switch, f"--tool-call-parser={parser}"] if parser else []
+    logger.warning(
+        "Tool calls are read as Hermes writes them. If %s has another format, pass --tool-call-parser.", model
+    )
+    return [*switch, f"--tool-call-parser={_COMMON_TOOL_PARSER}"]
 
 
 def _flags(arguments: Sequence[str]) -> dict[str, str]:

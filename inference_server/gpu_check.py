@@ -1,16 +1,35 @@
 """The check that comes before anything is loaded."""
 
+import importlib
 import logging
 import os
+import sys
+from contextlib import suppress
 from typing import Any
 
 logger = logging.getLogger("inference_server")
 
 REFUSAL = "GPU not available, refusing to start"
+_AGAIN = "INFERENCE_SERVER_RESTARTED"
 
 
 class NoGpu(Exception):
     pass
+
+
+def use_cuda_compatibility() -> None:
+    """Start this program again with the libraries that vLLM picks for an older driver, if it is asked to pick them."""
+    if (
+        os.environ.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").strip().lower() not in ("1", "true")
+        or _AGAIN in os.environ
+    ):
+        return
+    environment = {**os.environ, _AGAIN: "1"}
+    # The import puts them on LD_LIBRARY_PATH, which the linker reads only when a process starts.
+    with suppress(ImportError, OSError):
+        importlib.import_module("vllm")
+    if libraries := os.environ.get("LD_LIBRARY_PATH"):
+        os.execve(sys.executable, sys.orig_argv, environment | {"LD_LIBRARY_PATH": libraries})
 
 
 def check_gpus(needed: int, *, watch_all: bool = False) -> list[str]:
@@ -47,5 +66,6 @@ def _causes(torch: Any) -> list[str]:
         *causes,
         "the container was given no GPU: `--gpus all` in Docker, or an `nvidia.com/gpu` limit in Kubernetes",
         "the host lacks the NVIDIA Container Toolkit, or the cluster its device plugin",
-        "the host's driver is missing or too old for this CUDA: try `nvidia-smi` there",
+        "the host's driver is missing or too old: CUDA 13 needs 580 or later, and `nvidia-smi` there shows it. "
+        "On a data centre GPU, VLLM_ENABLE_CUDA_COMPATIBILITY=1 may make an older one do",
     ]

@@ -9,14 +9,19 @@ from kfp import compiler, dsl, kubernetes
 
 MOUNT = "/data"
 
-# The values come as arguments, so that none is read as shell. Status 1 says that some documents failed, and the
-# records say which. The step fails if all did.
+# The values come as arguments, so that none is read as shell. Status 1 may say only that some documents failed, and
+# then the summary says that the run got to its end with an answer. Records of an earlier try prove nothing.
 EXTRACT = """
 set -f
-folder=$1 output=$2 server=$3 model=$4 schemas=$5
+folder=$1 output=$2 server=$3 model=$4 schemas=$5 log=$(mktemp)
 set -- --retry-failed --server="$server" --output="$output" ${model:+--model="$model"}
 for schema in $schemas; do set -- "$@" --schema="$schema"; done
-forebay extract "$@" -- "$folder" || { [ $? = 1 ] && grep -qs '"error": null' "$output" "$output.journal"; }
+{ forebay extract "$@" -- "$folder" 2>&1; echo "Exit status $?"; } | tee "$log"
+case $(tail -n 1 "$log") in
+  "Exit status 0") ;;
+  "Exit status 1") grep -qE '^(Done in .*|Nothing is left to run): [1-9][0-9,]* answered' "$log" ;;
+  *) exit 1 ;;
+esac
 """
 EVALUATE = 'mkdir -p "$(dirname "$3")" && forebay evaluate --truth="$2" --report="$3" -- "$1"'
 

@@ -1,18 +1,14 @@
 import json
 import re
 import subprocess
-import sys
 
 import pytest
 import yaml
 
 from forebay.settings import load_settings
 from inference_server.command import plan
-from tests.support.gateway import OPERATOR
-from tests.support.ports import free_port
-from tests.support.processes import FOREBAY, ROOT, Process, run, variables
+from tests.support.processes import ROOT, run
 from tests.support.programs import program
-from tests.support.telemetry import status_of
 
 
 def compose(*profiles, **variables):
@@ -25,7 +21,7 @@ def test_the_default_stack():
 
     assert set(services) == {"redis", "vllm", "worker", "flower"}
     redis, vllm, worker = services["redis"], services["vllm"], services["worker"]
-    assert "--appendonly yes" in " ".join(redis["command"])
+    assert "--appendonly yes --appendfsync always" in " ".join(redis["command"])
     assert [service["volumes"][0]["type"] for service in (redis, vllm)] == ["volume", "volume"]
     (gpus,) = vllm["deploy"]["resources"]["reservations"]["devices"]
     assert (gpus["capabilities"], gpus["count"], plan(vllm["command"], {}).gpus) == (["gpu"], 4, 4)
@@ -54,21 +50,6 @@ def test_what_composes_own_check_misses(monkeypatch):
     for name, value in services["worker"]["environment"].items():
         monkeypatch.setenv(name, value)
     assert [server.url for server in load_settings().servers] == ["dns+http://vllm:8000"]
-
-
-def test_the_gateway_starts_with_composes_command_and_settings(cell, tmp_path):
-    service, port = compose("gateway", GATEWAY_KEY=OPERATOR)["gateway"], free_port()
-    here = variables(
-        redis_url=cell.url, servers=cell.simulator.url, gateway__files_url=tmp_path, gateway__metrics_port=""
-    )
-    assert service["environment"]["FOREBAY_GATEWAY__FILES_URL"] == service["volumes"][0]["target"]
-
-    command = [*FOREBAY, *service["command"][1:], "--host=127.0.0.1", f"--port={port}"]
-    with Process(command, env=service["environment"] | here) as gateway:
-        gateway.wait_for("is ready")
-        check = service["healthcheck"]["test"][-1].replace("8080", str(port))
-        assert run([sys.executable, "-c", check], env={"NO_PROXY": "127.0.0.1"})[0] == 0
-        assert status_of(f"http://127.0.0.1:{port}/v1/files") == 401
 
 
 @pytest.mark.parametrize("endpoint", ["", "http://collector:4318"])

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from examples.make_documents import make
-from tests.support.processes import WITH_PROGRAMS, run
+from tests.support.processes import WITH_PROGRAMS, Process, run
 
 pytestmark = [pytest.mark.heavy, pytest.mark.xdist_group("installs"), pytest.mark.timeout(400)]
 
@@ -27,9 +27,10 @@ def test_no_step_asks_for_a_gpu_and_the_commands_run(compiled, forebay_simulator
     values = {"folder": folder, "output": "out put.jsonl", "server": forebay_simulator.url, "model": "", "truth": truth}
     values |= {"schemas": "invoice receipt", "report": "artifacts/report"}
 
-    def status_of(step, **changes):
+    def status_of(step, env=(), **changes):
         arguments = [(values | changes)[re.search(r"\['(\w+)'\]", each)[1]] for each in steps[step]["args"]]
-        return run([*steps[step]["command"], *arguments], cwd=tmp_path, env=WITH_PROGRAMS)[0]
+        with Process([*steps[step]["command"], *arguments], cwd=tmp_path, env=WITH_PROGRAMS | dict(env)) as process:
+            return process.wait()
 
     assert [status_of("exec-extract"), status_of("exec-evaluate"), status_of("exec-extract", folder="gone")] == [
         0,
@@ -38,6 +39,11 @@ def test_no_step_asks_for_a_gpu_and_the_commands_run(compiled, forebay_simulator
     ]
     assert "<img" in (tmp_path / "artifacts/report").read_text()
     assert status_of("exec-extract", folder=folder / "broken.pdf", output="none.jsonl") != 0
+    # The records of the first run are still there.
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['typer'] = None")
+    assert status_of("exec-extract", {"PYTHONPATH": str(tmp_path)}) != 0
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['forebay.cli.batch'] = None")
+    assert status_of("exec-extract", {"PYTHONPATH": str(tmp_path)}) != 0
     mounts = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     for name, step in steps.items():
         assert (step["image"], mounts[name]["pvcMount"][0]["mountPath"]) == ("mine:1", "/data")

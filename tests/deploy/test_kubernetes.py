@@ -1,6 +1,7 @@
 """The overlays, on a real API server and scheduler. There is no kubelet, so no pod runs."""
 
 import json
+from ipaddress import ip_address, ip_network
 
 import pytest
 import yaml
@@ -70,6 +71,30 @@ def test_the_scheduler_puts_vllm_on_the_gpu_node_and_the_workers_elsewhere(kubec
     eventually(lambda: len(placed()) == 4, timeout=60, every=0.5)
     assert placed() == [("flower", "cpu-1"), ("vllm", "gpu-1"), ("worker", "cpu-1"), ("worker", "cpu-1")]
     assert "redis-0" in kubectl("get pods")
+
+
+@pytest.mark.parametrize(("overlay", "name"), [("fixed", "vllm"), ("kserve", "model")])
+def test_a_gpu_pod_may_fetch_from_the_internet_and_from_no_private_address(kubectl, overlay, name):
+    policy = render(kubectl, overlay)["NetworkPolicy", name]["spec"]
+    blocks = [peer["ipBlock"] for rule in policy["egress"] for peer in rule.get("to", ()) if "ipBlock" in peer]
+
+    def is_open(address):
+        def within(cidr):
+            return ip_address(address) in ip_network(cidr)
+
+        return any(within(block["cidr"]) and not any(map(within, block.get("except", ()))) for block in blocks)
+
+    assert "Egress" in policy["policyTypes"]
+    assert {port["port"] for rule in policy["egress"] if "to" not in rule for port in rule["ports"]} == {53}
+    addresses = ["192.0.2.1", "2001:db8::1", "10.96.0.1", "172.20.0.1", "192.168.1.1", "169.254.169.254", "fd00::1"]
+    assert list(filter(is_open, addresses)) == addresses[:2]
+
+
+def test_kube_prometheus_stack_selects_every_monitor(kubectl):
+    monitors = [each for (kind, _), each in render(kubectl, "hpa").items() if kind == "PodMonitor"]
+    monitors.append(yaml.safe_load((ROOT / "k8s/fleet/prerequisites/pod-monitor.yaml").read_text()))
+
+    assert [each["metadata"]["labels"]["release"] for each in monitors] == ["kube-prometheus-stack"] * 5
 
 
 def test_the_gateway_has_the_workers_settings_and_may_reach_what_they_reach(kubectl):

@@ -26,10 +26,11 @@ TIERS = [{"name": "on-demand", "pricePerGPUHour": "2"}, {"name": "spot", "priceP
 POOL = GPUPool(metadata={"name": "pool"}, spec={"hardware": {"gpuModel": "H100"}, "tiers": TIERS})
 
 
-def cluster(name="east", *, at=START, pods=(), **spec):
+def cluster(name="east", *, at=START, pods=(), gpu_memory=None, **spec):
     node = {
         "nodeName": "n",
         "gpuModel": "NVIDIA-H100",
+        "gpuMemoryBytes": gpu_memory,
         "devices": [{"resource": "nvidia.com/gpu", "total": 8, "healthy": 8}],
     }
     running = [

@@ -83,6 +83,12 @@ def test_a_node_in_trouble_takes_no_replica_and_loses_only_those_that_it_must(fo
     assert len(found.faults) == leaving
 
 
+def test_a_node_reports_the_memory_of_its_gpus_by_nvidias_label():
+    labelled = node() | {"metadata": {"name": "n", "labels": {"nvidia.com/gpu.memory": "81559"}}}
+
+    assert [inspected(each).report.gpu_memory_bytes for each in (labelled, node())] == [81559 * 2**20, None]
+
+
 def test_a_restart_of_the_kubelet_or_of_nvidias_labeller_takes_no_gpu_from_a_pod():
     before, blank = node(), node()
     before["metadata"]["labels"] = {"nvidia.com/gpu.product": "H100"}

@@ -220,3 +220,33 @@ def test_a_cluster_is_lost_only_after_silence_that_the_operator_has_witnessed():
 def test_a_damaged_ledger_is_not_taken_for_an_empty_one(packed):
     with pytest.raises(ConfigurationError, match="The ledger is damaged"):
         unpack(Ledger, packed, "The ledger")
+
+
+@pytest.mark.parametrize(
+    ("model", "args", "gpus", "fits"),
+    [
+        ({"name": "meta-llama/Llama-3.3-70B-Instruct"}, [], 1, False),
+        ({"name": "meta-llama/Llama-3.3-70B-Instruct"}, [], 2, True),
+        ({"name": "meta-llama/Llama-3.3-70B-Instruct"}, ["--quantization", "fp8"], 1, True),
+        ({"name": "meta-llama/Llama-3.3-70B-Instruct"}, ["--cpu-offload-gb=70"], 1, True),
+        ({"name": "meta-llama/Llama-3.3-70B-Instruct", "weightsSize": "40Gi"}, [], 1, True),
+        ({"name": "Qwen/Qwen2.5-72B-Instruct-AWQ"}, [], 1, True),
+        ({"name": "Qwen/Qwen3-235B-A22B-FP8"}, [], 2, False),
+        ({"name": "openai/gpt-oss-120b"}, [], 1, True),
+        ({"name": "org-500b/model"}, [], 1, True),
+        ({"name": "llama-70b", "source": "s3"}, [], 1, True),
+        ({"name": "deepseek-ai/DeepSeek-V3", "weightsSize": "689G"}, [], 4, False),
+    ],
+)
+def test_an_endpoint_whose_weights_cannot_fit_its_gpus_is_refused(model, args, gpus, fits):
+    hub = Hub(clusters=[cluster(gpu_memory=81559 * 2**20)])
+
+    refusals = hub.turn(endpoints=[endpoint(gpus=gpus, model={"source": "huggingface"} | model, engine={"args": args})])
+
+    assert refusals == ({} if fits else {"a/x": "ModelTooLarge"})
+
+
+def test_what_runs_is_not_stopped_for_its_size():
+    hub = Hub(endpoints=[endpoint(gpus=1, model={"source": "huggingface", "name": "m-70B"})])
+
+    assert hub.turn() == hub.turn(clusters=[cluster(gpu_memory=2**30)]) == {}

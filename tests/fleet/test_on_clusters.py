@@ -275,6 +275,8 @@ def test_what_is_over_quota_over_budget_or_against_policy_is_refused_with_its_re
         ({"scaling": {"minReplicas": 3, "maxReplicas": 2}}, "maxReplicas is below minReplicas"),
         ({"scaling": {"metrics": [{"type": "timeToFirstToken", "target": 200}]}}, "such as 200ms"),
         ({"ingress": {"enabled": True, "hostname": "a.example.com"}}, "needs a hostname and auth"),
+        ({"ingress": {"rateLimit": {"requestsPerMinute": 9}}}, "rateLimit cannot be applied"),
+        ({"routing": {"strategy": "sticky"}}, "set routing.strategy on the workers"),
     ],
 )
 def test_the_api_server_refuses_an_impossible_value(installed, changes, complaint):
@@ -282,6 +284,35 @@ def test_the_api_server_refuses_an_impossible_value(installed, changes, complain
 
     assert reply.status_code == 422
     assert complaint in reply.json()["message"]
+
+
+def test_a_pool_and_a_quota_are_deleted_only_once_nothing_runs_under_them(fleet):
+    pool = f"{API}/gpupools/h100"
+    change = {"spec": {"scheduling": {"fairSharing": {"weight": 2}}}}
+    assert "has to be 1" in fleet.hub.kubectl(
+        "patch gpupool h100 --type=merge --patch-file=/dev/stdin", json.dumps(change), check=False
+    )
+    fleet.create("qwen")
+    fleet.create("large", model={"name": "meta-llama/Llama-3.1-405B"})
+    fleet.until_running("qwen", west=1)
+    assert (
+        "754.4 GiB (405 billion parameters by its name, at 16 bits), and 2 GPUs of 80.0 GiB"
+        in fleet.refusal("large")["message"]
+    )
+    (pod,) = fleet.pods("west")
+
+    for path in (pool, QUOTA):
+        fleet.hub.http.delete(path).raise_for_status()
+        until(lambda path=path: "waits for 1 endpoint: search/qwen" in str(fleet.hub.get(path)["status"]))
+    fleet.create("late")
+
+    assert fleet.refusal("late")["reason"] == "BeingDeleted"
+    assert (fleet.status("qwen")["phase"], fleet.pods("west")[0]["metadata"]["uid"]) == (
+        "Running",
+        pod["metadata"]["uid"],
+    )
+    fleet.hub.http.delete(fleet.path())
+    until(lambda: fleet.hub.get(pool) is fleet.hub.get(QUOTA) is None)
 
 
 def test_a_higher_tier_preempts_and_the_victim_moves(fleet):
@@ -349,11 +380,10 @@ FULL = {
         ],
         "scaleToZero": True,
     },
-    "routing": {"strategy": "sticky", "timeout": "120s"},
+    "routing": {"strategy": "least-loaded", "timeout": "120s"},
     "ingress": {
         "enabled": True,
         "hostname": "qwen.example.com",
-        "rateLimit": {"requestsPerMinute": 9},
         "auth": {"secretRef": "keys"},
     },
 }
@@ -381,7 +411,7 @@ def test_every_object_is_accepted_and_a_cache_draws_the_endpoint_which_scales_an
     fleet.until_running("qwen", east=1)
 
     assert fleet.condition("qwen", "ModelCached")["status"] == "True"
-    assert "ingress.rateLimit" in fleet.condition("qwen", "FullyApplied")["message"]
+    assert fleet.condition("qwen", "FullyApplied")["status"] == "True"
     assert fleet.condition("qwen", "EndpointReady")["message"] == ""
     assert fleet.hub.get(f"{API}/gpuclusters/east")["status"]["report"]["problems"] == []
     kueue = "localqueues,clusterqueues,cohorts,resourceflavors,workloadpriorityclasses"

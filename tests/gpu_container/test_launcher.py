@@ -6,19 +6,8 @@ import pytest
 
 from inference_server.command import MIDDLEWARE, UsageError, plan
 from tests.support.processes import run
+from tests.support.stand_ins import TORCH
 
-TORCH = """
-import os, types
-
-gpus = int(os.environ["STAND_IN_GPUS"])
-__version__ = "2.0"
-version = types.SimpleNamespace(cuda="13.0", hip=None)
-cuda = types.SimpleNamespace(
-    is_available=lambda: gpus > 0,
-    device_count=lambda: gpus,
-    get_device_properties=lambda n: types.SimpleNamespace(name="Stand-in", total_memory=24 * 2**30, uuid=f"id{n}"),
-)
-"""
 VLLM = f"""#!{sys.executable}
 import json, os, sys
 print(json.dumps([sys.argv[1:], os.environ["INFERENCE_SERVER_GPUS"], os.getppid()]))
@@ -64,13 +53,13 @@ def test_with_too_few_gpus_it_refuses(launch):
 
 
 def test_with_gpus_it_logs_them_and_becomes_vllm(launch):
-    status, output = launch(4, "model", "-tp", "2")
+    status, output = launch(4, "qwen", "-tp", "2")
 
     *log, started = output.splitlines()
     arguments, watched, parent = json.loads(started)
     assert (status, watched, parent) == (0, "id0,id1", os.getpid())
     assert [line.partition("INFO ")[2] for line in log] == [f"GPU {n}: Stand-in, 24.0 GiB" for n in range(2)]
-    assert arguments[:4] == ["serve", "model", "-tp", "2"]
+    assert arguments[:4] == ["serve", "qwen", "-tp", "2"]
     assert {"--host=127.0.0.1", "--shutdown-timeout=60", f"--middleware={MIDDLEWARE}"} <= set(arguments)
 
 
@@ -91,8 +80,11 @@ def test_the_gpus_that_one_machine_needs(flags, gpus):
 
 
 def test_the_users_flags_and_config_file_win_over_its_defaults(tmp_path):
-    (tmp_path / "vllm.yaml").write_text("tensor-parallel-size: 4\nshutdown_timeout: 5\n")
+    (tmp_path / "vllm.yaml").write_text(
+        "tensor-parallel-size: 4\nshutdown_timeout: 5\nenable-auto-tool-choice: false\n"
+    )
     given = ["model", "--config", str(tmp_path / "vllm.yaml"), "--host", "::1", "--disable-log-stats"]
+    given.append("--no-enable-prompt-tokens-details")
 
     launch = plan(given, {"INFERENCE_SERVER_HOST": "0.0.0.0"})
 
@@ -126,3 +118,33 @@ def test_the_standard_variables_turn_vllms_tracing_on(variables, endpoint):
 def test_bad_usage_is_named(arguments, message):
     with pytest.raises(UsageError, match=message):
         plan(arguments.split(), {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "parser"),
+    [
+        ("Qwen/Qwen2.5-1.5B-Instruct", "hermes"),
+        ("Qwen/Qwen3-Coder-30B-A3B-Instruct", "qwen3_coder"),
+        ("NousResearch/Hermes-3-Llama-3.1-8B", "hermes"),
+        ("/mnt/models --served-model-name=meta-llama/Llama-3.3-70B-Instruct", "llama3_json"),
+        ("org/unknown", "hermes"),
+        ("org/unknown --tool-call-parser=xlam", "xlam"),
+        ("mistralai/Mixtral-8x7B-v0.1", None),
+        ("org/unknown --no-enable-auto-tool-choice", None),
+    ],
+)
+def test_tool_calls_are_read_in_the_models_format(arguments, parser):
+    flags = plan(arguments.split(), {}).arguments
+
+    assert [flag for flag in flags if flag.startswith("--tool-call")] == [f"--tool-call-parser={parser}"] * bool(parser)
+    assert ("--enable-auto-tool-choice" in flags) == bool(parser)
+
+
+def test_the_check_runs_with_the_libraries_that_vllm_picks_for_an_older_driver(launch, tmp_path):
+    (tmp_path / "vllm.py").write_text("import os; os.environ['LD_LIBRARY_PATH'] = '/compat'")
+    # As the linker does, it goes by the environment with which the process was started.
+    gpus = "int(b'LD_LIBRARY_PATH=/compat' in open('/proc/self/environ', 'rb').read())"
+    (tmp_path / "torch.py").write_text(TORCH.replace('int(os.environ["STAND_IN_GPUS"])', gpus))
+
+    assert "580 or later" in launch(0, "model")[1]
+    assert launch(0, "model", VLLM_ENABLE_CUDA_COMPATIBILITY="1")[0] == 0

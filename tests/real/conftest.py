@@ -16,8 +16,7 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _MODELS = {"chat": CHAT_MODEL, "embed": EMBEDDING_MODEL, "vision": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 KEY = "test-key"
-_FOR_THE_CLIENT = ("--enable-lora", "--enable-auto-tool-choice", "--tool-call-parser", "hermes")
-_FOR_THE_CLIENT += ("--middleware", "tests.support.out_of_memory.Starve")
+_FOR_THE_CLIENT = ("--enable-lora", "--middleware", "tests.support.out_of_memory.Starve")
 
 needs_vllm = [
     pytest.mark.heavy,
@@ -37,7 +36,7 @@ def vllm(kind, folder, *flags):
     url = f"http://127.0.0.1:{port}"
     gpu_state, variables = stand_in_gpus(folder)
     with OtlpReceiver() as receiver:
-        launch = plan(["model", *flags], receiver.variables())
+        launch = plan([_MODELS[kind], *flags], receiver.variables())
         variables |= receiver.variables() | launch.variables | {"PYTHONPATH": f"{ROOT}:{folder}", "VLLM_API_KEY": KEY}
         variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         with Process(["bash", LAUNCHER, kind, port, *launch.arguments[1:]], env=variables) as process:

@@ -21,6 +21,10 @@ NEEDS_LAB = [
 ]
 
 
+def _kubectl():
+    return max(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")).glob("kube-lab-*/bin/kubectl"))
+
+
 class Lab(ExitStack):
     def __init__(self, folder):
         super().__init__()
@@ -44,11 +48,16 @@ class Lab(ExitStack):
             self.push(stack.pop_all())
         return self
 
+    @property
+    def variables(self):
+        """For a shell in which `kubectl` is to reach this lab."""
+        cache = {"KUBECACHEDIR": str(self.folder / "cache")}
+        return cache | {"KUBECONFIG": str(self.kubeconfig), "PATH": f"{_kubectl().parent}:{os.environ['PATH']}"}
+
     def kubectl(self, arguments, content=None, *, check=True):
-        program = max(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")).glob("kube-lab-*/bin/kubectl"))
         flags = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'cache'}", "--warnings-as-errors"]
         done = subprocess.run(
-            [program, *flags, *arguments.split()], cwd=ROOT, input=content, capture_output=True, text=True
+            [_kubectl(), *flags, *arguments.split()], cwd=ROOT, input=content, capture_output=True, text=True
         )
         assert not check or done.returncode == 0, done.stderr
         return done.stdout + done.stderr

@@ -1,5 +1,17 @@
 """Stand-ins for what only a machine with a GPU has. They show our logic, and nothing about the real driver."""
 
+TORCH = """
+import os, types
+
+gpus = int(os.environ["STAND_IN_GPUS"])
+__version__ = "2.0"
+version = types.SimpleNamespace(cuda="13.0", hip=None)
+cuda = types.SimpleNamespace(
+    is_available=lambda: gpus > 0,
+    device_count=lambda: gpus,
+    get_device_properties=lambda n: types.SimpleNamespace(name="Stand-in", total_memory=24 * 2**30, uuid=f"id{n}"),
+)
+"""
 NVML = """
 import pathlib, time, types
 

@@ -7,7 +7,5 @@ configMapGenerator:
   - name: worker
     literals:
       - FOREBAY_SERVERS=dns+http://vllm.forebay.svc:8000
-      # The same as vLLM's --max-num-seqs, so that the backlog stays in Redis.
-      - FOREBAY_ADMISSION__MAX_REQUESTS=64
       # A worker that exited while the model loads would only crash in a loop. It stays not ready instead.
       - FOREBAY_STARTUP_WAIT_SECONDS=inf

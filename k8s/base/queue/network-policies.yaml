@@ -1,4 +1,4 @@
-# Only what comes in is limited: tasks and model downloads go out to hosts that are not known here.
+# These limit only what comes in, since tasks go out to hosts that are not known here.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

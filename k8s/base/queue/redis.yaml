@@ -23,7 +23,9 @@ spec:
         - name: redis
           image: redis:7.4-alpine
           # Below the container's limit, so that a full Redis refuses new jobs and is not killed.
-          args: [redis-server, --appendonly, "yes", --maxmemory, 2gb, --maxmemory-policy, noeviction, --requirepass, $(REDISCLI_AUTH)]
+          args:
+            [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory, 2gb, --maxmemory-policy, noeviction,
+             --requirepass, $(REDISCLI_AUTH)]
           env:
             - name: REDISCLI_AUTH
               valueFrom: {secretKeyRef: {name: forebay, key: redis-password}}

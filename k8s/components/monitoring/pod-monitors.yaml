@@ -2,6 +2,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: worker
+  labels: {release: kube-prometheus-stack}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: worker}
@@ -12,6 +13,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: gateway
+  labels: {release: kube-prometheus-stack}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gateway}
@@ -22,6 +24,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: vllm
+  labels: {release: kube-prometheus-stack}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: vllm}
@@ -33,6 +36,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: kserve
+  labels: {release: kube-prometheus-stack}
 spec:
   selector:
     matchLabels: {serving.kserve.io/inferenceservice: model}

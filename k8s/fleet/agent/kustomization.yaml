@@ -1,3 +1,3 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [namespace.yaml, rbac.yaml, limits.yaml, agent.yaml]
+resources: [../namespace, rbac.yaml, limits.yaml, agent.yaml]

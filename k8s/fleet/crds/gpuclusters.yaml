@@ -138,6 +138,9 @@ spec:
                         gpuModel:
                           default: ''
                           type: string
+                        gpuMemoryBytes:
+                          type: integer
+                          description: Of each GPU, by NVIDIA's label.
                         devices:
                           items:
                             description: A node's whole GPUs, or its MIG instances of one profile.

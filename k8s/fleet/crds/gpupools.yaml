@@ -90,7 +90,7 @@ spec:
                   gpuMemory:
                     pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
                     type: string
-                    description: For people to read.
+                    description: Of each GPU, for nodes that have no label nvidia.com/gpu.memory.
                   migProfile:
                     maxLength: 20
                     pattern: ^[0-9]+g\.[0-9]+gb$
@@ -129,10 +129,14 @@ spec:
                     properties:
                       weight:
                         default: 1
+                        description: Only 1, since one weight for all the tenants of a pool would change nothing.
                         maximum: 1000
                         minimum: 0
                         type: integer
                     type: object
+                    x-kubernetes-validations:
+                    - message: 'weight has to be 1: tenants share a pool by their quotas and priorities'
+                      rule: self.weight == 1
                     default:
                       weight: 1
                 type: object

@@ -72,6 +72,11 @@ spec:
                     type: string
                     description: A Secret beside the pods, with variables such as HF_TOKEN or AWS_ACCESS_KEY_ID. For oci,
                       the pull secret.
+                  weightsSize:
+                    pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
+                    type: string
+                    description: Of the weights in the GPUs' memory, such as 35Gi. Unset, it is worked out from a name such
+                      as Llama-70B-AWQ.
                 required:
                 - source
                 - name
@@ -200,7 +205,7 @@ spec:
                 properties:
                   strategy:
                     default: least-loaded
-                    description: 'Not applied: the workers'' own routing.strategy decides.'
+                    description: Only least-loaded, which is the default of the workers' own setting routing.strategy.
                     enum:
                     - least-loaded
                     - round-robin
@@ -218,6 +223,9 @@ spec:
                     pattern: ^[1-9][0-9]{0,4}(ms|s|m|h)$
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: 'strategy is not for an endpoint: set routing.strategy on the workers'
+                  rule: self.strategy == 'least-loaded'
                 default:
                   strategy: least-loaded
                   maxConcurrentRequests: 256
@@ -243,7 +251,7 @@ spec:
                     required:
                     - requestsPerMinute
                     type: object
-                    description: Not applied, since the Gateway API has no rate limits.
+                    description: Refused, since the Gateway API has no rate limits.
                   auth:
                     properties:
                       type:
@@ -265,6 +273,8 @@ spec:
                 x-kubernetes-validations:
                 - message: an ingress needs a hostname and auth
                   rule: '!self.enabled || (has(self.hostname) && has(self.auth))'
+                - message: 'rateLimit cannot be applied: limit tenants at Forebay''s gateway, or at your Gateway'
+                  rule: '!has(self.rateLimit)'
                 default:
                   enabled: false
                   tls: true

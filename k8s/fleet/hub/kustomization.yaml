@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../crds, namespace.yaml, rbac.yaml, people.yaml, operator.yaml]
+resources: [../crds, ../namespace, rbac.yaml, people.yaml, operator.yaml]
 configMapGenerator:
   - name: policies
     namespace: forebay-fleet

@@ -17,6 +17,8 @@ rules:
       - inferenceendpoints/status
       - modelcaches/status
     verbs: [patch]
+  # For the finalizer that holds their deletion while endpoints use them.
+  - {apiGroups: [forebay.dev], resources: [gpupools, gputenantquotas], verbs: [patch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # To put its own certificate there.
   - apiGroups: [admissionregistration.k8s.io]

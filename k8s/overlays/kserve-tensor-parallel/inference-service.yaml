@@ -13,7 +13,8 @@ spec:
         - --tensor-parallel-size=4
         - --enable-prefix-caching
         - --max-num-seqs=16
-        - --max-model-len=4096
+        # One page of a document can take over 3,300 tokens, before the schema and the answer.
+        - --max-model-len=16384
         - --gpu-memory-utilization=0.90
         # This model ships code of its own, which then runs in the pod.
         - --trust-remote-code

@@ -1,7 +1,9 @@
 """The `forebay` command. Each subcommand imports what it needs when it runs, so that `--help` is quick."""
 
+import os
 import signal
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -65,6 +67,10 @@ def main() -> None:
     except ForebayError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
+    except Exception:
+        # Python's own status is 1, which a script would take for a run with some failed rows.
+        traceback.print_exc()
+        sys.exit(os.EX_SOFTWARE)
     finally:
         # Python would print a traceback for a Ctrl-C that came while it shuts down.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

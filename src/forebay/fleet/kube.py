@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import ssl
-import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -153,13 +152,16 @@ class Kube:
 
 
 async def connect(manager: str, kubeconfig: Path | None = None, context: str | None = None) -> Kube:
-    """With no file, as kubectl does it, or else as the pod's service account."""
+    """Read the credentials, and call nothing yet. With no file they are kubectl's, or else the pod's."""
     if kubeconfig and not kubeconfig.is_file():
         raise ConfigurationError(f"Cannot read {kubeconfig}: there is no such file")
+    # A file that names no server must not lead to the pod's own cluster.
+    source = {"kubeconfig": str(kubeconfig), "serviceaccount": ""} if kubeconfig else {}
     try:
-        async with _translated("the address in the kubeconfig"):
-            with warnings.catch_warnings(action="ignore"):
-                api = await kr8s.asyncio.api(kubeconfig=str(kubeconfig) if kubeconfig else None, context=context)
+        # kr8s's factory needs the server to be up, and with no arguments gives the client of any other cluster.
+        api = kr8s.asyncio.Api(bypass_factory=True, context=context, **source)
+        await api.reauthenticate()
+        await api.auth.ssl_context()  # type: ignore[no-untyped-call]
     except (ValueError, LookupError, TypeError, AttributeError, RuntimeError, OSError, yaml.YAMLError) as error:
         reason = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else str(error)
         raise ConfigurationError(f"Cannot use {kubeconfig or 'KUBECONFIG or ~/.kube/config'}: {reason}") from None

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 
 from forebay.queue.connection import TROUBLE, AsyncRedis, connect_async
+from forebay.queue.records import encode_name
 from forebay.queue.scripts import Call
 
 _KEY = "forebay:v1:directory"
@@ -14,7 +15,8 @@ Listing = Mapping[str, Mapping[str, str]]
 
 async def publish(client: AsyncRedis, listing: Listing, models: Collection[str]) -> None:
     """Jobs for these models wait from now on, where those for an unknown one fail."""
-    await Call("directory", {"listing": json.dumps(listing), "models": list(models)}, bool).send(client)
+    fields = {"listing": json.dumps(listing), "models": list(map(encode_name, models))}
+    await Call("directory", fields, bool).send(client)
 
 
 class Directory:

@@ -2,7 +2,6 @@
 
 import traceback
 from functools import lru_cache
-from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
 from celery.exceptions import (
@@ -110,5 +109,5 @@ def _shown_text(error: BaseException, seen: frozenset[int]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _named(module: str, name: str, base: type[BaseException]) -> Any:
+def _named(module: str, name: str, base: type[BaseException]) -> type[BaseException]:
     return type(name.rpartition(".")[2], (base,), {"__module__": module, "__qualname__": name})

@@ -18,6 +18,7 @@ _LAST_NOTICES = {
     "ToBeDeletedByClusterAutoscaler",
 }
 _PRODUCT = "nvidia.com/gpu.product"
+_MEMORY = "nvidia.com/gpu.memory"
 _FAILING = {"CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateContainerConfigError", "InvalidImageName"}
 
 
@@ -65,9 +66,11 @@ def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, h
         faults = dict.fromkeys(held, f"{name} {fatal}")
     foreign = [held[full_name(pod)] for pod in pods if not endpoint_of(pod)]
     errors = [gpu.values["DEV_ECC_DBE_VOL_TOTAL"] for gpu in gpus if "DEV_ECC_DBE_VOL_TOTAL" in gpu.values]
+    mebibytes = node["metadata"].get("labels", {}).get(_MEMORY, "")
     report = NodeReport(
         node_name=name,
         gpu_model=node["metadata"].get("labels", {}).get(_PRODUCT, ""),
+        gpu_memory_bytes=int(mebibytes) * 2**20 if mebibytes.isdecimal() and len(mebibytes) < 10 else None,
         devices=[
             Devices(
                 resource=resource,

@@ -51,7 +51,6 @@ def _queue(pool: PoolOrder, tenant: str, gpus: int) -> Json:
         "resourceGroups": _resources(pool, {"nominalQuota": 0, "borrowingLimit": gpus}),
         "preemption": {"reclaimWithinCohort": policy, "borrowWithinCohort": borrowing},
         "flavorFungibility": {"whenCanPreempt": "MayStopSearch" if stops_to_preempt else "TryNextFlavor"},
-        "fairSharing": {"weight": scheduling.fair_sharing.weight},
     }
 
 

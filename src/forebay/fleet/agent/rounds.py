@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import signal
 import time
 from collections.abc import Awaitable
@@ -32,7 +33,7 @@ _MANAGER = "forebay-agent"
 
 
 async def serve(cluster: str, hub_kubeconfig: Path, kubeconfig: Path | None, settings: Settings) -> None:
-    """Until SIGTERM or SIGINT. It exits if it cannot reach both clusters at its start, having changed nothing."""
+    """Run until SIGTERM or SIGINT, whether or not the hub and its own cluster answer at the start."""
     hub, local = await connect(_MANAGER, hub_kubeconfig), await connect(_MANAGER, kubeconfig)
     timeout, connector = aiohttp.ClientTimeout(_SCRAPE_SECONDS), aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
@@ -63,7 +64,7 @@ class Agent:
         self._keeper = keeper
         self._surveyor = surveyor
         self._orders: Orders | None = None
-        self._backlog_at = 0.0
+        self._backlog_at = -math.inf
         self._sight: Sight | None = None
         self._problems: dict[str, str] = {}
 
@@ -79,12 +80,12 @@ class Agent:
     async def scaling(self, request: web.Request) -> web.Response:
         """An error and not 0 when it does not know, so that KEDA keeps the replicas."""
         key = "{namespace}/{name}".format_map(request.match_info)
-        if not (self._sight and self._orders):
-            return web.json_response({"status": "not in touch with the hub and the cluster yet"}, status=503)
+        if not self._sight:
+            return web.json_response({"status": "not in touch with the cluster yet"}, status=503)
         seen = self._sight.endpoints.get(key)
         traffic = seen.traffic if seen else Traffic()
         is_known = time.monotonic() - self._backlog_at < _BACKLOG_SECONDS
-        waiting = traffic.waiting + (self._orders.backlog.get(key, 0) if is_known else 0)
+        waiting = traffic.waiting + (self._orders.backlog.get(key, 0) if self._orders and is_known else 0)
         # Short requests can all fall between two looks. And with no word of Redis, jobs may be waiting there.
         demand = max(waiting + traffic.running, int(traffic.requests_per_second > 0 or not is_known))
         return web.json_response(

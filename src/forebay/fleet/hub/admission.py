@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from forebay.fleet.hub.fitting import misfit
 from forebay.fleet.hub.ledger import Account, Entry, Ledger, Requester, spare_bytes
 from forebay.fleet.hub.policy import Policy, Question
 from forebay.fleet.hub.world import World
@@ -47,6 +48,7 @@ def admit(
             continue
         try:
             entry = desk.checked(key, _wanted(endpoint, running, requester_of(endpoint)), is_running=False)
+            _check_new(world, entry, running)
             if entry.tenant in over_budget and (running is None or _may_cost_more(entry, running)):
                 raise Refusal("BudgetExceeded", f"The tenant {entry.tenant} has spent its budget for this month")
             # A ledger that could not be written would stop every move and every charge.
@@ -68,6 +70,17 @@ def _wanted(endpoint: InferenceEndpoint, running: Entry | None, requester: Reque
     if running:
         return running.model_copy(update=asked | {"barred_until": {}})
     return Entry.model_validate(asked | {"uid": endpoint.metadata.uid, "tenant": "", "regions": [], "price": 0})
+
+
+def _check_new(world: World, entry: Entry, running: Entry | None) -> None:
+    """Raise the refusals that hold only for a new endpoint or a change, and never stop what runs."""
+    pool, quota = world.pool[entry.account.pool], world.quota[entry.tenant]
+    if pool.metadata.deletion_timestamp and not (running and running.account.pool == pool.name):
+        raise Refusal("BeingDeleted", f"The pool {pool.name} is being deleted")
+    if quota.metadata.deletion_timestamp and not running:
+        raise Refusal("BeingDeleted", f"The quota {quota.name} is being deleted")
+    if reason := misfit(world, pool, entry.spec):
+        raise Refusal("ModelTooLarge", reason)
 
 
 def _may_cost_more(new: Entry, old: Entry) -> bool:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from forebay.errors import ForebayError
-from forebay.fleet.hub import dispatch, metering
+from forebay.fleet.hub import dispatch, finalizers, metering
 from forebay.fleet.hub.billing import Courier
 from forebay.fleet.hub.cell import Cell
 from forebay.fleet.hub.deciding import Decision, decide
@@ -76,7 +76,9 @@ class Passes:
         # In a thread, so that the webhook answers during a long plan.
         decision = await asyncio.to_thread(self._decide, world, self._less_delivered(stored.ledger), now)
         ledger = decision.ledger
+        await finalizers.hold(self._kube, world, ledger)
         await commit(self._kube, stored, ledger)
+        await finalizers.release(self._kube, world, ledger)
 
         if self._courier:
             self._courier.carry(ledger.letters)

@@ -8,6 +8,7 @@ from typing import Literal
 from forebay.fleet.hub.conditions import Fact, Subject, conditions_of
 from forebay.fleet.hub.deciding import Decision
 from forebay.fleet.hub.endpoint_status import EndpointStatuses
+from forebay.fleet.hub.finalizers import users_of
 from forebay.fleet.hub.ledger import Account
 from forebay.fleet.hub.metering import projected_by_tenant, spend_by_tenant
 from forebay.fleet.hub.world import World, devices_in
@@ -92,7 +93,7 @@ class Statuses:
             allocated_gpus=sum(each.allocated_gpus for each in clusters),
             available_gpus=sum(each.available_gpus for each in clusters),
             clusters=clusters,
-            conditions=conditions_of(pool, self.now, fact),
+            conditions=conditions_of(pool, self.now, fact, *self._deletion(pool)),
         )
 
     def _quota(self, quota: GPUTenantQuota) -> QuotaStatus:
@@ -121,8 +122,13 @@ class Statuses:
             current_usage=usage,
             current_month_spend=f"{self.spend[tenant]:.2f}",
             projected_month_spend=f"{self.projected[tenant]:.2f}",
-            conditions=conditions_of(quota, self.now, accepted, fact),
+            conditions=conditions_of(quota, self.now, accepted, fact, *self._deletion(quota)),
         )
+
+    def _deletion(self, subject: GPUPool | GPUTenantQuota) -> Iterator[Fact]:
+        if subject.metadata.deletion_timestamp and (users := users_of(subject, self.world, self.ledger)):
+            message = f"Its deletion waits for {counted(len(users), 'endpoint')}"
+            yield Fact("DeletionHeld", True, "InUse", f"{message}: {', '.join(users[:_PROBLEMS_NAMED])}")
 
     def _cache(self, cache: ModelCache) -> CacheStatus:
         copies = [

@@ -18,6 +18,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 # Short enough that the names made from it fit the 63 characters of a label, KEDA's prefix included.
 NAME_PATTERN = "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$"
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+_BYTES = {"M": 10**6, "G": 10**9, "T": 10**12, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=40)]
 NamespaceName = Annotated[str, Field(pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$", max_length=63)]
@@ -34,6 +35,11 @@ TIERS: tuple[Tier, ...] = get_args(Tier)
 def seconds(duration: str) -> float:
     unit = duration.lstrip("0123456789")
     return int(duration.removesuffix(unit)) * _UNITS[unit]
+
+
+def size_in_bytes(size: str) -> float:
+    unit = size.lstrip("0123456789.")
+    return float(size.removesuffix(unit)) * _BYTES[unit]
 
 
 def _camel_case(name: str) -> str:
@@ -67,7 +73,10 @@ class Metadata(Model):
     namespace: str = ""
     uid: str = ""
     generation: int = 0
+    resource_version: str = ""
     creation_timestamp: str = ""
+    deletion_timestamp: str | None = None
+    finalizers: list[str] = []
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
 

@@ -54,6 +54,8 @@ class ModelSource(Model):
     """s3://BUCKET/PATH, an image, or pvc://CLAIM/PATH. Unset, s3://NAME, the image NAME, or pvc://models/NAME."""
     secret_ref: ObjectName | None = None
     """A Secret beside the pods, with variables such as HF_TOKEN or AWS_ACCESS_KEY_ID. For oci, the pull secret."""
+    weights_size: Size | None = None
+    """Of the weights in the GPUs' memory, such as 35Gi. Unset, it is worked out from a name such as Llama-70B-AWQ."""
 
 
 class Engine(Model):
@@ -123,8 +125,12 @@ class Scaling(Model):
 
 
 class Routing(Model):
+    model_config = rules(
+        ("self.strategy == 'least-loaded'", "strategy is not for an endpoint: set routing.strategy on the workers"),
+    )
+
     strategy: Literal["least-loaded", "round-robin", "sticky"] = "least-loaded"
-    """Not applied: the workers' own routing.strategy decides."""
+    """Only least-loaded, which is the default of the workers' own setting routing.strategy."""
     max_concurrent_requests: Annotated[int, Field(ge=1, le=10**5)] = 256
     """What each replica runs at once."""
     timeout: Duration = "300s"
@@ -145,13 +151,14 @@ class Auth(Model):
 class Ingress(Model):
     model_config = rules(
         ("!self.enabled || (has(self.hostname) && has(self.auth))", "an ingress needs a hostname and auth"),
+        ("!has(self.rateLimit)", "rateLimit cannot be applied: limit tenants at Forebay's gateway, or at your Gateway"),
     )
 
     enabled: bool = False
     hostname: Hostname | None = None
     tls: bool = True
     rate_limit: RateLimit | None = None
-    """Not applied, since the Gateway API has no rate limits."""
+    """Refused, since the Gateway API has no rate limits."""
     auth: Auth | None = None
 
 

@@ -16,6 +16,7 @@ from forebay.fleet.resources.base import (
     Tier,
     condition_column,
     keyed_by,
+    rules,
 )
 from forebay.fleet.resources.cluster import Region
 from forebay.fleet.resources.report import GPU, MIG
@@ -31,7 +32,7 @@ class Hardware(Model):
     interconnect: Literal["nvlink", "pcie"] | None = None
     """For people to read."""
     gpu_memory: Size | None = None
-    """For people to read."""
+    """Of each GPU, for nodes that have no label nvidia.com/gpu.memory."""
     mig_profile: Annotated[str, Field(pattern=r"^[0-9]+g\.[0-9]+gb$", max_length=20)] | None = None
     """Such as 3g.40gb. The pool then hands out these instances in place of whole GPUs."""
 
@@ -51,7 +52,12 @@ class Preemption(Model):
 
 
 class FairSharing(Model):
+    model_config = rules(
+        ("self.weight == 1", "weight has to be 1: tenants share a pool by their quotas and priorities")
+    )
+
     weight: Annotated[int, Field(ge=0, le=1000)] = 1
+    """Only 1, since one weight for all the tenants of a pool would change nothing."""
 
 
 class Scheduling(Model):

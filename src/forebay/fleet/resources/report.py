@@ -32,6 +32,8 @@ class MigInstance(Model):
 class NodeReport(Model):
     node_name: str
     gpu_model: str = ""
+    gpu_memory_bytes: int | None = None
+    """Of each GPU, by NVIDIA's label."""
     devices: list[Devices] = []
     mig_instances: list[MigInstance] = []
     problem: str | None = None

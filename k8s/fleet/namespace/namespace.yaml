@@ -1,3 +1,4 @@
+# The hub and the agent apply the same namespace, so that in a cluster that is both neither takes the other's labels.
 apiVersion: v1
 kind: Namespace
 metadata:
