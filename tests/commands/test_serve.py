@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import socket
 import threading
@@ -93,7 +94,7 @@ def test_a_stop_lets_the_running_job_finish_and_leaves_no_process(site, stop):
 
     assert served.wait() == 0
     assert all(map(is_gone, started))
-    assert "Traceback" not in served.output
+    assert not re.search("Traceback|Redis: ", served.output)
     site.simulator.set(fault="closed")
     site.start()
     assert text_of(job.get(timeout=5)) == "slow"
@@ -101,9 +102,11 @@ def test_a_stop_lets_the_running_job_finish_and_leaves_no_process(site, stop):
 
 def test_after_sigkill_nothing_is_left_and_a_start_from_another_folder_has_the_jobs_and_files(site, tmp_path):
     site.simulator.set(fault="closed")
-    served = site.start()
+    served = site.start("--loglevel", "ERROR")
     started = parts(served)
     jobs = [site.chat(f"job {number}") for number in range(100)]
+    assert site.simulator.url in run([*FOREBAY, "doctor", "--redis-url", site.url])[1]
+    assert "No worker" not in run([*FOREBAY, "why", jobs[0].id, "--redis-url", site.url])[1]
     upload = site.http.post("/v1/files", files={"file": b"{}"}, data={"purpose": "batch"}).json()
 
     served.signal(signal.SIGKILL)
@@ -128,6 +131,19 @@ def test_each_part_that_dies_is_started_again(site):
 
     eventually(is_up)
     assert text_of(site.chat("again").get(timeout=60)) == "again"
+
+
+def test_a_daemon_that_a_task_has_started_does_not_hide_the_workers_death(site, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import forebay, subprocess\napp = forebay.create_app()\n"
+        "@app.task\ndef spawn(): return subprocess.Popen(['sleep', '120'], start_new_session=True).pid\n"
+    )
+    served = site.start("--app", "mine", cwd=tmp_path)
+    site.callback(psutil.Process(site.app.send_task("mine.spawn").get(timeout=30)).kill)
+
+    part(served, "part_main worker").kill()
+
+    served.wait_for("The worker ended with status 137")
 
 
 def test_it_does_not_adopt_a_redis_on_its_port_and_uses_the_one_that_it_is_given(site, redis_server):
@@ -166,6 +182,7 @@ def test_a_start_that_cannot_work_says_why(site, tmp_path):
 
     (tmp_path / "file").touch()
     assert "it is not a folder" in refusal("--data", tmp_path / "file")
+    assert "--data is empty" in refusal("--data", "")
     assert "Leave out one" in refusal(redis_url="redis://127.0.0.1:1/0")
     with socket.create_server(("127.0.0.1", site.port)):
         assert f"Cannot listen on 127.0.0.1:{site.port}" in refusal()

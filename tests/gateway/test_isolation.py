@@ -9,7 +9,7 @@ from forebay import Client, errors
 from forebay.admission.sizes import Sizer
 from forebay.gateway.isolation import REFUSED, Sender, isolated
 from forebay.gateway.refusals import Refusal
-from forebay.protocol.routes import CHAT, EMBED
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.protocol.salts import scoped
 from forebay.settings import Settings
 from tests.support.gateway import OPERATOR, ask, line, refusal
@@ -88,7 +88,9 @@ def test_a_number_of_answers_is_a_number_however_it_is_written(site, me, n):
     [
         *({name: {"a": 1}} for name in REFUSED),
         {"chat_template_kwargs": {"chat_template": "x"}},
+        {"chat_template_kwargs": {"padding": "max_length", "enable_thinking": False}},
         {"padding": "max_length"},
+        ask([{"prompt_embeds": None, "data": "AAAA"}]),
         {"encoding_format": "bytes"},
         ask([{"type": "prompt_embeds", "data": "AAAA"}]),
         ask([{"uuid": "u", "image_embeds": "AAAA"}]),
@@ -153,6 +155,8 @@ LONG = "x" * 40_000
         (CHAT, ask("x", chat_template_kwargs={"context": LONG})),
         (CHAT, ask([{"type": "thinking", "thinking": LONG}])),
         (CHAT, {"messages": [{"role": "assistant", "content": "x", "reasoning": LONG}]}),
+        (CHAT, ask([{"type": "text", "text": "x", "uuid": "u", "tool_reference": 1, "name": LONG}])),
+        (COMPLETE, {"prompt": [1] + [5.0] * 10_000}),
         (EMBED, {"input": [ask(LONG)["messages"]]}),
     ],
 )
@@ -162,7 +166,9 @@ def test_every_field_that_becomes_the_prompt_is_counted(route, body):
 
 async def test_a_server_that_refuses_salts_gets_none():
     async def answer(_):
-        return reply(422, {"detail": "Unexpected fields: {'cache_salt'}"}) if "cache_salt" in seen.bodies[-1] else FINE
+        return (
+            reply(422, {"detail": "Additional properties are not allowed"}) if "cache_salt" in seen.bodies[-1] else FINE
+        )
 
     async with raw_server(answer) as seen, Client(seen.url) as client:
         await client.chat("first", cache_salt=scoped("a"))

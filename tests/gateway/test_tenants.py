@@ -211,7 +211,8 @@ def test_usage_agrees_with_the_replies_in_a_table_json_and_csv(cell, gateways):
         True,
     )
     assert cell.report("usage")["total"]["cost"] is None
-    assert cell.command("usage", models__simulator__input_price=0)[1].split()[-1] == "0.0000"
+    assert "No price is set" in cell.command("usage", models__simulator__input_price=2)[1]
+    assert cell.command("usage", **dict.fromkeys(prices, 0))[1].split()[-1] == "0.0000"
     assert cell.command("usage", "--since", "yesterday")[0] == 2
 
 

@@ -279,6 +279,8 @@ async def quotes(self, text, way="plain"):
         error.add_note(text)
         if way == "retry":
             raise self.retry(exc=error) from None
+        if way == "retry ours":
+            raise self.retry(exc=errors.InvalidOutput(text)) from None
         if way == "orphan":
             asyncio.ensure_future(convert())  # noqa: RUF006
             await asyncio.sleep(0.01)

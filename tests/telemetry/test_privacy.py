@@ -12,7 +12,7 @@ from tests.support.processes import eventually
 from tests.support.telemetry import Scrape
 
 SECRET = "s3cret"
-WAYS = ("plain", "cause", "group", "ours", "expected", "reject", "exit", "unpicklable", "retry", "orphan")
+WAYS = ("plain", "cause", "group", "ours", "expected", "reject", "exit", "unpicklable", "retry", "retry ours", "orphan")
 
 
 def test_nothing_private_leaves_the_worker(cell, receiver):
@@ -37,7 +37,7 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         tasks = ("forebay.chat", "ask", "ask_blocking", "wraps_the_error")
         jobs = [cell.task(task, prompt).delay() for task in tasks for prompt in (SECRET, f"poison {SECRET}")]
         jobs.append(cell.task("gives_up", SECRET).delay())
-        jobs += [cell.task("doubled", {"x": SECRET}).delay(), cell.task("parses_badly", SECRET).delay()]
+        jobs += [mistyped := cell.task("doubled", {"x": SECRET}).delay(), cell.task("parses_badly", SECRET).delay()]
         quoting = {way: cell.task("quotes", SECRET, way).delay() for way in WAYS}
         jobs += [*quoting.values(), cell.task("quotes_in_a_hook", SECRET).delay()]
         for job in jobs:
@@ -51,7 +51,7 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
     receiver.wait_for("run/wraps_the_error", 2)
     receiver.wait_for("run/doubled")
     receiver.wait_for("run/parses_badly")
-    receiver.wait_for("run/quotes", len(WAYS) + 1)
+    receiver.wait_for("run/quotes", len(WAYS) + 2)
     receiver.wait_for("run/quotes_in_a_hook")
     letters = [cell.command("dead", "--limit", "0"), cell.command("dead", "show", quoting["cause"].id)]
     for place in (worker.output, repr(events), repr(receiver.raw), repr(letters)):
@@ -70,7 +70,12 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         repr(events),
         repr(reports),
         repr(letters),
-        repr([letter.cause._replace(text=None, server_message=None) for letter in cell.letters().values()]),
+        repr(
+            [
+                letter.cause._replace(text=None, whole_traceback=None, server_message=None)
+                for letter in cell.letters().values()
+            ]
+        ),
     ):
         assert SECRET not in place
     # The caller does get the server's words.
@@ -80,6 +85,9 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
     with pytest.raises(ValueError, match=SECRET):
         quoting["plain"].get()
     assert SECRET in cell.report("dead", "show", quoting["plain"].id, "--prompt")["message"]
+    assert SECRET in cell.report("dead", "show", quoting["cause"].id, "--prompt")["traceback"]
+    with pytest.raises(ValueError, match="Input should be a valid integer"):
+        mistyped.get()
 
 
 def test_a_setting_shows_the_text_of_an_exception(cell):
@@ -98,4 +106,4 @@ def test_a_dead_letter_of_format_1_keeps_its_text_for_those_who_ask():
     cause = Cause.decode(json.dumps(stored))
 
     assert (SECRET in cause.message + cause.traceback, "app.py" in cause.traceback) == (False, True)
-    assert frames in cause.text
+    assert (cause.text, cause.whole_traceback) == (SECRET, frames)

@@ -17,7 +17,7 @@ LARGEST_SIZE = 10**9
 _BYTES_A_TOKEN = 4
 _TOKENS_A_MESSAGE = 4
 _FOR_THE_TEMPLATE = ("tools", "documents", "chat_template_kwargs", "suffix")
-_TEXTS = ("text", "thinking", "refusal")
+_TEXTS = ("text", "thinking", "refusal", "name")
 _MEDIA = ("image_url", "audio_url", "video_url", "input_audio")
 
 
@@ -109,19 +109,19 @@ def _function_named(name: str) -> Callable[[Body], Any]:
     return function
 
 
-def _parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
+def _parts(body: Body) -> Iterator[str | float | dict[str, Any]]:
     yield from _prompt_parts(body)
     yield from (_as_text(body[field]) for field in _FOR_THE_TEMPLATE if body.get(field))
 
 
-def _prompt_parts(body: Body) -> Iterator[str | int | dict[str, Any]]:
+def _prompt_parts(body: Body) -> Iterator[str | float | dict[str, Any]]:
     """Each text, token id, and part that is an image, a sound or a video."""
     for field in ("messages", "prompt", "input"):
         for each in _listed(body.get(field)):
             for part in _listed(each):
                 if isinstance(part, dict):
                     yield from _message_parts(part)
-                elif isinstance(part, str | int):
+                elif isinstance(part, str | int | float):
                     yield part
     if body.get("prompt_embeds"):
         yield {"data": body["prompt_embeds"]}

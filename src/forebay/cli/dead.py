@@ -73,6 +73,8 @@ def list_letters(
     more = f", of which these are the newest {len(shown):,}. --limit 0 lists all" if len(shown) < len(letters) else ""
     share = f"{len(letters):,} of " if len(letters) < len(every) else ""
     say(f"{share}{counted(len(every), 'dead letter')}{more}.")
+    if any(letter.cause.text not in (None, letter.cause.message) for letter in shown):
+        say("`forebay dead show ID --prompt` has the text that is withheld.")
 
 
 @dead.command()
@@ -195,7 +197,9 @@ def _retry(client: "Redis", letter_id: str, intake: "Intake") -> str:
 
 
 def _row(letter: "Letter") -> tuple[Any, ...]:
-    message = letter.cause.message.removeprefix(letter.cause.type)
+    from forebay.queue.records import WITHHELD
+
+    message = letter.cause.message.removeprefix(letter.cause.type).replace(WITHHELD, "text withheld")
     error = f"{letter.cause.type}: {message[:_SHOWN_MESSAGE]}{'...' * (len(message) > _SHOWN_MESSAGE)}"
     return letter.id, f"{letter.failed_at:%Y-%m-%d %H:%M:%S}", letter.task, letter.tenant, letter.attempts, error
 
@@ -224,7 +228,8 @@ def _private_facts(letter: "Letter") -> dict[str, Any]:
     from forebay.runtime.messages import read_body
     from forebay.runtime.revival import message_of
 
-    text = {"message": letter.cause.text} if letter.cause.text else {}
+    whole = {"message": letter.cause.text, "traceback": letter.cause.whole_traceback}
+    text: dict[str, Any] = {name: value for name, value in whole.items() if value}
     try:
         # Back to plain JSON, since Celery's has dates and the like.
         args, kwargs = json.loads(celery_json.dumps(read_body(message_of(letter))[:2]))

@@ -23,7 +23,7 @@ _REDIS_PORT = 6379
 def serve(
     server: flags.Servers = None,
     data: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Keeps the jobs and files; ~/.local/share/forebay if unset.")
+        str | None, typer.Option(metavar="FOLDER", help="Keeps the jobs and files; ~/.local/share/forebay if unset.")
     ] = None,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The gateway's; 0 takes a free one.")] = 8080,
     redis_port: Annotated[
@@ -57,7 +57,9 @@ def serve(
         set_flags(**given)
         settings = load_app(app).settings
         settings.require_servers()
-        folder = (data or default_data_folder()).expanduser().absolute()
+        if data == "":
+            raise ConfigurationError("--data is empty. Name a folder, or leave the flag out.")
+        folder = Path(data or default_data_folder()).expanduser().absolute()
         redis_port = _own_redis_port(settings.redis_url, redis_port)
         settings = _for_the_parts(settings, folder, redis_port)
         set_up_logs(settings.log_format, loglevel)

@@ -67,13 +67,14 @@ def set_(
         raise ConfigurationError("Give --weight, --max-in-flight, --max-backlog or a limit at the gateway; see --help")
     call = read_tenants(checked("tenant", name), changes)
     with shared_redis(redis_url) as client:
-        if not new:
-            _check_known(client, name)
+        # A limit on a mistyped name would leave the real tenant with none.
+        if not new and (doubt := _doubt_about(client, name)):
+            raise ConfigurationError(f"{doubt} Nothing was set. For a new tenant, add --new.")
         _show(call.run(client), as_json)
 
 
-def _check_known(client: "Redis", name: str) -> None:
-    """A limit on a mistyped name would leave the real tenant with none."""
+def _doubt_about(client: "Redis", name: str) -> str | None:
+    """Return what to say of a tenant that was never seen."""
     from forebay.queue.tenants import known_tenants
     from forebay.settings import load_settings
 
@@ -81,12 +82,11 @@ def _check_known(client: "Redis", name: str) -> None:
     for each in known_tenants(client, name):
         known.add(each)
         if name in known:
-            return
-    close = difflib.get_close_matches(name.lower(), {each.lower(): each for each in known}, n=1)
-    hint = "".join(f" Did you mean {each!r}?" for each in known if [each.lower()] == close)
-    raise ConfigurationError(
-        f"The tenant {name!r} has no key, terms, jobs or usage, so nothing was set.{hint} For a new one, add --new."
-    )
+            return None
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    return f"The tenant {name!r} has had no key, terms, jobs or usage.{hint}"
 
 
 @tenant.command()
@@ -95,15 +95,20 @@ def key(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = Non
     from forebay.queue.api_keys import list_keys, make_key
 
     with shared_redis(redis_url) as client:
-        secret, made = make_key(client, checked("tenant", name))
+        doubt = _doubt_about(client, checked("tenant", name))
+        secret, made = make_key(client, name)
         is_first = len(list_keys(client)) == 1
     if as_json:
         say_json(made.model_dump(mode="json") | {"key": secret})
     else:
         say(secret)
         note(f"This is the key {made.id} of the tenant {name}. Only its hash is stored, so keep it now.")
+        if doubt:
+            note(doubt)
         if is_first:
-            note("From now on the gateways refuse callers without a key. Their work belongs to the tenant default.")
+            note(
+                "From now on the gateways refuse callers without a key. What those sent before is the tenant default's."
+            )
 
 
 @tenant.command()

@@ -64,7 +64,7 @@ def usage(
         _write_csv(hours if gpus else tokens)
     else:
         tables = [_table(sums) for sums in (tokens, hours) if sums.rows]
-        say("\n\n".join(tables) or f"No tokens were used from {first} to {last}.")
+        say("\n\n".join(tables) or f"No tokens were used{f' by {tenant!r}' * bool(tenant)} from {first} to {last}.")
         if unpriced := sorted({str(each["model"]) for each in used if each["cost"] is None}):
             note(f"No price is set for {', '.join(unpriced)}. It is models.NAME.input_price and output_price.")
 

@@ -250,11 +250,7 @@ class Server:
     async def _is_for_its_salt(self, failure: Failure, order: Order) -> bool:
         """A canary decides, since an error can quote the request, and a tenant could so turn off everyone's salt."""
         error, target = failure.error, failure.target
-        if (
-            self._refuses_salts is False
-            or error.status not in (400, 422)
-            or SALT not in f"{error.message} {error.body}"
-        ):
+        if self._refuses_salts is False or error.status not in (400, 422):
             return False
         self._refuses_salts = self._refuses_salts or await self._asked(order, target, self.checks.refuses_salts(target))
         if self._refuses_salts:

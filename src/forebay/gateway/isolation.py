@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from forebay.gateway.refusals import Refusal
@@ -36,6 +37,9 @@ REFUSED_VALUES = {
     "padding": (("max_length",), "it makes each input as long as the model allows"),
     "encoding_format": (("bytes", "bytes_only"), "such a reply has no usage to charge"),
 }
+_REFUSED_FOR_THE_TEMPLATE = REFUSED | dict.fromkeys(
+    ("tokenize", "padding", "max_length", "tokenizer_kwargs"), "the tokenizer can pad the prompt to any size with it"
+)
 
 # Stricter than any parser of URLs, so that the server's cannot read another host than this does.
 _WEB_URL = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?:[/?#]|\Z)", re.IGNORECASE | re.ASCII)
@@ -58,9 +62,9 @@ class _Screen:
 
     def body(self, given: Body) -> Body:
         body = {name: value for name, value in given.items() if name not in DROPPED or name in self._allowed}
-        self._check_fields(body)
+        self._check_names(name for name, value in body.items() if value)
         if isinstance(arguments := body.get("chat_template_kwargs"), dict):
-            self._check_fields(arguments)
+            self._check_names(arguments, _REFUSED_FOR_THE_TEMPLATE)
         for name, (values, reason) in REFUSED_VALUES.items():
             if body.get(name) in values and name not in self._allowed:
                 raise _refusal(name, reason)
@@ -69,10 +73,10 @@ class _Screen:
         # An embedding's input may be messages too, or lists of them.
         return body | {name: self._messages(body[name]) for name in ("messages", "input") if name in body}
 
-    def _check_fields(self, fields: dict[str, Any]) -> None:
-        for name in REFUSED.keys() & fields.keys():
-            if fields[name] and name not in self._allowed:
-                raise _refusal(name, REFUSED[name])
+    def _check_names(self, names: Iterable[str], refused: Mapping[str, str] = REFUSED) -> None:
+        for name in names:
+            if name in refused and name not in self._allowed:
+                raise _refusal(name, refused[name])
 
     def _messages(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -84,8 +88,8 @@ class _Screen:
     def _part(self, part: Any) -> Any:
         if not isinstance(part, dict):
             return part
-        # vLLM goes by a part's type, or by its fields if it has a uuid or no type.
-        self._check_fields(part | {str(part.get("type")): True})
+        # vLLM goes by a part's type, or if it has a uuid or no type, by the fields that it has, even null ones.
+        self._check_names([*part, str(part.get("type"))])
         for name, value in part.items():
             if isinstance(value, dict) and "url" in value:
                 self._check_url(name, value["url"])

@@ -67,7 +67,7 @@ def serve(
         store = Store(settings.gateway.files_url)
         store.check()
         tracing.set_up_from_environment()
-        with _listening(f"{host}:{port}"):
+        with _listening(f"{host}:{port}", advice=". --port takes another"):
             listener = socket.create_server(address, family=family, backlog=2048)
         return uvloop.run(_serve(settings, store, listener, feeding, is_on_loopback, on_ready or _announce))
     finally:
@@ -161,12 +161,12 @@ def _address_of(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, 
 
 
 @contextmanager
-def _listening(where: str) -> Iterator[None]:
+def _listening(where: str, advice: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-        raise ConfigurationError(f"Cannot listen on {where}: {reason}") from None
+        raise ConfigurationError(f"Cannot listen on {where}: {reason}{advice}") from None
 
 
 def _set_up_logs(settings: Settings, level: str) -> None:

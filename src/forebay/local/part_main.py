@@ -17,7 +17,8 @@ from forebay.settings import Settings, set_flags
 
 
 def _say_ready(*_: object, **__: object) -> None:
-    print(READY_MARK, flush=True)
+    # Celery sends what is printed to the log, where its level may hide it.
+    print(READY_MARK, file=sys.__stdout__, flush=True)
 
 
 def _worker(order: dict[str, Any]) -> int:
@@ -33,7 +34,13 @@ def _worker(order: dict[str, Any]) -> int:
     app.settings = app.settings.model_copy(update=changes)
     signals.worker_ready.connect(_say_ready)
     worker = app.Worker(
-        hostname=worker_name(), loglevel=order["log_level"], quiet=True, without_gossip=True, without_mingle=True
+        hostname=worker_name(),
+        loglevel=order["log_level"],
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        # A server may take minutes to load its model. Meanwhile other tasks run, and `forebay why` names the server.
+        needs_server=False,
     )
     worker.start()
     return int(worker.exitcode or 0)

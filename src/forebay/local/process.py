@@ -12,16 +12,23 @@ from pathlib import Path
 
 _GUARD = Path(__file__).with_name("guard.py")
 _KEPT_LINES = 15
+_LAST_WORDS_SECONDS = 1
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, ready_mark: str, on_line: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        output: asyncio.StreamReader,
+        ready_mark: str,
+        on_line: Callable[[str], None],
+    ) -> None:
         self._process = process
         self._ready_mark = ready_mark
         self._on_line = on_line
         self._is_ready = asyncio.Event()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
-        self.ended = asyncio.create_task(self._read())
+        self.ended = asyncio.create_task(self._follow(output))
         """Gives the exit status."""
 
     @property
@@ -39,10 +46,20 @@ class Child:
             self._process.terminate()
         await asyncio.wait([self.ended], timeout=seconds)
 
-    async def _read(self) -> int:
-        assert self._process.stdout is not None
+    async def _follow(self, output: asyncio.StreamReader) -> int:
+        reading = asyncio.create_task(self._read(output))
+        try:
+            status = await self._process.wait()
+            # A daemon that it has started may keep the pipe open for good.
+            await asyncio.wait([reading], timeout=_LAST_WORDS_SECONDS)
+        finally:
+            reading.cancel()
+        self._is_ready.set()
+        return status
+
+    async def _read(self, output: asyncio.StreamReader) -> None:
         unfinished = b""
-        while chunk := await self._process.stdout.read(2**16):
+        while chunk := await output.read(2**16):
             *lines, unfinished = (unfinished + chunk).split(b"\n")
             for line in (line.decode(errors="replace") for line in lines):
                 if self._ready_mark in line:
@@ -50,9 +67,6 @@ class Child:
                 else:
                     self._lines.append(line)
                     self._on_line(line)
-        status = await self._process.wait()
-        self._is_ready.set()
-        return status
 
 
 @asynccontextmanager
@@ -73,19 +87,25 @@ async def child(
     user's folder, so that nothing there is imported or loaded. It inherits the open files `locks`, and so holds their
     locks for as long as it lives.
     """
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", str(_GUARD)),
-        stdin=asyncio.subprocess.PIPE,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-        env=environment,
-        cwd=cwd,
-        pass_fds=locks,
-        # Ctrl-C is for this process, which then ends its children in order.
-        start_new_session=True,
-    )
+    # The pipe is ours and not asyncio's, which would count the process as running until that is closed.
+    output, (reading_end, writing_end) = asyncio.StreamReader(), os.pipe()
+    with os.fdopen(writing_end, "wb") as sink:
+        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(output), os.fdopen(reading_end, "rb")
+        )
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", str(_GUARD)),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=sink,
+            stderr=sink,
+            env=environment,
+            cwd=cwd,
+            pass_fds=locks,
+            # Ctrl-C is for this process, which then ends its children in order.
+            start_new_session=True,
+        )
     assert process.stdin is not None
-    started = Child(process, ready_mark, on_line)
+    started = Child(process, output, ready_mark, on_line)
     try:
         order = {"command": command, "input": secret_input, "grace_seconds": grace_seconds, "locks": locks}
         process.stdin.write(json.dumps(order).encode() + b"\n")
@@ -93,6 +113,7 @@ async def child(
     finally:
         process.stdin.close()
         await asyncio.wait([started.ended])
+        transport.close()
 
 
 def free_port() -> int:

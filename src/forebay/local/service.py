@@ -31,10 +31,6 @@ class Service:
         self._stop_seconds = stop_seconds
         self._is_ready = asyncio.Event()
 
-    def count_as_ready(self) -> None:
-        """End the wait for the first start, after which the process is replaced if it ends."""
-        self._is_ready.set()
-
     async def until_ready(self) -> None:
         await self._is_ready.wait()
 
@@ -56,7 +52,7 @@ class Service:
         async with self._start() as process:
             try:
                 if await process.until_ready():
-                    self.count_as_ready()
+                    self._is_ready.set()
                 return await asyncio.shield(process.ended)
             finally:
                 await process.stop(self._stop_seconds)

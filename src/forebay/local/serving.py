@@ -6,21 +6,22 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 import socket
 import sys
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from forebay.errors import ConfigurationError
+from forebay.errors import ConfigurationError, RedisUnreachable
 from forebay.local import redis
 from forebay.local.process import Child, child
 from forebay.local.service import Service, running
 from forebay.queue.connection import check_redis
 from forebay.redis_url import public_url
-from forebay.runtime.startup import WAITING
 from forebay.settings import Settings
 from forebay.settings.schema import LOCAL_REDIS
 
@@ -52,11 +53,22 @@ async def serve(plan: Plan) -> None:
         stack.enter_context(_locked(plan.folder))
         if plan.redis_port:
             await stack.enter_async_context(_own_redis(plan.folder / "redis", plan.redis_port))
-        elif not plan.settings.startup_wait_seconds:
-            check_redis(plan.settings.shared_redis_url)
+        else:
+            _check_given(plan.settings.shared_redis_url)
         await stack.enter_async_context(running(_part("worker", plan), _part("gateway", plan)))
         print(_addresses(plan), flush=True)
-        await asyncio.Future()
+        try:
+            await asyncio.Future()
+        finally:
+            _relay(f"Stopping. Running jobs have up to {plan.settings.drain_seconds:g} s, and the rest wait in Redis.")
+
+
+def _check_given(url: str) -> None:
+    try:
+        check_redis(url)
+    except RedisUnreachable as error:
+        advice = "With redis_url set, no Redis is started. For one on that port of this machine, pass --redis-port."
+        raise RedisUnreachable(f"{error}\n{advice}") from None
 
 
 @contextmanager
@@ -111,13 +123,19 @@ async def _own_redis(folder: Path, port: int) -> AsyncIterator[None]:
             is_up.clear()
 
         def hear(line: str) -> None:
-            # Redis marks its warnings so. Those of its start are advice on tuning the kernel.
+            # Redis marks its warnings so. Those of its start and its stop are routine.
             if is_up.is_set() and " # " in line:
                 logger.warning("Redis: %s", line.partition(" # ")[2])
+                if "AOF write error" in line:
+                    free = shutil.disk_usage(folder).free / 2**20
+                    logger.error("Redis cannot write to %s. Its disk may be full: %.0f MiB are free.", folder, free)
 
         is_up = asyncio.Event()
         async with running(Service("Redis server", start, _STOP_SECONDS)):
-            yield
+            try:
+                yield
+            finally:
+                is_up.clear()
 
 
 def _check_free(port: int) -> None:
@@ -127,8 +145,8 @@ def _check_free(port: int) -> None:
         except OSError as error:
             if error.errno == errno.EADDRINUSE:
                 raise ConfigurationError(
-                    f"Port {port} belongs to another program, such as the system's Redis, which may not keep its "
-                    f"data. Stop it, or pass --redis-port N for another port. To use that Redis, check it with "
+                    f"Port {port} belongs to another program, such as the system's Redis or another `forebay "
+                    f"serve`. Stop it, or pass --redis-port N for another port. To use that Redis, check it with "
                     f"`forebay doctor` and pass --redis-url redis://localhost:{port}/0."
                 ) from None
 
@@ -137,18 +155,9 @@ def _part(name: str, plan: Plan) -> Service:
     order: dict[str, Any] = {"app": plan.app, "host": plan.host, "port": plan.port, "log_level": plan.log_level}
     order |= {"settings": plan.settings.with_secrets(), "flags": plan.flags, "has_own_redis": bool(plan.redis_port)}
 
-    def hear(line: str) -> None:
-        _relay(line)
-        # Jobs are accepted while the worker waits for a server, which may take minutes to load its model.
-        if WAITING in line:
-            service.count_as_ready()
-
-    def start() -> Any:
-        command = [sys.executable, "-P", "-u", "-m", "forebay.local.part_main", name]
-        return child(command, ready_mark=READY_MARK, secret_input=json.dumps(order), on_line=hear, cwd=None)
-
-    service = Service(name, start, plan.settings.drain_seconds + _STOP_SECONDS)
-    return service
+    command = [sys.executable, "-P", "-u", "-m", "forebay.local.part_main", name]
+    start = partial(child, command, ready_mark=READY_MARK, secret_input=json.dumps(order), on_line=_relay, cwd=None)
+    return Service(name, start, plan.settings.drain_seconds + _STOP_SECONDS)
 
 
 def _relay(text: str) -> None:

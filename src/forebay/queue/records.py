@@ -147,7 +147,7 @@ class NewJob:
     """Handed to the gateways when the job has ended, for a webhook."""
 
 
-WITHHELD = "text withheld; see the job's result, or `forebay dead show ID --prompt`"
+WITHHELD = "text withheld; see `forebay dead show ID --prompt`, or set show_exception_text"
 
 
 class Cause(NamedTuple):
@@ -159,7 +159,8 @@ class Cause(NamedTuple):
     """Kept apart, since it may quote the prompt."""
     traceback: str | None = None
     text: str | None = None
-    """The exception's own, which may quote the prompt too. Format 1 had it in `message` and `traceback`."""
+    whole_traceback: str | None = None
+    """These two have the exception's text, which may quote the prompt. Format 1 had it in `message` and `traceback`."""
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()
@@ -171,7 +172,7 @@ class Cause(NamedTuple):
         if "text" in fields or not cause.traceback or hasattr(errors, cause.type):
             return cause
         frames = "".join(line for line in cause.traceback.splitlines(True) if line.startswith('  File "'))
-        return cause._replace(message=WITHHELD, traceback=frames, text=f"{cause.message}\n{cause.traceback}")
+        return cause._replace(message=WITHHELD, traceback=frames, text=cause.message, whole_traceback=cause.traceback)
 
 
 class InboxEntry(NamedTuple):

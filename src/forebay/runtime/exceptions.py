@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from kombu.utils import json as celery_json
+from pydantic import ValidationError
 
 from forebay.errors import InferenceError
 from forebay.queue.records import WITHHELD, Cause
@@ -20,19 +21,31 @@ _LONGEST_MESSAGE = 2000
 def cause_of(error: BaseException, *, shows_text: bool) -> Cause:
     kind = type(error).__name__
     if isinstance(error, InferenceError) and error.status is not None:
-        return Cause(kind, f"The server answered {error.status}", str(error.message)[:_LONGEST_MESSAGE])
+        said = str(error.message)[:_LONGEST_MESSAGE]
+        return Cause(kind, f"The server answered {error.status}" + f": {said}" * shows_text, said)
     text = ""
     # The exception's own `__str__` may fail.
     with suppress(Exception):
         text = str(error)[:_LONGEST_MESSAGE]
-    whole = "".join(traceback.format_exception(error)) if shows_text else frames_of(error)
-    frames = whole.replace("Traceback (most recent call last):\n", "")[-_LONGEST_MESSAGE:]
-    message = text if shows_text or has_own_words(error) or not text else WITHHELD
-    return Cause(kind, message, traceback=frames if error.__traceback__ else None, text=text)
+    if shows_text or has_own_words(error) or not text:
+        cause = Cause(kind, text, text=text)
+    else:
+        cause = Cause(kind, WITHHELD, text=text)
+    if error.__traceback__ is None:
+        return cause
+    whole = _shortened("".join(traceback.format_exception(error)))
+    return cause._replace(traceback=whole if shows_text else _shortened(frames_of(error)), whole_traceback=whole)
+
+
+def _shortened(frames: str) -> str:
+    return frames.replace("Traceback (most recent call last):\n", "")[-_LONGEST_MESSAGE:]
 
 
 def with_attributes(stored: dict[str, Any], error: BaseException) -> dict[str, Any]:
     """Celery stores only `args`, from which an exception with its own constructor cannot be made again."""
+    if isinstance(error, ValidationError):
+        # It has no `args`, and no constructor that the caller could use.
+        return {"exc_type": "ValueError", "exc_message": [str(error)], "exc_module": "builtins"}
     kind = type(error)
     if not inspect.isfunction(kind.__init__) or kind.__module__.startswith(("forebay.", "celery.", "billiard.")):
         return stored

@@ -68,9 +68,9 @@ def has_own_words(error: BaseException) -> bool:
     """Return whether the exception's text is Forebay's or Celery's, and so quotes nothing that a task has handled."""
     if type(error).__module__ != errors.__name__:
         return type(error) in _CELERYS_OWN
-    # A task can raise one of Forebay's errors with words of its own.
+    # A task can raise one of Forebay's errors with words of its own, or have Celery raise it for `retry`.
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return not modules or modules[-1].startswith(("forebay.", "celery."))
+    return modules[-1].startswith("forebay.") if modules else not isinstance(error, InferenceError)
 
 
 def without_text(error: BaseException, seen: frozenset[int] = frozenset()) -> BaseException:

@@ -24,7 +24,6 @@ from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-WAITING = "Waiting for it."
 _LOOK_AGAIN_SECONDS = 1
 
 
@@ -40,27 +39,27 @@ class Startup(bootsteps.Step):
             _check_worker(worker)
             Intake.of(worker.app.settings).sizer.check()
             observe_worker(worker)
-            wait_until_reachable(worker.app.settings)
+            wait_until_reachable(worker.app.settings, needs_server=worker.options.get("needs_server", True))
             warn_unless_durable(worker.app.settings.shared_redis_url)
         except ForebayError as error:
             print(error, file=sys.stderr, flush=True)
             sys.exit(error.exit_code)
 
 
-def wait_until_reachable(settings: Settings) -> None:
+def wait_until_reachable(settings: Settings, *, needs_server: bool = True) -> None:
     deadline = time.monotonic() + settings.startup_wait_seconds
     reported = ""
     while True:
         try:
             check_redis(settings.shared_redis_url)
             if not settings.probe_on_demand:
-                asyncio.run(_check_servers(settings))
+                asyncio.run(_check_servers(settings, needs_server))
         except (RedisUnreachable, ServerUnreachable) as error:
             if time.monotonic() >= deadline:
                 raise
             if str(error) != reported:
                 reported = str(error)
-                logger.warning("%s. %s", reported.rstrip("."), WAITING)
+                logger.warning("%s. Waiting for it.", reported.rstrip("."))
             time.sleep(max(min(_LOOK_AGAIN_SECONDS, deadline - time.monotonic()), 0))
         else:
             return
@@ -77,11 +76,14 @@ def _check_worker(worker: Any) -> None:
         raise ConfigurationError("Forebay's pool has a fixed size. Give it as --concurrency, of 1 or more.")
 
 
-async def _check_servers(settings: Settings) -> None:
+async def _check_servers(settings: Settings, needs_server: bool) -> None:
     servers, problems = await survey(settings)
     # A server that is asleep has answered, and its jobs wait for it to be woken.
-    if not any(server.catalog for server in servers.all):
-        kind = Unauthorized if all(isinstance(problem, Unauthorized) for problem in problems) else ServerUnreachable
-        raise kind("\n".join(map(str, problems)))
+    has_one = any(server.catalog for server in servers.all)
+    if not has_one and all(isinstance(problem, Unauthorized) for problem in problems):
+        raise Unauthorized("\n".join(map(str, problems)))
+    if not has_one and needs_server:
+        raise ServerUnreachable("\n".join(map(str, problems)))
     for problem in problems:
-        logger.warning("%s. Starting with the other servers.", str(problem).rstrip("."))
+        sequel = "Starting with the other servers" if has_one else "Jobs for a model wait until it answers"
+        logger.warning("%s. %s.", str(problem).rstrip("."), sequel)

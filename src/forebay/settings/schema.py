@@ -348,10 +348,12 @@ class Settings(Section):
         return (model in self.models and self.models[model].target) or model
 
     def cost_of(self, model: str, input_tokens: int, output_tokens: int) -> float | None:
-        """Return None if neither the model, as the servers know it, nor an alias for it has a price."""
+        """Return None if some of the tokens have no price, by the model as the servers know it or by an alias."""
         for entry in (self.models.get(model), *(entry for entry in self.models.values() if entry.target == model)):
             if entry and (entry.input_price, entry.output_price) != (None, None):
-                return (input_tokens * (entry.input_price or 0) + output_tokens * (entry.output_price or 0)) / 10**6
+                parts = (input_tokens, entry.input_price), (output_tokens, entry.output_price)
+                is_known = not any(tokens and price is None for tokens, price in parts)
+                return sum(tokens * (price or 0) for tokens, price in parts) / 10**6 if is_known else None
         return None
 
     def limits_of(self, tenant: str, stored: Mapping[str, Any]) -> TenantLimits:

@@ -23,6 +23,7 @@ from forebay.fleet.resources.base import seconds
 AGENT_URL = f"http://agent.{NAMESPACE}.svc:9100"
 DEMAND = "demand"
 """The figure that every endpoint scales by: its requests that wait or run."""
+_PRIVATE = ("10.0.0.0/8", "100.64.0.0/10", "168.63.129.16/32", "169.254.0.0/16", "172.16.0.0/12", "192.168.0.0/16")
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
@@ -129,7 +130,9 @@ def _way_in(work: Work) -> Json:
 
 
 def _way_out() -> Json:
-    """Names, and downloads over TLS. That leaves out other tenants' servers, and a cloud's metadata service."""
-    ports = [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}, {"port": 443, "protocol": "TCP"}]
+    """Allow names, and public addresses over TLS. vLLM fetches the media that a request names, from wherever it can."""
+    names = {"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]}
+    public = [{"ipBlock": {"cidr": "0.0.0.0/0", "except": list(_PRIVATE)}}, {"ipBlock": {"cidr": "2000::/3"}}]
+    downloads = {"ports": [{"port": 443, "protocol": "TCP"}], "to": public}
     near = [{"podSelector": {}}, {"namespaceSelector": {"matchLabels": {_NAMESPACE_NAME: "monitoring"}}}]
-    return {"policyTypes": ["Egress"], "egress": [{"ports": ports}, {"to": near}]}
+    return {"policyTypes": ["Egress"], "egress": [names, downloads, {"to": near}]}

@@ -11,9 +11,11 @@ from forebay.wording import counted
 
 _GIB = 2**30
 # The A3B of a mixture of experts counts only those that are active, so no letter may come before the number.
-_BILLIONS = re.compile(r"(?<![a-z0-9.])(?:\d+x)?(\d{1,4}(?:\.\d+)?)b(?![a-z0-9])")
-_FOUR_BITS = re.compile(r"awq|gptq|gguf|bnb|bitsandbytes|gpt-oss|exl\d|fp4|int[2-6]|w[2-6]a|[1-6]-?bit|q[2-6]_|quant")
+_BILLIONS = re.compile(r"(?<![a-z0-9.])(?:\d+x)?(\d{1,4}(?:[._]\d)?\d?)b(?![a-z0-9])")
+_FOUR_BITS = re.compile(r"awq|gptq|gguf|bnb|bitsandbytes|gpt-oss|exl\d|fp4|int[2-6]|w[2-6]a|[1-6]-?bit|q[2-6]_")
 _EIGHT_BITS = re.compile(r"fp8|int8|w8a|8-?bit|q8_")
+_QUANTIZED = re.compile(r"quant| -q\b")
+_CACHE_TYPE = re.compile(r"--kv.cache.dtype[= ]\S+")
 
 
 class _Weights(NamedTuple):
@@ -37,13 +39,15 @@ def _weights(spec: EndpointSpec) -> _Weights | None:
     model = spec.model
     if model.weights_size:
         return _Weights(size_in_bytes(model.weights_size), "by model.weightsSize")
-    billions = max(map(float, _BILLIONS.findall(model.name.rpartition("/")[2].lower())), default=0)
-    words = " ".join([model.name, model.revision, *spec.engine.args]).lower()
-    # Only on Hugging Face is the name that of the files.
-    if model.source != "huggingface" or "-q" in spec.engine.args:
+    # The first, since a later one may count the tokens that it was trained on.
+    found = _BILLIONS.search(model.name.rpartition("/")[2].lower())
+    billions = float(found[1].replace("_", ".")) if found else 0
+    words = _CACHE_TYPE.sub("", " ".join([model.name, model.revision, *spec.engine.args]).lower())
+    if model.source != "huggingface" or _FOUR_BITS.search(words):
+        # Only on Hugging Face is the name that of the files.
         bits = 4
     else:
-        bits = 8 if _EIGHT_BITS.search(words) else 4 if _FOUR_BITS.search(words) else 16
+        bits = 8 if _EIGHT_BITS.search(words) else 4 if _QUANTIZED.search(words) else 16
     basis = f"{billions:g} billion parameters by its name, at {bits} bits"
     return _Weights(billions * 10**9 * bits / 8, basis) if billions else None
 
