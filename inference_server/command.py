@@ -13,7 +13,7 @@ MIDDLEWARE = "inference_server.middleware.Middleware"
 DRAIN_SECONDS = 60
 """Without `--shutdown-timeout`, SIGTERM aborts the requests in flight."""
 
-KEEPALIVE_SECONDS = 3700
+KEEPALIVE_SECONDS = "3700"
 """Longer than a proxy keeps an idle connection, which for Envoy is an hour. Or a request can meet a closing one."""
 
 _TOOL_PARSERS = {
@@ -85,9 +85,7 @@ def plan(arguments: Sequence[str], environment: Mapping[str, str]) -> Launch:
     if not given.keys() & {"--enable-prompt-tokens-details", "--no-enable-prompt-tokens-details"}:
         added.append("--enable-prompt-tokens-details")
     added += _tool_flags(arguments[0], given)
-    variables["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = environment.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or str(
-        KEEPALIVE_SECONDS
-    )
+    variables["VLLM_HTTP_TIMEOUT_KEEP_ALIVE"] = environment.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE") or KEEPALIVE_SECONDS
     return Launch([*arguments, *added, f"--middleware={MIDDLEWARE}"], variables, _gpus(given), "--device-ids" in given)
 
 

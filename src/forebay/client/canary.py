@@ -11,6 +11,7 @@ from typing import NamedTuple
 from forebay.client.http import Link
 from forebay.errors import InferenceError, ServerOverloaded
 from forebay.protocol.refusals import error_from_reply
+from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.protocol.salts import SALT
 
@@ -56,20 +57,21 @@ class Canary:
 
     async def ignores_constraints(self, target: Target) -> bool:
         """Send a constraint that makes no sense. A server that reads `structured_outputs` refuses it at no cost."""
-        body = {"model": target.model, **target.route.canary, "structured_outputs": {"choice": 0}}
-        content, timeout = json.dumps(body).encode(), self._request_timeout
-        reply = await self._link.send(target.route.path, content, timeout, setting="request_timeout_seconds")
-        if reply.status_code not in (200, 400, 422):
-            raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
-        return reply.status_code == 200
+        return await self._accepts(target, {"structured_outputs": {"choice": 0}})
 
     async def refuses_salts(self, target: Target) -> bool:
         """Return whether a `cache_salt` is all that makes the server refuse the smallest request."""
-        content, timeout = json.dumps({"model": target.model, **target.route.canary, SALT: "a"}), self._request_timeout
-        reply = await self._link.send(target.route.path, content.encode(), timeout, setting="request_timeout_seconds")
+        return not await self._accepts(target, {SALT: "a"}) and await self._try(target) is Verdict.WELL
+
+    async def _accepts(self, target: Target, fields: Body) -> bool:
+        """Send the smallest request with these fields. Raise unless it is answered or refused as a bad request."""
+        content = json.dumps({"model": target.model, **target.route.canary, **fields}).encode()
+        reply = await self._link.send(
+            target.route.path, content, self._request_timeout, setting="request_timeout_seconds"
+        )
         if reply.status_code not in (200, 400, 422):
             raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
-        return reply.status_code != 200 and await self._try(target) is Verdict.WELL
+        return reply.status_code == 200
 
     async def _try(self, target: Target) -> Verdict | None:
         content = json.dumps({"model": target.model, **target.route.canary}).encode()

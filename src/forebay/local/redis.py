@@ -1,17 +1,15 @@
-"""A Redis on a loopback port: a disposable one for a run, or a durable one in a folder."""
+"""Finding Redis's program, and running a disposable one on a loopback port."""
 
 import fcntl
 import logging
 import os
 import secrets
 import shutil
-import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from forebay.container import memory_limit
-from forebay.errors import ConfigurationError, RedisUnreachable
+from forebay.errors import RedisUnreachable
 from forebay.extras import require_extra
 from forebay.local.process import Child, child, free_port
 
@@ -37,28 +35,6 @@ async def private_redis() -> AsyncIterator[tuple[str, Child]]:
                 yield f"redis://:{password}@127.0.0.1:{port}/0", server
                 return
     raise RedisUnreachable(f"The private Redis ({program}) did not start:\n{server.last_words}")
-
-
-def durable_command(program: str, folder: Path, port: int) -> list[str]:
-    """Return the command of a Redis that has every write on disk before it answers."""
-    # Redis 6.2 would not look into the folder in which later ones keep their data, and would start empty.
-    if (folder / "appendonlydir").exists() and b" v=6." in subprocess.check_output([program, "--version"]):
-        raise ConfigurationError(f"The jobs in {folder} were stored by Redis 7 or later, and {program} is Redis 6.")
-    memory = memory_limit() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    options = {
-        "port": port,
-        "dir": folder,
-        "appendonly": "yes",
-        "appendfsync": "always",
-        "save": "",
-        # Redis and Valkey cannot read each other's snapshots, and both read plain commands.
-        "aof-use-rdb-preamble": "no",
-        "maxmemory": memory // 2,
-        "maxmemory-policy": "noeviction",
-    }
-    # `localhost` is both addresses. The dash lets Redis start on a machine that has no IPv6.
-    command = [program, "--bind", "127.0.0.1", "-::1"]
-    return command + [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
 async def find_redis() -> str:

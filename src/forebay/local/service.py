@@ -2,15 +2,18 @@
 
 import asyncio
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 
 from forebay.errors import QueueError
 from forebay.local.process import Child
 
 logger = logging.getLogger(__name__)
 
+STOP_SECONDS = 5
+"""What a service has to end in, beyond any time for its running work."""
 _FIRST_REST_SECONDS = 0.5
 _LONGEST_REST_SECONDS = 30
 
@@ -68,3 +71,10 @@ async def running(*services: Service) -> AsyncIterator[None]:
         yield
         for task in tasks:
             task.cancel()
+
+
+def relay(text: str) -> None:
+    # The parts go on when nobody reads the log any more.
+    with suppress(OSError):
+        if text:
+            print(text, file=sys.stderr, flush=True)

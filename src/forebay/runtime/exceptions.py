@@ -27,10 +27,7 @@ def cause_of(error: BaseException, *, shows_text: bool) -> Cause:
     # The exception's own `__str__` may fail.
     with suppress(Exception):
         text = str(error)[:_LONGEST_MESSAGE]
-    if shows_text or has_own_words(error) or not text:
-        cause = Cause(kind, text, text=text)
-    else:
-        cause = Cause(kind, WITHHELD, text=text)
+    cause = Cause(kind, text if shows_text or has_own_words(error) or not text else WITHHELD, text=text)
     if error.__traceback__ is None:
         return cause
     whole = _shortened("".join(traceback.format_exception(error)))
