@@ -199,6 +199,13 @@ def test_a_start_that_cannot_work_says_why(site, tmp_path):
     assert "were stored by Redis 7 or later" in refusal()
 
 
+def test_a_crash_does_not_exit_as_a_run_with_failed_rows_does(tmp_path):
+    (tmp_path / "broken.py").write_text("1 / 0")
+
+    with Process([*FOREBAY, "serve", "--app", "broken"], cwd=tmp_path) as served:
+        assert (served.wait(), "ZeroDivisionError" in served.output) == (70, True)
+
+
 def test_it_runs_a_users_tasks_and_the_gateway_has_their_apps_settings(site, tmp_path, simulators):
     (tmp_path / "mine.py").write_text(
         "import forebay\napp = forebay.create_app(models={'fast': {'target': 'simulator'}})\n"

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from forebay.settings import load_settings
-from inference_server.command import plan
+from inference_server.command import MIDDLEWARE, plan
 from tests.support.processes import ROOT, run
 from tests.support.programs import program
 
@@ -28,6 +28,17 @@ def test_the_default_stack():
     assert worker["depends_on"]["vllm"]["condition"] == "service_healthy"
     # Either would stop `--scale`.
     assert not {"ports", "container_name"} & set(worker)
+
+
+def test_the_cpu_server_has_the_launchers_defaults_and_no_cap_idles_a_second_engine():
+    services = compose("cpu", VLLM_FLAGS="-dp 2")
+    server = services["vllm-cpu"]
+
+    launch = plan(server["command"], {})
+
+    assert launch.arguments == [*server["command"], f"--middleware={MIDDLEWARE}"]
+    assert launch.variables.items() <= server["environment"].items()
+    assert "FOREBAY_ADMISSION__MAX_REQUESTS" not in services["worker"]["environment"]
 
 
 def test_what_composes_own_check_misses(monkeypatch):

@@ -6,6 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 import yaml
 
+from forebay.fleet.agent.serving import _way_out
 from forebay.settings import load_settings
 from forebay.tasks import chat
 from inference_server.command import plan
@@ -48,6 +49,7 @@ def test_the_api_server_accepts_the_overlay_and_a_worker_its_settings(kubectl, o
     settings = load_settings()
     assert settings.startup_wait_seconds == float("inf")
     assert settings.probe_on_demand == (overlay == "scale-to-zero" or overlay.startswith("kserve"))
+    assert (settings.admission.max_requests is None) == settings.admission.find_limit
     assert not [kind for kind, _ in objects if kind == "Secret"]
     with_gpus = [key for key, item in objects.items() if f'"{GPU}":' in json.dumps(item)]
     assert with_gpus == [("InferenceService", "model") if overlay.startswith("kserve") else ("Deployment", "vllm")]
@@ -73,9 +75,9 @@ def test_the_scheduler_puts_vllm_on_the_gpu_node_and_the_workers_elsewhere(kubec
     assert "redis-0" in kubectl("get pods")
 
 
-@pytest.mark.parametrize(("overlay", "name"), [("fixed", "vllm"), ("kserve", "model")])
+@pytest.mark.parametrize(("overlay", "name"), [("fixed", "vllm"), ("kserve", "model"), (None, "the fleet's")])
 def test_a_gpu_pod_may_fetch_from_the_internet_and_from_no_private_address(kubectl, overlay, name):
-    policy = render(kubectl, overlay)["NetworkPolicy", name]["spec"]
+    policy = render(kubectl, overlay)["NetworkPolicy", name]["spec"] if overlay else _way_out()
     blocks = [peer["ipBlock"] for rule in policy["egress"] for peer in rule.get("to", ()) if "ipBlock" in peer]
 
     def is_open(address):
@@ -139,3 +141,12 @@ def test_kserve_serves_the_model_that_the_job_downloads_on_the_gpus_it_needs(kub
     )
     assert ("download-model" in first_step, "inferenceservice" in first_step) == (True, False)
     assert (predictor["model"]["resources"]["limits"][GPU], predictor["minReplicas"]) == (gpus, 0)
+
+
+def test_the_vision_overlay_has_room_for_a_page_and_a_long_answer(kubectl):
+    arguments = render(kubectl, "kserve-tensor-parallel")["InferenceService", "model"]["spec"]["predictor"]["model"][
+        "args"
+    ]
+    page_tokens = 13 * 256  # InternVL cuts a page into twelve tiles and a thumbnail.
+
+    assert int(dict(flag.partition("=")[::2] for flag in arguments)["--max-model-len"]) >= page_tokens + 8192

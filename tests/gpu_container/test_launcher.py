@@ -148,3 +148,10 @@ def test_the_check_runs_with_the_libraries_that_vllm_picks_for_an_older_driver(l
 
     assert "580 or later" in launch(0, "model")[1]
     assert launch(0, "model", VLLM_ENABLE_CUDA_COMPATIBILITY="1")[0] == 0
+
+
+def test_an_idle_connection_outlasts_envoys_hour_unless_the_user_says_otherwise():
+    name = "VLLM_HTTP_TIMEOUT_KEEP_ALIVE"
+
+    assert int(plan(["qwen"], {}).variables[name]) > 3600
+    assert plan(["qwen"], {name: "30"}).variables[name] == "30"
