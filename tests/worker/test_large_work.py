@@ -1,5 +1,7 @@
 """Stock counts sequences, and all that grows is bounded in bytes."""
 
+import signal
+
 import pytest
 
 from forebay import errors
@@ -35,12 +37,17 @@ def test_the_limit_that_is_found_is_in_sequences(cell):
 
 
 def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_read(cell):
-    cell.simulator.set(dimensions=2048)
-    cell.start_worker(concurrency=256, admission__find_limit=False)
+    cell.simulator.set(dimensions=2048, fault="hang")
+    worker = cell.start_worker(concurrency=256, admission__find_limit=False, lease_seconds=120)
     cell.command("pause")
     jobs = embed.delay_many([["a"] * 32] * 150)
     cell.command("resume")
-    cell.simulator.wait_until(lambda: sum(request.status == 200 for request in cell.simulator.requests) >= 150)
+    cell.simulator.wait_until(lambda: cell.simulator.in_flight == 150)
+    # On busy cores the worker would read the replies as fast as the simulator makes them, and none would be left.
+    worker.signal(signal.SIGSTOP)
+    cell.simulator.set(fault="none")
+    eventually(lambda: sum(request.status == 200 for request in cell.simulator.requests) >= 150, timeout=90)
+    worker.signal(signal.SIGCONT)
 
     def ended():
         return sum(cell.redis.client.exists(f"celery-task-meta-{job.id}") for job in jobs)
