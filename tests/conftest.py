@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import settings
 from forebay.simulator.threaded import Simulator
 from tests.support.browser import open_browser
 from tests.support.cell import Cell
-from tests.support.processes import RedisServer, eventually
+from tests.support.processes import Process, RedisServer, eventually
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -68,6 +69,15 @@ def simulators():
 
 def pytest_addoption(parser):
     parser.addoption("--heavy", action="store_true", help="also run the tests that download, or need the whole machine")
+    parser.addoption("--no-fork", action="store_true", help="start every command afresh, which is slower")
+
+
+def pytest_configure(config):
+    Process.may_fork &= not config.getoption("--no-fork")
+    # A child inherits an ignored signal, as under nohup, but not a handler that does nothing.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from forebay.local.redis import find_redis
 from forebay.queue.connection import connect
+from tests.support.fork_server import Forked
 from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -41,16 +42,25 @@ def eventually(condition, timeout=30, every=0.01):
 class Process:
     """Its standard output and error are read together, as they come."""
 
-    def __init__(self, command, *, cwd=ROOT, env=None):
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            cwd=cwd,
-            env=os.environ | (env or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+    may_fork = sys.platform == "linux"
+
+    def __init__(self, command, *, cwd=ROOT, env=None, fork=True):
+        """Pass `fork=False` where a test looks at what a command imports, or at its memory."""
+        command, env = list(map(str, command)), env or {}
+        module = _forkable_module(command, env) if fork and self.may_fork else None
+        if module:
+            arguments = command[len(FOREBAY if module == "forebay" else CELERY) :]
+            self.popen = Forked(module, arguments, cwd, os.environ | env)
+        else:
+            self.popen = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env=os.environ | env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
         self.pid = self.popen.pid
         self._lines = []
         self._is_read = False
@@ -97,6 +107,13 @@ class Process:
         with self._news:
             self._is_read = True
             self._news.notify_all()
+
+
+def _forkable_module(command, env):
+    # Python and the loader read these as a process starts.
+    if any(name.startswith(("PYTHON", "LD_", "LC_", "LANG")) for name in env):
+        return None
+    return "forebay" if command[:1] == FOREBAY else "celery" if command[:3] == CELERY else None
 
 
 def run(command, *, timeout=60, **options):

@@ -20,6 +20,10 @@ logger = logging.getLogger(__name__)
 
 
 class Consumer(consumer.Consumer):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        # Mingling asks the other workers for their revokes, and takes a second. Redis has those already.
+        super().__init__(*args, **options | {"without_mingle": True})
+
     def ensure_connected(self, conn: Any) -> Any:
         """Celery backs off to half a minute, and no job is claimed meanwhile. The dispatcher logs the outage."""
         pace = {"interval_start": RECONNECT_SECONDS, "interval_step": 0, "interval_max": RECONNECT_SECONDS}
