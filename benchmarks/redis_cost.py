@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeVar
 from benchmarks.peers import work
 from benchmarks.rig import fresh_redis
 from benchmarks.speed.table import in_turns
-from forebay.admission.sizes import Size, Use
+from forebay.admission.sizes import RequestUsage, Size
 from forebay.protocol.routes import CHAT
 from forebay.queue import calls, claiming, finishing
 from forebay.queue.connection import connect
-from forebay.queue.records import DEFAULT_QUEUE, Ending, FreeSlots, NewJob, Release, Way
-from forebay.queue.scripts import Call
+from forebay.queue.records import DEFAULT_QUEUE, FreeSlots, JobCommit, NewJob, Release, ServerSet
+from forebay.queue.scripts import ScriptCall
 from forebay.runtime.making import make_job
 from forebay.settings import AdmissionSettings, Settings
 
@@ -55,7 +55,7 @@ def measure(case: Case) -> Counter[str]:
     spent: Counter[str] = Counter()
     with fresh_redis() as (url, process), connect(url) as client:
 
-        def timed(call: Call[T]) -> T:
+        def timed(call: ScriptCall[T]) -> T:
             clock = Path(f"/proc/{process.pid}/schedstat")
             before, reply = int(clock.read_text().split()[0]), call.run(client)
             spent[call.script] += (int(clock.read_text().split()[0]) - before) // case.jobs
@@ -66,7 +66,7 @@ def measure(case: Case) -> Counter[str]:
         starts = range(0, case.jobs, case.at_once)
         for start in starts:
             timed(calls.enqueue(jobs[start : start + case.at_once]))
-        rules = {jobs[0].need: Way(tuple(f"http://gpu-{number}:8000" for number in range(case.servers)))}
+        rules = {jobs[0].need: ServerSet(tuple(f"http://gpu-{number}:8000" for number in range(case.servers)))}
         slots, admission = FreeSlots(*[case.at_once] * 4), AdmissionSettings(find_limit=False)
         for _ in starts:
             claim = timed(
@@ -74,9 +74,9 @@ def measure(case: Case) -> Counter[str]:
             )
             if not claim or len(claim.leases) != case.at_once:
                 raise SystemExit("A claim did not fill its slots")
-            endings = [Ending(lease, {lease.id: _RESULT}, outcome="success") for lease in claim.leases]
-            releases = [Release(lease.token, Use((250, 16), 0.05, model="m")) for lease in claim.leases]
-            timed(finishing.finish("w", next(steps), endings=endings, releases=releases, ttl=600))
+            commits = [JobCommit(lease, {lease.id: _RESULT}, outcome="success") for lease in claim.leases]
+            releases = [Release(lease.token, RequestUsage((250, 16), 0.05, model="m")) for lease in claim.leases]
+            timed(finishing.finish("w", next(steps), commits=commits, releases=releases, ttl=600))
     return spent
 
 

@@ -16,7 +16,7 @@ from forebay import ChatRequest, Client, errors
 from forebay.protocol.answers import check_for_any_client, usable
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.protocol.thoughts import StreamSplitter
-from forebay.schemas.checking import Misfit, Schema
+from forebay.schemas.checking import Schema, SchemaMismatch
 from forebay.tasks import chat, embed
 from forebay.wording import snake_case
 from tests.support import replies
@@ -198,7 +198,7 @@ def test_a_price_is_a_multiple_of_a_cent():
     schema = Schema("", {"type": "number", "multipleOf": 0.01})
 
     assert [schema.read(text) for text in ("19.99", "0.07", "1e3")] == [19.99, 0.07, 1000]
-    with pytest.raises(Misfit):
+    with pytest.raises(SchemaMismatch):
         schema.read("19.995")
 
 

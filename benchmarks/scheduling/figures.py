@@ -22,15 +22,15 @@ class Run:
 
     def waits(self, lane: str) -> list[float]:
         """All that a job took beyond its own work, so the wait inside the server too."""
-        answered = (job for job in self.jobs if job.lane == lane and job.fate == "answered")
+        answered = (job for job in self.jobs if job.lane == lane and job.end_reason == "answered")
         return sorted(max(job.ended - job.at - self.scenario.service_seconds(job), 0) for job in answered)
 
     def summary(self) -> dict[str, Any]:
         """Rates and means are over the time in which jobs arrived."""
         seconds = self.jobs[-1].at
         levels = [level for level in self.levels if level.at <= seconds]
-        answered = [job for job in self.jobs if job.fate == "answered" and job.ended <= seconds]
-        fates = Counter((job.lane, job.fate) for job in self.jobs)
+        answered = [job for job in self.jobs if job.end_reason == "answered" and job.ended <= seconds]
+        fates = Counter((job.lane, job.end_reason) for job in self.jobs)
         return {
             "scenario": self.scenario.name,
             "contender": self.contender,
@@ -38,7 +38,7 @@ class Run:
             "queued": statistics.mean(level.queued for level in levels),
             "stock": statistics.mean(level.stock for level in levels),
             "jain": self.fairness(),
-            "failed": sum(job.fate not in ("answered", "refused", "Evicted") for job in self.jobs),
+            "failed": sum(job.end_reason not in ("answered", "refused", "Evicted") for job in self.jobs),
             "lanes": {
                 lane: percentiles(self.waits(lane))
                 | {"refused": fates[lane, "refused"], "evicted": fates[lane, "Evicted"]}
@@ -49,7 +49,7 @@ class Run:
 
     def fairness(self) -> float:
         """Jain's index of the default lane's tenants, as a mean over windows of time."""
-        jobs = [job for job in self.jobs if job.lane == "default" and job.fate == "answered"]
+        jobs = [job for job in self.jobs if job.lane == "default" and job.end_reason == "answered"]
         indexes = []
         for start in range(0, round(self.jobs[-1].at), _WINDOW_SECONDS):
             end = start + _WINDOW_SECONDS

@@ -46,8 +46,8 @@ async def _round(timed: Timer, count: int) -> Round:
     alone = statistics.median([await timed(job) for job in urgent[:3]])
     start = time.monotonic()
     probes: list[asyncio.Future[float]] = []
-    for done, ending in enumerate(asyncio.as_completed([asyncio.ensure_future(timed(job)) for job in backlog]), 1):
-        await ending
+    for done, commit in enumerate(asyncio.as_completed([asyncio.ensure_future(timed(job)) for job in backlog]), 1):
+        await commit
         if done % (count // 6) == 0 and len(probes) < 5:
             probes.append(asyncio.ensure_future(timed(urgent[3 + len(probes)])))
     beside = await asyncio.gather(*probes)

@@ -18,13 +18,13 @@ from forebay.queue import calls, controls, stock
 from forebay.queue.connection import AsyncRedis, connect, connect_async
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.making import make_job
 from forebay.settings import AdmissionSettings, Settings
 
 _SAMPLE_SECONDS = 0.1
 _JOBS_A_CALL = 500
-_SIZER = Intake.of(Settings()).sizer
+_SIZER = EnqueueSettings.of(Settings()).sizer
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Job:
     at: float = 0
     """When it is due, and then when it was sent."""
     ended: float = 0
-    fate: str = ""
+    end_reason: str = ""
     """`answered`, `refused`, or the name of its error."""
 
     @property
@@ -75,7 +75,7 @@ def fresh_cell(
         command = [sys.executable, "-m", "forebay", "worker", "--redis-url", url, "--server", ",".join(servers)]
         for _ in range(workers):
             stack.enter_context(running(command, variables))
-        wait_until(lambda: calls.census(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
+        wait_until(lambda: calls.count_jobs(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
         yield Cell(url, servers, is_fifo)
 
 
@@ -94,43 +94,43 @@ class Player:
 
     async def send(self, jobs: Sequence[Job]) -> list[asyncio.Future[None]]:
         """Each future is done when its job has its fate."""
-        endings = []
+        commits = []
         for start in range(0, len(jobs), _JOBS_A_CALL):
             some = {uuid.uuid4().hex: job for job in jobs[start : start + _JOBS_A_CALL]}
             for job_id, job in some.items():
                 job.at = self.now
-                endings.append(asyncio.get_running_loop().create_future())
-                self._open[job_id] = job, endings[-1]
+                commits.append(asyncio.get_running_loop().create_future())
+                self._open[job_id] = job, commits[-1]
             self.watcher.watch(some, self._hear)
             verdicts = await calls.enqueue(map(self._new_job, some, some.values())).send(self._client)
             for job_id, verdict in zip(some, verdicts, strict=True):
                 if verdict != "accepted":
                     self._end(job_id, "refused")
-        return endings
+        return commits
 
     async def pause(self, is_paused: bool) -> None:
         await controls.pause(DEFAULT_QUEUE, is_paused=is_paused).send(self._client)
 
     async def play(self, jobs: Sequence[Job]) -> None:
         """Each at its time, whatever has become of the others."""
-        endings, sent = [], 0
+        commits, sent = [], 0
         while sent < len(jobs):
             await asyncio.sleep(jobs[sent].at - self.now)
             due = next((n for n in range(sent + 1, len(jobs)) if jobs[n].at > self.now), len(jobs))
-            endings += await self.send(jobs[sent:due])
+            commits += await self.send(jobs[sent:due])
             sent = due
-        await asyncio.gather(*endings)
+        await asyncio.gather(*commits)
 
     async def seconds_of(self, job: Job) -> float:
         await asyncio.gather(*await self.send([job]))
-        if job.fate != "answered":
-            raise SystemExit(f"A job ended as {job.fate}")
+        if job.end_reason != "answered":
+            raise SystemExit(f"A job ended as {job.end_reason}")
         return job.ended - job.at
 
     async def sample(self, http: httpx.AsyncClient) -> None:
         while True:
             await asyncio.sleep(_SAMPLE_SECONDS)
-            levels = await stock.levels([], AdmissionSettings()).send(self._client)
+            levels = await stock.read_levels([], AdmissionSettings()).send(self._client)
             loads = [await _load(http, server) for server in self.cell.servers]
             counts = sum(levels.depths.values()), sum(levels.stock.values())
             self.levels.append(Level(self.now, *counts, *map(sum, zip(*loads, strict=True))))
@@ -151,12 +151,12 @@ class Player:
             job.prompt_tokens, job.output_tokens = usage["prompt_tokens"], usage["completion_tokens"]
         self._end(job_id, "answered" if meta["status"] == "SUCCESS" else meta["result"]["exc_type"])
 
-    def _end(self, job_id: str, fate: str) -> None:
-        job, ending = self._open.pop(job_id)
-        job.ended, job.fate = self.now, fate
+    def _end(self, job_id: str, end_reason: str) -> None:
+        job, commit = self._open.pop(job_id)
+        job.ended, job.end_reason = self.now, end_reason
         self.watcher.unwatch([job_id], self._hear)
-        if not ending.cancelled():
-            ending.set_result(None)
+        if not commit.cancelled():
+            commit.set_result(None)
 
 
 async def _load(http: httpx.AsyncClient, server: str) -> tuple[float, float]:

@@ -35,10 +35,10 @@ def shares(weights: list[int], jobs: int) -> bool:
     async def play(cell: Cell) -> float:
         async with player_of(cell, samples=False) as player:
             await player.pause(True)
-            endings = await player.send(backlog)
+            commits = await player.send(backlog)
             await player.pause(False)
             start = player.now
-            await asyncio.gather(*endings)
+            await asyncio.gather(*commits)
         first_dry = min(max(job.ended for job in backlog if job.tenant == name) for name in names)
         # All have the same work for their weight, so at the very end any order would look fair.
         return start + 0.75 * (first_dry - start)

@@ -40,7 +40,7 @@ async def _directly(url: str, jobs: Iterable[Job], concurrency: int) -> None:
 async def _through(cell: Cell, jobs: list[Job]) -> None:
     async with player_of(cell, samples=False) as player:
         await asyncio.gather(*await player.send(jobs))
-    if any(job.fate != "answered" for job in jobs):
+    if any(job.end_reason != "answered" for job in jobs):
         raise SystemExit("A job got no answer")
 
 

@@ -21,7 +21,7 @@ Count = Annotated[int, Field(ge=0, le=10**7)]
 Seconds = Annotated[float, Field(ge=0, lt=10**11, allow_inf_nan=False)]
 
 
-class Recorded(BaseModel):
+class RecordedCall(BaseModel):
     """One call, however many attempts it took."""
 
     forebay_recording: int = VERSION
@@ -41,7 +41,7 @@ class Recorded(BaseModel):
     reply: dict[str, Any] | None = None
 
 
-def read_recording(path: Path) -> Iterator[Recorded]:
+def read_recording(path: Path) -> Iterator[RecordedCall]:
     """In the order in which the calls ended."""
     for number, text in TextFile(path).lines():
         place = f"{path}, line {number}"
@@ -55,14 +55,14 @@ def read_recording(path: Path) -> Iterator[Recorded]:
             yield _read(fields, place)
 
 
-def _read(fields: Any, place: str) -> Recorded:
+def _read(fields: Any, place: str) -> RecordedCall:
     version = fields.get(FORMAT_FIELD) if isinstance(fields, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{place}: not a line of a recording")
     if version > VERSION:
         raise InputError(f"{place}: recorded in format {version} by a later Forebay. This one reads format {VERSION}.")
     try:
-        return Recorded.model_validate(fields)
+        return RecordedCall.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{place}: bad field {first['loc'][0]!r}: {first['msg']}") from None

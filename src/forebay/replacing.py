@@ -14,7 +14,7 @@ _START_BYTES = 2**20
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     with writing_errors(path):
         target = path.resolve()
         if target.exists() and not target.is_file():

@@ -50,7 +50,7 @@ class Source:
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
         """One at a time: those of a pipe's copy share their position."""
-        with self._explained(), io.BufferedReader(_Watched(self._place(), self._check_unchanged)) as file:
+        with self._explained(), io.BufferedReader(_CheckedFile(self._place(), self._check_unchanged)) as file:
             file.seek(0)
             yield file
 
@@ -84,7 +84,7 @@ class Source:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}") from None
 
 
-class _Watched(io.FileIO):
+class _CheckedFile(io.FileIO):
     """No byte gets out that was read after a change."""
 
     def __init__(self, file: Path | int, check: Callable[[], None]) -> None:

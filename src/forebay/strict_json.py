@@ -5,7 +5,7 @@ import math
 from typing import Any, Self
 
 
-class Written(float):
+class ExactNumber(float):
     """A number that prints as it was written: as an id or a price, 1.10 is not 1.1."""
 
     __slots__ = ("text",)
@@ -29,8 +29,8 @@ def dumps(value: Any, **options: Any) -> str:
 
 
 def dumps_as_written(value: Any, *, ensure_ascii: bool = True) -> str:
-    """Return the same as `dumps`, more slowly, with the digits of each `Written` number as they were."""
-    if isinstance(value, Written):
+    """Return the same as `dumps`, more slowly, with the digits of each `ExactNumber` number as they were."""
+    if isinstance(value, ExactNumber):
         return value.text
     if isinstance(value, dict):
         pairs = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from forebay.admission import finder
-from forebay.admission.belief import Belief, Replies, Sight
+from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
 from forebay.protocol.server_metrics import ServerMetrics
 
 
@@ -19,18 +19,18 @@ class World:
     refuses: bool = False
     now: float = 1000
     answered: float = 0
-    belief: Belief = field(default_factory=Belief)
-    replies: Replies = field(default_factory=Replies)
+    state: LimitState = field(default_factory=LimitState)
+    replies: ReplyTotals = field(default_factory=ReplyTotals)
 
     @property
     def limit(self):
-        return self.belief.marks(None).limit
+        return self.state.marks(None).limit
 
     def run(self, seconds):
         """Returns the share of the time in which our stock left a critical job no slot."""
         start, crowded = self.now, 0
         while self.now < start + seconds:
-            step, stock = finder.seconds_to_next_look(self.belief)[1], self.belief.marks(None).upper
+            step, stock = finder.seconds_to_next_probe(self.state)[1], self.state.marks(None).upper
             crowded += step * (stock + self.strangers >= self.slots)
             self.look(step, stock)
         return crowded / seconds
@@ -43,14 +43,14 @@ class World:
         done = step * running * stock / inside
         self.now, self.answered = self.now + step, self.answered + done
         more = (done, done * 1000 * inside / running, done * 100, done * stock)
-        self.replies = Replies._make(map(sum, zip(self.replies, more, strict=True)))
-        sight = Sight(
+        self.replies = ReplyTotals._make(map(sum, zip(self.replies, more, strict=True)))
+        sample = ServerSample(
             self.now, stock, spare_slots=9999, accepted=accepted, answered=int(self.answered), round=self.replies
         )
         load = ServerMetrics(running, inside - running, 0, 0, self.now, 0, 0, "")
-        before = self.belief.round
-        finder.follow(self.belief, sight, load if self.has_metrics else None)
-        self.replies = self.replies if self.belief.round == before else Replies()
+        before = self.state.round
+        finder.update_limit(self.state, sample, load if self.has_metrics else None)
+        self.replies = self.replies if self.state.round == before else ReplyTotals()
 
 
 @pytest.mark.parametrize("slots", [1, 3, 8, 16, 24, 256, 2048])
@@ -59,7 +59,7 @@ def test_metrics_give_the_limit_within_seconds(slots):
 
     world.run(3)
 
-    assert (world.belief.phase, world.limit) == ("holding", slots)
+    assert (world.state.phase, world.limit) == ("holding", slots)
 
 
 @pytest.mark.parametrize("kind", [{}, {"has_metrics": False}, {"has_metrics": False, "refuses": True}], ids=str)
@@ -112,17 +112,17 @@ def test_a_server_that_comes_back_smaller_is_followed():
 
 def test_a_size_limit_that_others_pressed_down_keeps_a_tenth_and_lifts_when_they_leave():
     """The cache holds 100 requests of 100 tokens."""
-    belief = Belief()
+    state = LimitState()
 
     def stock_after(start, strangers):
         for now in range(start, start + 200):
-            stock = min(max((belief.size_limit or 5000) // 100, 1), 50)
+            stock = min(max((state.size_limit or 5000) // 100, 1), 50)
             running = min(stock + strangers, 100)
-            sight = Sight(now, stock, size=100 * stock, answered=now)
+            sample = ServerSample(now, stock, size=100 * stock, answered=now)
             load = ServerMetrics(running, 0, running / 100, 0, now, 0, 0, "")
-            finder.follow(belief, sight, load if finder.wants_metrics(belief, sight) else None)
+            finder.update_limit(state, sample, load if finder.wants_metrics(state, sample) else None)
         return stock
 
     assert 8 <= stock_after(1000, strangers=200) <= 10
-    belief.size_limit = 100
+    state.size_limit = 100
     assert stock_after(2000, strangers=0) == 50

@@ -13,7 +13,7 @@ from forebay.errors import InputError
 from forebay.prompts.templates import Template, TemplateFailed
 from forebay.queue import calls
 from forebay.runtime.making import make_job
-from forebay.schemas.checking import Misfit, Schema
+from forebay.schemas.checking import Schema, SchemaMismatch
 from tests.support.processes import FOREBAY, Process, run
 
 
@@ -44,7 +44,7 @@ def _doubling(levels):
 
 @pytest.mark.parametrize("schema", [{"pattern": r"^(\w+\s?)*$"}, _doubling(40)])
 def test_a_check_that_would_never_end_fails_its_answer(schema):
-    with pytest.raises(Misfit, match="more than 2 s"):
+    with pytest.raises(SchemaMismatch, match="more than 2 s"):
         Schema("s", schema).checked("Northwestern Consolidated Manufacturing and Shipping Company, Inc.")
 
 
@@ -89,7 +89,7 @@ async def test_a_resume_records_the_large_results_that_await_it_a_few_at_a_time(
     def errand(job_id):
         made = make_job("any", [], job_id=job_id, queue="forebay", lane="batch", tenant="default")
         stored = json.dumps({"status": "SUCCESS", "result": "x" * 2**20}).encode()
-        calls.store(job_id, stored, 60).run(redis_server.client)
+        calls.store_result(job_id, stored, 60).run(redis_server.client)
         return SimpleNamespace(job=lambda: made, end=lambda outcome: {"id": outcome.job_id})
 
     work, writes = [errand(f"row-{n}") for n in range(100)], []

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forebay.replacing import replacing
-from forebay.strict_json import Written
+from forebay.replacing import atomic_write
+from forebay.strict_json import ExactNumber
 from forebay.tables.writing import write_table
 from tests.batches.test_tables import forebay_run  # noqa: F401
 from tests.support.files import table_of
@@ -56,9 +56,9 @@ def test_the_apostrophe_in_someone_elses_csv_stays():
             "list<element: struct<a: int64, b: list<element: double>>>",
             None,
         ),
-        ([1, Written("2.5")], "double", None),
-        ([Written("19.90"), Written("7.25")], "decimal128(38, 2)", [Decimal("19.90"), Decimal("7.25")]),
-        ([Written("12345678901234567.89"), 1], "decimal128(38, 2)", [Decimal("12345678901234567.89"), 1]),
+        ([1, ExactNumber("2.5")], "double", None),
+        ([ExactNumber("19.90"), ExactNumber("7.25")], "decimal128(38, 2)", [Decimal("19.90"), Decimal("7.25")]),
+        ([ExactNumber("12345678901234567.89"), 1], "decimal128(38, 2)", [Decimal("12345678901234567.89"), 1]),
         ([2**64], "decimal128(38, 0)", None),
         ([2**53 + 1, 0.5], "string", [str(2**53 + 1), "0.5"]),
         ([1, "a", [True]], "string", ["1", "a", "[true]"]),
@@ -142,7 +142,7 @@ def test_a_rename_is_followed_by_a_sync_of_its_folder(tmp_path, monkeypatch):
     synced = []
     monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, (tmp_path / "a").exists())))
 
-    with replacing(tmp_path / "a") as file:
+    with atomic_write(tmp_path / "a") as file:
         file.write(b"a")
 
     assert synced == [((tmp_path / "a").stat().st_ino, False), (tmp_path.stat().st_ino, True)]

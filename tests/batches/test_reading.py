@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 from forebay import text_file
 from forebay.errors import InputError
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.recipe import RowOptions
 from forebay.prompts.rows import read_rows
-from forebay.prompts.survey import survey
+from forebay.prompts.survey import summarize_input
 from forebay.tables import json_records
 from forebay.tables.records import value_of
 from forebay.text_file import TextFile
@@ -48,8 +48,8 @@ def as_lines(objects=OBJECTS):
 def read(content, name="in.csv", **layout):
     """Each row's id and prompt, or why it fails."""
     with table_of(content, name, **layout) as table:
-        count = survey(table, Recipe()).count
-        rows = list(read_rows(table.records(), Recipe()))
+        count = summarize_input(table, RowOptions()).count
+        rows = list(read_rows(table.records(), RowOptions()))
     assert len(rows) == count
     return [row.problem[1] if row.problem else (row.custom_id, row.body["messages"][0]["content"]) for row in rows]
 
@@ -111,7 +111,7 @@ def test_saving_a_file_another_way_does_not_stop_a_resume(name):
     digests = set()
     for save in SAVINGS.values():
         with table_of(save(LAYOUTS[name]), name) as table:
-            digests.add(survey(table, Recipe()).digest)
+            digests.add(summarize_input(table, RowOptions()).digest)
 
     assert len(digests) == 1
 
@@ -434,5 +434,5 @@ def test_a_damaged_file_gives_rows_or_a_clear_refusal(name, saving, seed):
         return
     lines = [record.line for record in records]
     assert lines == sorted(set(lines))
-    for record, row in zip(records, read_rows(records, Recipe()), strict=True):
+    for record, row in zip(records, read_rows(records, RowOptions()), strict=True):
         assert row.problem or row.body["messages"][0]["content"] == value_of(record.fields, "prompt")

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay.errors import InputError
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.recipe import RowOptions
 from forebay.prompts.rows import read_rows
-from forebay.prompts.survey import survey
+from forebay.prompts.survey import summarize_input
 from forebay.prompts.templates import Template
 from tests.batches.test_reading import as_csv, as_parquet
 from tests.support.files import table_of
@@ -26,15 +26,15 @@ FIELDS = st.sampled_from(
 bodies = st.dictionaries(FIELDS, json_values)
 
 
-def rows_of(content, name="in.jsonl", **recipe):
-    recipe = Recipe(**recipe)
-    with table_of(content, name, required=recipe.required, optional=recipe.optional) as table:
-        return list(read_rows(table.records(), recipe, survey(table, recipe).types))
+def rows_of(content, name="in.jsonl", **options):
+    options = RowOptions(**options)
+    with table_of(content, name, required=options.required, optional=options.optional) as table:
+        return list(read_rows(table.records(), options, summarize_input(table, options).types))
 
 
 def row_of(line, text):
     with table_of("\n" * (line - 1) + text, "in.jsonl", format="jsonl") as table:
-        (row,) = read_rows(table.records(), Recipe())
+        (row,) = read_rows(table.records(), RowOptions())
     return row
 
 

@@ -166,7 +166,7 @@ def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell)
 
     with batch.start("--redis-url", cell.redis.url) as process:
         eventually(lambda: cell.redis.client.pubsub_channels("celery-task-meta-*-4096"))
-        assert calls.census("forebay").run(cell.redis.client).backlog == WINDOW_ROWS
+        assert calls.count_jobs("forebay").run(cell.redis.client).backlog == WINDOW_ROWS
         assert "needs:forebay:batch" in cell.redis.queue_keys()
         cell.start_worker(concurrency=256)
         assert process.wait() == 0

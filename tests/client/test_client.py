@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from forebay import Client, errors
-from forebay.client.canary import Canary, Target, Verdict
-from forebay.client.http import Http
+from forebay.client.canary import Canary, CanaryResult, Target
+from forebay.client.http import HttpPool
 from forebay.protocol.routes import CHAT, EMBED
 from forebay.settings import HttpSettings
 
@@ -157,7 +157,7 @@ def verdict_behind_a_long_request(simulator, **then):
     simulator.set(slots=1, token_seconds=0.01, output_tokens=150)
 
     async def main():
-        http = Http(HttpSettings())
+        http = HttpPool(HttpSettings())
         async with Client(simulator.url) as someone_else:
             long = asyncio.create_task(someone_else.chat("long"))
             await asyncio.to_thread(simulator.wait_until, lambda: simulator.in_flight)
@@ -172,19 +172,19 @@ def verdict_behind_a_long_request(simulator, **then):
 
 
 def test_a_canary_that_queues_past_the_timeout_on_a_working_server_finds_it_well(forebay_simulator):
-    assert verdict_behind_a_long_request(forebay_simulator) is Verdict.WELL
+    assert verdict_behind_a_long_request(forebay_simulator) is CanaryResult.WELL
 
 
 def test_a_canary_that_queues_on_a_stopped_engine_finds_it_ill(forebay_simulator):
-    assert verdict_behind_a_long_request(forebay_simulator, fault="hang") is Verdict.ILL
+    assert verdict_behind_a_long_request(forebay_simulator, fault="hang") is CanaryResult.ILL
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [("none", Verdict.WELL), ("error", Verdict.ILL)])
+@pytest.mark.parametrize(("fault", "verdict"), [("none", CanaryResult.WELL), ("error", CanaryResult.ILL)])
 def test_a_canary_moves_on_from_a_route_that_the_server_lacks(forebay_simulator, fault, verdict):
     forebay_simulator.set(kind="embed", fault=fault)
 
     async def main():
-        http = Http(HttpSettings())
+        http = HttpPool(HttpSettings())
         found = await Canary(http.link(forebay_simulator.url), 5).fly(
             Target(route, "simulator") for route in (CHAT, EMBED)
         )

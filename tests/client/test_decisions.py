@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from forebay import errors
 from forebay.client.canary import Target
 from forebay.client.catalog import Catalog, place
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.overload import Overload
 from forebay.client.progress import OpenRequest, PrefillTimes
-from forebay.client.retry import Setback, parse_retry_after, wait_after
-from forebay.client.shared_check import SharedCheck
+from forebay.client.retry import RetryableFailure, parse_retry_after, wait_after
+from forebay.client.shared_check import SingleFlight
 from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.settings import Settings
@@ -23,7 +23,7 @@ from tests.support.recorded import recorded
 
 
 def test_the_default_waits_are_4_16_and_64_seconds_jittered_by_a_quarter():
-    setback = Setback(errors.InternalError("x"), spends_attempt=True)
+    setback = RetryableFailure(errors.InternalError("x"), spends_attempt=True)
     waits = Settings().retry.waits
 
     assert [wait_after(setback, spent, waits, min) for spent in range(4)] == [3, 12, 48, None]
@@ -116,7 +116,7 @@ def test_callers_share_a_check_but_never_one_that_started_before_they_asked():
             await may_end.wait()
             return runs[-1]
 
-        shared = SharedCheck(check)
+        shared = SingleFlight(check)
         early = [asyncio.create_task(shared.result()) for _ in range(3)]
         await is_running.wait()
         late = [asyncio.create_task(shared.result()) for _ in range(3)]
@@ -130,7 +130,7 @@ def test_callers_share_a_check_but_never_one_that_started_before_they_asked():
 
 def test_only_a_like_prompt_for_the_same_model_shortens_the_time_that_a_long_one_is_given():
     def request(route, body):
-        return OpenRequest(Order(route, body), Target(route, "m"), 0, 0, limit=None)
+        return OpenRequest(InferenceCall(route, body), Target(route, "m"), 0, 0, limit=None)
 
     times, long = PrefillTimes(Settings()), request(COMPLETE, {"prompt": "word" * 5000})
     times.note(request(EMBED, {"input": "word" * 5000}), 5000, 0.1)

@@ -99,7 +99,7 @@ def test_a_deep_backlog_is_cancelled_in_steps(redis_server):
 
     assert controls.purge(client, "forebay", tenant="a") == 5000
     assert controls.purge(client, "forebay") == 5000
-    assert calls.census("forebay").run(client).backlog == 0
+    assert calls.count_jobs("forebay").run(client).backlog == 0
 
 
 def test_a_pause_holds_for_workers_that_start_later_and_for_its_queue_alone(cell):
@@ -109,7 +109,7 @@ def test_a_pause_holds_for_workers_that_start_later_and_for_its_queue_alone(cell
 
     assert chat.apply_async(["free"], queue="scans").get(timeout=10)
     assert held.locate() == "waiting"
-    assert calls.demand(["forebay"]).run(cell.redis.client).total == 0
+    assert calls.read_demand(["forebay"]).run(cell.redis.client).total == 0
     assert "forebay resume forebay" in cell.command("doctor")[1]
     assert "The queues in use: forebay, scans" in cell.command("resume", "forbay")[1]
     assert cell.report("resume") == {"queue": "forebay", "is_paused": False, "has_changed": True}

@@ -2,7 +2,7 @@ import pytest
 
 from forebay import errors
 from forebay.queue import calls, dead
-from forebay.queue.records import Cause, Ending, Keeping
+from forebay.queue.records import Cause, JobCommit, Retention
 from forebay.tasks import chat
 from tests.queue.support import Worker, enqueue, job
 from tests.support.cell import text_of
@@ -89,8 +89,10 @@ def fail(client, keeping, sizes):
         new = job(f"{number:04}")
         new.message = b"x" * size
         enqueue(client, new)
-        worker.finish(Ending(worker.claim().leases[0], cause=Cause("Error", "why")))
-    return {letter.id: len(dead.whole_letter(client, letter.id).message) for letter in dead.every_letter(client)}
+        worker.finish(JobCommit(worker.claim().leases[0], cause=Cause("Error", "why")))
+    return {
+        letter.id: len(dead.read_dead_letter(client, letter.id).message) for letter in dead.all_dead_letters(client)
+    }
 
 
 @pytest.mark.parametrize(
@@ -103,12 +105,12 @@ def fail(client, keeping, sizes):
     ],
 )
 def test_letters_are_bounded_in_number_and_size(redis_server, most_jobs, sizes, kept):
-    assert fail(redis_server.client, Keeping(60, 60, most_jobs, 10_000), sizes) == kept
+    assert fail(redis_server.client, Retention(60, 60, most_jobs, 10_000), sizes) == kept
 
 
 def test_letters_expire_with_no_worker_left(redis_server):
     client = redis_server.client
-    assert fail(client, Keeping(60, 1, 9, 10_000), [1])
+    assert fail(client, Retention(60, 1, 9, 10_000), [1])
     calls.leave("w").run(client)
 
     eventually(lambda: not [key for key in redis_server.queue_keys() if key.startswith("dead")])

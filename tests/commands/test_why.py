@@ -3,7 +3,7 @@
 import pytest
 
 from forebay.queue import controls
-from forebay.queue.places import place
+from forebay.queue.places import read_position
 from forebay.queue.reasons import explain
 from forebay.tasks import chat
 from tests.queue.support import CHAT, WAY, Worker, enqueue, sized
@@ -74,7 +74,7 @@ def test_what_is_said_to_be_ahead_is_about_what_goes_first(redis_server, job_id)
         for tenant, tokens in (("a", 10), ("b", 20)):
             enqueue(client, *(sized(f"{lane}-{tenant}-{n}", tokens, lane, tenant) for n in range(300)))
 
-    ahead = sum(place(job_id, {CHAT.encode(): WAY}).run(client).ahead())
+    ahead = sum(read_position(job_id, {CHAT.encode(): WAY}).run(client).ahead())
 
     assert ahead == pytest.approx([lease.id for lease in worker.work(1200, at_once=50)].index(job_id), rel=0.25)
 

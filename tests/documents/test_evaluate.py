@@ -13,7 +13,7 @@ from PIL import Image
 
 from forebay.errors import InputError
 from forebay.evaluation.comparing import Conventions
-from forebay.evaluation.inputs import Known, Run, Truth, read_truth
+from forebay.evaluation.inputs import ExtractedRun, Known, Truth, read_truth
 from forebay.evaluation.scores import score
 from tests.batches.test_workbooks import workbook
 from tests.documents.pages import BLUE, RED, corners, page, saved
@@ -26,7 +26,7 @@ def scored(known, got, conventions=UNSAID, delimiter=None):
     """The figures for one document for each pair of values."""
     records = {str(number): {"data": data} for number, data in enumerate(got)}
     truth = Truth({str(number): Known(data) for number, data in enumerate(known)}, delimiter)
-    return score(Run("run", records), truth, conventions).figures()
+    return score(ExtractedRun("run", records), truth, conventions).figures()
 
 
 def is_right(known, got, conventions=UNSAID):
@@ -268,7 +268,7 @@ def test_values_are_scored_by_their_types_and_their_columns_conventions(tmp_path
     records = {name: {"data": dict(zip(names, values, strict=True))} for name, values in found.items()}
     (path := tmp_path / "truth").write_bytes(truth.encode() if isinstance(truth, str) else truth)
 
-    fields = score(Run("run", records), read_truth(path), UNSAID).figures()["fields"]
+    fields = score(ExtractedRun("run", records), read_truth(path), UNSAID).figures()["fields"]
 
     assert {name: field["right"] for name, field in fields.items()} == right
 

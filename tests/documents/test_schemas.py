@@ -6,7 +6,7 @@ import pytest
 
 from forebay.documents import merging, questions
 from forebay.errors import InputError
-from forebay.schemas.checking import Misfit, Schema
+from forebay.schemas.checking import Schema, SchemaMismatch
 from forebay.schemas.loading import SHIPPED, load_schema
 from forebay.simulator.instances import constrained_answer
 
@@ -52,7 +52,7 @@ def test_every_form_of_a_schema_holds_an_answer_to_it(given, name):
 
     assert (schema.name, schema.read('{"total": 1.5}')["total"]) == (name, 1.5)
     for answer in ("{}", '{"total": "much"}'):
-        with pytest.raises(Misfit):
+        with pytest.raises(SchemaMismatch):
             schema.read(answer)
 
 

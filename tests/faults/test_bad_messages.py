@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from forebay import errors
 from forebay.queue import calls
 from forebay.queue.records import InboxEntry, Lease, NewJob
-from forebay.runtime.held import MOST_SENT_WITH_ENDING, HeldJob
-from forebay.runtime.listeners import _fate
+from forebay.runtime.held import MOST_SENT_WITH_ENDING, RunningJob
+from forebay.runtime.listeners import _job_or_error
 from forebay.runtime.making import make_job
 from forebay.runtime.messages import LARGEST_MESSAGE
 from forebay.tasks import chat
@@ -111,7 +111,9 @@ def test_a_refused_message_fails_its_chain_and_calls_its_errback(cell):
 
 
 def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
-    held = HeldJob(Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, False, b""), print)
+    held = RunningJob(
+        Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, False, b""), print
+    )
     large = job("link")
     large.message = bytes(MOST_SENT_WITH_ENDING // 2)
     held.send_with_ending(large)
@@ -148,11 +150,11 @@ def test_whatever_a_message_holds_it_is_adopted_or_refused(redis_server):
         raw = message("id", json.dumps([[], {}, canvas]).encode(), **headers).encode()
         client.flushall()
         client.lpush("inbox", raw)
-        fate = _fate(InboxEntry(len(raw), raw), "forebay", {})
+        fate = _job_or_error(InboxEntry(len(raw), raw), "forebay", {})
 
         assert calls.adopt("inbox", "forebay", [(InboxEntry(len(raw), raw), fate)], 60).run(client) == [0]
         is_job = isinstance(fate, NewJob)
-        assert calls.census("forebay").run(client).backlog == (is_job or bool(fate.to_followers))
+        assert calls.count_jobs("forebay").run(client).backlog == (is_job or bool(fate.to_followers))
         assert client.zcard("forebay:v1:dead") == (not is_job)
 
     check()

@@ -97,7 +97,7 @@ async def test_a_feeder_whose_watcher_dies_raises_the_cause(redis_server):
         raise ZeroDivisionError
 
     made = make_job("any", [], job_id="row", queue="forebay", lane="batch", tenant="default")
-    calls.store("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
+    calls.store_result("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
     work = iter([SimpleNamespace(job=lambda: made, end=end)])
     journal = SimpleNamespace(noun="row", run_id="run", append=lambda _: None)
 
@@ -126,7 +126,7 @@ def test_a_caller_gets_its_result_though_the_watcher_of_results_crashes(redis_se
 
     monkeypatch.setattr(ResultWatcher, "run", crash_once)
     monkeypatch.setattr(waiting, "_subscriptions", {})
-    calls.store("job", b'{"status": "SUCCESS", "result": 1, "task_id": "job"}', 60).run(redis_server.client)
+    calls.store_result("job", b'{"status": "SUCCESS", "result": 1, "task_id": "job"}', 60).run(redis_server.client)
 
     with create_app(redis_url=redis_server.url) as app:
         assert app.AsyncResult("job").get(timeout=10) == 1

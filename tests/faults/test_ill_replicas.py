@@ -8,7 +8,7 @@ from celery import group
 
 from forebay import BlockingClient, Client, errors
 from forebay.client import progress
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.protocol.routes import CHAT
 from forebay.simulator.mock import Mock
 from forebay.tasks import chat, complete
@@ -295,7 +295,7 @@ async def test_a_check_before_a_request_does_not_hold_it_at_a_hung_server(
         monkeypatch.setattr(progress, f"{name}_SECONDS", seconds)
     forebay_simulator.set(model="m")
     fields = {"structured_outputs": {"regex": "a"}} if check == "constraint" else {}
-    order = Order(CHAT, {"messages": [{"role": "user", "content": "a"}]} | fields, deaths=check == "vouch")
+    order = InferenceCall(CHAT, {"messages": [{"role": "user", "content": "a"}]} | fields, deaths=check == "vouch")
 
     async def never(_):
         await asyncio.Event().wait()

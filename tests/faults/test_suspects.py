@@ -107,7 +107,7 @@ def test_a_suspect_whose_every_run_ends_in_a_death_at_rest_does_not_return_for_e
         assert deaths < 30
         worker = Worker(client, "w")
         assert worker.ids() == ["parent"]
-        worker.claim(seat=None)
+        worker.claim(suspect_slot=None)
         client.zadd("forebay:v1:workers", {"w": 1})
         if calls.renew("other", 60).run(client).killers:
             break

@@ -7,7 +7,7 @@ import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from forebay.simulator.server import Server
+from forebay.simulator.server import SimulatorServer
 from forebay.simulator.threaded import Simulator
 
 # A pod's port is fixed, so each gets a loopback address of its own.
@@ -24,7 +24,7 @@ class PodSimulator(Simulator):
         self.address = pod_address()
 
     async def _start(self):
-        server = Server(self._options, self.address, 8000, keeps_requests=True)
+        server = SimulatorServer(self._options, self.address, 8000, keeps_requests=True)
         await server.configure(fault="none")
         return server
 

@@ -151,7 +151,7 @@ def test_cancelling_keeps_the_answers_frees_the_server_and_lists_the_rest(site, 
     simulator.set(fault="hang")
 
     assert (running.status, running.request_counts.total) == ("in_progress", 5000)
-    assert calls.demand([]).run(site.cell.redis.client).total > 4500
+    assert calls.read_demand([]).run(site.cell.redis.client).total > 4500
     assert me.sdk.batches.cancel(batch.id).status == "cancelling"
     batch = me.ended(batch)
     assert (batch.status, batch.cancelling_at <= batch.cancelled_at) == ("cancelled", True)

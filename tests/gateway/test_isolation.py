@@ -7,10 +7,10 @@ import pytest
 
 from forebay import Client, errors
 from forebay.admission.sizes import Sizer
-from forebay.gateway.isolation import REFUSED, Sender, isolated
-from forebay.gateway.refusals import Refusal
+from forebay.gateway.isolation import REFUSED, TrustLevel, isolated
+from forebay.gateway.refusals import ApiError
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
-from forebay.protocol.salts import scoped
+from forebay.protocol.salts import scoped_to_tenant
 from forebay.settings import Settings
 from tests.support.gateway import OPERATOR, ask, line, refusal
 from tests.support.raw_server import FINE, raw_server, reply
@@ -34,7 +34,7 @@ def image(url):
 
 
 def screened(body, tenant="a", **gateway):
-    return isolated(body, tenant, Sender.TENANT, Settings(gateway=gateway))
+    return isolated(body, tenant, TrustLevel.TENANT, Settings(gateway=gateway))
 
 
 def test_a_tenants_request_reaches_the_server_with_its_own_salt_and_no_priority(site, me):
@@ -98,7 +98,7 @@ def test_a_number_of_answers_is_a_number_however_it_is_written(site, me, n):
     ids=str,
 )
 def test_a_field_that_gets_round_a_limit_is_refused_until_the_operator_allows_it(fields):
-    with pytest.raises(Refusal) as refused:
+    with pytest.raises(ApiError) as refused:
         screened(ask("x") | fields)
 
     assert screened(ask("x") | fields, allowed_fields=refused.value.body["error"]["param"]).keys() >= fields.keys()
@@ -125,7 +125,7 @@ def test_no_form_of_a_part_makes_the_server_fetch_from_another_host(url):
 
     for messages in (ask([part])["messages"] for part in parts):
         for body in ({"messages": messages}, {"input": messages}, {"input": [messages]}):
-            with pytest.raises(Refusal, match="media_hosts"):
+            with pytest.raises(ApiError, match="media_hosts"):
                 screened(body, media_hosts="pictures.example")
 
 
@@ -171,9 +171,9 @@ async def test_a_server_that_refuses_salts_gets_none():
         )
 
     async with raw_server(answer) as seen, Client(seen.url) as client:
-        await client.chat("first", cache_salt=scoped("a"))
+        await client.chat("first", cache_salt=scoped_to_tenant("a"))
         sent = len(seen.bodies)
-        await asyncio.gather(*(client.chat("x", cache_salt=scoped("a")) for _ in range(5)))
+        await asyncio.gather(*(client.chat("x", cache_salt=scoped_to_tenant("a")) for _ in range(5)))
         assert len(seen.bodies) == sent + 5
         with pytest.raises(errors.InvalidParameters):
             await client.chat("x", cache_salt="the caller's own")
@@ -185,7 +185,7 @@ async def test_an_error_that_quotes_the_salt_does_not_turn_salts_off():
 
     async with raw_server(answer) as seen, Client(seen.url) as client:
         with pytest.raises(errors.InvalidParameters):
-            await client.chat("x", top_k=-5, cache_salt=scoped("a"))
-        await client.chat("x", cache_salt=scoped("b"))
+            await client.chat("x", top_k=-5, cache_salt=scoped_to_tenant("a"))
+        await client.chat("x", cache_salt=scoped_to_tenant("b"))
 
     assert all("cache_salt" in body for body in seen.bodies)

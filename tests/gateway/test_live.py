@@ -128,19 +128,23 @@ def test_a_request_moves_on_from_a_server_that_dies_later_than_the_longest_wait(
 def test_with_no_server_the_refusal_counts_as_demand_and_a_new_server_is_used(cell, gateways):
     cell.simulator.set(fault="closed")
     me = gateways(probe_on_demand=True).caller()
-    assert calls.demand([]).run(cell.redis.client).total == 0
+    assert calls.read_demand([]).run(cell.redis.client).total == 0
 
     reply = me.chat()
 
     assert (refusal(reply), reply.headers["retry-after"]) == ((503, "no_server"), "5")
-    eventually(lambda: calls.demand([]).run(cell.redis.client).total == 1)
+    eventually(lambda: calls.read_demand([]).run(cell.redis.client).total == 1)
     cell.simulator.set(fault="none")
     assert me.chat().status_code == 200
     cell.simulator.set(fault="rate_limited")
     reply = me.chat()
     assert (refusal(reply), "retry-after" in reply.headers) == ((429, "server_overloaded"), True)
     status = read_status(cell.redis.client)
-    assert (status.workers, len(status.gateways), calls.census("forebay").run(cell.redis.client).workers) == ([], 1, 0)
+    assert (status.workers, len(status.gateways), calls.count_jobs("forebay").run(cell.redis.client).workers) == (
+        [],
+        1,
+        0,
+    )
     assert f"{status.gateways[0].name}  alive" in cell.command("status")[1]
 
 

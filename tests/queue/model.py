@@ -14,7 +14,7 @@ class Job:
     stage: str
     attempts: int = 0
     deaths: int = 0
-    fate: str | None = None
+    end_reason: str | None = None
     worker: str | None = None
     token: str | None = None
 
@@ -24,11 +24,11 @@ class Job:
 
     @property
     def needs_server(self):
-        return not self.fate and not self.new.need.is_task
+        return not self.end_reason and not self.new.need.is_task
 
     @property
     def line(self):
-        return self.new.lane, self.new.tenant, self.fate or self.new.need, self.is_suspect
+        return self.new.lane, self.new.tenant, self.end_reason or self.new.need, self.is_suspect
 
 
 class Model:
@@ -62,7 +62,7 @@ class Model:
             self.digests[new.id] = new.digest
         self.admitted += 1
         stage = "delayed" if new.delay_seconds and not tells_followers else "waiting"
-        self.jobs[new.id] = Job(new, self.admitted, stage, fate="revoked" if tells_followers else None)
+        self.jobs[new.id] = Job(new, self.admitted, stage, end_reason="revoked" if tells_followers else None)
         return "accepted"
 
     def open_servers(self, job):
@@ -121,7 +121,7 @@ class Model:
                 continue
             job.stage = "waiting"
             job.deaths += counts_death and (not job.is_suspect or self.seats.get(worker) == job.token)
-            if counts_death and job.deaths >= 4 and job.fate:
+            if counts_death and job.deaths >= 4 and job.end_reason:
                 del self.jobs[job_id]
             elif counts_death and job.deaths >= 4:
                 self.letters.append(job_id)
@@ -143,16 +143,16 @@ class Model:
         doomed = [
             job_id
             for job_id, job in self.jobs.items()
-            if job.stage != "running" and job.new.tenant == tenant and not job.fate
+            if job.stage != "running" and job.new.tenant == tenant and not job.end_reason
         ]
         for job_id in doomed:
             self._settle(job_id, "revoked", "REVOKED")
         return len(doomed)
 
-    def _settle(self, job_id, fate, outcome):
+    def _settle(self, job_id, end_reason, outcome):
         job = self.jobs[job_id]
         self.outcomes[job_id] = outcome
-        if fate in job.new.followers:
-            job.stage, job.fate, job.deaths = "waiting", fate, 0
+        if end_reason in job.new.followers:
+            job.stage, job.end_reason, job.deaths = "waiting", end_reason, 0
         else:
             del self.jobs[job_id]

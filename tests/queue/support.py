@@ -3,15 +3,15 @@
 import itertools
 import json
 
-from forebay.admission.sizes import Size, Use
+from forebay.admission.sizes import RequestUsage, Size
 from forebay.queue import calls, claiming, finishing
-from forebay.queue.records import Ending, FreeSlots, Need, NewJob, Release, Way
+from forebay.queue.records import FreeSlots, JobCommit, Need, NewJob, Release, ServerSet
 from forebay.settings import AdmissionSettings, Settings
 
 CHAT = Need("chat", "")
 TASK = Need.of_task("mine")
 GPU = "http://gpu:8000"
-WAY = Way((GPU,))
+WAY = ServerSet((GPU,))
 
 
 def job(job_id, lane="default", tenant="default", need=CHAT, **more):
@@ -59,8 +59,8 @@ class Worker:
 
     def answer(self, *leases, tokens=None):
         """`tokens` gives a lease's usage, in and out."""
-        releases = [Release(lease.token, Use(tokens and tokens(lease), 1)) for lease in leases]
-        self.finish(*(Ending(lease, {lease.id: outcome(1)}) for lease in leases), releases=releases)
+        releases = [Release(lease.token, RequestUsage(tokens and tokens(lease), 1)) for lease in leases]
+        self.finish(*(JobCommit(lease, {lease.id: outcome(1)}) for lease in leases), releases=releases)
 
     def work(self, turns, at_once=4, tokens=None, **options):
         """Run that many jobs, with `at_once` of them in flight, and return their leases."""
@@ -70,7 +70,7 @@ class Worker:
             leases += claim.leases
         return leases
 
-    def finish(self, *endings, releases=None, **options):
-        releases = [Release(ending.lease.token) for ending in endings] if releases is None else releases
-        call = finishing.finish(self.name, next(self.steps), endings=endings, releases=releases, ttl=60, **options)
+    def finish(self, *commits, releases=None, **options):
+        releases = [Release(commit.lease.token) for commit in commits] if releases is None else releases
+        call = finishing.finish(self.name, next(self.steps), commits=commits, releases=releases, ttl=60, **options)
         return call.run(self.client)

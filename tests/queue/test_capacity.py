@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import calls
-from forebay.queue.records import Ending, Need
+from forebay.queue.records import JobCommit, Need
 from forebay.queue.tenants import read_tenants
 from tests.queue.support import CHAT, WAY, Worker, enqueue, job, sized, stored
 
@@ -91,9 +91,9 @@ def test_an_evicted_job_goes_to_a_worker_only_to_tell_its_followers(client):
     worker = Worker(client, "w", capacity={"jobs": 1})
     enqueue(client, job("victim", "sheddable", followers=("killed",)), job("new"))
 
-    leases = worker.claim(rules={CHAT: WAY, Need.of_fate("evicted"): True}).leases
+    leases = worker.claim(rules={CHAT: WAY, Need.of_end_reason("evicted"): True}).leases
 
-    assert [(lease.id, lease.need.fate, bool(lease.server)) for lease in leases] == [
+    assert [(lease.id, lease.need.end_reason, bool(lease.server)) for lease in leases] == [
         ("new", None, True),
         ("victim", "evicted", False),
     ]
@@ -105,7 +105,7 @@ def test_what_a_running_job_sends_is_never_refused(client):
     (lease,) = worker.claim().leases
 
     assert calls.enqueue([job("child")], is_exempt=True).run(client) == ["accepted"]
-    worker.finish(Ending(lease, jobs=[job("link")]))
+    worker.finish(JobCommit(lease, jobs=[job("link")]))
     assert worker.ids() == ["child", "link"]
 
 
@@ -133,4 +133,4 @@ def test_an_urgent_job_makes_room_for_itself_in_a_queue_that_children_have_overf
     calls.enqueue([job(f"s{n}", "sheddable") for n in range(200)], is_exempt=True).run(client)
 
     assert enqueue(client, job("urgent", "critical")) == ["accepted"]
-    assert calls.census("forebay").run(client).backlog == 200
+    assert calls.count_jobs("forebay").run(client).backlog == 200

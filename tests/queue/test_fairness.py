@@ -6,7 +6,7 @@ import pytest
 
 from forebay.admission.sizes import Size
 from forebay.queue import calls, controls
-from forebay.queue.records import Ask, Ending, Need, Way
+from forebay.queue.records import JobCommit, Need, PermitRequest, ServerSet
 from forebay.queue.tenants import read_tenants
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
 
@@ -127,7 +127,7 @@ def test_models_on_other_servers_are_not_held_to_each_others_pace(client):
     backlog(client, "a", 50)
     backlog(client, "b", 50, tokens=1000, need=other)
 
-    leases = Worker(client, "w").claim(rules={CHAT: WAY, other: Way(("http://other",), "other")}, cap=20).leases
+    leases = Worker(client, "w").claim(rules={CHAT: WAY, other: ServerSet(("http://other",), "other")}, cap=20).leases
 
     assert turns(leases) == {"a": 20, "b": 20}
 
@@ -142,13 +142,13 @@ def expire(client, worker, ids):
 
 
 def evict(client, worker, ids):
-    full = {"jobs": calls.census("forebay").run(client).backlog}
+    full = {"jobs": calls.count_jobs("forebay").run(client).backlog}
     arrivals = [job(f"evicts-{job_id}", "batch", delay_seconds=3600) for job_id in ids]
     assert set(calls.enqueue(arrivals, capacity=full).run(client)) == {"accepted"}
 
 
 def retry(client, worker, ids):
-    worker.finish(*(Ending(lease, again_in_seconds=3600) for lease in worker.claim(len(ids)).leases))
+    worker.finish(*(JobCommit(lease, again_in_seconds=3600) for lease in worker.claim(len(ids)).leases))
 
 
 def lose_lease(client, worker, ids):
@@ -174,7 +174,7 @@ def test_a_failed_request_is_refunded_while_others_wait(client):
     for number in range(300):
         (lease,) = worker.claim(1).leases
         if lease.tenant == "unlucky" and number % 3:
-            worker.finish(Ending(lease, again_in_seconds=3600))
+            worker.finish(JobCommit(lease, again_in_seconds=3600))
         else:
             worker.answer(lease)
             answered.append(lease)
@@ -208,7 +208,9 @@ def test_the_guard_holds_when_critical_jobs_fill_even_the_headroom(client):
 def test_a_tasks_requests_are_charged_to_the_same_account_as_jobs(client):
     worker = Worker(client, "w")
     backlog(client, "jobs", 100)
-    asks = [Ask(f"p{n}", "default", "tasks", WAY, size=Size(40, 0, 0), is_a_tasks=True) for n in range(100)]
+    asks = [
+        PermitRequest(f"p{n}", "default", "tasks", WAY, size=Size(40, 0, 0), from_user_task=True) for n in range(100)
+    ]
 
     claim = worker.claim(asks=asks, cap=50)
 

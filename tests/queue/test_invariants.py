@@ -9,22 +9,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from forebay.admission.sizes import Size, Use
+from forebay.admission.sizes import RequestUsage, Size
 from forebay.queue import calls, controls, stock
-from forebay.queue.records import Ask, Ending, Need, Release, Way
+from forebay.queue.records import JobCommit, Need, PermitRequest, Release, ServerSet
 from forebay.queue.tenants import read_tenants
 from forebay.settings import LANES, AdmissionSettings
 from tests.queue.support import TASK, Worker, enqueue, outcome, sized
 from tests.support.cell import leftovers
 
 SERVERS = ("http://one", "http://two")
-RULES = {Need("chat", "both"): Way(SERVERS), Need("chat", "first"): Way(SERVERS[:1]), TASK: True}
+RULES = {Need("chat", "both"): ServerSet(SERVERS), Need("chat", "first"): ServerSet(SERVERS[:1]), TASK: True}
 LIMITS = {"cap": 4, "headroom": 1, "max_size": 200}
 CAPACITY = {"jobs": 10, "flow_jobs": 4}
 
 lanes, tenants, picks = st.sampled_from([*LANES, "sheddable"]), st.sampled_from("abc"), st.integers(0, 1000)
 needs, tokens, workers = st.sampled_from(list(RULES)), st.sampled_from([1, 50, 500]), st.sampled_from(["one", "two"])
-uses = st.sampled_from([None, Use(), Use((5, 900), 1), Use((1, 1), 0.1), Use(is_refused=True)])
+uses = st.sampled_from(
+    [None, RequestUsage(), RequestUsage((5, 900), 1), RequestUsage((1, 1), 0.1), RequestUsage(is_refused=True)]
+)
 
 
 class Queue(RuleBasedStateMachine):
@@ -68,7 +70,11 @@ class Queue(RuleBasedStateMachine):
 
     @rule(name=workers, slots=st.integers(0, 4), ask=st.none() | st.tuples(lanes, tenants, tokens))
     def claim(self, name, slots, ask):
-        asks = [Ask(f"ask{next(self.numbers)}", *ask[:2], Way(SERVERS), size=Size(ask[2], 0, 9))] if ask else []
+        asks = (
+            [PermitRequest(f"ask{next(self.numbers)}", *ask[:2], ServerSet(SERVERS), size=Size(ask[2], 0, 9))]
+            if ask
+            else []
+        )
         self.asked |= {(name, each.permit) for each in asks}
         # The second collects what the first granted to the other worker's asks.
         for turn in (name, *self.workers, *self.workers):
@@ -83,8 +89,8 @@ class Queue(RuleBasedStateMachine):
     @rule(pick=picks, use=uses, again=st.sampled_from([None, None, 0, 9e3]))
     def finish(self, pick, use, again):
         name, lease = self.leases.pop(pick % len(self.leases))
-        ending = Ending(lease, {lease.id: outcome(1)}, again_in_seconds=again)
-        self.workers[name].finish(ending, releases=[Release(lease.token, use)])
+        commit = JobCommit(lease, {lease.id: outcome(1)}, again_in_seconds=again)
+        self.workers[name].finish(commit, releases=[Release(lease.token, use)])
         self.permits.pop((name, lease.token), None)
         self.new_outcomes()
 
@@ -121,7 +127,7 @@ class Queue(RuleBasedStateMachine):
 
     @invariant()
     def the_stock_is_what_the_workers_hold(self):
-        levels = stock.levels(SERVERS, AdmissionSettings()).run(self.client)
+        levels = stock.read_levels(SERVERS, AdmissionSettings()).run(self.client)
         held = Counter(self.permits.values())
         assert {url: server.stock for url, server in levels.servers.items()} == {url: held[url] for url in SERVERS}
         assert max(held.values(), default=0) <= LIMITS["cap"]

@@ -2,14 +2,14 @@
 
 import pytest
 
-from forebay.queue.records import Ending
+from forebay.queue.records import JobCommit
 from tests.queue.support import Worker, enqueue, job, outcome
 
 RESULT = outcome("x" * 250_000)
 
 
 def answer(worker, leases):
-    worker.finish(*(Ending(lease, {lease.id: RESULT}) for lease in leases))
+    worker.finish(*(JobCommit(lease, {lease.id: RESULT}) for lease in leases))
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_a_job_that_was_overtaken_runs_again_so_that_a_reader_in_order_can_go_on
     client.setrange("ballast", 500_000, "x")
 
     if cause == "a retry":
-        worker.finish(Ending(first, again_in_seconds=0))
+        worker.finish(JobCommit(first, again_in_seconds=0))
     else:
         worker.join()
 

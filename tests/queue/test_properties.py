@@ -14,7 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from benchmarks.chaos.mutants import MUTATIONS, mutated
 from forebay.queue import calls, controls, dead, scripts
-from forebay.queue.records import Cause, Ending, Need, Way
+from forebay.queue.records import Cause, JobCommit, Need, ServerSet
 from forebay.queue.status import read_status
 from forebay.settings import LANES
 from tests.queue.model import Model
@@ -26,8 +26,8 @@ SERVERS = ("http://x:1", "!http://y,z")
 # Names that would collide if a separator got into a key.
 NAMES = ["a:b", "a%3Ab", "é /,"]
 NEEDS = [*(Need("chat", name) for name in NAMES[:2]), Need.of_task("a:b"), Need.of_task("a", 2)]
-RULES = {need: need.is_task or Way(SERVERS) for need in NEEDS} | {
-    Need("settled", fate): True for fate in ("revoked", "killed")
+RULES = {need: need.is_task or ServerSet(SERVERS) for need in NEEDS} | {
+    Need("settled", end_reason): True for end_reason in ("revoked", "killed")
 }
 
 workers = st.sampled_from(["one", "two"])
@@ -81,17 +81,21 @@ class Queue(RuleBasedStateMachine):
     @rule(name=workers, slots=st.integers(0, 5))
     def claim(self, name, slots):
         model = self.model
-        claim = self.workers[name].claim(slots, rules=RULES, cap=CAP, seat=model.seats.get(name))
+        claim = self.workers[name].claim(slots, rules=RULES, cap=CAP, suspect_slot=model.seats.get(name))
         for lease in claim.leases:
             assert lease.id in model.claimable(name)
             known = model.jobs[lease.id]
             assert (lease.message, lease.lane, lease.tenant) == (known.new.message, known.new.lane, known.new.tenant)
-            assert (lease.attempts, lease.deaths, lease.need.fate) == (known.attempts, known.deaths, known.fate)
+            assert (lease.attempts, lease.deaths, lease.need.end_reason) == (
+                known.attempts,
+                known.deaths,
+                known.end_reason,
+            )
             assert lease.is_suspect == known.is_suspect
             assert lease.server in (model.open_servers(known) if known.needs_server else [None])
             model.lease(name, lease.id, lease.token, lease.server)
             self.held.append((name, lease))
-            self.seen.update(suspect=lease.is_suspect, settled=bool(known.fate))
+            self.seen.update(suspect=lease.is_suspect, settled=bool(known.end_reason))
         assert len(claim.leases) == slots or (len(claim.leases) < slots and not model.claimable(name))
 
     @precondition(lambda self: self.held)
@@ -99,12 +103,12 @@ class Queue(RuleBasedStateMachine):
     def finish(self, pick, fails, follower, times):
         name, lease = self.held.pop(pick % len(self.held))
         status = "FAILURE" if fails else "SUCCESS"
-        ending = Ending(lease, {lease.id: outcome(None, status)}, [self.new_job(follower)] if follower else [])
-        ending.cause = Cause("Error", "why") if fails and not lease.need.fate else None
+        commit = JobCommit(lease, {lease.id: outcome(None, status)}, [self.new_job(follower)] if follower else [])
+        commit.cause = Cause("Error", "why") if fails and not lease.need.end_reason else None
         for _ in range(times):
-            if self.send(name, ending):
-                self.model.end(lease.id, status, has_letter=bool(ending.cause))
-                for new in ending.jobs:
+            if self.send(name, commit):
+                self.model.end(lease.id, status, has_letter=bool(commit.cause))
+                for new in commit.jobs:
                     self.model.submit(new)
         self.stale.append((name, lease))
 
@@ -114,7 +118,7 @@ class Queue(RuleBasedStateMachine):
         name, lease = self.held.pop(pick % len(self.held))
         # At the fourth the worker fails the job itself.
         server_died = server_died and lease.deaths < 3
-        if self.send(name, Ending(lease, again_in_seconds=delay, attempt_spent=spent, server_died=server_died)):
+        if self.send(name, JobCommit(lease, again_in_seconds=delay, attempt_spent=spent, server_died=server_died)):
             self.model.put_back(lease.id, delay, spent, server_died)
         self.stale.append((name, lease))
 
@@ -123,13 +127,13 @@ class Queue(RuleBasedStateMachine):
     def finish_with_a_stale_lease(self, pick):
         name, lease = one_of(self.stale, pick)
         assert not self.send(
-            name, Ending(lease, {lease.id: outcome("stale")}, [job("never")], cause=Cause("Stale", ""))
+            name, JobCommit(lease, {lease.id: outcome("stale")}, [job("never")], cause=Cause("Stale", ""))
         )
 
-    def send(self, name, ending):
-        lease = ending.lease
+    def send(self, name, commit):
+        lease = commit.lease
         holds = self.model.holds(name, lease.id, lease.token)
-        assert self.workers[name].finish(ending) == (set() if holds else {lease.token})
+        assert self.workers[name].finish(commit) == (set() if holds else {lease.token})
         self.model.release(name, lease.token)
         return holds
 
@@ -208,7 +212,7 @@ class Queue(RuleBasedStateMachine):
             for key, meta in zip(keys, client.mget(keys), strict=True)
         }
         assert stored == model.outcomes
-        assert sorted(letter.id for letter in dead.every_letter(client)) == sorted(model.letters)
+        assert sorted(letter.id for letter in dead.all_dead_letters(client)) == sorted(model.letters)
         assert int(client.hget("forebay:v1:chords", "g") or 0) == sum(bool(j.new.chords) for j in model.jobs.values())
 
     def teardown(self):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from forebay.queue import calls
-from forebay.queue.records import Ask, ChordPart, Ending, Need, Refusal, Release
+from forebay.queue.records import BadMessage, ChordPart, JobCommit, Need, PermitRequest, Release
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, outcome, stored
 from tests.support.processes import eventually
 
@@ -13,7 +13,7 @@ def test_enqueue_is_safe_to_repeat_before_during_and_after_the_run(client):
     assert enqueue(client, job("a"), job("a")) == ["accepted", "duplicate"]
     (lease,) = worker.claim().leases
     assert enqueue(client, job("a")) == ["duplicate"]
-    worker.finish(Ending(lease, {"a": outcome(1)}))
+    worker.finish(JobCommit(lease, {"a": outcome(1)}))
 
     assert enqueue(client, job("a")) == ["duplicate"]
     assert worker.ids() == []
@@ -68,9 +68,9 @@ def test_an_ask_waits_in_the_same_order_and_any_worker_grants_it(client):
     asker, other = Worker(client, "asker"), Worker(client, "other")
     enqueue(client, job("running", "batch"), job("next", "batch"))
     (lease,) = other.claim(cap=1).leases
-    assert asker.claim(0, cap=1, asks=[Ask("p", "default", "default", WAY)]).grants == {}
+    assert asker.claim(0, cap=1, asks=[PermitRequest("p", "default", "default", WAY)]).grants == {}
 
-    other.finish(Ending(lease))
+    other.finish(JobCommit(lease))
 
     assert other.ids(cap=1) == []
     assert asker.claim(0, cap=1).grants["p"].server == GPU
@@ -83,13 +83,13 @@ def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):
     eventually(lambda: calls.renew("successor", 60).run(client).next_lapse_seconds > 1)
     (new,) = successor.claim().leases
 
-    late = Ending(old, {"a": outcome("late")}, [job("link")])
+    late = JobCommit(old, {"a": outcome("late")}, [job("link")])
     assert frozen.finish(late, notes=[(old, outcome(None, "STARTED"))]) == {old.token}
 
     assert client.get(calls.result_key("a")) is None
     assert client.hgetall("forebay:v1:stock") == {b"http%3A%2F%2Fgpu%3A8000": b"1"}
     assert frozen.claim() is None
-    assert successor.finish(Ending(new, {"a": outcome("first")})) == set()
+    assert successor.finish(JobCommit(new, {"a": outcome("first")})) == set()
     assert (stored(client, "a"), successor.ids()) == ("first", [])
 
 
@@ -97,11 +97,11 @@ def test_a_finish_sent_twice_counts_once(client):
     worker = Worker(client, "w")
     enqueue(client, job("a"), job("b"))
     a, _ = worker.claim().leases
-    ending = Ending(a, {"a": outcome(1)}, [job("link", need=TASK)])
-    worker.finish(ending)
-    worker.finish(Ending(worker.claim().leases[0]))
+    commit = JobCommit(a, {"a": outcome(1)}, [job("link", need=TASK)])
+    worker.finish(commit)
+    worker.finish(JobCommit(worker.claim().leases[0]))
 
-    worker.finish(ending)
+    worker.finish(commit)
 
     assert worker.ids() == []
     assert list(client.hgetall("forebay:v1:stock").values()) == [b"1"]
@@ -109,7 +109,7 @@ def test_a_finish_sent_twice_counts_once(client):
 
 def test_an_outcome_never_changes(client):
     for status in ("STARTED", "FAILURE", "SUCCESS", "RETRY"):
-        calls.store("a", outcome(status, status), 0).run(client)
+        calls.store_result("a", outcome(status, status), 0).run(client)
 
     assert stored(client, "a") == "FAILURE"
 
@@ -134,12 +134,12 @@ def test_a_worker_notices_that_redis_has_lost_a_write(client):
 def test_a_job_that_is_put_back_keeps_its_place_and_its_attempts(client):
     worker = Worker(client, "w")
     enqueue(client, job("a"), job("b"))
-    worker.finish(Ending(worker.claim(1).leases[0], again_in_seconds=0, attempt_spent=True))
-    worker.finish(Ending(worker.claim(1).leases[0], again_in_seconds=0))
+    worker.finish(JobCommit(worker.claim(1).leases[0], again_in_seconds=0, attempt_spent=True))
+    worker.finish(JobCommit(worker.claim(1).leases[0], again_in_seconds=0))
 
     (lease,) = worker.claim(1).leases
     assert (lease.id, lease.attempts) == ("a", 1)
-    worker.finish(Ending(lease, again_in_seconds=60))
+    worker.finish(JobCommit(lease, again_in_seconds=60))
     claim = worker.claim()
     assert [lease.id for lease in claim.leases] == ["b"]
     assert 50 < claim.next_due_seconds <= 60
@@ -147,7 +147,9 @@ def test_a_job_that_is_put_back_keeps_its_place_and_its_attempts(client):
 
 def test_two_workers_that_read_the_same_inbox_entries_adopt_each_once(client):
     client.lpush("inbox", b"message a", b"junk", b"message b")
-    entries = list(zip(calls.peek("inbox", 100).run(client), [job("a"), Refusal("why", "j"), job("b")], strict=True))
+    entries = list(
+        zip(calls.peek_inbox("inbox", 100).run(client), [job("a"), BadMessage("why", "j"), job("b")], strict=True)
+    )
 
     taken = [calls.adopt("inbox", "forebay", part, 60).run(client) for part in (entries[:1], entries, entries)]
 
@@ -162,7 +164,7 @@ def test_the_last_part_of_a_chord_admits_its_join(client):
     joins = []
     for index, lease in enumerate(worker.claim().leases):
         part = ChordPart("chord", lease.id, str(index), lease.id.encode(), job("join"))
-        worker.finish(Ending(lease, chord_parts=[part, part]))
+        worker.finish(JobCommit(lease, chord_parts=[part, part]))
         joins.append(worker.ids())
 
     assert joins == [[], ["join"]]

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from forebay.admission.belief import Belief
+from forebay.admission.belief import LimitState
 from forebay.admission.sizes import Size
 from forebay.queue import calls, stock
-from forebay.queue.records import Ask, Need, Way
+from forebay.queue.records import Need, PermitRequest, ServerSet
 from forebay.settings import AdmissionSettings
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
 
@@ -15,8 +15,8 @@ def many(prefix, count, lane="batch", **more):
 
 
 def find(client, server, slots):
-    _, sight = stock.look(server).run(client).turn
-    stock.mark(server, Belief(phase="holding", level=slots), sight, 0).run(client)
+    _, sight = stock.take_probe_turn(server).run(client).turn
+    stock.store_limits(server, LimitState(phase="holding", level=slots), sight, 0).run(client)
 
 
 def test_claiming_stops_at_the_upper_mark_and_resumes_at_the_lower(client):
@@ -84,7 +84,7 @@ def test_a_models_limit_is_the_sum_over_its_ready_servers(client):
     enqueue(client, *many("j", 100))
 
     def served(*ready):
-        rule = Way(ready) if ready else False
+        rule = ServerSet(ready) if ready else False
         return Counter(lease.server for lease in worker.claim(rules={CHAT: rule}, find_limit=True).leases)
 
     assert [served(), served(small), served(small, large)] == [{}, {small: 3}, {large: 20}]
@@ -111,10 +111,10 @@ def test_a_task_takes_stock_only_for_its_requests_and_a_dead_worker_gives_it_all
     enqueue(client, job("task", need=TASK), sized("chat", 100))
 
     def levels():
-        return stock.levels([GPU], AdmissionSettings()).run(client).servers[GPU][:2]
+        return stock.read_levels([GPU], AdmissionSettings()).run(client).servers[GPU][:2]
 
     assert (len(worker.ids()), levels()) == (2, (1, 100))
-    worker.claim(asks=[Ask("p", "default", "default", WAY, size=Size(30, 0, 0))])
+    worker.claim(asks=[PermitRequest("p", "default", "default", WAY, size=Size(30, 0, 0))])
     assert levels() == (2, 130)
     client.zadd("forebay:v1:workers", {"w": 1})
     calls.renew("bystander", 60).run(client)
@@ -136,11 +136,11 @@ def test_a_worker_leaves_room_for_a_higher_lane_in_a_queue_that_it_does_not_serv
 
 
 def test_one_worker_at_a_time_looks_at_a_server(client):
-    assert [stock.look(GPU).run(client).turn is None for _ in range(2)] == [False, True]
+    assert [stock.take_probe_turn(GPU).run(client).turn is None for _ in range(2)] == [False, True]
 
 
 def test_a_job_that_is_too_large_drains_one_server_and_the_others_go_on(client):
-    worker, options = Worker(client, "w"), {"cap": 4, "max_size": 1000, "rules": {CHAT: Way(("one", "two"))}}
+    worker, options = Worker(client, "w"), {"cap": 4, "max_size": 1000, "rules": {CHAT: ServerSet(("one", "two"))}}
     enqueue(client, *(sized(f"first{n}", 10, tenant="a") for n in range(2)))
     first = worker.claim(**options).leases
     enqueue(client, sized("large", 5000, tenant="b"), *(sized(f"small{n}", 10, tenant="a") for n in range(20)))

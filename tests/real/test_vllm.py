@@ -7,9 +7,9 @@ import pytest
 from pydantic import SecretStr
 
 from forebay import Client, errors
-from forebay.client.canary import Canary, Target, Verdict
+from forebay.client.canary import Canary, CanaryResult, Target
 from forebay.client.discovery import discover
-from forebay.client.http import Http
+from forebay.client.http import HttpPool
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.settings import HttpSettings
 from forebay.tasks import chat, complete, embed
@@ -21,7 +21,7 @@ pytestmark = needs_vllm
 
 def with_http(work, key=KEY):
     async def main():
-        http = Http(HttpSettings())
+        http = HttpPool(HttpSettings())
         try:
             return await work(lambda url: http.link(url, SecretStr(key)))
         finally:
@@ -69,9 +69,9 @@ def test_each_canary_fits_its_server(chat_server, embedding_server):
     def verdict(url, model, route):
         return with_http(lambda link_to: Canary(link_to(url), 30)._try(Target(route, model)))
 
-    assert verdict(chat_server, CHAT_MODEL, CHAT) is Verdict.WELL
-    assert verdict(chat_server, CHAT_MODEL, COMPLETE) is Verdict.WELL
-    assert verdict(embedding_server, EMBEDDING_MODEL, EMBED) is Verdict.WELL
+    assert verdict(chat_server, CHAT_MODEL, CHAT) is CanaryResult.WELL
+    assert verdict(chat_server, CHAT_MODEL, COMPLETE) is CanaryResult.WELL
+    assert verdict(embedding_server, EMBEDDING_MODEL, EMBED) is CanaryResult.WELL
     assert verdict(embedding_server, EMBEDDING_MODEL, CHAT) is None
 
 
@@ -89,4 +89,4 @@ def test_a_canary_that_queues_behind_a_long_answer_finds_the_server_well(chat_se
 
     verdict, had_queued, _ = with_http(work)
 
-    assert (verdict, had_queued) == (Verdict.WELL, True)
+    assert (verdict, had_queued) == (CanaryResult.WELL, True)

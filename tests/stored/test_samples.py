@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from forebay import BlockingClient, errors
-from forebay.extraction.plan import Plan
+from forebay.extraction.plan import ExtractOptions
 from forebay.fleet.hub.identity import requester_of
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.orders import Orders
 from forebay.fleet.packing import unpack
 from forebay.fleet.resources.endpoint import InferenceEndpoint
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.recipe import RowOptions
 from forebay.schemas.loading import load_schema
 from forebay.tasks import chat
 from tests.fleet.hubs import KEYS, START, Hub, cluster
@@ -127,6 +127,6 @@ def test_a_batch_that_was_begun_in_a_guessed_encoding_finishes(cell, sample, enc
 )
 def test_the_journals_of_the_shipped_schemas_keep_their_digests(name, digests):
     schema = load_schema(name)
-    of_extract = Plan([schema], None, {}, 1, 1, False, None, None).format_1_digest
+    of_extract = ExtractOptions([schema], None, {}, 1, 1, False, None, None).format_1_digest
 
-    assert (of_extract[:12], hashlib.sha256(Recipe(schema=schema).fingerprint.encode()).hexdigest()[:12]) == digests
+    assert (of_extract[:12], hashlib.sha256(RowOptions(schema=schema).fingerprint.encode()).hexdigest()[:12]) == digests

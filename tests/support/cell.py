@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import kombu.pools
 
 from forebay import create_app
-from forebay.queue.dead import every_letter
+from forebay.queue.dead import all_dead_letters
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}
@@ -68,7 +68,7 @@ class Cell(ExitStack):
         return json.loads(self.command(*arguments, "--json")[1])
 
     def letters(self):
-        return {letter.id: letter for letter in every_letter(self.redis.client)}
+        return {letter.id: letter for letter in all_dead_letters(self.redis.client)}
 
     def until_idle(self):
         eventually(lambda: not self.leftovers())

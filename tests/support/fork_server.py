@@ -20,11 +20,24 @@ import tempfile
 import threading
 from functools import cache
 
-_PRELOADED = """
-    forebay.runtime.app forebay.runtime.pool forebay.runtime.consumer forebay.runtime.transport forebay.runtime.backend
-    forebay.gateway.serving forebay.client.client forebay.local.stack forebay.prompts.batch forebay.extraction.batch
-    celery.bin.celery celery.apps.worker celery.app.builtins celery.worker.strategy celery.app.amqp celery.app.log
-""".split()
+_PRELOADED = [
+    "forebay.runtime.app",
+    "forebay.runtime.pool",
+    "forebay.runtime.consumer",
+    "forebay.runtime.transport",
+    "forebay.runtime.backend",
+    "forebay.gateway.serving",
+    "forebay.client.client",
+    "forebay.local.stack",
+    "forebay.prompts.batch",
+    "forebay.extraction.batch",
+    "celery.bin.celery",
+    "celery.apps.worker",
+    "celery.app.builtins",
+    "celery.worker.strategy",
+    "celery.app.amqp",
+    "celery.app.log",
+]
 _LARGEST_REQUEST = 2**17
 
 

@@ -128,7 +128,7 @@ def test_the_caches_use_gives_a_limit_in_size(cell):
     backlog = [chat.delay(" the" * 1000) for _ in range(300)]
 
     def size_limit():
-        levels = stock.levels([cell.simulator.url], AdmissionSettings()).run(cell.redis.client)
+        levels = stock.read_levels([cell.simulator.url], AdmissionSettings()).run(cell.redis.client)
         return levels.servers[cell.simulator.url].size_limit or 0
 
     eventually(lambda: 8000 < size_limit() < 10_000 and inside(cell) == (8, 0))

@@ -3,14 +3,14 @@
 import pytest
 from celery import group
 
-from forebay.runtime.slots import MOST_RESTING
+from forebay.runtime.slots import MOST_SUSPENDED
 
 
 def test_more_parents_than_a_worker_lets_rest_wait_for_children_of_their_own_task(cell):
-    parents = group(cell.task("tree", 1, 1) for _ in range(MOST_RESTING + 50)).delay()
+    parents = group(cell.task("tree", 1, 1) for _ in range(MOST_SUSPENDED + 50)).delay()
     cell.start_worker(concurrency=64)
 
-    assert parents.get(timeout=90) == [1] * (MOST_RESTING + 50)
+    assert parents.get(timeout=90) == [1] * (MOST_SUSPENDED + 50)
 
 
 def test_one_slot_and_one_permit_are_enough_for_any_nesting(cell):

@@ -7,7 +7,7 @@ import pytest
 from celery import chord, group
 
 from forebay import create_app, errors
-from forebay.queue.records import Ending, Need
+from forebay.queue.records import JobCommit, Need
 from forebay.tasks import chat
 from tests.queue.support import Worker, outcome
 from tests.queue.support import job as queued_job
@@ -196,7 +196,7 @@ def test_a_job_of_a_delay_many_that_retries_keeps_the_others_outcomes(cell):
     leases = {lease.id: lease for lease in worker.claim(rules={Need.of_task("flaky"): True}).leases}
 
     again = queued_job(retrying.id, need=Need.of_task("flaky"))
-    worker.finish(Ending(leases[quick.id], {quick.id: outcome(1)}), Ending(leases[retrying.id], jobs=[again]))
+    worker.finish(JobCommit(leases[quick.id], {quick.id: outcome(1)}), JobCommit(leases[retrying.id], jobs=[again]))
 
     assert cell.redis.client.hget(f"forebay:v1:job:{retrying.id}", "groups") == groups
     assert seconds_left(cell, quick) == -1

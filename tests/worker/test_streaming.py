@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from forebay import errors, gather
-from forebay.queue.calls import pieces_key
+from forebay.queue.calls import segments_key
 from forebay.tasks import chat, complete, embed
 from tests.support.cell import text_of
 from tests.support.telemetry import OtlpReceiver
@@ -34,8 +34,8 @@ def test_a_caller_reads_a_jobs_tokens_while_it_runs(cell):
     assert {chunk.id for chunk in chunks} == {result["id"]}
     assert gather(asyncio.run(read(complete.delay("a", stream=True, max_tokens=2)))).text == "[simulated] a"
 
-    assert 0 < cell.redis.client.ttl(pieces_key(job.id)) <= 60
-    cell.redis.client.delete(pieces_key(job.id))
+    assert 0 < cell.redis.client.ttl(segments_key(job.id)) <= 60
+    cell.redis.client.delete(segments_key(job.id))
     assert [chunk.text for chunk in job.stream()] == [gather(chunks).text]
 
 
@@ -72,7 +72,7 @@ def test_a_jobs_stream_outlasts_lost_connections_and_lost_pieces(cell):
                 for kind in ("normal", "pubsub"):
                     cell.redis.client.client_kill_filter(_type=kind)
             elif len(chunks) == 5:
-                cell.redis.client.delete(pieces_key(job.id))
+                cell.redis.client.delete(segments_key(job.id))
 
         assert gather(chunks).text == job.get()["choices"][0]["message"]["content"]
         assert any(chunk.restarted for chunk in chunks) == (trouble == "lose")
@@ -97,7 +97,7 @@ def test_a_stream_of_a_job_raises_as_get_does(cell):
         list(stream)
     assert type(raised.value).__name__ == "TaskRevokedError"
     cell.simulator.wait_until(lambda: not cell.simulator.in_flight)
-    assert cell.redis.client.ttl(pieces_key(job.id)) > 0
+    assert cell.redis.client.ttl(segments_key(job.id)) > 0
 
 
 def test_tasks_stream_with_the_workers_client_and_from_their_children_with_spans(cell):

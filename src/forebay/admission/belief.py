@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from forebay.admission.marks import FIRST_LEVEL, Marks, under_capacity, up_to
+from forebay.admission.marks import FIRST_LEVEL, Watermarks, under_capacity, up_to
 
 FIRST_REST_SECONDS = 60.0
 LONGEST_REST_SECONDS = 600.0
@@ -12,7 +12,7 @@ LONGEST_REST_SECONDS = 600.0
 Phase = Literal["climbing", "settling", "checking", "holding", "sparing"]
 
 
-class Replies(NamedTuple):
+class ReplyTotals(NamedTuple):
     """Sums over some replies."""
 
     number: float = 0
@@ -30,7 +30,7 @@ class Replies(NamedTuple):
         return self.stock / self.number
 
 
-class Sight(NamedTuple):
+class ServerSample(NamedTuple):
     """What Redis has noted since the last look."""
 
     now: float
@@ -45,9 +45,9 @@ class Sight(NamedTuple):
     """If the server has refused requests: how many of ours it kept."""
     answered: int = 0
     """Replies so far."""
-    round: Replies = Replies()
+    round: ReplyTotals = ReplyTotals()
     """Those to the requests that were sent in this round."""
-    calm: Replies = Replies()
+    calm: ReplyTotals = ReplyTotals()
     """Those to requests that found the server nearly idle."""
     answered_extra: int = 0
     """The sequences in all replies so far, beyond the first of each."""
@@ -61,7 +61,7 @@ class Sight(NamedTuple):
         return self.spare_slots is not None
 
 
-class Belief(BaseModel):
+class LimitState(BaseModel):
     """It is kept in Redis, so that any worker can take the next look."""
 
     phase: Phase = "climbing"
@@ -100,7 +100,7 @@ class Belief(BaseModel):
     """Others' requests, at the latest readings. Negative where some of ours were not to be seen."""
 
     best_pace: float | None = None
-    last: Replies | None = None
+    last: ReplyTotals | None = None
     """The round that the next is compared with."""
     level_before: int = 0
     usual_pace: float = 0
@@ -110,16 +110,16 @@ class Belief(BaseModel):
     rated_seconds: float = 0
     answered_when_rated: int = 0
 
-    def marks(self, headroom: int | None) -> Marks:
+    def marks(self, headroom: int | None) -> Watermarks:
         found = (under_capacity if self.phase == "holding" else up_to)(self.level, headroom)
         return min(found, under_capacity(self.ceiling, headroom)) if self.ceiling else found
 
-    def move(self, phase: Phase, level: float, sight: Sight) -> None:
+    def move(self, phase: Phase, level: float, sample: ServerSample) -> None:
         self.phase, self.level = phase, max(round(level), 1)
-        self.round, self.changed_at, self.answered_before = self.round + 1, sight.now, sight.answered_sequences
+        self.round, self.changed_at, self.answered_before = self.round + 1, sample.now, sample.answered_sequences
 
-    def hold(self, capacity: float, sight: Sight, *, is_as_before: bool) -> None:
+    def hold(self, capacity: float, sample: ServerSample, *, is_as_before: bool) -> None:
         """A probe takes the headroom for a moment, so they grow rarer while they find nothing new."""
         self.rest_seconds = min(2 * self.rest_seconds, LONGEST_REST_SECONDS) if is_as_before else FIRST_REST_SECONDS
-        self.probe_at = sight.now + self.rest_seconds
-        self.move("holding", capacity, sight)
+        self.probe_at = sample.now + self.rest_seconds
+        self.move("holding", capacity, sample)

@@ -4,7 +4,7 @@ A real server slows as its batch grows, so a slower pace alone does not say that
 requests bring no more throughput. The search doubles until then, and settles on the least level that keeps it.
 """
 
-from forebay.admission.belief import Belief, Replies, Sight
+from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
 
 _LEAST_REPLIES = 16
 _SILENT_SECONDS = 0.5
@@ -16,82 +16,82 @@ _LEAST_TELLING_MS = 50
 """Replies that are quicker than this on average hold no urgent job up, and their times are mostly noise."""
 
 
-def follow_latency(belief: Belief, sight: Sight) -> None:
-    if belief.phase == "sparing":
-        belief.move("climbing", belief.level, sight)
-    if not sight.answered:
+def update_from_latency(state: LimitState, sample: ServerSample) -> None:
+    if state.phase == "sparing":
+        state.move("climbing", state.level, sample)
+    if not sample.answered:
         # A long first reply must not leave the server idle meanwhile. The workers' slots bound the overshoot.
-        if sight.is_pressed and sight.now - belief.changed_at >= _SILENT_SECONDS:
-            belief.move("climbing", 2 * belief.level, sight)
+        if sample.is_pressed and sample.now - state.changed_at >= _SILENT_SECONDS:
+            state.move("climbing", 2 * state.level, sample)
         return
-    replies = sight.round
+    replies = sample.round
     if not replies.number or replies.number < max(1.5 * replies.mean_stock, _LEAST_REPLIES):
         return
     if replies.ms / replies.number < _LEAST_TELLING_MS:
-        belief.last = belief.best_pace = None
-        belief.move("climbing", belief.level * (2 if sight.is_pressed else 1), sight)
+        state.last = state.best_pace = None
+        state.move("climbing", state.level * (2 if sample.is_pressed else 1), sample)
         return
-    belief.best_pace = min(belief.best_pace or (sight.calm.pace if sight.calm.number else replies.pace), replies.pace)
-    {"climbing": _climb, "settling": _settle, "checking": _check, "holding": _hold}[belief.phase](belief, sight)
+    state.best_pace = min(state.best_pace or (sample.calm.pace if sample.calm.number else replies.pace), replies.pace)
+    {"climbing": _climb, "settling": _settle, "checking": _check, "holding": _hold}[state.phase](state, sample)
 
 
-def _throughput(replies: Replies) -> float:
+def _throughput(replies: ReplyTotals) -> float:
     return replies.mean_stock / replies.pace
 
 
-def _climb(belief: Belief, sight: Sight) -> None:
-    replies, last = sight.round, belief.last
-    assert belief.best_pace
+def _climb(state: LimitState, sample: ServerSample) -> None:
+    replies, last = sample.round, state.last
+    assert state.best_pace
     growth = replies.mean_stock / last.mean_stock if last else 1
     if last and growth > 1.1:
         is_saturated = replies.pace / last.pace > growth**_MOST_ELASTICITY
     else:
-        is_saturated = not sight.is_pressed and replies.mean_stock > 2 and replies.pace > 2 * belief.best_pace
-    belief.last = replies
+        is_saturated = not sample.is_pressed and replies.mean_stock > 2 and replies.pace > 2 * state.best_pace
+    state.last = replies
     if is_saturated:
-        belief.move("settling", _throughput(replies) * belief.best_pace, sight)
+        state.move("settling", _throughput(replies) * state.best_pace, sample)
     else:
-        belief.move("climbing", belief.level * (2 if sight.is_pressed else 1), sight)
+        state.move("climbing", state.level * (2 if sample.is_pressed else 1), sample)
 
 
-def _settle(belief: Belief, sight: Sight) -> None:
+def _settle(state: LimitState, sample: ServerSample) -> None:
     """`last` is a round at saturation. The level comes up from below until it gets nearly that throughput."""
-    replies, saturated = sight.round, belief.last
+    replies, saturated = sample.round, state.last
     assert saturated
     shortfall = _throughput(replies) / _throughput(saturated)
-    if replies.mean_stock < 0.75 * belief.level or belief.level >= 0.9 * saturated.mean_stock:
+    if replies.mean_stock < 0.75 * state.level or state.level >= 0.9 * saturated.mean_stock:
         # The backlog has ended, or the work had only become slower. Either way no limit has shown itself.
-        belief.last, belief.best_pace = None, replies.pace
-        belief.move("climbing", max(belief.level, saturated.mean_stock), sight)
+        state.last, state.best_pace = None, replies.pace
+        state.move("climbing", max(state.level, saturated.mean_stock), sample)
     elif shortfall < _ENOUGH_THROUGHPUT:
-        belief.move("settling", min(max(belief.level / shortfall, belief.level + 1), saturated.mean_stock), sight)
+        state.move("settling", min(max(state.level / shortfall, state.level + 1), saturated.mean_stock), sample)
     else:
-        is_as_before = 0.8 <= belief.level / (belief.level_before or 1) <= 1.25
-        belief.last, belief.level_before = replies, belief.level
-        belief.hold(belief.level, sight, is_as_before=is_as_before)
+        is_as_before = 0.8 <= state.level / (state.level_before or 1) <= 1.25
+        state.last, state.level_before = replies, state.level
+        state.hold(state.level, sample, is_as_before=is_as_before)
 
 
-def _hold(belief: Belief, sight: Sight) -> None:
-    replies, usual = sight.round, belief.last
-    if usual and sight.is_pressed and replies.pace > _WORSE * usual.pace and belief.level > 1:
-        belief.last, belief.level_before, belief.usual_pace = replies, belief.level, usual.pace
-        belief.move("checking", replies.mean_stock * max(usual.pace / replies.pace, 0.5), sight)
-    elif sight.is_pressed and sight.now >= belief.probe_at:
-        belief.last = replies
-        belief.move("climbing", max(1.25 * belief.level, belief.level + 1), sight)
+def _hold(state: LimitState, sample: ServerSample) -> None:
+    replies, usual = sample.round, state.last
+    if usual and sample.is_pressed and replies.pace > _WORSE * usual.pace and state.level > 1:
+        state.last, state.level_before, state.usual_pace = replies, state.level, usual.pace
+        state.move("checking", replies.mean_stock * max(usual.pace / replies.pace, 0.5), sample)
+    elif sample.is_pressed and sample.now >= state.probe_at:
+        state.last = replies
+        state.move("climbing", max(1.25 * state.level, state.level + 1), sample)
     else:
-        belief.last = usual or replies
-        belief.move("holding", belief.level, sight)
+        state.last = usual or replies
+        state.move("holding", state.level, sample)
 
 
-def _check(belief: Belief, sight: Sight) -> None:
+def _check(state: LimitState, sample: ServerSample) -> None:
     """If fewer requests have made replies quicker, the server is crowded. If not, the work itself has changed."""
-    replies, slow = sight.round, belief.last
+    replies, slow = sample.round, state.last
     assert slow
     if replies.pace < 0.9 * slow.pace:
         # Still compared with the pace from before, so that the level goes on falling while the crowd is there.
-        belief.last = replies._replace(ms=belief.usual_pace * replies.work)
-        belief.hold(belief.level, sight, is_as_before=False)
+        state.last = replies._replace(ms=state.usual_pace * replies.work)
+        state.hold(state.level, sample, is_as_before=False)
     else:
-        belief.best_pace = replies.pace
-        belief.move("holding", belief.level_before, sight)
+        state.best_pace = replies.pace
+        state.move("holding", state.level_before, sample)

@@ -2,7 +2,7 @@
 
 import statistics
 
-from forebay.admission.belief import Belief, Sight
+from forebay.admission.belief import LimitState, ServerSample
 from forebay.admission.marks import FIRST_LEVEL, under_capacity
 
 _GROWTH = 1.5
@@ -18,96 +18,98 @@ _CACHE_TARGET = 0.9
 _CACHE_WORTH_READING = 0.25
 
 
-def follow_metrics(belief: Belief, sight: Sight, running: int, waiting: int, cache_use: float, tokens: float) -> None:
+def update_from_metrics(
+    state: LimitState, sample: ServerSample, running: int, waiting: int, cache_use: float, tokens: float
+) -> None:
     """`tokens` is any counter that moves when the engine works."""
-    has_progress = tokens + sight.answered != belief.progress
-    if has_progress or sight.now - belief.read_at >= _STALE_SECONDS:
-        belief.progress, belief.read_at = tokens + sight.answered, sight.now
-        _follow_cache(belief, sight, running, cache_use)
-        _note_fullness(belief, running, waiting if cache_use < _CACHE_TARGET else 0)
-        ours = max(sight.stock, belief.marks(None).upper if sight.is_pressed else 0)
-        belief.strangers = [*belief.strangers[-2:], (running + waiting) * belief.replicas - ours]
-        if _is_full(belief, has_progress):
-            _take_as_full(belief, sight)
+    has_progress = tokens + sample.answered != state.progress
+    if has_progress or sample.now - state.read_at >= _STALE_SECONDS:
+        state.progress, state.read_at = tokens + sample.answered, sample.now
+        _follow_cache(state, sample, running, cache_use)
+        _note_fullness(state, running, waiting if cache_use < _CACHE_TARGET else 0)
+        ours = max(sample.stock, state.marks(None).upper if sample.is_pressed else 0)
+        state.strangers = [*state.strangers[-2:], (running + waiting) * state.replicas - ours]
+        if _is_full(state, has_progress):
+            _take_as_full(state, sample)
 
-    if 0 < belief.workers < sight.workers:
-        belief.joined_at = sight.now
-    belief.workers = sight.workers
+    if 0 < state.workers < sample.workers:
+        state.joined_at = sample.now
+    state.workers = sample.workers
 
-    if belief.phase == "holding":
-        _hold(belief, sight, running, waiting)
+    if state.phase == "holding":
+        _hold(state, sample, running, waiting)
     elif not waiting:
-        _climb(belief, sight, running)
-    belief.most_running = max(belief.most_running, running)
+        _climb(state, sample, running)
+    state.most_running = max(state.most_running, running)
 
 
-def _follow_cache(belief: Belief, sight: Sight, running: int, cache_use: float) -> None:
+def _follow_cache(state: LimitState, sample: ServerSample, running: int, cache_use: float) -> None:
     """By the ratio of our size to the cache's use, which holds whatever the sizer's units and errors."""
-    if cache_use >= _CACHE_WORTH_READING and running and sight.stock:
+    if cache_use >= _CACHE_WORTH_READING and running and sample.stock:
         # Beside others' requests ours keep a tenth of the cache, as they do of the slots.
-        ours = max(min(running / sight.stock, 1), running / sight.stock / 10)
-        fitting = sight.size * ours * _CACHE_TARGET / cache_use
-        belief.size_limit = max(round((fitting + (belief.size_limit or fitting)) / 2), 1)
-    elif belief.size_limit and running >= sight.stock and sight.size >= belief.size_limit / 2:
-        belief.size_limit = None
+        ours = max(min(running / sample.stock, 1), running / sample.stock / 10)
+        fitting = sample.size * ours * _CACHE_TARGET / cache_use
+        state.size_limit = max(round((fitting + (state.size_limit or fitting)) / 2), 1)
+    elif state.size_limit and running >= sample.stock and sample.size >= state.size_limit / 2:
+        state.size_limit = None
 
 
-def _note_fullness(belief: Belief, running: int, waiting: int) -> None:
-    is_rising = running > max((before for before, _ in belief.full_readings), default=0)
-    kept = [] if is_rising else belief.full_readings[-_READINGS_TO_SHRINK:]
-    belief.full_readings = [*kept, (running, waiting)] if running and waiting else []
+def _note_fullness(state: LimitState, running: int, waiting: int) -> None:
+    is_rising = running > max((before for before, _ in state.full_readings), default=0)
+    kept = [] if is_rising else state.full_readings[-_READINGS_TO_SHRINK:]
+    state.full_readings = [*kept, (running, waiting)] if running and waiting else []
 
 
-def _is_full(belief: Belief, has_progress: bool) -> bool:
-    readings = belief.full_readings
-    if len(readings) < (_READINGS_TO_SHRINK if belief.phase == "holding" else _READINGS_TO_CONVERGE):
+def _is_full(state: LimitState, has_progress: bool) -> bool:
+    readings = state.full_readings
+    if len(readings) < (_READINGS_TO_SHRINK if state.phase == "holding" else _READINGS_TO_CONVERGE):
         return False
     # An engine that has stalled takes no more either.
-    return has_progress or max(readings)[0] >= belief.most_running
+    return has_progress or max(readings)[0] >= state.most_running
 
 
-def _take_as_full(belief: Belief, sight: Sight) -> None:
-    slots, seen = max(belief.full_readings)[0], max(map(sum, belief.full_readings))
+def _take_as_full(state: LimitState, sample: ServerSample) -> None:
+    slots, seen = max(state.full_readings)[0], max(map(sum, state.full_readings))
     # Behind a load balancer the metrics are those of one replica, which has only its share of our requests.
-    replicas = max(int(sight.stock / seen + 0.25), 1)
-    is_as_before = 0.9 <= slots * replicas / (belief.slots * belief.replicas or 1) <= 1.1
-    if belief.phase != "holding" or not is_as_before:
-        belief.hold(slots * replicas, sight, is_as_before=is_as_before)
-    if replicas != belief.replicas:
-        belief.strangers = []
-    belief.slots, belief.most_running, belief.replicas, belief.full_readings = slots, slots, replicas, []
+    replicas = max(int(sample.stock / seen + 0.25), 1)
+    is_as_before = 0.9 <= slots * replicas / (state.slots * state.replicas or 1) <= 1.1
+    if state.phase != "holding" or not is_as_before:
+        state.hold(slots * replicas, sample, is_as_before=is_as_before)
+    if replicas != state.replicas:
+        state.strangers = []
+    state.slots, state.most_running, state.replicas, state.full_readings = slots, slots, replicas, []
 
 
-def _hold(belief: Belief, sight: Sight, running: int, waiting: int) -> None:
-    capacity = belief.slots * belief.replicas
-    strangers = int(statistics.median_low(belief.strangers or [0]))
+def _hold(state: LimitState, sample: ServerSample, running: int, waiting: int) -> None:
+    capacity = state.slots * state.replicas
+    strangers = int(statistics.median_low(state.strangers or [0]))
     # Never down to nothing: another caller that sends all it has would then have the server to itself.
-    belief.level = max(capacity - (max(strangers, 0) if belief.replicas == 1 else 0), capacity // 10, 1)
-    is_emptier = len(belief.strangers) > 2 and max(belief.strangers) < -max(0.4 * belief.level, 2)
-    if sight.is_pressed and not waiting and (sight.now >= belief.probe_at or running > belief.slots or is_emptier):
-        belief.running_before, belief.strangers = max(belief.slots, running), []
-        belief.move("climbing", max(belief.level, sight.stock) + 1 + belief.level // 32, sight)
+    state.level = max(capacity - (max(strangers, 0) if state.replicas == 1 else 0), capacity // 10, 1)
+    is_emptier = len(state.strangers) > 2 and max(state.strangers) < -max(0.4 * state.level, 2)
+    if sample.is_pressed and not waiting and (sample.now >= state.probe_at or running > state.slots or is_emptier):
+        state.running_before, state.strangers = max(state.slots, running), []
+        state.move("climbing", max(state.level, sample.stock) + 1 + state.level // 32, sample)
 
 
-def _climb(belief: Belief, sight: Sight, running: int) -> None:
-    if belief.phase == "sparing":
-        has_slots = (sight.spare_slots or 0) > 2 * (belief.level - under_capacity(belief.level, None).lower + 1)
+def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
+    if state.phase == "sparing":
+        has_slots = (sample.spare_slots or 0) > 2 * (state.level - under_capacity(state.level, None).lower + 1)
         # Small workers can add many slots between them, with none having many to spare.
-        has_grown = belief.joined_at is not None and sight.now - belief.joined_at >= _JOINING_SECONDS
-        if has_slots or (has_grown and sight.is_pressed):
-            belief.joined_at = None if has_grown else belief.joined_at
-            belief.move("climbing", belief.level * _GROWTH, sight)
-    elif sight.is_pressed:
-        is_running_all = running >= 0.9 * belief.level and running > belief.running_before
+        has_grown = state.joined_at is not None and sample.now - state.joined_at >= _JOINING_SECONDS
+        if has_slots or (has_grown and sample.is_pressed):
+            state.joined_at = None if has_grown else state.joined_at
+            state.move("climbing", state.level * _GROWTH, sample)
+    elif sample.is_pressed:
+        is_running_all = running >= 0.9 * state.level and running > state.running_before
         # Quick requests are more often on their way than in the engine.
-        has_answered_all = sight.answered_sequences - belief.answered_before >= belief.level
-        is_blind = not running and sight.now - belief.changed_at >= _BLIND_SECONDS
+        has_answered_all = sample.answered_sequences - state.answered_before >= state.level
+        is_blind = not running and sample.now - state.changed_at >= _BLIND_SECONDS
         if is_running_all or has_answered_all or is_blind:
-            belief.running_before = running
+            state.running_before = running
             # One request with many sequences can be far over the level, and shows that the server runs them.
-            level = min(running, sight.stock) if sight.stock > belief.marks(None).limit else 0
-            belief.move("climbing", max(max(belief.level, level) * _GROWTH, belief.level + 1), sight)
-    elif sight.is_short and sight.stock > FIRST_LEVEL and running >= 0.9 * sight.stock:
+            level = min(running, sample.stock) if sample.stock > state.marks(None).limit else 0
+            state.move("climbing", max(max(state.level, level) * _GROWTH, state.level + 1), sample)
+    elif sample.is_short and sample.stock > FIRST_LEVEL and running >= 0.9 * sample.stock:
         # The workers' slots end the climb. They may be just as many as the server's, so a few are kept free.
-        most = max(min(running, belief.level), sight.stock)
-        belief.move("sparing", most - max(most // 64, 1), sight)
+        most = max(min(running, state.level), sample.stock)
+        state.move("sparing", most - max(most // 64, 1), sample)

@@ -2,9 +2,9 @@
 
 import math
 
-from forebay.admission.belief import Belief, Sight
-from forebay.admission.by_latency import follow_latency
-from forebay.admission.by_metrics import follow_metrics
+from forebay.admission.belief import LimitState, ServerSample
+from forebay.admission.by_latency import update_from_latency
+from forebay.admission.by_metrics import update_from_metrics
 from forebay.protocol.server_metrics import ServerMetrics
 
 QUICK_SECONDS = 0.1
@@ -15,67 +15,65 @@ _CEILING_STEP_SECONDS = 0.5
 _RATE_SECONDS = 20
 
 
-def wants_metrics(belief: Belief, sight: Sight) -> bool:
+def wants_metrics(state: LimitState, sample: ServerSample) -> bool:
     # A size limit can hold the stock at one, and only the metrics would lift it.
-    is_busy = sight.stock > 1 or sight.is_pressed or belief.size_limit is not None
-    return is_busy and (belief.has_metrics is not False or sight.now >= belief.ask_for_metrics_at)
+    is_busy = sample.stock > 1 or sample.is_pressed or state.size_limit is not None
+    return is_busy and (state.has_metrics is not False or sample.now >= state.ask_for_metrics_at)
 
 
-def follow(belief: Belief, sight: Sight, load: ServerMetrics | None) -> None:
+def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | None) -> None:
     """`load` is None if the server was not asked for its metrics, or gave none."""
-    belief.changed_at = belief.changed_at or sight.now
-    if wants_metrics(belief, sight):
-        _note_whether_it_has_metrics(belief, sight, load is not None and load.waiting is not None)
-    if _follow_refusals(belief, sight):
+    state.changed_at = state.changed_at or sample.now
+    if wants_metrics(state, sample):
+        _note_whether_it_has_metrics(state, sample, load is not None and load.waiting is not None)
+    if _follow_refusals(state, sample):
         return
     if load and load.waiting is not None:
         tokens = (load.prompt_tokens or 0) + (load.generated_tokens or 0)
-        follow_metrics(belief, sight, int(load.running or 0), int(load.waiting), load.kv_cache_use or 0, tokens)
-    elif belief.has_metrics is False:
-        follow_latency(belief, sight)
+        update_from_metrics(state, sample, int(load.running or 0), int(load.waiting), load.kv_cache_use or 0, tokens)
+    elif state.has_metrics is False:
+        update_from_latency(state, sample)
 
 
-def seconds_to_next_look(belief: Belief) -> tuple[float, float]:
+def seconds_to_next_probe(state: LimitState) -> tuple[float, float]:
     """If nothing waits for the marks, and if something does. A reading costs vLLM some milliseconds."""
-    is_searching = belief.phase not in ("holding", "sparing") or belief.has_metrics is False
-    return QUICK_SECONDS if is_searching and belief.full_readings else 0.5, QUICK_SECONDS if is_searching else 0.5
+    is_searching = state.phase not in ("holding", "sparing") or state.has_metrics is False
+    return QUICK_SECONDS if is_searching and state.full_readings else 0.5, QUICK_SECONDS if is_searching else 0.5
 
 
-def _note_whether_it_has_metrics(belief: Belief, sight: Sight, has_metrics: bool) -> None:
+def _note_whether_it_has_metrics(state: LimitState, sample: ServerSample, has_metrics: bool) -> None:
     """One failed reading does not end a search by metrics."""
-    if has_metrics or sight.now >= belief.ask_for_metrics_at:
-        if belief.has_metrics not in (None, has_metrics):
-            belief.last = belief.best_pace = belief.size_limit = None
-            belief.running_before = 0
-            belief.move("climbing", belief.level, sight)
-        belief.has_metrics, belief.ask_for_metrics_at = has_metrics, sight.now + _ASK_AGAIN_SECONDS
+    if has_metrics or sample.now >= state.ask_for_metrics_at:
+        if state.has_metrics not in (None, has_metrics):
+            state.last = state.best_pace = state.size_limit = None
+            state.running_before = 0
+            state.move("climbing", state.level, sample)
+        state.has_metrics, state.ask_for_metrics_at = has_metrics, sample.now + _ASK_AGAIN_SECONDS
 
 
-def _follow_refusals(belief: Belief, sight: Sight) -> bool:
+def _follow_refusals(state: LimitState, sample: ServerSample) -> bool:
     """Says whether refusals set the marks, in which case the rest of the search would learn nothing."""
-    if sight.accepted == 0:
+    if sample.accepted == 0:
         # It takes nothing, which is an outage or a rate limit. Its pauses see to that.
-        belief.ceiling = None
-    elif sight.accepted is not None:
-        was_raised = belief.ceiling is not None and belief.ceiling > belief.refused_above
-        if was_raised and sight.accepted >= 0.8 * belief.refused_above:
-            belief.ceiling_rest_seconds = min(3 * belief.ceiling_rest_seconds, _LONGEST_CEILING_REST_SECONDS)
-        elif belief.ceiling is None or sight.accepted < 0.8 * belief.refused_above:
-            belief.ceiling_rest_seconds = _FIRST_CEILING_REST_SECONDS
-        belief.ceiling = belief.refused_above = sight.accepted
-        belief.raise_ceiling_at = sight.now + belief.ceiling_rest_seconds
-    elif (
-        belief.ceiling and sight.now >= belief.raise_ceiling_at and (sight.is_pressed or belief.ceiling > belief.level)
-    ):
-        belief.ceiling = math.ceil(1.25 * belief.ceiling) if belief.ceiling <= 2 * belief.level else None
-        belief.raise_ceiling_at = sight.now + _CEILING_STEP_SECONDS
-    return sight.accepted is not None or (belief.ceiling or math.inf) <= belief.level
+        state.ceiling = None
+    elif sample.accepted is not None:
+        was_raised = state.ceiling is not None and state.ceiling > state.refused_above
+        if was_raised and sample.accepted >= 0.8 * state.refused_above:
+            state.ceiling_rest_seconds = min(3 * state.ceiling_rest_seconds, _LONGEST_CEILING_REST_SECONDS)
+        elif state.ceiling is None or sample.accepted < 0.8 * state.refused_above:
+            state.ceiling_rest_seconds = _FIRST_CEILING_REST_SECONDS
+        state.ceiling = state.refused_above = sample.accepted
+        state.raise_ceiling_at = sample.now + state.ceiling_rest_seconds
+    elif state.ceiling and sample.now >= state.raise_ceiling_at and (sample.is_pressed or state.ceiling > state.level):
+        state.ceiling = math.ceil(1.25 * state.ceiling) if state.ceiling <= 2 * state.level else None
+        state.raise_ceiling_at = sample.now + _CEILING_STEP_SECONDS
+    return sample.accepted is not None or (state.ceiling or math.inf) <= state.level
 
 
-def follow_rate(belief: Belief, sight: Sight) -> None:
+def update_rate(state: LimitState, sample: ServerSample) -> None:
     """Replies a second while there is work, weighted towards the last 20 s."""
-    seconds = sight.now - belief.rated_at
+    seconds = sample.now - state.rated_at
     if 0 < seconds < _RATE_SECONDS:
-        belief.rated_seconds = min(belief.rated_seconds + seconds, _RATE_SECONDS)
-        belief.rate += (sight.answered - belief.answered_when_rated - belief.rate * seconds) / belief.rated_seconds
-    belief.rated_at, belief.answered_when_rated = sight.now, sight.answered
+        state.rated_seconds = min(state.rated_seconds + seconds, _RATE_SECONDS)
+        state.rate += (sample.answered - state.answered_when_rated - state.rate * seconds) / state.rated_seconds
+    state.rated_at, state.answered_when_rated = sample.now, sample.answered

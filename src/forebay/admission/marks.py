@@ -8,7 +8,7 @@ FIRST_LEVEL = 15
 """The upper mark of a server of which nothing is known."""
 
 
-class Marks(NamedTuple):
+class Watermarks(NamedTuple):
     limit: int
     """Critical jobs go up to here."""
     upper: int
@@ -16,15 +16,15 @@ class Marks(NamedTuple):
     lower: int
 
 
-def under_capacity(capacity: int, headroom: int | None) -> Marks:
+def under_capacity(capacity: int, headroom: int | None) -> Watermarks:
     """For a server that runs `capacity` requests at once."""
     upper = max(capacity - _headroom(capacity, headroom), 1)
-    return Marks(capacity, upper, upper - max(upper // 200, 1))
+    return Watermarks(capacity, upper, upper - max(upper // 200, 1))
 
 
-def up_to(level: int, headroom: int | None) -> Marks:
+def up_to(level: int, headroom: int | None) -> Watermarks:
     """For a trial of whether a server takes `level` requests."""
-    return Marks(level + _headroom(level, headroom), level, level - 1)
+    return Watermarks(level + _headroom(level, headroom), level, level - 1)
 
 
 def allowed_by(settings: AdmissionSettings) -> dict[str, int]:

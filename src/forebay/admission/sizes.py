@@ -38,7 +38,7 @@ class Size(NamedTuple):
         return [measure for measure in self[:4] if measure is not None]
 
 
-class Use(NamedTuple):
+class RequestUsage(NamedTuple):
     """What became of a request that the server worked on, or turned away for want of room."""
 
     tokens: tuple[int, int] | None = None

@@ -47,11 +47,11 @@ class Outcome(NamedTuple):
         return cls(job_id, body, error, status if isinstance(status, int) else None)
 
 
-class Errand(Protocol):
+class WorkItem(Protocol):
     def job(self) -> NewJob:
         """Called once. Raises InvalidJob."""
 
-    def end(self, outcome: Outcome) -> "Result | Errand":
+    def end(self, outcome: Outcome) -> "Result | WorkItem":
         """What to record, or what to try next."""
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
-from forebay.batches.errands import Errand, Outcome, failure
+from forebay.batches.errands import Outcome, WorkItem, failure
 from forebay.batches.journal import Result
-from forebay.client.notices import Notices
+from forebay.client.notices import ThrottledLog
 from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, OutageLog, connect_async, is_full
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, OutageLog, connect_async, is_full
 from forebay.queue.records import NewJob
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.queue.watcher import ResultWatcher
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _FULL_SECONDS = 0.25
 _UNREAD_HOLD_SECONDS = 60
 
 
-class Ledger(Protocol):
+class ResultSink(Protocol):
     """Where the results go: a journal in a file, or in segments."""
 
     @property
@@ -51,9 +51,9 @@ class Feeder:
         self,
         redis_url: str,
         capacity: dict[str, int],
-        work: Iterator[Errand | Result],
+        work: Iterator[WorkItem | Result],
         count: int,
-        journal: Ledger,
+        journal: ResultSink,
         on_results: Callable[[Sequence[Result]], None],
         window_bytes: int = WINDOW_BYTES,
         rest_seconds: float = 0,
@@ -71,20 +71,20 @@ class Feeder:
         self._client = connect_async(redis_url)
         self._capacity = capacity
         self._outage = OutageLog(redis_url)
-        self._notices = Notices()
+        self._throttled_log = ThrottledLog()
         self._watcher = ResultWatcher(self._client)
         self._work = work
-        self._again: deque[Errand] = deque()
+        self._again: deque[WorkItem] = deque()
         self._journal = journal
         self._run_id = journal.run_id
         self._on_results = on_results
-        self._window: dict[str, tuple[Errand, NewJob]] = {}
+        self._window: dict[str, tuple[WorkItem, NewJob]] = {}
         self._spare_bytes = window_bytes
         self._unsent: list[NewJob] = []
         """In the window, and refused by a full queue or Redis. Only recording the other rows makes room in Redis."""
         self._unread = count
         self._is_read = False
-        self._ended: dict[str, Result | Errand] = {}
+        self._ended: dict[str, Result | WorkItem] = {}
         self._ended_bytes = 0
         self._has_ended = asyncio.Event()
         self._is_own: dict[str, bool] = {}
@@ -139,7 +139,7 @@ class Feeder:
 
     async def _feed(self) -> None:
         jobs: list[NewJob] = []
-        ended: list[Result | Errand] = []
+        ended: list[Result | WorkItem] = []
         stop_at = time.monotonic() + _FEEDING_SECONDS
         while self._has_room() and len(jobs) + len(ended) < _ROWS_A_CALL and time.monotonic() < stop_at:
             item = self._again.popleft() if self._again else self._next()
@@ -158,7 +158,7 @@ class Feeder:
         await self._enqueue(jobs)
         self._watcher.watch([job.id for job in jobs], self._hear)
 
-    def _next(self) -> Errand | Result | None:
+    def _next(self) -> WorkItem | Result | None:
         item = next(self._work, None)
         self._is_read = item is None
         self._unread = 0 if item is None else self._unread - 1
@@ -179,21 +179,21 @@ class Feeder:
                 continue
             self._unsent[:size] = refused = self._refused(sent, verdicts)
             if refused:
-                self._notices.warn(
+                self._throttled_log.warn(
                     f"{self._why_refused(verdicts)}, so the {self._journal.noun}s go in as room comes free."
                 )
                 break
             size = min(2 * size, _ROWS_A_CALL)
         # The rows outside the window are demand too, or the GPUs would be scaled for the window alone.
         unread = max(self._unread, 0) + len(self._unsent)
-        await self._until_done(calls.unread(self._run_id, unread, _UNREAD_HOLD_SECONDS))
+        await self._until_done(calls.note_unread_rows(self._run_id, unread, _UNREAD_HOLD_SECONDS))
 
     @staticmethod
-    def _why_refused(verdicts: Sequence[calls.Verdict]) -> str:
+    def _why_refused(verdicts: Sequence[calls.EnqueueResult]) -> str:
         is_for_memory = any("maxmemory" in str(verdict) for verdict in verdicts)
         return "Redis is near its maxmemory" if is_for_memory else "The queue is at its capacity"
 
-    def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[calls.Verdict]) -> list[NewJob]:
+    def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[calls.EnqueueResult]) -> list[NewJob]:
         """Those that may fit later. One that never will has ended."""
         for job, verdict in zip(jobs, verdicts, strict=True):
             if isinstance(verdict, InvalidJob):
@@ -239,20 +239,20 @@ class Feeder:
         self._write(ended.values())
         await self._until_done(calls.forget(ended))
 
-    def _write(self, ended: Collection[Result | Errand]) -> None:
+    def _write(self, ended: Collection[Result | WorkItem]) -> None:
         self._again += (each for each in ended if not isinstance(each, dict))
         if results := [each for each in ended if isinstance(each, dict)]:
             self._journal.append(results)
             self._on_results(results)
 
-    async def _until_done(self, call: Call[T]) -> T | None:
+    async def _until_done(self, call: ScriptCall[T]) -> T | None:
         """None if Redis is full."""
         while True:
             try:
                 reply = await call.send(self._client)
-            except TROUBLE as error:
+            except REDIS_ERRORS as error:
                 if is_full(error):
-                    self._notices.warn(
+                    self._throttled_log.warn(
                         f"Redis is at its maxmemory, so the {self._journal.noun}s go in as room comes free."
                     )
                     return None
@@ -263,5 +263,5 @@ class Feeder:
                 return reply
 
 
-def _unfit(errand: Errand, error: InvalidJob) -> Result | Errand:
-    return errand.end(Outcome("", error=failure("invalid_job", str(error))))
+def _unfit(item: WorkItem, error: InvalidJob) -> Result | WorkItem:
+    return item.end(Outcome("", error=failure("invalid_job", str(error))))

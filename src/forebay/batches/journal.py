@@ -18,7 +18,7 @@ from typing import IO, Any, ClassVar, Self
 
 from forebay import strict_json
 from forebay.errors import InputError
-from forebay.replacing import replacing, sync_folder, writing_errors
+from forebay.replacing import atomic_write, sync_folder, writing_errors
 from forebay.scratch import scratch_table
 
 FORMAT_VERSION = 1
@@ -110,7 +110,7 @@ class Journal(ABC):
 
     def rewrite(self, results: Iterable[Result]) -> None:
         """All or nothing."""
-        with replacing(self.path) as draft:
+        with atomic_write(self.path) as draft:
             draft.writelines(map(self._line_of, results))
             # The lock goes with the file, so it is taken before the file has its name.
             self._lock(draft)

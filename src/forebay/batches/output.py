@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from forebay.errors import InputError
 from forebay.extras import require_extra
-from forebay.replacing import replacing, writing_errors
+from forebay.replacing import atomic_write, writing_errors
 from forebay.tables.writing import SUFFIXES, Rows, columns_of, write_table
 
 _NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".gz", ".zip")
@@ -80,7 +80,7 @@ class Output:
 
     @contextmanager
     def _replacing(self) -> Iterator[IO[bytes]]:
-        with replacing(self.path) as file:
+        with atomic_write(self.path) as file:
             yield file
             file.flush()
             self.check()
@@ -97,7 +97,7 @@ class Output:
             if not (self.is_array and lines.peek().startswith(_JOURNAL_STARTS)):
                 return False
             self._note_as_own(self.path)
-            with replacing(self.journal_path) as journal:
+            with atomic_write(self.journal_path) as journal:
                 shutil.copyfileobj(lines, journal)
         return True
 

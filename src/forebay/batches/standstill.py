@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from forebay.queue.connection import TROUBLE, Redis, connect
+from forebay.queue.connection import REDIS_ERRORS, Redis, connect
 from forebay.queue.reasons import explain
 from forebay.queue.status import read_status
 
@@ -29,7 +29,7 @@ async def watch(
                 told &= {"slow"}
             elif job_id := oldest_job_id():
                 # The feeder says when Redis is away.
-                with suppress(*TROUBLE):
+                with suppress(*REDIS_ERRORS):
                     causes = await asyncio.to_thread(_causes, client, job_id, is_long=looks >= _SLOW_LOOKS)
                     if news := [text for cause, text in causes.items() if cause not in told]:
                         say(f"Nothing has ended for {looks * _LOOK_SECONDS} s. {' '.join(news)}")

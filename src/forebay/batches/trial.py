@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from forebay.batches.errands import Errand, Outcome
+from forebay.batches.errands import Outcome, WorkItem
 from forebay.batches.journal import Journal, Result
 from forebay.queue.records import NewJob
 
@@ -12,7 +12,7 @@ TRIAL_ROWS = 20
 _MOST_HELD = 5000
 
 
-class Trial:
+class EarlyStop:
     """Stands between a feeder and a journal, and holds failures back until it is known that the batch can work.
 
     The first rows are those of the input, and not the first to end: a refusal comes back sooner than any answer.
@@ -29,14 +29,14 @@ class Trial:
         self.job_ids: list[str] = []
         """Of all that was sent while the trial was open."""
 
-    def watch(self, work: Iterator[Errand | Result]) -> Iterator[Errand | Result]:
+    def watch(self, work: Iterator[WorkItem | Result]) -> Iterator[WorkItem | Result]:
         sent = 0
         for item in work:
             if isinstance(item, dict) or not self.is_open:
                 yield item
             else:
                 sent += 1
-                yield _Watched(item, self, is_first=sent <= TRIAL_ROWS)
+                yield _WatchedItem(item, self, is_first=sent <= TRIAL_ROWS)
 
     def append(self, results: Sequence[Result]) -> None:
         if self.has_failed.is_set():
@@ -81,23 +81,23 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
-class _Watched:
-    errand: Errand
-    trial: Trial
+class _WatchedItem:
+    item: WorkItem
+    trial: EarlyStop
     is_first: bool
     is_repeat: bool = False
 
     def job(self) -> NewJob:
-        job = self.errand.job()
+        job = self.item.job()
         if self.is_first and self.is_repeat and self.trial.is_open:
             # Or it would wait behind thousands of rows that may all be in vain.
             job.lane = "default"
         self.trial.note_job(job.id)
         return job
 
-    def end(self, outcome: Outcome) -> Result | Errand:
-        ended = self.errand.end(outcome)
+    def end(self, outcome: Outcome) -> Result | WorkItem:
+        ended = self.item.end(outcome)
         if not isinstance(ended, dict):
-            return replace(self, errand=ended, is_repeat=True)
+            return replace(self, item=ended, is_repeat=True)
         self.trial.note_end(ended, is_first=self.is_first)
         return ended

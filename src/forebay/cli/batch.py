@@ -10,20 +10,20 @@ from typing import Any
 import typer
 
 from forebay.batches import standstill
-from forebay.batches.errands import Errand
+from forebay.batches.errands import WorkItem
 from forebay.batches.feeder import WINDOW_BYTES, Feeder
 from forebay.batches.journal import Journal, Result
-from forebay.batches.trial import TRIAL_ROWS, Trial
+from forebay.batches.trial import TRIAL_ROWS, EarlyStop
 from forebay.cli.interrupts import INTERRUPTED, Interrupts
 from forebay.cli.output import harmless
-from forebay.cli.report import Report
+from forebay.cli.report import ProgressDisplay
 from forebay.errors import ConfigurationError, InputError
 from forebay.local.stack import run_privately
 from forebay.queue import calls, controls
 from forebay.queue.connection import check_redis, connect, translated_errors
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.redis_url import public_url
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.settings import Settings
 
 _IDS_A_CALL = 500
@@ -58,18 +58,18 @@ class Runner:
     def run(
         self,
         journal: Journal,
-        work: Iterator[Errand | Result],
+        work: Iterator[WorkItem | Result],
         count: int,
-        report: Report,
+        report: ProgressDisplay,
         finish: Callable[[], None],
     ) -> None:
         """Do the `count` items of work, and raise the command's exit."""
         settings = self.settings
-        trial = Trial(journal, report.add, is_on=not self.keeps_going and count > TRIAL_ROWS)
+        trial = EarlyStop(journal, report.add, is_on=not self.keeps_going and count > TRIAL_ROWS)
 
         async def feed(url: str) -> None:
             report.start()
-            capacity = Intake.of(settings).capacity
+            capacity = EnqueueSettings.of(settings).capacity
             feeder = Feeder(
                 url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes, on_retry=report.retry
             )
@@ -98,21 +98,21 @@ class Runner:
             report.summarize()
         raise typer.Exit(1 if journal.failed else 0)
 
-    def _withdraw(self, trial: Trial) -> None:
+    def _withdraw(self, trial: EarlyStop) -> None:
         """Take the batch's jobs out of a shared Redis, where they would go on failing and a resume would find them."""
         if url := self.settings.redis_url:
             with translated_errors(url), connect(url) as client:
                 controls.revoke(client, trial.job_ids, reason="withdrawn")
-                calls.unread(trial.run_id, 0, 0).run(client)
+                calls.note_unread_rows(trial.run_id, 0, 0).run(client)
             self.forget(trial.job_ids)
 
-    def _check_shared(self, report: Report, noun: str) -> None:
+    def _check_shared(self, report: ProgressDisplay, noun: str) -> None:
         url = self.settings.shared_redis_url
         check_redis(url)
         if self.has_server_flag:
             report.say(f"--server is not used: the workers on {public_url(url)} call their own servers.")
         with translated_errors(url), connect(url) as client:
-            if not calls.census(DEFAULT_QUEUE).run(client).workers:
+            if not calls.count_jobs(DEFAULT_QUEUE).run(client).workers:
                 report.say(
                     f"No worker is running on {public_url(url)}. The {noun}s wait until `forebay worker` starts."
                 )
@@ -131,7 +131,7 @@ async def _until_one_ends(*works: Coroutine[Any, Any, Any]) -> None:
             task.result()
 
 
-def _stopped_by(trial: Trial) -> InputError:
+def _stopped_by(trial: EarlyStop) -> InputError:
     error, nouns = trial.failures[0]["error"], f"{trial.noun}s"
     return InputError(
         harmless(

@@ -14,8 +14,8 @@ from forebay.wording import counted
 
 if TYPE_CHECKING:
     from forebay.queue.connection import Redis
-    from forebay.queue.dead import Letter
-    from forebay.runtime.intake import Intake
+    from forebay.queue.dead import DeadLetter
+    from forebay.runtime.intake import EnqueueSettings
 
 _LISTED = 50
 _SHOWN_MESSAGE = 80
@@ -59,10 +59,10 @@ def list_letters(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """List dead letters, newest first."""
-    from forebay.queue.dead import every_letter
+    from forebay.queue.dead import all_dead_letters
 
     with shared_redis(redis_url) as client:
-        every = list(every_letter(client))
+        every = list(all_dead_letters(client))
     letters = _matching(every, tenant, task, error)
     shown = letters[: limit or None]
     if as_json:
@@ -88,10 +88,10 @@ def show(
 ) -> None:
     """Show one dead letter."""
 
-    from forebay.queue.dead import whole_letter
+    from forebay.queue.dead import read_dead_letter
 
     with shared_redis(redis_url) as client:
-        letter = whole_letter(client, checked("id", letter_id))
+        letter = read_dead_letter(client, checked("id", letter_id))
     if letter is None:
         raise QueueError(f"There is no dead letter {letter_id}")
     facts = _facts(letter) | {"traceback": letter.cause.traceback} | (_private_facts(letter) if prompt else {})
@@ -116,10 +116,10 @@ def retry(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Turn dead letters back into jobs, oldest first. An outcome never changes, so each gets a new id."""
-    from forebay.runtime.intake import Intake
+    from forebay.runtime.intake import EnqueueSettings
     from forebay.settings import load_settings
 
-    intake = Intake.of(load_settings(redis_url=redis_url))
+    intake = EnqueueSettings.of(load_settings(redis_url=redis_url))
     retried: dict[str, str] = {}
     skipped: dict[str, str] = {}
     with shared_redis(redis_url) as client:
@@ -165,7 +165,7 @@ def purge(
     raise typer.Exit(bool(missing))
 
 
-def _matching(letters: Iterable["Letter"], *wanted: str | None) -> list["Letter"]:
+def _matching(letters: Iterable["DeadLetter"], *wanted: str | None) -> list["DeadLetter"]:
     """`wanted` is a tenant, a task and an error, with None for any."""
     return [
         letter
@@ -177,26 +177,26 @@ def _matching(letters: Iterable["Letter"], *wanted: str | None) -> list["Letter"
 
 
 def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wanted: str | None) -> list[str]:
-    from forebay.queue.dead import every_letter
+    from forebay.queue.dead import all_dead_letters
 
     if bool(letter_ids) == (everything or any(one is not None for one in wanted)):
         raise ConfigurationError("Give either ids, or --all, or any of --tenant, --task and --error")
     if letter_ids:
         return [checked("id", letter_id) for letter_id in dict.fromkeys(letter_ids)]
-    return [letter.id for letter in reversed(_matching(every_letter(client), *wanted))]
+    return [letter.id for letter in reversed(_matching(all_dead_letters(client), *wanted))]
 
 
-def _retry(client: "Redis", letter_id: str, intake: "Intake") -> str:
-    from forebay.queue.dead import revive, whole_letter
-    from forebay.runtime.revival import revived
+def _retry(client: "Redis", letter_id: str, intake: "EnqueueSettings") -> str:
+    from forebay.queue.dead import read_dead_letter, revive
+    from forebay.runtime.revival import job_from_dead_letter
 
-    letter = whole_letter(client, letter_id)
-    if letter is None or not revive(letter_id, job := revived(letter, intake)).run(client):
+    letter = read_dead_letter(client, letter_id)
+    if letter is None or not revive(letter_id, job := job_from_dead_letter(letter, intake)).run(client):
         raise InvalidJob("There is no such dead letter")
     return job.id
 
 
-def _row(letter: "Letter") -> tuple[Any, ...]:
+def _row(letter: "DeadLetter") -> tuple[Any, ...]:
     from forebay.queue.records import WITHHELD
 
     message = letter.cause.message.removeprefix(letter.cause.type).replace(WITHHELD, "text withheld")
@@ -204,7 +204,7 @@ def _row(letter: "Letter") -> tuple[Any, ...]:
     return letter.id, f"{letter.failed_at:%Y-%m-%d %H:%M:%S}", letter.task, letter.tenant, letter.attempts, error
 
 
-def _facts(letter: "Letter") -> dict[str, Any]:
+def _facts(letter: "DeadLetter") -> dict[str, Any]:
     return {
         "id": letter.id,
         "failed_at": letter.failed_at.isoformat(timespec="seconds"),
@@ -220,7 +220,7 @@ def _facts(letter: "Letter") -> dict[str, Any]:
     }
 
 
-def _private_facts(letter: "Letter") -> dict[str, Any]:
+def _private_facts(letter: "DeadLetter") -> dict[str, Any]:
     import json
 
     from kombu.utils import json as celery_json

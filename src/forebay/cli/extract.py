@@ -55,13 +55,13 @@ def extract(
     from forebay.batches.output import Output
     from forebay.cli.batch import Runner
     from forebay.cli.output import note
-    from forebay.cli.report import Report
+    from forebay.cli.report import ProgressDisplay
     from forebay.documents import kinds
     from forebay.documents.decoders import require_decoders
     from forebay.extraction.batch import WINDOW_BYTES, DocumentBatch
     from forebay.extraction.folder import Folder
     from forebay.extraction.journal import DocumentJournal
-    from forebay.extraction.plan import Plan
+    from forebay.extraction.plan import ExtractOptions
     from forebay.schemas.loading import load_schema
     from forebay.settings import load_settings
     from forebay.text_file import text_or_file
@@ -86,12 +86,14 @@ def extract(
     fields = {name: value for name, value in given.items() if value is not None}
     volume = Path(settings.documents.volume).resolve() if settings.documents.volume else None
     prompt = prompt and text_or_file(prompt, "--prompt")
-    plan = Plan(schemas, prompt, fields, max_pixels, attempts, keep_pages, volume, server_folder, not no_turn)
+    options = ExtractOptions(
+        schemas, prompt, fields, max_pixels, attempts, keep_pages, volume, server_folder, not no_turn
+    )
 
-    with DocumentJournal(target.journal_path, plan.digest, format_1_digest=plan.format_1_digest) as journal:
-        batch = DocumentBatch(folder, plan, journal, limit)
+    with DocumentJournal(target.journal_path, options.digest, format_1_digest=options.format_1_digest) as journal:
+        batch = DocumentBatch(folder, options, journal, limit)
         if changed := batch.drop_outdated(runner.forget, retries_failed=retry_failed):
             note(f"{counted(changed, 'file')} changed since the last run, and will be read again.")
         runner.keeps_going |= retry_failed and journal.answered > 0
-        report = Report(journal, journal.done + batch.remaining, output)
+        report = ProgressDisplay(journal, journal.done + batch.remaining, output)
         runner.run(journal, batch.work(), batch.remaining, report, partial(batch.finish, target))

@@ -59,7 +59,7 @@ def replay(
     from forebay.settings import load_settings
     from forebay.workload.plot import check_plot
     from forebay.workload.replay import CLIENT_SETTINGS, Replay
-    from forebay.workload.runs import Run, is_saved_run, read_run
+    from forebay.workload.runs import ReplayRun, is_saved_run, read_run
 
     for flag, value in (("speed", speed), ("scale", scale), ("rate", rate)):
         if value is not None and not (math.isfinite(value) and 1e-4 <= value <= 1e9):
@@ -78,7 +78,7 @@ def replay(
 
     _note(f"Playing {counted(len(workload), 'request')} over {duration(workload[-1].at / speed)}")
     is_whole = uvloop.run(_play(player, workload))
-    run = Run(
+    run = ReplayRun(
         source=str(file or "synthetic"),
         speed=speed,
         strategy=load_settings(routing=routing).routing.strategy,

@@ -25,7 +25,7 @@ _PLAIN_LINE_SECONDS = 10
 _SHOWN_FAILURES = 3
 
 
-class Report(logging.Handler):
+class ProgressDisplay(logging.Handler):
     """Writes to standard error, and takes over the log so that a notice does not tear the bar."""
 
     def __init__(self, journal: Journal, total: int, output: Path, *, show_answers: bool = False) -> None:

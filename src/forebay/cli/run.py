@@ -101,14 +101,14 @@ def run(
     from forebay.batches.output import Output
     from forebay.cli.batch import Runner
     from forebay.cli.dry_run import preview
-    from forebay.cli.report import Report
+    from forebay.cli.report import ProgressDisplay
     from forebay.prompts.batch import RowBatch
-    from forebay.prompts.recipe import Recipe
+    from forebay.prompts.recipe import RowOptions
     from forebay.prompts.results import RowJournal
     from forebay.prompts.rows import read_rows
-    from forebay.prompts.survey import survey
+    from forebay.prompts.survey import summarize_input
     from forebay.prompts.templates import Template
-    from forebay.runtime.intake import Intake
+    from forebay.runtime.intake import EnqueueSettings
     from forebay.schemas.loading import load_schema
     from forebay.settings import load_settings
     from forebay.source import Source
@@ -117,12 +117,12 @@ def run(
     from forebay.text_file import text_or_file
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
-    sizer = Intake.of(settings).sizer
+    sizer = EnqueueSettings.of(settings).sizer
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop or None}
     sampling = {name: value for name, value in given.items() if value is not None}
     if embed and (sampling or system or schema):
         raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
-    recipe = Recipe(
+    options = RowOptions(
         settings.model,
         None if template is None else Template.of_prompt(template),
         system and text_or_file(system, "--system"),
@@ -135,8 +135,8 @@ def run(
     if file_format is Format.tsv:
         file_format, delimiter = Format.csv, delimiter or "\t"
     layout = Layout(
-        recipe.required,
-        recipe.optional,
+        options.required,
+        options.optional,
         file_format,
         encoding,
         delimiter,
@@ -144,14 +144,14 @@ def run(
         quotes,
         sheet,
         short_rows,
-        recipe.reads_all,
+        options.reads_all,
     )
 
     if dry_run:
         with Source.of(source) as file:
             table = Table(file, layout)
-            found = survey(table, recipe, limit)
-            rows = read_rows(islice(table.records(), found.count), recipe, found.types)
+            found = summarize_input(table, options, limit)
+            rows = read_rows(islice(table.records(), found.count), options, found.types)
             raise typer.Exit(1 if preview(rows, sizer, is_limited=limit is not None) else 0)
     if output is None:
         raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
@@ -162,15 +162,15 @@ def run(
             raise InputError(f"The output is the input, {source}. Choose another.")
         target.check()
         table = Table(file, layout)
-        found = survey(table, recipe, limit)
+        found = summarize_input(table, options, limit)
         target.check_room(found.count)
         with RowJournal(target.journal_path, found.digest, takes_other_digests=retry_failed) as journal:
-            batch = RowBatch(table, recipe, found, journal, sizer, runner.forget)
+            batch = RowBatch(table, options, found, journal, sizer, runner.forget)
             if retry_failed:
                 batch.drop_failed()
                 # Rows that failed among others that were answered are likely to fail alike again.
                 runner.keeps_going |= journal.answered > 0
             batch.reopen_outgrown()
-            report = Report(journal, journal.done + batch.unrecorded, output, show_answers=show)
+            report = ProgressDisplay(journal, journal.done + batch.unrecorded, output, show_answers=show)
             finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
             runner.run(journal, batch.work(), batch.unrecorded, report, finish)

@@ -10,10 +10,10 @@ import typer
 from forebay.cli import flags
 from forebay.cli.output import say, say_json, table
 from forebay.errors import InputError
-from forebay.replacing import replacing
+from forebay.replacing import atomic_write
 
 if TYPE_CHECKING:
-    from forebay.workload.runs import Run
+    from forebay.workload.runs import ReplayRun
 
 Plot = Annotated[Path | None, typer.Option("--plot", metavar="FILE", help="Draw it, as .png, .svg or .pdf.")]
 
@@ -46,7 +46,7 @@ def compare(
     show([(str(path), read_run(path)) for path in (before, after)], plot, as_json=as_json)
 
 
-def show(runs: Sequence[tuple[str, "Run"]], plot: Path | None, *, as_json: bool) -> None:
+def show(runs: Sequence[tuple[str, "ReplayRun"]], plot: Path | None, *, as_json: bool) -> None:
     from forebay.workload.plot import draw
 
     summaries = [run.summary() for _, run in runs]
@@ -73,7 +73,7 @@ def check_writable(path: Path, *inputs: Path | None) -> None:
 
 
 def write(path: Path, content: bytes) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(content)
 
 

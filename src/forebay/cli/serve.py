@@ -63,7 +63,7 @@ def serve(
         redis_port = _own_redis_port(settings.redis_url, redis_port)
         settings = _for_the_parts(settings, folder, redis_port)
         set_up_logs(settings.log_format, loglevel)
-        plan = serving.Plan(settings, given, folder, redis_port, host, port or free_port(), app, loglevel)
+        plan = serving.ServeOptions(settings, given, folder, redis_port, host, port or free_port(), app, loglevel)
         try:
             interrupts.run(serving.serve(plan))
         except* ForebayError as errors:

@@ -7,7 +7,7 @@ import typer
 from forebay.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from forebay.simulator.server import Server
+    from forebay.simulator.server import SimulatorServer
 
 
 def simulate(
@@ -37,7 +37,7 @@ def simulate(
     from pydantic import ValidationError
 
     from forebay.simulator.options import Options
-    from forebay.simulator.server import Server
+    from forebay.simulator.server import SimulatorServer
 
     try:
         options = Options.model_validate(
@@ -62,12 +62,12 @@ def simulate(
         raise ConfigurationError(f"Bad flag --{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}") from None
 
     async def start() -> None:
-        await _serve(Server(options, host, port))
+        await _serve(SimulatorServer(options, host, port))
 
     uvloop.run(start())
 
 
-async def _serve(server: "Server") -> None:
+async def _serve(server: "SimulatorServer") -> None:
     import asyncio
     import signal
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from forebay import errors
 from forebay.client.server import Server
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.replies import ModelCard
 from forebay.protocol.requests import Body, encode
@@ -41,7 +41,7 @@ class Health:
         return self.ready
 
 
-async def list_models(servers: Servers) -> list[ModelCard]:
+async def list_models(servers: ServerPool) -> list[ModelCard]:
     async def cards(server: Server) -> tuple[ModelCard, ...]:
         await _refresh(server)
         return server.catalog.cards if server.catalog else ()
@@ -53,20 +53,20 @@ async def list_models(servers: Servers) -> list[ModelCard]:
     return list(merged.values())
 
 
-async def check_health(servers: Servers, url: str | None) -> Health:
+async def check_health(servers: ServerPool, url: str | None) -> Health:
     found = await asyncio.gather(*map(_health, chosen := await _chosen(servers, url)))
     by_url = {server.url: health for server, health in zip(chosen, found, strict=True)}
     return Health(any(health.live for health in found), any(health.ready for health in found), by_url)
 
 
-async def read_metrics(servers: Servers, url: str | None) -> dict[str, ServerMetrics]:
+async def read_metrics(servers: ServerPool, url: str | None) -> dict[str, ServerMetrics]:
     async def read(server: Server) -> ServerMetrics:
         return parse_metrics(await _ask(server, "/metrics"))
 
     return await _from_each(servers, url, read)
 
 
-async def read_versions(servers: Servers, url: str | None) -> dict[str, str]:
+async def read_versions(servers: ServerPool, url: str | None) -> dict[str, str]:
     async def read(server: Server) -> str:
         try:
             return str(json.loads(await _ask(server, "/version"))["version"])
@@ -76,7 +76,7 @@ async def read_versions(servers: Servers, url: str | None) -> dict[str, str]:
     return await _from_each(servers, url, read)
 
 
-async def load_adapter(servers: Servers, name: str, path: str, url: str | None, model: str | None) -> list[str]:
+async def load_adapter(servers: ServerPool, name: str, path: str, url: str | None, model: str | None) -> list[str]:
     """Servers that have it from the same path are left alone, so after a failure the call can be made again."""
     chosen = await _refreshed(servers, url)
     if url is None:
@@ -92,7 +92,7 @@ async def load_adapter(servers: Servers, name: str, path: str, url: str | None, 
     return await _on_all(chosen, load)
 
 
-async def unload_adapter(servers: Servers, name: str, url: str | None) -> list[str]:
+async def unload_adapter(servers: ServerPool, name: str, url: str | None) -> list[str]:
     chosen = await _refreshed(servers, url)
     if not any(_adapter(server, name) for server in chosen):
         raise errors.InvalidModel(f"No server has the adapter {name!r}")
@@ -110,9 +110,9 @@ def _adapter(server: Server, name: str) -> ModelCard | None:
 
 
 async def _change(server: Server, path: str, body: Body, timeout: float) -> None:
-    reply = await server.link.send(path, encode(body), timeout, setting="request_timeout_seconds")
+    reply = await server.connection.send(path, encode(body), timeout, setting="request_timeout_seconds")
     if reply.status_code != 200:
-        error = error_from_reply(reply.status_code, server.link.without_key(reply.content))
+        error = error_from_reply(reply.status_code, server.connection.without_key(reply.content))
         if error.status == 404 and error.message == "Not Found":
             hint = "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
             raise errors.RequestError(f"{server.url} does not let adapters be changed. {hint}", 404, error.body)
@@ -123,7 +123,7 @@ async def _change(server: Server, path: str, body: Body, timeout: float) -> None
 async def _health(server: Server) -> ServerHealth:
     """vLLM has no route for readiness. It listens only once its model is loaded."""
     try:
-        status = (await server.link.send("/health", None, _TIMEOUT_SECONDS)).status_code
+        status = (await server.connection.send("/health", None, _TIMEOUT_SECONDS)).status_code
     except errors.InferenceError as error:
         return ServerHealth(False, False, error.message)
     if status >= 500:
@@ -139,17 +139,21 @@ async def _health(server: Server) -> ServerHealth:
     if server.is_ready:
         return ServerHealth(True, True)
     reason = (
-        "It is drained" if server.is_draining else "It asked for a pause" if server.is_well else "Its breaker is open"
+        "It is drained"
+        if server.is_draining
+        else "It asked for a pause"
+        if server.is_healthy
+        else "Its breaker is open"
     )
     return ServerHealth(True, False, reason)
 
 
 async def _ask(server: Server, path: str) -> bytes:
-    reply = await server.link.send(path, None, _TIMEOUT_SECONDS)
+    reply = await server.connection.send(path, None, _TIMEOUT_SECONDS)
     if reply.status_code in (404, 405):
         raise errors.UnexpectedFormat(f"{server.url} has no {path}", reply.status_code)
     if reply.status_code != 200:
-        raise error_from_reply(reply.status_code, server.link.without_key(reply.content))
+        raise error_from_reply(reply.status_code, server.connection.without_key(reply.content))
     return reply.content
 
 
@@ -158,17 +162,17 @@ async def _refresh(server: Server) -> None:
         raise server.problem
 
 
-async def _refreshed(servers: Servers, url: str | None) -> list[Server]:
+async def _refreshed(servers: ServerPool, url: str | None) -> list[Server]:
     await _from_each(servers, url, _refresh)
     return await _chosen(servers, url)
 
 
-async def _chosen(servers: Servers, url: str | None) -> list[Server]:
-    await servers.members.follow_addresses()
-    return servers.members.named(url) if url else servers.all
+async def _chosen(servers: ServerPool, url: str | None) -> list[Server]:
+    await servers.registry.follow_addresses()
+    return servers.registry.named(url) if url else servers.all
 
 
-async def _from_each(servers: Servers, url: str | None, ask: Callable[[Server], Awaitable[T]]) -> dict[str, T]:
+async def _from_each(servers: ServerPool, url: str | None, ask: Callable[[Server], Awaitable[T]]) -> dict[str, T]:
     """Leaves out those that fail, unless all do."""
     answers, problems = await _try_each(await _chosen(servers, url), ask)
     if not answers:

@@ -7,17 +7,17 @@ from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.readiness import NoServer
-from forebay.client.retry import Doubted, Setback, wait_after
-from forebay.client.servers import Servers
+from forebay.client.retry import RetryableFailure, ServerInDoubt, wait_after
+from forebay.client.servers import ServerPool
 from forebay.errors import ServerOverloaded, ServerUnreachable
 
 _MOST_FREE_MOVES = 3
 """After failures that the request itself may have caused, so that one request cannot bring down a whole fleet."""
 
 
-class Policy(enum.Enum):
+class WaitPolicy(enum.Enum):
     """Says what a request does when no server can take it."""
 
     WAIT_IN_REDIS = enum.auto()
@@ -31,18 +31,18 @@ class Policy(enum.Enum):
 class Postponed(Exception):
     """The request is to be sent again after `seconds`, by a new run of its job."""
 
-    def __init__(self, setback: Setback, seconds: float) -> None:
-        super().__init__(setback.error)
-        self.setback = setback
+    def __init__(self, retryable: RetryableFailure, seconds: float) -> None:
+        super().__init__(retryable.error)
+        self.retryable = retryable
         self.seconds = seconds
 
 
 class Attempts:
     """Sends one request until it is answered, has failed for good, or is postponed."""
 
-    def __init__(self, servers: Servers, order: Order, policy: Policy) -> None:
+    def __init__(self, servers: ServerPool, call: InferenceCall, policy: WaitPolicy) -> None:
         self._servers = servers
-        self._order = order
+        self._call = call
         self._policy = policy
         self._free_moves = 0
         self._is_outage = False
@@ -50,67 +50,71 @@ class Attempts:
     async def answer(self) -> dict[str, Any]:
         # Most requests need one attempt, and setting tenacity up would add a tenth to their cost.
         try:
-            return await self._servers.attempt(self._order)
-        except Setback as setback:
-            seconds = self._seconds_after(setback)
+            return await self._servers.attempt(self._call)
+        except RetryableFailure as retryable:
+            seconds = self._seconds_after(retryable)
         await self._wait(seconds)
-        retrying = AsyncRetrying(retry=retry_if_exception_type(Setback), wait=self._next_wait, sleep=self._wait)
-        return await retrying(self._servers.attempt, self._order)
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(RetryableFailure), wait=self._next_wait, sleep=self._wait
+        )
+        return await retrying(self._servers.attempt, self._call)
 
     def _next_wait(self, state: RetryCallState) -> float:
-        setback = state.outcome.exception() if state.outcome else None
-        assert isinstance(setback, Setback)
-        return self._seconds_after(setback)
+        retryable = state.outcome.exception() if state.outcome else None
+        assert isinstance(retryable, RetryableFailure)
+        return self._seconds_after(retryable)
 
-    def _seconds_after(self, setback: Setback) -> float:
+    def _seconds_after(self, retryable: RetryableFailure) -> float:
         """Return the wait before the next attempt, or raise if there is to be none in this call."""
-        order, error = self._order, setback.error
-        if order.is_past_retrying or self._servers.is_closed:
+        call, error = self._call, retryable.error
+        if call.is_past_retrying or self._servers.is_closed:
             raise error from None
-        has_another = self._servers.has_another_for(order)
+        has_another = self._servers.has_another_for(call)
         self._is_outage = False
-        needs_only_a_peer = isinstance(setback, Doubted) or isinstance(error, ServerOverloaded)
-        if needs_only_a_peer and has_another and not order.first_chunk_at:
+        needs_only_a_peer = isinstance(retryable, ServerInDoubt) or isinstance(error, ServerOverloaded)
+        if needs_only_a_peer and has_another and not call.first_chunk_at:
             return 0
-        if self._policy is Policy.FAIL_NOW:
-            if self._may_move_for_free(setback) and has_another:
+        if self._policy is WaitPolicy.FAIL_NOW:
+            if self._may_move_for_free(retryable) and has_another:
                 return 0
             # A 404 that is a setback comes from a server that is starting or changing, and so may pass.
             if not error.retryable and error.status != 404:
                 raise error from None
-            setback = Setback(error, spends_attempt=True, retry_after=setback.retry_after)
+            retryable = RetryableFailure(error, spends_attempt=True, retry_after=retryable.retry_after)
 
-        seconds = wait_after(setback, order.attempts, self._servers.settings.retry.waits)
+        seconds = wait_after(retryable, call.attempts, self._servers.settings.retry.waits)
         if seconds is None:
             raise error from None
         # The waits are for a server to recover, and another one needs none. A second answer needs a new run.
-        moves_at_once = setback.spends_attempt and has_another and not order.first_chunk_at
-        if self._policy is Policy.WAIT_IN_REDIS and not moves_at_once:
-            raise Postponed(setback, seconds) from None
+        moves_at_once = retryable.spends_attempt and has_another and not call.first_chunk_at
+        if self._policy is WaitPolicy.WAIT_IN_REDIS and not moves_at_once:
+            raise Postponed(retryable, seconds) from None
 
-        order.attempts += setback.spends_attempt
-        order.deaths += setback.server_died
-        self._is_outage = not setback.spends_attempt
-        if setback.spends_attempt:
+        call.attempts += retryable.spends_attempt
+        call.deaths += retryable.server_died
+        self._is_outage = not retryable.spends_attempt
+        if retryable.spends_attempt:
             # A server's own message can quote the prompt.
             cause = error.message if error.status is None else repr(error)
-            self._servers.notices.warn(f"Requests fail, and are sent again by retry.waits: {cause}")
+            self._servers.throttled_log.warn(f"Requests fail, and are sent again by retry.waits: {cause}")
         return 0 if has_another else seconds
 
-    def _may_move_for_free(self, setback: Setback) -> bool:
-        was_never_run = isinstance(setback, NoServer) or isinstance(setback.error, ServerUnreachable | ServerOverloaded)
+    def _may_move_for_free(self, retryable: RetryableFailure) -> bool:
+        was_never_run = isinstance(retryable, NoServer) or isinstance(
+            retryable.error, ServerUnreachable | ServerOverloaded
+        )
         self._free_moves += not was_never_run
-        return not setback.spends_attempt and self._free_moves <= _MOST_FREE_MOVES
+        return not retryable.spends_attempt and self._free_moves <= _MOST_FREE_MOVES
 
     async def _wait(self, seconds: float) -> None:
-        servers, order = self._servers, self._order
+        servers, call = self._servers, self._call
         if self._is_outage:
-            async with servers.gate.resting(for_outage=True):
+            async with servers.gate.slot_released(for_outage=True):
                 await asyncio.sleep(seconds)
-                await servers.until_ready(order)
+                await servers.until_ready(call)
         elif seconds:
             # The wait is for a server to recover, so it ends as soon as another is ready.
-            async with servers.gate.resting(for_outage=False):
+            async with servers.gate.slot_released(for_outage=False):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
-                        await servers.until_another_for(order)
+                        await servers.until_another_for(call)

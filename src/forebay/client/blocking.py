@@ -13,10 +13,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
-from forebay.client.calls import Calls, Content, Kind, listed
+from forebay.client.calls import Calls, Content, Kind, as_request_list
 from forebay.client.client import Client, ServerList
 from forebay.client.embedding import EmbeddingReport
-from forebay.client.streams import BlockingStream, Run
+from forebay.client.streams import BlockingStream, BlockOnLoop
 from forebay.errors import ConfigurationError, InferenceError
 from forebay.loop_thread import LoopThread
 from forebay.protocol.requests import ChatRequest, CompletionRequest
@@ -37,7 +37,7 @@ def _blocking(call: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]) -> Ca
 
 
 class BlockingCalls:
-    def __init__(self, calls: Calls, run: Run) -> None:
+    def __init__(self, calls: Calls, run: BlockOnLoop) -> None:
         self._calls = calls
         self._run = run
 
@@ -55,14 +55,16 @@ class BlockingCalls:
     def stream(
         self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any
     ) -> BlockingStream:
-        return BlockingStream(self._calls._reading(request, fields), self._run)
+        return BlockingStream(self._calls._buffer(request, fields), self._run)
 
     # These two read what they are given on the caller's thread, since a database's cursor may work on no other.
 
     def many(
         self, requests: Iterable[Any], /, *, kind: Kind = "chat", concurrency: int = 64, **fields: Any
     ) -> list[Any | InferenceError]:
-        results: list[Any] = self._run(self._calls.many(listed(requests), kind=kind, concurrency=concurrency, **fields))
+        results: list[Any] = self._run(
+            self._calls.many(as_request_list(requests), kind=kind, concurrency=concurrency, **fields)
+        )
         return results
 
     def embed_into(

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from forebay.client.admin import list_models
 from forebay.client.batcher import Batcher
-from forebay.client.caller import Caller
+from forebay.client.caller import Retrier
 from forebay.client.embedding import EmbeddingReport, EmbeddingRun
 from forebay.client.judging import typed_answer
-from forebay.client.many import check_counts, each
-from forebay.client.order import Order
-from forebay.client.streams import AnswerPump, Hop, Reading, Stream
+from forebay.client.many import check_counts, map_concurrently
+from forebay.client.order import InferenceCall
+from forebay.client.streams import AnswerPump, AwaitOnLoop, Stream, StreamBuffer
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidOutput, InvalidParameters
 from forebay.protocol.guidance import is_model
 from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens
@@ -41,8 +41,8 @@ Kind = Literal["chat", "complete", "embed"]
 class Calls:
     """Each call takes a string, a list, an OpenAI body or a request model, and body fields as keywords."""
 
-    def __init__(self, caller: Caller, hop: Hop) -> None:
-        self._caller = caller
+    def __init__(self, retrier: Retrier, hop: AwaitOnLoop) -> None:
+        self._retrier = retrier
         self._hop = hop
 
     async def chat(self, request: Content | ChatRequest | None = None, /, **fields: Any) -> ChatReply:
@@ -71,7 +71,7 @@ class Calls:
 
     def stream(self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any) -> Stream:
         """A chat, or a completion if the request has a `prompt`, chunk by chunk."""
-        return Stream(self._reading(request, fields), self._hop)
+        return Stream(self._buffer(request, fields), self._hop)
 
     async def tokenize(self, request: Content | None = None, /, **fields: Any) -> Tokens:
         """Of a string, or of messages with the chat template around them."""
@@ -85,7 +85,7 @@ class Calls:
 
     async def models(self) -> list[ModelCard]:
         """What the servers offer at this moment, adapters too."""
-        cards: list[ModelCard] = await self._hop(list_models(self._caller.servers))
+        cards: list[ModelCard] = await self._hop(list_models(self._retrier.servers))
         return cards
 
     async def many(
@@ -94,7 +94,9 @@ class Calls:
         """A reply or an error for each request, in order. `fields` go into them all."""
         route = _route(kind)
         check_counts(concurrency=concurrency)
-        return await each(lambda request: self._prepare(route, request, fields)(), listed(requests), concurrency)
+        return await map_concurrently(
+            lambda request: self._prepare(route, request, fields)(), as_request_list(requests), concurrency
+        )
 
     def batcher(
         self,
@@ -123,32 +125,34 @@ class Calls:
             raise InvalidBatchConfig("embed_into takes a sink first, such as forebay.sinks.ParquetSink(path)")
         return EmbeddingRun(partial(self.embed, **fields), batch_size, concurrency)
 
-    def _reading(self, request: Any, fields: Body) -> Reading:
+    def _buffer(self, request: Any, fields: Body) -> StreamBuffer:
         has_prompt = "prompt" in fields or (isinstance(request, dict) and "prompt" in request)
         route = COMPLETE if has_prompt or isinstance(request, CompletionRequest) else CHAT
         body, schema = route.request.read(request, fields, may_stream=True)
         shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
-        return Reading(
-            AnswerPump(self._caller, Order(route, _snapshot(as_stream(body))), schema), shows_usage=shows_usage
+        return StreamBuffer(
+            AnswerPump(self._retrier, InferenceCall(route, _snapshot(as_stream(body))), schema), shows_usage=shows_usage
         )
 
     def _prepare(
         self, route: Route, request: Any, fields: Body, is_urgent: bool = False, *, is_for_later: bool = False
     ) -> Callable[[], Awaitable[Any]]:
         body, schema = route.request.read(request, fields)
-        return partial(self._send, Order(route, _snapshot(body) if is_for_later else body, is_urgent=is_urgent), schema)
+        return partial(
+            self._send, InferenceCall(route, _snapshot(body) if is_for_later else body, is_urgent=is_urgent), schema
+        )
 
-    async def _send(self, order: Order, schema: type[BaseModel] | None) -> Any:
-        return await typed_answer(order, await self._hop(self._caller.call(order)), schema)
+    async def _send(self, call: InferenceCall, schema: type[BaseModel] | None) -> Any:
+        return await typed_answer(call, await self._hop(self._retrier.call(call)), schema)
 
 
-async def unjudged(calls: Calls, route: Route, body: Body) -> dict[str, Any]:
+async def raw_reply(calls: Calls, route: Route, body: Body) -> dict[str, Any]:
     """Return the reply as it came, for a caller who holds it to its request itself."""
-    reply: dict[str, Any] = await calls._hop(calls._caller.call(Order(route, route.request.body_from(body))))
+    reply: dict[str, Any] = await calls._hop(calls._retrier.call(InferenceCall(route, route.request.body_from(body))))
     return reply
 
 
-def listed(requests: Iterable[Any]) -> list[Any]:
+def as_request_list(requests: Iterable[Any]) -> list[Any]:
     """A string would be a request for each of its characters, and a dict one for each of its keys."""
     if advice := table_advice(requests):
         raise InvalidParameters(f"many takes a list of requests, {advice}")

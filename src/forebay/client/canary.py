@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from forebay.client.http import Link
+from forebay.client.http import ServerConnection
 from forebay.errors import InferenceError, ServerOverloaded
 from forebay.protocol.refusals import error_from_reply
 from forebay.protocol.requests import Body
@@ -21,11 +21,11 @@ _LEAST_PATIENCE_SECONDS = 60
 _ENGINE_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
 
 
-class Verdict(enum.Enum):
-    WELL = enum.auto()
+class CanaryResult(enum.Enum):
+    HEALTHY = enum.auto()
     BUSY = enum.auto()
     """Alive, but it turned the canary away, so it says nothing about the job."""
-    ILL = enum.auto()
+    UNHEALTHY = enum.auto()
 
 
 class Target(NamedTuple):
@@ -34,8 +34,8 @@ class Target(NamedTuple):
 
 
 class Canary:
-    def __init__(self, link: Link, request_timeout: float) -> None:
-        self._link = link
+    def __init__(self, connection: ServerConnection, request_timeout: float) -> None:
+        self._connection = connection
         self._request_timeout = request_timeout
         self._look_seconds = min(_LOOK_SECONDS, request_timeout / 4)
         self.answers = 0
@@ -43,17 +43,17 @@ class Canary:
         self.complaint: str | None = None
         """Why the last canary failed. Unlike a job's error, it can hold no one's prompt."""
 
-    async def fly(self, targets: Iterable[Target]) -> Verdict:
+    async def send(self, targets: Iterable[Target]) -> CanaryResult:
         """Try each target until one fits the server: an embedding server cannot chat, nor can some base models."""
         for target in targets:
             if verdict := await self._try(target):
                 return verdict
         # It refuses every canary as a bad request, and so it is at least awake.
-        return Verdict.WELL
+        return CanaryResult.HEALTHY
 
     async def is_refused(self, target: Target) -> bool:
         """Return whether the server fails even the smallest request for this route and model."""
-        return await self._try(target) in (None, Verdict.ILL)
+        return await self._try(target) in (None, CanaryResult.UNHEALTHY)
 
     async def ignores_constraints(self, target: Target) -> bool:
         """Send a constraint that makes no sense. A server that reads `structured_outputs` refuses it at no cost."""
@@ -61,28 +61,28 @@ class Canary:
 
     async def refuses_salts(self, target: Target) -> bool:
         """Return whether a `cache_salt` is all that makes the server refuse the smallest request."""
-        return not await self._accepts(target, {SALT: "a"}) and await self._try(target) is Verdict.WELL
+        return not await self._accepts(target, {SALT: "a"}) and await self._try(target) is CanaryResult.HEALTHY
 
     async def _accepts(self, target: Target, fields: Body) -> bool:
         """Send the smallest request with these fields. Raise unless it is answered or refused as a bad request."""
         content = json.dumps({"model": target.model, **target.route.canary, **fields}).encode()
-        reply = await self._link.send(
+        reply = await self._connection.send(
             target.route.path, content, self._request_timeout, setting="request_timeout_seconds"
         )
         if reply.status_code not in (200, 400, 422):
-            raise error_from_reply(reply.status_code, self._link.without_key(reply.content))
+            raise error_from_reply(reply.status_code, self._connection.without_key(reply.content))
         return reply.status_code == 200
 
-    async def _try(self, target: Target) -> Verdict | None:
+    async def _try(self, target: Target) -> CanaryResult | None:
         content = json.dumps({"model": target.model, **target.route.canary}).encode()
-        request = asyncio.create_task(self._link.send(target.route.path, content, None))
+        request = asyncio.create_task(self._connection.send(target.route.path, content, None))
         try:
             if verdict := await self._judge_while_queued(request):
                 return verdict
             reply = request.result()
         except InferenceError as failure:
             self.complaint = failure.message
-            return Verdict.ILL
+            return CanaryResult.UNHEALTHY
         finally:
             request.cancel()
             await asyncio.gather(request, return_exceptions=True)
@@ -91,16 +91,16 @@ class Canary:
         if status == 200:
             is_answer = target.route.decode(reply.content) is not None
             self.complaint = None if is_answer else "Even a one-token request gets a reply that is no answer"
-            return Verdict.WELL if is_answer else Verdict.ILL
+            return CanaryResult.HEALTHY if is_answer else CanaryResult.UNHEALTHY
         error = error_from_reply(
-            status, self._link.without_key(reply.content), has_retry_after="retry-after" in reply.headers
+            status, self._connection.without_key(reply.content), has_retry_after="retry-after" in reply.headers
         )
         self.complaint = f"Even a one-token request gets status {status}: {error.message[:200]}"
         if isinstance(error, ServerOverloaded):
-            return Verdict.BUSY
-        return None if status in (400, 404, 405, 422, 501) else Verdict.ILL
+            return CanaryResult.BUSY
+        return None if status in (400, 404, 405, 422, 501) else CanaryResult.UNHEALTHY
 
-    async def _judge_while_queued(self, request: asyncio.Task[object]) -> Verdict | None:
+    async def _judge_while_queued(self, request: asyncio.Task[object]) -> CanaryResult | None:
         """Wait for the reply and return None, or judge the server by its progress if none comes.
 
         One long prefill can hold every counter still, so a standstill is a hang only once any request would be overdue.
@@ -116,14 +116,14 @@ class Canary:
             if request.done():
                 break
             if now - moved_at >= self._request_timeout:
-                return Verdict.ILL
+                return CanaryResult.UNHEALTHY
             if moved_at == now and now - started > max(self._request_timeout, _LEAST_PATIENCE_SECONDS):
-                return Verdict.WELL
+                return CanaryResult.HEALTHY
         return None
 
     async def _engine_counters(self) -> list[bytes]:
         try:
-            reply = await self._link.send("/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
+            reply = await self._connection.send("/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
         except InferenceError:
             return []
         return _ENGINE_COUNTERS.findall(reply.content)

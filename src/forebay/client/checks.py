@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from forebay.client.canary import Canary, Target
-from forebay.client.shared_check import SharedCheck
+from forebay.client.shared_check import SingleFlight
 from forebay.errors import InternalError
 
 _MOST_TARGETS = 64
@@ -17,7 +17,7 @@ class TargetChecks:
     def __init__(self, canary: Canary, permit: Callable[[], AbstractAsyncContextManager[object]]) -> None:
         self._canary = canary
         self._permit = permit
-        self._refusals: dict[Target, SharedCheck[bool]] = {}
+        self._refusals: dict[Target, SingleFlight[bool]] = {}
         self._running: dict[str, asyncio.Task[bool]] = {}
 
     async def is_refused(self, target: Target) -> bool:
@@ -25,7 +25,7 @@ class TargetChecks:
         if target not in self._refusals:
             if len(self._refusals) >= _MOST_TARGETS:
                 del self._refusals[next(iter(self._refusals))]
-            self._refusals[target] = SharedCheck(partial(self._try, target))
+            self._refusals[target] = SingleFlight(partial(self._try, target))
         return await self._refusals[target].result()
 
     async def ignores_constraints(self, target: Target) -> bool:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from prometheus_client import CollectorRegistry
 
 from forebay.client import admin
-from forebay.client.caller import Caller
+from forebay.client.caller import Retrier
 from forebay.client.calls import Calls
 from forebay.client.gauges import ClientCollector
 from forebay.client.limits import LimitedGate
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.errors import ConfigurationError
 from forebay.open_files import raise_open_file_limit
 from forebay.protocol.replies import ModelCard
@@ -36,10 +36,10 @@ class Client(Calls):
             raise ConfigurationError("No inference server is set. Give the client a URL, or set FOREBAY_SERVERS.")
         metrics = None if registry is None else RequestMetrics()
         gate = LimitedGate(loaded)
-        self._servers: Servers = Servers(
+        self._servers: ServerPool = ServerPool(
             loaded, gate, is_direct=True, metrics=metrics, on_change=lambda: gate.reroute(self._servers.candidates)
         )
-        super().__init__(Caller(self._servers), self._here)
+        super().__init__(Retrier(self._servers), self._here)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._registration = None
         if registry is not None and metrics:
@@ -54,7 +54,7 @@ class Client(Calls):
 
     @property
     def servers(self) -> list[str]:
-        return list(self._servers.members.by_url)
+        return list(self._servers.registry.by_url)
 
     async def health(self, server: str | None = None) -> admin.Health:
         """It raises for no server's trouble."""
@@ -83,25 +83,25 @@ class Client(Calls):
     async def add_server(self, url: str, *, weight: float | None = None, api_key: str | None = None) -> None:
         """It gets requests as soon as it answers. One that is there already ends its drain and takes the options."""
         options = {name: value for name, value in (("weight", weight), ("api_key", api_key)) if value is not None}
-        added = await self._here(self._servers.members.add(url, **options))
+        added = await self._here(self._servers.registry.add(url, **options))
         await asyncio.gather(*(server.come_back() for server in added))
-        self._servers.members.set_draining(url, False)
+        self._servers.registry.set_draining(url, False)
 
     async def drain_server(self, url: str) -> None:
         """Send it nothing new, and return when this client's requests there have ended."""
-        for server in self._servers.members.set_draining(url, True):
+        for server in self._servers.registry.set_draining(url, True):
             await self._here(server.until_idle())
 
     async def remove_server(self, url: str) -> None:
         """Drain it and forget it."""
-        for server in self._servers.members.remove(url):
+        for server in self._servers.registry.remove(url):
             await self._here(server.until_idle())
 
     async def aclose(self) -> None:
-        if not self._caller.is_closed:
+        if not self._retrier.is_closed:
             if self._registration:
                 self._registration[0].unregister(self._registration[1])
-            await self._caller.close()
+            await self._retrier.close()
 
     if not TYPE_CHECKING:
 
@@ -118,11 +118,11 @@ class Client(Calls):
 
     def _here(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         loop = asyncio.get_running_loop()
-        if self._caller.is_closed or self._loop not in (None, loop):
+        if self._retrier.is_closed or self._loop not in (None, loop):
             work.close()
             raise ConfigurationError(
                 "The client is closed"
-                if self._caller.is_closed
+                if self._retrier.is_closed
                 else "A Client works on one event loop. Make one for each loop, or use BlockingClient."
             )
         if self._loop is None:

@@ -5,7 +5,7 @@ import asyncio
 from pydantic import ValidationError
 
 from forebay.client.catalog import Catalog
-from forebay.client.http import Link, unreachable
+from forebay.client.http import ServerConnection, unreachable
 from forebay.errors import InferenceError, ServerUnreachable, Unauthorized
 from forebay.protocol.replies import ModelList
 from forebay.protocol.routes import ROUTES
@@ -13,11 +13,11 @@ from forebay.protocol.routes import ROUTES
 _TIMEOUT_SECONDS = 4
 
 
-async def discover(link: Link) -> Catalog:
+async def discover(connection: ServerConnection) -> Catalog:
     """Raises ServerUnreachable, or Unauthorized for a wrong key."""
-    url = link.url
+    url = connection.url
     paths = ["/v1/models", *(route.path for route in ROUTES.values())]
-    asked = [link.send(path, None, _TIMEOUT_SECONDS) for path in paths]
+    asked = [connection.send(path, None, _TIMEOUT_SECONDS) for path in paths]
     replies = []
     for reply in await asyncio.gather(*asked, return_exceptions=True):
         if isinstance(reply, InferenceError) and not isinstance(reply, ServerUnreachable):

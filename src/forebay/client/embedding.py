@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from forebay import errors
-from forebay.client.many import check_counts, each
+from forebay.client.many import check_counts, map_concurrently
 from forebay.protocol.replies import EmbeddingReply
 from forebay.protocol.requests import table_advice
 from forebay.sinks import Embedded
@@ -32,7 +32,7 @@ class EmbeddingReport:
     """By id, the documents that the model would not take."""
 
 
-class Document(NamedTuple):
+class TextToEmbed(NamedTuple):
     id: str | int
     text: Any
     """An empty cell gives None, and fails alone."""
@@ -51,7 +51,7 @@ class EmbeddingRun:
         self._model: str | None = None
         self._trouble: errors.InferenceError | None = None
 
-    def windows(self, documents: Iterable[Any]) -> Iterator[list[Document]]:
+    def windows(self, documents: Iterable[Any]) -> Iterator[list[TextToEmbed]]:
         """Trouble that is no document's fault ends the run, once what has been embedded is written."""
         if advice := table_advice(documents):
             raise errors.InvalidParameters(f"embed_into takes a list of documents, {advice}")
@@ -61,7 +61,7 @@ class EmbeddingRun:
             if self._trouble:
                 raise self._trouble
 
-    async def embed(self, window: list[Document]) -> list[Embedded]:
+    async def embed(self, window: list[TextToEmbed]) -> list[Embedded]:
         for document in window:
             if not isinstance(document.text, str):
                 reason = f"The text is a {type(document.text).__name__}"
@@ -69,7 +69,7 @@ class EmbeddingRun:
         window = [document for document in window if isinstance(document.text, str)]
         batches = [window[at : at + self._size] for at in range(0, len(window), self._size)]
         records = []
-        for result in await each(self._embed_batch, batches, self._concurrency):
+        for result in await map_concurrently(self._embed_batch, batches, self._concurrency):
             if isinstance(result, errors.InferenceError):
                 self._trouble = self._trouble or result
             else:
@@ -77,7 +77,7 @@ class EmbeddingRun:
         self.report.written += len(records)
         return records
 
-    async def _embed_batch(self, batch: list[Document]) -> list[Embedded]:
+    async def _embed_batch(self, batch: list[TextToEmbed]) -> list[Embedded]:
         """One bad text fails its whole request, so a request that fails is halved until that text is alone."""
         try:
             reply = await self._embed([document.text for document in batch])
@@ -95,7 +95,7 @@ class EmbeddingRun:
         return [Embedded(item.id, vector, item.metadata) for item, vector in zip(batch, vectors, strict=True)]
 
 
-def _document(number: int, given: Any) -> Document:
+def _document(number: int, given: Any) -> TextToEmbed:
     if isinstance(given, Mapping):
         if not {"id", "text"} <= given.keys():
             raise errors.InputError(f"Document {number} needs the keys 'id' and 'text', and has {list(given)[:10]}")
@@ -110,4 +110,6 @@ def _document(number: int, given: Any) -> Document:
     if not isinstance(metadata, Mapping | None):
         raise errors.InputError(f"The metadata of document {number} is a {type(metadata).__name__}, not a dict")
     # A copy, since a generator may yield one dict again and again.
-    return Document(int(name) if isinstance(name, Integral) else str(name), text, copy.deepcopy(dict(metadata or {})))
+    return TextToEmbed(
+        int(name) if isinstance(name, Integral) else str(name), text, copy.deepcopy(dict(metadata or {}))
+    )

@@ -10,10 +10,10 @@ from typing import Any
 import httpx
 
 from forebay import errors
-from forebay.client.http import Link, body_of
+from forebay.client.http import ServerConnection, body_of
 from forebay.client.large_replies import LARGE_BYTES, READ_AT_ONCE, LargeReplies
 from forebay.client.observation import Observation
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.progress import OpenRequest
 from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
 from forebay.protocol.refusals import error_from_reply
@@ -27,24 +27,24 @@ _LINGER_SECONDS = 0.05
 class Exchange:
     """Sends requests to one server and reads their replies."""
 
-    def __init__(self, link: Link, large_replies: LargeReplies) -> None:
+    def __init__(self, connection: ServerConnection, large_replies: LargeReplies) -> None:
         self._most_bytes = large_replies.largest
-        self._link = link
+        self._connection = connection
         self._large_replies = large_replies
         self._large_reads = asyncio.Semaphore(READ_AT_ONCE)
 
     async def send(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
         """Return the reply. That of a stream has no text, which has gone to the order's reader."""
-        order = request.order
-        if order.reader:
-            return await _stream(self._link, request, content, seen, self._most_bytes)
+        call = request.call
+        if call.reader:
+            return await _stream(self._connection, request, content, seen, self._most_bytes)
         try:
-            async with request.limit, self._link.open(order.route.path, content, seen.trace_headers) as reply:
+            async with request.limit, self._connection.open(call.route.path, content, seen.trace_headers) as reply:
                 seen.status, seen.reply_headers = reply.status_code, reply.headers
                 body = await self._read(reply, request)
         except TimeoutError as error:
             raise request.error or error from None
-        return _whole(self._link, order, body, seen)
+        return _whole(self._connection, call, body, seen)
 
     async def _read(self, reply: httpx.Response, request: OpenRequest) -> bytes:
         pieces: list[bytes] = []
@@ -60,7 +60,7 @@ class Exchange:
                     return False
             return True
 
-        if request.order.is_urgent:
+        if request.call.is_urgent:
             is_whole = await read_up_to(self._most_bytes)
         elif not (is_whole := await read_up_to(LARGE_BYTES)):
             request.pause()
@@ -80,32 +80,32 @@ def _too_large(most_bytes: int) -> errors.InferenceError:
     )
 
 
-def _whole(link: Link, order: Order, content: bytes, seen: Observation) -> dict[str, Any]:
+def _whole(connection: ServerConnection, call: InferenceCall, content: bytes, seen: Observation) -> dict[str, Any]:
     assert seen.status is not None
-    if seen.status != 200 or (body := order.route.decode(content)) is None:
+    if seen.status != 200 or (body := call.route.decode(content)) is None:
         has_retry_after = "retry-after" in seen.reply_headers
-        raise error_from_reply(seen.status, link.without_key(content), has_retry_after=has_retry_after)
+        raise error_from_reply(seen.status, connection.without_key(content), has_retry_after=has_retry_after)
     if any(isinstance(one, dict) and one.get("finish_reason") in CUT_SHORT for one in body.get("choices") or ()):
         raise errors.InternalError("The server gave the answer up before its end", 200, body)
     return body
 
 
 async def _stream(
-    link: Link, request: OpenRequest, content: bytes, seen: Observation, most_bytes: int
+    connection: ServerConnection, request: OpenRequest, content: bytes, seen: Observation, most_bytes: int
 ) -> dict[str, Any]:
-    order = request.order
-    asked = order.body.get("n")
-    chunks = ChunkReader(order.route.count_inputs(order.body) * (max(asked, 1) if isinstance(asked, int) else 1))
+    call = request.call
+    asked = call.body.get("n")
+    chunks = ChunkReader(call.route.count_inputs(call.body) * (max(asked, 1) if isinstance(asked, int) else 1))
     try:
-        async with request.limit, link.open(order.route.path, content, seen.trace_headers) as reply:
+        async with request.limit, connection.open(call.route.path, content, seen.trace_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers
             kind = reply.headers.get("content-type", "").lower()
             if reply.status_code != 200 or kind.startswith(("application/json", "text/html")):
                 # A gateway may gather a stream itself.
-                whole = _whole(link, order, await reply.aread(), seen)
+                whole = _whole(connection, call, await reply.aread(), seen)
                 if not all(isinstance(choice, dict) for choice in whole["choices"]):
                     raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, whole)
-                _deliver(order, [as_event(whole)], seen)
+                _deliver(call, [as_event(whole)], seen)
                 return whole
             body: Any = body_of(reply)
             async with aclosing(aiter(body)) as pieces:
@@ -116,11 +116,11 @@ async def _stream(
     except (errors.ConnectionLost, errors.RequestTimeout) as error:
         if not chunks.is_done:
             if seen.status == 200 and isinstance(error, errors.ConnectionLost):
-                message = f"The stream from {link.url} was cut after {chunks.count} chunks"
+                message = f"The stream from {connection.url} was cut after {chunks.count} chunks"
                 raise errors.StreamInterrupted(message, 200) from None
             raise
     except errors.InferenceError as error:
-        message, body = json.loads(link.without_key(json.dumps([error.message, error.body]).encode()))
+        message, body = json.loads(connection.without_key(json.dumps([error.message, error.body]).encode()))
         raise type(error)(message, error.status, body) from None
     chunks.end()
     return chunks.summary
@@ -129,7 +129,7 @@ async def _stream(
 async def _read_chunks(
     pieces: AsyncIterator[bytes], chunks: ChunkReader, request: OpenRequest, seen: Observation, most_bytes: int
 ) -> None:
-    order, size = request.order, 0
+    call, size = request.call, 0
     async for piece in pieces:
         if (size := size + len(piece)) > most_bytes:
             raise _too_large(most_bytes)
@@ -139,23 +139,23 @@ async def _read_chunks(
         try:
             events.extend(chunks.feed(piece))
         finally:
-            is_full = events and _deliver(order, events, seen)
+            is_full = events and _deliver(call, events, seen)
         # The comments by which a proxy keeps a connection open are no progress.
         if events:
             request.hear()
         if chunks.is_done:
             request.limit.reschedule(asyncio.get_running_loop().time() + _LINGER_SECONDS)
-        elif is_full and order.reader:
+        elif is_full and call.reader:
             # The time that a slow reader takes is not the server's.
             request.pause()
-            await order.reader.until_room()
+            await call.reader.until_room()
             request.hear()
 
 
-def _deliver(order: Order, events: list[Event], seen: Observation) -> bool:
-    assert order.reader
-    if order.first_chunk_at is None:
-        order.first_chunk_at = time.monotonic()
+def _deliver(call: InferenceCall, events: list[Event], seen: Observation) -> bool:
+    assert call.reader
+    if call.first_chunk_at is None:
+        call.first_chunk_at = time.monotonic()
     seen.chunks += len(events)
-    order.chunks += len(events)
-    return order.reader.put(events)
+    call.chunks += len(events)
+    return call.reader.put(events)

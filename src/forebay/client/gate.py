@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.routing import Router
 
 
@@ -19,11 +19,11 @@ class Gate(Protocol):
     def is_caller_urgent(self) -> bool:
         """Whether the code that is running does so for critical work."""
 
-    def permit(self, servers: Sequence[str], order: Order | None) -> AbstractAsyncContextManager[str]:
+    def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AbstractAsyncContextManager[str]:
         """Hold the right to one open request at one of `servers`, and yield which. A canary has no order."""
 
     def take_queued_seconds(self) -> float:
         """How long the caller waited before it began to run. Only its first request is told."""
 
-    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+    def slot_released(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         """Wraps a wait in which the caller has nothing at any server."""

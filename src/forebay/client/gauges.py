@@ -7,14 +7,14 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from forebay.client.server import Server
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.telemetry.metrics import RequestMetrics
 
 
 class ClientCollector(Collector):
     """All the series of a client that is used alone, for a registry of the user's."""
 
-    def __init__(self, servers: Servers, metrics: RequestMetrics) -> None:
+    def __init__(self, servers: ServerPool, metrics: RequestMetrics) -> None:
         self._servers = servers
         self._metrics = metrics
 

@@ -21,7 +21,7 @@ from forebay.settings import HttpSettings
 _SHORTEST_SECRET = 8
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status_code: int
     headers: Mapping[str, str]
     content: bytes
@@ -32,7 +32,7 @@ def body_of(reply: httpx.Response) -> AsyncIterable[bytes]:
     return reply.aiter_bytes() if "content-encoding" in reply.headers else cast(AsyncIterable[bytes], reply.stream)
 
 
-class Http:
+class HttpPool:
     """One pool of connections for all servers. It has no limit of its own, since permits are the limit.
 
     Requests go straight to httpx's transport. Its client would add cookies, redirects and logins, which are not wanted.
@@ -45,9 +45,9 @@ class Http:
         self.is_closed = False
         self._settings = settings
 
-    def link(self, url: str, api_key: SecretStr | None = None, *, named: str | None = None) -> "Link":
+    def connection(self, url: str, api_key: SecretStr | None = None, *, named: str | None = None) -> "ServerConnection":
         """`named` is the URL with the name that `url` is an address of, which NO_PROXY may list."""
-        return Link(self, self._settings, url, api_key, (url, named or url))
+        return ServerConnection(self, self._settings, url, api_key, (url, named or url))
 
     def transport_for(self, urls: Sequence[str]) -> tuple[AiohttpTransport, str]:
         """Return the pool that reaches a server, and words that name its proxy if it has one."""
@@ -68,11 +68,11 @@ class Http:
             await transport.aclose()
 
 
-class Link:
+class ServerConnection:
     """The way to one server. Nothing else holds its key, and no redirect is followed, so the key goes nowhere else."""
 
     def __init__(
-        self, http: Http, settings: HttpSettings, url: str, api_key: SecretStr | None, names: Sequence[str]
+        self, http: HttpPool, settings: HttpSettings, url: str, api_key: SecretStr | None, names: Sequence[str]
     ) -> None:
         self.url = url
         self._names = names
@@ -91,11 +91,11 @@ class Link:
         if self._key:
             self._headers["authorization"] = f"Bearer {self._key}"
 
-    async def send(self, path: str, content: bytes | None, timeout: float | None, *, setting: str = "") -> Reply:
+    async def send(self, path: str, content: bytes | None, timeout: float | None, *, setting: str = "") -> HttpReply:
         """POST `content`, or GET without. `timeout` covers the whole exchange, and with None silence has no limit."""
         try:
             async with asyncio.timeout(timeout), self.open(path, content, {}, is_patient=not timeout) as reply:
-                return Reply(reply.status_code, reply.headers, b"".join([piece async for piece in body_of(reply)]))
+                return HttpReply(reply.status_code, reply.headers, b"".join([piece async for piece in body_of(reply)]))
         except TimeoutError:
             limit = f"{setting}, {timeout:g} s" if setting else f"{timeout:g} s"
             raise errors.GenerationTimeout(f"No whole reply from {self.url}{path} within {limit}") from None

@@ -4,17 +4,17 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.errors import InvalidOutput
 from forebay.protocol.answers import texts_of, usable
 from forebay.protocol.guidance import json_schema_of
 from forebay.protocol.replies import EmbeddingReply, Generated, typed
 
 
-async def checked_reply(order: Order, reply: dict[str, Any]) -> dict[str, Any]:
+async def checked_reply(call: InferenceCall, reply: dict[str, Any]) -> dict[str, Any]:
     """Return the usable reply, whose answers fit the request's JSON Schema. Raises InvalidOutput."""
-    answered = usable(order.route, order.body, reply)
-    if "choices" in answered and (schema := json_schema_of(order.body)):
+    answered = usable(call.route, call.body, reply)
+    if "choices" in answered and (schema := json_schema_of(call.body)):
         # Imported here, since jsonschema would add a tenth of a second to every start.
         from forebay.schemas.off_loop import reason_against
 
@@ -23,12 +23,12 @@ async def checked_reply(order: Order, reply: dict[str, Any]) -> dict[str, Any]:
     return answered
 
 
-async def typed_answer(order: Order, reply: dict[str, Any], model: type[BaseModel] | None) -> Any:
+async def typed_answer(call: InferenceCall, reply: dict[str, Any], model: type[BaseModel] | None) -> Any:
     """Return the usable reply as a client gives it. A Pydantic model is the judge in place of its JSON Schema."""
-    answered = usable(order.route, order.body, reply) if model else await checked_reply(order, reply)
-    made = typed(order.route.reply, answered)
+    answered = usable(call.route, call.body, reply) if model else await checked_reply(call, reply)
+    made = typed(call.route.reply, answered)
     if isinstance(made, EmbeddingReply):
-        made.packed_as(order.body)
+        made.packed_as(call.body)
     elif model and isinstance(made, Generated):
         made.parse_as(model, texts_of(answered))
     return made

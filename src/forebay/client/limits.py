@@ -8,15 +8,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from contextvars import Context
 
 from forebay import errors
-from forebay.client.notices import Notices
-from forebay.client.order import Order
+from forebay.client.notices import ThrottledLog
+from forebay.client.order import InferenceCall
 from forebay.client.routing import Router
 from forebay.settings import Settings
 
 _LATEST_TIMER_SECONDS = 0.02
 
 _Key = tuple[bool, tuple[str, ...]]
-_Line = OrderedDict[asyncio.Future[str], Order]
+_Line = OrderedDict[asyncio.Future[str], InferenceCall]
 
 
 class LimitedGate:
@@ -32,19 +32,19 @@ class LimitedGate:
         self._keys: dict[asyncio.Future[str], _Key] = {}
         self._waiting: Counter[bool] = Counter()
         self._timer: asyncio.TimerHandle | None = None
-        self._notices = Notices()
+        self._throttled_log = ThrottledLog()
 
     @asynccontextmanager
-    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
-        if order is None:
+    async def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AsyncIterator[str]:
+        if call is None:
             yield servers[0]
             return
         # While the timer runs, those in line have first call on the next token.
         if self._timer is None and (roomy := self._with_room(servers)) and self._take_token():
-            server = self.router.take(roomy, order.body)
+            server = self.router.take(roomy, call.body)
         else:
-            server = await self._wait(tuple(servers), order)
-        order.was_let_in = True
+            server = await self._wait(tuple(servers), call)
+        call.was_let_in = True
         try:
             yield server
         finally:
@@ -54,32 +54,32 @@ class LimitedGate:
     def is_contended(self) -> bool:
         return bool(self._lines)
 
-    def reroute(self, candidates: Callable[[Order], tuple[str, ...]]) -> None:
+    def reroute(self, candidates: Callable[[InferenceCall], tuple[str, ...]]) -> None:
         """The servers have changed, so those in line wait for the ones that are ready now."""
-        waiting = [(grant, order, key[1]) for key, line in self._lines.items() for grant, order in line.items()]
+        waiting = [(grant, call, key[1]) for key, line in self._lines.items() for grant, call in line.items()]
         found: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._lines, self._waiting = {}, Counter()
-        for grant, order, servers in sorted(waiting, key=lambda one: one[1].made_at):
-            kind = (order.route, order.model, *order.failed_at)
+        for grant, call, servers in sorted(waiting, key=lambda one: one[1].made_at):
+            kind = (call.route, call.model, *call.failed_at)
             if kind not in found:
-                found[kind] = candidates(order)
-            self._join((order.is_urgent, found[kind] or servers), grant, order)
+                found[kind] = candidates(call)
+            self._join((call.is_urgent, found[kind] or servers), grant, call)
         self._serve()
 
     def take_queued_seconds(self) -> float:
         return 0
 
-    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+    def slot_released(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
-    async def _wait(self, servers: tuple[str, ...], order: Order) -> str:
+    async def _wait(self, servers: tuple[str, ...], call: InferenceCall) -> str:
         # One that was let in before, and is moving on from a failure, is not turned away or sent to the back.
-        if not order.was_let_in:
-            self._check_line(servers, order)
+        if not call.was_let_in:
+            self._check_line(servers, call)
         grant: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._join((order.is_urgent, servers), grant, order)
-        if order.was_let_in:
-            self._lines[order.is_urgent, servers].move_to_end(grant, last=False)
+        self._join((call.is_urgent, servers), grant, call)
+        if call.was_let_in:
+            self._lines[call.is_urgent, servers].move_to_end(grant, last=False)
         self._serve()
         try:
             async with asyncio.timeout(self._limits.wait_seconds):
@@ -93,11 +93,11 @@ class LimitedGate:
                 raise self._why_it_waited(servers) from None
             raise
 
-    def _check_line(self, servers: Sequence[str], order: Order) -> None:
+    def _check_line(self, servers: Sequence[str], call: InferenceCall) -> None:
         most = self._limits.max_waiting
-        if self._waiting[order.is_urgent] < most:
+        if self._waiting[call.is_urgent] < most:
             return
-        self._notices.warn("The client turns requests away, since limits.max_waiting is reached")
+        self._throttled_log.warn("The client turns requests away, since limits.max_waiting is reached")
         if not most and not self._with_room(servers):
             raise errors.ConcurrencyExceeded("Every connection is in use, and limits.max_waiting is 0")
         raise errors.WaitQueueFull(f"{most:,} requests wait in the client already, which is limits.max_waiting")
@@ -120,17 +120,17 @@ class LimitedGate:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._on_token, context=Context())
                 return
             key = min(keys, key=lambda key: (not key[0], next(iter(self._lines[key].values())).made_at))
-            grant, order = next(iter(self._lines[key].items()))
+            grant, call = next(iter(self._lines[key].items()))
             self._leave(grant)
-            grant.set_result(self.router.take(self._with_room(key[1]), order.body))
+            grant.set_result(self.router.take(self._with_room(key[1]), call.body))
 
     def _on_token(self) -> None:
         self._timer = None
         self._fill(is_in_demand=True)
         self._serve()
 
-    def _join(self, key: _Key, grant: asyncio.Future[str], order: Order) -> None:
-        self._lines.setdefault(key, OrderedDict())[grant] = order
+    def _join(self, key: _Key, grant: asyncio.Future[str], call: InferenceCall) -> None:
+        self._lines.setdefault(key, OrderedDict())[grant] = call
         self._keys[grant] = key
         self._waiting[key[0]] += 1
 

@@ -13,7 +13,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-async def each(call: Callable[[T], Awaitable[R]], items: Iterable[T], concurrency: int) -> list[R | InferenceError]:
+async def map_concurrently(
+    call: Callable[[T], Awaitable[R]], items: Iterable[T], concurrency: int
+) -> list[R | InferenceError]:
     """In the order of `items`, with its error in the place of each that fails."""
     results: list[Any] = list(items)
     turns = iter(range(len(results)))

@@ -4,18 +4,18 @@ import logging
 
 from forebay import errors
 from forebay.client.addresses import Addresses
-from forebay.client.http import Http
-from forebay.client.server import Server, Surroundings
+from forebay.client.http import HttpPool
+from forebay.client.server import PoolContext, Server
 from forebay.settings import DNS_PREFIX, FLEET_PREFIX, ServerSettings, load_server
 
 logger = logging.getLogger(__name__)
 
 
-class Members:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
-        self._http = Http(surroundings.settings.http)
-        self.addresses = Addresses(surroundings.settings)
+class ServerRegistry:
+    def __init__(self, context: PoolContext) -> None:
+        self._context = context
+        self._http = HttpPool(context.settings.http)
+        self.addresses = Addresses(context.settings)
         self._retired: list[Server] = []
         self._draining: set[str] = set()
         self.by_url: dict[str, Server] = {}
@@ -25,7 +25,7 @@ class Members:
     async def follow_addresses(self) -> None:
         await self.addresses.look_up()
         if self._settle():
-            self._surroundings.on_change()
+            self._context.on_change()
 
     def named(self, url: str) -> list[Server]:
         """A `dns+` entry stands for several."""
@@ -56,7 +56,7 @@ class Members:
         else:
             self._draining -= {name, *(server.url for server in servers)}
         self._settle()
-        self._surroundings.on_change()
+        self._context.on_change()
         return servers
 
     def remove(self, url: str) -> list[Server]:
@@ -66,7 +66,7 @@ class Members:
         self.addresses.remove(name)
         self._draining.discard(name)
         self._settle()
-        self._surroundings.on_change()
+        self._context.on_change()
         return servers
 
     async def close(self) -> None:
@@ -88,18 +88,18 @@ class Members:
         for server in [server for server in self._retired if not server.open_requests]:
             self._retired.remove(server)
             if server.url not in entries:
-                self._surroundings.gate.router.forget(server.url)
-                if self._surroundings.metrics:
-                    self._surroundings.metrics.forget_server(server.url)
+                self._context.gate.router.forget(server.url)
+                if self._context.metrics:
+                    self._context.metrics.forget_server(server.url)
         return has_changed
 
     def _configured(self, url: str, entry: ServerSettings) -> Server:
         named = None if entry.url.startswith(FLEET_PREFIX) else entry.url.removeprefix(DNS_PREFIX)
-        server = self.by_url.get(url) or Server(self._http.link(url, named=named), self._surroundings)
+        server = self.by_url.get(url) or Server(self._http.connection(url, named=named), self._context)
         key = self.addresses.key_of(url, entry)
-        server.link.use_key(self._surroundings.settings.server_api_key if key is None else key)
+        server.connection.use_key(self._context.settings.server_api_key if key is None else key)
         server.is_draining = not self._draining.isdisjoint((url, entry.url))
-        weights = self._surroundings.gate.router.weights
+        weights = self._context.gate.router.weights
         if entry.weight == 1:
             weights.pop(url, None)
         else:

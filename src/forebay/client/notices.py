@@ -10,7 +10,7 @@ _REPEAT_SECONDS = 60
 _MOST_REMEMBERED = 1000
 
 
-class Notices:
+class ThrottledLog:
     def __init__(self) -> None:
         self._said_at: dict[str, float] = {}
 

@@ -12,7 +12,7 @@ from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
 from forebay.client.canary import Target
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.telemetry import tracing
 from forebay.telemetry.metrics import RequestMetrics
@@ -32,7 +32,7 @@ class Observation:
         self,
         url: str,
         target: Target,
-        order: Order,
+        call: InferenceCall,
         metrics: RequestMetrics | None,
         *,
         queued_seconds: float,
@@ -40,7 +40,7 @@ class Observation:
     ) -> None:
         self._url = url
         self._target = target
-        self._order = order
+        self._call = call
         self._metrics = metrics
         self._queued_seconds = queued_seconds
         self._round_trip = round_trip
@@ -80,7 +80,7 @@ class Observation:
                 model,
                 status,
                 seconds,
-                self._order.route.count_inputs(self._order.body),
+                self._call.route.count_inputs(self._call.body),
                 tokens,
                 self.chunks,
             )
@@ -95,13 +95,13 @@ class Observation:
 
     def _request_attributes(self) -> dict[str, Any]:
         address = urlsplit(self._url)
-        fields = {"max_tokens": self._order.body.get("max_completion_tokens")} | self._order.body
+        fields = {"max_tokens": self._call.body.get("max_completion_tokens")} | self._call.body
         sampling = {name: fields[name] for name in _SAMPLING if isinstance(fields.get(name), int | float)}
         return {
             "server": self._url,
             "model": self._target.model,
             "operation": self._target.route.name,
-            "stream": self._order.reader is not None,
+            "stream": self._call.reader is not None,
             "max_tokens": sampling.get("max_tokens"),
             "gen_ai.operation.name": _OPERATIONS.get(self._target.route),
             "gen_ai.provider.name": "vllm",

@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from forebay.admission.sizes import Use
+from forebay.admission.sizes import RequestUsage
 from forebay.protocol.chunks import Event
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 
 
-class Reader(Protocol):
+class ChunkSink(Protocol):
     """Where the chunks of a streamed reply go."""
 
     def put(self, events: list[Event]) -> bool:
@@ -20,10 +20,10 @@ class Reader(Protocol):
 
 
 @dataclass(slots=True)
-class Order:
+class InferenceCall:
     route: Route
     body: Body
-    reader: Reader | None = None
+    reader: ChunkSink | None = None
     is_urgent: bool = False
     may_restart: bool = False
     """The reader can cope with a second answer after a part of the first."""
@@ -36,13 +36,13 @@ class Order:
     """These servers get it again only if no other is ready."""
     doubts: dict[str, bool] = field(default_factory=dict)
     """The servers whose failure may have been their own, and whether each would otherwise have cost an attempt."""
-    witnesses: frozenset[str] = frozenset()
+    verifiers: frozenset[str] = frozenset()
     """The peers that are to show whether it was."""
     made_at: float = field(default_factory=time.monotonic)
     first_chunk_at: float | None = None
     chunks: int = 0
     """That its reader has been given."""
-    use: Use | None = None
+    use: RequestUsage | None = None
     """Of the latest attempt, for the gate."""
 
     @property

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from forebay.client.canary import Target
-from forebay.client.order import Order
-from forebay.client.server import Failure, Server
+from forebay.client.order import InferenceCall
+from forebay.client.server import FailedAttempt, Server
 from forebay.settings import BreakerSettings
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class _Streak:
     open_doubts: int = 0
     """Its failures that were doubted, and that no peer has yet shown to be the request's own."""
 
-    def add(self, failure: Failure) -> None:
+    def add(self, failure: FailedAttempt) -> None:
         self.length += 1
         self.first_number = min(self.first_number, failure.number)
         self.last_number = max(self.last_number, failure.number)
@@ -64,7 +64,7 @@ class _Record:
     is_overloaded: bool = False
     """It has turned a request away since its last answer."""
     refuses_canary: bool = False
-    is_convicted: bool = False
+    is_proven_faulty: bool = False
     """Since its last answer, a peer has answered a request that failed here."""
     tried_at: float = -math.inf
     trial_at: float = math.inf
@@ -73,7 +73,7 @@ class _Record:
 
     @property
     def has_proof_against_it(self) -> bool:
-        return self.is_convicted or self.refuses_canary
+        return self.is_proven_faulty or self.refuses_canary
 
 
 class Outliers:
@@ -101,13 +101,13 @@ class Outliers:
     def is_due(self, server: Server, target: Target) -> bool:
         return time.monotonic() >= self._record(server, target).trial_at
 
-    def take_trial(self, target: Target, order: Order, ready: Collection[str]) -> str | None:
+    def take_trial(self, target: Target, call: InferenceCall, ready: Collection[str]) -> str | None:
         """Return a server that has rested, if this request is to be its trial. `ready` are its other choices."""
         for server in self.ejected(target):
             record, now = self._record(server, target), time.monotonic()
             # An urgent request is put at stake only if no other has come along.
-            due = record.trial_at + self._settings.reset_seconds * order.is_urgent
-            is_spare = now >= due and not order.failed_at
+            due = record.trial_at + self._settings.reset_seconds * call.is_urgent
+            is_spare = now >= due and not call.failed_at
             if server.is_ready and now >= record.trial_at and (is_spare or server.url in ready):
                 self._rest(record)
                 return server.url
@@ -119,7 +119,7 @@ class Outliers:
             record.trial_at = min(record.trial_at, record.tried_at + _EARLY_TRIAL_SECONDS)
 
     def note_answer(
-        self, server: Server, target: Target, order: Order, sent_at: float, peers: dict[str, Server]
+        self, server: Server, target: Target, call: InferenceCall, sent_at: float, peers: dict[str, Server]
     ) -> None:
         record = self._record(server, target)
         record.answered_at = time.monotonic()
@@ -127,51 +127,53 @@ class Outliers:
         record.is_overloaded = False
         # A request that it took before its failures began says nothing about those.
         if record.streak is None or sent_at > record.streak.started_at:
-            if record.is_convicted and server in self.ejected(target):
+            if record.is_proven_faulty and server in self.ejected(target):
                 logger.warning("Inference server at %s answers %s again", server.url, target.route.path)
-            record.refuses_canary = record.is_convicted = False
-            record.proven_through = server.illnesses
+            record.refuses_canary = record.is_proven_faulty = False
+            record.proven_through = server.incidents
             self._clear(server, target, record)
-        for url in order.doubts:
+        for url in call.doubts:
             if (doubted := peers.get(url)) and doubted is not server:
-                self._convict(doubted, target)
+                self._confirm_fault(doubted, target)
 
     def note_overload(self, server: Server, target: Target) -> None:
         self._record(server, target).is_overloaded = True
 
-    async def doubt(self, server: Server, failure: Failure, order: Order, offering: Sequence[Server]) -> bool:
+    async def doubt(
+        self, server: Server, failure: FailedAttempt, call: InferenceCall, offering: Sequence[Server]
+    ) -> bool:
         """Return whether the failure may be the server's own, in which case the order is set to go to a peer."""
         target = failure.target
         record = self._record(server, target)
         record.failed_at = max(record.failed_at, failure.at)
         streak = record.streak = record.streak or _Streak(failure.at, failure.number, failure.number)
         streak.add(failure)
-        if witnesses := await self._witnesses(server, failure, order, offering, streak):
+        if verifiers := await self._verifiers(server, failure, call, offering, streak):
             streak.is_doubted = True
             streak.open_doubts += 1
-            order.doubts[server.url] = failure.error.retryable
-            order.witnesses = frozenset(witness.url for witness in witnesses)
+            call.doubts[server.url] = failure.error.retryable
+            call.verifiers = frozenset(verifier.url for verifier in verifiers)
             if streak is record.streak and streak.length >= self._settings.failures:
                 self._eject(server, target, record)
             return True
 
         if len(offering) == 1:
-            record.is_convicted = False
-        if server in self.ejected(target) and not record.is_convicted:
+            record.is_proven_faulty = False
+        if server in self.ejected(target) and not record.is_proven_faulty:
             self._clear(server, target, record)
         # The request is bad, so it pays for the attempts that were let pass. A server is cleared once all its are.
         for peer in offering:
-            if peer.url in order.doubts and not (theirs := self._record(peer, target)).is_convicted:
-                order.attempts += order.doubts[peer.url]
+            if peer.url in call.doubts and not (theirs := self._record(peer, target)).is_proven_faulty:
+                call.attempts += call.doubts[peer.url]
                 if theirs.streak:
                     theirs.streak.open_doubts -= 1
                 if not (theirs.streak and theirs.streak.open_doubts > 0):
                     self._clear(peer, target, theirs)
-        order.doubts, order.witnesses = {}, frozenset()
+        call.doubts, call.verifiers = {}, frozenset()
         return False
 
-    async def _witnesses(
-        self, server: Server, failure: Failure, order: Order, offering: Sequence[Server], streak: _Streak
+    async def _verifiers(
+        self, server: Server, failure: FailedAttempt, call: InferenceCall, offering: Sequence[Server], streak: _Streak
     ) -> list[Server]:
         """Return the peers that should try the request, or none if this server's word can be trusted."""
         target = failure.target
@@ -180,22 +182,28 @@ class Outliers:
         def peers() -> dict[Server, _Record]:
             others = (peer for peer in offering if peer is not server and not peer.is_draining)
             records = {peer: self._record(peer, target) for peer in others if peer not in self.ejected(target)}
-            return {peer: theirs for peer, theirs in records.items() if not theirs.is_convicted}
+            return {peer: theirs for peer, theirs in records.items() if not theirs.is_proven_faulty}
 
         # A second answer needs a new run of the job, which would not know of the doubt, and so never pay for it.
-        is_one_cut_stream = order.first_chunk_at and not record.is_convicted and streak.length < self._settings.failures
+        is_one_cut_stream = (
+            call.first_chunk_at and not record.is_proven_faulty and streak.length < self._settings.failures
+        )
         if is_one_cut_stream or not peers():
             return []
-        if not (failure.error.retryable or record.is_convicted or streak.is_doubted):
+        if not (failure.error.retryable or record.is_proven_faulty or streak.is_doubted):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CANARY_SECONDS):
                     record.refuses_canary = await server.checks.is_refused(target)
         if record.has_proof_against_it:
             # This is proof enough to wait for a peer that is away.
-            sound = {peer: theirs for peer, theirs in peers().items() if peer.is_well or theirs.answered_at > -math.inf}
-            if found := [peer for peer, theirs in sound.items() if record.is_convicted or not theirs.refuses_canary]:
+            sound = {
+                peer: theirs for peer, theirs in peers().items() if peer.is_healthy or theirs.answered_at > -math.inf
+            }
+            if found := [
+                peer for peer, theirs in sound.items() if record.is_proven_faulty or not theirs.refuses_canary
+            ]:
                 return found
-        if len(order.doubts) >= _MOST_DOUBTS:
+        if len(call.doubts) >= _MOST_DOUBTS:
             return []
         is_cleared = not streak.is_doubted and await _accepts_others(server, record, failure, peers())
         # A server can recover between a burst of refusals and the next request.
@@ -204,12 +212,12 @@ class Outliers:
                 record.streak = None
             return []
 
-        others = {peer: theirs for peer, theirs in peers().items() if peer.is_well and peer.url not in order.doubts}
+        others = {peer: theirs for peer, theirs in peers().items() if peer.is_healthy and peer.url not in call.doubts}
         better = await _those_that_fare_better(others, target, streak)
-        proven = [peer for peer, theirs in better.items() if theirs.proven_through == peer.illnesses]
+        proven = [peer for peer, theirs in better.items() if theirs.proven_through == peer.incidents]
         if not (failure.error.retryable or streak.is_doubted):
             # A bad request is to be sent once, so a refusal is doubted only as part of a pattern.
-            is_proven = record.proven_through == server.illnesses
+            is_proven = record.proven_through == server.incidents
             if streak.length < (self._settings.failures if is_proven else 1 if proven else 2):
                 return []
         return proven or list(better)
@@ -225,10 +233,10 @@ class Outliers:
             self._set_ejected(target, records.keys() & self.ejected(target))
             return records.setdefault(server, _Record())
 
-    def _convict(self, server: Server, target: Target) -> None:
+    def _confirm_fault(self, server: Server, target: Target) -> None:
         record = self._record(server, target)
-        if record.streak and not record.is_convicted:
-            record.is_convicted = True
+        if record.streak and not record.is_proven_faulty:
+            record.is_proven_faulty = True
             if server in self.ejected(target) and not record.rests:
                 self._rest(record)
             self._announce(server, target, record)
@@ -241,7 +249,7 @@ class Outliers:
             self._on_change()
 
     def _announce(self, server: Server, target: Target, record: _Record) -> None:
-        if record.is_convicted and server in self.ejected(target):
+        if record.is_proven_faulty and server in self.ejected(target):
             logger.warning("Inference server at %s is taken out. %s", server.url, self.problem_of(server))
 
     def _rest(self, record: _Record) -> None:
@@ -287,12 +295,12 @@ def _has_done_better(theirs: _Record, streak: _Streak) -> bool:
     return theirs.answered_at > streak.started_at or (theirs.failed_at < streak.started_at and not is_in_trouble)
 
 
-async def _accepts_others(server: Server, record: _Record, failure: Failure, peers: Collection[Server]) -> bool:
+async def _accepts_others(server: Server, record: _Record, failure: FailedAttempt, peers: Collection[Server]) -> bool:
     """Wait briefly to see whether the server answers, or at least keeps, a request that was sent after the failure."""
     accepted_seconds = _ACCEPTED_SECONDS + 2 * failure.seconds
     deadline = time.monotonic() + min(2 * accepted_seconds, _LONGEST_HOLD_SECONDS)
     # A server error can come at any point of an answer, so only a whole answer speaks against one.
-    is_keeping_enough = not failure.error.retryable and record.proven_through == server.illnesses
+    is_keeping_enough = not failure.error.retryable and record.proven_through == server.incidents
     while record.youngest_answer_sent_at <= failure.at:
         oldest, now = _oldest_open(server, failure.target, failure.at), time.monotonic()
         if is_keeping_enough and now - oldest >= accepted_seconds:

@@ -9,19 +9,19 @@ from forebay.protocol.salts import SALT
 
 BLOCK = 256
 """In characters: about 64 tokens."""
-_LONGEST_OPENING = 256 * BLOCK
+_LONGEST_PREFIX = 256 * BLOCK
 MOST_BLOCKS = 32_768
 """For each server: 2 million tokens, which is more than most caches hold, in about 4 MB."""
 
 
-def opening_of(body: Body) -> str:
+def prefix_of(body: Body) -> str:
     """The start of the prompt, in about the order in which a chat template lays it out."""
-    opening = ""
+    prefix = ""
     for text in _texts(body):
-        opening += text[: _LONGEST_OPENING - len(opening)]
-        if len(opening) >= _LONGEST_OPENING:
+        prefix += text[: _LONGEST_PREFIX - len(prefix)]
+        if len(prefix) >= _LONGEST_PREFIX:
             break
-    return opening
+    return prefix
 
 
 def _texts(body: Body) -> Iterator[str]:

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from forebay import errors
 from forebay.admission.sizes import Sizer, count_sequences
-from forebay.client.canary import Target, Verdict
-from forebay.client.order import Order
+from forebay.client.canary import CanaryResult, Target
+from forebay.client.order import InferenceCall
 from forebay.protocol.server_metrics import ServerMetrics
 from forebay.settings import Settings
 
@@ -35,7 +35,7 @@ _TIMEOUTS_ON_TRUST = 12
 class OpenRequest:
     """A request that has been sent, and whose reply has not ended."""
 
-    order: Order
+    call: InferenceCall
     target: Target
     sent_at: float
     heard_at: float
@@ -68,42 +68,42 @@ class PrefillTimes:
 
     def note(self, request: OpenRequest, prompt_tokens: int, seconds: float) -> None:
         is_long = prompt_tokens > _HANG_SECONDS * _SLOWEST_PREFILL / 2
-        if is_long and count_sequences(request.order.route, request.order.body) == 1:
+        if is_long and count_sequences(request.call.route, request.call.body) == 1:
             if len(self._slowest) >= _MOST_PREFILL_TIMES:
                 self._slowest.clear()
             kind = (request.target, prompt_tokens.bit_length())
             self._slowest[kind] = max(self._slowest.get(kind, 0), seconds)
 
     def longest_silence(self, request: OpenRequest) -> float:
-        tokens = self._sizer.measure(request.order.route, request.order.body).tokens
+        tokens = self._sizer.measure(request.call.route, request.call.body).tokens
         return min(tokens / _SLOWEST_PREFILL, 2 * self._slowest.get((request.target, tokens.bit_length()), math.inf))
 
     def longest_answer(self, request: OpenRequest) -> float:
         """Allow a second for each token that the request may generate."""
-        return min(self._sizer.measure(request.order.route, request.order.body).most_output, _LONGEST_ANSWER_TOKENS)
+        return min(self._sizer.measure(request.call.route, request.call.body).most_output, _LONGEST_ANSWER_TOKENS)
 
 
-class Watched(Protocol):
+class WatchedServer(Protocol):
     url: str
     is_asleep: bool
 
     async def read_metrics(self) -> ServerMetrics | None: ...
 
-    async def fly_canary(self) -> Verdict: ...
+    async def send_canary(self) -> CanaryResult: ...
 
     def give_up(self) -> None: ...
 
 
-class Progress:
+class ProgressWatch:
     """Watches one server while it has requests. One task serves them all, so a short request needs no timer."""
 
     def __init__(
         self,
-        server: Watched,
+        server: WatchedServer,
         timeout: float,
         prefill_times: PrefillTimes,
         *,
-        can_move: Callable[[Order], bool],
+        can_move: Callable[[InferenceCall], bool],
         on_change: Callable[[], None],
         start: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]],
     ) -> None:
@@ -125,9 +125,9 @@ class Progress:
         self._moved_at = self._alive_at = -math.inf
         self._counters = _Counters()
 
-    def open(self, order: Order, target: Target) -> OpenRequest:
+    def open(self, call: InferenceCall, target: Target) -> OpenRequest:
         now = time.monotonic()
-        request = OpenRequest(order, target, now, now)
+        request = OpenRequest(call, target, now, now)
         self.requests[request] = None
         if self._watcher is None:
             self._watcher = self._start(self._watch())
@@ -194,7 +194,7 @@ class Progress:
         # Where the counters do not show the requests, the canary is their only sign, and has to come in time.
         canary_seconds = _CANARY_SECONDS if self._counters.inside else min(_CANARY_SECONDS, self._timeout / 4)
         if unanswered >= canary_seconds and not self._canary:
-            self._canary = self._start(self._fly_canary())
+            self._canary = self._start(self._send_canary())
         has_counters = self._counters.inside is not None
         is_silent = unanswered >= _STALL_SECONDS
         # One long prompt explains one request that stands still beside a canary that is answered, but not several.
@@ -213,11 +213,11 @@ class Progress:
                     request.stop(errors.GenerationTimeout(f"The counters of {url} stood still for {still:.0f} s"))
 
     def _movable(self, waiting: list[OpenRequest]) -> list[OpenRequest]:
-        return [request for request in waiting if not request.order.is_past_retrying and self._can_move(request.order)]
+        return [request for request in waiting if not request.call.is_past_retrying and self._can_move(request.call)]
 
-    async def _fly_canary(self) -> None:
+    async def _send_canary(self) -> None:
         try:
-            if await self._server.fly_canary() is Verdict.ILL:
+            if await self._server.send_canary() is CanaryResult.UNHEALTHY:
                 if self.is_hung:
                     self._server.give_up()
                 await asyncio.sleep(self._quiet_seconds)

@@ -7,10 +7,10 @@ from forebay import errors
 from forebay.client.canary import Target
 from forebay.client.catalog import Placement, place
 from forebay.client.http import unreachable
-from forebay.client.members import Members
-from forebay.client.order import Order
+from forebay.client.members import ServerRegistry
+from forebay.client.order import InferenceCall
 from forebay.client.outliers import Outliers
-from forebay.client.retry import Setback
+from forebay.client.retry import RetryableFailure
 from forebay.client.server import Server
 from forebay.protocol.routes import Route
 from forebay.settings import FLEET_PREFIX, Settings
@@ -25,7 +25,7 @@ def ignored_constraint(url: str) -> errors.InvalidParameters:
     )
 
 
-class NoServer(Setback):
+class NoServer(RetryableFailure):
     """Nothing was sent, because no server that offers the model is ready."""
 
     def __init__(self, error: errors.InferenceError, retry_after: float = 0) -> None:
@@ -35,9 +35,9 @@ class NoServer(Setback):
 class Readiness:
     """Answers from what is known of the servers, and sends them nothing."""
 
-    def __init__(self, settings: Settings, members: Members, outliers: Outliers, *, is_direct: bool) -> None:
+    def __init__(self, settings: Settings, registry: ServerRegistry, outliers: Outliers, *, is_direct: bool) -> None:
         self.settings = settings
-        self.members = members
+        self.registry = registry
         self.outliers = outliers
         self.is_direct = is_direct
         self._last_defaults: dict[Route, str] = {}
@@ -46,16 +46,16 @@ class Readiness:
     @property
     def all(self) -> list[Server]:
         """For any thread."""
-        return list(self.members.by_url.values())
+        return list(self.registry.by_url.values())
 
     @property
-    def any_is_well(self) -> bool:
-        return any(server.is_well for server in self.members.by_url.values())
+    def any_is_healthy(self) -> bool:
+        return any(server.is_healthy for server in self.registry.by_url.values())
 
     def place(self, route: Route, requested: str | None) -> Placement:
-        catalogs = {url: server.catalog for url, server in self.members.by_url.items()}
-        catalogs |= dict.fromkeys(self.members.addresses.empty_names)
-        is_any_away = any(server.problem or not server.is_well for server in self.members.by_url.values())
+        catalogs = {url: server.catalog for url, server in self.registry.by_url.items()}
+        catalogs |= dict.fromkeys(self.registry.addresses.empty_names)
+        is_any_away = any(server.problem or not server.is_healthy for server in self.registry.by_url.values())
         try:
             return place(route, requested, catalogs, self.settings, self._once_seen, is_any_away=is_any_away)
         except errors.AmbiguousModel:
@@ -73,11 +73,11 @@ class Readiness:
             model, urls = self.place(route, requested)
         except errors.InvalidModel:
             # While no server is well, what they last offered is no ground to fail a job.
-            if self.any_is_well:
+            if self.any_is_healthy:
                 raise
             return Placement("", ())
         target = Target(route, model)
-        ready = [server for url in urls if (server := self.members.by_url[url]).is_ready]
+        ready = [server for url in urls if (server := self.registry.by_url[url]).is_ready]
         ejected = self.outliers.ejected(target)
         if best := tuple(server.url for server in ready if not (server.progress.is_stalled or server in ejected)):
             return Placement(model, best)
@@ -98,44 +98,44 @@ class Readiness:
 
     def pool_of(self, urls: Iterable[str]) -> str:
         """A name for what these servers are, which the requests for their models and adapters have in common."""
-        catalogs = (server.catalog for url in urls if (server := self.members.by_url.get(url)))
+        catalogs = (server.catalog for url in urls if (server := self.registry.by_url.get(url)))
         return min((catalog.first_base for catalog in catalogs if catalog), default="")
 
-    def candidates(self, order: Order) -> tuple[str, ...]:
+    def candidates(self, call: InferenceCall) -> tuple[str, ...]:
         """The ready servers at which the request has not failed, or else all that are ready."""
         with suppress(errors.InvalidModel):
-            urls = self.ready_for(order.route, order.model).servers
-            witnesses = tuple(url for url in urls if url in order.witnesses)
-            return witnesses or tuple(url for url in urls if url not in order.failed_at) or urls
+            urls = self.ready_for(call.route, call.model).servers
+            verifiers = tuple(url for url in urls if url in call.verifiers)
+            return verifiers or tuple(url for url in urls if url not in call.failed_at) or urls
         return ()
 
-    def has_another_for(self, order: Order) -> bool:
-        return any(url in order.witnesses or url not in order.failed_at for url in self.candidates(order))
+    def has_another_for(self, call: InferenceCall) -> bool:
+        return any(url in call.verifiers or url not in call.failed_at for url in self.candidates(call))
 
     def offering(self, route: Route, requested: str | None) -> list[Server]:
         with suppress(errors.InvalidModel):
-            return [self.members.by_url[url] for url in self.place(route, requested).servers]
+            return [self.registry.by_url[url] for url in self.place(route, requested).servers]
         return []
 
-    def _can_move(self, order: Order, leaving: str) -> bool:
+    def _can_move(self, call: InferenceCall, leaving: str) -> bool:
         with suppress(errors.InvalidModel):
-            urls = self.ready_for(order.route, order.model).servers
-            return any(url != leaving and not self.members.by_url[url].progress.is_stalled for url in urls)
+            urls = self.ready_for(call.route, call.model).servers
+            return any(url != leaving and not self.registry.by_url[url].progress.is_stalled for url in urls)
         return False
 
-    def _has_lost_its_place(self, server: Server, target: Target, order: Order) -> bool:
+    def _has_lost_its_place(self, server: Server, target: Target, call: InferenceCall) -> bool:
         """Return whether the server stalled, or was taken out, while the request waited for its permit."""
         if server in self.outliers.ejected(target):
             return True
-        return server.progress.is_stalled and server.url not in self.candidates(order)
+        return server.progress.is_stalled and server.url not in self.candidates(call)
 
-    def _obeying_constraints(self, order: Order, urls: tuple[str, ...]) -> tuple[str, ...]:
+    def _obeying_constraints(self, call: InferenceCall, urls: tuple[str, ...]) -> tuple[str, ...]:
         """Leave out the servers that would answer as if the request had no constraint."""
-        able = {server.url for server in self.offering(order.route, order.model) if not server.ignores_constraints}
+        able = {server.url for server in self.offering(call.route, call.model) if not server.ignores_constraints}
         if not able:
             raise ignored_constraint(urls[0])
-        order.failed_at.update(url for url in urls if url not in able)
-        ready = self.ready_for(order.route, order.model).servers
+        call.failed_at.update(url for url in urls if url not in able)
+        ready = self.ready_for(call.route, call.model).servers
         if found := tuple(filter(able.__contains__, urls)) or tuple(filter(able.__contains__, ready)):
             return found
         raise NoServer(
@@ -146,13 +146,13 @@ class Readiness:
         """Why none is ready, by those that offer the model, or by all if none is known to."""
         offering = self.offering(route, requested)
         servers = [server for server in offering or self.all if not server.is_draining]
-        if pauses := [server.pause_seconds for server in servers if server.is_well and not server.is_ready]:
+        if pauses := [server.pause_seconds for server in servers if server.is_healthy and not server.is_ready]:
             error = errors.ServerOverloaded("Every server that offers the model has asked for a pause")
             return NoServer(error, min(pauses) if self.is_direct else 0)
         is_kept_out = any(self.problem_of(server) and not server.problem for server in offering)
         if is_kept_out or any(not server.breaker.is_closed for server in servers):
             return NoServer(errors.CircuitOpen("Every server that offers the model is unhealthy"))
-        if not (servers or self.members.addresses.empty_names):
+        if not (servers or self.registry.addresses.empty_names):
             return NoServer(errors.ServerUnreachable("Every server that offers the model has been drained or removed"))
         unoffered = errors.InvalidModel("No server offers the model at the moment")
         return NoServer(next(iter(self._problems(servers)), unoffered))
@@ -162,6 +162,6 @@ class Readiness:
             unreachable(entry, "no endpoint has a ready server")
             if entry.startswith(FLEET_PREFIX)
             else unreachable(entry, "the name has no address", errors.DnsResolutionFailed)
-            for entry in self.members.addresses.empty_names
+            for entry in self.registry.addresses.empty_names
         )
         return [*(server.problem for server in servers if server.problem), *nameless]

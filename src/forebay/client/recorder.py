@@ -12,9 +12,9 @@ from typing import Any
 
 from forebay import strict_json
 from forebay.client.attempts import Postponed
-from forebay.client.notices import Notices
+from forebay.client.notices import ThrottledLog
 from forebay.client.observation import tokens_of
-from forebay.client.order import Order, Reader
+from forebay.client.order import ChunkSink, InferenceCall
 from forebay.errors import ConfigurationError
 from forebay.protocol.chunks import Event
 from forebay.protocol.gathering import Gatherer
@@ -39,22 +39,22 @@ class Recorder:
         self._lines: queue.SimpleQueue[tuple[dict[str, Any], str] | None] = queue.SimpleQueue()
         # Two counts, so that each has one thread that changes it.
         self._given_bytes = self._written_bytes = 0
-        self._notices = Notices()
+        self._throttled_log = ThrottledLog()
         self._thread = threading.Thread(target=self._write_all, name="forebay-recorder", daemon=True)
         self._thread.start()
         atexit.register(self.close)
 
-    async def record(self, order: Order, call: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+    async def record(self, call: InferenceCall, send: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
         """A call that is postponed has not ended, and leaves no line."""
-        tap = order.reader = _Tap(order.reader, gathers=self._has_bodies) if order.reader else None
+        tap = call.reader = _Tap(call.reader, gathers=self._has_bodies) if call.reader else None
         try:
-            answer = await call()
+            answer = await send()
         except Postponed:
             raise
         except BaseException as error:
-            self._add(order, {}, tap, type(error).__name__ if isinstance(error, Exception) else "Cancelled")
+            self._add(call, {}, tap, type(error).__name__ if isinstance(error, Exception) else "Cancelled")
             raise
-        self._add(order, answer, tap, None)
+        self._add(call, answer, tap, None)
         return answer
 
     def close(self) -> None:
@@ -62,26 +62,28 @@ class Recorder:
         self._lines.put(None)
         self._thread.join(_CLOSE_SECONDS)
 
-    def _add(self, order: Order, answer: dict[str, Any], tap: "_Tap | None", error: str | None) -> None:
-        if not order.route.needs_engine:
+    def _add(self, call: InferenceCall, answer: dict[str, Any], tap: "_Tap | None", error: str | None) -> None:
+        if not call.route.needs_engine:
             return
         if self._given_bytes - self._written_bytes > _MOST_UNWRITTEN_BYTES:
-            self._notices.warn(f"Calls come faster than they can be written to {self._path}, so some are left out")
+            self._throttled_log.warn(
+                f"Calls come faster than they can be written to {self._path}, so some are left out"
+            )
             return
-        seconds = time.monotonic() - order.made_at
+        seconds = time.monotonic() - call.made_at
         prompt_tokens, output_tokens = tokens_of(answer)
-        content = order.body.get(order.route.request.content_field)
+        content = call.body.get(call.route.request.content_field)
         line = {
             FORMAT_FIELD: VERSION,
             "at": round(time.time() - seconds, 4),
-            "kind": order.route.name,
-            "model": order.model,
+            "kind": call.route.name,
+            "model": call.model,
             "stream": tap is not None,
-            "inputs": order.route.count_inputs(order.body),
+            "inputs": call.route.count_inputs(call.body),
             "prompt_tokens": prompt_tokens or _characters(content) // _CHARACTERS_A_TOKEN + 1,
             "output_tokens": output_tokens or (tap and tap.count) or None,
             "seconds": round(seconds, 4),
-            "first_token_seconds": order.first_chunk_at and round(order.first_chunk_at - order.made_at, 4),
+            "first_token_seconds": call.first_chunk_at and round(call.first_chunk_at - call.made_at, 4),
             "error": error,
         }
         bodies = ""
@@ -89,7 +91,7 @@ class Recorder:
             # Copied now, since the caller is about to add the reply to its list of messages.
             with suppress(TypeError, ValueError, RecursionError):
                 bodies = strict_json.dumps(
-                    {"request": order.body, "reply": tap.gatherer.reply() if tap and answer else answer}
+                    {"request": call.body, "reply": tap.gatherer.reply() if tap and answer else answer}
                 )
         self._given_bytes += _LINE_BYTES + len(bodies)
         self._lines.put((line, bodies))
@@ -104,7 +106,7 @@ class Recorder:
                 # One write, which no other process can get inside.
                 os.write(self._file, f"{text}\n".encode())
             except OSError as error:
-                self._notices.warn(f"Calls are not being recorded. Cannot write {self._path}: {error.strerror}")
+                self._throttled_log.warn(f"Calls are not being recorded. Cannot write {self._path}: {error.strerror}")
             self._written_bytes += _LINE_BYTES + len(bodies)
         os.close(self._file)
 
@@ -127,7 +129,7 @@ def open_recording(settings: RecordSettings) -> int:
 
 
 class _Tap:
-    def __init__(self, reader: Reader, *, gathers: bool) -> None:
+    def __init__(self, reader: ChunkSink, *, gathers: bool) -> None:
         self.gatherer = Gatherer()
         self.count = 0
         self._reader = reader

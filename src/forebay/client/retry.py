@@ -12,7 +12,7 @@ _JITTER = 0.25
 _LONGEST_RETRY_AFTER_SECONDS = 3600
 
 
-class Setback(Exception):
+class RetryableFailure(Exception):
     """One attempt did not get an answer, and another may."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Setback(Exception):
         """The server had the request when it fell ill."""
 
 
-class Doubted(Setback):
+class ServerInDoubt(RetryableFailure):
     """The request failed at a server that may itself be at fault, and a peer is to try it."""
 
     def __init__(self, error: InferenceError) -> None:
@@ -35,14 +35,17 @@ class Doubted(Setback):
 
 
 def wait_after(
-    setback: Setback, spent: int, waits: Sequence[float], uniform: Callable[[float, float], float] = random.uniform
+    retryable: RetryableFailure,
+    spent: int,
+    waits: Sequence[float],
+    uniform: Callable[[float, float], float] = random.uniform,
 ) -> float | None:
     """Seconds until the next attempt, given those `spent` before this one. None when no retry is left."""
-    if not setback.spends_attempt:
-        return setback.retry_after
+    if not retryable.spends_attempt:
+        return retryable.retry_after
     if spent >= len(waits):
         return None
-    return max(waits[spent] * uniform(1 - _JITTER, 1 + _JITTER), setback.retry_after)
+    return max(waits[spent] * uniform(1 - _JITTER, 1 + _JITTER), retryable.retry_after)
 
 
 def parse_retry_after(header: str | None, now: datetime | None = None) -> float:

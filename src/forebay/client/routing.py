@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from forebay.blocks import SeenBlocks, blocks_of
-from forebay.client.prefixes import BLOCK, MOST_BLOCKS, opening_of
+from forebay.client.prefixes import BLOCK, MOST_BLOCKS, prefix_of
 from forebay.protocol.requests import Body
 from forebay.settings import RoutingSettings
 
@@ -69,8 +69,8 @@ class Router:
         return richest
 
     def _warmest(self, servers: Sequence[str], body: Body) -> str:
-        opening = opening_of(body)
-        blocks = blocks_of(opening, BLOCK, body.get("model") or "")
+        prefix = prefix_of(body)
+        blocks = blocks_of(prefix, BLOCK, body.get("model") or "")
         if not blocks:
             return self._least_loaded(servers)
         matches = {server: self._seen[server].match(blocks) for server in self._within_bound(servers)}
@@ -78,7 +78,7 @@ class Router:
             server = self._least_loaded([server for server, match in matches.items() if match == longest])
         else:
             # By a hash, so that clients and workers agree on a home for an opening without a word between them.
-            server = max(matches, key=lambda url: self._claim(url, opening[:BLOCK]))
+            server = max(matches, key=lambda url: self._claim(url, prefix[:BLOCK]))
         self._seen[server].add(blocks, MOST_BLOCKS)
         return server
 
@@ -88,7 +88,7 @@ class Router:
         shares = {server: for_each_weight * self._weight(server) for server in servers}
         return [url for url, share in shares.items() if self.open[url] < max(share * self._load_factor, share + _SLACK)]
 
-    def _claim(self, server: str, opening: str) -> float:
+    def _claim(self, server: str, prefix: str) -> float:
         """Weighted rendezvous hashing: when a server leaves, only its own openings move."""
-        digest = hashlib.blake2b(f"{server} {opening}".encode(errors="replace"), digest_size=6).digest()
+        digest = hashlib.blake2b(f"{server} {prefix}".encode(errors="replace"), digest_size=6).digest()
         return -self._weight(server) / math.log((int.from_bytes(digest) + 0.5) / 2**48)

@@ -9,23 +9,23 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from forebay import errors
-from forebay.admission.sizes import Use
+from forebay.admission.sizes import RequestUsage
 from forebay.client.breaker import Breaker
-from forebay.client.canary import Canary, Target, Verdict
+from forebay.client.canary import Canary, CanaryResult, Target
 from forebay.client.catalog import Catalog
 from forebay.client.checks import TargetChecks
 from forebay.client.discovery import discover
 from forebay.client.exchange import Exchange
 from forebay.client.gate import Gate
-from forebay.client.http import Link
+from forebay.client.http import ServerConnection
 from forebay.client.large_replies import LargeReplies
-from forebay.client.notices import Notices
+from forebay.client.notices import ThrottledLog
 from forebay.client.observation import Observation, tokens_of
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.overload import Overload
-from forebay.client.progress import OpenRequest, PrefillTimes, Progress
-from forebay.client.retry import Setback, parse_retry_after
-from forebay.client.shared_check import SharedCheck
+from forebay.client.progress import OpenRequest, PrefillTimes, ProgressWatch
+from forebay.client.retry import RetryableFailure, parse_retry_after
+from forebay.client.shared_check import SingleFlight
 from forebay.protocol.requests import encode
 from forebay.protocol.salts import SALT, has_tenants_salt
 from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
@@ -42,14 +42,14 @@ _SENT_TOGETHER = 0.1
 
 
 @dataclass(eq=False)
-class Failure(Exception):
+class FailedAttempt(Exception):
     """A request failed, and it is not yet known whether the request or the server is to blame."""
 
     error: errors.InferenceError
     target: Target
     content: bytes = field(repr=False)
     epoch: int
-    illnesses: int
+    incidents: int
     at: float
     seconds: float
     retry_after: float = 0
@@ -60,7 +60,7 @@ class Failure(Exception):
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class PoolContext:
     """What all the servers of one client share."""
 
     settings: Settings
@@ -68,27 +68,27 @@ class Surroundings:
     metrics: RequestMetrics | None
     on_change: Callable[[], None]
     until_probe_is_wanted: Callable[[], Awaitable[None]]
-    can_move: Callable[[Order, str], bool]
+    can_move: Callable[[InferenceCall, str], bool]
     """Says whether the request could go to a server other than this one."""
     in_background: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
     prefill_times: PrefillTimes
     large_replies: LargeReplies
 
 
-def _use_of(failure: Failure, seen: Observation) -> Use | None:
+def _use_of(failure: FailedAttempt, seen: Observation) -> RequestUsage | None:
     if isinstance(failure.error, errors.ServerOverloaded):
-        return Use(is_refused=True)
+        return RequestUsage(is_refused=True)
     has_run_too_long = (
         isinstance(failure.error, errors.GenerationTimeout | errors.ReadTimeout) and not failure.was_queued
     )
-    return Use(model=failure.target.model) if has_run_too_long or seen.chunks else None
+    return RequestUsage(model=failure.target.model) if has_run_too_long or seen.chunks else None
 
 
 class Server:
-    def __init__(self, link: Link, surroundings: Surroundings) -> None:
-        settings, on_change = surroundings.settings, surroundings.on_change
-        self.link = link
-        self.url = url = link.url
+    def __init__(self, connection: ServerConnection, context: PoolContext) -> None:
+        settings, on_change = context.settings, context.on_change
+        self.connection = connection
+        self.url = url = connection.url
         self.catalog: Catalog | None = None
         self.problem: errors.InferenceError | None = None
         """Why the last discovery failed, if it did, or that the server is asleep."""
@@ -96,30 +96,30 @@ class Server:
         self.ignores_constraints: bool | None = None
         """Whether it answers a request with `structured_outputs` as if that were not there. None until it is asked."""
         self._refuses_salts: bool | None = None
-        self.illnesses = 0
+        self.incidents = 0
         self.load: ServerMetrics | None = None
         self.is_draining = False
         self.is_retired = False
         """It has left the set. Its open requests run on, and none of them is to blame if it fails."""
         self.breaker = Breaker(url, settings.breaker, self._probe, on_change)
         self._is_idle = asyncio.Event()
-        self._surroundings = surroundings
+        self._context = context
         self._timeout = settings.request_timeout_seconds
         self._on_change = on_change
-        self._exchange = Exchange(link, surroundings.large_replies)
-        self.progress = Progress(
+        self._exchange = Exchange(connection, context.large_replies)
+        self.progress = ProgressWatch(
             self,
             self._timeout,
-            surroundings.prefill_times,
-            can_move=lambda order: surroundings.can_move(order, url),
+            context.prefill_times,
+            can_move=lambda call: context.can_move(call, url),
             on_change=on_change,
-            start=surroundings.in_background,
+            start=context.in_background,
         )
-        self._canary = Canary(link, self._timeout)
-        self.checks = TargetChecks(self._canary, lambda: surroundings.gate.permit([url], None))
-        self._canary_check = SharedCheck(self._fly_canary)
-        self._vouching = SharedCheck(self._fly_under_callers_permit)
-        self._discovery = SharedCheck(self._discover)
+        self._canary = Canary(connection, self._timeout)
+        self.checks = TargetChecks(self._canary, lambda: context.gate.permit([url], None))
+        self._canary_check = SingleFlight(self._send_canary)
+        self._alive_check = SingleFlight(self._send_under_callers_permit)
+        self._discovery = SingleFlight(self._discover)
         self._last_answered: Target | None = None
         self._last_failed: Target | None = None
         self._was_busy = False
@@ -127,24 +127,24 @@ class Server:
         self._round_trip = math.inf
         self._youngest_answer_sent_at = -math.inf
         self._overload = Overload(on_change)
-        self._notices = Notices()
+        self._throttled_log = ThrottledLog()
 
     @property
     def open_requests(self) -> int:
         return len(self.progress.requests)
 
     @property
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return self.catalog is not None and self.breaker.is_closed and not self.is_asleep
 
     @property
-    def illness(self) -> str | None:
+    def breaker_reason(self) -> str | None:
         """Say why the breaker is open, where that is known."""
         return None if self.breaker.is_closed else self._canary.complaint
 
     @property
     def is_ready(self) -> bool:
-        return self.is_well and not (self._overload.is_paused or self.is_draining)
+        return self.is_healthy and not (self._overload.is_paused or self.is_draining)
 
     @property
     def pause_seconds(self) -> float:
@@ -167,7 +167,7 @@ class Server:
     async def read_metrics(self) -> ServerMetrics | None:
         """Read /metrics if the server gives them, and note from them whether it is asleep."""
         try:
-            metrics = parse_metrics((await self.link.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
+            metrics = parse_metrics((await self.connection.send("/metrics", None, _LOAD_TIMEOUT_SECONDS)).content)
         except errors.InferenceError:
             return None
         if metrics.is_asleep != self.is_asleep:
@@ -176,34 +176,34 @@ class Server:
             self._on_change()
         return metrics
 
-    async def fly_canary(self) -> Verdict:
+    async def send_canary(self) -> CanaryResult:
         return await self._canary_check.result()
 
-    async def would_ignore_constraints(self, order: Order, target: Target) -> bool:
+    async def would_ignore_constraints(self, call: InferenceCall, target: Target) -> bool:
         """Return whether the server ignores `structured_outputs`, asking it once. The caller holds a permit for it.
 
-        It raises a Failure or a Setback if the server cannot say.
+        It raises a FailedAttempt or a RetryableFailure if the server cannot say.
         """
         if self.ignores_constraints is None:
-            self.ignores_constraints = await self._asked(order, target, self.checks.ignores_constraints(target))
+            self.ignores_constraints = await self._asked(call, target, self.checks.ignores_constraints(target))
         return self.ignores_constraints
 
-    async def _asked(self, order: Order, target: Target, check: Awaitable[bool]) -> bool:
-        epoch, illnesses = self.breaker.epoch, self.illnesses
+    async def _asked(self, call: InferenceCall, target: Target, check: Awaitable[bool]) -> bool:
+        epoch, incidents = self.breaker.epoch, self.incidents
         try:
-            return await self._watched(order, target, check)
+            return await self._watched(call, target, check)
         except errors.InferenceError as error:
-            raise Failure(error, target, b"", epoch, illnesses, time.monotonic(), 0) from None
+            raise FailedAttempt(error, target, b"", epoch, incidents, time.monotonic(), 0) from None
 
-    async def _watched(self, order: Order, target: Target, check: Awaitable[T]) -> T:
+    async def _watched(self, call: InferenceCall, target: Target, check: Awaitable[T]) -> T:
         """Wait for a check as for a request, so that the order moves on if the server turns out to hang."""
-        request = self.progress.open(order, target)
+        request = self.progress.open(call, target)
         try:
             async with request.limit:
                 return await check
         except TimeoutError:
             assert request.error is not None
-            raise Setback(request.error, spends_attempt=False) from None
+            raise RetryableFailure(request.error, spends_attempt=False) from None
         finally:
             self._close(request)
 
@@ -214,7 +214,7 @@ class Server:
 
     def give_up(self) -> None:
         """Take the server as ill, without waiting for requests to fail there."""
-        self._count_illness(self.breaker.epoch)
+        self._count_incident(self.breaker.epoch)
         if not self.is_retired:
             self.breaker.open()
 
@@ -223,61 +223,63 @@ class Server:
             self._is_idle.clear()
             await self._is_idle.wait()
 
-    async def vouch(self, order: Order, target: Target) -> None:
-        """Raise a Setback unless the server is alive now. The caller holds a permit for it.
+    async def verify_alive(self, call: InferenceCall, target: Target) -> None:
+        """Raise a RetryableFailure unless the server is alive now. The caller holds a permit for it.
 
         Without this a request that is sent into an outage again and again would be blamed for a death each time.
         """
         epoch = self.breaker.epoch
-        if await self._watched(order, target, self._vouching.result()) is Verdict.ILL:
-            self._count_illness(epoch)
-            raise Setback(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
+        if await self._watched(call, target, self._alive_check.result()) is CanaryResult.UNHEALTHY:
+            self._count_incident(epoch)
+            raise RetryableFailure(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
 
-    async def post(self, target: Target, order: Order, queued_seconds: float) -> dict[str, Any]:
+    async def post(self, target: Target, call: InferenceCall, queued_seconds: float) -> dict[str, Any]:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
-        body = {**order.body, "model": target.model}
+        body = {**call.body, "model": target.model}
         if not has_tenants_salt(body):
-            return await self._post_observed(target, order, encode(body), queued_seconds)
+            return await self._post_observed(target, call, encode(body), queued_seconds)
         if not self._refuses_salts:
             try:
-                return await self._post_observed(target, order, encode(body), queued_seconds)
-            except Failure as failure:
-                if not await self._is_for_its_salt(failure, order):
+                return await self._post_observed(target, call, encode(body), queued_seconds)
+            except FailedAttempt as failure:
+                if not await self._is_for_its_salt(failure, call):
                     raise
         del body[SALT]
-        return await self._post_observed(target, order, encode(body), queued_seconds)
+        return await self._post_observed(target, call, encode(body), queued_seconds)
 
-    async def _is_for_its_salt(self, failure: Failure, order: Order) -> bool:
+    async def _is_for_its_salt(self, failure: FailedAttempt, call: InferenceCall) -> bool:
         """A canary decides, since an error can quote the request, and a tenant could so turn off everyone's salt."""
         error, target = failure.error, failure.target
         if self._refuses_salts is False or error.status not in (400, 422):
             return False
-        self._refuses_salts = self._refuses_salts or await self._asked(order, target, self.checks.refuses_salts(target))
+        self._refuses_salts = self._refuses_salts or await self._asked(call, target, self.checks.refuses_salts(target))
         if self._refuses_salts:
-            self._notices.warn(f"Inference server at {self.url} takes no {SALT}, so tenants share any cache there.")
+            self._throttled_log.warn(
+                f"Inference server at {self.url} takes no {SALT}, so tenants share any cache there."
+            )
         return self._refuses_salts
 
     async def _post_observed(
-        self, target: Target, order: Order, content: bytes, queued_seconds: float
+        self, target: Target, call: InferenceCall, content: bytes, queued_seconds: float
     ) -> dict[str, Any]:
-        metrics = self._surroundings.metrics
+        metrics = self._context.metrics
         with Observation(
-            self.url, target, order, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
+            self.url, target, call, metrics, queued_seconds=queued_seconds, round_trip=self._round_trip
         ) as seen:
-            request = self.progress.open(order, target)
+            request = self.progress.open(call, target)
             self._was_busy = True
             try:
                 # It stands if the request is cancelled: the server has worked on it, and will not say how much.
-                order.use = Use(model=target.model)
+                call.use = RequestUsage(model=target.model)
                 seen.answer = answer = await self._post(request, content, seen)
                 tokens = tokens_of(answer)
                 seconds = time.monotonic() - request.sent_at
-                self._surroundings.prefill_times.note(request, tokens[0], seconds)
-                use = Use(tokens if any(tokens) else None, seconds, model=target.model)
-                order.use = use if target.route.needs_engine else None
-            except Failure as failure:
+                self._context.prefill_times.note(request, tokens[0], seconds)
+                use = RequestUsage(tokens if any(tokens) else None, seconds, model=target.model)
+                call.use = use if target.route.needs_engine else None
+            except FailedAttempt as failure:
                 seen.error = failure.error
-                order.use = _use_of(failure, seen)
+                call.use = _use_of(failure, seen)
                 raise
             finally:
                 self._close(request)
@@ -285,7 +287,7 @@ class Server:
 
     async def _post(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
         target, sent_at = request.target, request.sent_at
-        epoch, illnesses, answers = self.breaker.epoch, self.illnesses, self._canary.answers
+        epoch, incidents, answers = self.breaker.epoch, self.incidents, self._canary.answers
         number = self._sent = self._sent + 1
         try:
             body = await self._exchange.send(request, content, seen)
@@ -295,8 +297,8 @@ class Server:
             was_queued = is_unanswered and not seen.chunks and self._canary.answers > answers and not is_overtaken
             retry_after = parse_retry_after(seen.reply_headers.get("retry-after"))
             now = time.monotonic()
-            raise Failure(
-                error, target, content, epoch, illnesses, now, now - sent_at, retry_after, was_queued, number
+            raise FailedAttempt(
+                error, target, content, epoch, incidents, now, now - sent_at, retry_after, was_queued, number
             ) from None
         if not target.route.needs_engine:
             # The tokenizer answers with the engine dead too.
@@ -309,26 +311,28 @@ class Server:
         self.breaker.record(epoch, succeeded=True)
         return body
 
-    async def judge(self, failure: Failure) -> Exception:
-        """The error itself if it is final, or else a Setback that says whether an attempt is spent."""
+    async def judge(self, failure: FailedAttempt) -> Exception:
+        """The error itself if it is final, or else a RetryableFailure that says whether an attempt is spent."""
         error = failure.error
         if isinstance(error, errors.ServerOverloaded):
-            self._notices.warn(f"Inference server at {self.url} turns requests away with {error.status}. They wait.")
+            self._throttled_log.warn(
+                f"Inference server at {self.url} turns requests away with {error.status}. They wait."
+            )
             return self._back_off(failure)
         if self.is_asleep and error.retryable:
-            return Setback(error, spends_attempt=False)
+            return RetryableFailure(error, spends_attempt=False)
         if failure.was_queued and failure.epoch == self.breaker.epoch:
-            self._notices.warn(
+            self._throttled_log.warn(
                 f"Requests time out in the queue of the server at {self.url}, and are sent again. "
                 "If that goes on, set admission.max_requests to about what it runs at once."
             )
-            return Setback(error, spends_attempt=False)
+            return RetryableFailure(error, spends_attempt=False)
         if isinstance(error, errors.InvalidModel | errors.Unauthorized):
             # A proxy with no server behind it answers 404, and so does a server that came back with another model.
             if not await self.refresh():
                 return self._blame_server(failure)
             if self.catalog and not self.catalog.offers(failure.target.model):
-                return Setback(error, spends_attempt=False)
+                return RetryableFailure(error, spends_attempt=False)
         if isinstance(error, errors.ServerUnreachable):
             return self._blame_server(failure)
         # An engine that dies for want of memory says so to every request that it had.
@@ -336,7 +340,7 @@ class Server:
             return error
         return await self._judge_by_canary(failure)
 
-    async def _judge_by_canary(self, failure: Failure) -> Exception:
+    async def _judge_by_canary(self, failure: FailedAttempt) -> Exception:
         error = failure.error
         if self.is_retired:
             return self._blame_server(failure)
@@ -345,15 +349,17 @@ class Server:
 
         self._last_failed = failure.target
         verdict = await self._canary_check.result()
-        if verdict is Verdict.ILL:
+        if verdict is CanaryResult.UNHEALTHY:
             return self._blame_server(failure, died=True)
-        if verdict is Verdict.BUSY:
+        if verdict is CanaryResult.BUSY:
             return self._back_off(failure)
         # A request that was out while the server was ill is not to blame, though the server has recovered since.
-        was_ill = failure.illnesses != self.illnesses
-        if not (was_ill or error.retryable):
+        had_incident = failure.incidents != self.incidents
+        if not (had_incident or error.retryable):
             return error
-        return Setback(error, spends_attempt=not was_ill, retry_after=failure.retry_after, server_died=was_ill)
+        return RetryableFailure(
+            error, spends_attempt=not had_incident, retry_after=failure.retry_after, server_died=had_incident
+        )
 
     def retire(self) -> None:
         self.is_retired = True
@@ -362,22 +368,22 @@ class Server:
     def stop(self) -> None:
         self.retire()
         self._canary_check.cancel()
-        self._vouching.cancel()
+        self._alive_check.cancel()
         self._discovery.cancel()
         self.checks.cancel()
         self._overload.stop()
 
-    def _back_off(self, failure: Failure) -> Setback:
+    def _back_off(self, failure: FailedAttempt) -> RetryableFailure:
         wait = self._overload.refused(hash(failure.content), failure.retry_after)
-        return Setback(failure.error, spends_attempt=False, retry_after=wait)
+        return RetryableFailure(failure.error, spends_attempt=False, retry_after=wait)
 
-    def _blame_server(self, failure: Failure, *, died: bool = False) -> Setback:
-        self._count_illness(failure.epoch)
-        return Setback(failure.error, spends_attempt=False, server_died=died)
+    def _blame_server(self, failure: FailedAttempt, *, died: bool = False) -> RetryableFailure:
+        self._count_incident(failure.epoch)
+        return RetryableFailure(failure.error, spends_attempt=False, server_died=died)
 
-    def _count_illness(self, epoch: int) -> None:
+    def _count_incident(self, epoch: int) -> None:
         if epoch == self.breaker.epoch:
-            self.illnesses += 1
+            self.incidents += 1
             self.ignores_constraints = self._refuses_salts = None
         if not self.is_retired:
             self.breaker.record(epoch, succeeded=False)
@@ -385,7 +391,7 @@ class Server:
     async def _discover(self) -> bool:
         started = time.monotonic()
         try:
-            catalog = await discover(self.link)
+            catalog = await discover(self.connection)
         except errors.InferenceError as error:
             self.problem = error
             return False
@@ -403,16 +409,16 @@ class Server:
         return errors.ModelNotLoaded(f"Inference server at {self.url} is asleep") if self.is_asleep else None
 
     async def _probe(self) -> bool:
-        await self._surroundings.until_probe_is_wanted()
-        return await self.refresh() and await self._canary_check.result() is not Verdict.ILL
+        await self._context.until_probe_is_wanted()
+        return await self.refresh() and await self._canary_check.result() is not CanaryResult.UNHEALTHY
 
-    async def _fly_canary(self) -> Verdict:
-        async with self._surroundings.gate.permit([self.url], None):
-            return await self._fly_under_callers_permit()
+    async def _send_canary(self) -> CanaryResult:
+        async with self._context.gate.permit([self.url], None):
+            return await self._send_under_callers_permit()
 
-    async def _fly_under_callers_permit(self) -> Verdict:
-        verdict = await self._canary.fly(self._canary_targets())
-        if verdict is Verdict.WELL:
+    async def _send_under_callers_permit(self) -> CanaryResult:
+        verdict = await self._canary.send(self._canary_targets())
+        if verdict is CanaryResult.HEALTHY:
             self.breaker.record(self.breaker.epoch, succeeded=True)
         return verdict
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class SharedCheck(Generic[T]):
+class SingleFlight(Generic[T]):
     """Runs one check at a time. Each caller gets the result of a run that started after it asked."""
 
     def __init__(self, check: Callable[[], Awaitable[T]]) -> None:

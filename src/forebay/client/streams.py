@@ -9,19 +9,19 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from forebay import errors
-from forebay.client.caller import Caller
+from forebay.client.caller import Retrier
 from forebay.client.judging import typed_answer
 from forebay.client.observation import tokens_of
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.protocol.chunks import Chunk, Event
 from forebay.protocol.gathering import Gatherer
 from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
 from forebay.protocol.thoughts import StreamSplitter
 from forebay.telemetry import tracing
 
-Hop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
+AwaitOnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
 """Runs a coroutine on the client's loop, for a caller that awaits."""
-Run = Callable[[Coroutine[Any, Any, Any]], Any]
+BlockOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
 """The same for a caller that blocks."""
 
 MOST_BUFFERED = 64
@@ -31,13 +31,13 @@ _MOST_BUFFERED_FOR_OTHERS = 100_000
 _STALL_SECONDS = 1
 
 
-class Pump:
+class StreamPump:
     """Belongs to the client's loop, except for `close`."""
 
-    def __init__(self, caller: Caller, order: Order) -> None:
-        self._caller = caller
+    def __init__(self, retrier: Retrier, call: InferenceCall) -> None:
+        self._retrier = retrier
         self._most = MOST_BUFFERED
-        self._order = order
+        self._call = call
         self._events: list[Event] = []
         self._count = 0
         self._task: asyncio.Task[Exception | None] | None = None
@@ -55,7 +55,7 @@ class Pump:
         self._room = asyncio.get_running_loop().create_future()
         while len(self._events) >= self._most:
             await asyncio.wait([self._room], timeout=_STALL_SECONDS)
-            if not self._room.done() and self._caller.servers.gate.is_contended:
+            if not self._room.done() and self._retrier.servers.gate.is_contended:
                 self._most = _MOST_BUFFERED_FOR_OTHERS
 
     async def take(self) -> list[Event]:
@@ -88,31 +88,31 @@ class Pump:
 
     async def _run(self) -> Exception | None:
         """It returns its error, since no one may be left to take it."""
-        self._order.reader = self
+        self._call.reader = self
         try:
             with tracing.span("vllm.stream") as attributes:
                 try:
-                    attributes["total_tokens"] = sum(tokens_of(await self._caller.call(self._order)))
+                    attributes["total_tokens"] = sum(tokens_of(await self._retrier.call(self._call)))
                 finally:
                     attributes["chunks_received"] = self._count
             await self._end()
         except Exception as error:
             return error
         finally:
-            self._order.reader = None
+            self._call.reader = None
         return None
 
     async def _end(self) -> None:
         """Called when the stream is whole. What it raises comes after the last chunk."""
 
 
-class AnswerPump(Pump):
+class AnswerPump(StreamPump):
     """Keeps thoughts apart from the text, and ends with an error if the stream has held no usable answer."""
 
     reply: ChatReply | CompletionReply
 
-    def __init__(self, caller: Caller, order: Order, schema: type[BaseModel] | None) -> None:
-        super().__init__(caller, order)
+    def __init__(self, retrier: Retrier, call: InferenceCall, schema: type[BaseModel] | None) -> None:
+        super().__init__(retrier, call)
         self._schema = schema
         self._splitter = StreamSplitter()
         self._gatherer = Gatherer()
@@ -124,7 +124,7 @@ class AnswerPump(Pump):
         return super().put(events)
 
     async def _end(self) -> None:
-        self.reply = await typed_answer(self._order, self._gatherer.reply(), self._schema)
+        self.reply = await typed_answer(self._call, self._gatherer.reply(), self._schema)
 
 
 def _settle(future: asyncio.Future[None] | None) -> None:
@@ -132,7 +132,7 @@ def _settle(future: asyncio.Future[None] | None) -> None:
         future.set_result(None)
 
 
-class Reading:
+class StreamBuffer:
     """What a stream's reader has yet to take. It closes the request when no one holds it any more."""
 
     def __init__(self, pump: AnswerPump, *, shows_usage: bool) -> None:
@@ -169,30 +169,30 @@ class Reading:
 class Stream:
     """The request goes out at the first read. Leaving the loop, by any way, closes it."""
 
-    def __init__(self, reading: Reading, hop: Hop) -> None:
-        self._reading = reading
+    def __init__(self, buffer: StreamBuffer, hop: AwaitOnLoop) -> None:
+        self._buffer = buffer
         self._hop = hop
 
     @property
     def usage(self) -> Usage | None:
         """The token counts, once the stream has been read to its end."""
-        return self._reading.usage
+        return self._buffer.usage
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         # Not through `__anext__`, which would cost a coroutine for each chunk.
         try:
             while True:
-                while (chunk := self._reading.next_chunk()) is not None:
+                while (chunk := self._buffer.next_chunk()) is not None:
                     yield chunk
-                if self._reading.is_over:
+                if self._buffer.is_over:
                     return
                 await self._read()
         finally:
-            self._reading.pump.close()
+            self._buffer.pump.close()
 
     async def __anext__(self) -> Chunk:
-        while (chunk := self._reading.next_chunk()) is None:
-            if self._reading.is_over:
+        while (chunk := self._buffer.next_chunk()) is None:
+            if self._buffer.is_over:
                 raise StopAsyncIteration
             await self._read()
         return chunk
@@ -200,15 +200,15 @@ class Stream:
     async def reply(self) -> ChatReply | CompletionReply:
         """Read it all, and give the reply that the server would have sent whole."""
         while True:
-            self._reading.skip()
-            if self._reading.is_over:
-                return self._reading.reply()
+            self._buffer.skip()
+            if self._buffer.is_over:
+                return self._buffer.reply()
             await self._read()
 
     async def aclose(self) -> None:
-        self._reading.pump.close()
+        self._buffer.pump.close()
         with suppress(errors.ConfigurationError):
-            await self._hop(self._reading.pump.closed())
+            await self._hop(self._buffer.pump.closed())
 
     async def __aenter__(self) -> Self:
         return self
@@ -218,22 +218,22 @@ class Stream:
 
     async def _read(self) -> None:
         try:
-            self._reading.add(await self._hop(self._reading.pump.take()))
+            self._buffer.add(await self._hop(self._buffer.pump.take()))
         except asyncio.CancelledError:
-            self._reading.pump.close()
+            self._buffer.pump.close()
             raise
 
 
 class BlockingStream:
     """`Stream` for code that cannot await."""
 
-    def __init__(self, reading: Reading, run: Run) -> None:
-        self._reading = reading
+    def __init__(self, buffer: StreamBuffer, run: BlockOnLoop) -> None:
+        self._buffer = buffer
         self._run = run
 
     @property
     def usage(self) -> Usage | None:
-        return self._reading.usage
+        return self._buffer.usage
 
     def __iter__(self) -> Iterator[Chunk]:
         try:
@@ -243,21 +243,21 @@ class BlockingStream:
             self.close()
 
     def __next__(self) -> Chunk:
-        while (chunk := self._reading.next_chunk()) is None:
-            if self._reading.is_over:
+        while (chunk := self._buffer.next_chunk()) is None:
+            if self._buffer.is_over:
                 raise StopIteration
             self._read()
         return chunk
 
     def reply(self) -> ChatReply | CompletionReply:
         while True:
-            self._reading.skip()
-            if self._reading.is_over:
-                return self._reading.reply()
+            self._buffer.skip()
+            if self._buffer.is_over:
+                return self._buffer.reply()
             self._read()
 
     def close(self) -> None:
-        self._reading.pump.close()
+        self._buffer.pump.close()
 
     def __enter__(self) -> Self:
         return self
@@ -267,7 +267,7 @@ class BlockingStream:
 
     def _read(self) -> None:
         try:
-            self._reading.add(self._run(self._reading.pump.take()))
+            self._buffer.add(self._run(self._buffer.pump.take()))
         except errors.InferenceError:
             raise
         except BaseException:

@@ -4,7 +4,7 @@ import asyncio
 import difflib
 from collections.abc import Iterator
 
-from forebay.client.servers import survey
+from forebay.client.servers import probe_servers
 from forebay.doctor.findings import Finding, ok, problem, warning
 from forebay.errors import AmbiguousModel, InvalidModel, Unauthorized
 from forebay.protocol.routes import ROUTES
@@ -30,12 +30,12 @@ def check_servers(settings: Settings, status: Status | None) -> Iterator[Finding
 
 
 def _ask(settings: Settings) -> Iterator[Finding]:
-    servers, errors = asyncio.run(survey(settings))
+    servers, errors = asyncio.run(probe_servers(settings))
     for error in errors:
         if isinstance(error, Unauthorized):
             yield problem("servers", str(error), "Set server_api_key to the server's --api-key.")
         else:
-            yield problem("servers", str(error), _START_IT, 1 if servers.any_is_well else error.exit_code)
+            yield problem("servers", str(error), _START_IT, 1 if servers.any_is_healthy else error.exit_code)
     catalogs = {server.url: server.catalog for server in servers.all if server.catalog}
     for url, catalog in catalogs.items():
         yield ok("servers", f"{url} offers {', '.join(catalog.models or ['any model'])}")

@@ -12,13 +12,13 @@ from urllib.parse import unquote_to_bytes
 from forebay.documents import questions
 from forebay.documents.decoders import Decoders, Picture
 from forebay.documents.merging import has_no_value
-from forebay.documents.orders import Order, Unreadable, Wanted
+from forebay.documents.orders import ExtractJob, Unreadable, Wanted
 from forebay.documents.pictures import PictureBudget
 from forebay.errors import InferenceError, InvalidOutput
 from forebay.protocol.answers import asked_again, raw_text_of, texts_of, usable
 from forebay.protocol.replies import Reply, typed
 from forebay.protocol.routes import CHAT
-from forebay.schemas.checking import TOO_SLOW, Misfit, Schema
+from forebay.schemas.checking import TOO_SLOW, Schema, SchemaMismatch
 from forebay.wording import counted, snake_case
 
 Chat = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
@@ -33,11 +33,11 @@ class _Failed(Exception):
         super().__init__(code, message, raw)
 
 
-class Extraction:
+class DocumentReader:
     _pages_at_work: ClassVar[set[asyncio.Task[Any]]] = set()
 
     def __init__(
-        self, order: Order, volume: Path | None, decoders: Decoders, budget: PictureBudget, chat: Chat
+        self, order: ExtractJob, volume: Path | None, decoders: Decoders, budget: PictureBudget, chat: Chat
     ) -> None:
         self._budget = budget
         self._order, self._volume, self._decoders, self._chat = order, volume, decoders, chat
@@ -61,8 +61,8 @@ class Extraction:
             code, message, raw = failure.args
         except InferenceError as error:
             code, message, raw = snake_case(type(error).__name__), error.message, None
-        except Misfit as misfit:
-            code, message, raw = misfit.code, str(misfit), None
+        except SchemaMismatch as mismatch:
+            code, message, raw = mismatch.code, str(mismatch), None
         finally:
             for page in list(self._pictures):
                 self._drop_picture(page)
@@ -98,10 +98,10 @@ class Extraction:
             self._budget.give_back(picture)
 
     async def _apply(self, step: str, schema: Schema, *arguments: Any) -> Any:
-        """Return what a decoder makes of the schema in that step. Raises Misfit."""
+        """Return what a decoder makes of the schema in that step. Raises SchemaMismatch."""
         reply = await asyncio.wrap_future(self._decoders.apply_schema(step, schema.json, *arguments))
         if "misfit" in reply:
-            raise Misfit(*reply["misfit"])
+            raise SchemaMismatch(*reply["misfit"])
         return reply["value"]
 
     async def _detect(self) -> Schema:
@@ -177,8 +177,8 @@ class Extraction:
             self._count(reply)
             try:
                 return await self._apply("read", schema, (texts_of(usable(CHAT, body, reply)) or ["null"])[0])
-            except Misfit as misfit:
-                code, complaint = misfit.code, str(misfit)
+            except SchemaMismatch as mismatch:
+                code, complaint = mismatch.code, str(mismatch)
             except InvalidOutput as unusable:
                 code, complaint = snake_case(type(unusable).__name__), unusable.message
             if code in (TOO_SLOW, "refused_output"):

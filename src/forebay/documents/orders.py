@@ -34,7 +34,7 @@ class DocumentType(BaseModel):
     json_schema: dict[str, Any]
 
 
-class Order(BaseModel):
+class ExtractJob(BaseModel):
     path: str | None = None
     """Below `documents.volume`, quoted as in a URL."""
     size: int | None = None

@@ -5,17 +5,17 @@ from typing import Any
 from forebay import strict_json
 from forebay.bounds import OutOfTime, cpu_time_limit
 from forebay.documents import merging
-from forebay.schemas.checking import CHECK_SECONDS, TOO_SLOW, Json, Misfit, Schema
+from forebay.schemas.checking import CHECK_SECONDS, TOO_SLOW, Json, Schema, SchemaMismatch
 
 _SHOWN_CONFLICTS = 3
 
 
 def run(step: str, schema: Json, arguments: list[Any]) -> Json:
-    """Return the step's `value`, or the code and reason of its `misfit`."""
+    """Return the step's `value`, or the code and reason of its `mismatch`."""
     try:
         return {"value": _STEPS[step](Schema("", schema), *arguments)}
-    except Misfit as misfit:
-        return {"misfit": [str(misfit), misfit.code]}
+    except SchemaMismatch as mismatch:
+        return {"misfit": [str(mismatch), mismatch.code]}
     except (OutOfTime, MemoryError, RecursionError):
         return {"misfit": [f"the schema takes more than {CHECK_SECONDS} s, or too much memory, to apply", TOO_SLOW]}
 

@@ -36,7 +36,7 @@ class Truth:
 
 
 @dataclass
-class Run:
+class ExtractedRun:
     name: str
     records: dict[str, dict[str, Any]]
 
@@ -73,7 +73,7 @@ def _page_in(record: Record) -> Any:
     return value_of(record.fields, "page") if any(name.startswith("data.") for name in record.fields) else None
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> ExtractedRun:
     output = Output(path)
     journal = path if output.is_array and not output.journal_path.exists() else output.journal_path
     if journal != path and not journal.exists():
@@ -84,7 +84,7 @@ def read_run(path: Path) -> Run:
             if "data" not in record.fields:
                 raise InputError(f"{journal}, {record.place}: not a record of forebay extract, since it has no 'data'")
             records[name] = record.fields
-    return Run(str(path), records)
+    return ExtractedRun(str(path), records)
 
 
 def _by_file(table: Table) -> Iterator[tuple[str, Record]]:

@@ -8,7 +8,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from forebay.evaluation import values
-from forebay.strict_json import Written
+from forebay.strict_json import ExactNumber
 from forebay.tables.cells import Typed, as_text
 from forebay.tables.records import value_of
 
@@ -103,5 +103,5 @@ def _or_none(value: Any) -> Any:
 def _scalar(value: Any) -> Any:
     """A sheet's number is one whatever its locale, and keeps its text for a field that is text."""
     if isinstance(value, Typed) and isinstance(value.value, Decimal) and not value.endswith("%"):
-        return Written(str(value))
+        return ExactNumber(str(value))
     return as_text(value) if isinstance(value, list | dict) else _or_none(value)

@@ -13,7 +13,7 @@ from forebay.documents.orders import Unreadable, Wanted
 from forebay.evaluation import summary
 from forebay.evaluation.matching import Pair
 from forebay.evaluation.scores import Score
-from forebay.replacing import check_own, replacing
+from forebay.replacing import atomic_write, check_own
 from forebay.tables.cells import as_text
 from forebay.tables.records import value_of
 
@@ -44,7 +44,7 @@ def write_report(path: Path, scores: Sequence[Score], folder: Path | None) -> No
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["text"] = as_text
     template = environment.from_string(Path(__file__).with_suffix(".html").read_text("utf-8"))
-    with Decoders() as decoders, replacing(path) as file:
+    with Decoders() as decoders, atomic_write(path) as file:
         parts = template.generate(
             tables=[summary.of_runs(figures), summary.of_fields(figures)],
             notices=summary.notices(figures),

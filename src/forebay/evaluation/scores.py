@@ -6,7 +6,7 @@ from typing import Any
 
 from forebay.documents.merging import Merger
 from forebay.evaluation.comparing import Conventions, Judge
-from forebay.evaluation.inputs import TYPE_FIELD, Known, Run, Truth
+from forebay.evaluation.inputs import TYPE_FIELD, ExtractedRun, Known, Truth
 from forebay.evaluation.matching import Pair, pairs
 from forebay.schemas.checking import Schema
 from forebay.tables.cells import as_text
@@ -40,7 +40,7 @@ class Tally:
 
 @dataclass
 class Score:
-    run: Run
+    run: ExtractedRun
     documents: int = 0
     failed: int = 0
     missing: int = 0
@@ -65,7 +65,7 @@ class Score:
         }
 
 
-def score(run: Run, truth: Truth, conventions: Conventions) -> Score:
+def score(run: ExtractedRun, truth: Truth, conventions: Conventions) -> Score:
     """Return the run's score. A document that failed, or has no record, has missed all its values."""
     result = Score(run, len(truth.by_file))
     compared: list[tuple[str, Pair]] = []

@@ -8,24 +8,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forebay.batches.errands import Errand, failure
+from forebay.batches.errands import WorkItem, failure
 from forebay.batches.journal import Result
 from forebay.batches.output import Output, fields_of
 from forebay.documents.merging import has_rule
 from forebay.documents.orders import LARGEST_FILE, too_large
 from forebay.errors import InputError
-from forebay.extraction.errand import DocumentErrand, Run
+from forebay.extraction.errand import DocumentItem, ExtractContext
 from forebay.extraction.folder import Document, Folder
-from forebay.extraction.journal import DocumentJournal, Recorded
-from forebay.extraction.plan import Plan
+from forebay.extraction.journal import DocumentJournal, RecordedDocument
+from forebay.extraction.plan import ExtractOptions
 
 WINDOW_BYTES = 512 * 2**20
 """Where files go through Redis, a few hundred have to be there to keep the servers full."""
 
 
 class DocumentBatch:
-    def __init__(self, folder: Folder, plan: Plan, journal: DocumentJournal, limit: int | None) -> None:
-        self._folder, self._plan, self._journal = folder, plan, journal
+    def __init__(self, folder: Folder, options: ExtractOptions, journal: DocumentJournal, limit: int | None) -> None:
+        self._folder, self._options, self._journal = folder, options, journal
         self._documents = folder.documents[:limit]
 
     @property
@@ -61,15 +61,15 @@ class DocumentBatch:
             if (old, recorded[old].folder, recorded[old].stamp) != (name, root, present[name].stamp)
         }
         if dropped or moved:
-            attempts = range(self._plan.attempts)
+            attempts = range(self._options.attempts)
             forget(journal.job_id(name, recorded[name].sha256, attempt) for name in failed for attempt in attempts)
             kept = (record for record in journal.in_order() if record["file"] not in dropped)
             journal.rewrite(record | moved.get(record["file"], {}) for record in kept)
         return len(changed & chosen - holding.keys())
 
-    def _has_failed(self, record: Recorded) -> bool:
+    def _has_failed(self, record: RecordedDocument) -> bool:
         """Return whether the record holds no data, or pages that format 1 merged though they disagreed."""
-        schemas = (schema for schema in self._plan.schemas if schema.name == record.type)
+        schemas = (schema for schema in self._options.schemas if schema.name == record.type)
         return bool(record.error_code) or any(
             not has_rule(schema, name) for schema in schemas for name in record.conflicts
         )
@@ -101,8 +101,8 @@ class DocumentBatch:
                 f"{recorded[min(foreign)].folder}. Choose another output, or delete those records."
             )
 
-    def work(self) -> Iterator[Errand | Result]:
-        run = Run(self._plan, self._folder.root, self._journal, round(time.time(), 3))
+    def work(self) -> Iterator[WorkItem | Result]:
+        run = ExtractContext(self._options, self._folder.root, self._journal, round(time.time(), 3))
         for document in self._documents:
             if document.name in self._journal.recorded:
                 continue
@@ -112,12 +112,12 @@ class DocumentBatch:
                 error = failure(*too_large(document.stamp[0]).args)
             else:
                 try:
-                    errand = DocumentErrand(run, document, self._folder.digest_of(document.name))
-                    yield errand if document.is_supported else errand.record(error=_unsupported(document))
+                    item = DocumentItem(run, document, self._folder.digest_of(document.name))
+                    yield item if document.is_supported else item.record(error=_unsupported(document))
                     continue
                 except OSError as problem:
                     error = failure("unreadable", f"it cannot be read: {problem.strerror}")
-            yield DocumentErrand(run, document).record(error=error)
+            yield DocumentItem(run, document).record(error=error)
 
     def finish(self, output: Output) -> None:
         if not output.is_table:
@@ -125,18 +125,18 @@ class DocumentBatch:
             if output.is_array:
                 output.write_array()
             return
-        fields = list({name: None for schema in self._plan.schemas for name in schema.fields})
-        is_spread = all(schema.fields for schema in self._plan.schemas)
+        fields = list({name: None for schema in self._options.schemas for name in schema.fields})
+        is_spread = all(schema.fields for schema in self._options.schemas)
 
         def rows() -> Iterator[list[Any]]:
             for record in self._journal.in_order():
                 data, error = record.get("data"), record["error"]
-                is_paged = self._plan.keeps_pages and isinstance(data, list)
+                is_paged = self._options.keeps_pages and isinstance(data, list)
                 for page, values in enumerate(data, 1) if is_paged else [(None, data)]:  # type: ignore[arg-type]
-                    named = [record["file"], *([page] if self._plan.keeps_pages else []), record.get("type")]
+                    named = [record["file"], *([page] if self._options.keeps_pages else []), record.get("type")]
                     yield [*named, *(fields_of(values, fields) if is_spread else [values]), error and error["message"]]
 
-        named = ["file", *(["page"] if self._plan.keeps_pages else []), "type"]
+        named = ["file", *(["page"] if self._options.keeps_pages else []), "type"]
         output.write_table([*named, *([f"data.{name}" for name in fields] if is_spread else ["data"]), "error"], rows)
 
     def _has_changed(self, document: Document) -> bool:

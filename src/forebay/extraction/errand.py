@@ -9,15 +9,15 @@ from typing import Any
 from urllib.parse import quote
 
 from forebay import strict_json
-from forebay.batches.errands import Errand, Outcome, batch_job, failure
+from forebay.batches.errands import Outcome, WorkItem, batch_job, failure
 from forebay.batches.journal import Result
 from forebay.documents.orders import TASK
 from forebay.errors import InvalidJob
 from forebay.extraction.folder import Document
 from forebay.extraction.journal import DocumentJournal
-from forebay.extraction.plan import Plan
+from forebay.extraction.plan import ExtractOptions
 from forebay.queue.records import NewJob
-from forebay.schemas.checking import Misfit
+from forebay.schemas.checking import SchemaMismatch
 from forebay.wording import counted
 
 LARGEST_COPY = 26 * 2**20
@@ -25,16 +25,16 @@ LARGEST_COPY = 26 * 2**20
 
 
 @dataclass(frozen=True)
-class Run:
-    plan: Plan
+class ExtractContext:
+    options: ExtractOptions
     root: Path
     journal: DocumentJournal
     started_at: float
 
 
 @dataclass(frozen=True)
-class DocumentErrand:
-    run: Run
+class DocumentItem:
+    run: ExtractContext
     document: Document
     sha256: str | None = None
     attempt: int = 0
@@ -43,34 +43,36 @@ class DocumentErrand:
     earlier_usage: dict[str, int] | None = None
 
     def job(self) -> NewJob:
-        plan, name = self.run.plan, self.document.name
-        order: dict[str, Any] = plan.order | self._file() | {"complaint": self.complaint}
-        if plan.server_folder:
-            order["server_url"] = (plan.server_folder / name).as_uri()
+        options, name = self.run.options, self.document.name
+        order: dict[str, Any] = options.order | self._file() | {"complaint": self.complaint}
+        if options.server_folder:
+            order["server_url"] = (options.server_folder / name).as_uri()
         if self.complaint:
             # The type is settled.
             order["types"] = [each for each in order["types"] if each["name"] == self.type]
         return batch_job(TASK, order, self.run.journal.job_id(name, self.sha256, self.attempt))
 
-    def end(self, outcome: Outcome) -> Result | Errand:
+    def end(self, outcome: Outcome) -> Result | WorkItem:
         if outcome.error:
             return self.record(error=outcome.error)
         found, earlier = outcome.value, self.earlier_usage or {}
         found["usage"] = {name: count + earlier.get(name, 0) for name, count in found["usage"].items()}
         return self.record(**found) if found.get("error") else self._checked(found)
 
-    def _checked(self, found: dict[str, Any]) -> Result | Errand:
+    def _checked(self, found: dict[str, Any]) -> Result | WorkItem:
         """The worker has checked each page. Only here are the whole and the Pydantic model at hand."""
-        plan, data = self.run.plan, found["data"]
-        schema = next(schema for schema in plan.schemas if schema.name == found["type"])
+        options, data = self.run.options, found["data"]
+        schema = next(schema for schema in options.schemas if schema.name == found["type"])
         try:
-            found["data"] = [schema.checked(page) for page in data] if plan.keeps_pages else schema.checked(data)
-        except Misfit as misfit:
-            if (attempt := self.attempt + 1) < plan.attempts:
+            found["data"] = [schema.checked(page) for page in data] if options.keeps_pages else schema.checked(data)
+        except SchemaMismatch as mismatch:
+            if (attempt := self.attempt + 1) < options.attempts:
                 return replace(
-                    self, attempt=attempt, complaint=str(misfit), type=schema.name, earlier_usage=found["usage"]
+                    self, attempt=attempt, complaint=str(mismatch), type=schema.name, earlier_usage=found["usage"]
                 )
-            error = failure(misfit.code, f"no answer could be used in {counted(plan.attempts, 'attempt')}: {misfit}")
+            error = failure(
+                mismatch.code, f"no answer could be used in {counted(options.attempts, 'attempt')}: {mismatch}"
+            )
             found |= {"data": None, "error": error, "raw": strict_json.dumps(data, ensure_ascii=False)}
         return self.record(**found)
 
@@ -80,7 +82,7 @@ class DocumentErrand:
         return blank | found | file | {"started_at": self.run.started_at, "ended_at": round(time.time(), 3)}
 
     def _file(self) -> dict[str, Any]:
-        volume, path = self.run.plan.volume, (self.run.root / self.document.name).resolve()
+        volume, path = self.run.options.volume, (self.run.root / self.document.name).resolve()
         if volume and path.is_relative_to(volume):
             return {
                 "path": quote(os.fsencode(path.relative_to(volume))),

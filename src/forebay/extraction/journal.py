@@ -10,7 +10,7 @@ from forebay.documents.merging import has_no_value
 from forebay.wording import counted
 
 
-class Recorded(NamedTuple):
+class RecordedDocument(NamedTuple):
     stamp: list[int] | None
     sha256: str | None
     folder: str
@@ -54,7 +54,7 @@ class DocumentJournal(Journal):
             return False
         folder, code = sys.intern(str(result.get("folder"))), result["error"] and str(result["error"].get("code"))
         conflicts, kind = tuple(result.get("conflicts") or ()), sys.intern(str(result.get("type")))
-        self.recorded[result["file"]] = Recorded(
+        self.recorded[result["file"]] = RecordedDocument(
             result.get("stamp"), result.get("sha256"), folder, code, conflicts, kind
         )
         self._blank += not code and has_no_value(result.get("data"))
@@ -62,7 +62,7 @@ class DocumentJournal(Journal):
 
     def _clear(self) -> None:
         super()._clear()
-        self.recorded: dict[str, Recorded] = {}
+        self.recorded: dict[str, RecordedDocument] = {}
         self._blank = 0
 
 

@@ -13,7 +13,7 @@ from forebay.schemas.checking import Schema
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExtractOptions:
     schemas: list[Schema]
     prompt: str | None
     fields: dict[str, Any]

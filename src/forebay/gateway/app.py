@@ -13,18 +13,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forebay.client.notices import Notices
+from forebay.client.notices import ThrottledLog
 from forebay.errors import ForebayError
 from forebay.gateway import shapes
 from forebay.gateway.bodies import bad_field, respond
-from forebay.gateway.observing import HUNG_UP, Observing
-from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import RETRY_SECONDS, Refusal, refusal_of, shutting_down, unavailable
+from forebay.gateway.observing import HUNG_UP, ObservingMiddleware
+from forebay.gateway.parts import GatewayState
+from forebay.gateway.refusals import RETRY_SECONDS, ApiError, api_error_of, shutting_down, unavailable
 from forebay.gateway.routes import batches, common, files, inference, jobs, pages, status
 from forebay.gateway.store import Gone, StoreFailed
 from forebay.queue.connection import is_full
 
-_EXPECTED = (Refusal, ForebayError, StoreFailed, redis.RedisError, ClientDisconnect)
+_EXPECTED = (ApiError, ForebayError, StoreFailed, redis.RedisError, ClientDisconnect)
 _AFTER_WORK = (502, 504)
 
 
@@ -40,12 +40,12 @@ class _App(FastAPI):
         return api
 
 
-class _Front:
+class _LiveFastPath:
     """Takes live requests past FastAPI, whose layers would be a tenth of all that the gateway adds to one."""
 
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._notices = Notices()
+    def __init__(self, state: GatewayState) -> None:
+        self._state = state
+        self._throttled_log = ThrottledLog()
         self._app = fastapi_app(self._refuse)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,7 +58,7 @@ class _Front:
                 await (await self._refuse(Request(scope), shutting_down()))(scope, receive, send)
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["parts"] = self._parts
+        scope["gateway"] = self._state
         if scope["method"] != "POST" or scope["path"] not in inference.LIVE_ROUTES:
             return await self._app(scope, receive, send)
         scope["route"], request = inference.LIVE_ROUTES[scope["path"]], Request(scope, receive)
@@ -75,15 +75,15 @@ class _Front:
         if isinstance(error, ClientDisconnect):
             return Response(status_code=HUNG_UP)
         if isinstance(error, StoreFailed | redis.RedisError):
-            self._notices.warn(f"Requests are refused, for {type(error).__name__}: {error}")
-        refusal = _refusal(request, error)
-        if "caller" in request.scope and refusal.status not in _AFTER_WORK:
-            await self._parts.callers.refund(request.scope["caller"])
-        return respond(refusal.body, refusal.status, refusal.headers)
+            self._throttled_log.warn(f"Requests are refused, for {type(error).__name__}: {error}")
+        api_error = _as_api_error(request, error)
+        if "principal" in request.scope and api_error.status not in _AFTER_WORK:
+            await self._state.auth.refund(request.scope["principal"])
+        return respond(api_error.body, api_error.status, api_error.headers)
 
 
-def make_app(parts: Parts) -> ASGIApp:
-    return Observing(_Front(parts), parts.metrics)
+def make_app(state: GatewayState) -> ASGIApp:
+    return ObservingMiddleware(_LiveFastPath(state), state.metrics)
 
 
 def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> FastAPI:
@@ -107,26 +107,26 @@ def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> 
     return app
 
 
-def _refusal(request: Request, error: Exception) -> Refusal:
+def _as_api_error(request: Request, error: Exception) -> ApiError:
     match error:
-        case Refusal():
+        case ApiError():
             return error
         case ForebayError():
-            return refusal_of(error)
+            return api_error_of(error)
         case RequestValidationError():
             return bad_field(error.errors()[0]["loc"][1:], error.errors()[0]["msg"])
         case HTTPException():
-            refusal = Refusal(
+            api_error = ApiError(
                 error.status_code, "unknown_url", f"No route for {request.method} {request.scope['path'][:200]}"
             )
-            refusal.headers |= error.headers or {}
-            return refusal
+            api_error.headers |= error.headers or {}
+            return api_error
         case Gone():
-            return Refusal(404, "file_not_found", "The file's content is not in the gateway's store")
+            return ApiError(404, "file_not_found", "The file's content is not in the gateway's store")
         case StoreFailed():
             return unavailable("store_unavailable", "The gateway cannot use its file store at the moment")
         case redis.RedisError() if is_full(error):
-            return Refusal(429, "queue_full", "The queue has no room at the moment", retry_after=RETRY_SECONDS)
+            return ApiError(429, "queue_full", "The queue has no room at the moment", retry_after=RETRY_SECONDS)
         case redis.RedisError():
             return unavailable("queue_unavailable", "The gateway cannot reach its queue at the moment")
-    return Refusal(500, "internal_error", "The gateway has met an error of its own. Its log has the cause.")
+    return ApiError(500, "internal_error", "The gateway has met an error of its own. Its log has the cause.")

@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 
 from forebay import strict_json
-from forebay.gateway.parts import Parts
-from forebay.gateway.receiving import pieces_of
-from forebay.gateway.refusals import Refusal, bad
+from forebay.gateway.parts import GatewayState
+from forebay.gateway.receiving import stream_body
+from forebay.gateway.refusals import ApiError, invalid_value
 from forebay.tables.json_records import DEEPEST_NESTING, is_too_deep
 
 M = TypeVar("M", bound=BaseModel)
@@ -22,23 +22,23 @@ SMALL_BODY_BYTES = 2**16
 
 
 async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[str, Any]:
-    parts: Parts = request.scope["parts"]
+    state: GatewayState = request.scope["gateway"]
     declared = request.headers.get("content-length", "")
     reserved = int(declared) if declared.isdecimal() else 0
     if reserved > most_bytes:
         raise too_large(most_bytes)
     if reserved > SMALL_BODY_BYTES:
-        await parts.bodies.reserve(request, tenant, reserved)
+        await state.bodies.reserve(request, tenant, reserved)
     content, reserved = bytearray(), max(reserved, SMALL_BODY_BYTES)
-    async for piece in pieces_of(request, parts.settings.gateway.stall_seconds):
+    async for piece in stream_body(request, state.settings.gateway.stall_seconds):
         content += piece
         if len(content) > most_bytes:
             raise too_large(most_bytes)
         if len(content) > reserved:
             # It has not said how long it is. Reserving bit by bit would let two such bodies block each other.
-            await parts.bodies.reserve(request, tenant, reserved := most_bytes)
+            await state.bodies.reserve(request, tenant, reserved := most_bytes)
     if SMALL_BODY_BYTES < len(content) < reserved:
-        parts.bodies.shrink(request, tenant, len(content))
+        state.bodies.shrink(request, tenant, len(content))
     return _parsed(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, content)
 
 
@@ -54,13 +54,13 @@ def as_model(model: type[M], body: Any) -> M:
         raise bad_field(first["loc"], reason) from None
 
 
-def bad_field(place: tuple[int | str, ...], reason: str) -> Refusal:
+def bad_field(place: tuple[int | str, ...], reason: str) -> ApiError:
     param = ".".join(map(str, place))[:200]
-    return bad(param, f"Bad field {param!r}: {reason}")
+    return invalid_value(param, f"Bad field {param!r}: {reason}")
 
 
-def too_large(most_bytes: int) -> Refusal:
-    return Refusal(413, "too_large", f"The request is over the limit of {most_bytes:,} bytes")
+def too_large(most_bytes: int) -> ApiError:
+    return ApiError(413, "too_large", f"The request is over the limit of {most_bytes:,} bytes")
 
 
 def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -71,14 +71,14 @@ def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[s
 
 def _parsed(content: bytearray) -> dict[str, Any]:
     if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
-        raise Refusal(413, "too_large", f"The body has more than {MOST_VALUES:,} commas and opening brackets")
+        raise ApiError(413, "too_large", f"The body has more than {MOST_VALUES:,} commas and opening brackets")
     try:
         text = content.decode("utf-8-sig")
         if is_too_deep(text):
-            raise bad(None, f"The body is nested more than {DEEPEST_NESTING} levels deep")
+            raise invalid_value(None, f"The body is nested more than {DEEPEST_NESTING} levels deep")
         body = json.loads(text)
     except ValueError as error:
-        raise Refusal(400, "invalid_json", f"The body is not JSON in UTF-8: {error}") from None
+        raise ApiError(400, "invalid_json", f"The body is not JSON in UTF-8: {error}") from None
     if not isinstance(body, dict):
-        raise Refusal(400, "invalid_json", "The body has to be a JSON object")
+        raise ApiError(400, "invalid_json", "The body has to be a JSON object")
     return body

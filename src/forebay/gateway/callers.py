@@ -6,24 +6,24 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.errors import ConfigurationError
-from forebay.gateway.isolation import Sender, isolated
-from forebay.gateway.refusals import Refusal, bad
-from forebay.queue.api_keys import digest_of
-from forebay.queue.connection import TROUBLE, AsyncRedis
+from forebay.gateway.isolation import TrustLevel, isolated
+from forebay.gateway.refusals import ApiError, invalid_value
+from forebay.queue.api_keys import key_digest
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import LANES, Settings, TenantLimits
 
 BUDGET_WARNING_SHARE = 0.8
 
 
 @dataclass
-class Caller:
+class Principal:
     tenant: str
     limits: TenantLimits
     spent_tokens: int
     """In this month."""
-    sender: Sender
+    sender: TrustLevel
     headers: dict[str, str] = field(default_factory=dict)
     """For the reply."""
     charge: dict[str, Any] | None = None
@@ -31,11 +31,11 @@ class Caller:
 
     @property
     def is_operator(self) -> bool:
-        return self.sender is not Sender.TENANT
+        return self.sender is not TrustLevel.TENANT
 
     @property
     def is_keyless(self) -> bool:
-        return self.sender is Sender.KEYLESS
+        return self.sender is TrustLevel.KEYLESS
 
     @property
     def budget_warning(self) -> str | None:
@@ -50,7 +50,7 @@ class Caller:
 
     def check_budget(self) -> None:
         if self.is_over_budget:
-            raise Refusal(429, "insufficient_quota", f"The token budget is spent: {self.budget_warning}")
+            raise ApiError(429, "insufficient_quota", f"The token budget is spent: {self.budget_warning}")
 
     def lane(self, asked: str | None, usual: str, highest: str) -> str:
         """`highest` holds unless the tenant has a limit of its own."""
@@ -58,16 +58,16 @@ class Caller:
         if asked is None:
             return usual if usual in allowed else allowed[0]
         if asked not in LANES:
-            raise bad("lane", f"Unknown lane {asked[:100]!r}. The lanes are {', '.join(LANES)}.")
+            raise invalid_value("lane", f"Unknown lane {asked[:100]!r}. The lanes are {', '.join(LANES)}.")
         if asked not in allowed:
-            raise Refusal(403, "lane_not_allowed", f"The highest lane for this key is {allowed[0]}", param="lane")
+            raise ApiError(403, "lane_not_allowed", f"The highest lane for this key is {allowed[0]}", param="lane")
         return asked
 
     def may_use(self, model: str) -> bool:
         return self.limits.models is None or model in self.limits.models
 
     def allowed_body(self, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
-        """Return a checked body as this caller may send it to a server, or raise a Refusal."""
+        """Return a checked body as this caller may send it to a server, or raise a ApiError."""
         return isolated(self.with_model(body), self.tenant, self.sender, settings)
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
@@ -79,63 +79,66 @@ class Caller:
             return body | {"model": models[0]}
         allowed = f"The models for this key are: {', '.join(models)}"
         if named in (None, ""):
-            raise bad("model", f"The request names no model. {allowed}")
-        raise Refusal(404, "model_not_found", f"No such model: {str(named)[:100]!r}. {allowed}", param="model")
+            raise invalid_value("model", f"The request names no model. {allowed}")
+        raise ApiError(404, "model_not_found", f"No such model: {str(named)[:100]!r}. {allowed}", param="model")
 
 
-class Callers:
+class Authenticator:
     def __init__(self, settings: Settings, client: AsyncRedis, *, is_on_loopback: bool) -> None:
         self._settings = settings
         self._client = client
         self._tenants = configured_keys(settings)
         self._may_be_keyless = is_on_loopback and not self._tenants
 
-    async def with_key(self, key: str) -> Caller:
+    async def with_key(self, key: str) -> Principal:
         # Looked up by digest, so the time taken says nothing of how much of a key is right.
-        digest = digest_of(key)
+        digest = key_digest(key)
         configured = self._tenants.get(digest)
         fields = {
             "tenant": digest in self._tenants and encode_name(configured or DEFAULT_TENANT),
             "digest": digest,
             "keyless_tenant": self._may_be_keyless and DEFAULT_TENANT,
         }
-        name, has_made_keys, terms, spent = await Call("gateway/caller", fields, list).send(self._client)
+        name, has_made_keys, terms, spent = await ScriptCall("gateway/caller", fields, list).send(self._client)
         if name is None:
             reason = "The API key is wrong or revoked" if key else "Send an API key, as Authorization: Bearer KEY"
-            raise Refusal(401, "invalid_api_key", reason)
-        tenant, sender = decode_name(name), Sender.TENANT
+            raise ApiError(401, "invalid_api_key", reason)
+        tenant, sender = decode_name(name), TrustLevel.TENANT
         if self._may_be_keyless and not has_made_keys:
-            sender = Sender.KEYLESS
+            sender = TrustLevel.KEYLESS
         elif digest in self._tenants and configured is None:
-            sender = Sender.OPERATOR
-        caller = Caller(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, sender)
-        if caller.budget_warning:
-            caller.headers["x-forebay-warning"] = caller.budget_warning
-        return caller
+            sender = TrustLevel.OPERATOR
+        principal = Principal(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, sender)
+        if principal.budget_warning:
+            principal.headers["x-forebay-warning"] = principal.budget_warning
+        return principal
 
-    async def admit(self, caller: Caller, lane: str, prompt_tokens: int) -> None:
+    async def admit(self, principal: Principal, lane: str, prompt_tokens: int) -> None:
         """Count one request against the tenant's budget and rates, or refuse it."""
-        caller.check_budget()
-        most = {"requests": caller.limits.requests_per_minute or 0, "tokens": caller.limits.tokens_per_minute or 0}
+        principal.check_budget()
+        most = {
+            "requests": principal.limits.requests_per_minute or 0,
+            "tokens": principal.limits.tokens_per_minute or 0,
+        }
         if not any(most.values()):
             return
         tokens = max(prompt_tokens, 1) if lane in ("critical", "default") else 0
-        fields = {"tenant": encode_name(caller.tenant), "most": most, "tokens": tokens}
-        used_up, wait_ms, *left = await Call("gateway/allow", fields, list).send(self._client)
+        fields = {"tenant": encode_name(principal.tenant), "most": most, "tokens": tokens}
+        used_up, wait_ms, *left = await ScriptCall("gateway/allow", fields, list).send(self._client)
         for (kind, limit), remaining in zip(most.items(), left, strict=True):
             if limit:
-                caller.headers[f"x-ratelimit-limit-{kind}"] = str(limit)
-                caller.headers[f"x-ratelimit-remaining-{kind}"] = str(remaining)
+                principal.headers[f"x-ratelimit-limit-{kind}"] = str(limit)
+                principal.headers[f"x-ratelimit-remaining-{kind}"] = str(remaining)
         if kind := used_up.decode():
             message = f"The limit of {most[kind]:,} {kind} a minute is reached"
-            raise Refusal(429, "rate_limit_exceeded", message, retry_after=wait_ms / 1000)
-        caller.charge = fields if tokens and most["tokens"] else None
+            raise ApiError(429, "rate_limit_exceeded", message, retry_after=wait_ms / 1000)
+        principal.charge = fields if tokens and most["tokens"] else None
 
-    async def refund(self, caller: Caller) -> None:
+    async def refund(self, principal: Principal) -> None:
         """Or a caller that waits for a GPU to start would use its tokens up on refusals."""
-        if caller.charge:
-            with suppress(*TROUBLE):
-                await Call("gateway/allow", caller.charge | {"is_refund": True}, list).send(self._client)
+        if principal.charge:
+            with suppress(*REDIS_ERRORS):
+                await ScriptCall("gateway/allow", principal.charge | {"is_refund": True}, list).send(self._client)
 
 
 def configured_keys(settings: Settings) -> dict[str, str | None]:
@@ -143,6 +146,6 @@ def configured_keys(settings: Settings) -> dict[str, str | None]:
     keys = {None: settings.gateway.operator_key} | {name: own.api_key for name, own in settings.tenants.items()}
     tenants: dict[str, str | None] = {}
     for name, key in keys.items():
-        if key and tenants.setdefault(digest_of(key.get_secret_value()), name) != name:
+        if key and tenants.setdefault(key_digest(key.get_secret_value()), name) != name:
             raise ConfigurationError(f"Bad setting tenants.{name}.api_key: another tenant or the operator has it too")
     return tenants

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from forebay.gateway.refusals import RETRY_SECONDS
 from forebay.queue import calls
-from forebay.queue.connection import TROUBLE, AsyncRedis
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 
 _NOTE_SECONDS = 1
 _HOLD_SECONDS = 10
@@ -52,6 +52,6 @@ class LiveDemand:
                 self._turned_away_at.popleft()
             if not (count := self.count):
                 self._has_news.clear()
-            with suppress(*TROUBLE):
-                await calls.unread(self._name, count, _HOLD_SECONDS).send(self._client)
+            with suppress(*REDIS_ERRORS):
+                await calls.note_unread_rows(self._name, count, _HOLD_SECONDS).send(self._client)
             await asyncio.sleep(_NOTE_SECONDS)

@@ -10,22 +10,22 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from forebay.admission.sizes import Use
-from forebay.client.order import Order
+from forebay.admission.sizes import RequestUsage
+from forebay.client.order import InferenceCall
 from forebay.client.routing import Router
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.errors import ScriptFailed
-from forebay.gateway.refusals import RETRY_SECONDS, Refusal
+from forebay.gateway.refusals import RETRY_SECONDS, ApiError
 from forebay.queue import calls, claiming, finishing
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
-from forebay.queue.records import GATEWAY_PREFIX, Ask, FreeSlots, Grant
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, AsyncRedis, OutageLog
+from forebay.queue.records import GATEWAY_PREFIX, FreeSlots, Grant, PermitRequest
 from forebay.runtime.heartbeat import Heartbeat, hold_seconds
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.listeners import listen_for_wakes
-from forebay.runtime.lookout import Lookout
-from forebay.runtime.meter import Meter
-from forebay.runtime.permit_book import PermitBook
-from forebay.runtime.report import report
+from forebay.runtime.lookout import LimitProber
+from forebay.runtime.meter import PermitMetrics
+from forebay.runtime.permit_book import PermitClient
+from forebay.runtime.report import worker_report
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
 
@@ -35,24 +35,24 @@ _NO_SLOTS = FreeSlots(0, 0, 0, 0)
 
 
 @dataclass(slots=True)
-class Ticket:
+class LiveContext:
     tenant: str
     lane: str
     deadline: float
     """For a permit, on the loop's clock."""
 
 
-current_ticket: ContextVar[Ticket] = ContextVar("forebay_ticket")
+live_context: ContextVar[LiveContext] = ContextVar("forebay_ticket")
 
 
-class Desk(PermitBook):
+class GatewayPermits(PermitClient):
     """Belongs to the gateway's loop. To Redis it is a worker with no queues and no slots."""
 
     def __init__(self, settings: Settings, client: AsyncRedis, metrics: Metrics) -> None:
         self._has_news = asyncio.Event()
         super().__init__(
             Router(settings.routing),
-            Intake.of(settings).sizer,
+            EnqueueSettings.of(settings).sizer,
             lambda urls: self.servers.pool_of(urls),
             self._has_news.set,
         )
@@ -62,32 +62,32 @@ class Desk(PermitBook):
         self._has_changed = threading.Event()
         self._loop = asyncio.get_running_loop()
         self._crashes: asyncio.Queue[BaseException] = asyncio.Queue()
-        self.servers: Servers = Servers(
+        self.servers: ServerPool = ServerPool(
             settings,
             self,
             is_direct=True,
-            memory=self._remember,
+            share_models=self._remember,
             metrics=metrics,
             on_change=self._has_changed.set,
             on_crash=self._on_crash,
         )
-        self._meter = Meter(metrics, lambda: self.servers)
-        self._lookout = Lookout(self.servers, client)
+        self._meter = PermitMetrics(metrics, lambda: self.servers)
+        self._prober = LimitProber(self.servers, client)
         self._step = 0
         self._has_joined = False
 
     @asynccontextmanager
-    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
-        preferred = self._prefer(servers, order)
+    async def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AsyncIterator[str]:
+        preferred = self._prefer(servers, call)
         try:
-            ask = self._ask_for(servers, preferred, order)
-            grant = await (self._in_time(ask, is_first=not order.failed_at) if order else self._ask(ask))
+            ask = self._ask_for(servers, preferred, call)
+            grant = await (self._in_time(ask, is_first=not call.failed_at) if call else self._ask(ask))
             try:
                 yield grant.server
             finally:
-                use = _settled(ask, order) if order else None
+                use = _settled(ask, call) if call else None
                 self._release(ask.permit, use)
-                if order:
+                if call:
                     # Once the reply, for which someone waits, has gone out.
                     asyncio.get_running_loop().call_soon(self._count, ask, grant, use)
         finally:
@@ -96,12 +96,12 @@ class Desk(PermitBook):
 
     @property
     def is_caller_urgent(self) -> bool:
-        return current_ticket.get().lane == "critical"
+        return live_context.get().lane == "critical"
 
     def take_queued_seconds(self) -> float:
         return 0
 
-    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+    def slot_released(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         return nullcontext()
 
     async def run(self) -> None:
@@ -109,7 +109,7 @@ class Desk(PermitBook):
         heartbeat = Heartbeat(
             self._settings,
             self.name,
-            lambda: report(shown_as, 0, (), self.servers, {}, {}),
+            lambda: worker_report(shown_as, 0, (), self.servers, {}, {}),
             self._has_changed,
             self._on_crash,
         )
@@ -127,25 +127,25 @@ class Desk(PermitBook):
 
     async def leave(self) -> None:
         """Once `run` has stopped."""
-        with suppress(*TROUBLE, ScriptFailed):
+        with suppress(*REDIS_ERRORS, ScriptFailed):
             async with asyncio.timeout(_LEAVE_SECONDS):
                 await self._finish()
                 await calls.leave(self.name).send(self._client)
 
-    async def _in_time(self, ask: Ask, *, is_first: bool) -> Grant:
-        ticket = current_ticket.get()
-        ask.tenant, ask.lane = ticket.tenant, ticket.lane
+    async def _in_time(self, ask: PermitRequest, *, is_first: bool) -> Grant:
+        context = live_context.get()
+        ask.tenant, ask.lane = context.tenant, context.lane
         seconds = self._settings.gateway.wait_seconds
         try:
             # The time at a server that failed was no waiting.
-            async with asyncio.timeout_at(ticket.deadline) if is_first else asyncio.timeout(seconds):
+            async with asyncio.timeout_at(context.deadline) if is_first else asyncio.timeout(seconds):
                 return await self._ask(ask)
         except TimeoutError:
             self.servers.want_room()
             message = f"No server had room within gateway.wait_seconds, {seconds:g} s"
-            raise Refusal(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
+            raise ApiError(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
 
-    def _count(self, ask: Ask, grant: Grant, use: Use | None) -> None:
+    def _count(self, ask: PermitRequest, grant: Grant, use: RequestUsage | None) -> None:
         self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
         if use and use.tokens:
             self._meter.count_tokens(ask.tenant, use.tokens)
@@ -164,7 +164,7 @@ class Desk(PermitBook):
             self._has_news.clear()
             try:
                 await self._exchange()
-            except TROUBLE as error:
+            except REDIS_ERRORS as error:
                 # The script may or may not have run.
                 self._has_joined = False
                 outage.failed(error)
@@ -208,9 +208,9 @@ class Desk(PermitBook):
             self._has_news.set()
             return
         self.granted(claim.grants)
-        self._lookout.is_starved = claim.starved
+        self._prober.is_starved = claim.starved
         for grant in claim.grants.values():
-            self._lookout.notice(grant.server)
+            self._prober.notice(grant.server)
 
     def _next_step(self) -> int:
         self._step += 1
@@ -218,14 +218,14 @@ class Desk(PermitBook):
 
     async def _remember(self, seen: Collection[str]) -> Collection[str]:
         try:
-            return await calls.models(seen).send(self._client)
-        except TROUBLE:
+            return await calls.share_models(seen).send(self._client)
+        except REDIS_ERRORS:
             return seen
 
 
-def _settled(ask: Ask, order: Order) -> Use | None:
-    use, order.use = order.use, None
-    if use and not use.tokens and order.chunks and ask.size:
+def _settled(ask: PermitRequest, call: InferenceCall) -> RequestUsage | None:
+    use, call.use = call.use, None
+    if use and not use.tokens and call.chunks and ask.size:
         # Only the last chunk has the usage, and hanging up just before it must not make an answer free.
-        return use._replace(tokens=(ask.size.tokens, order.chunks))
+        return use._replace(tokens=(ask.size.tokens, call.chunks))
     return use

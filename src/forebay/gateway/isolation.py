@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from forebay.gateway.refusals import Refusal
+from forebay.gateway.refusals import ApiError
 from forebay.protocol.requests import Body
-from forebay.protocol.salts import SALT, scoped
+from forebay.protocol.salts import SALT, scoped_to_tenant
 from forebay.settings import Settings
 
 
-class Sender(enum.StrEnum):
+class TrustLevel(enum.StrEnum):
     """Says how far a caller is trusted. A batch keeps this for its rows."""
 
     KEYLESS = "keyless"
@@ -45,13 +45,13 @@ _REFUSED_FOR_THE_TEMPLATE = REFUSED | dict.fromkeys(
 _WEB_URL = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?:[/?#]|\Z)", re.IGNORECASE | re.ASCII)
 
 
-def isolated(body: Body, tenant: str, sender: Sender, settings: Settings) -> Body:
-    """Return the body as it goes to a server, or raise a Refusal."""
-    if sender is Sender.TENANT:
+def isolated(body: Body, tenant: str, sender: TrustLevel, settings: Settings) -> Body:
+    """Return the body as it goes to a server, or raise a ApiError."""
+    if sender is TrustLevel.TENANT:
         body = _Screen(tenant, settings).body(body)
-    if sender is Sender.KEYLESS or settings.gateway.share_prefix_cache:
+    if sender is TrustLevel.KEYLESS or settings.gateway.share_prefix_cache:
         return body
-    return body | {SALT: scoped(tenant, body.get(SALT))}
+    return body | {SALT: scoped_to_tenant(tenant, body.get(SALT))}
 
 
 class _Screen:
@@ -67,16 +67,16 @@ class _Screen:
             self._check_names(arguments, _REFUSED_FOR_THE_TEMPLATE)
         for name, (values, reason) in REFUSED_VALUES.items():
             if body.get(name) in values and name not in self._allowed:
-                raise _refusal(name, reason)
+                raise _api_error(name, reason)
         if body.get("session_id") is not None:
-            body["session_id"] = scoped(self._tenant, body["session_id"])
+            body["session_id"] = scoped_to_tenant(self._tenant, body["session_id"])
         # An embedding's input may be messages too, or lists of them.
         return body | {name: self._messages(body[name]) for name in ("messages", "input") if name in body}
 
     def _check_names(self, names: Iterable[str], refused: Mapping[str, str] = REFUSED) -> None:
         for name in names:
             if name in refused and name not in self._allowed:
-                raise _refusal(name, refused[name])
+                raise _api_error(name, refused[name])
 
     def _messages(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -96,7 +96,7 @@ class _Screen:
             elif name.endswith("url"):
                 self._check_url(name, value)
         # The server gives whoever names a uuid the media that it has cached under it.
-        return part if part.get("uuid") is None else part | {"uuid": scoped(self._tenant, part["uuid"])}
+        return part if part.get("uuid") is None else part | {"uuid": scoped_to_tenant(self._tenant, part["uuid"])}
 
     def _check_url(self, name: str, url: Any) -> None:
         if url is None or (isinstance(url, str) and url[:5].lower() == "data:"):
@@ -110,9 +110,9 @@ class _Screen:
             f"The {name[:50]!r} of a message has to be a data: URL, or on a host that the operator has put in "
             "gateway.media_hosts. The server would fetch it from inside its network."
         )
-        raise Refusal(400, "url_not_allowed", message, param="messages")
+        raise ApiError(400, "url_not_allowed", message, param="messages")
 
 
-def _refusal(name: str, reason: str) -> Refusal:
+def _api_error(name: str, reason: str) -> ApiError:
     message = f"This key may not send {name!r}, since {reason}. The operator can put it in gateway.allowed_fields."
-    return Refusal(400, "field_not_allowed", message, param=name)
+    return ApiError(400, "field_not_allowed", message, param=name)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forebay.gateway import shapes
 from forebay.queue.records import decode_name, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 
 _UPLOAD_HOLD_SECONDS = 300
 """Longer than the slowest sender that is allowed takes from one write to the next."""
@@ -53,14 +53,14 @@ class Item:
         return shapes.Batch.model_validate(fields | nested | decoded | json.loads(fields["facts"]))
 
 
-class Held(NamedTuple):
+class HeldBatch(NamedTuple):
     batch: Item
     terms: dict[str, Any]
     spent_tokens: int
     now: int
 
 
-class Progress(NamedTuple):
+class RecordedRows(NamedTuple):
     done: bytes
     """One bit for each row, from the high bit of the first byte on."""
     segments: list[str]
@@ -69,7 +69,7 @@ class Progress(NamedTuple):
         return row >> 3 < len(self.done) and bool(self.done[row >> 3] & 128 >> (row & 7))
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
     """A file whose content is in the store."""
 
     id: str
@@ -88,55 +88,59 @@ class Fence(NamedTuple):
     owner: str
 
 
-def whose(tenant: str | None) -> str:
+def scope_of(tenant: str | None) -> str:
     return EVERYONE if tenant is None else encode_name(tenant)
 
 
-def begin_file(tenant: str, purpose: str) -> Call[tuple[str, int]]:
+def begin_file(tenant: str, purpose: str) -> ScriptCall[tuple[str, int]]:
     fields = {"tenant": encode_name(tenant), "kind": purpose, "salt": secrets.token_hex(6)}
-    return Call("gateway/begin_file", fields, lambda reply: (reply[0].decode(), reply[1]))
+    return ScriptCall("gateway/begin_file", fields, lambda reply: (reply[0].decode(), reply[1]))
 
 
-def reserve_upload(tenant: str, file_id: str, size: int, most_bytes: int) -> Call[bool]:
+def reserve_upload(tenant: str, file_id: str, size: int, most_bytes: int) -> ScriptCall[bool]:
     """Count an upload against the quota while it is under way. A size of 0 ends that."""
     fields = {"tenant": encode_name(tenant), "id": file_id, "bytes": size, "most_bytes": most_bytes}
-    return Call("gateway/reserve_upload", fields | {"hold_seconds": _UPLOAD_HOLD_SECONDS}, bool)
+    return ScriptCall("gateway/reserve_upload", fields | {"hold_seconds": _UPLOAD_HOLD_SECONDS}, bool)
 
 
-def publish_file(file: Written, most_bytes: int | None) -> Call[Item | None]:
-    return Call("gateway/publish_file", file.encode() | {"most_bytes": most_bytes or False}, _item, is_durable=True)
+def publish_file(file: WrittenFile, most_bytes: int | None) -> ScriptCall[Item | None]:
+    return ScriptCall(
+        "gateway/publish_file", file.encode() | {"most_bytes": most_bytes or False}, _item, is_durable=True
+    )
 
 
-def read(tenant: str, item_id: str) -> Call[Item | None]:
-    return Call("gateway/read", {"tenant": encode_name(tenant), "id": item_id}, _item)
+def read(tenant: str, item_id: str) -> ScriptCall[Item | None]:
+    return ScriptCall("gateway/read", {"tenant": encode_name(tenant), "id": item_id}, _item)
 
 
 def page(
     tenant: str | None, kind: str, after: str | None, limit: int, *, newest_first: bool = True
-) -> Call[list[Item]]:
-    fields = {"tenant": whose(tenant), "kind": kind, "after": after or False, "limit": limit}
-    return Call("gateway/list", fields | {"is_newest_first": newest_first}, lambda all_: list(map(Item.parse, all_)))
+) -> ScriptCall[list[Item]]:
+    fields = {"tenant": scope_of(tenant), "kind": kind, "after": after or False, "limit": limit}
+    return ScriptCall(
+        "gateway/list", fields | {"is_newest_first": newest_first}, lambda all_: list(map(Item.parse, all_))
+    )
 
 
-def count(tenant: str, kind: str) -> Call[int]:
-    return Call("gateway/count", {"tenant": encode_name(tenant), "kind": kind}, int)
+def count(tenant: str, kind: str) -> ScriptCall[int]:
+    return ScriptCall("gateway/count", {"tenant": encode_name(tenant), "kind": kind}, int)
 
 
-def delete_file(file_id: str) -> Call[bool]:
-    return Call("gateway/delete_file", {"id": file_id}, bool, is_durable=True)
+def delete_file(file_id: str) -> ScriptCall[bool]:
+    return ScriptCall("gateway/delete_file", {"id": file_id}, bool, is_durable=True)
 
 
-def lapsed() -> Call[list[str]]:
-    return Call("gateway/lapsed", {}, lambda ids: [each.decode() for each in ids])
+def lapsed() -> ScriptCall[list[str]]:
+    return ScriptCall("gateway/lapsed", {}, lambda ids: [each.decode() for each in ids])
 
 
-def drop(item_id: str) -> Call[None]:
-    return Call("gateway/drop", {"id": item_id}, lambda _: None)
+def drop(item_id: str) -> ScriptCall[None]:
+    return ScriptCall("gateway/drop", {"id": item_id}, lambda _: None)
 
 
 def create_batch(
     tenant: str, sender: str, asked: shapes.NewBatch, digest: str, *, may_be_made: bool, remember_seconds: int
-) -> Call[Item | None]:
+) -> ScriptCall[Item | None]:
     fields = {
         "tenant": encode_name(tenant),
         "sender": sender,
@@ -148,18 +152,18 @@ def create_batch(
         "remember_seconds": remember_seconds,
         "salt": secrets.token_hex(6),
     }
-    return Call("gateway/create_batch", fields, _item, is_durable=True)
+    return ScriptCall("gateway/create_batch", fields, _item, is_durable=True)
 
 
-def made_batch(tenant: str, digest: str) -> Call[Item | None]:
-    return Call("gateway/made_batch", {"tenant": encode_name(tenant), "digest": digest}, _item, is_durable=True)
+def made_batch(tenant: str, digest: str) -> ScriptCall[Item | None]:
+    return ScriptCall("gateway/made_batch", {"tenant": encode_name(tenant), "digest": digest}, _item, is_durable=True)
 
 
-def cancel_batch(tenant: str, batch_id: str) -> Call[Item | None]:
-    return Call("gateway/cancel_batch", {"tenant": encode_name(tenant), "id": batch_id}, _item, is_durable=True)
+def cancel_batch(tenant: str, batch_id: str) -> ScriptCall[Item | None]:
+    return ScriptCall("gateway/cancel_batch", {"tenant": encode_name(tenant), "id": batch_id}, _item, is_durable=True)
 
 
-def hold_batches(held: Sequence[Fence], hold_seconds: float, *, running: int, most: int) -> Call[list[Held]]:
+def hold_batches(held: Sequence[Fence], hold_seconds: float, *, running: int, most: int) -> ScriptCall[list[HeldBatch]]:
     fields = {
         "held": dict(held),
         "hold_ms": round(hold_seconds * 1000),
@@ -168,44 +172,50 @@ def hold_batches(held: Sequence[Fence], hold_seconds: float, *, running: int, mo
         "has_room_to_end": running < most + 2,
         "most_of_a_tenant": max(most // 4, 1),
     }
-    return Call(
+    return ScriptCall(
         "gateway/hold_batches",
         fields,
-        lambda rows: [Held(Item.parse(batch), json.loads(terms), spent, now) for batch, terms, spent, now in rows],
+        lambda rows: [HeldBatch(Item.parse(batch), json.loads(terms), spent, now) for batch, terms, spent, now in rows],
     )
 
 
-def release_batch(fence: Fence, delay_seconds: float) -> Call[None]:
-    return Call("gateway/release_batch", fence._asdict() | {"delay_ms": round(delay_seconds * 1000)}, lambda _: None)
+def release_batch(fence: Fence, delay_seconds: float) -> ScriptCall[None]:
+    return ScriptCall(
+        "gateway/release_batch", fence._asdict() | {"delay_ms": round(delay_seconds * 1000)}, lambda _: None
+    )
 
 
-def advance_batch(fence: Fence, status: shapes.BatchStatus, **fields: Any) -> Call[Progress | None]:
-    return Call(
+def advance_batch(fence: Fence, status: shapes.BatchStatus, **fields: Any) -> ScriptCall[RecordedRows | None]:
+    return ScriptCall(
         "gateway/advance_batch",
         fence._asdict() | {"status": status, "fields": fields},
-        lambda reply: reply and Progress(reply[0], [name.decode() for name in reply[1]]),
+        lambda reply: reply and RecordedRows(reply[0], [name.decode() for name in reply[1]]),
     )
 
 
 def commit_rows(
     fence: Fence, number: int, rows: Sequence[int], segments: Sequence[str], counts: Mapping[str, int], rate: float
-) -> Call[int | None]:
+) -> ScriptCall[int | None]:
     # As text, since Lua would write a large number with an exponent.
     amounts = {name: str(amount) for name, amount in counts.items() if amount}
     fields = {"number": number, "rows": rows, "segments": segments, "counts": amounts, "rate": round(rate, 3)}
-    return Call("gateway/commit_rows", fence._asdict() | fields, lambda reply: reply, is_durable=True)
+    return ScriptCall("gateway/commit_rows", fence._asdict() | fields, lambda reply: reply, is_durable=True)
 
 
 def end_batch(
-    fence: Fence, files: Mapping[str, Written], errors: shapes.LineErrors | None, keep_seconds: int, notice: str | None
-) -> Call[int | None]:
+    fence: Fence,
+    files: Mapping[str, WrittenFile],
+    errors: shapes.LineErrors | None,
+    keep_seconds: int,
+    notice: str | None,
+) -> ScriptCall[int | None]:
     fields = {
         "files": {field: file.encode() for field, file in files.items()},
         "errors": json.dumps(errors.model_dump()) if errors else False,
         "keep_seconds": keep_seconds,
         "notice": notice or False,
     }
-    return Call("gateway/end_batch", fence._asdict() | fields, lambda reply: reply, is_durable=True)
+    return ScriptCall("gateway/end_batch", fence._asdict() | fields, lambda reply: reply, is_durable=True)
 
 
 def _item(reply: list[Any] | None) -> Item | None:

@@ -9,15 +9,15 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from forebay import strict_json
-from forebay.client.caller import Caller
-from forebay.client.order import Order
+from forebay.client.caller import Retrier
+from forebay.client.order import InferenceCall
 from forebay.client.readiness import NoServer
-from forebay.client.streams import Pump
+from forebay.client.streams import StreamPump
 from forebay.errors import ForebayError, InvalidModel, Unauthorized
 from forebay.gateway.bodies import respond
 from forebay.gateway.demand import LiveDemand
-from forebay.gateway.desk import Ticket, current_ticket
-from forebay.gateway.refusals import Refusal, no_server, refusal_of, shutting_down
+from forebay.gateway.desk import LiveContext, live_context
+from forebay.gateway.refusals import ApiError, api_error_of, no_server, shutting_down
 from forebay.protocol.answers import check_shape
 from forebay.protocol.chunks import Event
 
@@ -32,62 +32,62 @@ _STREAM_HEADERS = [
 class LiveReply(Response):
     """Calls the server while it is being sent, since only then can it hear the caller hang up."""
 
-    def __init__(self, caller: Caller, demand: LiveDemand, order: Order, ticket: Ticket) -> None:
+    def __init__(self, retrier: Retrier, demand: LiveDemand, call: InferenceCall, context: LiveContext) -> None:
         super().__init__()
-        self._caller = caller
+        self._retrier = retrier
         self._demand = demand
-        self._order = order
-        self._ticket = ticket
+        self._call = call
+        self._context = context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        current_ticket.set(self._ticket)
+        live_context.set(self._context)
         with self._demand.request():
             try:
                 async with while_connected(receive):
                     await self._find_server()
-                    if self._order.body.get("stream"):
+                    if self._call.body.get("stream"):
                         await self._stream(send)
                     else:
-                        reply = await self._caller.call(self._order)
-                        check_shape(self._order.route, self._order.body, reply)
+                        reply = await self._retrier.call(self._call)
+                        check_shape(self._call.route, self._call.body, reply)
                         await respond(reply)(scope, receive, send)
-            except (ForebayError, Refusal) as error:
-                refusal = error if isinstance(error, Refusal) else self._refusal_of(error)
-                if "retry-after" in refusal.headers:
+            except (ForebayError, ApiError) as error:
+                api_error = error if isinstance(error, ApiError) else self._refusal_of(error)
+                if "retry-after" in api_error.headers:
                     self._demand.turn_away()
-                    self._caller.servers.want_room()
-                raise refusal from None
+                    self._retrier.servers.want_room()
+                raise api_error from None
 
-    def _refusal_of(self, error: ForebayError) -> Refusal:
+    def _refusal_of(self, error: ForebayError) -> ApiError:
         if isinstance(error, InvalidModel):
-            servers, order = self._caller.servers, self._order
+            servers, call = self._retrier.servers, self._call
             # The server's 404 may be the first news that it has changed its model, and a known one may come back.
             with suppress(InvalidModel):
-                if not servers.place(order.route, order.model).servers:
-                    servers.want(order.route, order.model)
+                if not servers.place(call.route, call.model).servers:
+                    servers.want(call.route, call.model)
                     return no_server()
-        return refusal_of(error)
+        return api_error_of(error)
 
     async def _find_server(self) -> None:
-        servers, order = self._caller.servers, self._order
+        servers, call = self._retrier.servers, self._call
         try:
-            async with asyncio.timeout_at(self._ticket.deadline):
-                await servers.find(order.route, order.model)
-        except (NoServer, TimeoutError) as setback:
-            servers.want(order.route, order.model)
+            async with asyncio.timeout_at(self._context.deadline):
+                await servers.find(call.route, call.model)
+        except (NoServer, TimeoutError) as retryable:
+            servers.want(call.route, call.model)
             if servers.gate.is_caller_urgent:
-                servers.hurry(order.route, order.model)
-            if isinstance(setback, NoServer) and isinstance(setback.error, Unauthorized):
-                raise setback.error from None
+                servers.hurry(call.route, call.model)
+            if isinstance(retryable, NoServer) and isinstance(retryable.error, Unauthorized):
+                raise retryable.error from None
             raise no_server() from None
 
     async def _stream(self, send: Send) -> None:
-        body = self._order.body
+        body = self._call.body
         options = body.get("stream_options") or {}
         # The tenant is charged by the usage, whether or not the caller wants to see it.
-        self._order.body = body | {"stream_options": options | {"include_usage": True}}
+        self._call.body = body | {"stream_options": options | {"include_usage": True}}
         shows_usage = bool(options.get("include_usage"))
-        pump = Pump(self._caller, self._order)
+        pump = StreamPump(self._retrier, self._call)
         try:
             # Until the first chunk, an error can still have its status.
             events = await pump.take()
@@ -99,7 +99,7 @@ class LiveReply(Response):
                     await send({"type": "http.response.body", "body": content, "more_body": True})
                     events = await pump.take()
             except ForebayError as error:
-                end = _framed(refusal_of(error).body)
+                end = _framed(api_error_of(error).body)
             except asyncio.CancelledError:
                 # The drain has ended, or else the caller has hung up and this goes nowhere.
                 with suppress(TimeoutError):

@@ -9,7 +9,7 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
 from forebay.client.gauges import server_gauges
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.telemetry.metrics import Metrics
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
@@ -37,7 +37,7 @@ class GatewayMetrics(Metrics):
         self._replies.labels(method, route, status).inc()
         self._durations.labels(method, route).observe(seconds)
 
-    def watch(self, servers: Servers, demand: Callable[[], int]) -> None:
+    def watch(self, servers: ServerPool, demand: Callable[[], int]) -> None:
         self._servers, self._demand = servers, demand
         self.registry.register(self)
 

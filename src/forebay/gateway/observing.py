@@ -21,7 +21,7 @@ _ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-stor
 _METHODS = ("GET", "POST", "DELETE")
 
 
-class Observing:
+class ObservingMiddleware:
     def __init__(self, app: ASGIApp, metrics: GatewayMetrics) -> None:
         self._app = app
         self._metrics = metrics
@@ -33,7 +33,7 @@ class Observing:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = scope["status"] = message["status"]
-                added = {"x-request-id": request_id} | (scope["caller"].headers if "caller" in scope else {})
+                added = {"x-request-id": request_id} | (scope["principal"].headers if "principal" in scope else {})
                 encoded = ((name.encode(), value.encode()) for name, value in added.items())
                 message["headers"] = [*message["headers"], *_ALWAYS, *encoded]
             await send(message)
@@ -61,7 +61,7 @@ class Observing:
                 # Anyone can send any method and path.
                 method = scope["method"] if scope["method"] in _METHODS else "other"
                 route, seconds = getattr(scope.get("route"), "path", "other"), time.monotonic() - started
-                tenant = scope["caller"].tenant if "caller" in scope else ""
+                tenant = scope["principal"].tenant if "principal" in scope else ""
                 self._metrics.count_reply(method, route, status, seconds)
                 logger.info("%s %s: %d after %.3f s, %s, tenant %r", method, route, status, seconds, request_id, tenant)
                 if span:

@@ -4,7 +4,7 @@ from typing import Any
 
 from forebay import errors
 from forebay.batches.errands import Outcome, failure
-from forebay.gateway.refusals import refusal_of, without_addresses
+from forebay.gateway.refusals import api_error_of, without_addresses
 from forebay.gateway.shapes import JobStatus
 from forebay.wording import snake_case
 
@@ -26,14 +26,14 @@ def status_of(outcome: Outcome) -> JobStatus:
     return "failed" if outcome.error else "completed"
 
 
-def shown(outcome: Outcome) -> dict[str, Any]:
+def response_or_error(outcome: Outcome) -> dict[str, Any]:
     """One of `response` and `error`. A request that is at fault gets the reply that a live one would get."""
     error = outcome.error
     if error is None:
         return replied(outcome.job_id, 200, outcome.value)
     if kind := _REQUEST_ERRORS.get(error["code"]):
-        refusal = refusal_of(kind(error["message"], outcome.status, outcome.value))
-        return replied(outcome.job_id, refusal.status, refusal.body)
+        api_error = api_error_of(kind(error["message"], outcome.status, outcome.value))
+        return replied(outcome.job_id, api_error.status, api_error.body)
     if revoke_reason(outcome):
         return unanswered(f"job_{status_of(outcome)}", f"The job was {status_of(outcome)} before it had an answer")
     return unanswered(error["code"], without_addresses(error["message"]))

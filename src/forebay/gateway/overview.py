@@ -5,15 +5,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from forebay.gateway import items
-from forebay.gateway.callers import Caller
+from forebay.gateway.callers import Principal
 from forebay.gateway.items import BATCH_KIND, Item
 from forebay.gateway.refusals import without_addresses
 from forebay.gateway.shapes import BatchStatus
 from forebay.queue import calls
 from forebay.queue.connection import Redis
-from forebay.queue.dead import Letter, latest_letters
+from forebay.queue.dead import DeadLetter, latest_dead_letters
 from forebay.queue.records import DEFAULT_QUEUE, decode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.queue.status import ServerStatus, read_status
 from forebay.settings import LANES
 
@@ -22,7 +22,7 @@ _LATEST = 20
 _STALE_RATE_SECONDS = 120
 
 
-class Line(BaseModel):
+class WaitingGroup(BaseModel):
     lane: str
     tenant: str
     waiting: int
@@ -44,7 +44,7 @@ class BatchProgress(BaseModel):
     seconds_left: float | None
 
 
-class DeadLetter(BaseModel):
+class DeadLetterSummary(BaseModel):
     id: str
     tenant: str | None
     age_seconds: int
@@ -57,7 +57,7 @@ class Overview(BaseModel):
     """None for the operator."""
     warnings: list[str]
     lanes: dict[str, int]
-    lines: list[Line]
+    lines: list[WaitingGroup]
     step_seconds: float
     tokens_a_second: list[float]
     """For each step, oldest first."""
@@ -65,23 +65,23 @@ class Overview(BaseModel):
     token_budget: int | None
     stored_bytes: int
     batches: list[BatchProgress]
-    dead_letters: list[DeadLetter]
+    dead_letters: list[DeadLetterSummary]
     workers: int | None
     servers: list[ServerStatus] | None
     """These two are for the operator alone."""
 
 
-def read_overview(client: Redis, caller: Caller) -> Overview:
-    tenant = None if caller.is_operator else caller.tenant
-    call = Call("gateway/overview", {"tenant": items.whose(tenant)}, list)
+def read_overview(client: Redis, principal: Principal) -> Overview:
+    tenant = None if principal.is_operator else principal.tenant
+    call = ScriptCall("gateway/overview", {"tenant": items.scope_of(tenant)}, list)
     now, raw_lines, pace, step_ms, stored, under_way = call.run(client)
     lines = _lines(raw_lines)
     latest = items.page(tenant, BATCH_KIND, None, _LATEST).run(client)
     batches = {batch.id: batch for batch in (*map(Item.parse, reversed(under_way)), *latest)}
-    workers = calls.census(DEFAULT_QUEUE).run(client).workers
+    workers = calls.count_jobs(DEFAULT_QUEUE).run(client).workers
     warnings = [] if workers else ["No worker is running, so jobs and batches wait."]
-    if caller.budget_warning:
-        warnings.append(f"{caller.budget_warning}.{' New work is refused.' * caller.is_over_budget}")
+    if principal.budget_warning:
+        warnings.append(f"{principal.budget_warning}.{' New work is refused.' * principal.is_over_budget}")
     return Overview(
         tenant=tenant,
         warnings=warnings,
@@ -89,21 +89,21 @@ def read_overview(client: Redis, caller: Caller) -> Overview:
         lines=lines[:_MOST_LINES],
         step_seconds=step_ms / 1000,
         tokens_a_second=[tokens * 1000 / step_ms for tokens in pace],
-        spent_tokens=caller.spent_tokens,
-        token_budget=caller.limits.token_budget,
+        spent_tokens=principal.spent_tokens,
+        token_budget=principal.limits.token_budget,
         stored_bytes=stored,
         batches=[_progress(batch, now) for batch in batches.values()],
-        dead_letters=[_letter(letter, now, caller) for letter in latest_letters(tenant, _LATEST).run(client)],
-        workers=workers if caller.is_operator else None,
-        servers=read_status(client).servers if caller.is_operator else None,
+        dead_letters=[_letter(letter, now, principal) for letter in latest_dead_letters(tenant, _LATEST).run(client)],
+        workers=workers if principal.is_operator else None,
+        servers=read_status(client).servers if principal.is_operator else None,
     )
 
 
-def _lines(rows: list[Any]) -> list[Line]:
+def _lines(rows: list[Any]) -> list[WaitingGroup]:
     """A tenant has one line in Redis for each queue and model."""
-    merged: dict[tuple[bytes, bytes], Line] = {}
+    merged: dict[tuple[bytes, bytes], WaitingGroup] = {}
     for lane, tenant, length, last, waited_ms in rows:
-        empty = Line(lane=lane.decode(), tenant=decode_name(tenant), waiting=0, last_job=None, oldest_seconds=0)
+        empty = WaitingGroup(lane=lane.decode(), tenant=decode_name(tenant), waiting=0, last_job=None, oldest_seconds=0)
         line = merged.setdefault((lane, tenant), empty)
         line.waiting += length
         if last and waited_ms >= 1000 * line.oldest_seconds:
@@ -126,10 +126,10 @@ def _progress(item: Item, now: int) -> BatchProgress:
     )
 
 
-def _letter(letter: Letter, now: int, caller: Caller) -> DeadLetter:
+def _letter(letter: DeadLetter, now: int, principal: Principal) -> DeadLetterSummary:
     # The server's own message is left out, since it may quote the prompt.
-    message = letter.cause.message if caller.is_operator else without_addresses(letter.cause.message)
+    message = letter.cause.message if principal.is_operator else without_addresses(letter.cause.message)
     age = max(now - int(letter.failed_at.timestamp()), 0)
-    return DeadLetter(
+    return DeadLetterSummary(
         id=letter.id, tenant=letter.tenant, age_seconds=age, error=letter.cause.type, message=message[:300]
     )

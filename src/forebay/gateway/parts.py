@@ -5,45 +5,47 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from forebay.client.caller import Caller as ServerCaller
-from forebay.gateway.callers import Callers
+from forebay.client.caller import Retrier as ServerCaller
+from forebay.gateway.callers import Authenticator
 from forebay.gateway.demand import LiveDemand
-from forebay.gateway.desk import Desk
+from forebay.gateway.desk import GatewayPermits
 from forebay.gateway.metrics import GatewayMetrics
 from forebay.gateway.receiving import BodyBudget
 from forebay.gateway.store import Store
 from forebay.queue.connection import connect, connect_async
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.settings import RetrySettings, Settings
 
 logger = logging.getLogger(__name__)
 
 
-class Parts:
+class GatewayState:
     """Belongs to the gateway's loop."""
 
     def __init__(self, settings: Settings, store: Store, *, is_on_loopback: bool) -> None:
         self.settings = settings
         self.store = store
-        self.intake = Intake.of(settings)
+        self.enqueue_settings = EnqueueSettings.of(settings)
         self.client = connect_async(settings.shared_redis_url)
         self.blocking_client = connect(settings.shared_redis_url)
         """For what runs in a thread."""
-        self.callers = Callers(settings, self.client, is_on_loopback=is_on_loopback)
+        self.auth = Authenticator(settings, self.client, is_on_loopback=is_on_loopback)
         self.metrics = GatewayMetrics()
         self.bodies = BodyBudget(settings)
         # Someone waits for a live request. It moves on from a server that is away, and other retries are theirs.
-        self.desk = Desk(settings.model_copy(update={"retry": RetrySettings(waits=())}), self.client, self.metrics)
-        self.server_caller = ServerCaller(self.desk.servers)
-        self.demand = LiveDemand(self.desk.name, self.client)
+        self.permits = GatewayPermits(
+            settings.model_copy(update={"retry": RetrySettings(waits=())}), self.client, self.metrics
+        )
+        self.retrier = ServerCaller(self.permits.servers)
+        self.demand = LiveDemand(self.permits.name, self.client)
         self.watcher = ResultWatcher(self.client)
-        self.metrics.watch(self.desk.servers, lambda: self.demand.count)
+        self.metrics.watch(self.permits.servers, lambda: self.demand.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
         """Yields the services, none of which ends unless it crashes."""
-        services = [asyncio.create_task(part.run()) for part in (self.desk, self.demand, self.watcher)]
+        services = [asyncio.create_task(part.run()) for part in (self.permits, self.demand, self.watcher)]
         try:
             yield services
         finally:
@@ -52,7 +54,7 @@ class Parts:
             for ending in await asyncio.gather(*services, return_exceptions=True):
                 if isinstance(ending, Exception):
                     logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=ending)
-            await self.desk.leave()
-            await self.server_caller.close()
+            await self.permits.leave()
+            await self.retrier.close()
             await self.client.aclose()
             self.blocking_client.close()

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from fastapi import Request
 
-from forebay.gateway.refusals import RETRY_SECONDS, Refusal
+from forebay.gateway.refusals import RETRY_SECONDS, ApiError
 from forebay.settings import Settings
 
 _TENANTS_SHARE = 0.75
@@ -25,7 +25,7 @@ class BodyBudget:
         self._is_freed = asyncio.Event()
 
     async def reserve(self, request: Request, tenant: str, size: int) -> None:
-        """Wait for room, and leave the body unread meanwhile. Raises a Refusal after `gateway.wait_seconds`."""
+        """Wait for room, and leave the body unread meanwhile. Raises a ApiError after `gateway.wait_seconds`."""
         try:
             async with asyncio.timeout(self._wait_seconds):
                 while not self._has_room(tenant, size):
@@ -33,7 +33,7 @@ class BodyBudget:
                     await self._is_freed.wait()
         except TimeoutError:
             message = f"The gateway had no memory for the body within gateway.wait_seconds, {self._wait_seconds:g} s"
-            raise _closing(Refusal(429, "too_many_bodies", message, retry_after=RETRY_SECONDS)) from None
+            raise _closing(ApiError(429, "too_many_bodies", message, retry_after=RETRY_SECONDS)) from None
         self._hold(request, tenant, size)
 
     def shrink(self, request: Request, tenant: str, size: int) -> None:
@@ -56,8 +56,8 @@ class BodyBudget:
         self._is_freed.set()
 
 
-async def pieces_of(request: Request, stall_seconds: float) -> AsyncIterator[bytes]:
-    """Yield the body as it comes, and raise a Refusal if its sender stalls or only trickles."""
+async def stream_body(request: Request, stall_seconds: float) -> AsyncIterator[bytes]:
+    """Yield the body as it comes, and raise a ApiError if its sender stalls or only trickles."""
     clock, patience, pieces = asyncio.get_running_loop().time, stall_seconds, request.stream()
     while True:
         started = clock()
@@ -66,13 +66,13 @@ async def pieces_of(request: Request, stall_seconds: float) -> AsyncIterator[byt
                 piece = await anext(pieces, None)
         except TimeoutError:
             message = f"The body stalled for gateway.stall_seconds, {stall_seconds:g} s"
-            raise _closing(Refusal(408, "request_timeout", message)) from None
+            raise _closing(ApiError(408, "request_timeout", message)) from None
         if piece is None:
             return
         patience = min(patience - (clock() - started) + len(piece) / _SLOWEST_BYTES_A_SECOND, stall_seconds)
         yield piece
 
 
-def _closing(refusal: Refusal) -> Refusal:
-    refusal.headers["connection"] = "close"
-    return refusal
+def _closing(api_error: ApiError) -> ApiError:
+    api_error.headers["connection"] = "close"
+    return api_error

@@ -11,7 +11,7 @@ RETRY_SECONDS = 5
 _ADDRESS = re.compile(r"(dns\+)?https?://[^\s,)]+")
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(
         self, status: int, code: str, message: str, *, param: str | None = None, retry_after: float | None = None
     ) -> None:
@@ -40,17 +40,17 @@ class Refusal(Exception):
         return "server_error" if self.status >= 500 else "invalid_request_error"
 
 
-def bad(param: str | None, message: str) -> Refusal:
-    return Refusal(400, "invalid_value", message, param=param)
+def invalid_value(param: str | None, message: str) -> ApiError:
+    return ApiError(400, "invalid_value", message, param=param)
 
 
-def missing(noun: str, name: str, param: str | None = None) -> Refusal:
+def not_found(noun: str, name: str, param: str | None = None) -> ApiError:
     """Also for what is another tenant's, so that its existence is not given away."""
-    return Refusal(404, f"{noun}_not_found", f"No such {noun}: {name[:100]!r}", param=param)
+    return ApiError(404, f"{noun}_not_found", f"No such {noun}: {name[:100]!r}", param=param)
 
 
-def unavailable(code: str, message: str) -> Refusal:
-    return Refusal(503, code, message, retry_after=RETRY_SECONDS)
+def unavailable(code: str, message: str) -> ApiError:
+    return ApiError(503, code, message, retry_after=RETRY_SECONDS)
 
 
 def without_addresses(message: str) -> str:
@@ -58,41 +58,41 @@ def without_addresses(message: str) -> str:
     return _ADDRESS.sub("a server", message)
 
 
-def refusal_of(error: errors.ForebayError) -> Refusal:
+def api_error_of(error: errors.ForebayError) -> ApiError:
     if isinstance(error, errors.InferenceError):
         return _of_inference(error)
     if isinstance(error, errors.QueueFull):
-        return Refusal(429, "queue_full", str(error), retry_after=RETRY_SECONDS)
+        return ApiError(429, "queue_full", str(error), retry_after=RETRY_SECONDS)
     if isinstance(error, errors.InvalidJob):
-        return bad(None, str(error))
+        return invalid_value(None, str(error))
     return unavailable("unavailable", "The gateway cannot answer at the moment")
 
 
-def _of_inference(error: errors.InferenceError) -> Refusal:
+def _of_inference(error: errors.InferenceError) -> ApiError:
     if isinstance(error, errors.Unauthorized):
         # A 401 would tell the caller that its own key is wrong.
-        return Refusal(502, "bad_gateway", "The inference server refused the gateway's key")
+        return ApiError(502, "bad_gateway", "The inference server refused the gateway's key")
     if isinstance(error, errors.AmbiguousModel):
-        return bad("model", error.message)
+        return invalid_value("model", error.message)
     if isinstance(error, errors.InvalidModel):
-        return Refusal(404, "model_not_found", error.message, param="model")
+        return ApiError(404, "model_not_found", error.message, param="model")
     if isinstance(error, errors.RequestError):
         code = "context_length_exceeded" if isinstance(error, errors.PromptTooLong) else "invalid_value"
-        return Refusal(413 if error.status == 413 else 400, code, error.message, param=_param_in(error.body))
+        return ApiError(413 if error.status == 413 else 400, code, error.message, param=_param_in(error.body))
     if isinstance(error, errors.ServerOverloaded):
-        return Refusal(429, "server_overloaded", "The servers have no room at the moment", retry_after=1)
+        return ApiError(429, "server_overloaded", "The servers have no room at the moment", retry_after=1)
     if isinstance(error, errors.ServerUnreachable | errors.CircuitOpen | errors.ModelNotLoaded):
         return no_server()
     if isinstance(error, errors.RequestTimeout):
-        return Refusal(504, "timeout", without_addresses(error.message))
-    return Refusal(502, "bad_gateway", without_addresses(error.message))
+        return ApiError(504, "timeout", without_addresses(error.message))
+    return ApiError(502, "bad_gateway", without_addresses(error.message))
 
 
-def no_server() -> Refusal:
+def no_server() -> ApiError:
     return unavailable("no_server", "No server is ready for this model. One may be starting.")
 
 
-def shutting_down() -> Refusal:
+def shutting_down() -> ApiError:
     return unavailable("shutting_down", "The gateway is shutting down, and the answer outlasted its drain_seconds")
 
 

@@ -18,14 +18,14 @@ from forebay.errors import ConfigurationError
 from forebay.gateway.app import make_app
 from forebay.gateway.callers import configured_keys
 from forebay.gateway.feeding.process import start_feeding
-from forebay.gateway.parts import Parts
+from forebay.gateway.parts import GatewayState
 from forebay.gateway.store import Store
 from forebay.open_files import raise_open_file_limit
 from forebay.queue import calls
 from forebay.queue.api_keys import list_keys
 from forebay.queue.connection import check_redis, connect, translated_errors
 from forebay.queue.records import DEFAULT_QUEUE
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.settings import Settings
 from forebay.telemetry import tracing
 from forebay.telemetry.logs import set_up_logs
@@ -84,12 +84,12 @@ async def _serve(
     is_on_loopback: bool,
     on_ready: Callable[[str], None],
 ) -> int:
-    parts = Parts(settings, store, is_on_loopback=is_on_loopback)
+    state = GatewayState(settings, store, is_on_loopback=is_on_loopback)
     if metrics_port := settings.gateway.metrics_port:
         with _listening(f"{settings.metrics_host}:{metrics_port} for gateway.metrics_port"):
-            start_http_server(metrics_port, settings.metrics_host, parts.metrics.registry)
+            start_http_server(metrics_port, settings.metrics_host, state.metrics.registry)
     config = uvicorn.Config(
-        make_app(parts),
+        make_app(state),
         http="httptools",
         ws="none",
         lifespan="off",
@@ -111,7 +111,7 @@ async def _serve(
 
     # A gateway that went on without one of its parts would take work and never do it.
     loop.add_reader(feeding.sentinel, stop_for_a_crash)
-    async with parts.running() as services:
+    async with state.running() as services:
         for service in services:
             service.add_done_callback(stop_for_a_crash)
         host, port = listener.getsockname()[:2]
@@ -134,12 +134,12 @@ def _announce(url: str) -> None:
 
 def _check(settings: Settings, host: str, is_on_loopback: bool, *, expects_worker: bool) -> None:
     has_keys = bool(configured_keys(settings))
-    Intake.of(settings).sizer.check()
+    EnqueueSettings.of(settings).sizer.check()
     url = settings.shared_redis_url
     check_redis(url)
     with translated_errors(url), connect(url) as client:
         has_keys = has_keys or bool(list_keys(client))
-        workers = calls.census(DEFAULT_QUEUE).run(client).workers
+        workers = calls.count_jobs(DEFAULT_QUEUE).run(client).workers
     if not (has_keys or is_on_loopback):
         raise ConfigurationError(
             f"No API key is configured, so anyone who can reach {host} could use the GPUs and read every file. "

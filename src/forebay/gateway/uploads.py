@@ -11,8 +11,8 @@ from fastapi import Request
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from forebay.gateway.receiving import pieces_of
-from forebay.gateway.refusals import Refusal, bad
+from forebay.gateway.receiving import stream_body
+from forebay.gateway.refusals import ApiError, invalid_value
 from forebay.gateway.store import Writer
 
 FORM_BYTES = 2**16
@@ -34,44 +34,44 @@ class Form:
     """From the file's own Content-Type."""
 
     def charset(self) -> str | None:
-        """Return the encoding that the upload names for its file. Raises a Refusal."""
+        """Return the encoding that the upload names for its file. Raises a ApiError."""
         if not (given := self.fields.get("charset") or self.file_charset):
             return None
         # Python also has codecs that unpack, run in quadratic time or read escapes. None of those is listed.
         name = encodings.normalize_encoding(given.lower()) if given.isascii() else ""
         if (name := aliases.get(name, name)) not in _CHARSETS:
-            raise bad("charset", f"{given[:40]!r} is no charset. Try one like windows-1252 or shift_jis")
+            raise invalid_value("charset", f"{given[:40]!r} is no charset. Try one like windows-1252 or shift_jis")
         return name
 
 
 async def receive_form(
-    request: Request, writer: Writer, most_bytes: int, too_large: Refusal, reserve: Callable[[int], Awaitable[None]]
+    request: Request, writer: Writer, most_bytes: int, too_large: ApiError, reserve: Callable[[int], Awaitable[None]]
 ) -> Form:
     """`reserve` is given the file's size so far before each write, and raises if the tenant has no room for that."""
-    stall_seconds = request.scope["parts"].settings.gateway.stall_seconds
+    stall_seconds = request.scope["gateway"].settings.gateway.stall_seconds
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise bad(None, "An upload is multipart/form-data, with the fields purpose and file")
+        raise invalid_value(None, "An upload is multipart/form-data, with the fields purpose and file")
     parts, received = _Parts(), 0
     try:
         parser = parts.parser(options[b"boundary"])
-        async for piece in pieces_of(request, stall_seconds):
+        async for piece in stream_body(request, stall_seconds):
             parser.write(piece)
             received += len(piece)
             size = writer.size + len(parts.content)
             if size > most_bytes:
                 raise too_large
             if received - size > FORM_BYTES:
-                raise Refusal(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
+                raise ApiError(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
             if len(parts.content) >= _WRITE_BYTES:
                 await reserve(size)
                 await asyncio.to_thread(writer.write, parts.take())
     except FormParserError as error:
-        raise bad(None, f"The body is not a valid multipart form: {error}") from None
+        raise invalid_value(None, f"The body is not a valid multipart form: {error}") from None
     if not parts.is_whole:
-        raise bad(None, "The form is cut short")
+        raise invalid_value(None, "The form is cut short")
     if parts.form.filename is None:
-        raise bad("file", "The form has no field 'file'")
+        raise invalid_value("file", "The form has no field 'file'")
     await reserve(writer.size + len(parts.content))
     await asyncio.to_thread(writer.write, parts.take())
     return parts.form
@@ -125,7 +125,7 @@ class _Parts:
             self.form.filename = given[-_LONGEST_FILENAME:] if given.strip(".") else "upload"
             self.form.file_charset = self._type_options.get(b"charset", b"").decode(errors="replace")
         else:
-            raise bad("file", "The form has more than one file")
+            raise invalid_value("file", "The form has more than one file")
         self._disposition, self._type_options = {}, {}
         self._value.clear()
 

@@ -16,10 +16,10 @@ from forebay import strict_json
 from forebay.batches.errands import Outcome
 from forebay.gateway import items
 from forebay.gateway.outcomes import status_of
-from forebay.gateway.refusals import Refusal, bad
+from forebay.gateway.refusals import ApiError, invalid_value
 from forebay.queue.calls import result_key
-from forebay.queue.connection import TROUBLE, AsyncRedis
-from forebay.queue.scripts import Call
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings, signing_key
 from forebay.signing import signed_headers
 
@@ -33,7 +33,7 @@ _MOST_AT_ONCE = 100
 _LOOK_SECONDS = 0.25
 
 
-class Notice(NamedTuple):
+class PendingWebhook(NamedTuple):
     id: str
     """Of the batch or the job."""
     tenant: str
@@ -44,19 +44,19 @@ class Notice(NamedTuple):
 
 
 def check_url(settings: Settings, tenant: str, text: str) -> URL:
-    """Raises a Refusal. The URL is read by the parser that will send to it, so the two cannot disagree."""
+    """Raises a ApiError. The URL is read by the parser that will send to it, so the two cannot disagree."""
     try:
         url = URL(text)
         is_sound = url.scheme in ("http", "https") and url.raw_host and url.port and text.isprintable()
     except ValueError:
         is_sound = False
     if not is_sound or url.raw_user or url.raw_password:
-        raise bad("webhook_url", "A webhook's URL is http or https, with no user or password")
+        raise invalid_value("webhook_url", "A webhook's URL is http or https, with no user or password")
     host = url.host_subcomponent
     if not {f"{host}:{url.port}", url.is_default_port() and host} & set(settings.gateway.webhook_hosts):
-        raise bad("webhook_url", f"The operator has not put {host}:{url.port} in gateway.webhook_hosts")
+        raise invalid_value("webhook_url", f"The operator has not put {host}:{url.port} in gateway.webhook_hosts")
     if _secret_of(settings, tenant) is None:
-        raise bad("webhook_url", "The operator has set no webhook_secret to sign with")
+        raise invalid_value("webhook_url", "The operator has set no webhook_secret to sign with")
     return url
 
 
@@ -65,7 +65,7 @@ def _secret_of(settings: Settings, tenant: str) -> SecretStr | None:
     return (own and own.webhook_secret) or settings.gateway.webhook_secret
 
 
-class Courier:
+class WebhookSender:
     """Each notice waits in Redis until it is taken, so it arrives at least once."""
 
     def __init__(self, settings: Settings, client: AsyncRedis) -> None:
@@ -81,27 +81,27 @@ class Courier:
         ):
             while True:
                 taken = []
-                with suppress(*TROUBLE):
+                with suppress(*REDIS_ERRORS):
                     fields = {"most": _MOST_AT_ONCE - self._under_way, "hold_ms": _HOLD_SECONDS * 1000}
-                    taken = await Call("gateway/take_notices", fields, list).send(self._client)
+                    taken = await ScriptCall("gateway/take_notices", fields, list).send(self._client)
                 self._under_way += len(taken)
                 for text, tries in taken:
                     group.create_task(self._try(session, text.decode(), tries))
                 await asyncio.sleep(_LOOK_SECONDS / 10 if taken else _LOOK_SECONDS)
 
     async def _try(self, session: aiohttp.ClientSession, text: str, tries: int) -> None:
-        notice = Notice(**json.loads(text))
-        with suppress(*TROUBLE):
+        notice = PendingWebhook(**json.loads(text))
+        with suppress(*REDIS_ERRORS):
             problem = await self._send(session, notice, await self._kind_of(notice))
             wait = WAITS[tries - 1] if problem and tries <= len(WAITS) else None
             if problem:
                 then = f"It is sent again in {wait} s." if wait else "It is given up."
                 logger.warning("The webhook for %s failed: %s. %s", notice.id, problem, then)
             fields = {"notice": text, "delay_ms": wait is not None and wait * 1000}
-            await Call("gateway/settle_notice", fields, bool).send(self._client)
+            await ScriptCall("gateway/settle_notice", fields, bool).send(self._client)
         self._under_way -= 1
 
-    async def _kind_of(self, notice: Notice) -> str | None:
+    async def _kind_of(self, notice: PendingWebhook) -> str | None:
         """None if what it tells of is not kept any more."""
         if items.BATCH_ID.fullmatch(notice.id):
             batch = await items.read(notice.tenant, notice.id).send(self._client)
@@ -110,15 +110,15 @@ class Courier:
         outcome = Outcome.of_stored(notice.id, stored) if isinstance(stored, bytes) else None
         return f"job.{status_of(outcome)}" if outcome else None
 
-    async def _send(self, session: aiohttp.ClientSession, notice: Notice, kind: str | None) -> str | None:
+    async def _send(self, session: aiohttp.ClientSession, notice: PendingWebhook, kind: str | None) -> str | None:
         """Returns the problem, if there is one."""
         if kind is None:
             return None
         try:
             # The operator may have taken the host off the list since.
             url = check_url(self._settings, notice.tenant, notice.url)
-        except Refusal as refusal:
-            return refusal.message
+        except ApiError as api_error:
+            return api_error.message
         event_id, now = f"evt_{hashlib.sha256(notice.id.encode()).hexdigest()[:32]}", int(time.time())
         event = {"id": event_id, "object": "event", "type": kind, "created_at": now, "data": {"id": notice.id}}
         content = strict_json.dumps(event)

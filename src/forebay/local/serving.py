@@ -23,7 +23,7 @@ READY_MARK = "forebay: this part is ready"
 
 
 @dataclass(frozen=True)
-class Plan:
+class ServeOptions:
     settings: Settings
     flags: dict[str, str | None]
     """The settings that came from flags, which win over those in the worker's app."""
@@ -36,7 +36,7 @@ class Plan:
     log_level: str
 
 
-async def serve(plan: Plan) -> None:
+async def serve(plan: ServeOptions) -> None:
     """Run until cancelled. Redis starts first and stops last, so that the others can record what they finish."""
     async with AsyncExitStack() as stack:
         stack.enter_context(locked(plan.folder))
@@ -60,7 +60,7 @@ def _check_given(url: str) -> None:
         raise RedisUnreachable(f"{error}\n{advice}") from None
 
 
-def _part(name: str, plan: Plan) -> Service:
+def _part(name: str, plan: ServeOptions) -> Service:
     order: dict[str, Any] = {"app": plan.app, "host": plan.host, "port": plan.port, "log_level": plan.log_level}
     order |= {"settings": plan.settings.with_secrets(), "flags": plan.flags, "has_own_redis": bool(plan.redis_port)}
 
@@ -69,7 +69,7 @@ def _part(name: str, plan: Plan) -> Service:
     return Service(name, start, plan.settings.drain_seconds + STOP_SECONDS)
 
 
-def _addresses(plan: Plan) -> str:
+def _addresses(plan: ServeOptions) -> str:
     url = public_url(plan.settings.shared_redis_url)
     gateway = f"http://{f'[{plan.host}]' if ':' in plan.host else plan.host}:{plan.port}"
     is_set_here = plan.redis_port and url != LOCAL_REDIS

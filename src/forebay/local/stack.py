@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from forebay.client.servers import survey
+from forebay.client.servers import probe_servers
 from forebay.errors import ConfigurationError, InvalidModel, QueueError
 from forebay.local import model
 from forebay.local.process import Child
@@ -60,7 +60,7 @@ async def run_privately(
 
 async def _check_model(settings: Settings) -> None:
     """A mistyped --model would otherwise fail every row."""
-    servers, _ = await survey(settings)
+    servers, _ = await probe_servers(settings)
     problems = []
     for route in ROUTES.values():
         try:

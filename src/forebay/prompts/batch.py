@@ -6,15 +6,15 @@ from itertools import takewhile
 from typing import Any, TypeVar
 
 from forebay.admission.sizes import Sizer
-from forebay.batches.errands import Errand, failure
+from forebay.batches.errands import WorkItem, failure
 from forebay.batches.journal import Result
 from forebay.batches.output import Output, fields_of
 from forebay.errors import InputError
-from forebay.prompts.errand import RowErrand, id_of_attempt
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.errand import RowItem, id_of_attempt
+from forebay.prompts.recipe import RowOptions
 from forebay.prompts.results import RowJournal, cut_off_at, has_failed, in_reply, result_of
 from forebay.prompts.rows import Row, read_rows
-from forebay.prompts.survey import Survey
+from forebay.prompts.survey import InputSummary
 from forebay.protocol.answers import own_limit
 from forebay.tables.cells import as_text
 from forebay.tables.reading import Table
@@ -28,8 +28,8 @@ _TOKENS = ("prompt_tokens", "completion_tokens")
 @dataclass
 class RowBatch:
     table: Table
-    recipe: Recipe
-    survey: Survey
+    options: RowOptions
+    summary: InputSummary
     journal: RowJournal
     sizer: Sizer
     forget: Callable[[Iterable[str]], None]
@@ -41,22 +41,22 @@ class RowBatch:
 
     @property
     def unrecorded(self) -> int:
-        return self.survey.count - self.journal.count_up_to(self.survey.last_line)
+        return self.summary.count - self.journal.count_up_to(self.summary.last_line)
 
-    def work(self) -> Iterator[Errand | Result]:
-        records = takewhile(lambda record: record.line <= self.survey.last_line, self.table.records())
-        for row in read_rows(records, self.recipe, self.survey.types, self.journal):
+    def work(self) -> Iterator[WorkItem | Result]:
+        records = takewhile(lambda record: record.line <= self.summary.last_line, self.table.records())
+        for row in read_rows(records, self.options, self.summary.types, self.journal):
             if row.problem:
                 yield result_of(row, error=failure(*row.problem))
             else:
-                yield RowErrand(row, self.journal.job_id(row.line), self.sizer, self.recipe)
+                yield RowItem(row, self.journal.job_id(row.line), self.sizer, self.options)
 
     def drop_failed(self) -> None:
         """Take out the failed rows. The input may have been mended, as long as every answered row is as it was."""
         journal, is_mended = self.journal, self.journal.has_other_digests
 
         def is_dropped(result: Result) -> bool:
-            return has_failed(result) and (is_mended or result["line"] <= self.survey.last_line)
+            return has_failed(result) and (is_mended or result["line"] <= self.summary.last_line)
 
         def kept() -> Iterator[Result]:
             rows = self._rows() if is_mended else iter(())
@@ -80,7 +80,7 @@ class RowBatch:
         if self.journal.cut_off:
             cut = (result for result in self.journal.in_order() if cut_off_at(result) is not None)
             pairs = _paired(cut, self._rows())
-            last = self.survey.last_line
+            last = self.summary.last_line
             self.journal.reopen(
                 row.line
                 for result, row in pairs
@@ -102,18 +102,18 @@ class RowBatch:
             output.write_array()
 
     def _rows(self) -> Iterator[Row]:
-        return read_rows(self.table.records(), self.recipe, self.survey.types)
+        return read_rows(self.table.records(), self.options, self.summary.types)
 
     def _forget(self, lines: Iterable[int]) -> None:
-        attempts = range(self.recipe.attempts + 1)
+        attempts = range(self.options.attempts + 1)
         self.forget(id_of_attempt(self.journal.job_id(line), attempt) for line in lines for attempt in attempts)
 
     def _write_table(self, output: Output, keeps_columns: bool) -> None:
         earlier = output.earlier_columns() or ["custom_id"]
-        kept = self.survey.columns if keeps_columns or earlier[0] != "custom_id" else []
+        kept = self.summary.columns if keeps_columns or earlier[0] != "custom_id" else []
         present = {*self.journal.optional_fields, *earlier[earlier.index("custom_id") :]}
         extras = [name for name in ("reasoning", "tool_calls") if name in present]
-        fields = self.recipe.schema.fields if self.recipe.schema else []
+        fields = self.options.schema.fields if self.options.schema else []
         own = [
             "custom_id",
             "answer",

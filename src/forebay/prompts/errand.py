@@ -5,9 +5,9 @@ from typing import Any
 
 from forebay import errors
 from forebay.admission.sizes import Sizer
-from forebay.batches.errands import Errand, Outcome, batch_job, failure
+from forebay.batches.errands import Outcome, WorkItem, batch_job, failure
 from forebay.batches.journal import Result
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.recipe import RowOptions
 from forebay.prompts.results import result_of
 from forebay.prompts.rows import Row
 from forebay.protocol.answers import asked_again, count_cut_off, own_limit, texts_of, usable
@@ -15,9 +15,9 @@ from forebay.protocol.guidance import asks_for_json, json_schema_of
 from forebay.protocol.replies import one_or_all
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import EMBED
-from forebay.protocol.thoughts import thoughts_of
+from forebay.protocol.thoughts import reasoning_of
 from forebay.queue.records import NewJob
-from forebay.schemas.checking import TOO_SLOW, Misfit, misfit_of
+from forebay.schemas.checking import TOO_SLOW, SchemaMismatch, mismatch_of
 from forebay.wording import counted, snake_case
 
 _JUDGED_BY_A_WORKER = ("invalid_output", "empty_output", "refused_output", "truncated_output", "invalid_vector")
@@ -25,12 +25,12 @@ _NOT_ASKED_AGAIN = (TOO_SLOW, "refused_output", "unexpected_format")
 
 
 @dataclass(slots=True)
-class RowErrand:
+class RowItem:
     row: Row
     job_id: str
     """Of the first attempt."""
     sizer: Sizer
-    recipe: Recipe
+    options: RowOptions
     attempt: int = 0
     complaint: str | None = None
     """Why the last answer could not be used."""
@@ -42,7 +42,7 @@ class RowErrand:
         job.size = self.sizer.measure(route, sent)
         return job
 
-    def end(self, outcome: Outcome) -> Result | Errand:
+    def end(self, outcome: Outcome) -> Result | WorkItem:
         row, error = self.row, outcome.error
         response = {"status_code": outcome.status or 200, "request_id": outcome.job_id, "body": outcome.value}
         if error and error["code"] == "invalid_job":
@@ -53,13 +53,13 @@ class RowErrand:
             return result_of(row, response=response) | self._found_in(outcome.value)
         except errors.ResponseError as unusable:
             code, reason = snake_case(type(unusable).__name__), unusable.message
-        except Misfit as misfit:
-            code, reason = misfit.code, f"The answer does not fit the schema: {misfit}"
+        except SchemaMismatch as mismatch:
+            code, reason = mismatch.code, f"The answer does not fit the schema: {mismatch}"
         attempts = self.attempt + 1
         if code == "truncated_output" and outcome.is_inherited:
             # That job may have had a lower max_tokens than this start has.
             return replace(self, attempt=attempts)
-        if asks_for_json(self._body) and attempts < self.recipe.attempts and code not in _NOT_ASKED_AGAIN:
+        if asks_for_json(self._body) and attempts < self.options.attempts and code not in _NOT_ASKED_AGAIN:
             return replace(self, attempt=attempts, complaint=reason)
         tries = f" ({counted(attempts, 'attempt')})" if attempts > 1 else ""
         return result_of(row, response=response, error=failure(code, f"{row.place}: {reason}{tries}"))
@@ -69,16 +69,20 @@ class RowErrand:
         return self.row.body or {}
 
     def _found_in(self, reply: dict[str, Any]) -> Result:
-        """Return the fields of the result that come from the reply. Raises ResponseError or Misfit."""
+        """Return the fields of the result that come from the reply. Raises ResponseError or SchemaMismatch."""
         route, body = self.row.route, self._body
         reply = usable(route, body, reply)
         if route is EMBED:
             return {"answer": one_or_all([item["embedding"] for item in reply["data"]])}
-        if (own := json_schema_of(body)) and not self.recipe.schema and (misfit := misfit_of(own, texts_of(reply))):
-            raise misfit
+        if (
+            (own := json_schema_of(body))
+            and not self.options.schema
+            and (mismatch := mismatch_of(own, texts_of(reply)))
+        ):
+            raise mismatch
         messages = [choice.get("message") or choice for choice in reply["choices"]]
         found = {"answer": one_or_all(list(map(self._answer_in, messages)))}
-        if any(thoughts := [thoughts_of(message) for message in messages]):
+        if any(thoughts := [reasoning_of(message) for message in messages]):
             found["reasoning"] = one_or_all(thoughts)
         if any(calls := [message.get("tool_calls") or [] for message in messages]):
             found["tool_calls"] = one_or_all(calls)
@@ -86,9 +90,9 @@ class RowErrand:
 
     def _answer_in(self, message: dict[str, Any]) -> Any:
         text = message.get("content") or message.get("text") or ""
-        if not self.recipe.schema:
+        if not self.options.schema:
             return text
-        return None if message.get("tool_calls") else self.recipe.schema.read(text)
+        return None if message.get("tool_calls") else self.options.schema.read(text)
 
 
 def id_of_attempt(job_id: str, attempt: int) -> str:

@@ -11,7 +11,7 @@ ID_COLUMNS = ("custom_id", "id")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RowOptions:
     model: str | None = None
     template: Template | None = None
     system: str | None = None

@@ -9,7 +9,7 @@ from typing import Any
 from forebay.errors import InvalidParameters
 from forebay.prompts.column_types import NO_TYPES, ColumnType
 from forebay.prompts.pictures import picture_in
-from forebay.prompts.recipe import ID_COLUMNS, Recipe
+from forebay.prompts.recipe import ID_COLUMNS, RowOptions
 from forebay.prompts.short_rows import request_fields
 from forebay.prompts.templates import Template, TemplateFailed
 from forebay.protocol.guidance import without_constraints
@@ -40,12 +40,15 @@ class _Bad(Exception):
 
 
 def read_rows(
-    records: Iterable[Record], recipe: Recipe, types: Mapping[str, ColumnType] = NO_TYPES, done: Container[int] = ()
+    records: Iterable[Record],
+    options: RowOptions,
+    types: Mapping[str, ColumnType] = NO_TYPES,
+    done: Container[int] = (),
 ) -> Iterator[Row]:
     """One for each record that is not done. Of those that share an id, the first runs and the others fail."""
     with scratch_table() as ids:
         for record in records:
-            row = _named(record, recipe)
+            row = _named(record, options)
             key = row.custom_id.encode(errors="surrogatepass")
             if not ids.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (key, row.place)).rowcount:
                 (first,) = ids.execute("SELECT value FROM scratch WHERE key = ?", (key,)).fetchone()
@@ -55,16 +58,16 @@ def read_rows(
                 )
                 row.problem = row.problem or duplicate
             if row.line not in done:
-                yield row if row.problem else _with_request(row, record.fields, recipe, types)
+                yield row if row.problem else _with_request(row, record.fields, options, types)
 
 
-def _digest_of(record: Record, recipe: Recipe) -> str:
-    return hashlib.sha256(record.content + ascii((record.default_id, recipe.fingerprint)).encode()).hexdigest()[:12]
+def _digest_of(record: Record, options: RowOptions) -> str:
+    return hashlib.sha256(record.content + ascii((record.default_id, options.fingerprint)).encode()).hexdigest()[:12]
 
 
-def _named(record: Record, recipe: Recipe) -> Row:
-    row = Row(record.line, record.place, record.default_id, _digest_of(record, recipe))
-    for column in [recipe.id_column] if recipe.id_column else ID_COLUMNS:
+def _named(record: Record, options: RowOptions) -> Row:
+    row = Row(record.line, record.place, record.default_id, _digest_of(record, options))
+    for column in [options.id_column] if options.id_column else ID_COLUMNS:
         value = value_of(record.fields, column)
         if isinstance(value, bool | list | dict):
             row.problem = "invalid_request", f"{row.place}: {column!r} has to be text or a number"
@@ -77,18 +80,18 @@ def _named(record: Record, recipe: Recipe) -> Row:
     return row
 
 
-def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe, types: Mapping[str, ColumnType]) -> Row:
+def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> Row:
     try:
-        body = None if recipe.template else value_of(fields, "body")
+        body = None if options.template else value_of(fields, "body")
         # A short row may have a column of its own that is called "body".
         is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
-        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, recipe, types)
+        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, options, types)
         check_values(body)
-        body = row.route.request.body_from(_with_defaults(row.route, with_extra_body(body), recipe))
-        if recipe.system and row.route is CHAT and not _has_system_message(body):
-            template = recipe.system_template
+        body = row.route.request.body_from(_with_defaults(row.route, with_extra_body(body), options))
+        if options.system and row.route is CHAT and not _has_system_message(body):
+            template = options.system_template
             body = CHAT.request.body_from(
-                body, {"system": _rendered(template, fields, types) if template else recipe.system}
+                body, {"system": _rendered(template, fields, types) if template else options.system}
             )
         row.body = body
     except _Bad as problem:
@@ -100,14 +103,14 @@ def _with_request(row: Row, fields: dict[str, Any], recipe: Recipe, types: Mappi
     return row
 
 
-def _short_request(fields: dict[str, Any], recipe: Recipe, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
-    prompt = _rendered(recipe.template, fields, types) if recipe.template else _prompt(fields)
+def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
+    prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
         raise _Bad("the prompt is empty")
     # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
-    taken = [name for template in recipe.templates for name in (*template.required, *template.optional)]
-    own = {} if recipe.template else request_fields(fields, embeds=recipe.embeds, taken=taken)
-    if recipe.embeds:
+    taken = [name for template in options.templates for name in (*template.required, *template.optional)]
+    own = {} if options.template else request_fields(fields, embeds=options.embeds, taken=taken)
+    if options.embeds:
         return EMBED, {"input" if isinstance(prompt, str) else "messages": prompt} | own
     return CHAT, CHAT.request.body_from(prompt, own)
 
@@ -162,15 +165,15 @@ def _batch_request(fields: dict[str, Any], body: Any) -> tuple[Route, Body]:
     return route, body
 
 
-def _with_defaults(route: Route, body: Body, recipe: Recipe) -> Body:
+def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
     """What a row says itself wins over the flags."""
-    defaults = {"model": recipe.model} if recipe.model else {}
+    defaults = {"model": options.model} if options.model else {}
     if route is not EMBED:
-        defaults |= recipe.sampling
+        defaults |= options.sampling
         if body.get("max_completion_tokens"):
             defaults.pop("max_tokens", None)
-        if recipe.schema:
-            body = without_constraints(body) | {"response_format": recipe.schema.response_format}
+        if options.schema:
+            body = without_constraints(body) | {"response_format": options.schema.response_format}
     return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}
 
 

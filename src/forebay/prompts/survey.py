@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from forebay.errors import InputError
 from forebay.prompts.column_types import ColumnType, ColumnTypes
-from forebay.prompts.recipe import Recipe
+from forebay.prompts.recipe import RowOptions
 from forebay.tables.reading import Table
 from forebay.tables.records import Record, find, missing_columns
 
@@ -17,7 +17,7 @@ MOST_COLUMNS = 16_384
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputSummary:
     count: int
     last_line: int
     """These two are of the rows within the limit."""
@@ -26,13 +26,13 @@ class Survey:
     types: dict[str, ColumnType]
 
 
-def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
+def summarize_input(table: Table, options: RowOptions, limit: int | None = None) -> InputSummary:
     """The digest is of the whole, so that a run with no limit goes on from a trial."""
     digest = hashlib.sha256()
     count = last_line = 0
     columns: dict[str, None] = {}
     only: Record | None = None
-    types = _types_to_learn(table, recipe)
+    types = _types_to_learn(table, options)
     for record in table.records():
         if types and not record.problem:
             types.add(record.fields)
@@ -46,44 +46,44 @@ def survey(table: Table, recipe: Recipe, limit: int | None = None) -> Survey:
                 raise InputError(f"{table.name}, {record.place}: the file has more than {MOST_COLUMNS:,} columns")
     if not count:
         raise InputError(f"{table.name} has no rows")
-    if only and _holds_a_table(only, recipe):
+    if only and _holds_a_table(only, options):
         raise InputError(
             f"{table.name} is one object with the rows inside it. Forebay reads an array of rows, "
             "as from pandas' to_json(orient='records') or from jq .KEY"
         )
     if columns:
-        _check_columns(table, recipe, columns)
-    whole = hashlib.sha256(f"{digest.hexdigest()} {recipe.fingerprint}".encode(errors="surrogatepass"))
-    return Survey(count, last_line, whole.hexdigest(), list(columns), types.settle() if types else {})
+        _check_columns(table, options, columns)
+    whole = hashlib.sha256(f"{digest.hexdigest()} {options.fingerprint}".encode(errors="surrogatepass"))
+    return InputSummary(count, last_line, whole.hexdigest(), list(columns), types.settle() if types else {})
 
 
-def _types_to_learn(table: Table, recipe: Recipe) -> ColumnTypes | None:
-    if table.has_types or all(template.only_inserts for template in recipe.templates):
+def _types_to_learn(table: Table, options: RowOptions) -> ColumnTypes | None:
+    if table.has_types or all(template.only_inserts for template in options.templates):
         return None
-    names = None if recipe.reads_all else (*recipe.required, *recipe.optional)
+    names = None if options.reads_all else (*options.required, *options.optional)
     return ColumnTypes(names, prefers_comma=table.delimiter == ";")
 
 
-def _check_columns(table: Table, recipe: Recipe, columns: dict[str, None]) -> None:
-    missing = [name for name in recipe.required if find(columns, name) is None]
+def _check_columns(table: Table, options: RowOptions, columns: dict[str, None]) -> None:
+    missing = [name for name in options.required if find(columns, name) is None]
     advice = ""
-    if not recipe.template and "prompt" in missing:
+    if not options.template and "prompt" in missing:
         if find(columns, "messages") or find(columns, "body"):
             missing.remove("prompt")
         else:
             advice = " Make the prompt with --template '{{ COLUMN }}'."
     if missing:
         raise InputError(f"{table.name} {missing_columns(missing, columns)}{advice}")
-    flags = {"system": recipe.system, "model": recipe.model} | recipe.sampling
-    for name in () if recipe.template else flags:
-        if flags.get(name) is not None and find(columns, name) and name not in recipe.required:
+    flags = {"system": options.system, "model": options.model} | options.sampling
+    for name in () if options.template else flags:
+        if flags.get(name) is not None and find(columns, name) and name not in options.required:
             logger.warning("Where a row has its own %r, that wins over the flag.", name)
 
 
-def _holds_a_table(record: Record, recipe: Recipe) -> bool:
+def _holds_a_table(record: Record, options: RowOptions) -> bool:
     """Pandas writes an object for each column by default, and many services wrap their rows in one."""
     values = record.fields.values()
     if values and all(isinstance(value, dict) and "0" in value for value in values):
         return True
-    is_a_row = any(find(record.fields, name) for name in (*recipe.required, "messages", "body"))
-    return not is_a_row and any(isinstance(value, list) for value in values) and bool(recipe.required)
+    is_a_row = any(find(record.fields, name) for name in (*options.required, "messages", "body"))
+    return not is_a_row and any(isinstance(value, list) for value in values) and bool(options.required)

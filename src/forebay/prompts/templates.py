@@ -18,7 +18,7 @@ from forebay.prompts.cells import Cell, Lookup
 from forebay.prompts.column_types import NO_TYPES, ColumnType
 from forebay.prompts.pictures import picture_in
 from forebay.source import names_a_file
-from forebay.strict_json import Written
+from forebay.strict_json import ExactNumber
 from forebay.tables.cells import as_text
 from forebay.tables.records import find, plain_name
 from forebay.text_file import read_text
@@ -133,7 +133,7 @@ class _Row(Mapping[str, Any]):
             raise KeyError(name)
         value = "" if self._fields[key] is None else self._fields[key]
         if type(value) is float and math.isfinite(value):
-            return Written(repr(value))
+            return ExactNumber(repr(value))
         return Cell(value, key, self._types.get(plain_name(key))) if isinstance(value, str) else value
 
     def __iter__(self) -> Iterator[str]:

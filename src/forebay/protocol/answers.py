@@ -114,7 +114,7 @@ def _count_asked(route: Route, request: Body) -> int:
 
 def _usable_choice(route: Route, request: Body, reply: Json, choice: Json) -> Json:
     message = _with_thoughts_apart(request, thoughts.flattened(_message_of(route, choice)))
-    text, has_thoughts = _text_of(message) or "", bool(thoughts.thoughts_of(message).strip())
+    text, has_thoughts = _text_of(message) or "", bool(thoughts.reasoning_of(message).strip())
     if refusal := message.get("refusal"):
         raise _Unusable(errors.RefusedOutput, f"The model refused: {str(refusal)[:_LONGEST_QUOTE]}")
     if choice.get("finish_reason") == "content_filter":
@@ -161,10 +161,10 @@ def _with_thoughts_apart(request: Body, message: Json) -> Json:
     if "think>" not in text or request.get("echo"):
         return message
     # A closing tag alone is only text if the server has parsed the thoughts, or if the prompt or the JSON quotes it.
-    is_text = thoughts.thoughts_of(message) or _quotes_the_tag(request) or _json_fault(text) is None
+    is_text = thoughts.reasoning_of(message) or _quotes_the_tag(request) or _json_fault(text) is None
     if (parts := thoughts.split(text, may_start_inside=not is_text)) is None:
         return message
-    reasoning = thoughts.thoughts_of(message) + parts[0]
+    reasoning = thoughts.reasoning_of(message) + parts[0]
     return message | {"content" if "content" in message else "text": parts[1], "reasoning": reasoning or None}
 
 
@@ -219,7 +219,7 @@ def _has_other_output(request: Body, reply: Json, choice: Json, message: Json) -
 
 def _is_blank(route: Route, choice: Json) -> bool:
     message = thoughts.flattened(_message_of(route, choice))
-    said = _text_of(message) or thoughts.thoughts_of(message) or message.get("refusal")
+    said = _text_of(message) or thoughts.reasoning_of(message) or message.get("refusal")
     has_reason = choice.get("finish_reason") in ("length", "content_filter") or choice.get("stop_reason")
     return not (said or has_reason or any(map(message.get, _OTHER_OUTPUT)) or any(map(choice.get, _SCORES)))
 

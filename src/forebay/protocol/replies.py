@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forebay import errors
-from forebay.protocol.thoughts import thoughts_of
+from forebay.protocol.thoughts import reasoning_of
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -75,7 +75,7 @@ class Message(Open):
 
     @property
     def thoughts(self) -> str:
-        return self.reasoning or thoughts_of(self.model_extra or {})
+        return self.reasoning or reasoning_of(self.model_extra or {})
 
 
 class ChatChoice(Open):

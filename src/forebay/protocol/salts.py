@@ -10,7 +10,7 @@ SALT = "cache_salt"
 _MARK = "forebay-"
 
 
-def scoped(tenant: str, value: Any = None) -> str:
+def scoped_to_tenant(tenant: str, value: Any = None) -> str:
     """Return what stands for a tenant's own salt or id. No value of another tenant's gives the same."""
     return _MARK + hashlib.sha256(json.dumps([tenant, value]).encode()).hexdigest()[:32]
 

@@ -11,7 +11,7 @@ _BEFORE_A_WORD = tuple(" `\"'(*\u201c")
 _THOUGHT_PARTS = ("thinking", "reasoning", "reasoning_text")
 
 
-def thoughts_of(message: Json) -> str:
+def reasoning_of(message: Json) -> str:
     """Return a message's thoughts. Older releases of vLLM, and other servers, call the field `reasoning_content`."""
     thoughts = message.get("reasoning") or message.get("reasoning_content")
     return thoughts if isinstance(thoughts, str) else ""
@@ -21,7 +21,7 @@ def flattened(message: Json) -> Json:
     """Return the message with its `content` as one text, if it came as a list of parts."""
     if not isinstance(content := message.get("content"), list):
         return message
-    texts = {"content": "", "reasoning": thoughts_of(message), "refusal": ""}
+    texts = {"content": "", "reasoning": reasoning_of(message), "refusal": ""}
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         texts["reasoning" if kind in _THOUGHT_PARTS else "refusal" if kind == "refusal" else "content"] += _text_in(
@@ -76,7 +76,7 @@ class StreamSplitter:
             if isinstance(text := delta.get("content") or "", str):
                 thoughts, answer = splitter.feed(text, is_last=bool(choice.get("finish_reason")))
                 if thoughts:
-                    delta["reasoning"] = thoughts_of(delta) + thoughts
+                    delta["reasoning"] = reasoning_of(delta) + thoughts
                 if answer != text:
                     delta["content"] = answer
 

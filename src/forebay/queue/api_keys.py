@@ -20,7 +20,7 @@ class ApiKey(BaseModel):
     revoked: datetime | None = None
 
 
-def digest_of(key: str) -> str:
+def key_digest(key: str) -> str:
     """A made key is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
@@ -28,7 +28,7 @@ def digest_of(key: str) -> str:
 def make_key(client: Redis, tenant: str) -> tuple[str, ApiKey]:
     key = f"fb-{secrets.token_hex(4)}{secrets.token_urlsafe(32)}"
     made = ApiKey(id=key[:_ID_LENGTH], tenant=tenant, created=_now(client))
-    client.durably("HSET", _API_KEYS, digest_of(key), made.model_dump_json(exclude_none=True))
+    client.durably("HSET", _API_KEYS, key_digest(key), made.model_dump_json(exclude_none=True))
     return key, made
 
 
@@ -38,7 +38,7 @@ def list_keys(client: Redis) -> list[ApiKey]:
 
 def revoke_key(client: Redis, key_or_id: str) -> ApiKey | None:
     for digest, key in _by_digest(client).items():
-        if key.id == key_or_id or digest == digest_of(key_or_id):
+        if key.id == key_or_id or digest == key_digest(key_or_id):
             key.revoked = key.revoked or _now(client)
             client.durably("HSET", _API_KEYS, digest, key.model_dump_json())
             return key

@@ -11,16 +11,16 @@ from forebay.queue import outcomes
 from forebay.queue.policy import policy_of
 from forebay.queue.records import (
     DEFAULT_QUEUE,
+    BadMessage,
     Cause,
     InboxEntry,
-    Keeping,
     Need,
     NewJob,
-    Refusal,
+    Retention,
     decode_name,
     encode_name,
 )
-from forebay.queue.scripts import Blobs, Call
+from forebay.queue.scripts import Blobs, ScriptCall
 from forebay.settings import Settings
 
 WAKE_CHANNEL = "forebay:v1:wake"
@@ -28,11 +28,11 @@ TALLY_STEP = 10
 RESULTS_A_CALL = 1000
 _RESULT_BYTES_A_CALL = 4 * 2**20
 
-Verdict = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
+EnqueueResult = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
 """An error says that there was no room: for now, or for a job of this size ever."""
 
 
-class Census(NamedTuple):
+class QueueCounts(NamedTuple):
     backlog: int
     workers: int
 
@@ -59,7 +59,7 @@ def result_key(job_id: str) -> str:
     return f"celery-task-meta-{job_id}"
 
 
-def pieces_key(job_id: str) -> str:
+def segments_key(job_id: str) -> str:
     return f"forebay:v1:pieces:{job_id}"
 
 
@@ -78,7 +78,7 @@ def enqueue(
     stops_at_refusal: bool = False,
     fence: Mapping[str, str] | None = None,
     whole: Iterable[NewJob] = (),
-) -> Call[list[Verdict]]:
+) -> ScriptCall[list[EnqueueResult]]:
     """`capacity` has the producer's own limits, which win over those of the workers.
 
     `fence` has the `id` of a gateway's batch and its `owner`, whom another may have replaced.
@@ -89,7 +89,7 @@ def enqueue(
     fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": is_exempt}
     fields |= {"is_resent": is_resent, "whole": _arrivals(whole) or False}
     terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
-    return Call("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
+    return ScriptCall("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
 
 
 def _arrivals(jobs: Iterable[NewJob]) -> list[dict[str, Any]]:
@@ -102,42 +102,52 @@ def _arrivals(jobs: Iterable[NewJob]) -> list[dict[str, Any]]:
     ]
 
 
-def results(job_ids: Sequence[str], *, tells_expiry: bool) -> Call[list[bytes | None]]:
+def read_results(job_ids: Sequence[str], *, tells_expiry: bool) -> ScriptCall[list[bytes | None]]:
     """Read the results of the first jobs, as many as come to some megabytes. An expired one reads as its failure."""
 
     def parse(found: list[bytes | int]) -> list[bytes | None]:
         pairs = zip(job_ids, found, strict=False)
         return [
-            each if isinstance(each, bytes) else outcomes.expired(job_id) if each else None for job_id, each in pairs
+            each if isinstance(each, bytes) else outcomes.expired_outcome(job_id) if each else None
+            for job_id, each in pairs
         ]
 
     fields = {"ids": job_ids, "bytes": _RESULT_BYTES_A_CALL, "tells_expiry": tells_expiry}
-    return Call("results", fields, parse, is_durable=True)
+    return ScriptCall("results", fields, parse, is_durable=True)
 
 
-def peek(inbox: str, largest: int) -> Call[list[InboxEntry]]:
-    return Call("peek", {"inbox": inbox, "largest": largest}, lambda entries: list(map(InboxEntry._make, entries)))
+def peek_inbox(inbox: str, largest: int) -> ScriptCall[list[InboxEntry]]:
+    return ScriptCall(
+        "peek", {"inbox": inbox, "largest": largest}, lambda entries: list(map(InboxEntry._make, entries))
+    )
 
 
-def adopt(inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | Refusal]], ttl: int) -> Call[list[int]]:
+def adopt(
+    inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | BadMessage]], ttl: int
+) -> ScriptCall[list[int]]:
     """`entries` pairs each entry, oldest first, with what it is to become."""
     blobs = Blobs()
     described: list[dict[str, Any]] = []
-    for entry, fate in entries:
+    for entry, end_reason in entries:
         fields: dict[str, Any] = {"size": entry.size}
-        if isinstance(fate, NewJob):
-            fields["job"] = job_fields(fate, blobs)
-            fields["raw"] = fields["job"]["message"] if fate.message is entry.text else blobs.add(entry.text)
+        if isinstance(end_reason, NewJob):
+            fields["job"] = job_fields(end_reason, blobs)
+            fields["raw"] = fields["job"]["message"] if end_reason.message is entry.text else blobs.add(entry.text)
         else:
             fields["raw"] = blobs.add(entry.text)
             fields["name"] = f"message-{hashlib.sha256(entry.text).hexdigest()[:16]}"
-            fields["error"] = blobs.add(Cause(InvalidJob.__name__, fate.reason).encode())
-            if fate.id:
-                fields |= {"id": fate.id, "outcome": blobs.add(outcomes.invalid_job(fate.id, fate.reason))}
-            if fate.to_followers:
-                fields["to_followers"] = job_fields(fate.to_followers, blobs)
+            fields["error"] = blobs.add(Cause(InvalidJob.__name__, end_reason.reason).encode())
+            if end_reason.id:
+                fields |= {
+                    "id": end_reason.id,
+                    "outcome": blobs.add(outcomes.invalid_job_outcome(end_reason.id, end_reason.reason)),
+                }
+            if end_reason.to_followers:
+                fields["to_followers"] = job_fields(end_reason.to_followers, blobs)
         described.append(fields)
-    return Call("adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs)
+    return ScriptCall(
+        "adopt", {"inbox": inbox, "queue": encode_name(queue), "entries": described, "ttl": ttl}, list, blobs
+    )
 
 
 def join(
@@ -147,21 +157,21 @@ def join(
     hold_seconds: float,
     leases: Collection[str] = (),
     permits: Collection[str] = (),
-    keeping: Keeping | None = None,
+    retention: Retention | None = None,
     settings: Settings | None = None,
-) -> Call[set[str]]:
+) -> ScriptCall[set[str]]:
     fields = {
         "worker": worker,
         "step": step,
         "hold_ms": to_ms(hold_seconds),
         "leases": list(leases),
         "permits": list(permits),
-        "keeping": dataclasses.asdict(keeping) if keeping else False,
+        "keeping": dataclasses.asdict(retention) if retention else False,
     }
-    return Call("join", fields | (policy_of(settings) if settings else {}), parse_tokens)
+    return ScriptCall("join", fields | (policy_of(settings) if settings else {}), parse_tokens)
 
 
-def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> Call[Renewal]:
+def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> ScriptCall[Renewal]:
     """`was_away` says that Redis has only just come back."""
     blobs = Blobs()
     fields = {
@@ -172,52 +182,56 @@ def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: b
         "reason": outcomes.KILLED_WORKER,
         "error": blobs.add(Cause(KilledWorker.__name__, outcomes.KILLED_WORKER).encode()),
     }
-    return Call(
+    return ScriptCall(
         "renew", fields, lambda reply: Renewal(seconds_or_none(reply[0]), parse_words(reply[1]), bool(reply[2])), blobs
     )
 
 
-def leave(worker: str) -> Call[None]:
-    return Call("leave", {"worker": worker}, lambda _: None)
+def leave(worker: str) -> ScriptCall[None]:
+    return ScriptCall("leave", {"worker": worker}, lambda _: None)
 
 
-def store(job_id: str, payload: bytes, ttl: int) -> Call[None]:
+def store_result(job_id: str, payload: bytes, ttl: int) -> ScriptCall[None]:
     blobs = Blobs()
-    return Call("store", {"id": job_id, "payload": blobs.add(payload), "ttl": ttl}, lambda _: None, blobs)
+    return ScriptCall("store", {"id": job_id, "payload": blobs.add(payload), "ttl": ttl}, lambda _: None, blobs)
 
 
-def read_pieces(job_id: str, run: str, start: int) -> Call[tuple[str, list[bytes]]]:
+def read_segments(job_id: str, run: str, start: int) -> ScriptCall[tuple[str, list[bytes]]]:
     """The run that the stored pieces are of, and some of them: from `start` if it is `run`, and else from the first."""
     fields = {"id": job_id, "run": run, "start": start}
-    return Call("pieces", fields, lambda reply: (reply[0].decode(), reply[1]))
+    return ScriptCall("pieces", fields, lambda reply: (reply[0].decode(), reply[1]))
 
 
-def forget(job_ids: Iterable[str]) -> Call[None]:
-    return Call("forget", {"ids": list(job_ids)}, lambda _: None)
+def forget(job_ids: Iterable[str]) -> ScriptCall[None]:
+    return ScriptCall("forget", {"ids": list(job_ids)}, lambda _: None)
 
 
-def write(*command: str) -> Call[None]:
-    return Call("write", {"command": command}, lambda _: None)
+def write_when_full(*command: str) -> ScriptCall[None]:
+    return ScriptCall("write", {"command": command}, lambda _: None)
 
 
-def census(queue: str) -> Call[Census]:
-    return Call("census", {"queue": encode_name(queue)}, Census._make)
+def count_jobs(queue: str) -> ScriptCall[QueueCounts]:
+    return ScriptCall("census", {"queue": encode_name(queue)}, QueueCounts._make)
 
 
-def demand(queues: Sequence[str]) -> Call[Demand]:
+def read_demand(queues: Sequence[str]) -> ScriptCall[Demand]:
     def parse(reply: list[Any]) -> Demand:
         states = (QueueState(depth, oldest_ms / 1000) for depth, oldest_ms in reply[1])
         return Demand(reply[0], dict(zip(queues, states, strict=True)))
 
-    return Call("demand", {"queues": [encode_name(queue) for queue in queues], "batch_queue": DEFAULT_QUEUE}, parse)
+    return ScriptCall(
+        "demand", {"queues": [encode_name(queue) for queue in queues], "batch_queue": DEFAULT_QUEUE}, parse
+    )
 
 
-def unread(batch: str, rows: int, hold_seconds: float) -> Call[None]:
-    return Call("unread", {"batch": batch, "rows": rows, "hold_ms": to_ms(hold_seconds)}, lambda _: None)
+def note_unread_rows(batch: str, rows: int, hold_seconds: float) -> ScriptCall[None]:
+    return ScriptCall("unread", {"batch": batch, "rows": rows, "hold_ms": to_ms(hold_seconds)}, lambda _: None)
 
 
-def models(seen: Iterable[str]) -> Call[set[str]]:
-    return Call("models", {"models": [encode_name(model) for model in seen]}, lambda all_: set(map(decode_name, all_)))
+def share_models(seen: Iterable[str]) -> ScriptCall[set[str]]:
+    return ScriptCall(
+        "models", {"models": [encode_name(model) for model in seen]}, lambda all_: set(map(decode_name, all_))
+    )
 
 
 def to_ms(seconds: float) -> int:
@@ -263,7 +277,7 @@ def parse_words(words: list[bytes]) -> list[Any]:
     return [word.decode() for word in words]
 
 
-def _parse_verdicts(words: list[bytes]) -> list[Verdict]:
+def _parse_verdicts(words: list[bytes]) -> list[EnqueueResult]:
     errors: dict[str, type[QueueFull | InvalidJob]] = {"full": QueueFull, "large": InvalidJob}
     verdicts = (word.partition(": ") for word in parse_words(words))
     return [errors[kind](reason) if reason else kind for kind, _, reason in verdicts]

@@ -7,18 +7,18 @@ from forebay.queue.calls import parse_words, seconds_or_none
 from forebay.queue.policy import bounds_of
 from forebay.queue.records import (
     SUSPECT_PREFIX,
-    Ask,
     Claim,
     FreeSlots,
     Grant,
     Lease,
     Need,
+    PermitRequest,
     Rule,
     decode_name,
     decode_need,
     encode_name,
 )
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import AdmissionSettings
 
 
@@ -30,21 +30,21 @@ def claim(
     slots: FreeSlots,
     rules: Mapping[Need, Rule],
     admission: AdmissionSettings,
-    asks: Iterable[Ask] = (),
+    asks: Iterable[PermitRequest] = (),
     server_weights: Mapping[str, float] | None = None,
-    seat: str | None = None,
-) -> Call[Claim | None]:
+    suspect_slot: str | None = None,
+) -> ScriptCall[Claim | None]:
     fields = {
         "worker": worker,
         "step": step,
         "queues": [encode_name(queue) for queue in queues],
         "slots": slots._asdict(),
-        "seat": seat or False,
+        "seat": suspect_slot or False,
         "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
         "rules": {need.encode(): _rule(rule) for need, rule in rules.items()},
         "asks": list(map(_ask, asks)),
     }
-    return Call("claim", fields | bounds_of(admission), _parse_claim, is_durable=True)
+    return ScriptCall("claim", fields | bounds_of(admission), _parse_claim, is_durable=True)
 
 
 def _rule(rule: Rule) -> Any:
@@ -53,16 +53,16 @@ def _rule(rule: Rule) -> Any:
     return {"pool": encode_name(rule.pool), "servers": [encode_name(server) for server in rule.servers]}
 
 
-def _ask(ask: Ask) -> dict[str, Any]:
-    servers = ",".join("*" * (server == ask.preferred) + encode_name(server) for server in ask.way.servers)
+def _ask(ask: PermitRequest) -> dict[str, Any]:
+    servers = ",".join("*" * (server == ask.preferred) + encode_name(server) for server in ask.server_set.servers)
     return {
         "permit": ask.permit,
         "lane": ask.lane,
         "tenant": encode_name(ask.tenant),
         "need": SUSPECT_PREFIX * ask.is_suspect
-        + f"permit:{encode_name(ask.model)}:{encode_name(ask.way.pool)}:{servers}",
+        + f"permit:{encode_name(ask.model)}:{encode_name(ask.server_set.pool)}:{servers}",
         "size": ask.size.encode() if ask.size else False,
-        "is_a_tasks": ask.is_a_tasks,
+        "is_a_tasks": ask.from_user_task,
     }
 
 

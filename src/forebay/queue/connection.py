@@ -24,7 +24,7 @@ OLDEST_REDIS = (6, 2)
 RECONNECT_SECONDS = 0.5
 SOCKET_TIMEOUT_SECONDS = 10
 
-TROUBLE = (redis.RedisError, OSError)
+REDIS_ERRORS = (redis.RedisError, OSError)
 """All that a call raises while Redis is away or cannot take it. An error inside a script is a ScriptFailed instead."""
 
 _SENTINEL_SECONDS = 1
@@ -126,7 +126,7 @@ async def _is_quiet(connection: AbstractConnection) -> bool:
     """Not if Redis has closed it meanwhile. It reads only what has already come, and so lets no other task run."""
     try:
         return connection.is_connected and not await connection.can_read()
-    except TROUBLE:
+    except REDIS_ERRORS:
         return False
 
 
@@ -225,7 +225,7 @@ def is_full(error: BaseException) -> bool:
     return isinstance(error, redis.ResponseError) and "used memory > 'maxmemory'" in str(error)
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Return whether a script was stopped by a state of Redis that refuses all writes for a while."""
     return is_full(error) or _is_from_a_replica(error) or any(word in str(error) for word in ("MISCONF", "NOREPLICAS"))
 
@@ -271,7 +271,7 @@ def check_redis(url: str) -> None:
         with connect(url) as client:
             client.ping()
             info = server_info(client, "server") or _greeting(client)
-    except TROUBLE as error:
+    except REDIS_ERRORS as error:
         raise (_cluster(url) if _is_from_a_cluster(error) else unreachable(url, error)) from None
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"Bad setting redis_url: {str(error).partition('() got ')[2] or error}") from None

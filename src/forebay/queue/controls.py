@@ -6,19 +6,19 @@ from typing import Any, Literal
 from forebay.queue.calls import parse_words
 from forebay.queue.connection import Redis
 from forebay.queue.records import encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 
 Stage = Literal["waiting", "delayed", "running", "ended", "unknown"]
 
 _IDS_A_CALL = 1000
 
 
-def locate(job_id: str) -> Call[tuple[Stage, str | None]]:
-    return Call("locate", {"id": job_id}, lambda reply: (reply[0].decode(), reply[1].decode() or None))
+def locate(job_id: str) -> ScriptCall[tuple[Stage, str | None]]:
+    return ScriptCall("locate", {"id": job_id}, lambda reply: (reply[0].decode(), reply[1].decode() or None))
 
 
-def pause(queue: str, *, is_paused: bool) -> Call[bool]:
-    return Call("pause", {"queue": encode_name(queue), "is_paused": is_paused}, bool, is_durable=True)
+def pause(queue: str, *, is_paused: bool) -> ScriptCall[bool]:
+    return ScriptCall("pause", {"queue": encode_name(queue), "is_paused": is_paused}, bool, is_durable=True)
 
 
 def revoke(
@@ -28,7 +28,7 @@ def revoke(
     stages: list[Stage] = []
     for start in range(0, len(job_ids), _IDS_A_CALL):
         fields = {"ids": job_ids[start : start + _IDS_A_CALL], "reason": reason, "spares_running": spares_running}
-        stages += Call("revoke", fields, parse_words, is_durable=True).run(client)
+        stages += ScriptCall("revoke", fields, parse_words, is_durable=True).run(client)
     return stages
 
 
@@ -42,6 +42,6 @@ def purge(client: Redis, queue: str, *, tenant: str | None = None, reason: str =
             "cursor": cursor.decode(),
             "reason": reason,
         }
-        purged, cursor = Call("purge", fields, list, is_durable=True).run(client)
+        purged, cursor = ScriptCall("purge", fields, list, is_durable=True).run(client)
         total += purged
     return total

@@ -10,13 +10,13 @@ from forebay.protocol.routes import ROUTES
 from forebay.queue.calls import job_fields
 from forebay.queue.connection import Redis
 from forebay.queue.records import Cause, NewJob, decode_name, decode_need, encode_name
-from forebay.queue.scripts import Blobs, Call
+from forebay.queue.scripts import Blobs, ScriptCall
 
 _LETTERS_A_CALL = 1000
 
 
 @dataclass(frozen=True)
-class Letter:
+class DeadLetter:
     id: str
     failed_at: datetime
     task: str | None
@@ -32,45 +32,45 @@ class Letter:
     """Empty unless it was asked for, and if it was too large to keep."""
 
 
-def every_letter(client: Redis) -> Iterator[Letter]:
+def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
     """Newest first, without their messages."""
     seen: set[str] = set()
     start = 0
-    while letters := Call("letters", {"start": start, "count": _LETTERS_A_CALL}, _parse).run(client):
+    while letters := ScriptCall("letters", {"start": start, "count": _LETTERS_A_CALL}, _parse).run(client):
         # A job that fails meanwhile pushes the rest along.
         yield from (letter for letter in letters if letter.id not in seen)
         seen.update(letter.id for letter in letters)
         start += _LETTERS_A_CALL
 
 
-def latest_letters(tenant: str | None, most: int) -> Call[list[Letter]]:
+def latest_dead_letters(tenant: str | None, most: int) -> ScriptCall[list[DeadLetter]]:
     """A tenant's are looked for among the newest thousand."""
     fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
-    return Call("letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
+    return ScriptCall("letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
 
 
-def whole_letter(client: Redis, letter_id: str) -> Letter | None:
-    return next(iter(Call("letters", {"ids": [letter_id], "with_message": True}, _parse).run(client)), None)
+def read_dead_letter(client: Redis, letter_id: str) -> DeadLetter | None:
+    return next(iter(ScriptCall("letters", {"ids": [letter_id], "with_message": True}, _parse).run(client)), None)
 
 
-def revive(letter_id: str, job: NewJob) -> Call[bool]:
+def revive(letter_id: str, job: NewJob) -> ScriptCall[bool]:
     blobs = Blobs()
-    return Call("revive", {"id": letter_id, "job": job_fields(job, blobs)}, bool, blobs, is_durable=True)
+    return ScriptCall("revive", {"id": letter_id, "job": job_fields(job, blobs)}, bool, blobs, is_durable=True)
 
 
 def discard(client: Redis, letter_ids: Sequence[str]) -> int:
     starts = range(0, len(letter_ids), _LETTERS_A_CALL)
-    return sum(Call("discard", {"ids": letter_ids[at : at + _LETTERS_A_CALL]}, int).run(client) for at in starts)
+    return sum(ScriptCall("discard", {"ids": letter_ids[at : at + _LETTERS_A_CALL]}, int).run(client) for at in starts)
 
 
-def _parse(letters: list[list[Any]]) -> list[Letter]:
+def _parse(letters: list[list[Any]]) -> list[DeadLetter]:
     return [_letter(*letter) for letter in letters]
 
 
-def _letter(letter_id: bytes, failed_ms: bytes, encoded: bytes, message: bytes) -> Letter:
+def _letter(letter_id: bytes, failed_ms: bytes, encoded: bytes, message: bytes) -> DeadLetter:
     facts = json.loads(encoded)
     need = decode_need(facts["need"]) if "need" in facts else None
-    return Letter(
+    return DeadLetter(
         id=letter_id.decode(),
         failed_at=datetime.fromtimestamp(float(failed_ms) / 1000, UTC),
         task=(ROUTES[need.kind].task_name if need.kind in ROUTES else need.name) if need else None,

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Collection, Mapping
 
-from forebay.queue.connection import TROUBLE, AsyncRedis, connect_async
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis, connect_async
 from forebay.queue.records import encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 
 _KEY = "forebay:v1:directory"
 
@@ -16,7 +16,7 @@ Listing = Mapping[str, Mapping[str, str]]
 async def publish(client: AsyncRedis, listing: Listing, models: Collection[str]) -> None:
     """Jobs for these models wait from now on, where those for an unknown one fail."""
     fields = {"listing": json.dumps(listing), "models": list(map(encode_name, models))}
-    await Call("directory", fields, bool).send(client)
+    await ScriptCall("directory", fields, bool).send(client)
 
 
 class Directory:
@@ -32,7 +32,7 @@ class Directory:
         self._client = self._client or connect_async(self._redis_url)
         try:
             text = await self._client.get(_KEY)
-        except TROUBLE:
+        except REDIS_ERRORS:
             text = None
         if text:
             self._listing = json.loads(text)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from forebay.queue.connection import TROUBLE, connect, server_info
+from forebay.queue.connection import REDIS_ERRORS, connect, server_info
 from forebay.redis_url import public_url
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def evicts(info: Mapping[str, Any]) -> bool:
 
 
 def warn_unless_durable(url: str) -> None:
-    with suppress(*TROUBLE), connect(url) as client:
+    with suppress(*REDIS_ERRORS), connect(url) as client:
         info, advice = server_info(client, "default"), "`forebay doctor` says what to change."
         if keeps_nothing(info):
             cause = "has appendonly off and no replica, so a restart of it loses accepted jobs"

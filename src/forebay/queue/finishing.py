@@ -3,51 +3,51 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from forebay.admission.sizes import Use
+from forebay.admission.sizes import RequestUsage
 from forebay.queue.calls import job_fields, parse_tokens, to_ms
-from forebay.queue.records import LONGEST_NAME, ChordPart, Ending, Lease, Need, Piece, Release, encode_name
-from forebay.queue.scripts import Blobs, Call
+from forebay.queue.records import LONGEST_NAME, ChordPart, JobCommit, Lease, Need, Release, StreamSegment, encode_name
+from forebay.queue.scripts import Blobs, ScriptCall
 
 
 def finish(
     worker: str,
     step: int,
     *,
-    endings: Collection[Ending] = (),
+    commits: Collection[JobCommit] = (),
     releases: Collection[Release] = (),
     notes: Iterable[tuple[Lease, bytes]] = (),
-    pieces: Iterable[Piece] = (),
+    segments: Iterable[StreamSegment] = (),
     ttl: int,
-) -> Call[set[str]]:
+) -> ScriptCall[set[str]]:
     """`notes` are states short of an outcome, such as STARTED."""
     blobs = Blobs()
     fields = {
         "worker": worker,
         "step": step,
         "ttl": ttl,
-        "growth": _growth(endings),
+        "growth": _growth(commits),
         "releases": [release.permit for release in releases],
         "uses": {permit: _use(use) for permit, use in releases if use},
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
         "pieces": [
             {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
-            for lease, number, payload in pieces
+            for lease, number, payload in segments
         ],
-        "endings": [_ending(ending, blobs) for ending in endings],
+        "endings": [_commit(commit, blobs) for commit in commits],
     }
-    return Call("finish", fields, parse_tokens, blobs)
+    return ScriptCall("finish", fields, parse_tokens, blobs)
 
 
-def _growth(endings: Iterable[Ending]) -> dict[str, tuple[int, int]]:
+def _growth(commits: Iterable[JobCommit]) -> dict[str, tuple[int, int]]:
     """Return by need the bytes that the jobs of the lower lanes add to Redis by ending, and how many they are."""
     added: dict[Need, list[int]] = {}
-    for ending in endings:
-        if ending.lease.lane != "critical" and ending.again_in_seconds is None:
-            added.setdefault(ending.lease.need, []).append(ending.size - len(ending.lease.message))
+    for commit in commits:
+        if commit.lease.lane != "critical" and commit.again_in_seconds is None:
+            added.setdefault(commit.lease.need, []).append(commit.size - len(commit.lease.message))
     return {need.encode(): (sum(sizes), len(sizes)) for need, sizes in added.items()}
 
 
-def _use(use: Use) -> dict[str, Any]:
+def _use(use: RequestUsage) -> dict[str, Any]:
     fields: dict[str, Any] = {"is_refused": True} if use.is_refused else {}
     if use.tokens:
         fields["prompt"], fields["output"] = use.tokens
@@ -57,38 +57,38 @@ def _use(use: Use) -> dict[str, Any]:
     return fields
 
 
-def _ending(ending: Ending, blobs: Blobs) -> dict[str, Any]:
-    lease = ending.lease
+def _commit(commit: JobCommit, blobs: Blobs) -> dict[str, Any]:
+    lease = commit.lease
     fields: dict[str, Any] = {"id": lease.id, "token": lease.token}
     if lease.need.is_task:
         fields["is_a_task"] = True
-    if ending.again_in_seconds is not None:
-        attempts = lease.attempts + ending.attempt_spent
+    if commit.again_in_seconds is not None:
+        attempts = lease.attempts + commit.attempt_spent
         return fields | {
-            "delay_ms": to_ms(ending.again_in_seconds),
+            "delay_ms": to_ms(commit.again_in_seconds),
             "attempts": attempts,
-            "deaths": +ending.server_died,
+            "deaths": +commit.server_died,
         }
-    results = {job_id: blobs.add(payload) for job_id, payload in ending.results.items()}
+    results = {job_id: blobs.add(payload) for job_id, payload in commit.results.items()}
     if lease.id in results:
         fields["result"] = results.pop(lease.id)
-    elif ending.is_a_child:
+    elif commit.is_a_child:
         fields["is_a_child"] = True
     if results:
         fields["others_results"] = results
-    if ending.jobs:
-        fields["jobs"] = [job_fields(job, blobs) for job in ending.jobs]
-    if ending.chord_parts:
-        fields["chord_parts"] = [_chord_part(part, blobs) for part in ending.chord_parts]
-    if ending.outcome:
-        fields["outcome"] = ending.outcome
-    if ending.joined_chord:
-        fields["joined_chord"] = ending.joined_chord
-    if ending.chord_additions:
-        fields["chord_additions"] = ending.chord_additions
-    if ending.cause:
-        fields |= {"error": blobs.add(ending.cause.encode()), "attempts": 1 + ending.retries + ending.moves}
-        fields["deaths"] = +ending.server_died
+    if commit.jobs:
+        fields["jobs"] = [job_fields(job, blobs) for job in commit.jobs]
+    if commit.chord_parts:
+        fields["chord_parts"] = [_chord_part(part, blobs) for part in commit.chord_parts]
+    if commit.outcome:
+        fields["outcome"] = commit.outcome
+    if commit.joined_chord:
+        fields["joined_chord"] = commit.joined_chord
+    if commit.chord_additions:
+        fields["chord_additions"] = commit.chord_additions
+    if commit.cause:
+        fields |= {"error": blobs.add(commit.cause.encode()), "attempts": 1 + commit.retries + commit.moves}
+        fields["deaths"] = +commit.server_died
     return fields
 
 

@@ -8,11 +8,11 @@ from forebay.errors import InvalidJob, ResultExpired
 KILLED_WORKER = "Workers kept dying while they ran this job, also when it was the only suspect"
 
 
-def invalid_job(job_id: str, reason: str) -> bytes:
+def invalid_job_outcome(job_id: str, reason: str) -> bytes:
     return _failure(job_id, InvalidJob, reason)
 
 
-def expired(job_id: str) -> bytes:
+def expired_outcome(job_id: str) -> bytes:
     reason = f"Job {job_id} has ended, and its outcome has expired. Celery's result_expires says how long one is kept."
     return _failure(job_id, ResultExpired, reason)
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from pydantic import BaseModel, field_validator
 
 from forebay.queue.controls import Stage
-from forebay.queue.records import Rule, Way, decode_name, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.records import Rule, ServerSet, decode_name, encode_name
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import LANES
 
 
-class Line(BaseModel):
+class Subqueue(BaseModel):
     """One tenant's jobs of one need, which compete with the job."""
 
     lane: str
@@ -30,7 +30,7 @@ class Ahead(NamedTuple):
     other_tenants: int
 
 
-class Place(BaseModel):
+class Position(BaseModel):
     stage: Stage
     queue: str
     lane: str
@@ -42,7 +42,7 @@ class Place(BaseModel):
     rank: int
     asks: int
     """The requests of its tenant's running tasks that wait in its lane."""
-    lines: list[Line]
+    lines: list[Subqueue]
     shares: dict[str, float]
     cap_reached: int | None = None
 
@@ -69,7 +69,7 @@ class Place(BaseModel):
     def ahead(self) -> Ahead:
         """Each rival gets its weight's worth of the work that the job's tenant has to be given first."""
         own = next(line for line in self.lines if line.is_own)
-        by_tenant: defaultdict[str, list[Line]] = defaultdict(list)
+        by_tenant: defaultdict[str, list[Subqueue]] = defaultdict(list)
         for line in self.lines:
             if line.lane == self.lane and not line.is_own:
                 by_tenant[line.tenant].append(line)
@@ -89,13 +89,15 @@ class Place(BaseModel):
         )
 
 
-def _served(lines: list[Line], most_work: float) -> tuple[float, float]:
+def _served(lines: list[Subqueue], most_work: float) -> tuple[float, float]:
     """The jobs and the work that go out of these lines, if they are given up to `most_work`."""
     jobs, work = sum(line.length for line in lines), sum(line.length * line.cost for line in lines)
     return (jobs * most_work / work, most_work) if work > most_work else (jobs, work)
 
 
-def place(job_id: str, rules: Mapping[str, Rule]) -> Call[Place | None]:
+def read_position(job_id: str, rules: Mapping[str, Rule]) -> ScriptCall[Position | None]:
     """`rules` are the workers', by encoded need."""
-    pools = {need: encode_name(rule.pool) for need, rule in rules.items() if isinstance(rule, Way)}
-    return Call("place", {"id": job_id, "pools": pools}, lambda reply: reply and Place.model_validate_json(reply))
+    pools = {need: encode_name(rule.pool) for need, rule in rules.items() if isinstance(rule, ServerSet)}
+    return ScriptCall(
+        "place", {"id": job_id, "pools": pools}, lambda reply: reply and Position.model_validate_json(reply)
+    )

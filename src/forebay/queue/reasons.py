@@ -7,13 +7,13 @@ from pydantic import BaseModel
 
 from forebay.queue import controls
 from forebay.queue.connection import Redis
-from forebay.queue.places import Place, place
-from forebay.queue.records import SUSPECT_PREFIX, Rule, Way, decode_need
+from forebay.queue.places import Position, read_position
+from forebay.queue.records import SUSPECT_PREFIX, Rule, ServerSet, decode_need
 from forebay.queue.status import Status, WorkerStatus, read_status
-from forebay.queue.stock import ServerLevels, levels
+from forebay.queue.stock import ServerLevels, read_levels
 from forebay.wording import counted, duration
 
-Cause = Literal[
+ReasonKind = Literal[
     "delay", "retry", "pause", "no_worker", "no_server", "memory", "cap", "suspect", "stock", "slots", "lane", "share"
 ]
 
@@ -24,7 +24,7 @@ _NEARLY_FULL = 0.9
 
 
 class Reason(BaseModel):
-    cause: Cause
+    cause: ReasonKind
     text: str
 
 
@@ -69,7 +69,7 @@ class Explanation(BaseModel):
 def explain(client: Redis, job_id: str) -> Explanation:
     status = read_status(client)
     alive = [worker for worker in status.workers if worker.is_alive]
-    found = place(job_id, {need: rule for w in alive for need, rule in w.rules.items() if rule}).run(client)
+    found = read_position(job_id, {need: rule for w in alive for need, rule in w.rules.items() if rule}).run(client)
     stage, outcome = controls.locate(job_id).run(client)
     if not found or stage in ("ended", "unknown"):
         return Explanation(id=job_id, stage=stage, outcome=outcome)
@@ -89,8 +89,8 @@ def explain(client: Redis, job_id: str) -> Explanation:
         said.reasons.insert(0, _delay(found, seconds))
         return said
 
-    urls = sorted({url for rule in rules if isinstance(rule, Way) for url in rule.servers})
-    servers = list(levels(urls, status.admission).run(client).servers.values())
+    urls = sorted({url for rule in rules if isinstance(rule, ServerSet) for url in rule.servers})
+    servers = list(read_levels(urls, status.admission).run(client).servers.values())
     ahead = found.ahead()
     said.waited_seconds, said.ahead = max(found.waited_ms, 0) / 1000, ahead._asdict()
     if not any(reason.cause in _OPEN_ENDED for reason in said.reasons) and (rate := _rate(status, servers)):
@@ -102,7 +102,7 @@ def explain(client: Redis, job_id: str) -> Explanation:
     return said
 
 
-def _delay(found: Place, seconds: float) -> Reason:
+def _delay(found: Position, seconds: float) -> Reason:
     if found.attempts:
         text = f"It has failed {counted(found.attempts, 'time')}, and waits {duration(seconds)} more for its retry."
         return Reason(cause="retry", text=text)
@@ -110,7 +110,7 @@ def _delay(found: Place, seconds: float) -> Reason:
     return Reason(cause="delay", text=text)
 
 
-def _obstacles(found: Place, status: Status, rules: list[Rule]) -> Iterator[Reason]:
+def _obstacles(found: Position, status: Status, rules: list[Rule]) -> Iterator[Reason]:
     need = decode_need(found.need)
     if any(queue.is_paused for queue in status.queues if queue.name == found.queue):
         yield Reason(cause="pause", text=f"The queue {found.queue} is paused. `forebay resume` opens it.")
@@ -134,7 +134,7 @@ def _obstacles(found: Place, status: Status, rules: list[Rule]) -> Iterator[Reas
         yield Reason(cause="suspect", text=text)
 
 
-def _fullness(found: Place, workers: list[WorkerStatus], servers: list[ServerLevels]) -> Iterator[Reason]:
+def _fullness(found: Position, workers: list[WorkerStatus], servers: list[ServerLevels]) -> Iterator[Reason]:
     def mark_of(server: ServerLevels) -> float:
         return (server.limit if found.lane == "critical" else server.upper) or float("inf")
 
@@ -152,7 +152,7 @@ def _fullness(found: Place, workers: list[WorkerStatus], servers: list[ServerLev
         yield Reason(cause="stock", text=f"Its servers are full by the size of the {counted(stock, 'request')} there.")
 
 
-def _competition(found: Place) -> Iterator[Reason]:
+def _competition(found: Position) -> Iterator[Reason]:
     if found.ahead().higher_lanes:
         share = found.shares.get(found.lane)
         meanwhile = f"gets {share:.0%} of the work" if share else "gets nothing"

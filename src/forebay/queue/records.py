@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from forebay import errors
-from forebay.admission.sizes import Size, Use
+from forebay.admission.sizes import RequestUsage, Size
 from forebay.errors import InvalidJob
 
 DEFAULT_QUEUE = "forebay"
@@ -59,15 +59,15 @@ class Need:
         return cls(_OWN, task_name)
 
     @classmethod
-    def of_fate(cls, fate: str) -> "Need":
-        return cls(_SETTLED, fate)
+    def of_end_reason(cls, end_reason: str) -> "Need":
+        return cls(_SETTLED, end_reason)
 
     @property
     def is_always_met(self) -> bool:
         return self.kind in (_OWN, _SETTLED)
 
     @property
-    def fate(self) -> str | None:
+    def end_reason(self) -> str | None:
         """How the job has ended, if it has its outcome and only its followers are yet to be told."""
         return self.name if self.kind == _SETTLED else None
 
@@ -85,7 +85,7 @@ def decode_need(text: str) -> Need:
     return Need(kind, decode_name(name), *map(int, depth))
 
 
-class Way(NamedTuple):
+class ServerSet(NamedTuple):
     """The servers that can meet a need."""
 
     servers: tuple[str, ...]
@@ -93,7 +93,7 @@ class Way(NamedTuple):
     """Needs of one pool share their servers, so a tenant has one virtual time for all of them."""
 
 
-Rule = Way | bool
+Rule = ServerSet | bool
 """How a worker can meet a need: with a permit for a server, with none (True), or not now (False)."""
 
 
@@ -182,7 +182,7 @@ class InboxEntry(NamedTuple):
 
 
 @dataclass(slots=True)
-class Refusal:
+class BadMessage:
     """An inbox entry that is no job. If it has an id, whoever waits on that gets the reason."""
 
     reason: str
@@ -192,7 +192,7 @@ class Refusal:
 
 
 @dataclass(frozen=True, slots=True)
-class Keeping:
+class Retention:
     """How long Redis keeps what has ended."""
 
     results: int
@@ -229,17 +229,17 @@ class Lease:
 
 
 @dataclass(slots=True)
-class Ask:
+class PermitRequest:
     """A running job's place in line for a permit at any one server of its way."""
 
     permit: str
     lane: str
     tenant: str
-    way: Way
+    server_set: ServerSet
     model: str = ""
     """As requested."""
     size: Size | None = None
-    is_a_tasks: bool = False
+    from_user_task: bool = False
     is_suspect: bool = False
     preferred: str | None = None
     """The server that it gets, unless that is full."""
@@ -253,7 +253,7 @@ class Grant(NamedTuple):
 
 class Release(NamedTuple):
     permit: str
-    use: Use | None = None
+    use: RequestUsage | None = None
     """None if the server did no work under it, so that the tenant pays nothing."""
 
 
@@ -277,7 +277,7 @@ class Claim:
     """Something was left because Redis has no room for its result."""
 
 
-class Piece(NamedTuple):
+class StreamSegment(NamedTuple):
     """Some chunks of a job's streamed answer."""
 
     lease: Lease
@@ -297,7 +297,7 @@ class ChordPart:
 
 
 @dataclass(slots=True)
-class Ending:
+class JobCommit:
     """How a lease ends, with all that the job leaves behind."""
 
     lease: Lease

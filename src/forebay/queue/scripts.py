@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from redis.exceptions import NoScriptError, ResponseError
 
 from forebay.errors import ScriptFailed
-from forebay.queue.connection import AsyncRedis, Redis, is_passing
+from forebay.queue.connection import AsyncRedis, Redis, is_transient
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Blobs(list[bytes]):
 
 
 @dataclass(slots=True)
-class Call(Generic[T]):
+class ScriptCall(Generic[T]):
     """One call of a script, which can be sent over a blocking or an asyncio connection."""
 
     script: str
@@ -102,7 +102,7 @@ class Call(Generic[T]):
     def _explained(self, error: ResponseError) -> Exception:
         """Tell a state of Redis that will pass from a fault that sending the call again cannot mend."""
         _, is_marked, cause = str(error).partition("SCRIPTFAILED ")
-        if not is_marked or is_passing(error):
+        if not is_marked or is_transient(error):
             return error
         failure = ScriptFailed(f"The queue's script {self.script!r} failed in Redis: {cause}")
         logger.error("%s", failure)

@@ -18,8 +18,8 @@ from forebay.queue.records import (
     decode_need,
     encode_name,
 )
-from forebay.queue.scripts import Call
-from forebay.queue.stock import levels
+from forebay.queue.scripts import ScriptCall
+from forebay.queue.stock import read_levels
 from forebay.settings import LANES, AdmissionSettings
 from forebay.wording import counted
 
@@ -134,14 +134,14 @@ def read_status(client: Redis) -> Status:
     served = {queue for worker in status.workers for queue in worker.queues}
     if not served <= {queue.name for queue in status.queues}:
         status = _status({DEFAULT_QUEUE, *served}).run(client)
-    found = levels([server.url for server in status.servers], status.admission).run(client).servers
+    found = read_levels([server.url for server in status.servers], status.admission).run(client).servers
     for server in status.servers:
         server.limit = found[server.url].limit
     return status
 
 
-def _status(queues: Collection[str]) -> Call[Status]:
-    return Call("status", {"queues": list(map(encode_name, queues))}, _parse)
+def _status(queues: Collection[str]) -> ScriptCall[Status]:
+    return ScriptCall("status", {"queues": list(map(encode_name, queues))}, _parse)
 
 
 def _parse(reply: list[Any]) -> Status:

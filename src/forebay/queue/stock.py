@@ -6,20 +6,20 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from forebay.admission.belief import Belief, Replies, Sight
-from forebay.admission.finder import seconds_to_next_look
+from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
+from forebay.admission.finder import seconds_to_next_probe
 from forebay.queue.policy import bounds_of
 from forebay.queue.records import decode_name, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import AdmissionSettings
 
 
-class Look(NamedTuple):
+class ProbeTurn(NamedTuple):
     seconds: float
     """Until the next look is due."""
     pressed_seconds: float
     """The same, if something waits for the marks."""
-    turn: tuple[Belief, Sight] | None
+    turn: tuple[LimitState, ServerSample] | None
 
 
 class ServerLevels(NamedTuple):
@@ -34,49 +34,49 @@ class ServerLevels(NamedTuple):
     """Replies a second, while it has work."""
 
 
-class Subject(NamedTuple):
+class LevelKey(NamedTuple):
     lane: str
     kind: str
     """A route, `permit` for a running job's request, or what a need without a server has."""
     name: str
 
 
-class Event(NamedTuple):
+class LossEvent(NamedTuple):
     kind: str
     """`refused` or `evicted`."""
     reason: str
     victims_lane: str
-    subject: Subject
+    subject: LevelKey
     """The arrival's lane, with the need of the job that was lost."""
 
 
 class Levels(NamedTuple):
-    depths: dict[Subject, int]
-    stock: dict[Subject, int]
-    events: dict[Event, int]
+    depths: dict[LevelKey, int]
+    stock: dict[LevelKey, int]
+    events: dict[LossEvent, int]
     servers: dict[str, ServerLevels]
 
 
-def look(server: str) -> Call[Look]:
-    return Call("look", {"server": encode_name(server)}, _parse_look)
+def take_probe_turn(server: str) -> ScriptCall[ProbeTurn]:
+    return ScriptCall("look", {"server": encode_name(server)}, _parse_turn)
 
 
-def mark(server: str, belief: Belief, sight: Sight, headroom: int | None) -> Call[None]:
-    wait, pressed_wait = seconds_to_next_look(belief)
+def store_limits(server: str, state: LimitState, sample: ServerSample, headroom: int | None) -> ScriptCall[None]:
+    wait, pressed_wait = seconds_to_next_probe(state)
     fields = {
         "server": encode_name(server),
-        "marks": belief.marks(headroom)._asdict() | ({"size_limit": belief.size_limit} if belief.size_limit else {}),
-        "belief": belief.model_dump_json(exclude_defaults=True),
-        "round": belief.round,
-        "rate": belief.rate,
-        "looked_at": round(sight.now * 1000),
+        "marks": state.marks(headroom)._asdict() | ({"size_limit": state.size_limit} if state.size_limit else {}),
+        "belief": state.model_dump_json(exclude_defaults=True),
+        "round": state.round,
+        "rate": state.rate,
+        "looked_at": round(sample.now * 1000),
         "wait_ms": round(wait * 1000),
         "pressed_wait_ms": round(pressed_wait * 1000),
     }
-    return Call("mark", fields, lambda _: None)
+    return ScriptCall("mark", fields, lambda _: None)
 
 
-def levels(servers: Sequence[str], admission: AdmissionSettings) -> Call[Levels]:
+def read_levels(servers: Sequence[str], admission: AdmissionSettings) -> ScriptCall[Levels]:
     def parse(reply: list[Any]) -> Levels:
         depths, stock, events = (
             [(field.decode().split(":"), int(count)) for field, count in zip(flat[::2], flat[1::2], strict=True)]
@@ -85,27 +85,27 @@ def levels(servers: Sequence[str], admission: AdmissionSettings) -> Call[Levels]
         return Levels(
             {_subject(*parts): count for parts, count in depths},
             {_subject(*parts): count for parts, count in stock},
-            {Event(kind, why, victim, _subject(lane, *need)): n for (kind, why, lane, victim, *need), n in events},
+            {LossEvent(kind, why, victim, _subject(lane, *need)): n for (kind, why, lane, victim, *need), n in events},
             {url: ServerLevels._make([*each[:5], float(each[5])]) for url, each in zip(servers, reply[3], strict=True)},
         )
 
-    return Call("levels", {"servers": list(map(encode_name, servers))} | bounds_of(admission), parse)
+    return ScriptCall("levels", {"servers": list(map(encode_name, servers))} | bounds_of(admission), parse)
 
 
-def _subject(lane: str, kind: str, name: str) -> Subject:
-    return Subject(lane, kind, decode_name(name))
+def _subject(lane: str, kind: str, name: str) -> LevelKey:
+    return LevelKey(lane, kind, decode_name(name))
 
 
-def _parse_look(reply: list[Any]) -> Look:
+def _parse_turn(reply: list[Any]) -> ProbeTurn:
     if len(reply) == 2:
-        return Look(reply[0] / 1000, reply[1] / 1000, None)
+        return ProbeTurn(reply[0] / 1000, reply[1] / 1000, None)
     seen = json.loads(reply[2])
     record = seen["record"] or {}
 
-    def replies(kind: str) -> Replies:
-        return Replies._make(record.get(f"{kind}:{field}", 0) for field in ("count", "ms", "work", "stock"))
+    def replies(kind: str) -> ReplyTotals:
+        return ReplyTotals._make(record.get(f"{kind}:{field}", 0) for field in ("count", "ms", "work", "stock"))
 
-    sight = Sight(
+    sample = ServerSample(
         now=seen["now"] / 1000,
         stock=seen["stock"],
         size=seen["size"],
@@ -119,8 +119,8 @@ def _parse_look(reply: list[Any]) -> Look:
         calm=replies("calm"),
     )
     try:
-        belief = Belief.model_validate_json(record.get("belief", "{}"))
+        state = LimitState.model_validate_json(record.get("belief", "{}"))
     except ValidationError:
         # Another release wrote it. The search starts again, which takes seconds.
-        belief = Belief()
-    return Look(0, 0, (belief, sight))
+        state = LimitState()
+    return ProbeTurn(0, 0, (state, sample))

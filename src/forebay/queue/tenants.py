@@ -8,7 +8,7 @@ from typing import Any
 from forebay.queue.api_keys import list_keys
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.queue.usage import read_usage
 from forebay.settings import TenantLimits
 
@@ -26,13 +26,13 @@ class Tenant(TenantLimits):
     tasks: int
 
 
-def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = None) -> Call[list[Tenant]]:
+def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = None) -> ScriptCall[list[Tenant]]:
     """That tenant after `changes`, in which None unsets a term. Without a name, those that have terms or jobs."""
     fields = {
         "tenant": name is not None and encode_name(name),
         "changes": {term: value or False for term, value in changes.items()} if changes else False,
     }
-    return Call("tenant", fields, _parse, is_durable=bool(changes))
+    return ScriptCall("tenant", fields, _parse, is_durable=bool(changes))
 
 
 def known_tenants(client: Redis, wanted: str) -> Iterator[str]:

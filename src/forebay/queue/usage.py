@@ -12,7 +12,7 @@ from forebay.queue.records import decode_name
 KEPT_DAYS = 400
 
 
-class Usage(NamedTuple):
+class TokenUsage(NamedTuple):
     day: date
     tenant: str
     model: str
@@ -34,14 +34,14 @@ def today(client: Redis) -> date:
     return datetime.fromtimestamp(client.time()[0], UTC).date()
 
 
-def read_usage(client: Redis, first: date, last: date) -> Iterator[Usage]:
+def read_usage(client: Redis, first: date, last: date) -> Iterator[TokenUsage]:
     for day in _kept_days(client, first, last):
         counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(dict)
         for field, amount in client.hscan_iter(f"forebay:v1:usage:{day}", count=1000):
             tenant, model, kind = field.decode().split(":")
             counts[decode_name(tenant), decode_name(model)][kind] = int(amount)
         for whose, amounts in sorted(counts.items()):
-            yield Usage(day, *whose, *(amounts.get(kind, 0) for kind in ("requests", "input", "output")))
+            yield TokenUsage(day, *whose, *(amounts.get(kind, 0) for kind in ("requests", "input", "output")))
 
 
 def read_gpu_usage(client: Redis, first: date, last: date) -> Iterator[GpuUsage]:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.calls import RESULTS_A_CALL, pieces_key, result_key, results
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis
+from forebay.queue.calls import RESULTS_A_CALL, read_results, result_key, segments_key
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, AsyncRedis
 
 Listener = Callable[[str, bytes], None]
 """Takes a job's id and a result as stored. It may hear of one result twice."""
@@ -58,7 +58,7 @@ class ResultWatcher:
                         await pubsub.connect()
                     assert pubsub.connection is not None
                     await self._serve(pubsub.connection)
-            except* TROUBLE:
+            except* REDIS_ERRORS:
                 await asyncio.sleep(RECONNECT_SECONDS)
             finally:
                 self._changed, self._confirmed = set(self._listeners), []
@@ -86,7 +86,7 @@ class ResultWatcher:
         while self._confirmed:
             await self.has_room.wait()
             job_ids = self._confirmed[:RESULTS_A_CALL]
-            stored = await results(job_ids, tells_expiry=self._tells_expiry).send(self.client)
+            stored = await read_results(job_ids, tells_expiry=self._tells_expiry).send(self.client)
             del self._confirmed[: len(stored)]
             for job_id, payload in zip(job_ids, stored, strict=False):
                 if payload:
@@ -116,10 +116,10 @@ class ResultWatcher:
             listener(job_id, payload)
 
 
-class CueWatcher(ResultWatcher):
+class StreamWatcher(ResultWatcher):
     """Tells that there may be more of a job's streamed answer, which the listener then reads for itself."""
 
-    _prefix = pieces_key("")
+    _prefix = segments_key("")
 
     async def _read_stored(self) -> None:
         job_ids, self._confirmed = self._confirmed, []

@@ -21,19 +21,19 @@ from forebay.redis_url import parse_redis_url
 from forebay.runtime.backend import DEFAULT_EXPIRY
 from forebay.runtime.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
 from forebay.runtime.builtin import InferenceTask
-from forebay.runtime.canvas import later_work
+from forebay.runtime.canvas import later_tasks
 from forebay.runtime.chords import JOIN_TASK, join_chord
 from forebay.runtime.errbacks import ERRBACKS_TASK, call_errbacks
 from forebay.runtime.extract_task import ExtractTask
-from forebay.runtime.groups import sent_whole
-from forebay.runtime.held import HeldJob, current_job, fencing_job
-from forebay.runtime.intake import Intake
+from forebay.runtime.groups import sent_together
+from forebay.runtime.held import RunningJob, current_job, fencing_job
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.job import Job
 from forebay.runtime.keys import DIGEST_HEADER, digest_of, id_for
 from forebay.runtime.making import not_json
 from forebay.runtime.messages import CHILD_HEADER, DEPTH_HEADER, HIDDEN
 from forebay.runtime.observability import in_callers_trace
-from forebay.runtime.patience import patiently
+from forebay.runtime.patience import retry_while_redis_is_down
 from forebay.runtime.startup import Startup
 from forebay.runtime.task import Task, as_body
 from forebay.settings import Settings, load_settings
@@ -57,9 +57,12 @@ class App(Celery):
             name,
             set_as_current=set_as_current,
             broker=self._broker_url,
-            broker_transport=f"forebay.runtime.{'sentinel' if parts.master_name else 'transport'}:Transport",
+            broker_transport=f"forebay.runtime.{'sentinel:Sentinel' if parts.master_name else 'transport:'}Transport",
             broker_transport_options=TIMEOUTS
-            | {"intake": asdict(Intake.of(settings)), "redis_handle": handle_of(settings.shared_redis_url)},
+            | {
+                "enqueue_settings": asdict(EnqueueSettings.of(settings)),
+                "redis_handle": handle_of(settings.shared_redis_url),
+            },
             # `inspect stats` shows these with nothing masked, so the transport adds the key's password itself.
             broker_use_ssl=broker_tls(parts, with_password=False),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
@@ -120,14 +123,14 @@ class App(Celery):
             if parent:
                 if key is None and fencing_job(options.get("task_id")) is None:
                     # If the parent runs again, it finds by this name what its first run has sent.
-                    digest = digest_of(name, [args, later_work(options)], kwargs, sort_keys=False)
+                    digest = digest_of(name, [args, later_tasks(options)], kwargs, sort_keys=False)
                     headers[CHILD_HEADER] = str(parent.name_child(digest))
                 # Fixed here, so that sending it again after an outage makes no second job.
                 options["task_id"] = options.get("task_id") or headers.get(CHILD_HEADER) or str(uuid.uuid4())
                 headers[DEPTH_HEADER] = _depth_below(parent, options["task_id"])
             options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
             send = partial(self._publish, headers, name, args, kwargs, *more, **options)
-            return patiently(self.settings.shared_redis_url, send)
+            return retry_while_redis_is_down(self.settings.shared_redis_url, send)
         except EncodeError as error:
             raise not_json(name, error) from None
         except OverflowError:
@@ -141,7 +144,7 @@ class App(Celery):
 
     @contextmanager
     def _for_group(self, acquiring: Any) -> Iterator[Any]:
-        with sent_whole(self), acquiring as producer:
+        with sent_together(self), acquiring as producer:
             yield producer
 
     def _load_config(self) -> Any:
@@ -196,6 +199,6 @@ def _add_builtin_tasks(sender: App, **_: Any) -> None:
         sender.task(name=name, bind=True, shared=False, ignore_result=True)(function)
 
 
-def _depth_below(sender: HeldJob, job_id: str) -> int:
+def _depth_below(sender: RunningJob, job_id: str) -> int:
     """The sender may wait for what its body sends, but is gone by the time that the rest starts."""
     return sender.depth + (fencing_job(job_id) is None)

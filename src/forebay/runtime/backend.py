@@ -22,10 +22,10 @@ from forebay.runtime import waiting
 from forebay.runtime.canvas import single_steps
 from forebay.runtime.chords import chord_part
 from forebay.runtime.errbacks import errbacks_job, split_errbacks
-from forebay.runtime.exceptions import cause_of, rebuilt, with_attributes
+from forebay.runtime.exceptions import cause_of, rebuild_exception, with_attributes
 from forebay.runtime.held import current_job, fencing_job
-from forebay.runtime.patience import patiently
-from forebay.runtime.resting import resting_thread
+from forebay.runtime.patience import retry_while_redis_is_down
+from forebay.runtime.resting import slot_released_blocking
 
 DEFAULT_EXPIRY = timedelta(days=7)
 """It is told by its identity from a `result_expires` that the user has set."""
@@ -64,7 +64,9 @@ class Backend(RedisBackend):
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
         job_id = self.get_key_for_task(task_id).removeprefix(self.task_keyprefix).decode()
-        (stored,) = patiently(self.url, lambda: calls.results([job_id], tells_expiry=True).run(self.client))
+        (stored,) = retry_while_redis_is_down(
+            self.url, lambda: calls.read_results([job_id], tells_expiry=True).run(self.client)
+        )
         meta: Meta = self.decode_result(stored) if stored else {"status": states.PENDING, "result": None}
         return meta
 
@@ -72,7 +74,7 @@ class Backend(RedisBackend):
         return str(self.url) if include_password else public_url(self.url)
 
     def get(self, key: bytes) -> Any:
-        return patiently(self.url, lambda: self.client.durably("GET", key))
+        return retry_while_redis_is_down(self.url, lambda: self.client.durably("GET", key))
 
     def get_state(self, task_id: str) -> str:
         """Celery counts no chord part for a step that has failed already, as one that was revoked early has.
@@ -83,13 +85,13 @@ class Backend(RedisBackend):
         return state
 
     def locate(self, job_id: str) -> controls.Stage:
-        return patiently(self.url, lambda: controls.locate(job_id).run(self.client))[0]
+        return retry_while_redis_is_down(self.url, lambda: controls.locate(job_id).run(self.client))[0]
 
     def prepare_exception(self, exc: BaseException, serializer: str | None = None) -> Any:
         return with_attributes(super().prepare_exception(exc, serializer), exc)
 
     def exception_to_python(self, exc: Any) -> Any:
-        return rebuilt(exc, super().exception_to_python(exc))
+        return rebuild_exception(exc, super().exception_to_python(exc))
 
     def mark_as_failure(
         self, task_id: str, exc: BaseException, traceback: Any = None, request: Any = None, *more: Any, **options: Any
@@ -100,14 +102,14 @@ class Backend(RedisBackend):
         if job and task_id == job.lease.id:
             if job.error and (isinstance(exc, UnpickleableExceptionWrapper) or isinstance(job.error, type(exc))):
                 exc = job.error
-            job.ending.cause = cause_of(exc, shows_text=self.app.settings.show_exception_text)
-            job.ending.retries = (request and request.retries) or 0
+            job.commit.cause = cause_of(exc, shows_text=self.app.settings.show_exception_text)
+            job.commit.retries = (request and request.retries) or 0
         super().mark_as_failure(task_id, exc, traceback, request, *more, **options)
 
     def mark_as_revoked(self, task_id: str, reason: str = "", request: Any = None, *more: Any, **options: Any) -> None:
         job = fencing_job(task_id)
         if job is None:
-            patiently(self.url, lambda: controls.revoke(self.client, [task_id], reason=reason))
+            retry_while_redis_is_down(self.url, lambda: controls.revoke(self.client, [task_id], reason=reason))
         elif not job.is_closed:
             if task_id == job.lease.id:
                 job.outcome = "revoked"
@@ -126,7 +128,7 @@ class Backend(RedisBackend):
         elif not job.is_closed:
             called, sent = split_errbacks(self, request)
             if called.errbacks:
-                job.ending.jobs.append(errbacks_job(self, job, called, exc, traceback))
+                job.commit.jobs.append(errbacks_job(self, job, called, exc, traceback))
             self.call_errbacks_now(sent, exc, traceback)
 
     def call_errbacks_now(self, request: Any, exc: BaseException, traceback: Any) -> None:
@@ -143,16 +145,16 @@ class Backend(RedisBackend):
             raise EncodeError(f"The result is {len(payload):,} bytes, and the limit is {LARGEST_RESULT // 2**20} MiB")
         job = fencing_job(job_id)
         if job is None:
-            patiently(self.url, lambda: calls.store(job_id, payload, self.ttl).run(self.client))
+            retry_while_redis_is_down(self.url, lambda: calls.store_result(job_id, payload, self.ttl).run(self.client))
         elif not job.is_closed:
             if job_id == job.lease.id and state not in states.READY_STATES:
                 job.note(job.lease, payload)
             else:
-                job.ending.results[job_id] = payload
+                job.commit.results[job_id] = payload
         return result
 
     def _forget(self, task_id: str) -> None:
-        patiently(self.url, lambda: calls.forget([str(task_id)]).run(self.client))
+        retry_while_redis_is_down(self.url, lambda: calls.forget([str(task_id)]).run(self.client))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         self._set_chord_key(self.get_key_for_group(group_id, ".s"), chord_size)
@@ -171,21 +173,21 @@ class Backend(RedisBackend):
         if (job := fencing_job()) is None:
             self._write("INCR", self.get_key_for_group(group_id, ".t").decode())
         elif not job.is_closed:
-            job.ending.chord_additions.append(group_id)
+            job.commit.chord_additions.append(group_id)
 
     def _write(self, *command: str) -> None:
         """What a job writes is never refused for want of memory."""
         if current_job.get():
-            patiently(self.url, lambda: calls.write(*command).run(self.client))
+            retry_while_redis_is_down(self.url, lambda: calls.write_when_full(*command).run(self.client))
         else:
-            patiently(self.url, lambda: self.client.durably(*command))
+            retry_while_redis_is_down(self.url, lambda: self.client.durably(*command))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **kwargs: Any) -> None:
         job = fencing_job(request.id)
         if job is None:
             super().on_chord_part_return(request, state, result, **kwargs)
         elif request.group and request.id and not job.is_closed:
-            job.ending.chord_parts.append(chord_part(self, job, request, state, result))
+            job.commit.chord_parts.append(chord_part(self, job, request, state, result))
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
         """The parent subscribes at every submit, though most results are read later or never."""
@@ -218,7 +220,7 @@ class Backend(RedisBackend):
                     yield job_id, node._maybe_set_cache(dict(meta))
 
     async def outcome(self, job_id: str) -> Meta:
-        async with aclosing(waiting.hear_async(self.url, job_id)) as payloads:
+        async with aclosing(waiting.aiter_states(self.url, job_id)) as payloads:
             while True:
                 meta: Meta = self.decode_result(await anext(payloads))
                 if meta["status"] in states.READY_STATES:
@@ -239,8 +241,8 @@ class Backend(RedisBackend):
             return
         job = current_job.get()
         with (
-            resting_thread(),
-            closing(waiting.hear(self.url, self.client, unfinished, timeout, interval or 0.5)) as results,
+            slot_released_blocking(),
+            closing(waiting.iter_states(self.url, self.client, unfinished, timeout, interval or 0.5)) as results,
         ):
             for news in results:
                 if job and job.is_closed:

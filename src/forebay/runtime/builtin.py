@@ -7,18 +7,18 @@ from typing import Any
 from celery.exceptions import Ignore, Retry
 
 from forebay.admission.sizes import has_prompt
-from forebay.client.attempts import Policy, Postponed
+from forebay.client.attempts import Postponed, WaitPolicy
 from forebay.client.judging import checked_reply
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
 from forebay.protocol.answers import check_for_any_client
 from forebay.protocol.requests import Body, as_stream
 from forebay.protocol.routes import EMBED, Route
 from forebay.runtime.engine import Engine
-from forebay.runtime.held import HeldJob, current_job, fencing_job
+from forebay.runtime.held import RunningJob, current_job, fencing_job
 from forebay.runtime.job import Job
 from forebay.runtime.messages import VERBATIM_HEADER
-from forebay.runtime.pieces import PieceWriter
+from forebay.runtime.pieces import SegmentWriter
 from forebay.runtime.task import JOB_OPTIONS, Task
 
 logger = logging.getLogger(__name__)
@@ -38,13 +38,15 @@ class InferenceTask(Task):
             )
         try:
             is_verbatim = bool(self.request.get(VERBATIM_HEADER))
-            return await _answer(engine, job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
+            return await answer_job(engine, job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
         except Postponed as postponed:
-            setback, seconds = postponed.setback, postponed.seconds
-            job.run_again(seconds, attempt_spent=setback.spends_attempt, server_died=setback.server_died)
-            raise (Retry(exc=setback.error, when=round(seconds, 1)) if setback.spends_attempt else Ignore()) from None
+            retryable, seconds = postponed.retryable, postponed.seconds
+            job.run_again(seconds, attempt_spent=retryable.spends_attempt, server_died=retryable.server_died)
+            raise (
+                Retry(exc=retryable.error, when=round(seconds, 1)) if retryable.spends_attempt else Ignore()
+            ) from None
         except InferenceError as error:
-            job.ending.server_died = isinstance(error, KilledServer)
+            job.commit.server_died = isinstance(error, KilledServer)
             after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
             logger.warning("Job %s failed%s: %r", job.lease.id, after, error)
             raise
@@ -75,10 +77,10 @@ class InferenceTask(Task):
         return body
 
 
-async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]:
+async def answer_job(engine: Engine, job: RunningJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]:
     lease = job.lease
-    writer = PieceWriter(lease, engine.dispatcher.add_piece) if body.get("stream") else None
-    order = Order(
+    writer = SegmentWriter(lease, engine.dispatcher.add_segment) if body.get("stream") else None
+    call = InferenceCall(
         route,
         as_stream(body) if writer else body,
         writer,
@@ -88,11 +90,11 @@ async def _answer(engine: Engine, job: HeldJob, route: Route, body: Body, *, is_
         made_at=time.monotonic() - lease.waited_seconds,
     )
     try:
-        answer = await engine.caller.call(order, Policy.WAIT_IN_REDIS)
+        answer = await engine.retrier.call(call, WaitPolicy.WAIT_IN_REDIS)
     finally:
-        job.ending.moves, lease.attempts = order.attempts - lease.attempts, order.attempts
+        job.commit.moves, lease.attempts = call.attempts - lease.attempts, call.attempts
     reply = writer.finish() if writer else answer
     if not is_verbatim:
-        return await checked_reply(order, reply)
+        return await checked_reply(call, reply)
     check_for_any_client(route, body, reply)
     return reply

@@ -16,10 +16,10 @@ from forebay.errors import InvalidJob
 from forebay.queue import calls
 from forebay.queue.records import NewJob, check_name
 from forebay.runtime.held import current_job
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.job import Job
 from forebay.runtime.keys import conflict_of
-from forebay.runtime.making import Pattern
+from forebay.runtime.making import MessageTemplate
 from forebay.runtime.messages import Message
 from forebay.runtime.resending import send_or_resend
 
@@ -32,24 +32,24 @@ _MISSING: Any = object()
 Arguments = Callable[[Any], tuple[list[Any], dict[str, Any]]]
 
 
-class Made(NamedTuple):
+class BuiltJob(NamedTuple):
     message: Message
     job: NewJob
 
 
-gathered: ContextVar[list[Made] | None] = ContextVar("forebay_gathered", default=None)
+gathered: ContextVar[list[BuiltJob] | None] = ContextVar("forebay_gathered", default=None)
 """While it is set the transport leaves its jobs here, and does not send them."""
 
 
-class Bulk:
+class BulkSender:
     def __init__(self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool) -> None:
         self._is_in_a_job = current_job.get() is not None
         self._task = task
         self._options = options
         self._arguments_of = arguments_of
         self._may_copy = may_copy and not self._is_in_a_job
-        self._intake = Intake.of(task.app.settings)
-        self._pattern: tuple[Pattern, Job] | None = None
+        self._enqueue_settings = EnqueueSettings.of(task.app.settings)
+        self._pattern: tuple[MessageTemplate, Job] | None = None
         self._unsent: list[tuple[NewJob, Job]] = []
         self._unsent_bytes = 0
         self._send_at = time.monotonic() + _GATHER_SECONDS
@@ -85,16 +85,16 @@ class Bulk:
                 return
             new = made.job
             if self._may_copy and not made.message["headers"].get("compression"):
-                self._pattern = Pattern(made.message, new, self._intake), job
+                self._pattern = MessageTemplate(made.message, new, self._enqueue_settings), job
         new.groups = self._groups
         self._unsent.append((new, job))
         self._unsent_bytes += len(new.message)
         if len(self._unsent) == _JOBS_A_CALL or self._unsent_bytes >= _BYTES_A_CALL:
             self._flush()
 
-    def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, Made | None]:
+    def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, BuiltJob | None]:
         """Nothing is gathered behind a job's fence, or with `task_always_eager`."""
-        made: list[Made] = []
+        made: list[BuiltJob] = []
         token = gathered.set(made)
         try:
             job = self._task.apply_async(args, kwargs, key=key, **self._options)
@@ -117,9 +117,13 @@ class Bulk:
                 raise conflict_of(jobs[place].id)
             on_accepted(place)
 
-    def _verdicts(self, jobs: list[NewJob]) -> list[calls.Verdict]:
+    def _verdicts(self, jobs: list[NewJob]) -> list[calls.EnqueueResult]:
         enqueue = partial(
-            calls.enqueue, jobs, capacity=self._intake.capacity, is_exempt=self._is_in_a_job, stops_at_refusal=True
+            calls.enqueue,
+            jobs,
+            capacity=self._enqueue_settings.capacity,
+            is_exempt=self._is_in_a_job,
+            stops_at_refusal=True,
         )
         return send_or_resend(self._task.backend, enqueue)
 

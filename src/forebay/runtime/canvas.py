@@ -43,24 +43,24 @@ def single_steps(steps: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         )
 
 
-def followers_of(canvas: Mapping[str, Any]) -> tuple[str, ...]:
+def canvas_end_reasons(canvas: Mapping[str, Any]) -> tuple[str, ...]:
     """As in Celery, a revoke calls no errback."""
     if canvas.get("chain") or canvas.get("chord"):
         return "revoked", "killed"
     return ("killed",) if canvas.get("errbacks") else ()
 
 
-def work_in(node: Any) -> Any:
+def tasks_in(node: Any) -> Any:
     """Return the tasks and arguments of some signatures, without the ids that Celery makes anew each time."""
     if isinstance(node, list | tuple):
-        return [work_in(each) for each in node]
+        return [tasks_in(each) for each in node]
     if not (isinstance(node, dict) and "task" in node):
         return None
     options, kwargs = node.get("options") or {}, node.get("kwargs") or {}
-    inner = [work_in(kwargs.get(name)) for name in ("tasks", "header", "body")] if node.get("subtask_type") else kwargs
-    return [node["task"], node.get("args"), inner, later_work(options)]
+    inner = [tasks_in(kwargs.get(name)) for name in ("tasks", "header", "body")] if node.get("subtask_type") else kwargs
+    return [node["task"], node.get("args"), inner, later_tasks(options)]
 
 
-def later_work(options: Mapping[str, Any]) -> list[Any]:
+def later_tasks(options: Mapping[str, Any]) -> list[Any]:
     """Return what follows a job that is sent with these options."""
-    return [work_in(options.get(name)) for name in _LINKS]
+    return [tasks_in(options.get(name)) for name in _LINKS]

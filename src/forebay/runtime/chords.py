@@ -13,18 +13,18 @@ from celery.result import ResultSet
 
 from forebay.queue.records import ChordPart, check_name
 from forebay.runtime.canvas import chords_of
-from forebay.runtime.held import HeldJob, behind_the_fence, current_job
-from forebay.runtime.making import follow_up
-from forebay.runtime.patience import patiently
+from forebay.runtime.held import RunningJob, behind_the_fence, current_job
+from forebay.runtime.making import follow_up_job
+from forebay.runtime.patience import retry_while_redis_is_down
 
 JOIN_TASK = "forebay.join_chord"
 
 
-def chord_part(backend: Any, job: HeldJob, request: Any, state: str, result: Any) -> ChordPart:
+def chord_part(backend: Any, job: RunningJob, request: Any, state: str, result: Any) -> ChordPart:
     index = "+inf" if request.group_index is None else str(int(request.group_index) % 2**53)
     group = check_name("group id", request.group)
     join_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{JOIN_TASK}:{group}"))
-    join = follow_up(JOIN_TASK, [group, request.chord], join_id, job, request)
+    join = follow_up_job(JOIN_TASK, [group, request.chord], join_id, job, request)
     join.chords = (group, *(check_name("group id", outer) for outer in chords_of(None, {"chord": request.chord})))
     return ChordPart(
         group=group,
@@ -47,7 +47,7 @@ def join_chord(task: Any, group_id: str, body: dict[str, Any]) -> None:
             task.backend.chord_error_from_stack(signature, ChordError(f"Join error: {error!r}"))
         else:
             if job := current_job.get():
-                job.ending.joined_chord = group_id
+                job.commit.joined_chord = group_id
 
 
 def _results(app: Any, group_id: str) -> Any:
@@ -56,7 +56,9 @@ def _results(app: Any, group_id: str) -> Any:
     if (header := app.GroupResult.restore(group_id, app=app)) is not None:
         # Every part has ended, so the results are read and not waited for: an outage must not look like a timeout.
         return _nested_results(header)
-    parts = patiently(backend.url, lambda: backend.client.zrange(backend.get_key_for_group(group_id, ".j"), 0, -1))
+    parts = retry_while_redis_is_down(
+        backend.url, lambda: backend.client.zrange(backend.get_key_for_group(group_id, ".j"), 0, -1)
+    )
     if not parts:
         raise ChordError("The results of the chord's parts are gone from Redis")
     return [backend._unpack_chord_result(part, backend.decode) for part in parts]

@@ -6,7 +6,7 @@ _OBJECTS_A_JOB = 300
 _BYTES_BETWEEN_COLLECTIONS = 128 * 2**20
 
 
-class Collector:
+class GcTuner:
     """A job's objects are freed at its end. Left to itself, Python would go through them several times before then."""
 
     def __init__(self, concurrency: int) -> None:

@@ -13,18 +13,18 @@ from forebay.queue import controls
 from forebay.queue.connection import connect
 from forebay.queue.records import check_name
 from forebay.runtime.held import fencing_job
-from forebay.runtime.patience import patiently
+from forebay.runtime.patience import retry_while_redis_is_down
 
 
 def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
     """Returns the jobs that were taken out of the queue before they started."""
     # A chord that fails its body goes on to revoke it, and the failure is still on its way behind the fence.
     if job := fencing_job():
-        job_ids = [job_id for job_id in job_ids if job_id not in job.ending.results]
+        job_ids = [job_id for job_id in job_ids if job_id not in job.commit.results]
     job_ids = [check_name("id", job_id) for job_id in job_ids]
     url = app.settings.shared_redis_url
     with connect(url) as client:
-        stages = patiently(url, lambda: controls.revoke(client, job_ids))
+        stages = retry_while_redis_is_down(url, lambda: controls.revoke(client, job_ids))
     return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if stage in ("waiting", "delayed")]
 
 

@@ -45,7 +45,7 @@ def _clients(engine: Engine) -> tuple[Calls, BlockingCalls]:
         with shielded():
             return _on_job_loop(engine, call).result()
 
-    calls = Calls(engine.caller, hop)
+    calls = Calls(engine.retrier, hop)
     return calls, BlockingCalls(calls, block_on)
 
 

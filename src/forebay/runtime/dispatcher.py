@@ -11,19 +11,19 @@ from contextlib import suppress
 import redis
 
 from forebay.client.routing import Router
-from forebay.client.servers import Servers, log_crash
+from forebay.client.servers import ServerPool, log_crash
 from forebay.errors import ScriptFailed
 from forebay.protocol.routes import ROUTES
 from forebay.queue import calls, claiming, finishing
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, AsyncRedis, OutageLog
-from forebay.queue.records import Claim, Ending, Keeping, Lease, Need, Piece, Rule
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, AsyncRedis, OutageLog
+from forebay.queue.records import Claim, JobCommit, Lease, Need, Retention, Rule, StreamSegment
 from forebay.runtime.heartbeat import MOST_SCRIPT_FAILURES, hold_seconds
-from forebay.runtime.held import HeldJob
-from forebay.runtime.intake import Intake
-from forebay.runtime.lookout import Lookout
-from forebay.runtime.meter import Meter
-from forebay.runtime.permits import Permits
-from forebay.runtime.rules import Rules
+from forebay.runtime.held import RunningJob
+from forebay.runtime.intake import EnqueueSettings
+from forebay.runtime.lookout import LimitProber
+from forebay.runtime.meter import PermitMetrics
+from forebay.runtime.permits import WorkerPermits
+from forebay.runtime.rules import ClaimRules
 from forebay.runtime.slots import Slots
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
@@ -44,7 +44,7 @@ class Dispatcher:
         client: AsyncRedis,
         concurrency: int,
         result_ttl: int,
-        deliver: Callable[[list[HeldJob]], None],
+        deliver: Callable[[list[RunningJob]], None],
         metrics: Metrics | None,
         on_change: Callable[[], None] = lambda: None,
         count_ended: Callable[[int], None] = lambda _: None,
@@ -58,33 +58,33 @@ class Dispatcher:
         """
         self.worker = uuid.uuid4().hex
         self.queues: Collection[str] = ()
-        self.held: dict[str, HeldJob] = {}
+        self.held: dict[str, RunningJob] = {}
         """By token, from the claim until Redis has the job's ending."""
         self.timed_out_at = -math.inf
         """When Redis last left a call unanswered, on the monotonic clock."""
         self.slots = Slots(concurrency, settings.held_bytes, self.look_for_work)
         self._has_news = asyncio.Event()
-        self._meter = Meter(metrics, lambda: self.servers)
-        self.permits = Permits(
+        self._meter = PermitMetrics(metrics, lambda: self.servers)
+        self.permits = WorkerPermits(
             self.slots,
             Router(settings.routing),
-            Intake.of(settings).sizer,
+            EnqueueSettings.of(settings).sizer,
             self._meter,
             lambda urls: self.servers.pool_of(urls),
             self._has_news.set,
         )
-        self.servers: Servers = Servers(
+        self.servers: ServerPool = ServerPool(
             settings,
             self.permits,
-            memory=self._remember_models,
+            share_models=self._remember_models,
             metrics=metrics,
             on_change=self._on_servers_change,
             on_crash=on_crash,
         )
-        self._rulebook = Rules(self.servers, self.slots)
+        self._claim_rules = ClaimRules(self.servers, self.slots)
         self.rules: Mapping[Need, Rule] = {}
         """As of the latest claim. Safe to read from any thread."""
-        self._lookout = Lookout(self.servers, client)
+        self._prober = LimitProber(self.servers, client)
         self._count_ended = count_ended
         self._settings = settings
         self._client = client
@@ -94,9 +94,9 @@ class Dispatcher:
         self._deliver = deliver
         self._on_change = on_change
         self._loop = asyncio.get_running_loop()
-        self._endings: list[Ending] = []
+        self._commits: list[JobCommit] = []
         self._notes: list[tuple[Lease, bytes]] = []
-        self._pieces: list[Piece] = []
+        self._segments: list[StreamSegment] = []
         self._step = 0
         self._has_joined = False
         self._should_claim = True
@@ -108,35 +108,35 @@ class Dispatcher:
         self._should_claim = True
         self._has_news.set()
 
-    def end(self, job: HeldJob) -> None:
+    def end(self, job: RunningJob) -> None:
         """Close the job and send its ending. Only the first call counts."""
         if job.is_closed:
             return
         self._close(job)
-        if any(sent.id == job.lease.id for sent in job.ending.jobs):
+        if any(sent.id == job.lease.id for sent in job.commit.jobs):
             job.outcome = "retried"
-        elif job.outcome != "ignored" and not job.lease.need.fate:
-            job.ending.outcome = job.outcome
-        job.ending.is_a_child = job.depth > 0
-        self._endings.append(job.ending)
+        elif job.outcome != "ignored" and not job.lease.need.end_reason:
+            job.commit.outcome = job.outcome
+        job.commit.is_a_child = job.depth > 0
+        self._commits.append(job.commit)
         self._has_news.set()
 
-    def add_piece(self, piece: Piece) -> None:
-        self._pieces.append(piece)
+    def add_segment(self, segment: StreamSegment) -> None:
+        self._segments.append(segment)
         self._has_news.set()
 
-    def hand_back(self, job: HeldJob) -> None:
+    def hand_back(self, job: RunningJob) -> None:
         """Stop the job and return it to the queue, with no attempt spent."""
         if not job.is_closed:
-            job.ending = Ending(job.lease, again_in_seconds=0)
+            job.commit = JobCommit(job.lease, again_in_seconds=0)
             self.end(job)
             if job.interrupt:
                 job.interrupt()
 
-    def start_over(self, job: HeldJob) -> HeldJob:
+    def start_over(self, job: RunningJob) -> RunningJob:
         """Close the job, and return one that has the same lease and an empty ending. Its run can write no more."""
         self._close(job)
-        self.held[job.lease.token] = fresh = HeldJob(job.lease, job.note)
+        self.held[job.lease.token] = fresh = RunningJob(job.lease, job.note)
         fresh.name, fresh.trace_id, fresh.depth = job.name, job.trace_id, job.depth
         return fresh
 
@@ -153,7 +153,7 @@ class Dispatcher:
                 if script_failures == MOST_SCRIPT_FAILURES:
                     raise
                 await asyncio.sleep(RECONNECT_SECONDS)
-            except TROUBLE as error:
+            except REDIS_ERRORS as error:
                 # The script may or may not have run.
                 self._has_joined = False
                 if isinstance(error, redis.TimeoutError):
@@ -170,18 +170,18 @@ class Dispatcher:
         for job in list(self.held.values()):
             self.hand_back(job)
         with suppress(ScriptFailed):
-            while self._endings:
+            while self._commits:
                 await self._finish()
         await calls.leave(self.worker).send(self._client)
 
-    def _close(self, job: HeldJob) -> None:
+    def _close(self, job: RunningJob) -> None:
         job.close()
         self.permits.release_unused(job)
         self.slots.free(job)
 
     async def _exchange(self) -> None:
-        frees_room = bool(self._endings or self.permits.to_release)
-        if frees_room or self._notes or self._pieces:
+        frees_room = bool(self._commits or self.permits.to_release)
+        if frees_room or self._notes or self._segments:
             await self._finish()
             self._should_claim |= self._is_limited and frees_room
         if not self._has_joined:
@@ -191,46 +191,46 @@ class Dispatcher:
 
     async def _finish(self) -> None:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
-        endings, notes, releases = self._next_endings(), self._notes[:], self.permits.to_release[:]
-        pieces = self._pieces[:]
+        commits, notes, releases = self._next_commits(), self._notes[:], self.permits.to_release[:]
+        segments = self._segments[:]
         call = finishing.finish(
             self.worker,
             self._next_step(),
-            endings=endings,
+            commits=commits,
             releases=releases,
             notes=notes,
-            pieces=pieces,
+            segments=segments,
             ttl=self._result_ttl,
         )
         fenced = await call.send(self._client)
-        del self._endings[: len(endings)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
-        del self._pieces[: len(pieces)]
-        for ending in endings:
-            job = self.held.pop(ending.lease.token)
+        del self._commits[: len(commits)], self._notes[: len(notes)], self.permits.to_release[: len(releases)]
+        del self._segments[: len(segments)]
+        for commit in commits:
+            job = self.held.pop(commit.lease.token)
             self.servers.large_replies.urgent_work -= job.lease.lane == "critical"
             # Its traceback leads back to the job.
             job.error = None
             self._count_ended(len(job.lease.message))
             # The script wakes every worker but this one for the jobs that an ending adds.
-            if ending.jobs or ending.chord_parts or job.will_run_again:
+            if commit.jobs or commit.chord_parts or job.will_run_again:
                 self._should_claim = True
-            if job.will_run_again or job.lease.need.fate:
+            if job.will_run_again or job.lease.need.end_reason:
                 continue
-            if ending.lease.token in fenced:
+            if commit.lease.token in fenced:
                 logger.warning("Job %s was no longer this worker's, so this run of it is not recorded", job.lease.id)
             elif self._metrics:
                 self._metrics.count_job(job.name, job.outcome)
-        if self._endings:
+        if self._commits:
             self._has_news.set()
 
-    def _next_endings(self) -> list[Ending]:
+    def _next_commits(self) -> list[JobCommit]:
         """Redis hangs up on a call of over a gigabyte, and would do so each time that it was sent again."""
         size = 0
-        for count, ending in enumerate(self._endings, 1):
-            size += ending.size
+        for count, commit in enumerate(self._commits, 1):
+            size += commit.size
             if size > _MOST_BYTES_A_CALL:
-                return self._endings[:count]
-        return self._endings[:]
+                return self._commits[:count]
+        return self._commits[:]
 
     async def _join(self) -> None:
         dead = self._settings.dead_letters
@@ -240,7 +240,9 @@ class Dispatcher:
             hold_seconds=hold_seconds(self._settings),
             leases=self.held,
             permits=self.permits.held,
-            keeping=Keeping(self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes, self._keeps_by_group),
+            retention=Retention(
+                self._result_ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes, self._keeps_by_group
+            ),
             settings=self._settings,
         )
         confirmed = await call.send(self._client)
@@ -255,7 +257,7 @@ class Dispatcher:
 
     async def _claim(self) -> None:
         self._should_claim = False
-        rules, self.rules = self.rules, self._rulebook.current()
+        rules, self.rules = self.rules, self._claim_rules.current()
         if rules != self.rules:
             self._on_change()
         with self.slots.reserve(self.permits.waiting) as slots:
@@ -269,7 +271,7 @@ class Dispatcher:
                 asks=asks.values(),
                 admission=self._settings.admission,
                 server_weights=self.permits.router.weights,
-                seat=self.slots.seat.before_claim(),
+                suspect_slot=self.slots.suspect_slot.before_claim(),
             ).send(self._client)
             if claim is None:
                 self._has_joined = False
@@ -285,27 +287,27 @@ class Dispatcher:
 
     def _accept(self, claim: Claim) -> None:
         self.permits.granted(claim.grants)
-        self._lookout.is_starved = claim.starved
+        self._prober.is_starved = claim.starved
         for grant in claim.grants.values():
-            self._lookout.notice(grant.server)
-        self.slots.seat.after_claim()
+            self._prober.notice(grant.server)
+        self.slots.suspect_slot.after_claim()
         for token in claim.revoked:
             self._stop_revoked(self.held.get(token))
-        jobs = [HeldJob(lease, self._note_from_any_thread) for lease in claim.leases]
+        jobs = [RunningJob(lease, self._note_from_any_thread) for lease in claim.leases]
         for job in jobs:
             self.held[job.lease.token] = job
             self.slots.take(job)
             self.servers.large_replies.urgent_work += job.lease.lane == "critical"
             if job.lease.is_suspect:
-                self.slots.seat.take(job)
+                self.slots.suspect_slot.take(job)
             if job.permit_at:
                 self.permits.held.add(job.lease.token)
-                self._lookout.notice(job.permit_at)
+                self._prober.notice(job.permit_at)
             self._meter.count_lease(job.lease)
         if jobs:
             self._deliver(jobs)
         if claim.needs:
-            self._rulebook.learn(claim.needs)
+            self._claim_rules.learn(claim.needs)
             self.look_for_work()
         self._note_what_waits(claim)
 
@@ -318,9 +320,11 @@ class Dispatcher:
         for need in claim.urgent:
             self.servers.hurry(ROUTES.get(need.kind), need.name)
         if claim.is_short_of_memory:
-            self.servers.notices.warn("Redis is near its maxmemory, so jobs below the critical lane wait for room")
+            self.servers.throttled_log.warn(
+                "Redis is near its maxmemory, so jobs below the critical lane wait for room"
+            )
 
-    def _stop_revoked(self, job: HeldJob | None) -> None:
+    def _stop_revoked(self, job: RunningJob | None) -> None:
         """Redis has stored its outcome already, and the fence will turn its ending away."""
         if job and not job.is_closed:
             job.outcome = "revoked"
@@ -344,6 +348,6 @@ class Dispatcher:
         # A job must not fail for an unknown model on a guess, so this waits for Redis.
         while True:
             try:
-                return await calls.models(seen).send(self._client)
-            except TROUBLE:
+                return await calls.share_models(seen).send(self._client)
+            except REDIS_ERRORS:
                 await asyncio.sleep(RECONNECT_SECONDS)

@@ -9,19 +9,19 @@ from typing import Any, ClassVar
 
 from celery.worker import state as celery_state
 
-from forebay.client.caller import Caller
+from forebay.client.caller import Retrier
 from forebay.errors import ScriptFailed
 from forebay.loop_thread import LoopThread
 from forebay.queue import calls
-from forebay.queue.connection import TROUBLE, connect, connect_async
-from forebay.runtime.collector import Collector
+from forebay.queue.connection import REDIS_ERRORS, connect, connect_async
+from forebay.runtime.collector import GcTuner
 from forebay.runtime.dispatcher import Dispatcher
 from forebay.runtime.heartbeat import Heartbeat
-from forebay.runtime.held import HeldJob
-from forebay.runtime.intake import Intake
+from forebay.runtime.held import RunningJob
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.listeners import adopt_from, listen_for_wakes
-from forebay.runtime.report import report, shared_settings
-from forebay.runtime.settled import tell_followers
+from forebay.runtime.report import shared_settings, worker_report
+from forebay.runtime.settled import propagate_to_canvas
 from forebay.runtime.threads import Mailbox, TaskThreads
 from forebay.runtime.watchdog import Watchdog, named_task
 from forebay.settings import Settings
@@ -52,7 +52,7 @@ class Engine:
         self.jobs = LoopThread("forebay-jobs")
         self._result_ttl: int = app.backend.ttl
         self._has_news = threading.Event()
-        self._consumers: dict[str, Callable[[HeldJob], None]] = {}
+        self._consumers: dict[str, Callable[[RunningJob], None]] = {}
         self._services: list[asyncio.Task[None]] = []
         self._adopters: dict[str, list[asyncio.Task[None]]] = {}
         self.is_stopping = False
@@ -61,7 +61,7 @@ class Engine:
         self._heartbeat = Heartbeat(
             self.settings,
             dispatcher.worker,
-            lambda: report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared),
+            lambda: worker_report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared),
             self._has_news,
             _exit_for,
         )
@@ -75,7 +75,7 @@ class Engine:
         """For any thread."""
         return threading.get_ident() == self.jobs.thread_id
 
-    def consume(self, queue: str, inboxes: Sequence[str], deliver: Callable[[HeldJob], None]) -> None:
+    def consume(self, queue: str, inboxes: Sequence[str], deliver: Callable[[RunningJob], None]) -> None:
         self._consumers[queue] = deliver
         self.jobs.call(self._set_queue, queue, inboxes)
 
@@ -83,10 +83,10 @@ class Engine:
         if self._consumers.pop(queue, None):
             self.jobs.call(self._set_queue, queue, ())
 
-    def end(self, job: HeldJob) -> None:
+    def end(self, job: RunningJob) -> None:
         self.jobs.call(self.dispatcher.end, job)
 
-    def hand_back(self, job: HeldJob) -> None:
+    def hand_back(self, job: RunningJob) -> None:
         self.jobs.call(self.dispatcher.hand_back, job)
 
     def stop(self, drain_seconds: float) -> None:
@@ -102,7 +102,7 @@ class Engine:
             self.mailbox.empty(_DRAIN_LOOK_SECONDS)
         try:
             self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
-        except (*TROUBLE, ScriptFailed):
+        except (*REDIS_ERRORS, ScriptFailed):
             self._leave_without_the_loop()
         self._heartbeat.stop()
         self._watchdog.stop()
@@ -117,7 +117,7 @@ class Engine:
 
         try:
             self.task_threads.submit(leave).result(_LEAVE_SECONDS)
-        except (*TROUBLE, ScriptFailed):
+        except (*REDIS_ERRORS, ScriptFailed):
             logger.warning("Could not hand the running jobs back. They return to the queue when their leases lapse.")
 
     async def _start(self, concurrency: int, metrics: Metrics | None) -> None:
@@ -132,11 +132,11 @@ class Engine:
             self._post_to_main_thread,
             metrics,
             self._has_news.set,
-            Collector(concurrency).count_ended,
+            GcTuner(concurrency).count_ended,
             keeps_by_group=self._backend.keeps_by_group,
             on_crash=_exit_for,
         )
-        self.caller = Caller(dispatcher.servers)
+        self.retrier = Retrier(dispatcher.servers)
         self._services = [
             self._service(dispatcher.run()),
             self._service(dispatcher.servers.keep_fresh()),
@@ -152,40 +152,41 @@ class Engine:
         try:
             await self.dispatcher.leave()
         finally:
-            await self.caller.close()
+            await self.retrier.close()
             await self._client.aclose()
 
     def _set_queue(self, queue: str, inboxes: Sequence[str]) -> None:
         for adopter in self._adopters.pop(queue, ()):
             adopter.cancel()
         if inboxes:
-            intake = Intake.of(self.settings)
+            enqueue_settings = EnqueueSettings.of(self.settings)
             self._adopters[queue] = [
-                self._service(adopt_from(self._client, inbox, queue, intake, self._result_ttl)) for inbox in inboxes
+                self._service(adopt_from(self._client, inbox, queue, enqueue_settings, self._result_ttl))
+                for inbox in inboxes
             ]
         self.dispatcher.queues = tuple(self._adopters)
         self.dispatcher.look_for_work()
         self._has_news.set()
 
-    def _post_to_main_thread(self, jobs: list[HeldJob]) -> None:
+    def _post_to_main_thread(self, jobs: list[RunningJob]) -> None:
         if urgent := [job for job in jobs if job.lease.lane == "critical"]:
             self.mailbox.put_first(self._deliver, urgent)
         for batch in _in_small_batches([job for job in jobs if job.lease.lane != "critical"]):
             self.mailbox.put(self._deliver, batch)
 
-    def _deliver(self, jobs: list[HeldJob]) -> None:
+    def _deliver(self, jobs: list[RunningJob]) -> None:
         for job in jobs:
             # Celery takes a moment to act on a signal, and a claim may have been under way.
             if celery_state.should_stop is not None or job.is_closed:
                 self.hand_back(job)
-            elif job.lease.need.fate:
-                self.task_threads.submit(self._tell_followers, job)
+            elif job.lease.need.end_reason:
+                self.task_threads.submit(self._propagate_to_canvas, job)
             else:
                 self._consumers.get(job.lease.queue, self.hand_back)(job)
 
-    def _tell_followers(self, job: HeldJob) -> None:
+    def _propagate_to_canvas(self, job: RunningJob) -> None:
         try:
-            tell_followers(self._backend, job)
+            propagate_to_canvas(self._backend, job)
         except Exception:
             logger.exception("The chain, chord or errbacks of job %s could not be told of its end", job.lease.id)
         self.end(job)
@@ -196,7 +197,7 @@ class Engine:
         return task
 
 
-def _in_small_batches(jobs: list[HeldJob]) -> Iterator[list[HeldJob]]:
+def _in_small_batches(jobs: list[RunningJob]) -> Iterator[list[RunningJob]]:
     """Decoding a large message takes the main thread milliseconds, and an urgent job can go between two batches."""
     batch, size = [], 0
     for job in jobs:

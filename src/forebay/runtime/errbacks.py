@@ -12,8 +12,8 @@ from celery.app.task import Context
 
 from forebay.queue.records import NewJob
 from forebay.runtime.exceptions import json_fields
-from forebay.runtime.held import HeldJob, behind_the_fence
-from forebay.runtime.making import follow_up
+from forebay.runtime.held import RunningJob, behind_the_fence
+from forebay.runtime.making import follow_up_job
 
 ERRBACKS_TASK = "forebay.call_errbacks"
 
@@ -29,9 +29,9 @@ def split_errbacks(backend: Any, request: Any) -> tuple[Any, Any]:
     return called, sent
 
 
-def errbacks_job(backend: Any, job: HeldJob, request: Any, error: BaseException, traceback: Any) -> NewJob:
+def errbacks_job(backend: Any, job: RunningJob, request: Any, error: BaseException, traceback: Any) -> NewJob:
     args = [json_fields(vars(request)), backend.prepare_exception(error), traceback and str(traceback)]
-    return follow_up(ERRBACKS_TASK, args, str(uuid.uuid4()), job, request)
+    return follow_up_job(ERRBACKS_TASK, args, str(uuid.uuid4()), job, request)
 
 
 def call_errbacks(task: Any, request: dict[str, Any], error: dict[str, Any], traceback: str | None) -> None:

@@ -59,7 +59,7 @@ def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def rebuilt(stored: Any, by_celery: Any) -> Any:
+def rebuild_exception(stored: Any, by_celery: Any) -> Any:
     """The exception as it was raised, made without calling its constructor. Failing that, what Celery made of it."""
     if not isinstance(stored, dict) or _ATTRIBUTES not in stored:
         return by_celery

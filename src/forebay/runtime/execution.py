@@ -13,7 +13,7 @@ from celery.exceptions import Ignore, Reject, SoftTimeLimitExceeded
 
 from forebay.runtime.bridge import in_greenlet
 from forebay.runtime.engine import Engine
-from forebay.runtime.held import HeldJob, current_job, on_behalf_of
+from forebay.runtime.held import RunningJob, current_job, on_behalf_of
 from forebay.runtime.thread_run import ThreadRun
 from forebay.runtime.watchdog import asyncio_name
 from forebay.telemetry import tracing
@@ -35,7 +35,7 @@ class Execution:
     def __init__(
         self,
         engine: Engine,
-        job: HeldJob | None,
+        job: RunningJob | None,
         trace: Callable[[], Trace],
         on_loop: bool,
         headers: dict[str, Any],

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forebay.client.calls import unjudged
-from forebay.documents.orders import TASK, Order
+from forebay.client.calls import raw_reply
+from forebay.documents.orders import TASK, ExtractJob
 from forebay.errors import ConfigurationError
 from forebay.protocol.routes import CHAT
 from forebay.runtime.current import current_client
 from forebay.runtime.held import is_in_urgent_job
-from forebay.runtime.resting import resting
+from forebay.runtime.resting import slot_released
 from forebay.runtime.task import Task
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class ExtractTask(Task):
 
     async def run(self, order: dict[str, Any]) -> dict[str, Any]:
         from forebay.documents.decoders import Decoders
-        from forebay.documents.extraction import Extraction
+        from forebay.documents.extraction import DocumentReader
         from forebay.documents.pictures import PictureBudget
 
         settings = self.app.settings
@@ -33,10 +33,10 @@ class ExtractTask(Task):
             decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
             self._decoding = (
                 decoders,
-                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, resting, is_in_urgent_job),
+                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, slot_released, is_in_urgent_job),
             )
-        return await Extraction(Order(**order), volume, *self._decoding, _chat).run()
+        return await DocumentReader(ExtractJob(**order), volume, *self._decoding, _chat).run()
 
 
 async def _chat(body: dict[str, Any]) -> dict[str, Any]:
-    return await unjudged(current_client(), CHAT, body)
+    return await raw_reply(current_client(), CHAT, body)

@@ -10,7 +10,7 @@ from typing import Any
 from forebay.queue import calls
 from forebay.queue.records import NewJob
 from forebay.runtime.held import current_job, fencing_job
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.resending import send_or_resend
 
 _JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
@@ -21,7 +21,7 @@ group_members: ContextVar[list[NewJob] | None] = ContextVar("forebay_group_membe
 
 
 @contextmanager
-def sent_whole(app: Any) -> Iterator[None]:
+def sent_together(app: Any) -> Iterator[None]:
     """Hold back the members that the block sends, and send them at its end unless it raises."""
     if group_members.get() is not None:
         yield
@@ -34,11 +34,11 @@ def sent_whole(app: Any) -> Iterator[None]:
         group_members.reset(token)
     if sender := fencing_job():
         for job in jobs if not sender.is_closed else ():
-            sender.send_with_ending(job)
+            sender.send_with_commit(job)
         return
     if any(job.chords for job in jobs):
         _name_together(jobs)
-    capacity, is_in_a_job = Intake.of(app.settings).capacity, current_job.get() is not None
+    capacity, is_in_a_job = EnqueueSettings.of(app.settings).capacity, current_job.get() is not None
     for number, part in enumerate(_parts(jobs)):
         whole = () if number else jobs
         enqueue = partial(calls.enqueue, part, capacity=capacity, whole=whole, is_exempt=is_in_a_job or not whole)

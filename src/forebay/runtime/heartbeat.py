@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from forebay.errors import ScriptFailed
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, Redis, connect, server_info
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis, connect, server_info
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class Heartbeat(threading.Thread):
                     wait, script_failures = RECONNECT_SECONDS, script_failures + 1
                     if script_failures == MOST_SCRIPT_FAILURES:
                         raise
-                except TROUBLE:
+                except REDIS_ERRORS:
                     # The dispatcher reports the outage.
                     self._was_away, wait = True, RECONNECT_SECONDS
                 self._has_news.wait(min(wait, self._hold / _RENEWALS_A_LEASE))

@@ -9,18 +9,18 @@ from contextvars import ContextVar
 from typing import Any
 
 from forebay.errors import InvalidJob
-from forebay.queue.records import Ending, Lease, NewJob
+from forebay.queue.records import JobCommit, Lease, NewJob
 
-MOST_SENT_WITH_ENDING = 256 * 2**20
+MOST_SENT_WITH_COMMIT = 256 * 2**20
 """In bytes. An ending is one call, and one that Redis cannot take would hold up all the worker's others."""
 
 
-class HeldJob:
+class RunningJob:
     """Collects what the job leaves behind, so that the finish script can commit it behind the fence."""
 
     def __init__(self, lease: Lease, note: Callable[[Lease, bytes], None]) -> None:
         self.lease = lease
-        self.ending = Ending(lease)
+        self.commit = JobCommit(lease)
         self.note = note
         """Stores a state short of an outcome. Any thread may call it."""
         self.permit_at = lease.server
@@ -64,34 +64,34 @@ class HeldJob:
         lease = self.lease
         return uuid.uuid5(uuid.NAMESPACE_OID, f"{lease.sequence}:{lease.attempts}:{digest}:{repeat}:{lease.id}")
 
-    def send_with_ending(self, job: NewJob) -> None:
+    def send_with_commit(self, job: NewJob) -> None:
         self._sent_bytes += len(job.message)
-        if self._sent_bytes > MOST_SENT_WITH_ENDING:
-            self.ending.jobs.clear()
+        if self._sent_bytes > MOST_SENT_WITH_COMMIT:
+            self.commit.jobs.clear()
             self._sent_bytes = 0
             raise InvalidJob(
-                f"The jobs that follow this one come to over {MOST_SENT_WITH_ENDING // 2**20} MiB together"
+                f"The jobs that follow this one come to over {MOST_SENT_WITH_COMMIT // 2**20} MiB together"
             )
-        self.ending.jobs.append(job)
+        self.commit.jobs.append(job)
 
     @property
     def will_run_again(self) -> bool:
-        return self.ending.again_in_seconds is not None
+        return self.commit.again_in_seconds is not None
 
     def run_again(self, seconds: float = 0, *, attempt_spent: bool = False, server_died: bool = False) -> None:
         if not self.is_closed:
-            self.ending.again_in_seconds = seconds
-            self.ending.attempt_spent = attempt_spent
-            self.ending.server_died = server_died
+            self.commit.again_in_seconds = seconds
+            self.commit.attempt_spent = attempt_spent
+            self.commit.server_died = server_died
 
 
-current_job: ContextVar[HeldJob | None] = ContextVar("forebay_job", default=None)
+current_job: ContextVar[RunningJob | None] = ContextVar("forebay_job", default=None)
 
 in_body: ContextVar[bool] = ContextVar("forebay_in_body", default=False)
 """True while the task's own code runs, as against Celery's code before and after it."""
 
 
-def fencing_job(job_id: str | None = None) -> HeldJob | None:
+def fencing_job(job_id: str | None = None) -> RunningJob | None:
     """The job whose ending has to carry a write that concerns `job_id`, or None if it is to be made at once.
 
     A body's children go at once, since it may wait for them. Its own id (a retry, a result) and all that
@@ -112,7 +112,7 @@ def behind_the_fence() -> Iterator[None]:
 
 
 @contextmanager
-def on_behalf_of(job: HeldJob | None) -> Iterator[None]:
+def on_behalf_of(job: RunningJob | None) -> Iterator[None]:
     token = current_job.set(job)
     try:
         yield

@@ -8,7 +8,7 @@ from forebay.settings import Settings
 
 
 @dataclass(frozen=True)
-class Intake:
+class EnqueueSettings:
     """Its fields are JSON, since it travels in the transport's options, which `celery inspect` shows."""
 
     model_lanes: dict[str, str]
@@ -17,7 +17,7 @@ class Intake:
     image_tokens: int
 
     @classmethod
-    def of(cls, settings: Settings) -> "Intake":
+    def of(cls, settings: Settings) -> "EnqueueSettings":
         capacity = settings.capacity.model_dump(exclude_none=True)
         return cls(settings.model_lanes, capacity, settings.scheduling.sizer, settings.scheduling.image_tokens)
 

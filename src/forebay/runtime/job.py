@@ -9,7 +9,7 @@ from celery.result import AsyncResult
 from forebay.errors import ResultExpired
 from forebay.queue.controls import Stage
 from forebay.runtime.job_stream import JobStream
-from forebay.runtime.resting import resting
+from forebay.runtime.resting import slot_released
 from forebay.runtime.waiting import WaitTimeout
 
 
@@ -22,7 +22,7 @@ class Job(AsyncResult):
             return None
         if self._cache is None:
             try:
-                async with resting(), asyncio.timeout(timeout):
+                async with slot_released(), asyncio.timeout(timeout):
                     meta = await self.backend.outcome(self.id)
             except TimeoutError:
                 raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None

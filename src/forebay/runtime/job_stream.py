@@ -9,8 +9,8 @@ from typing import Any
 from forebay.errors import InvalidJob
 from forebay.protocol.chunks import Chunk, Event
 from forebay.protocol.replies import typed
-from forebay.runtime.pieces import PieceReader
-from forebay.runtime.resting import resting, resting_thread
+from forebay.runtime.pieces import SegmentReader
+from forebay.runtime.resting import slot_released, slot_released_blocking
 from forebay.runtime.thread_run import shielded
 from forebay.runtime.waiting import WaitTimeout, subscription_for
 
@@ -29,7 +29,7 @@ class JobStream:
         reader = self._reader()
         try:
             while True:
-                with resting_thread(), shielded():
+                with slot_released_blocking(), shielded():
                     taking = self._take(reader)
                     try:
                         events = taking.result()
@@ -45,7 +45,7 @@ class JobStream:
         reader = self._reader()
         try:
             while True:
-                async with resting():
+                async with slot_released():
                     events = await asyncio.wrap_future(self._take(reader))
                 for chunk in _chunks(events or self._rest(reader)):
                     yield chunk
@@ -54,10 +54,10 @@ class JobStream:
         finally:
             self._subscription.thread.call(reader.close)
 
-    def _reader(self) -> PieceReader:
-        return PieceReader(self._job.id, self._subscription.cues, partial(self._job.backend.outcome, self._job.id))
+    def _reader(self) -> SegmentReader:
+        return SegmentReader(self._job.id, self._subscription.cues, partial(self._job.backend.outcome, self._job.id))
 
-    def _take(self, reader: PieceReader) -> concurrent.futures.Future[list[Event]]:
+    def _take(self, reader: SegmentReader) -> concurrent.futures.Future[list[Event]]:
         async def take() -> list[Event]:
             try:
                 async with asyncio.timeout(self._timeout):
@@ -67,7 +67,7 @@ class JobStream:
 
         return self._subscription.thread.submit(take())
 
-    def _rest(self, reader: PieceReader) -> list[Event]:
+    def _rest(self, reader: SegmentReader) -> list[Event]:
         self._job._maybe_set_cache(reader.outcome)
         reply = self._job.maybe_throw(propagate=True)
         choices = reply.get("choices") if isinstance(reply, dict) else None

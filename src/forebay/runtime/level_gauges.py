@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
-from forebay.queue.stock import Event, Levels, Subject
+from forebay.queue.stock import LevelKey, Levels, LossEvent
 from forebay.runtime.meter import model_labels
 from forebay.settings import LANES, CapacitySettings
 from forebay.telemetry.metrics import BY_LANE_AND_MODEL, Metrics
@@ -18,7 +18,7 @@ Labels = tuple[str, ...]
 
 
 class LevelGauges:
-    def __init__(self, levels: Levels, servers: Servers, metrics: Metrics) -> None:
+    def __init__(self, levels: Levels, servers: ServerPool, metrics: Metrics) -> None:
         self._levels = levels
         self._servers = servers
         self._metrics = metrics
@@ -66,21 +66,21 @@ class LevelGauges:
             ready = [levels for url, levels in self._levels.servers.items() if url in urls]
             for lane in LANES:
                 marks = ((levels.limit if lane == "critical" else levels.upper) or float("inf") for levels in ready)
-                limits[self._labels(Subject(lane, "permit", model))] = sum(marks)
+                limits[self._labels(LevelKey(lane, "permit", model))] = sum(marks)
         return limits
 
-    def _labels(self, subject: Subject) -> Labels:
+    def _labels(self, subject: LevelKey) -> Labels:
         return subject.lane, *map(self._metrics.model_label, model_labels(self._servers, subject.kind, subject.name))
 
 
-def _none_yet(models: Iterable[str]) -> Iterator[tuple[Event, int]]:
+def _none_yet(models: Iterable[str]) -> Iterator[tuple[LossEvent, int]]:
     """A series has to start at 0 for `rate` to see its first event."""
     for model, lane in itertools.product(models, LANES):
         for limit in CapacitySettings.model_fields:
-            yield Event("refused", limit, "", Subject(lane, "permit", model)), 0
+            yield LossEvent("refused", limit, "", LevelKey(lane, "permit", model)), 0
         for limit in ("jobs", "bytes") if lane != "sheddable" else ():
-            yield Event("evicted", limit, "sheddable", Subject(lane, "permit", model)), 0
-        yield Event("evicted", "expired", lane, Subject("", "permit", model)), 0
+            yield LossEvent("evicted", limit, "sheddable", LevelKey(lane, "permit", model)), 0
+        yield LossEvent("evicted", "expired", lane, LevelKey("", "permit", model)), 0
 
 
 def _summed(

@@ -10,11 +10,11 @@ from typing import Any
 
 from forebay.errors import InvalidJob
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, SOCKET_TIMEOUT_SECONDS, TROUBLE, AsyncRedis
-from forebay.queue.records import DEFAULT_TENANT, InboxEntry, Need, NewJob, Refusal, check_name
-from forebay.runtime.canvas import followers_of
-from forebay.runtime.intake import Intake
-from forebay.runtime.messages import LARGEST_MESSAGE, check_size, describe, read_body
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, SOCKET_TIMEOUT_SECONDS, AsyncRedis
+from forebay.queue.records import DEFAULT_TENANT, BadMessage, InboxEntry, Need, NewJob, check_name
+from forebay.runtime.canvas import canvas_end_reasons
+from forebay.runtime.intake import EnqueueSettings
+from forebay.runtime.messages import LARGEST_MESSAGE, check_size, parse_job, read_body
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _ID_IN_TAIL = re.compile(rb'"correlation_id": ?"([ !#-\[\]-~]{1,256})"')
 
 async def listen_for_wakes(client: AsyncRedis, worker: str, wake: Callable[[], None]) -> None:
     while True:
-        with suppress(*TROUBLE):
+        with suppress(*REDIS_ERRORS):
             async with client.pubsub() as pubsub:
                 async with asyncio.timeout(SOCKET_TIMEOUT_SECONDS):
                     await pubsub.subscribe(calls.WAKE_CHANNEL)
@@ -44,50 +44,54 @@ async def _hear_wakes(pubsub: Any, worker: str, wake: Callable[[], None]) -> Non
             wake()
 
 
-async def adopt_from(client: AsyncRedis, inbox: str, queue: str, intake: Intake, result_ttl: int) -> None:
+async def adopt_from(
+    client: AsyncRedis, inbox: str, queue: str, enqueue_settings: EnqueueSettings, result_ttl: int
+) -> None:
     """Move each message from Celery's list into the queue, whether or not this worker has room to run it."""
     while True:
         try:
-            if entries := await calls.peek(inbox, LARGEST_MESSAGE).send(client):
-                fates = [(entry, _fate(entry, queue, intake)) for entry in entries]
+            if entries := await calls.peek_inbox(inbox, LARGEST_MESSAGE).send(client):
+                fates = [(entry, _job_or_error(entry, queue, enqueue_settings)) for entry in entries]
                 for place in await calls.adopt(inbox, queue, fates, result_ttl).send(client):
-                    if isinstance(refusal := fates[place][1], Refusal):
+                    if isinstance(refusal := fates[place][1], BadMessage):
                         logger.warning("A message in the queue %r was set aside: %s", queue, refusal.reason)
             else:
                 # Moving the oldest entry onto itself changes nothing, and is the only way to block without taking it.
                 # A full Redis refuses even that, and then this polls.
                 await client.blmove(inbox, inbox, _BLOCK_SECONDS, "RIGHT", "RIGHT")
-        except TROUBLE:
+        except REDIS_ERRORS:
             await asyncio.sleep(RECONNECT_SECONDS)
 
 
-def _fate(entry: InboxEntry, queue: str, intake: Intake) -> NewJob | Refusal:
+def _job_or_error(entry: InboxEntry, queue: str, enqueue_settings: EnqueueSettings) -> NewJob | BadMessage:
     try:
         check_size(entry.size)
     except InvalidJob as error:
         found = _ID_IN_TAIL.findall(entry.text)
-        return Refusal(str(error), found[-1].decode() if found else None)
+        return BadMessage(str(error), found[-1].decode() if found else None)
     try:
         message = json.loads(entry.text)
     except (ValueError, RecursionError):
-        return Refusal("The message is not JSON")
+        return BadMessage("The message is not JSON")
     try:
-        job = describe(message if isinstance(message, dict) else {}, entry.text, queue, intake)
+        job = parse_job(message if isinstance(message, dict) else {}, entry.text, queue, enqueue_settings)
     except InvalidJob as error:
         try:
             # Protocol 1 has the id in its properties alone.
             job_id = check_name("id", message["headers"].get("id") or message["properties"]["correlation_id"])
         except (AttributeError, InvalidJob, LookupError, TypeError):
             job_id = None
-        return Refusal(str(error), job_id, _to_followers(job_id, message, entry.text, queue) if job_id else None)
+        return BadMessage(str(error), job_id, _job_for_canvas(job_id, message, entry.text, queue) if job_id else None)
     # A key makes the job's id, and this job already has one.
     job.digest = None
     return job
 
 
-def _to_followers(job_id: str, message: Any, raw: bytes, queue: str) -> NewJob | None:
+def _job_for_canvas(job_id: str, message: Any, raw: bytes, queue: str) -> NewJob | None:
     try:
-        has_followers = followers_of(read_body(message)[2])
+        has_followers = canvas_end_reasons(read_body(message)[2])
     except InvalidJob:
         return None
-    return NewJob(job_id, raw, queue, "default", DEFAULT_TENANT, Need.of_fate("refused")) if has_followers else None
+    return (
+        NewJob(job_id, raw, queue, "default", DEFAULT_TENANT, Need.of_end_reason("refused")) if has_followers else None
+    )

@@ -6,15 +6,15 @@ from contextlib import suppress
 
 from forebay.admission import finder
 from forebay.client.server import Server
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.queue import stock
-from forebay.queue.connection import TROUBLE, AsyncRedis
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 
 
-class Lookout:
+class LimitProber:
     """Belongs to the job loop. It sends an idle server nothing."""
 
-    def __init__(self, servers: Servers, client: AsyncRedis) -> None:
+    def __init__(self, servers: ServerPool, client: AsyncRedis) -> None:
         self._servers = servers
         self._client = client
         self._watched: set[str] = set()
@@ -25,7 +25,7 @@ class Lookout:
     def notice(self, url: str) -> None:
         """A permit for the server has come."""
         self._used.add(url)
-        if url not in self._watched and (server := self._servers.members.by_url.get(url)):
+        if url not in self._watched and (server := self._servers.registry.by_url.get(url)):
             self._watched.add(url)
             self._servers.in_background(self._watch(server))
 
@@ -36,21 +36,23 @@ class Lookout:
                 self._used.discard(server.url)
                 await asyncio.sleep(finder.QUICK_SECONDS)
                 if time.monotonic() >= (min(due, pressed_due) if self.is_starved else due):
-                    with suppress(*TROUBLE):
+                    with suppress(*REDIS_ERRORS):
                         due, pressed_due = (time.monotonic() + seconds for seconds in await self._look(server))
         finally:
             self._watched.discard(server.url)
 
     async def _look(self, server: Server) -> tuple[float, float]:
         """Returns the seconds until the next look, if nothing waits and if something does."""
-        look = await stock.look(server.url).send(self._client)
+        look = await stock.take_probe_turn(server.url).send(self._client)
         if look.turn is None:
             # The worker whose turn it is sets a nearer time when it is done.
             return min(look.seconds, 0.5), min(look.pressed_seconds, 0.5)
-        belief, sight = look.turn
+        state, sample = look.turn
         admission = self._servers.settings.admission
-        finder.follow_rate(belief, sight)
+        finder.update_rate(state, sample)
         if admission.find_limit:
-            finder.follow(belief, sight, await server.read_metrics() if finder.wants_metrics(belief, sight) else None)
-        await stock.mark(server.url, belief, sight, admission.headroom).send(self._client)
-        return finder.seconds_to_next_look(belief)
+            finder.update_limit(
+                state, sample, await server.read_metrics() if finder.wants_metrics(state, sample) else None
+            )
+        await stock.store_limits(server.url, state, sample, admission.headroom).send(self._client)
+        return finder.seconds_to_next_probe(state)

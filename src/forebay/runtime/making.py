@@ -11,10 +11,10 @@ from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob
 from forebay.queue.records import Need, NewJob
-from forebay.runtime.held import HeldJob
-from forebay.runtime.intake import Intake
+from forebay.runtime.held import RunningJob
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.keys import digest_of, id_for
-from forebay.runtime.messages import DEPTH_HEADER, Message, check_size, need_of, placed
+from forebay.runtime.messages import DEPTH_HEADER, Message, check_size, need_of, new_job
 from forebay.telemetry import tracing
 
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
@@ -45,7 +45,7 @@ def make_job(
     )
 
 
-def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request: Any) -> NewJob:
+def follow_up_job(task: str, args: Sequence[Any], job_id: str, job: RunningJob, request: Any) -> NewJob:
     """One of Forebay's own jobs, which takes over where the leased one ends."""
     headers = {"root_id": request.root_id, "parent_id": request.id, DEPTH_HEADER: job.depth}
     headers |= tracing.outgoing_headers()
@@ -55,13 +55,13 @@ def follow_up(task: str, args: Sequence[Any], job_id: str, job: HeldJob, request
     return made
 
 
-class Pattern:
+class MessageTemplate:
     """A job that has no canvas and no parent, from which others are made that differ in their ids and arguments."""
 
-    def __init__(self, message: Message, job: NewJob, intake: Intake) -> None:
+    def __init__(self, message: Message, job: NewJob, enqueue_settings: EnqueueSettings) -> None:
         self._headers = message["headers"]
         self._job = job
-        self._intake = intake
+        self._enqueue_settings = enqueue_settings
         self._rest = celery_json.dumps({name: part for name, part in message.items() if name != "body"})[1:]
 
     def copy(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> NewJob:
@@ -79,7 +79,7 @@ class Pattern:
             rest = rest.replace(first.digest, digest)
         raw = b'{"body": "%b", %b' % (body, rest.encode())
         check_size(len(raw))
-        job = placed(job_id, raw, first.queue, first.tenant, self._headers, args, kwargs, self._intake)
+        job = new_job(job_id, raw, first.queue, first.tenant, self._headers, args, kwargs, self._enqueue_settings)
         job.digest = digest
         return job
 

@@ -16,9 +16,9 @@ from forebay.errors import InvalidJob, InvalidParameters
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import ROUTE_OF_TASK, Route
 from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Need, NewJob, Origin, check_name
-from forebay.runtime.canvas import chords_of, followers_of, options_in
+from forebay.runtime.canvas import canvas_end_reasons, chords_of, options_in
 from forebay.runtime.held import current_job, fencing_job
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.keys import DIGEST_HEADER
 from forebay.settings import LANES
 
@@ -41,7 +41,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob:
+def parse_job(message: Message, raw: bytes, queue: str, enqueue_settings: EnqueueSettings) -> NewJob:
     """Check a message and find its place in the queue. Raises InvalidJob."""
     check_size(len(raw))
     headers = message.get("headers")
@@ -52,7 +52,7 @@ def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob
     args, kwargs, canvas = read_body(message)
     _check_numbers(headers)
     tenant = check_name("tenant", DEFAULT_TENANT if headers.get("tenant") is None else headers["tenant"])
-    job = placed(job_id, raw, queue, tenant, headers, args, kwargs, intake)
+    job = new_job(job_id, raw, queue, tenant, headers, args, kwargs, enqueue_settings)
     job.digest = headers.get(DIGEST_HEADER)
     later = list(options_in(canvas, with_headers=True)) if any(canvas.values()) else []
     groups = (headers.get("group"), *(options.get("group_id") for options in later))
@@ -63,12 +63,12 @@ def describe(message: Message, raw: bytes, queue: str, intake: Intake) -> NewJob
             ids = [job_id, *(options["task_id"] for options in later if isinstance(options.get("task_id"), str))]
             job.origin = Origin(parent.lease.id, name, ids)
     if any(canvas.values()):
-        job.followers = followers_of(canvas)
+        job.followers = canvas_end_reasons(canvas)
         job.chords = tuple({check_name("group id", group) for group in chords_of(headers.get("group"), canvas)})
     return job
 
 
-def placed(
+def new_job(
     job_id: str,
     raw: bytes,
     queue: str,
@@ -76,15 +76,15 @@ def placed(
     headers: Mapping[str, Any],
     args: list[Any],
     kwargs: dict[str, Any],
-    intake: Intake,
+    enqueue_settings: EnqueueSettings,
 ) -> NewJob:
     need = need_of(headers["task"], args, kwargs, headers.get(DEPTH_HEADER) or 0)
-    lane = headers.get("lane") or ("default" if need.is_task else intake.model_lanes.get(need.name))
+    lane = headers.get("lane") or ("default" if need.is_task else enqueue_settings.model_lanes.get(need.name))
     _check_lane(lane)
     job = NewJob(job_id, raw, queue, lane, tenant, need)
     job.delay_seconds, job.expires_in_seconds = _seconds_until(headers, "eta") or 0, _seconds_until(headers, "expires")
     if route := ROUTE_OF_TASK.get(headers["task"]):
-        job.size = intake.sizer.measure(route, _body_of(route, args, kwargs))
+        job.size = enqueue_settings.sizer.measure(route, _body_of(route, args, kwargs))
     return job
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
 from forebay.queue.records import Lease
@@ -13,8 +13,8 @@ NO_MODEL = "none"
 """For a user's task, as against the requests that it makes."""
 
 
-class Meter:
-    def __init__(self, metrics: Metrics | None, servers: Callable[[], Servers]) -> None:
+class PermitMetrics:
+    def __init__(self, metrics: Metrics | None, servers: Callable[[], ServerPool]) -> None:
         self._metrics = metrics
         self._servers = servers
 
@@ -35,7 +35,7 @@ class Meter:
             self._metrics.count_tokens(tenant, tokens)
 
 
-def model_labels(servers: Servers, kind: str, requested: str) -> tuple[str, str]:
+def model_labels(servers: ServerPool, kind: str, requested: str) -> tuple[str, str]:
     """The name that was asked for, and the model or adapter that it comes to. Safe to call from any thread."""
     if kind == "other":
         return kind, kind

@@ -15,8 +15,8 @@ from prometheus_client import generate_latest
 from forebay import strict_json
 from forebay.errors import ConfigurationError
 from forebay.queue import calls, stock
-from forebay.queue.connection import TROUBLE, connect
-from forebay.queue.scripts import Call
+from forebay.queue.connection import REDIS_ERRORS, connect
+from forebay.queue.scripts import ScriptCall
 from forebay.runtime.engine import Engine
 from forebay.runtime.gauges import Gauges
 from forebay.settings import Settings
@@ -46,7 +46,7 @@ class Monitor(socketserver.ThreadingTCPServer):
         self._registry = metrics.registry
         self.pages = dict(zip(PATHS, (self._metrics, self._health, self._readiness, self._demand), strict=True))
         metrics.registry.register(
-            Gauges(metrics, self._read_demand, lambda urls: self._read(stock.levels(urls, settings.admission)))
+            Gauges(metrics, self._read_demand, lambda urls: self._read(stock.read_levels(urls, settings.admission)))
         )
         threading.Thread(target=self.serve_forever, name="forebay-monitor", daemon=True).start()
 
@@ -54,13 +54,13 @@ class Monitor(socketserver.ThreadingTCPServer):
         """A prober that hangs up early is not worth a traceback."""
 
     def _read_demand(self) -> calls.Demand | None:
-        return self._read(calls.demand(list(self._queues())))
+        return self._read(calls.read_demand(list(self._queues())))
 
-    def _read(self, call: Call[T]) -> T | None:
+    def _read(self, call: ScriptCall[T]) -> T | None:
         try:
             with connect(self._redis_url) as client:
                 return call.run(client)
-        except TROUBLE:
+        except REDIS_ERRORS:
             return None
 
     def _metrics(self) -> Page:

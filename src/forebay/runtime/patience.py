@@ -16,7 +16,7 @@ from forebay.runtime.thread_run import shielded
 T = TypeVar("T")
 
 
-def patiently(url: str, call: Callable[[], T]) -> T:
+def retry_while_redis_is_down(url: str, call: Callable[[], T]) -> T:
     """In a job's thread, try until Redis answers. On a thread that all jobs share, have the job run again instead.
 
     Outside a job this only translates the errors. `call` has to be safe to repeat.

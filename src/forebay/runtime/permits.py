@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
 from forebay.admission.sizes import Sizer
-from forebay.client.order import Order
+from forebay.client.order import InferenceCall
 from forebay.client.routing import Router
 from forebay.queue.records import DEFAULT_TENANT
-from forebay.runtime.held import HeldJob, current_job, is_in_urgent_job
-from forebay.runtime.meter import Meter
-from forebay.runtime.permit_book import PermitBook
+from forebay.runtime.held import RunningJob, current_job, is_in_urgent_job
+from forebay.runtime.meter import PermitMetrics
+from forebay.runtime.permit_book import PermitClient
 from forebay.runtime.slots import Slots
 
 
-class Permits(PermitBook):
+class WorkerPermits(PermitClient):
     """Belongs to the job loop."""
 
     def __init__(
@@ -22,7 +22,7 @@ class Permits(PermitBook):
         slots: Slots,
         router: Router,
         sizer: Sizer,
-        meter: Meter,
+        meter: PermitMetrics,
         pool_of: Callable[[Sequence[str]], str],
         on_news: Callable[[], None],
     ) -> None:
@@ -31,18 +31,18 @@ class Permits(PermitBook):
         self._meter = meter
 
     @asynccontextmanager
-    async def permit(self, servers: Sequence[str], order: Order | None) -> AsyncIterator[str]:
-        preferred = self._prefer(servers, order)
-        name, job = None, current_job.get() if order else None
-        if order and order.reader and not order.may_restart and job:
+    async def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AsyncIterator[str]:
+        preferred = self._prefer(servers, call)
+        name, job = None, current_job.get() if call else None
+        if call and call.reader and not call.may_restart and job:
             job.add_stream(asyncio.current_task())
         try:
-            name, server = await self._obtain(servers, preferred, order, job)
+            name, server = await self._obtain(servers, preferred, call, job)
             yield server
         finally:
-            use = order.use if order else None
-            if order:
-                order.use = None
+            use = call.use if call else None
+            if call:
+                call.use = None
             if use and use.tokens:
                 self._meter.count_tokens(job.lease.tenant if job else DEFAULT_TENANT, use.tokens)
             if name:
@@ -61,27 +61,27 @@ class Permits(PermitBook):
         seconds, job.lease.waited_seconds = job.lease.waited_seconds, 0
         return seconds
 
-    def resting(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
+    def slot_released(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
         job = current_job.get()
-        return self._slots.rest(job, for_outage=for_outage) if job else nullcontext()
+        return self._slots.release(job, for_outage=for_outage) if job else nullcontext()
 
-    def release_unused(self, job: HeldJob) -> None:
+    def release_unused(self, job: RunningJob) -> None:
         if job.permit_at is not None:
             job.permit_at = None
             self._release(job.lease.token)
 
     async def _obtain(
-        self, servers: Sequence[str], preferred: str | None, order: Order | None, job: HeldJob | None
+        self, servers: Sequence[str], preferred: str | None, call: InferenceCall | None, job: RunningJob | None
     ) -> tuple[str, str]:
         if job and job.permit_at is not None and job.permit_at in ([preferred] if preferred else servers):
             server, job.permit_at = job.permit_at, None
             return job.lease.token, server
-        ask = self._ask_for(servers, preferred, order)
+        ask = self._ask_for(servers, preferred, call)
         if job:
             ask.lane, ask.tenant = job.lease.lane, job.lease.tenant
-            ask.is_a_tasks = job.lease.need.is_task
+            ask.from_user_task = job.lease.need.is_task
             self.release_unused(job)
         grant = await self._ask(ask)
-        if ask.is_a_tasks:
+        if ask.from_user_task:
             self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
         return ask.permit, grant.server

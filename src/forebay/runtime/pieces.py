@@ -10,18 +10,18 @@ from forebay.protocol.chunks import Event, as_event
 from forebay.protocol.gathering import Gatherer
 from forebay.protocol.thoughts import StreamSplitter
 from forebay.queue import calls
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE
-from forebay.queue.records import Lease, Piece
-from forebay.queue.watcher import CueWatcher
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS
+from forebay.queue.records import Lease, StreamSegment
+from forebay.queue.watcher import StreamWatcher
 
 RESTARTED: Event = {"restarted": True, "choices": []}
-_REPEATED = ("id", "object", "created", "model")
+REPEATED = ("id", "object", "created", "model")
 
 
-class PieceWriter:
+class SegmentWriter:
     """It never holds the server up, since the job's reader may be slow, late or gone."""
 
-    def __init__(self, lease: Lease, send: Callable[[Piece], None]) -> None:
+    def __init__(self, lease: Lease, send: Callable[[StreamSegment], None]) -> None:
         self._lease = lease
         self._send = send
         self._count = 0
@@ -34,7 +34,7 @@ class PieceWriter:
             self._gatherer.add(event)
         if self._count:
             # Every chunk repeats these, which would double what Redis holds.
-            events = [{name: value for name, value in event.items() if name not in _REPEATED} for event in events]
+            events = [{name: value for name, value in event.items() if name not in REPEATED} for event in events]
         self._add(strict_json.dumps(events, separators=(",", ":")).encode())
         return False
 
@@ -46,14 +46,14 @@ class PieceWriter:
         return self._gatherer.reply()
 
     def _add(self, payload: bytes) -> None:
-        self._send(Piece(self._lease, self._count, payload))
+        self._send(StreamSegment(self._lease, self._count, payload))
         self._count += 1
 
 
-class PieceReader:
+class SegmentReader:
     """Belongs to the loop of its watcher. It reads from Redis only as fast as it is read from."""
 
-    def __init__(self, job_id: str, watcher: CueWatcher, outcome: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+    def __init__(self, job_id: str, watcher: StreamWatcher, outcome: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         self._id = job_id
         self._watcher = watcher
         self._get_outcome = outcome
@@ -76,9 +76,9 @@ class PieceReader:
             has_ended = self._outcome.done()
             try:
                 events = self._events(
-                    *await calls.read_pieces(self._id, self._run, self._count).send(self._watcher.client)
+                    *await calls.read_segments(self._id, self._run, self._count).send(self._watcher.client)
                 )
-            except TROUBLE:
+            except REDIS_ERRORS:
                 await asyncio.sleep(RECONNECT_SECONDS)
                 continue
             if events or has_ended:
@@ -98,17 +98,17 @@ class PieceReader:
             self._outcome.cancel()
             self._watcher.unwatch([self._id], self._on_cue)
 
-    def _events(self, run: str, pieces: list[bytes]) -> list[Event]:
+    def _events(self, run: str, segments: list[bytes]) -> list[Event]:
         events = []
-        if pieces and run != self._run:
+        if segments and run != self._run:
             events += [RESTARTED] * bool(self._count)
             self._run, self._count, self._is_whole = run, 0, False
-        for piece in pieces:
-            found = json.loads(piece or "[]")
+        for segment in segments:
+            found = json.loads(segment or "[]")
             if found and not self._count:
-                self._head = {name: found[0][name] for name in _REPEATED if name in found[0]}
+                self._head = {name: found[0][name] for name in REPEATED if name in found[0]}
             self._count += 1
-            self._is_whole = not piece
+            self._is_whole = not segment
             events += [self._head | event for event in found]
         return events
 

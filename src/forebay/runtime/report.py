@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Collection, Mapping
 from typing import cast
 
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.queue.records import Need, Rule
 from forebay.queue.status import BreakerState, ServerReport, WorkerReport
 from forebay.settings import Settings
@@ -34,11 +34,11 @@ def _shown(value: object) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"a long value with the checksum {zlib.crc32(text.encode()):08x}"
 
 
-def report(
+def worker_report(
     name: str,
     concurrency: int,
     queues: Collection[str],
-    servers: Servers,
+    servers: ServerPool,
     rules: Mapping[Need, Rule],
     shared: dict[str, str],
 ) -> bytes:
@@ -49,7 +49,7 @@ def report(
             breaker=cast(BreakerState, server.breaker.state),
             is_ready=server.is_ready and not (servers.problem_of(server) and not server.problem),
             models=list((server.catalog and server.catalog.models) or ()),
-            problem=servers.problem_of(server) or server.illness,
+            problem=servers.problem_of(server) or server.breaker_reason,
         )
         for server in servers.all
     ]

@@ -7,7 +7,7 @@ from celery.worker import request
 from forebay.runtime.privacy import frames_of, without_text
 
 
-class Request(request.Request):
+class WorkerRequest(request.Request):
     _error: BaseException | None = None
     """The exception that `on_failure` is telling of."""
 

@@ -7,18 +7,20 @@ from typing import Any
 
 from forebay.errors import RedisUnreachable
 from forebay.queue import calls
-from forebay.queue.scripts import Call
-from forebay.runtime.patience import patiently
+from forebay.queue.scripts import ScriptCall
+from forebay.runtime.patience import retry_while_redis_is_down
 
 _RESEND_WAITS = (0, 0.2, 0.2)
 """In seconds, as Celery has them for one message."""
 
 
-def send_or_resend(backend: Any, enqueue: Callable[..., Call[list[calls.Verdict]]]) -> list[calls.Verdict]:
+def send_or_resend(
+    backend: Any, enqueue: Callable[..., ScriptCall[list[calls.EnqueueResult]]]
+) -> list[calls.EnqueueResult]:
     """Run the call that `enqueue` makes. It is told `is_resent`, since a call without an answer may have run."""
 
-    def send(*, is_resent: bool) -> list[calls.Verdict]:
-        return patiently(backend.url, partial(enqueue(is_resent=is_resent).run, backend.client))
+    def send(*, is_resent: bool) -> list[calls.EnqueueResult]:
+        return retry_while_redis_is_down(backend.url, partial(enqueue(is_resent=is_resent).run, backend.client))
 
     for tries, wait in enumerate(_RESEND_WAITS):
         try:

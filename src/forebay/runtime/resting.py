@@ -12,21 +12,21 @@ from forebay.runtime.threads import TaskThreads
 
 
 @asynccontextmanager
-async def resting() -> AsyncIterator[None]:
+async def slot_released() -> AsyncIterator[None]:
     engine = Engine.running
     if engine is None or current_job.get() is None:
         yield
     elif engine.is_on_job_loop:
-        async with engine.dispatcher.permits.resting(for_outage=False):
+        async with engine.dispatcher.permits.slot_released(for_outage=False):
             yield
     else:
-        with _rest_on_job_loop(engine) as has_slot:
+        with _release_on_job_loop(engine) as has_slot:
             yield
         await asyncio.wrap_future(has_slot)
 
 
 @contextmanager
-def resting_thread() -> Iterator[None]:
+def slot_released_blocking() -> Iterator[None]:
     engine = Engine.running
     if engine is None or current_job.get() is None:
         yield
@@ -34,18 +34,18 @@ def resting_thread() -> Iterator[None]:
     if engine.is_on_job_loop:
         raise RuntimeError("get() in an `async def` task would stop every job, its own too. Use `await job.wait()`.")
     with TaskThreads.not_counting_this_thread():
-        with _rest_on_job_loop(engine) as has_slot:
+        with _release_on_job_loop(engine) as has_slot:
             yield
         with shielded():
             has_slot.result()
 
 
 @contextmanager
-def _rest_on_job_loop(engine: Engine) -> Iterator[Future[None]]:
+def _release_on_job_loop(engine: Engine) -> Iterator[Future[None]]:
     is_over: Future[None] = Future()
 
     async def rest() -> None:
-        async with engine.dispatcher.permits.resting(for_outage=False):
+        async with engine.dispatcher.permits.slot_released(for_outage=False):
             await asyncio.shield(asyncio.wrap_future(is_over))
 
     has_slot = engine.jobs.submit(rest())

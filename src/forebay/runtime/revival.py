@@ -7,17 +7,17 @@ import uuid
 from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob
-from forebay.queue.dead import Letter
+from forebay.queue.dead import DeadLetter
 from forebay.queue.records import NewJob
 from forebay.runtime.canvas import options_in
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.keys import DIGEST_HEADER
-from forebay.runtime.messages import Message, check_size, describe, read_body
+from forebay.runtime.messages import Message, check_size, parse_job, read_body
 
 _SPENT_HEADERS = ("eta", "expires", "group", "group_index", "compression", DIGEST_HEADER)
 
 
-def message_of(letter: Letter) -> Message:
+def message_of(letter: DeadLetter) -> Message:
     """Raises InvalidJob."""
     check_size(letter.size)
     if len(letter.message) < letter.size:
@@ -33,7 +33,7 @@ def message_of(letter: Letter) -> Message:
     return message
 
 
-def revived(letter: Letter, intake: Intake) -> NewJob:
+def job_from_dead_letter(letter: DeadLetter, enqueue_settings: EnqueueSettings) -> NewJob:
     """It keeps its links, its errbacks and the rest of its chain. The chord that it was in has failed for good."""
     message = message_of(letter)
     args, kwargs, canvas = read_body(message)
@@ -51,4 +51,4 @@ def revived(letter: Letter, intake: Intake) -> NewJob:
     message["headers"] = headers
     message["properties"] |= {"correlation_id": str(job_id), "body_encoding": "base64"}
     message["body"] = base64.b64encode(celery_json.dumps([args, kwargs, canvas]).encode()).decode()
-    return describe(message, json.dumps(message).encode(), letter.queue, intake)
+    return parse_job(message, json.dumps(message).encode(), letter.queue, enqueue_settings)

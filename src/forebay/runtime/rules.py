@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable
 
-from forebay.client.servers import Servers
+from forebay.client.servers import ServerPool
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
-from forebay.queue.records import DEEPEST, Need, Rule, Way
+from forebay.queue.records import DEEPEST, Need, Rule, ServerSet
 from forebay.runtime.slots import Slots
 
 _MOST_REMEMBERED = 64
 
 
-class Rules:
+class ClaimRules:
     """The claim script reports the needs that wait, and this says how each can be met."""
 
-    def __init__(self, servers: Servers, slots: Slots) -> None:
+    def __init__(self, servers: ServerPool, slots: Slots) -> None:
         self._servers = servers
         self._slots = slots
         self._needs: set[Need] = set()
@@ -33,9 +33,9 @@ class Rules:
             return True
         if need.is_task:
             # A task may call no model, so it runs during an outage, until one of its jobs turns out to need one.
-            is_stuck = self._slots.resting_for_outage[need.name] and not self._servers.any_is_well
+            is_stuck = self._slots.suspended_for_outage[need.name] and not self._servers.any_is_healthy
             # At the last depth a job's children have the same need, and a limit would shut them out.
-            return not is_stuck and (self._slots.has_room_to_rest(need) or need.depth == DEEPEST)
+            return not is_stuck and (self._slots.has_room_to_suspend(need) or need.depth == DEEPEST)
         if need.kind not in ROUTES:
             # Queued by a later release, and left for its workers.
             return False
@@ -44,4 +44,4 @@ class Rules:
         except InvalidModel:
             # Claimed so that it can fail, for which it needs no permit.
             return True
-        return Way(urls, self._servers.pool_of(urls)) if urls else False
+        return ServerSet(urls, self._servers.pool_of(urls)) if urls else False

@@ -4,22 +4,22 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from forebay.runtime.held import HeldJob
+from forebay.runtime.held import RunningJob
 
 
-class Seat:
+class SuspectSlot:
     """Belongs to the job loop. A suspect that rests gives the seat up, since it may be waiting for another suspect."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
-        self._holder: HeldJob | None = None
-        self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
+        self._holder: RunningJob | None = None
+        self._returning: deque[tuple[RunningJob, asyncio.Future[None]]] = deque()
         self._to_resume: list[asyncio.Future[None]] = []
 
-    def take(self, job: HeldJob) -> None:
+    def take(self, job: RunningJob) -> None:
         self._holder = job
 
-    def free(self, job: HeldJob) -> None:
+    def free(self, job: RunningJob) -> None:
         """Also withdraws it from the line: another of its coroutines may rest while one waits for the seat."""
         if not job.lease.is_suspect:
             return
@@ -30,7 +30,7 @@ class Seat:
             self._holder = None
         self._on_change()
 
-    async def wait_for(self, job: HeldJob) -> None:
+    async def wait_for(self, job: RunningJob) -> None:
         """Return once the job has the seat and Redis knows it."""
         is_known = asyncio.get_running_loop().create_future()
         self._returning.append((job, is_known))

@@ -14,7 +14,7 @@ from forebay.redis_url import parse_redis_url
 from forebay.runtime import transport
 
 
-class Channel(transport.Channel):
+class SentinelChannel(transport.Channel):
     connection_class = kombu_redis.SentinelChannel.connection_class
     connection_class_ssl = kombu_redis.SentinelChannel.connection_class_ssl
 
@@ -27,5 +27,5 @@ class Channel(transport.Channel):
         return redis.SentinelConnectionPool(parts.master_name, sentinels, **params)
 
 
-class Transport(transport.Transport):
-    Channel = Channel
+class SentinelTransport(transport.Transport):
+    Channel = SentinelChannel

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from forebay.queue.records import FreeSlots, Need
-from forebay.runtime.held import HeldJob
-from forebay.runtime.seat import Seat
+from forebay.runtime.held import RunningJob
+from forebay.runtime.seat import SuspectSlot
 
 _LEAST_CRITICAL_EXTRA = 16
-MOST_RESTING = 1000
+MOST_SUSPENDED = 1000
 """For one task and depth. A resting job has no slot, so without this a backlog of them would all end up in memory."""
 
 
@@ -22,16 +22,16 @@ class Slots:
         self._limit = limit
         self._most_bytes = most_bytes
         self._bytes = 0
-        self._resting_bytes: Counter[Need] = Counter()
+        self._suspended_bytes: Counter[Need] = Counter()
         self._on_free = on_free
-        self.seat = Seat(on_free)
-        self._working: set[HeldJob] = set()
-        self._critical: set[HeldJob] = set()
+        self.suspect_slot = SuspectSlot(on_free)
+        self._working: set[RunningJob] = set()
+        self._critical: set[RunningJob] = set()
         self._reserved = 0
-        self._returning: deque[tuple[HeldJob, asyncio.Future[None]]] = deque()
-        self._rests: Counter[HeldJob] = Counter()
-        self.resting: Counter[Need] = Counter()
-        self.resting_for_outage: Counter[str] = Counter()
+        self._returning: deque[tuple[RunningJob, asyncio.Future[None]]] = deque()
+        self._waits: Counter[RunningJob] = Counter()
+        self.suspended: Counter[Need] = Counter()
+        self.suspended_for_outage: Counter[str] = Counter()
         """By task name."""
 
     @contextmanager
@@ -51,71 +51,71 @@ class Slots:
             yield FreeSlots(free, for_tasks, critical, critical if is_crowded else free, spare_bytes, critical_bytes)
         finally:
             self._reserved = 0
-            self._seat_returning()
+            self._resume_waiting()
 
-    def has_room_to_rest(self, need: Need) -> bool:
-        return self.resting[need] < MOST_RESTING and self._resting_bytes[need] < self._most_bytes
+    def has_room_to_suspend(self, need: Need) -> bool:
+        return self.suspended[need] < MOST_SUSPENDED and self._suspended_bytes[need] < self._most_bytes
 
-    def take(self, job: HeldJob) -> None:
+    def take(self, job: RunningJob) -> None:
         self._bytes += len(job.lease.message) * (job not in self._working)
         self._working.add(job)
         if job.lease.lane == "critical":
             self._critical.add(job)
 
-    def free(self, job: HeldJob) -> None:
+    def free(self, job: RunningJob) -> None:
         self._bytes -= len(job.lease.message) * (job in self._working)
         self._working.discard(job)
         self._critical.discard(job)
-        self.seat.free(job)
-        self._seat_returning()
+        self.suspect_slot.free(job)
+        self._resume_waiting()
 
     @asynccontextmanager
-    async def rest(self, job: HeldJob, *, for_outage: bool) -> AsyncIterator[None]:
-        self._count_rest(job, 1, for_outage)
+    async def release(self, job: RunningJob, *, for_outage: bool) -> AsyncIterator[None]:
+        self._count_wait(job, 1, for_outage)
         self.free(job)
         self._on_free()
         try:
             yield
         except BaseException as error:
             # The job may catch this and go on, but a timeout or a cancellation must not wait for a slot.
-            if self._rests[job] == 1 and not job.is_closed:
+            if self._waits[job] == 1 and not job.is_closed:
                 self.take(job)
                 if job.lease.is_suspect and isinstance(error, Exception):
-                    await self.seat.wait_for(job)
+                    await self.suspect_slot.wait_for(job)
             raise
         finally:
-            self._count_rest(job, -1, for_outage)
-        if job not in self._rests:
+            self._count_wait(job, -1, for_outage)
+        if job not in self._waits:
             await self._return(job)
 
-    def _count_rest(self, job: HeldJob, by: int, for_outage: bool) -> None:
-        was_resting = job in self._rests
-        self._rests[job] += by
-        if not self._rests[job]:
-            del self._rests[job]
-        change = (job in self._rests) - was_resting
-        self.resting[job.lease.need] += change
-        self._resting_bytes[job.lease.need] += change * len(job.lease.message)
-        self.resting_for_outage[job.name] += by * for_outage
+    def _count_wait(self, job: RunningJob, by: int, for_outage: bool) -> None:
+        was_suspended = job in self._waits
+        self._waits[job] += by
+        if not self._waits[job]:
+            del self._waits[job]
+        change = (job in self._waits) - was_suspended
+        self.suspended[job.lease.need] += change
+        self._suspended_bytes[job.lease.need] += change * len(job.lease.message)
+        self.suspended_for_outage[job.name] += by * for_outage
 
-    async def _return(self, job: HeldJob) -> None:
+    async def _return(self, job: RunningJob) -> None:
         if job.lease.is_suspect and not job.is_closed:
-            await self.seat.wait_for(job)
+            await self.suspect_slot.wait_for(job)
         if job.is_closed:
             return
         if job.lease.lane == "critical":
             self.take(job)
             return
-        seated = asyncio.get_running_loop().create_future()
-        self._returning.append((job, seated))
-        self._seat_returning()
-        await seated
+        resumed = asyncio.get_running_loop().create_future()
+        self._returning.append((job, resumed))
+        self._resume_waiting()
+        await resumed
 
-    def _seat_returning(self) -> None:
+    def _resume_waiting(self) -> None:
         """Jobs that come back go ahead of new ones."""
         while self._returning and len(self._working) + self._reserved < self._limit:
-            job, seated = self._returning.popleft()
-            if not seated.done():
-                seated.set_result(None)
-            if not job.is_closed and job not in self._rests:
+            job, resumed = self._returning.popleft()
+            if not resumed.done():
+                resumed.set_result(None)
+            if not job.is_closed and job not in self._waits:
                 self.take(job)

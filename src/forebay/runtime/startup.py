@@ -12,12 +12,12 @@ from celery import bootsteps
 
 from forebay.client.http import tls_context
 from forebay.client.recorder import open_recording
-from forebay.client.servers import survey
+from forebay.client.servers import probe_servers
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.open_files import raise_open_file_limit
 from forebay.queue.connection import check_redis
 from forebay.queue.durability import warn_unless_durable
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.observability import observe_worker
 from forebay.runtime.pool import Pool
 from forebay.settings import Settings
@@ -37,7 +37,7 @@ class Startup(bootsteps.Step):
         raise_open_file_limit()
         try:
             _check_worker(worker)
-            Intake.of(worker.app.settings).sizer.check()
+            EnqueueSettings.of(worker.app.settings).sizer.check()
             observe_worker(worker)
             wait_until_reachable(worker.app.settings, needs_server=worker.options.get("needs_server", True))
             warn_unless_durable(worker.app.settings.shared_redis_url)
@@ -77,7 +77,7 @@ def _check_worker(worker: Any) -> None:
 
 
 async def _check_servers(settings: Settings, needs_server: bool) -> None:
-    servers, problems = await survey(settings)
+    servers, problems = await probe_servers(settings)
     # A server that is asleep has answered, and its jobs wait for it to be woken.
     has_one = any(server.catalog for server in servers.all)
     if not has_one and all(isinstance(problem, Unauthorized) for problem in problems):

@@ -15,7 +15,7 @@ from celery.app.routes import MapRoute
 from forebay.errors import InvalidJob
 from forebay.protocol.requests import table_advice
 from forebay.runtime import bridge
-from forebay.runtime.bulk import Bulk
+from forebay.runtime.bulk import BulkSender
 from forebay.runtime.engine import Engine
 from forebay.runtime.held import behind_the_fence, current_job, in_body
 from forebay.runtime.job import Job
@@ -85,7 +85,7 @@ def runs_on_loop(task: Any) -> bool:
 class Task(celery.Task):
     # Celery logs the start of each result, and sends it in events.
     resultrepr_maxsize = 0
-    Request = "forebay.runtime.request:Request"
+    Request = "forebay.runtime.request:WorkerRequest"
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -129,7 +129,7 @@ class Task(celery.Task):
             raise InvalidJob("delay_many takes a list of items, and as `keys` a list with a key for each")
         if advice := table_advice(items):
             raise InvalidJob(f"delay_many takes a list of items, {advice}")
-        return Bulk(self, options, lambda item: self._arguments(item, kwargs), may_copy=self._sends_alike()).send(
+        return BulkSender(self, options, lambda item: self._arguments(item, kwargs), may_copy=self._sends_alike()).send(
             items, keys
         )
 

@@ -18,17 +18,17 @@ from pydantic_core import from_json
 
 from forebay.errors import InvalidJob
 from forebay.queue import calls, controls, outcomes
-from forebay.queue.connection import TROUBLE, Redis, connect, is_full, translate
+from forebay.queue.connection import REDIS_ERRORS, Redis, connect, is_full, translate
 from forebay.queue.records import Cause, NewJob
 from forebay.redis_url import parse_redis_url
 from forebay.runtime.broker import broker_tls, url_of
-from forebay.runtime.bulk import Made, gathered
+from forebay.runtime.bulk import BuiltJob, gathered
 from forebay.runtime.engine import Engine
 from forebay.runtime.groups import group_members
-from forebay.runtime.held import HeldJob, current_job, fencing_job, on_behalf_of
-from forebay.runtime.intake import Intake
+from forebay.runtime.held import RunningJob, current_job, fencing_job, on_behalf_of
+from forebay.runtime.intake import EnqueueSettings
 from forebay.runtime.keys import conflict_of
-from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, check_chord_body, describe
+from forebay.runtime.messages import DEPTH_HEADER, HIDDEN, Message, check_chord_body, parse_job
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ _in_doubt: deque[str] = deque(maxlen=1000)
 class LeaseTag(str):
     """The delivery tag of a leased job. It travels through Celery to the pool, and brings the job along."""
 
-    job: HeldJob
+    job: RunningJob
 
 
 class QoS(kombu_redis.QoS):
@@ -71,15 +71,15 @@ class QoS(kombu_redis.QoS):
 
 class Channel(kombu_redis.Channel):
     QoS = QoS
-    from_transport_options = (*kombu_redis.Channel.from_transport_options, "intake", "redis_handle")
+    from_transport_options = (*kombu_redis.Channel.from_transport_options, "enqueue_settings", "redis_handle")
     supports_batch_publish = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.intake: dict[str, Any] = {}
+        self.enqueue_settings: dict[str, Any] = {}
         self.redis_handle = ""
         self._job_queues: dict[str, str] = {}
         """By consumer tag."""
-        self._held_by_celery: set[HeldJob] = set()
+        self._held_by_celery: set[RunningJob] = set()
         """Delivered, and kept from the pool by a rate limit."""
         super().__init__(*args, **kwargs)
 
@@ -119,20 +119,20 @@ class Channel(kombu_redis.Channel):
             self._queue_client.close()
         super().close()
 
-    def turn_away(self, job: HeldJob, reason: str = "Celery could not read the message") -> None:
+    def turn_away(self, job: RunningJob, reason: str = "Celery could not read the message") -> None:
         """Celery has acknowledged or rejected the message. If the job never ran, it is revoked, expired or unfit."""
         self._held_by_celery.discard(job)
         if job.interrupt is None:
-            if job.outcome != "revoked" and job.ending.cause is None and not job.is_closed:
-                job.ending.results.setdefault(job.lease.id, outcomes.invalid_job(job.lease.id, reason))
-                job.ending.cause = Cause(InvalidJob.__name__, reason)
+            if job.outcome != "revoked" and job.commit.cause is None and not job.is_closed:
+                job.commit.results.setdefault(job.lease.id, outcomes.invalid_job_outcome(job.lease.id, reason))
+                job.commit.cause = Cause(InvalidJob.__name__, reason)
             _engine().end(job)
 
     def _put(self, queue: str, message: Message, **kwargs: Any) -> None:
         if "task" not in message["headers"]:
             super()._put(queue, message, **kwargs)
             return
-        job = describe(message, celery_json.dumps(message).encode(), queue, Intake(**self.intake))
+        job = parse_job(message, celery_json.dumps(message).encode(), queue, EnqueueSettings(**self.enqueue_settings))
         if job.groups and (members := group_members.get()) is not None:
             if job.chords and not members and fencing_job() is None:
                 check_chord_body(message)
@@ -142,18 +142,18 @@ class Channel(kombu_redis.Channel):
             # A retry carries its job's key, which is already taken, by itself.
             job.digest = None if job.id == sender.lease.id else job.digest
             if not sender.is_closed:
-                sender.send_with_ending(job)
+                sender.send_with_commit(job)
             return
         if (made := gathered.get()) is not None:
-            made.append(Made(message, job))
+            made.append(BuiltJob(message, job))
             return
         if isinstance(verdict := self._enqueue(job), Exception):
             raise verdict
         if verdict == "conflict":
             raise conflict_of(job.id)
 
-    def _enqueue(self, job: NewJob) -> calls.Verdict:
-        is_child, capacity = current_job.get() is not None, self.intake["capacity"]
+    def _enqueue(self, job: NewJob) -> calls.EnqueueResult:
+        is_child, capacity = current_job.get() is not None, self.enqueue_settings["capacity"]
         call = calls.enqueue([job], capacity=capacity, is_exempt=is_child, is_resent=job.id in _in_doubt)
         try:
             return call.run(self._queue_client)[0]
@@ -175,7 +175,7 @@ class Channel(kombu_redis.Channel):
             if queue not in self._expires:
                 binding = self.sep.join([routing_key or "", pattern or "", queue or ""])
                 for key in (self.keyprefix_queue, self.keyprefix_binding_permanent):
-                    calls.write("SADD", key % exchange, binding).run(self._queue_client)
+                    calls.write_when_full("SADD", key % exchange, binding).run(self._queue_client)
 
     def maybe_refresh_binding_expiry(self) -> None:
         with suppress(redis.OutOfMemoryError):
@@ -186,7 +186,7 @@ class Channel(kombu_redis.Channel):
 
     # The parent has these three in a MULTI, which a full Redis refuses whatever it holds.
     def _size(self, queue: str) -> int:
-        return self._inbox_length(queue) + calls.census(queue).run(self._queue_client).backlog
+        return self._inbox_length(queue) + calls.count_jobs(queue).run(self._queue_client).backlog
 
     def _purge(self, queue: str) -> int:
         in_inbox = self._inbox_length(queue)
@@ -195,7 +195,7 @@ class Channel(kombu_redis.Channel):
 
     def _delete(self, queue: str, *args: Any, **kwargs: Any) -> None:
         # A channel that is closing deletes its queues, often because Redis has gone. They expire by themselves.
-        with suppress(*TROUBLE if self._closing else [redis.OutOfMemoryError]):
+        with suppress(*REDIS_ERRORS if self._closing else [redis.OutOfMemoryError]):
             super()._delete(queue, *args, **kwargs)
 
     def _inboxes(self, queue: str) -> list[str]:
@@ -204,7 +204,7 @@ class Channel(kombu_redis.Channel):
     def _inbox_length(self, queue: str) -> int:
         return sum(map(self._queue_client.llen, self._inboxes(queue)))
 
-    def _deliver_job(self, job: HeldJob) -> None:
+    def _deliver_job(self, job: RunningJob) -> None:
         lease = job.lease
         tag = LeaseTag(lease.token)
         tag.job = job

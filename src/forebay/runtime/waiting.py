@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from celery.exceptions import TimeoutError as CeleryTimeoutError
 
 from forebay.loop_thread import LoopThread
-from forebay.queue.calls import RESULTS_A_CALL, results
-from forebay.queue.connection import TROUBLE, Redis, connect_async
-from forebay.queue.watcher import CueWatcher, Listener, ResultWatcher
+from forebay.queue.calls import RESULTS_A_CALL, read_results
+from forebay.queue.connection import REDIS_ERRORS, Redis, connect_async
+from forebay.queue.watcher import Listener, ResultWatcher, StreamWatcher
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class WaitTimeout(CeleryTimeoutError, TimeoutError):
     """Both Celery's timeout and asyncio's, so that either habit catches it. The job itself goes on."""
 
 
-def hear(
+def iter_states(
     url: str, client: Redis, unfinished: Set[str], timeout: float | None, interval: float
 ) -> Generator[tuple[str, bytes] | None, None, None]:
     """Yield each new state of the jobs, and None after each quiet `interval`.
@@ -39,10 +39,10 @@ def hear(
     job_ids = list(unfinished)
     # Otherwise all reading is left to the subscription's thread, so that a frozen Redis cannot outlast the timeout.
     if timeout is not None and timeout < _TOO_SHORT_TO_SUBSCRIBE_SECONDS:
-        with suppress(*TROUBLE):
+        with suppress(*REDIS_ERRORS):
             unread = job_ids
             while unread:
-                found = results(unread[:RESULTS_A_CALL], tells_expiry=True).run(client)
+                found = read_results(unread[:RESULTS_A_CALL], tells_expiry=True).run(client)
                 for job_id, stored in zip(unread, found, strict=False):
                     if stored:
                         heard.put((job_id, stored))
@@ -63,7 +63,7 @@ def hear(
                 yield job_id, payload
 
 
-async def hear_async(url: str, job_id: str) -> AsyncGenerator[bytes, None]:
+async def aiter_states(url: str, job_id: str) -> AsyncGenerator[bytes, None]:
     """Yield each state of the job, for as long as the caller goes on."""
     loop = asyncio.get_running_loop()
     heard: asyncio.Queue[bytes] = asyncio.Queue()
@@ -83,7 +83,7 @@ class _Subscription:
         self.thread = LoopThread("forebay-results")
         client = connect_async(url)
         self.watcher = ResultWatcher(client, tells_expiry=True)
-        self.cues = CueWatcher(client)
+        self.cues = StreamWatcher(client)
         for watcher in (self.watcher, self.cues):
             self.thread.keep_running(_run_for_ever(watcher))
 

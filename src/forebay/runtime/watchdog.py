@@ -9,7 +9,7 @@ import traceback
 from typing import Any
 
 from forebay.loop_thread import LoopThread
-from forebay.runtime.held import HeldJob, current_job
+from forebay.runtime.held import RunningJob, current_job
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _JOB = "Task "
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
-def asyncio_name(job: HeldJob) -> str:
+def asyncio_name(job: RunningJob) -> str:
     return f"{_JOB}{job.name}[{job.lease.id}]"
 
 

@@ -25,7 +25,7 @@ _LONGEST_REASON = 300
 _LONGEST_CHAIN = 16
 
 
-class Misfit(Exception):
+class SchemaMismatch(Exception):
     """An answer that cannot be used. The message says why."""
 
     def __init__(self, reason: str, code: str = "invalid_output") -> None:
@@ -33,7 +33,7 @@ class Misfit(Exception):
         self.code = code
 
 
-class Uncheckable(Misfit):
+class Uncheckable(SchemaMismatch):
     """The fault is the schema's: it has a pattern that Python does not read, say, or a $ref to another file."""
 
 
@@ -60,17 +60,17 @@ class Schema:
         return {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.constraint}}
 
     def read(self, text: str) -> Any:
-        """Return the value in a usable answer to a request for JSON. Raises Misfit."""
+        """Return the value in a usable answer to a request for JSON. Raises SchemaMismatch."""
         return self.checked(json.loads(text))
 
     def checked(self, value: Any) -> Any:
-        """The value, as the Pydantic model leaves it if there is one. Raises Misfit."""
+        """The value, as the Pydantic model leaves it if there is one. Raises SchemaMismatch."""
         try:
             with cpu_time_limit(CHECK_SECONDS):
                 return _by_model(self.model, value) if self.model else self._by_json_schema(value)
         except OutOfTime:
             reason = f"it takes more than {CHECK_SECONDS} s to check. A pattern with nested repeats can do that"
-            raise Misfit(reason, TOO_SLOW) from None
+            raise SchemaMismatch(reason, TOO_SLOW) from None
 
     def _by_json_schema(self, value: Any) -> Any:
         try:
@@ -79,7 +79,7 @@ class Schema:
             # A request's own schema has been checked by no one, and a bad one raises errors of every kind.
             raise Uncheckable("it cannot be checked against the schema") from None
         if error:
-            raise Misfit(f"{_place(error.absolute_path)}: {error.message}")
+            raise SchemaMismatch(f"{_place(error.absolute_path)}: {error.message}")
         return value
 
     def allows_null(self, shape: Any) -> bool:
@@ -110,14 +110,14 @@ class Schema:
         return validator(schema, format_checker=FormatChecker(["date"]), registry=Registry())
 
 
-def misfit_of(schema: Json, texts: list[str]) -> Misfit | None:
+def mismatch_of(schema: Json, texts: list[str]) -> SchemaMismatch | None:
     """Hold answers to a request's own schema. One that cannot be checked here is left to the server that took it."""
     held = Schema("", schema)
     try:
         for text in texts:
             held.read(text)
-    except Misfit as misfit:
-        return None if isinstance(misfit, Uncheckable) else misfit
+    except SchemaMismatch as mismatch:
+        return None if isinstance(mismatch, Uncheckable) else mismatch
     return None
 
 
@@ -130,10 +130,10 @@ def _by_model(model: type[BaseModel], value: Any) -> Any:
         return model.model_validate_json(json.dumps(value)).model_dump(mode="json", by_alias=True)
     except ValidationError as error:
         first = error.errors()[0]
-        raise Misfit(f"{_place(first['loc'])}: {first['msg']}") from None
+        raise SchemaMismatch(f"{_place(first['loc'])}: {first['msg']}") from None
     except Exception as error:
         # A validator is the user's code, and one answer that trips it must not end the run.
-        raise Misfit(f"a validator of {model.__name__} raised {error!r}") from None
+        raise SchemaMismatch(f"a validator of {model.__name__} raised {error!r}") from None
 
 
 def _place(path: Any) -> str:

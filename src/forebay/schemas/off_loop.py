@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from forebay.process_pool import ChildDied, Message, ProcessPool, serve
-from forebay.schemas.checking import CHECK_SECONDS, Json, Misfit, misfit_of
+from forebay.schemas.checking import CHECK_SECONDS, Json, SchemaMismatch, mismatch_of
 
 _PROCESSES = 2
 _MEMORY_BYTES = 2**30
@@ -18,7 +18,7 @@ _SECONDS = 60 * CHECK_SECONDS
 async def reason_against(schema: Json, texts: list[str]) -> str | None:
     """Return why one of the answers does not fit. A schema with a pattern is applied in a child process."""
     if '"pattern' not in json.dumps(schema):
-        return _reason(misfit_of(schema, texts))
+        return _reason(mismatch_of(schema, texts))
     pool, request = _pool(), {"schema": schema, "texts": texts}
     try:
         reply, _ = await asyncio.wrap_future(pool.submit(pool.ask, request, b"", _SECONDS))
@@ -36,12 +36,12 @@ def _pool() -> ProcessPool:
     return pool
 
 
-def _reason(misfit: Misfit | None) -> str | None:
-    return None if misfit is None else str(misfit)
+def _reason(mismatch: SchemaMismatch | None) -> str | None:
+    return None if mismatch is None else str(mismatch)
 
 
 def _answer(request: dict[str, Any], _: bytes) -> Message:
-    return {"reason": _reason(misfit_of(request["schema"], request["texts"]))}, b""
+    return {"reason": _reason(mismatch_of(request["schema"], request["texts"]))}, b""
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from typing import Any
 from forebay.simulator import refusals
 from forebay.simulator.cache import CHARACTERS_A_TOKEN
 from forebay.simulator.options import Options
-from forebay.simulator.refusals import Refusal
+from forebay.simulator.refusals import ErrorReply
 
 
 def tokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:
@@ -27,12 +27,12 @@ def detokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:
 def with_adapter(body: dict[str, Any], options: Options) -> tuple[str, ...]:
     name = body["lora_name"]
     if name in options.adapters and not body.get("load_inplace"):
-        raise Refusal(400, f"The lora adapter '{name}' has already been loaded.", "InvalidUserInput")
+        raise ErrorReply(400, f"The lora adapter '{name}' has already been loaded.", "InvalidUserInput")
     return tuple(dict.fromkeys((*options.adapters, name)))
 
 
 def without_adapter(body: dict[str, Any], options: Options) -> tuple[str, ...]:
     name = body["lora_name"]
     if name not in options.adapters:
-        raise Refusal(404, f"The lora adapter '{name}' cannot be found.", "NotFoundError")
+        raise ErrorReply(404, f"The lora adapter '{name}' cannot be found.", "NotFoundError")
     return tuple(other for other in options.adapters if other != name)

@@ -28,7 +28,7 @@ class Generation:
         return self.prompt_tokens + self.output_tokens
 
 
-class Engine:
+class SimulatedEngine:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.cache = PrefixCache()

@@ -2,10 +2,10 @@
 
 import json
 
-from forebay.simulator.engine import Engine
+from forebay.simulator.engine import SimulatedEngine
 
 
-def render(engine: Engine) -> str:
+def render(engine: SimulatedEngine) -> str:
     options = engine.options
     labels = f'engine="0",model_name={json.dumps(options.model, ensure_ascii=False)}'
     cache_size = options.memory_tokens or options.slots * options.max_model_len

@@ -16,9 +16,9 @@ from forebay.protocol.redaction import redact_text
 from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, ROUTES, Route
 from forebay.recording import read_recording
 from forebay.simulator import refusals
-from forebay.simulator.refusals import Reading, Refusal
-from forebay.simulator.script import Scene, Script, is_canary
-from forebay.simulator.server import Received, Server
+from forebay.simulator.refusals import ErrorReply, ParsedRequest
+from forebay.simulator.script import Script, ScriptedReply, is_canary
+from forebay.simulator.server import Received, SimulatorServer
 from forebay.simulator.threaded import Simulator
 
 When = str | re.Pattern[str] | Callable[[dict[str, Any]], object] | None
@@ -73,16 +73,16 @@ class Mock(Simulator):
         seconds: float = 0,
     ) -> None:
         """A model or a dict is sent as JSON. `tool_calls` are names with their arguments. `vector` is for `embed`."""
-        scene = Scene(self._fits(when), times, seconds, finish_reason=finish_reason)
+        scripted = ScriptedReply(self._fits(when), times, seconds, finish_reason=finish_reason)
         if vector is not None:
-            scene.vector = list(vector)
+            scripted.vector = list(vector)
         else:
             pairs = tool_calls.items() if isinstance(tool_calls, Mapping) else tool_calls
             calls = [_tool_call(name, arguments) for name, arguments in pairs]
-            scene.message = {"content": _as_text(text), "reasoning": reasoning} | (
+            scripted.message = {"content": _as_text(text), "reasoning": reasoning} | (
                 {"tool_calls": calls} if calls else {}
             )
-        self._script.scenes.append(scene)
+        self._script.scripted_replies.append(scripted)
 
     def fail(
         self,
@@ -94,8 +94,10 @@ class Mock(Simulator):
         seconds: float = 0,
     ) -> None:
         """Answer so that the client raises `error`, or with that HTTP status. Each attempt counts in `times`."""
-        scene = Scene(self._fits(when), times, seconds, hangs_up=error in _HANG_UPS, after_chunks=after_chunks)
-        if not scene.hangs_up:
+        scripted = ScriptedReply(
+            self._fits(when), times, seconds, hangs_up=error in _HANG_UPS, after_chunks=after_chunks
+        )
+        if not scripted.hangs_up:
             answer = (error, "The mock refuses.", None) if isinstance(error, int) else _REFUSALS.get(error)
             if answer is None or not 400 <= answer[0] < 600:
                 names = ", ".join(kind.__name__ for kind in (*_REFUSALS, *_HANG_UPS))
@@ -103,42 +105,44 @@ class Mock(Simulator):
                     f"The mock fails with a status from 400 to 599, or one of {names}. "
                     "For a server that is down, use set(fault='closed')."
                 )
-            scene.refusal = lambda: Refusal(answer[0], answer[1], "MockError", answer[2], waits=False)
-        self._script.scenes.append(scene)
+            scripted.refusal = lambda: ErrorReply(answer[0], answer[1], "MockError", answer[2], waits=False)
+        self._script.scripted_replies.append(scripted)
 
     def play(self, recording: str | os.PathLike[str], *, speed: float | None = None) -> None:
         """Answer each prompt as it was answered then, and refuse any other. `speed` 1 takes as long as it did then."""
-        scenes: defaultdict[tuple[Any, ...], deque[Scene]] = defaultdict(deque)
+        scripted_replies: defaultdict[tuple[Any, ...], deque[ScriptedReply]] = defaultdict(deque)
         for call in read_recording(Path(recording)):
             route = ROUTES[call.kind]
             if call.request and call.reply and call.reply.get("choices") and route is not EMBED:
                 choice = call.reply["choices"][0]
                 message = choice.get("message") or {"content": choice.get("text")}
                 seconds = (call.seconds or 0) / speed if speed else 0
-                scene = Scene(self._fits(None), None, seconds, message, finish_reason=choice.get("finish_reason"))
-                scenes[_key(route, refusals.read(route, json.dumps(call.request).encode()))].append(scene)
-        if not scenes:
+                scripted = ScriptedReply(
+                    self._fits(None), None, seconds, message, finish_reason=choice.get("finish_reason")
+                )
+                scripted_replies[_key(route, refusals.read(route, json.dumps(call.request).encode()))].append(scripted)
+        if not scripted_replies:
             raise errors.InputError(f"{recording} has no replies. Record with record.bodies set.")
         earlier = self._script.recorded
 
-        def find(route: Route, reading: Reading) -> Scene | None:
+        def find(route: Route, parsed: ParsedRequest) -> ScriptedReply | None:
             if route is EMBED:
                 return None
-            if found := scenes.get(_key(route, reading)):
+            if found := scripted_replies.get(_key(route, parsed)):
                 return found.popleft() if len(found) > 1 else found[0]
-            missing = f"{recording} has no reply to {reading.prompt[:100]!r}"
-            return earlier(route, reading) or Scene(
-                self._fits(None), refusal=lambda: Refusal(400, missing, "MockError")
+            missing = f"{recording} has no reply to {parsed.prompt[:100]!r}"
+            return earlier(route, parsed) or ScriptedReply(
+                self._fits(None), refusal=lambda: ErrorReply(400, missing, "MockError")
             )
 
         self._script.recorded = find
 
-    def _fits(self, when: When) -> Callable[[Route, Reading], bool]:
-        def fits(_: Route, reading: Reading) -> bool:
+    def _fits(self, when: When) -> Callable[[Route, ParsedRequest], bool]:
+        def fits(_: Route, parsed: ParsedRequest) -> bool:
             if isinstance(when, str | re.Pattern):
-                return any(when in text if isinstance(when, str) else when.search(text) for text in reading.texts)
+                return any(when in text if isinstance(when, str) else when.search(text) for text in parsed.texts)
             try:
-                return when is None or bool(when(reading.body))
+                return when is None or bool(when(parsed.body))
             except Exception as mistake:
                 # As a 500 it could pass for a failure that the test expects.
                 self._mistakes.append(mistake)
@@ -146,15 +150,15 @@ class Mock(Simulator):
 
         return fits
 
-    async def _start(self) -> Server:
+    async def _start(self) -> SimulatorServer:
         server = await super()._start()
         server.script = self._script
         return server
 
 
-def _key(route: Route, reading: Reading) -> tuple[Any, ...]:
+def _key(route: Route, parsed: ParsedRequest) -> tuple[Any, ...]:
     """The recording's prompts are redacted, so the same is done to those that come."""
-    return (route, *map(redact_text, reading.texts))
+    return (route, *map(redact_text, parsed.texts))
 
 
 def _as_text(value: Any) -> str | None:

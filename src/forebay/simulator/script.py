@@ -6,21 +6,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.protocol.routes import EMBED, Route
-from forebay.simulator.refusals import Reading, Refusal
+from forebay.simulator.refusals import ErrorReply, ParsedRequest
 
 _WORD = re.compile(r"\s*\S+|\s+")
 
 
 @dataclass(eq=False)
-class Scene:
-    fits: Callable[[Route, Reading], bool]
+class ScriptedReply:
+    fits: Callable[[Route, ParsedRequest], bool]
     times: int | None = None
     seconds: float = 0
     message: dict[str, Any] = field(default_factory=dict)
     """`content`, `reasoning` and `tool_calls`."""
     vector: list[float] | None = None
     finish_reason: str | None = None
-    refusal: Callable[[], Refusal] | None = None
+    refusal: Callable[[], ErrorReply] | None = None
     hangs_up: bool = False
     after_chunks: int = 0
     """How far a stream gets before the refusal or the hang-up."""
@@ -43,25 +43,27 @@ class Script:
     """Scenes with a count are played first, in the order given. Of the others, the last given that fits is."""
 
     def __init__(self) -> None:
-        self.scenes: list[Scene] = []
-        self.recorded: Callable[[Route, Reading], Scene | None] = lambda route, reading: None
+        self.scripted_replies: list[ScriptedReply] = []
+        self.recorded: Callable[[Route, ParsedRequest], ScriptedReply | None] = lambda route, parsed: None
 
-    def take(self, route: Route, reading: Reading) -> Scene | None:
-        if is_canary(route, reading.body):
+    def take(self, route: Route, parsed: ParsedRequest) -> ScriptedReply | None:
+        if is_canary(route, parsed.body):
             return None
         fitting = [
-            scene for scene in self.scenes if scene.times != 0 and _suits(scene, route) and scene.fits(route, reading)
+            scripted
+            for scripted in self.scripted_replies
+            if scripted.times != 0 and _suits(scripted, route) and scripted.fits(route, parsed)
         ]
-        for scene in fitting:
-            if scene.times:
-                scene.times -= 1
-                return scene
-        return fitting[-1] if fitting else self.recorded(route, reading)
+        for scripted in fitting:
+            if scripted.times:
+                scripted.times -= 1
+                return scripted
+        return fitting[-1] if fitting else self.recorded(route, parsed)
 
 
 def is_canary(route: Route, body: dict[str, Any]) -> bool:
     return {name: value for name, value in body.items() if name != "model"} == route.canary
 
 
-def _suits(scene: Scene, route: Route) -> bool:
-    return scene.fails or (scene.vector is not None) == (route is EMBED)
+def _suits(scripted: ScriptedReply, route: Route) -> bool:
+    return scripted.fails or (scripted.vector is not None) == (route is EMBED)

@@ -16,8 +16,8 @@ from pydantic import ValidationError
 from forebay.admission.sizes import count_sequences
 from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, Route
 from forebay.simulator import chores, metrics, refusals, replies
-from forebay.simulator.answers import Answer
-from forebay.simulator.engine import Engine
+from forebay.simulator.answers import Responder
+from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.options import Options
 from forebay.simulator.script import Script, is_canary
 
@@ -46,11 +46,11 @@ class Received:
     """None until it is answered, and for good if the caller hung up."""
 
 
-class Server:
+class SimulatorServer:
     """Belongs to one event loop."""
 
     def __init__(self, options: Options, host: str, port: int, *, keeps_requests: bool = False) -> None:
-        self.engine = Engine(options)
+        self.engine = SimulatedEngine(options)
         self.host = host
         self.port = port
         self.requests: deque[Received] = deque(maxlen=_KEPT_REQUESTS if keeps_requests else 0)
@@ -169,27 +169,27 @@ class Server:
     async def _infer(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
         received = Received(route.path, "", {}, {}, time.monotonic())
         try:
-            reading = refusals.read(route, await request.read())
-            received.prompt, received.body = reading.prompt, reading.body
+            parsed = refusals.read(route, await request.read())
+            received.prompt, received.body = parsed.prompt, parsed.body
             if self.requests.maxlen:
                 received.headers = {name.lower(): value for name, value in request.headers.items()}
                 self.requests.append(received)
             self.on_activity()
-            generation = refusals.plan(route, reading, self.engine.options)
-            refusals.check_faults(reading, self.engine.options, is_full=self.engine.is_refusing)
-            if self.engine.options.fault == "lie" and not is_canary(route, reading.body):
-                raise refusals.Refusal(500, "The simulated engine has failed.", "InternalServerError")
-            answer = Answer(
+            generation = refusals.plan(route, parsed, self.engine.options)
+            refusals.check_faults(parsed, self.engine.options, is_full=self.engine.is_refusing)
+            if self.engine.options.fault == "lie" and not is_canary(route, parsed.body):
+                raise refusals.ErrorReply(500, "The simulated engine has failed.", "InternalServerError")
+            answer = Responder(
                 self.engine,
                 route,
                 request,
-                reading,
+                parsed,
                 generation,
-                self.script.take(route, reading) if self.script else None,
+                self.script.take(route, parsed) if self.script else None,
             )
-            async with self.engine.slots(generation, min(count_sequences(route, reading.body), _MOST_SEQUENCES)):
+            async with self.engine.slots(generation, min(count_sequences(route, parsed.body), _MOST_SEQUENCES)):
                 response = await answer.send()
-        except refusals.Refusal as refusal:
+        except refusals.ErrorReply as refusal:
             response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
         received.status = response.status
         return response
@@ -201,7 +201,7 @@ class Server:
                 return web.json_response(tokenizer(body, self.engine.options))
             await self.configure(adapters=_ADAPTERS[request.path](body, self.engine.options))
             self._adapter_paths[body["lora_name"]] = body.get("lora_path", "")
-        except refusals.Refusal as refusal:
+        except refusals.ErrorReply as refusal:
             return web.json_response(refusal.body, status=refusal.status)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             return web.json_response(replies.error(400, "The body is not valid.", "BadRequestError"), status=400)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 from forebay.simulator.options import Options
-from forebay.simulator.server import Received, Server
+from forebay.simulator.server import Received, SimulatorServer
 
 T = TypeVar("T")
 
@@ -67,8 +67,8 @@ class Simulator:
             if not self._activity.wait(deadline - self._loop.time()):
                 raise TimeoutError(f"The simulator did not see that within {timeout:g} s")
 
-    async def _start(self) -> Server:
-        server = Server(self._options, "127.0.0.1", 0, keeps_requests=True)
+    async def _start(self) -> SimulatorServer:
+        server = SimulatorServer(self._options, "127.0.0.1", 0, keeps_requests=True)
         server.on_activity = self._activity.set
         # Opened once even if it is to start closed, so that it has a port.
         await server.configure(fault="none")

@@ -3,7 +3,7 @@
 from decimal import Decimal
 from typing import Any, Self
 
-from forebay.strict_json import Written, dumps_as_written
+from forebay.strict_json import ExactNumber, dumps_as_written
 
 
 class Typed(str):
@@ -36,5 +36,5 @@ def as_json(value: Any) -> Any:
     if isinstance(value, list):
         return [as_json(item) for item in value]
     if isinstance(value, Typed) and isinstance(value.value, Decimal):
-        return Written(format(value.value, "f"))
+        return ExactNumber(format(value.value, "f"))
     return value.value if isinstance(value, Typed) and isinstance(value.value, int) else value

@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay import text_file
 from forebay.errors import InputError
-from forebay.strict_json import Written
+from forebay.strict_json import ExactNumber
 from forebay.tables.records import Record
 from forebay.text_file import TextFile
 
@@ -26,7 +26,7 @@ _OPENER = {"]": "[", "}": "{"}
 
 
 # Pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(parse_float=Written, parse_constant=lambda name: None if name == "NaN" else float(name))
+_DECODER = json.JSONDecoder(parse_float=ExactNumber, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def read_lines(file: TextFile, most_values: int | None = None) -> Iterator[Record]:

@@ -9,7 +9,7 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from forebay.strict_json import Written
+from forebay.strict_json import ExactNumber
 from forebay.tables.cells import Typed, as_json, as_text
 
 _GROUP_ROWS = 4096
@@ -122,7 +122,7 @@ class _Numbers:
 
     def add(self, value: int | float | Decimal) -> None:
         self._are_whole &= isinstance(value, int) and -(2**63) <= value < 2**63
-        if type(value) is float or (isinstance(value, Written) and not math.isfinite(value)):
+        if type(value) is float or (isinstance(value, ExactNumber) and not math.isfinite(value)):
             self._has_floats = True
             self._fit_floats &= type(value) is float
             return

@@ -11,7 +11,7 @@ from openpyxl import Workbook
 from openpyxl.cell import WriteOnlyCell
 
 from forebay.errors import InputError
-from forebay.strict_json import Written
+from forebay.strict_json import ExactNumber
 from forebay.tables.cells import Typed, as_json, as_text
 from forebay.tables.xlsx import MOST_COLUMNS, MOST_ROWS, continuation_of
 
@@ -62,7 +62,7 @@ def _typed_cell(sheet: Any, given: Any) -> Any:
         return None
     cell = WriteOnlyCell(sheet, value if isinstance(value, int) else float(value))
     whole, point, fraction = str(given).removeprefix("-").removesuffix("%").partition(".")
-    if (whole + fraction).isdecimal() and (isinstance(given, Typed | Written) or len(whole) > 11):
+    if (whole + fraction).isdecimal() and (isinstance(given, Typed | ExactNumber) or len(whole) > 11):
         # General would show 19.90 as 19.9, 007 as 7, and a long id with an exponent.
         padding = "0" * (len(whole) if whole.startswith("0") else 1)
         cell.number_format = padding + point + "0" * len(fraction) + "%" * str(given).endswith("%")

@@ -10,7 +10,7 @@ from typing import Any
 from forebay.errors import ConfigurationError
 from forebay.extras import require_extra
 from forebay.replacing import check_own
-from forebay.workload.runs import Run
+from forebay.workload.runs import ReplayRun
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_POINTS = 5000
@@ -25,7 +25,7 @@ def check_plot(path: Path) -> None:
     check_own(path, "plot", lambda start: _MAKER.encode() in start)
 
 
-def draw(runs: Sequence[tuple[str, Run]], path: Path) -> bytes:
+def draw(runs: Sequence[tuple[str, ReplayRun]], path: Path) -> bytes:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -62,7 +62,7 @@ def _shares(axes: Any, values: list[float], color: str) -> None:
     axes.step([value for value, _ in points], [share for _, share in points], color=color, where="post")
 
 
-def _throughput(axes: Any, run: Run, color: str) -> None:
+def _throughput(axes: Any, run: ReplayRun, color: str) -> None:
     width = (max((sample.due + sample.latency for sample in run.samples), default=0) or 1) / _BINS
     tokens: Counter[int] = Counter()
     for sample in run.samples:

@@ -31,7 +31,7 @@ class Sample(NamedTuple):
     error: str | None
 
 
-class Run(BaseModel):
+class ReplayRun(BaseModel):
     forebay_run: int = VERSION
     source: str
     speed: float
@@ -82,7 +82,7 @@ def is_saved_run(start: bytes) -> bool:
     return start.startswith(b'{"forebay_run"')
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path) -> ReplayRun:
     wrong = f"{path} is not a run that `forebay replay --output` saved"
     try:
         fields = json.loads(TextFile(path).text())
@@ -93,7 +93,7 @@ def read_run(path: Path) -> Run:
     if version > VERSION:
         raise InputError(f"{path} was saved in format {version} by a later Forebay. This one reads format {VERSION}.")
     try:
-        return Run.model_validate(fields)
+        return ReplayRun.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"{wrong} ({'.'.join(map(str, first['loc']))}: {first['msg']})") from None

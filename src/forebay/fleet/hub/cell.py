@@ -40,7 +40,7 @@ class Cell:
 
         unnamed = self._settings.model or (next(iter(models)) if len(models) == 1 else "")
         waiting: Counter[str] = Counter()
-        levels = await stock.levels([], self._settings.admission).send(self._client)
+        levels = await stock.read_levels([], self._settings.admission).send(self._client)
         for subject, count in levels.depths.items():
             if subject.kind in (*ROUTES, "permit"):
                 waiting[self._settings.target_of(subject.name or unnamed)] += count

@@ -24,7 +24,7 @@ from forebay.fleet.hub.telling import tell
 from forebay.fleet.hub.world import World, read_world
 from forebay.fleet.kube import Kube, KubeUnreachable
 from forebay.fleet.resources.endpoint import LOGS_ANNOTATION
-from forebay.queue.connection import TROUBLE, translate
+from forebay.queue.connection import REDIS_ERRORS, translate
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Passes:
         statuses = Statuses(world, decision, now, logs)
         try:
             await self._cell.exchange(ledger, dispatch.listing(world, ledger, self._keys))
-        except TROUBLE as error:
+        except REDIS_ERRORS as error:
             raise translate(self._settings.shared_redis_url, error) from None
         finally:
             await tell(self._kube, statuses)

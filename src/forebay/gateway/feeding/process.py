@@ -10,9 +10,9 @@ from multiprocessing.process import BaseProcess
 import uvloop
 
 from forebay.errors import ConfigurationError
-from forebay.gateway.feeding.keeper import Keeper
+from forebay.gateway.feeding.keeper import BatchOwner
 from forebay.gateway.store import Store
-from forebay.gateway.webhooks import Courier
+from forebay.gateway.webhooks import WebhookSender
 from forebay.queue.connection import connect_async
 from forebay.settings import Settings
 
@@ -45,14 +45,14 @@ async def _serve(settings: Settings) -> None:
     loop.add_signal_handler(signal.SIGTERM, is_stopping.set)
     loop.add_reader(parent.sentinel, is_stopping.set)
     client = connect_async(settings.shared_redis_url)
-    keeper = Keeper(settings, client, Store(settings.gateway.files_url))
+    batch_owner = BatchOwner(settings, client, Store(settings.gateway.files_url))
     async with asyncio.TaskGroup() as group:
-        keeping = group.create_task(keeper.keep_batches())
-        group.create_task(keeper.sweep())
-        group.create_task(Courier(settings, client).run())
+        keeping = group.create_task(batch_owner.keep_batches())
+        group.create_task(batch_owner.sweep())
+        group.create_task(WebhookSender(settings, client).run())
         await is_stopping.wait()
         loop.remove_reader(parent.sentinel)
         keeping.cancel()
-        await keeper.let_go()
+        await batch_owner.let_go()
         # Nothing here needs an orderly end, since it all has to outlive a kill.
         os._exit(0)

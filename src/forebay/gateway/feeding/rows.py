@@ -8,41 +8,41 @@ from forebay.admission.sizes import Sizer
 from forebay.batches.errands import Outcome, batch_job
 from forebay.batches.journal import Result
 from forebay.errors import InvalidJob
-from forebay.gateway.feeding.tenure import EXPIRED, STOPS, Tenure
-from forebay.gateway.outcomes import replied, revoke_reason, shown, unanswered
-from forebay.gateway.refusals import Refusal
+from forebay.gateway.feeding.tenure import EXPIRED, STOPS, BatchLease
+from forebay.gateway.outcomes import replied, response_or_error, revoke_reason, unanswered
+from forebay.gateway.refusals import ApiError
 from forebay.gateway.requests import checked_body
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue.records import NewJob
-from forebay.runtime.intake import Intake
+from forebay.runtime.intake import EnqueueSettings
 from forebay.tables.records import Record
 
 logger = logging.getLogger(__name__)
 
 
-class Rows:
+class RowJobs:
     """A row is known by its number among the file's rows, from 0."""
 
-    def __init__(self, tenure: Tenure) -> None:
-        self._tenure = tenure
-        self._route = ROUTE_OF_PATH[tenure.batch.request.endpoint]
-        self._sizer: Sizer = Intake.of(tenure.settings).sizer
+    def __init__(self, lease: BatchLease) -> None:
+        self._lease = lease
+        self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
+        self._sizer: Sizer = EnqueueSettings.of(lease.settings).sizer
 
     def job_id(self, row: int) -> str:
         """The same for every owner, so that a new one finds the jobs of the last."""
-        return f"{self._tenure.batch.id}-{row}"
+        return f"{self._lease.batch.id}-{row}"
 
-    def errand(self, row: int, record: Record) -> "_RowErrand | Result":
+    def item(self, row: int, record: Record) -> "_RowItem | Result":
         custom_id = str(record.fields["custom_id"])
         try:
             checked = checked_body(self._route, record.fields["body"])
-            body = self._tenure.caller.allowed_body(checked, self._tenure.settings)
-        except Refusal as refusal:
-            return self.result(row, custom_id, replied(self.job_id(row), refusal.status, refusal.body))
+            body = self._lease.principal.allowed_body(checked, self._lease.settings)
+        except ApiError as api_error:
+            return self.result(row, custom_id, replied(self.job_id(row), api_error.status, api_error.body))
         except Exception as error:
             return self.result(row, custom_id, unanswered("invalid_job", str(self.unfit(row, error))))
-        return _RowErrand(self, row, custom_id, body)
+        return _RowItem(self, row, custom_id, body)
 
     def unfit(self, row: int, error: Exception) -> InvalidJob:
         """For an error that nobody foresaw. It would come again at each try, and so stop the batch for good."""
@@ -50,12 +50,12 @@ class Rows:
         return InvalidJob(f"The gateway cannot make a job of this request: {type(error).__name__}")
 
     def job(self, row: int, body: Body) -> NewJob:
-        caller = self._tenure.caller
-        lane = caller.lane(None, "batch", "batch")
-        job = batch_job(self._route.task_name, body, self.job_id(row), lane, caller.tenant)
+        principal = self._lease.principal
+        lane = principal.lane(None, "batch", "batch")
+        job = batch_job(self._route.task_name, body, self.job_id(row), lane, principal.tenant)
         job.size = self._sizer.measure(self._route, body)
         # Or with every gateway down, the rows in Redis would run past the window.
-        job.expires_in_seconds = max(self._tenure.seconds_left, 0)
+        job.expires_in_seconds = max(self._lease.seconds_left, 0)
         return job
 
     def unrun(self, row: int, custom_id: str, stop: str) -> Result:
@@ -67,8 +67,8 @@ class Rows:
 
 
 @dataclass(slots=True)
-class _RowErrand:
-    rows: Rows
+class _RowItem:
+    rows: RowJobs
     row: int
     custom_id: str
     body: Body
@@ -88,4 +88,4 @@ class _RowErrand:
         stop = EXPIRED if reason == "expired" else reason
         if stop in STOPS:
             return self.rows.unrun(self.row, self.custom_id, stop)
-        return self.rows.result(self.row, self.custom_id, shown(outcome))
+        return self.rows.result(self.row, self.custom_id, response_or_error(outcome))

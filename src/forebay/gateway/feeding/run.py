@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from forebay.batches.errands import Errand
+from forebay.batches.errands import WorkItem
 from forebay.batches.feeder import WINDOW_ROWS, Feeder
 from forebay.batches.journal import Result
 from forebay.gateway import items
 from forebay.gateway.feeding import format_1
-from forebay.gateway.feeding.rows import Rows
-from forebay.gateway.feeding.segments import ERROR, OUTPUT, Segments
-from forebay.gateway.feeding.tenure import CANCELLED, OVER_BUDGET, Tenure
+from forebay.gateway.feeding.rows import RowJobs
+from forebay.gateway.feeding.segments import ERROR, OUTPUT, SegmentJournal
+from forebay.gateway.feeding.tenure import CANCELLED, OVER_BUDGET, BatchLease
 from forebay.gateway.feeding.validation import records_of, text_of, validate
-from forebay.gateway.items import Progress, Written
+from forebay.gateway.items import RecordedRows, WrittenFile
 from forebay.gateway.shapes import LineError, LineErrors
 from forebay.gateway.store import Gone, Store, StoredFile, StoreFailed, content_of
-from forebay.gateway.webhooks import Notice
+from forebay.gateway.webhooks import PendingWebhook
 from forebay.queue import calls, controls
-from forebay.queue.connection import TROUBLE
-from forebay.runtime.intake import Intake
+from forebay.queue.connection import REDIS_ERRORS
+from forebay.runtime.intake import EnqueueSettings
 from forebay.text_file import TextFile
 
 logger = logging.getLogger(__name__)
@@ -33,16 +33,16 @@ _REVOKE_SECONDS = 0.5
 
 
 class BatchRun:
-    def __init__(self, tenure: Tenure, store: Store) -> None:
-        self._tenure = tenure
+    def __init__(self, lease: BatchLease, store: Store) -> None:
+        self._lease = lease
         self._store = store
-        self._batch = tenure.batch
-        self._request = tenure.batch.request
+        self._batch = lease.batch
+        self._request = lease.batch.request
         self._input = StoredFile(store, self._request.input_file_id, int(self._batch.fields["input_bytes"]))
-        self._rows = Rows(tenure)
-        self._journal = Segments(tenure, store)
-        self._keep_seconds = tenure.settings.gateway.keep_seconds
-        self._total = int(tenure.batch.fields.get("total", 0))
+        self._rows = RowJobs(lease)
+        self._journal = SegmentJournal(lease, store)
+        self._keep_seconds = lease.settings.gateway.keep_seconds
+        self._total = int(lease.batch.fields.get("total", 0))
         self._charset = json.loads(self._batch.fields.get("input_facts", "{}")).get("charset")
         self._losses: list[LineError] = []
 
@@ -51,8 +51,8 @@ class BatchRun:
         with self._unless_gone():
             if not self._total and not self._validate():
                 return
-            while not asyncio.run(self._feed(self._tenure.stop)):
-                logger.info("Batch %s is stopping: %s", self._batch.id, self._tenure.stop)
+            while not asyncio.run(self._feed(self._lease.stop)):
+                logger.info("Batch %s is stopping: %s", self._batch.id, self._lease.stop)
         self._end(self._finalize(), self._losses)
 
     @contextmanager
@@ -62,14 +62,14 @@ class BatchRun:
             yield
         except Gone as error:
             # Until its window ends, another replica may have it, or the operator may put it back.
-            if not self._tenure.stop:
+            if not self._lease.stop:
                 raise
             logger.error("Batch %s ends without all of its rows: %s", self._batch.id, error)
             self._losses = [LineError(code="file_not_found", message="Part of the batch is gone from the store")]
 
-    def _finalize(self) -> dict[str, Written]:
-        segments = self._tenure.run(items.advance_batch(self._tenure.fence, "finalizing")).segments
-        files: dict[str, Written] = {}
+    def _finalize(self) -> dict[str, WrittenFile]:
+        segments = self._lease.run(items.advance_batch(self._lease.fence, "finalizing")).segments
+        files: dict[str, WrittenFile] = {}
         try:
             for kind in (OUTPUT, ERROR):
                 if names := [name for name in segments if name.endswith(kind)]:
@@ -83,25 +83,25 @@ class BatchRun:
 
     def _validate(self) -> bool:
         """False if that has ended the batch."""
-        tenure = self._tenure
+        lease = self._lease
 
         def goes_on() -> bool:
-            return not tenure.is_lost and tenure.stop != CANCELLED
+            return not lease.is_lost and lease.stop != CANCELLED
 
-        most_rows = tenure.settings.gateway.max_rows
-        found = validate(self._input, self._charset, self._request.endpoint, tenure.caller, most_rows, goes_on)
+        most_rows = lease.settings.gateway.max_rows
+        found = validate(self._input, self._charset, self._request.endpoint, lease.principal, most_rows, goes_on)
         if found.errors or not goes_on():
             self._end({}, found.errors)
             return False
         self._total = found.total
         model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
-        tenure.run(items.advance_batch(tenure.fence, "in_progress", total=found.total, model=model))
+        lease.run(items.advance_batch(lease.fence, "in_progress", total=found.total, model=model))
         return True
 
     async def _feed(self, stop: str | None) -> bool:
         """Until every row is recorded, or with False until the reason to stop is another than `stop`."""
-        tenure = self._tenure
-        progress = tenure.run(items.advance_batch(tenure.fence, "in_progress"))
+        lease = self._lease
+        progress = lease.run(items.advance_batch(lease.fence, "in_progress"))
         left = self._total - int.from_bytes(progress.done).bit_count()
         if not left:
             return True
@@ -109,49 +109,49 @@ class BatchRun:
         window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS if stop else 0)
         spared = self._revoke(list(map(self._rows.job_id, window)), stop)
         feeder = Feeder(
-            tenure.settings.shared_redis_url,
-            Intake.of(tenure.settings).capacity,
+            lease.settings.shared_redis_url,
+            EnqueueSettings.of(lease.settings).capacity,
             self._work(progress, stop),
             0 if stop else left,
             self._journal,
             lambda _: None,
             rest_seconds=_SEGMENT_SECONDS,
-            fence=tenure.fence._asdict(),
+            fence=lease.fence._asdict(),
         )
         feeding = asyncio.create_task(feeder.run())
-        while not (feeding.done() or tenure.is_lost or tenure.stop != stop):
+        while not (feeding.done() or lease.is_lost or lease.stop != stop):
             await asyncio.wait([feeding], timeout=_REVOKE_SECONDS if spared else _LOOK_SECONDS)
             # One may have gone back to wait, for a retry or a server.
-            with suppress(*TROUBLE):
+            with suppress(*REDIS_ERRORS):
                 spared = self._revoke(spared, stop)
         feeding.cancel()
         with suppress(asyncio.CancelledError):
             await feeding
-        tenure.check()
+        lease.check()
         return not feeding.cancelled()
 
     def _revoke(self, job_ids: list[str], stop: str | None) -> list[str]:
         """Returns those that run on. A tenant who did not ask for the stop would pay for answers that were dropped."""
         spares = stop == OVER_BUDGET
-        stages = controls.revoke(self._tenure.client, job_ids, reason=stop or "", spares_running=spares)
+        stages = controls.revoke(self._lease.client, job_ids, reason=stop or "", spares_running=spares)
         return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if spares and stage == "running"]
 
-    def _work(self, progress: Progress, stop: str | None) -> Iterator[Errand | Result]:
+    def _work(self, progress: RecordedRows, stop: str | None) -> Iterator[WorkItem | Result]:
         records = records_of(self._text())
         undone = ((row, record) for row, record in enumerate(records) if not progress.has(row))
         for count, (row, record) in enumerate(undone):
             if stop and count >= WINDOW_ROWS:
                 yield self._rows.unrun(row, str(record.fields["custom_id"]), stop)
             else:
-                yield self._rows.errand(row, record)
+                yield self._rows.item(row, record)
 
     def _text(self) -> TextFile:
         if guess := self._batch.fields.get("is_windows_1252"):
             return format_1.text_of(self._input, is_windows_1252=guess == "1")
         return text_of(self._input, self._charset)
 
-    def _join(self, kind: str, segments: list[str]) -> Written:
-        file_id, _ = items.begin_file(self._batch.tenant, "batch_output").run(self._tenure.client)
+    def _join(self, kind: str, segments: list[str]) -> WrittenFile:
+        file_id, _ = items.begin_file(self._batch.tenant, "batch_output").run(self._lease.client)
         try:
             with self._store.writer(content_of(file_id)) as writer:
                 for content in self._journal.contents(segments):
@@ -161,19 +161,19 @@ class BatchRun:
             raise
         asked = self._request.output_expires_after
         keep_seconds = min(asked.seconds, self._keep_seconds) if asked else self._keep_seconds
-        return Written(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
+        return WrittenFile(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
 
     def _abandon(self, file_id: str) -> None:
         """Has it swept away soon, or each try would leave a copy for a day, perhaps on a disk that is full."""
-        with suppress(*TROUBLE):
-            items.delete_file(file_id).run(self._tenure.client)
+        with suppress(*REDIS_ERRORS):
+            items.delete_file(file_id).run(self._lease.client)
 
-    def _end(self, files: dict[str, Written], errors: list[LineError]) -> None:
+    def _end(self, files: dict[str, WrittenFile], errors: list[LineError]) -> None:
         batch, url = self._batch, self._request.webhook_url
-        notice = Notice(batch.id, batch.tenant, url).encode() if url else None
+        notice = PendingWebhook(batch.id, batch.tenant, url).encode() if url else None
         listed = LineErrors(data=errors) if errors else None
-        calls.unread(batch.id, 0, 0).run(self._tenure.client)
-        self._tenure.run(items.end_batch(self._tenure.fence, files, listed, self._keep_seconds, notice))
+        calls.note_unread_rows(batch.id, 0, 0).run(self._lease.client)
+        self._lease.run(items.end_batch(self._lease.fence, files, listed, self._keep_seconds, notice))
         # If this fails, the journal goes when the batch lapses.
         with suppress(StoreFailed):
             self._store.remove(content_of(batch.id))

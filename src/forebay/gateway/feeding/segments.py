@@ -12,7 +12,7 @@ from typing import Any
 from forebay import strict_json
 from forebay.batches.journal import Result
 from forebay.gateway import items
-from forebay.gateway.feeding.tenure import EXPIRED, Tenure
+from forebay.gateway.feeding.tenure import EXPIRED, BatchLease
 from forebay.gateway.store import BLOCK_BYTES, Store, content_of
 
 OUTPUT, ERROR = "output", "error"
@@ -27,12 +27,12 @@ _USAGE = {
 }
 
 
-class Segments:
+class SegmentJournal:
     noun = "row"
 
-    def __init__(self, tenure: Tenure, store: Store) -> None:
-        self.run_id = tenure.batch.id
-        self._tenure = tenure
+    def __init__(self, lease: BatchLease, store: Store) -> None:
+        self.run_id = lease.batch.id
+        self._lease = lease
         self._store = store
         self._commits = 0
         self._marks = deque([(time.monotonic(), 0)])
@@ -40,7 +40,7 @@ class Segments:
 
     def append(self, results: Sequence[Result]) -> None:
         """Each result has its `row`, which is left out of the line."""
-        self._tenure.check()
+        self._lease.check()
         self._commits += 1
         lines: dict[str, list[bytes]] = {}
         counts: Counter[str] = Counter()
@@ -56,10 +56,10 @@ class Segments:
         names = []
         for kind, some in lines.items():
             content = b"".join(some)
-            names.append(f"{self._tenure.fence.owner}-{self._commits}-{len(content)}.{kind}")
+            names.append(f"{self._lease.fence.owner}-{self._commits}-{len(content)}.{kind}")
             self._store.put(self._path(names[-1]), content)
         rows = [result["row"] for result in results]
-        self._tenure.run(items.commit_rows(self._tenure.fence, self._commits, rows, names, counts, self._rate(rows)))
+        self._lease.run(items.commit_rows(self._lease.fence, self._commits, rows, names, counts, self._rate(rows)))
 
     def contents(self, names: Sequence[str]) -> Iterator[bytes]:
         """Small ones are fetched many at a time."""
@@ -69,7 +69,7 @@ class Segments:
             group.append(self._path(name))
             size += int(name.partition(".")[0].rpartition("-")[2])
             if size >= BLOCK_BYTES or len(group) == _MOST_READ_AT_ONCE or count == len(names):
-                self._tenure.check()
+                self._lease.check()
                 yield from self._store.read_all(group)
                 group, size = [], 0
 

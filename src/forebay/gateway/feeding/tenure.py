@@ -3,11 +3,11 @@
 import time
 from typing import TypeVar
 
-from forebay.gateway.callers import Caller
-from forebay.gateway.isolation import Sender
-from forebay.gateway.items import Fence, Held, Item
-from forebay.queue.connection import RECONNECT_SECONDS, TROUBLE, Redis
-from forebay.queue.scripts import Call
+from forebay.gateway.callers import Principal
+from forebay.gateway.isolation import TrustLevel
+from forebay.gateway.items import Fence, HeldBatch, Item
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings
 
 T = TypeVar("T")
@@ -25,8 +25,8 @@ class Fenced(Exception):
     """Another gateway has the batch now, or it has ended."""
 
 
-class Tenure:
-    def __init__(self, held: Held, settings: Settings, client: Redis) -> None:
+class BatchLease:
+    def __init__(self, held: HeldBatch, settings: Settings, client: Redis) -> None:
         self.batch: Item = held.batch
         """As it was when it was taken."""
         self.fence = Fence(held.batch.id, held.batch.fields["owner"])
@@ -36,18 +36,18 @@ class Tenure:
         self.is_lost = False
         self.renew(held)
 
-    def renew(self, held: Held) -> None:
+    def renew(self, held: HeldBatch) -> None:
         """For the keeper's thread."""
         tenant, fields = held.batch.tenant, held.batch.fields
         # A batch of format 1 names no sender, and its rows go to the server as they were accepted.
-        sender = Sender(fields.get("sender", Sender.KEYLESS))
-        self.caller = Caller(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens, sender)
+        sender = TrustLevel(fields.get("sender", TrustLevel.KEYLESS))
+        self.principal = Principal(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens, sender)
         self._expires_at = time.monotonic() + int(fields["expires_at"]) - held.now
         if fields["status"] == "cancelling":
             self.stop = CANCELLED
         elif self.seconds_left <= 0:
             self.stop = EXPIRED
-        elif self.caller.is_over_budget:
+        elif self.principal.is_over_budget:
             self.stop = self.stop or OVER_BUDGET
 
     @property
@@ -58,13 +58,13 @@ class Tenure:
         if self.is_lost:
             raise Fenced
 
-    def run(self, call: Call[T | None]) -> T:
+    def run(self, call: ScriptCall[T | None]) -> T:
         """Waits for Redis. A reply of None is the fence's."""
         while True:
             self.check()
             try:
                 reply = call.run(self.client)
-            except TROUBLE:
+            except REDIS_ERRORS:
                 # The keeper reports the outage.
                 time.sleep(RECONNECT_SECONDS)
                 continue

@@ -7,8 +7,8 @@ from sqlite3 import Connection
 
 from forebay.errors import InputError
 from forebay.gateway.bodies import MOST_VALUES
-from forebay.gateway.callers import Caller
-from forebay.gateway.refusals import Refusal
+from forebay.gateway.callers import Principal
+from forebay.gateway.refusals import ApiError
 from forebay.gateway.requests import MOST_MODELS
 from forebay.gateway.shapes import LineError
 from forebay.gateway.store import StoredFile
@@ -40,7 +40,12 @@ def records_of(file: TextFile) -> Iterator[Record]:
 
 
 def validate(
-    file: StoredFile, charset: str | None, endpoint: str, caller: Caller, most_rows: int, goes_on: Callable[[], bool]
+    file: StoredFile,
+    charset: str | None,
+    endpoint: str,
+    principal: Principal,
+    most_rows: int,
+    goes_on: Callable[[], bool],
 ) -> Findings:
     found = Findings()
     if file.start(2) == _GZIP:
@@ -53,7 +58,7 @@ def validate(
                 found.total += 1
                 if found.total > most_rows:
                     found.errors.append(_error(record, "too_many_rows", f"a batch has at most {most_rows:,} rows"))
-                elif error := _error_in(record, endpoint) or _duplicate(record, ids) or _forbidden(record, caller):
+                elif error := _error_in(record, endpoint) or _duplicate(record, ids) or _forbidden(record, principal):
                     found.errors.append(error)
                 else:
                     found.models.add(_model_of(record))
@@ -111,9 +116,9 @@ def _duplicate(record: Record, ids: Connection) -> LineError | None:
     return _error(record, "duplicate_custom_id", f"the id {custom_id!r} is already used on {first}", "custom_id")
 
 
-def _forbidden(record: Record, caller: Caller) -> LineError | None:
+def _forbidden(record: Record, principal: Principal) -> LineError | None:
     try:
-        caller.with_model(with_extra_body(record.fields["body"]))
-    except Refusal as refusal:
-        return _error(record, refusal.code, refusal.message, "body.model")
+        principal.with_model(with_extra_body(record.fields["body"]))
+    except ApiError as api_error:
+        return _error(record, api_error.code, api_error.message, "body.model")
     return None

@@ -8,35 +8,35 @@ from fastapi import Depends, Request
 from pydantic import BaseModel
 
 from forebay.gateway import items
-from forebay.gateway.callers import Caller
+from forebay.gateway.callers import Principal
 from forebay.gateway.items import Item
-from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import Refusal
+from forebay.gateway.parts import GatewayState
+from forebay.gateway.refusals import ApiError
 
 described: dict[str, type[BaseModel]] = {}
 """The models that `json_body` has referred to, which the OpenAPI document has to define."""
 
 
-def parts_of(request: Request) -> Parts:
-    parts: Parts = request.scope["parts"]
-    return parts
+def state_of(request: Request) -> GatewayState:
+    state: GatewayState = request.scope["gateway"]
+    return state
 
 
-async def authorize(request: Request) -> Caller:
+async def authorize(request: Request) -> Principal:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    caller = await parts_of(request).callers.with_key(key.strip() if scheme.lower() == "bearer" else "")
-    if caller.is_keyless and not _is_from_this_machine(request):
-        raise Refusal(
+    principal = await state_of(request).auth.with_key(key.strip() if scheme.lower() == "bearer" else "")
+    if principal.is_keyless and not _is_from_this_machine(request):
+        raise ApiError(
             403,
             "not_loopback",
             "With no API key configured, the gateway answers only requests for a loopback address, and none that a "
             "proxy or another site's page has sent. Make a key with `forebay tenant key NAME`.",
         )
-    request.scope["caller"] = caller
-    return caller
+    request.scope["principal"] = principal
+    return principal
 
 
-Authorized = Annotated[Caller, Depends(authorize)]
+Authorized = Annotated[Principal, Depends(authorize)]
 
 
 def _is_from_this_machine(request: Request) -> bool:
@@ -60,10 +60,10 @@ def json_body(model: type[BaseModel]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-async def check_count(parts: Parts, caller: Caller, kind: str, nouns: str) -> None:
-    most = parts.settings.gateway.max_items
-    if await items.count(caller.tenant, kind).send(parts.client) >= most:
-        raise Refusal(429, "too_many_items", f"The tenant has {most:,} {nouns}, which is the most that it may keep")
+async def check_count(state: GatewayState, principal: Principal, kind: str, nouns: str) -> None:
+    most = state.settings.gateway.max_items
+    if await items.count(principal.tenant, kind).send(state.client) >= most:
+        raise ApiError(429, "too_many_items", f"The tenant has {most:,} {nouns}, which is the most that it may keep")
 
 
 def paging(found: list[Item], limit: int) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from fastapi.responses import StreamingResponse
 
 from forebay.gateway import items, shapes
 from forebay.gateway.bodies import as_model, respond
-from forebay.gateway.callers import Caller
-from forebay.gateway.items import FILE_ID, Item, Written
-from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import Refusal, bad, missing
-from forebay.gateway.routes.common import Authorized, check_count, paging, parts_of
+from forebay.gateway.callers import Principal
+from forebay.gateway.items import FILE_ID, Item, WrittenFile
+from forebay.gateway.parts import GatewayState
+from forebay.gateway.refusals import ApiError, invalid_value, not_found
+from forebay.gateway.routes.common import Authorized, check_count, paging, state_of
 from forebay.gateway.store import StoredFile, StoreFailed, content_of
 from forebay.gateway.uploads import FORM_BYTES, Form, receive_form
-from forebay.queue.connection import TROUBLE
+from forebay.queue.connection import REDIS_ERRORS
 
 router = APIRouter(prefix="/v1/files", tags=["Files"])
 
@@ -42,21 +42,21 @@ _FORM = {
     response_model=shapes.File,
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
 )
-async def upload_file(request: Request, caller: Authorized) -> Response:
+async def upload_file(request: Request, principal: Authorized) -> Response:
     """Store a file for a batch."""
-    parts = parts_of(request)
-    await check_count(parts, caller, "batch", "uploads")
-    await parts.bodies.reserve(request, caller.tenant, _UPLOAD_BUFFER_BYTES)
-    file_id, stored = await items.begin_file(caller.tenant, "batch").send(parts.client)
+    state = state_of(request)
+    await check_count(state, principal, "batch", "uploads")
+    await state.bodies.reserve(request, principal.tenant, _UPLOAD_BUFFER_BYTES)
+    file_id, stored = await items.begin_file(principal.tenant, "batch").send(state.client)
     try:
-        written = await _write(request, caller, file_id, *_room(parts, caller, stored))
-        file = await items.publish_file(written, caller.limits.max_stored_bytes).send(parts.client)
+        written = await _write(request, principal, file_id, *_room(state, principal, stored))
+        file = await items.publish_file(written, principal.limits.max_stored_bytes).send(state.client)
         if file is None:
-            raise _over_quota(caller)
+            raise _over_quota(principal)
     except Exception:
-        with suppress(*TROUBLE):
-            await items.reserve_upload(caller.tenant, file_id, 0, 0).send(parts.client)
-            await _remove(parts, file_id)
+        with suppress(*REDIS_ERRORS):
+            await items.reserve_upload(principal.tenant, file_id, 0, 0).send(state.client)
+            await _remove(state, file_id)
         raise
     return respond(file.as_file())
 
@@ -64,7 +64,7 @@ async def upload_file(request: Request, caller: Authorized) -> Response:
 @router.get("", response_model=shapes.FileList)
 async def list_files(
     request: Request,
-    caller: Authorized,
+    principal: Authorized,
     after: str = "",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
@@ -72,18 +72,18 @@ async def list_files(
 ) -> Response:
     """List the tenant's files, by the time that they were made."""
     if after and not FILE_ID.fullmatch(after):
-        raise bad("after", "'after' has to be the id of a file")
+        raise invalid_value("after", "'after' has to be the id of a file")
     found = []
     if purpose in ("", "batch", "batch_output"):
-        call = items.page(caller.tenant, purpose or "file", after, limit + 1, newest_first=order == "desc")
-        found = await call.send(parts_of(request).client)
+        call = items.page(principal.tenant, purpose or "file", after, limit + 1, newest_first=order == "desc")
+        found = await call.send(state_of(request).client)
     return respond(shapes.FileList(data=[item.as_file() for item in found[:limit]], **paging(found, limit)))
 
 
 @router.get("/{file_id}", response_model=shapes.File)
-async def retrieve_file(request: Request, caller: Authorized, file_id: str) -> Response:
+async def retrieve_file(request: Request, principal: Authorized, file_id: str) -> Response:
     """Describe a file."""
-    return respond((await own_file(parts_of(request), caller, file_id)).as_file())
+    return respond((await own_file(state_of(request), principal, file_id)).as_file())
 
 
 @router.get(
@@ -91,11 +91,11 @@ async def retrieve_file(request: Request, caller: Authorized, file_id: str) -> R
     response_class=StreamingResponse,
     responses={200: {"description": "The file", "content": {"application/octet-stream": {}}}},
 )
-async def download_file(request: Request, caller: Authorized, file_id: str) -> Response:
+async def download_file(request: Request, principal: Authorized, file_id: str) -> Response:
     """Get a file's content."""
-    parts = parts_of(request)
-    file = (await own_file(parts, caller, file_id)).as_file()
-    stored = StoredFile(parts.store, file.id, file.bytes)
+    state = state_of(request)
+    file = (await own_file(state, principal, file_id)).as_file()
+    stored = StoredFile(state.store, file.id, file.bytes)
     # Read before the status goes out, which can then say that the store is away.
     first = await asyncio.to_thread(stored.part, 0, _READ_BYTES)
 
@@ -110,59 +110,61 @@ async def download_file(request: Request, caller: Authorized, file_id: str) -> R
 
 
 @router.delete("/{file_id}", response_model=shapes.DeletedFile)
-async def delete_file(request: Request, caller: Authorized, file_id: str) -> Response:
+async def delete_file(request: Request, principal: Authorized, file_id: str) -> Response:
     """Delete a file. A batch that reads it runs on, and the content goes when that has ended."""
-    parts = parts_of(request)
-    await _remove(parts, (await own_file(parts, caller, file_id)).id)
+    state = state_of(request)
+    await _remove(state, (await own_file(state, principal, file_id)).id)
     return respond(shapes.DeletedFile(id=file_id))
 
 
-async def own_file(parts: Parts, caller: Caller, file_id: str, param: str | None = None) -> Item:
-    file = FILE_ID.fullmatch(file_id) and await items.read(caller.tenant, file_id).send(parts.client)
+async def own_file(state: GatewayState, principal: Principal, file_id: str, param: str | None = None) -> Item:
+    file = FILE_ID.fullmatch(file_id) and await items.read(principal.tenant, file_id).send(state.client)
     if not file:
-        raise missing("file", file_id, param)
+        raise not_found("file", file_id, param)
     return file
 
 
-def _room(parts: Parts, caller: Caller, stored: int) -> tuple[int, Refusal]:
+def _room(state: GatewayState, principal: Principal, stored: int) -> tuple[int, ApiError]:
     """The most that this file may be, and what to say if it is more."""
-    most, quota = parts.settings.gateway.max_file_bytes, caller.limits.max_stored_bytes
+    most, quota = state.settings.gateway.max_file_bytes, principal.limits.max_stored_bytes
     if quota is not None and quota - stored < most:
-        return quota - stored, _over_quota(caller)
-    return most, Refusal(413, "too_large", f"The file is over the limit of {most:,} bytes", param="file")
+        return quota - stored, _over_quota(principal)
+    return most, ApiError(413, "too_large", f"The file is over the limit of {most:,} bytes", param="file")
 
 
-def _over_quota(caller: Caller) -> Refusal:
-    quota = caller.limits.max_stored_bytes
+def _over_quota(principal: Principal) -> ApiError:
+    quota = principal.limits.max_stored_bytes
     message = f"With this file, and any others under way, the tenant would store over {quota:,} bytes. Delete some."
-    return Refusal(413, "storage_limit_exceeded", message, param="file")
+    return ApiError(413, "storage_limit_exceeded", message, param="file")
 
 
-async def _write(request: Request, caller: Caller, file_id: str, most_bytes: int, too_large: Refusal) -> Written:
-    parts = parts_of(request)
+async def _write(
+    request: Request, principal: Principal, file_id: str, most_bytes: int, too_large: ApiError
+) -> WrittenFile:
+    state = state_of(request)
     least_size = int(request.headers.get("content-length", 0)) - FORM_BYTES
     if least_size > most_bytes:
         raise too_large
 
     async def reserve(size: int) -> None:
-        if (quota := caller.limits.max_stored_bytes) is not None:
-            call = items.reserve_upload(caller.tenant, file_id, max(size, least_size), quota)
-            if not await call.send(parts.client):
-                raise _over_quota(caller)
+        if (quota := principal.limits.max_stored_bytes) is not None:
+            call = items.reserve_upload(principal.tenant, file_id, max(size, least_size), quota)
+            if not await call.send(state.client):
+                raise _over_quota(principal)
 
     await reserve(0)
-    writer = await asyncio.to_thread(parts.store.writer, content_of(file_id))
+    writer = await asyncio.to_thread(state.store.writer, content_of(file_id))
     try:
         form = await receive_form(request, writer, most_bytes, too_large, reserve)
-        keep_seconds = _keep_seconds(form, parts.settings.gateway.keep_seconds)
+        keep_seconds = _keep_seconds(form, state.settings.gateway.keep_seconds)
         charset = form.charset()
         if form.fields.get("purpose") != "batch":
-            raise bad("purpose", "'purpose' has to be batch")
+            raise invalid_value("purpose", "'purpose' has to be batch")
     except BaseException:
         await asyncio.to_thread(writer.discard)
         raise
     await asyncio.to_thread(writer.close)
-    return Written(file_id, writer.size, form.filename or "", keep_seconds, charset)
+    return WrittenFile(file_id, writer.size, form.filename or "", keep_seconds, charset)
 
 
 def _keep_seconds(form: Form, most: int) -> int:
@@ -174,9 +176,9 @@ def _keep_seconds(form: Form, most: int) -> int:
     return min(as_model(shapes.ExpiresAfter, asked | {"seconds": number}).seconds, most)
 
 
-async def _remove(parts: Parts, file_id: str) -> None:
+async def _remove(state: GatewayState, file_id: str) -> None:
     # What cannot be removed now is swept away later.
     with suppress(StoreFailed):
-        if await items.delete_file(file_id).send(parts.client):
-            await asyncio.to_thread(parts.store.remove, content_of(file_id))
-            await items.drop(file_id).send(parts.client)
+        if await items.delete_file(file_id).send(state.client):
+            await asyncio.to_thread(state.store.remove, content_of(file_id))
+            await items.drop(file_id).send(state.client)

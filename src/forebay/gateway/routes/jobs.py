@@ -14,18 +14,18 @@ from forebay.batches.errands import Outcome
 from forebay.errors import InvalidJob
 from forebay.gateway import shapes
 from forebay.gateway.bodies import as_model, read_object, respond
-from forebay.gateway.callers import Caller
+from forebay.gateway.callers import Principal
 from forebay.gateway.live import while_connected
-from forebay.gateway.outcomes import shown, status_of
-from forebay.gateway.parts import Parts
-from forebay.gateway.refusals import RETRY_SECONDS, Refusal, missing
+from forebay.gateway.outcomes import response_or_error, status_of
+from forebay.gateway.parts import GatewayState
+from forebay.gateway.refusals import RETRY_SECONDS, ApiError, not_found
 from forebay.gateway.requests import MOST_MODELS, checked_body
-from forebay.gateway.routes.common import Authorized, json_body, parts_of
-from forebay.gateway.webhooks import Notice, check_url
+from forebay.gateway.routes.common import Authorized, json_body, state_of
+from forebay.gateway.webhooks import PendingWebhook, check_url
 from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue import calls, controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
-from forebay.queue.scripts import Call
+from forebay.queue.scripts import ScriptCall
 from forebay.runtime.making import make_job
 from forebay.runtime.messages import VERBATIM_HEADER, check_size
 from forebay.telemetry import tracing
@@ -37,58 +37,58 @@ _JOB_ID = re.compile(r"job_([0-9a-f]{24})[0-9a-f]{32}")
 
 @router.post("", response_model=shapes.Job, openapi_extra=json_body(shapes.NewJob))
 async def submit_job(
-    request: Request, caller: Authorized, idempotency_key: Annotated[str, Header(max_length=256)] = ""
+    request: Request, principal: Authorized, idempotency_key: Annotated[str, Header(max_length=256)] = ""
 ) -> Response:
     """Queue one request. Sent again under the same Idempotency-Key, it gives the same job."""
-    parts = parts_of(request)
-    asked = as_model(shapes.NewJob, await read_object(request, caller.tenant, parts.settings.gateway.max_body_bytes))
-    job = _job_of(parts, caller, asked, idempotency_key)
-    is_replay = idempotency_key and (await controls.locate(job.id).send(parts.client))[0] != "unknown"
+    state = state_of(request)
+    asked = as_model(shapes.NewJob, await read_object(request, principal.tenant, state.settings.gateway.max_body_bytes))
+    job = _job_of(state, principal, asked, idempotency_key)
+    is_replay = idempotency_key and (await controls.locate(job.id).send(state.client))[0] != "unknown"
     if not is_replay:
-        await _check_model(parts, job.need.name)
-        await parts.callers.admit(caller, job.lane or "default", job.size.tokens if job.size else 0)
-    (verdict,) = await calls.enqueue([job], capacity=parts.intake.capacity).send(parts.client)
+        await _check_model(state, job.need.name)
+        await state.auth.admit(principal, job.lane or "default", job.size.tokens if job.size else 0)
+    (verdict,) = await calls.enqueue([job], capacity=state.enqueue_settings.capacity).send(state.client)
     if isinstance(verdict, Exception):
         raise verdict
     if verdict == "conflict":
-        raise Refusal(409, "idempotency_conflict", "This Idempotency-Key has been used for another job")
-    return respond(shapes.Job(id=job.id, status="queued") if verdict == "accepted" else await _read(parts, job.id))
+        raise ApiError(409, "idempotency_conflict", "This Idempotency-Key has been used for another job")
+    return respond(shapes.Job(id=job.id, status="queued") if verdict == "accepted" else await _read(state, job.id))
 
 
 @router.get("/{job_id}", response_model=shapes.Job)
 async def retrieve_job(
     request: Request,
-    caller: Authorized,
+    principal: Authorized,
     job_id: str,
     wait: Annotated[float, Query(ge=0, le=60, description="Seconds to wait for the job's end.")] = 0,
 ) -> Response:
     """Say where a job is, with its answer once it has one."""
-    parts = parts_of(request)
-    job = await _read(parts, _own(caller, job_id))
+    state = state_of(request)
+    job = await _read(state, _own(principal, job_id))
     if wait and job.status in ("queued", "in_progress"):
         async with while_connected(request.receive):
-            await _wait_for_end(parts, job_id, wait)
-        job = await _read(parts, job_id)
+            await _wait_for_end(state, job_id, wait)
+        job = await _read(state, job_id)
     return respond(job)
 
 
 @router.post("/{job_id}/cancel", response_model=shapes.Job)
-async def cancel_job(request: Request, caller: Authorized, job_id: str) -> Response:
+async def cancel_job(request: Request, principal: Authorized, job_id: str) -> Response:
     """Stop a job that waits or runs. One that has ended keeps its outcome."""
-    parts = parts_of(request)
-    await _read(parts, _own(caller, job_id))
-    await asyncio.to_thread(controls.revoke, parts.blocking_client, [job_id], reason="cancelled")
-    return respond(await _read(parts, job_id))
+    state = state_of(request)
+    await _read(state, _own(principal, job_id))
+    await asyncio.to_thread(controls.revoke, state.blocking_client, [job_id], reason="cancelled")
+    return respond(await _read(state, job_id))
 
 
-def is_own_job(caller: Caller, job_id: str) -> bool:
+def is_own_job(principal: Principal, job_id: str) -> bool:
     found = _JOB_ID.fullmatch(job_id)
-    return found is not None and found[1] == _digest(caller.tenant)[:24]
+    return found is not None and found[1] == _digest(principal.tenant)[:24]
 
 
-def _own(caller: Caller, job_id: str) -> str:
-    if not is_own_job(caller, job_id):
-        raise missing("job", job_id)
+def _own(principal: Principal, job_id: str) -> str:
+    if not is_own_job(principal, job_id):
+        raise not_found("job", job_id)
     return job_id
 
 
@@ -96,55 +96,59 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _job_of(parts: Parts, caller: Caller, asked: shapes.NewJob, key: str) -> NewJob:
-    route, tenant = ROUTE_OF_PATH[asked.url], caller.tenant
-    body = caller.allowed_body(checked_body(route, asked.body), parts.settings)
-    lane = caller.lane(asked.lane, parts.intake.model_lanes.get(body.get("model") or "", "default"), "default")
+def _job_of(state: GatewayState, principal: Principal, asked: shapes.NewJob, key: str) -> NewJob:
+    route, tenant = ROUTE_OF_PATH[asked.url], principal.tenant
+    body = principal.allowed_body(checked_body(route, asked.body), state.settings)
+    lane = principal.lane(
+        asked.lane, state.enqueue_settings.model_lanes.get(body.get("model") or "", "default"), "default"
+    )
     job_id = f"job_{_digest(tenant)[:24]}{_digest(key)[:32] if key else secrets.token_hex(16)}"
     headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}
     job = make_job(route.task_name, [body], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
     try:
         check_size(len(job.message))
     except InvalidJob as error:
-        raise Refusal(413, "too_large", str(error)) from None
-    job.size, job.expires_in_seconds = parts.intake.sizer.measure(route, body), asked.expires_in_seconds
+        raise ApiError(413, "too_large", str(error)) from None
+    job.size, job.expires_in_seconds = state.enqueue_settings.sizer.measure(route, body), asked.expires_in_seconds
     if key:
         job.digest = _digest([asked.url, asked.body, asked.lane, asked.webhook_url])
     if asked.webhook_url is not None:
-        check_url(parts.settings, tenant, asked.webhook_url)
-        job.notice = Notice(job_id, tenant, asked.webhook_url).encode()
+        check_url(state.settings, tenant, asked.webhook_url)
+        job.notice = PendingWebhook(job_id, tenant, asked.webhook_url).encode()
     return job
 
 
-async def _check_model(parts: Parts, model: str) -> None:
-    if not model or model in parts.settings.models:
+async def _check_model(state: GatewayState, model: str) -> None:
+    if not model or model in state.settings.models:
         return
-    if not await Call("gateway/may_name", {"model": encode_name(model), "most": MOST_MODELS}, bool).send(parts.client):
+    if not await ScriptCall("gateway/may_name", {"model": encode_name(model), "most": MOST_MODELS}, bool).send(
+        state.client
+    ):
         message = f"No server has had the model {model!r}, and jobs wait for {MOST_MODELS} models already"
-        raise Refusal(429, "too_many_models", message, param="model", retry_after=RETRY_SECONDS)
+        raise ApiError(429, "too_many_models", message, param="model", retry_after=RETRY_SECONDS)
 
 
-async def _read(parts: Parts, job_id: str) -> shapes.Job:
-    stage, _ = await controls.locate(job_id).send(parts.client)
+async def _read(state: GatewayState, job_id: str) -> shapes.Job:
+    stage, _ = await controls.locate(job_id).send(state.client)
     if stage not in ("ended", "unknown"):
         return shapes.Job(id=job_id, status="in_progress" if stage == "running" else "queued")
-    stored = await parts.client.durably("GET", calls.result_key(job_id))
+    stored = await state.client.durably("GET", calls.result_key(job_id))
     if not (outcome := stored and Outcome.of_stored(job_id, stored)):
-        raise missing("job", job_id)
-    return shapes.Job(id=job_id, status=status_of(outcome), **shown(outcome))
+        raise not_found("job", job_id)
+    return shapes.Job(id=job_id, status=status_of(outcome), **response_or_error(outcome))
 
 
-async def _wait_for_end(parts: Parts, job_id: str, seconds: float) -> None:
+async def _wait_for_end(state: GatewayState, job_id: str, seconds: float) -> None:
     has_ended = asyncio.Event()
 
     def hear(_: str, stored: bytes) -> None:
         if Outcome.of_stored(job_id, stored):
             has_ended.set()
 
-    parts.watcher.watch([job_id], hear)
+    state.watcher.watch([job_id], hear)
     try:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await has_ended.wait()
     finally:
-        parts.watcher.unwatch([job_id], hear)
+        state.watcher.unwatch([job_id], hear)

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from fastapi import APIRouter, Request, Response
 
-from forebay.gateway.refusals import missing
+from forebay.gateway.refusals import not_found
 
 router = APIRouter(include_in_schema=False)
 
@@ -36,7 +36,7 @@ async def api_page(request: Request) -> Response:
 @router.get("/assets/{name}")
 async def asset(name: str) -> Response:
     if name not in _ASSETS:
-        raise missing("asset", name)
+        raise not_found("asset", name)
     return Response(_text_of(name), media_type=_ASSETS[name])
 
 

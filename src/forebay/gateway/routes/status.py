@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from forebay.gateway.bodies import respond
 from forebay.gateway.overview import Overview, read_overview
-from forebay.gateway.refusals import Refusal, missing
-from forebay.gateway.routes.common import Authorized, parts_of
+from forebay.gateway.refusals import ApiError, not_found
+from forebay.gateway.routes.common import Authorized, state_of
 from forebay.gateway.routes.jobs import is_own_job
 from forebay.queue.reasons import Explanation, explain
 from forebay.queue.records import LONGEST_NAME
@@ -24,43 +24,45 @@ class Why(Explanation):
     words: list[str]
 
 
-class Health(BaseModel):
+class ProbeReply(BaseModel):
     status: str
 
 
 @router.get("/status/overview", response_model=Overview)
-async def overview(request: Request, caller: Authorized) -> Response:
+async def overview(request: Request, principal: Authorized) -> Response:
     """All that the status page shows: everything to the operator, and to a tenant its own. Its fields may change."""
-    return respond(await asyncio.to_thread(read_overview, parts_of(request).blocking_client, caller))
+    return respond(await asyncio.to_thread(read_overview, state_of(request).blocking_client, principal))
 
 
 @router.get("/status/why", response_model=Why)
-async def why(request: Request, caller: Authorized, job: Annotated[str, Query(min_length=1)]) -> Response:
+async def why(request: Request, principal: Authorized, job: Annotated[str, Query(min_length=1)]) -> Response:
     """Say why a job is waiting."""
     if len(job) > LONGEST_NAME or not job.isprintable():
-        raise missing("job", job)
-    found = await asyncio.to_thread(explain, parts_of(request).blocking_client, job)
-    if found.stage == "unknown" or not (caller.is_operator or found.tenant == caller.tenant or is_own_job(caller, job)):
-        raise missing("job", job)
+        raise not_found("job", job)
+    found = await asyncio.to_thread(explain, state_of(request).blocking_client, job)
+    if found.stage == "unknown" or not (
+        principal.is_operator or found.tenant == principal.tenant or is_own_job(principal, job)
+    ):
+        raise not_found("job", job)
     return respond(Why(**dict(found), words=list(found.in_words())))
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(request: Request, caller: Authorized) -> Response:
+async def metrics(request: Request, principal: Authorized) -> Response:
     """For Prometheus, with the operator's key."""
-    if not caller.is_operator:
-        raise Refusal(403, "operator_only", "The metrics name every tenant, so they need gateway.operator_key")
-    return Response(generate_latest(parts_of(request).metrics.registry), media_type=_METRICS_TYPE)
+    if not principal.is_operator:
+        raise ApiError(403, "operator_only", "The metrics name every tenant, so they need gateway.operator_key")
+    return Response(generate_latest(state_of(request).metrics.registry), media_type=_METRICS_TYPE)
 
 
-@router.get("/healthz", response_model=Health, openapi_extra={"security": []})
+@router.get("/healthz", response_model=ProbeReply, openapi_extra={"security": []})
 async def health() -> Response:
     """The process answers. An outage of Redis or of a server is no reason to restart it."""
-    return respond(Health(status="alive"))
+    return respond(ProbeReply(status="alive"))
 
 
-@router.get("/readyz", response_model=Health, openapi_extra={"security": []})
+@router.get("/readyz", response_model=ProbeReply, openapi_extra={"security": []})
 async def readiness(request: Request) -> Response:
     """Redis answers. The gateway is ready with no server, since its requests are what starts one."""
-    await parts_of(request).client.execute_command("PING")
-    return respond(Health(status="ready"))
+    await state_of(request).client.execute_command("PING")
+    return respond(ProbeReply(status="ready"))
