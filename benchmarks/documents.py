@@ -16,8 +16,8 @@ import httpx
 
 from benchmarks.rig import simulated_server
 from examples.make_documents import make
-from forebay.documents import questions, rendering
-from forebay.documents.orders import Wanted
+from forebay.documents import prompts, rendering
+from forebay.documents.job import Wanted
 from forebay.schemas.loading import load_schema
 
 LEAST_SPEEDUP = 3
@@ -39,7 +39,7 @@ def one_at_a_time(folder: Path, server: str, count: int) -> int:
                     "type": "image_url",
                     "image_url": {"url": f"data:{kind};base64,{base64.b64encode(content).decode()}"},
                 }
-                text = {"type": "text", "text": questions.which_values(schema, None, number, pages)}
+                text = {"type": "text", "text": prompts.which_values(schema, None, number, pages)}
                 body = {
                     "messages": [{"role": "user", "content": [image, text]}],
                     "response_format": schema.response_format,

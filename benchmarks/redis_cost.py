@@ -13,12 +13,12 @@ from benchmarks.peers import work
 from benchmarks.rig import fresh_redis
 from benchmarks.speed.table import in_turns
 from forebay.admission.sizes import RequestUsage, Size
+from forebay.messages.build import make_job
 from forebay.protocol.routes import CHAT
-from forebay.queue import calls, claiming, finishing
+from forebay.queue import claiming, consumer, finishing, producer
 from forebay.queue.connection import connect
 from forebay.queue.records import DEFAULT_QUEUE, FreeSlots, JobCommit, NewJob, Release, ServerSet
 from forebay.queue.scripts import ScriptCall
-from forebay.runtime.making import make_job
 from forebay.settings import AdmissionSettings, Settings
 
 T = TypeVar("T")
@@ -62,10 +62,10 @@ def measure(case: Case) -> Counter[str]:
             return reply
 
         steps, jobs = itertools.count(1), [_job(number, case) for number in range(case.jobs)]
-        calls.join("w", next(steps), hold_seconds=600, settings=Settings()).run(client)
+        consumer.join("w", next(steps), hold_seconds=600, settings=Settings()).run(client)
         starts = range(0, case.jobs, case.at_once)
         for start in starts:
-            timed(calls.enqueue(jobs[start : start + case.at_once]))
+            timed(producer.enqueue(jobs[start : start + case.at_once]))
         rules = {jobs[0].need: ServerSet(tuple(f"http://gpu-{number}:8000" for number in range(case.servers)))}
         slots, admission = FreeSlots(*[case.at_once] * 4), AdmissionSettings(find_limit=False)
         for _ in starts:

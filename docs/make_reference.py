@@ -17,22 +17,22 @@ from pydantic import BaseModel
 
 import forebay
 from forebay import cli, errors, sinks, tasks, testing
-from forebay.client import admin, batcher, embedding, streams
-from forebay.client.gauges import server_gauges
+from forebay.celery_app import bulk, result, task
+from forebay.client import admin, batching, embedding, streams
 from forebay.fleet.hub.metrics import SERIES
 from forebay.fleet.resources import crds
 from forebay.gateway.app import fastapi_app
-from forebay.gateway.metrics import GatewayMetrics
+from forebay.gateway.telemetry import GatewayMetrics
 from forebay.protocol import chunks, replies, server_metrics
 from forebay.protocol.routes import ROUTES
-from forebay.queue.calls import Demand
+from forebay.queue.admin.demand import Demand
 from forebay.queue.stock import Levels
-from forebay.runtime import bulk, job, monitor, task
-from forebay.runtime.gauges import Gauges
-from forebay.runtime.level_gauges import LevelGauges
+from forebay.servers.gauges import server_gauges
 from forebay.settings import Settings
 from forebay.settings.loading import every_setting
 from forebay.simulator import mock, options
+from forebay.worker import monitor
+from forebay.worker.gauges import Gauges, LevelGauges
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -41,7 +41,7 @@ _OPENING = """# Reference
 All that Forebay promises to keep working, as `make reference` writes it from the code. The rest is internal.
 """
 _HANDED_OUT: tuple[type, ...] = (
-    *(task.Task, job.Job, streams.Stream, streams.BlockingStream, batcher.Batcher),
+    *(task.Task, result.Job, streams.Stream, streams.BlockingStream, batching.Batcher),
     *(replies.ChatReply, replies.CompletionReply, replies.EmbeddingReply, replies.Usage, chunks.Chunk),
     *(replies.Tokens, replies.ModelCard, admin.Health, admin.ServerHealth, server_metrics.ServerMetrics),
     *(embedding.EmbeddingReport, mock.Mock, options.Options),

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from forebay import ChatRequest, Client, errors
+from forebay.humanize import snake_case
 from forebay.protocol.answers import check_for_any_client, usable
+from forebay.protocol.reasoning import StreamSplitter
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
-from forebay.protocol.thoughts import StreamSplitter
 from forebay.schemas.checking import Schema, SchemaMismatch
 from forebay.tasks import chat, embed
-from forebay.wording import snake_case
 from tests.support import replies
 from tests.support.gateway import Gateway, ask, line
 from tests.support.processes import FOREBAY, run

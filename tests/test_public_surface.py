@@ -88,7 +88,7 @@ def test_help_loads_neither_celery_nor_httpx_nor_opentelemetry():
     status, output = run([sys.executable, "-X", "importtime", "-m", "forebay", "--help"])
 
     assert status == 0
-    assert "forebay.cli.run" in output
+    assert "forebay.cli.batch.run" in output
     assert not re.search(r"\| +(celery|httpx|opentelemetry|redis)$", output, re.MULTILINE)
 
 
@@ -116,7 +116,7 @@ def test_a_program_that_has_waited_for_a_job_exits_without_a_word(cell):
     # The last line lets the thread that hears results fall idle, as it does in all but the shortest programs.
     program = f"""
 import asyncio
-from forebay.runtime.waiting import subscription_for
+from forebay.celery_app.waiting import subscription_for
 from forebay.tasks import chat
 chat.delay("Hi").get(timeout=30)
 subscription_for({cell.url!r}).thread.submit(asyncio.sleep(0)).result()

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from forebay.errors import ConfigurationError
 from forebay.queue.connection import master_options
-from forebay.redis_url import parse_redis_url, public_url
 from forebay.settings import load_settings
+from forebay.settings.redis_url import parse_redis_url, public_url
 
 
 @pytest.fixture

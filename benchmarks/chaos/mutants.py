@@ -7,7 +7,7 @@ import forebay
 
 MUTATIONS = {
     "fence": ("finish", "return tokens[lease.id] == lease.token", "return true"),
-    "return": ("shared/workers", "      put_back_after_run(leases[i], 0)\n", ""),
+    "return": ("workers", "      put_back_after_run(leases[i], 0)\n", ""),
 }
 """The script, a part of it, and what replaces that."""
 
@@ -25,5 +25,5 @@ def copy_without(name: str, folder: Path) -> None:
     """With `folder` on PYTHONPATH, the copy is imported in place of the real package."""
     package = shutil.copytree(Path(forebay.__file__).parent, folder / "forebay")
     script = MUTATIONS[name][0]
-    path = package / "queue" / "lua" / f"{script}.lua"
+    (path,) = package.rglob(f"{script}.lua")
     path.write_text(mutated(name, script, path.read_text()))

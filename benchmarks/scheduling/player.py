@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import httpx
 
 from benchmarks.rig import fresh_redis, running, wait_until
+from forebay.messages.build import make_job
+from forebay.messages.parse import EnqueueSettings
 from forebay.protocol.routes import CHAT
-from forebay.queue import calls, controls, stock
+from forebay.queue import producer, stock
+from forebay.queue.admin import controls, demand
 from forebay.queue.connection import AsyncRedis, connect, connect_async
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime.intake import EnqueueSettings
-from forebay.runtime.making import make_job
 from forebay.settings import AdmissionSettings, Settings
 
 _SAMPLE_SECONDS = 0.1
@@ -75,7 +76,7 @@ def fresh_cell(
         command = [sys.executable, "-m", "forebay", "worker", "--redis-url", url, "--server", ",".join(servers)]
         for _ in range(workers):
             stack.enter_context(running(command, variables))
-        wait_until(lambda: calls.count_jobs(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
+        wait_until(lambda: demand.count_jobs(DEFAULT_QUEUE).run(client).workers == workers, "the workers")
         yield Cell(url, servers, is_fifo)
 
 
@@ -102,7 +103,7 @@ class Player:
                 commits.append(asyncio.get_running_loop().create_future())
                 self._open[job_id] = job, commits[-1]
             self.watcher.watch(some, self._hear)
-            verdicts = await calls.enqueue(map(self._new_job, some, some.values())).send(self._client)
+            verdicts = await producer.enqueue(map(self._new_job, some, some.values())).send(self._client)
             for job_id, verdict in zip(some, verdicts, strict=True):
                 if verdict != "accepted":
                     self._end(job_id, "refused")

@@ -10,7 +10,7 @@ from benchmarks.speed.backlog import REPLY_SECONDS, cost_between
 from benchmarks.speed.contenders import FOREBAY
 from benchmarks.speed.table import Measure, Target, in_turns
 from forebay import create_app
-from forebay.queue import controls
+from forebay.queue.admin import controls
 from forebay.queue.connection import connect
 from forebay.queue.records import DEFAULT_QUEUE
 

@@ -10,7 +10,7 @@ from benchmarks.rig import fresh_rig, peak_mib, wait_until
 from benchmarks.speed.contenders import FOREBAY
 from benchmarks.speed.table import Measure, Target
 from forebay import create_app
-from forebay.queue import calls
+from forebay.queue import producer
 from forebay.queue.connection import connect
 
 HELD = 1000
@@ -42,7 +42,7 @@ def measure(jobs: int) -> Iterator[Measure]:
                 numbers, step = sent.popleft()
                 if list(map(work.number_in, app.ResultSet(step).get(timeout=300))) != list(numbers):
                     raise SystemExit("A job has another's answer")
-                calls.forget(job.id for job in step).run(client)
+                producer.forget(job.id for job in step).run(client)
                 resident.append(worker.memory_info().rss / 2**20)
                 send_ahead()
             peak = peak_mib(worker)

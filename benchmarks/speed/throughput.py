@@ -15,7 +15,7 @@ from benchmarks.scheduling.on_vllm import RealJob
 from benchmarks.scheduling.player import Cell, Job, fresh_cell, player_of
 from benchmarks.speed.table import Measure, Target, in_turns
 from forebay.protocol.server_metrics import parse_metrics
-from forebay.queue import controls
+from forebay.queue.admin import controls
 from forebay.queue.connection import connect
 from forebay.queue.records import DEFAULT_QUEUE
 

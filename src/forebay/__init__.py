@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from forebay.celery_app.app import create_app
+    from forebay.celery_app.flower import create_flower_app
     from forebay.client.blocking import BlockingClient
     from forebay.client.client import Client
-    from forebay.protocol.gathering import gather
+    from forebay.protocol.chunks import gather
     from forebay.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
-    from forebay.runtime.app import create_app
-    from forebay.runtime.current import current_client
-    from forebay.runtime.flower import create_flower_app
+    from forebay.task_context.worker import current_client
 
 __all__ = [
     "BlockingClient",
@@ -31,10 +31,10 @@ _HOMES = {
     "Client": "forebay.client.client",
     "CompletionRequest": "forebay.protocol.requests",
     "EmbeddingRequest": "forebay.protocol.requests",
-    "create_app": "forebay.runtime.app",
-    "create_flower_app": "forebay.runtime.flower",
-    "current_client": "forebay.runtime.current",
-    "gather": "forebay.protocol.gathering",
+    "create_app": "forebay.celery_app.app",
+    "create_flower_app": "forebay.celery_app.flower",
+    "current_client": "forebay.task_context.worker",
+    "gather": "forebay.protocol.chunks",
 }
 
 if not TYPE_CHECKING:

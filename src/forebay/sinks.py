@@ -9,8 +9,8 @@ from typing import IO, Any, NamedTuple, Protocol, Self
 
 from forebay import strict_json
 from forebay.errors import InputError
-from forebay.extras import require_extra
-from forebay.replacing import sync_folder
+from forebay.files.atomic import sync_folder
+from forebay.system.extras import require_extra
 
 __all__ = ["Embedded", "ParquetSink", "Sink"]
 

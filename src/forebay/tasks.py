@@ -3,8 +3,8 @@
 They belong to the app that `create_app` made last, or else to one made from the settings on first use.
 """
 
+from forebay.celery_app.app import builtin_task
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
-from forebay.runtime.app import builtin_task
 
 __all__ = ["chat", "complete", "embed"]
 

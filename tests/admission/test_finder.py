@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from forebay.admission import finder
-from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
+from forebay.admission import search
+from forebay.admission.state import LimitState, ReplyTotals, ServerSample
 from forebay.protocol.server_metrics import ServerMetrics
 
 
@@ -30,7 +30,7 @@ class World:
         """Returns the share of the time in which our stock left a critical job no slot."""
         start, crowded = self.now, 0
         while self.now < start + seconds:
-            step, stock = finder.seconds_to_next_probe(self.state)[1], self.state.marks(None).upper
+            step, stock = search.seconds_to_next_probe(self.state)[1], self.state.marks(None).upper
             crowded += step * (stock + self.strangers >= self.slots)
             self.look(step, stock)
         return crowded / seconds
@@ -49,7 +49,7 @@ class World:
         )
         load = ServerMetrics(running, inside - running, 0, 0, self.now, 0, 0, "")
         before = self.state.round
-        finder.update_limit(self.state, sample, load if self.has_metrics else None)
+        search.update_limit(self.state, sample, load if self.has_metrics else None)
         self.replies = self.replies if self.state.round == before else ReplyTotals()
 
 
@@ -120,7 +120,7 @@ def test_a_size_limit_that_others_pressed_down_keeps_a_tenth_and_lifts_when_they
             running = min(stock + strangers, 100)
             sample = ServerSample(now, stock, size=100 * stock, answered=now)
             load = ServerMetrics(running, 0, running / 100, 0, now, 0, 0, "")
-            finder.update_limit(state, sample, load if finder.wants_metrics(state, sample) else None)
+            search.update_limit(state, sample, load if search.wants_metrics(state, sample) else None)
         return stock
 
     assert 8 <= stock_after(1000, strangers=200) <= 10

@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from forebay.batches.feeder import Feeder
+from forebay.batch.feeder import Feeder
+from forebay.batch.rows.templates import Template, TemplateFailed
 from forebay.errors import InputError
-from forebay.prompts.templates import Template, TemplateFailed
-from forebay.queue import calls
-from forebay.runtime.making import make_job
+from forebay.messages.build import make_job
+from forebay.queue import producer
 from forebay.schemas.checking import Schema, SchemaMismatch
 from tests.support.processes import FOREBAY, Process, run
 
@@ -89,7 +89,7 @@ async def test_a_resume_records_the_large_results_that_await_it_a_few_at_a_time(
     def errand(job_id):
         made = make_job("any", [], job_id=job_id, queue="forebay", lane="batch", tenant="default")
         stored = json.dumps({"status": "SUCCESS", "result": "x" * 2**20}).encode()
-        calls.store_result(job_id, stored, 60).run(redis_server.client)
+        producer.store_result(job_id, stored, 60).run(redis_server.client)
         return SimpleNamespace(job=lambda: made, end=lambda outcome: {"id": outcome.job_id})
 
     work, writes = [errand(f"row-{n}") for n in range(100)], []

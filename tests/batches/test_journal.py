@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from forebay.batch.rows.results import RowJournal
 from forebay.errors import InputError
-from forebay.prompts.results import RowJournal
 
 DIGEST = "0123456789abcdef0123"
 WHOLE = b'{"id": "fb1-0123456789abcdef0123-1", "custom_id": "a", "line": 1, "error": null}\n'

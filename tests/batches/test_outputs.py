@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forebay.replacing import atomic_write
+from forebay.files.atomic import atomic_write
 from forebay.strict_json import ExactNumber
 from forebay.tables.writing import write_table
 from tests.batches.test_tables import forebay_run  # noqa: F401

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forebay.batch.rows.options import RowOptions
+from forebay.batch.rows.requests import read_rows
+from forebay.batch.rows.summary import summarize_input
+from forebay.batch.rows.templates import Template
 from forebay.errors import InputError
-from forebay.prompts.recipe import RowOptions
-from forebay.prompts.rows import read_rows
-from forebay.prompts.survey import summarize_input
-from forebay.prompts.templates import Template
 from tests.batches.test_reading import as_csv, as_parquet
 from tests.support.files import table_of
 

@@ -12,8 +12,8 @@ from collections import Counter
 import psutil
 import pytest
 
-from forebay.batches.feeder import WINDOW_ROWS
-from forebay.queue import calls
+from forebay.batch.feeder import WINDOW_ROWS
+from forebay.queue.admin import demand
 from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
@@ -166,7 +166,7 @@ def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell)
 
     with batch.start("--redis-url", cell.redis.url) as process:
         eventually(lambda: cell.redis.client.pubsub_channels("celery-task-meta-*-4096"))
-        assert calls.count_jobs("forebay").run(cell.redis.client).backlog == WINDOW_ROWS
+        assert demand.count_jobs("forebay").run(cell.redis.client).backlog == WINDOW_ROWS
         assert "needs:forebay:batch" in cell.redis.queue_keys()
         cell.start_worker(concurrency=256)
         assert process.wait() == 0

@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forebay import text_file
+from forebay.batch.rows.templates import Template
 from forebay.errors import InputError
-from forebay.prompts.templates import Template
+from forebay.files import text
 from tests.batches.test_outputs import written
 from tests.batches.test_reading import ROWS, read
 from tests.batches.test_rows import prompt_of, rows_of
@@ -128,7 +128,7 @@ def test_text_is_stored_as_text_and_a_long_one_goes_on_in_further_columns():
 
 
 def test_a_row_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text_file, "LONGEST_LINE", 100_000)
+    monkeypatch.setattr(text, "LONGEST_LINE", 100_000)
     content = with_part(
         workbook(A=[HEADER, ("a", 12345)]), "sheet1.xml", lambda xml: xml.replace(b"12345", b"1" * 10**6)
     )

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
 from forebay import BlockingClient, ChatRequest, Client, errors
-from forebay.protocol.refusals import error_from_reply
+from forebay.protocol.errors import error_from_reply
 from forebay.protocol.server_metrics import parse_metrics
 from tests.support.ports import free_port
 from tests.support.raw_server import FINE, raw_server, reply

@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 
 from forebay import Client, errors
-from forebay.client.canary import Canary, CanaryResult, Target
-from forebay.client.http import HttpPool
 from forebay.protocol.routes import CHAT, EMBED
+from forebay.servers.health.canary import Canary, CanaryResult, Target
+from forebay.servers.http import HttpPool
 from forebay.settings import HttpSettings
 
 ANSWER = {"choices": [{"message": {"content": "fine"}}]}
@@ -162,7 +162,7 @@ def verdict_behind_a_long_request(simulator, **then):
             long = asyncio.create_task(someone_else.chat("long"))
             await asyncio.to_thread(simulator.wait_until, lambda: simulator.in_flight)
             simulator.set(**then)
-            verdict = await Canary(http.link(simulator.url), request_timeout=0.3).fly([Target(CHAT, "simulator")])
+            verdict = await Canary(http.connection(simulator.url), request_timeout=0.3).send([Target(CHAT, "simulator")])
             long.cancel()
             await asyncio.wait([long])
         await http.close()
@@ -172,20 +172,20 @@ def verdict_behind_a_long_request(simulator, **then):
 
 
 def test_a_canary_that_queues_past_the_timeout_on_a_working_server_finds_it_well(forebay_simulator):
-    assert verdict_behind_a_long_request(forebay_simulator) is CanaryResult.WELL
+    assert verdict_behind_a_long_request(forebay_simulator) is CanaryResult.HEALTHY
 
 
 def test_a_canary_that_queues_on_a_stopped_engine_finds_it_ill(forebay_simulator):
-    assert verdict_behind_a_long_request(forebay_simulator, fault="hang") is CanaryResult.ILL
+    assert verdict_behind_a_long_request(forebay_simulator, fault="hang") is CanaryResult.UNHEALTHY
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [("none", CanaryResult.WELL), ("error", CanaryResult.ILL)])
+@pytest.mark.parametrize(("fault", "verdict"), [("none", CanaryResult.HEALTHY), ("error", CanaryResult.UNHEALTHY)])
 def test_a_canary_moves_on_from_a_route_that_the_server_lacks(forebay_simulator, fault, verdict):
     forebay_simulator.set(kind="embed", fault=fault)
 
     async def main():
         http = HttpPool(HttpSettings())
-        found = await Canary(http.link(forebay_simulator.url), 5).fly(
+        found = await Canary(http.connection(forebay_simulator.url), 5).send(
             Target(route, "simulator") for route in (CHAT, EMBED)
         )
         await http.close()

@@ -9,15 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import errors
-from forebay.client.canary import Target
-from forebay.client.catalog import Catalog, place
-from forebay.client.order import InferenceCall
-from forebay.client.overload import Overload
-from forebay.client.progress import OpenRequest, PrefillTimes
-from forebay.client.retry import RetryableFailure, parse_retry_after, wait_after
-from forebay.client.shared_check import SingleFlight
-from forebay.protocol.refusals import error_from_reply
+from forebay.protocol.errors import error_from_reply
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.servers.call import InferenceCall, RetryableFailure, parse_retry_after, wait_after
+from forebay.servers.discovery import Catalog, place
+from forebay.servers.health.canary import SingleFlight, Target
+from forebay.servers.health.overload import Overload
+from forebay.servers.health.progress import OpenRequest, PrefillTimes
 from forebay.settings import Settings
 from tests.support.recorded import recorded
 

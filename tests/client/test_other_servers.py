@@ -5,8 +5,8 @@ import json
 import pytest
 
 from forebay import BlockingClient, Client, errors
-from forebay.client.proxies import proxy_for
-from forebay.protocol.refusals import error_from_reply
+from forebay.protocol.errors import error_from_reply
+from forebay.servers.http import proxy_for
 from tests.support.raw_server import FINE, raw_server, reply
 
 

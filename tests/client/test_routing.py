@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import Client, errors
-from forebay.client.routing import Router
+from forebay.servers.routing import Router
 from forebay.settings import RoutingSettings
 from tests.support.processes import FOREBAY, Process, eventually
 from tests.support.raw_server import FINE, raw_server, reply, until

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from forebay.queue import calls, controls
+from forebay.queue.admin import controls, demand
 from forebay.tasks import chat
 from tests.queue.support import enqueue, job
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
@@ -99,7 +99,7 @@ def test_a_deep_backlog_is_cancelled_in_steps(redis_server):
 
     assert controls.purge(client, "forebay", tenant="a") == 5000
     assert controls.purge(client, "forebay") == 5000
-    assert calls.count_jobs("forebay").run(client).backlog == 0
+    assert demand.count_jobs("forebay").run(client).backlog == 0
 
 
 def test_a_pause_holds_for_workers_that_start_later_and_for_its_queue_alone(cell):
@@ -109,7 +109,7 @@ def test_a_pause_holds_for_workers_that_start_later_and_for_its_queue_alone(cell
 
     assert chat.apply_async(["free"], queue="scans").get(timeout=10)
     assert held.locate() == "waiting"
-    assert calls.read_demand(["forebay"]).run(cell.redis.client).total == 0
+    assert demand.read_demand(["forebay"]).run(cell.redis.client).total == 0
     assert "forebay resume forebay" in cell.command("doctor")[1]
     assert "The queues in use: forebay, scans" in cell.command("resume", "forbay")[1]
     assert cell.report("resume") == {"queue": "forebay", "is_paused": False, "has_changed": True}

@@ -1,7 +1,8 @@
 import pytest
 
 from forebay import errors
-from forebay.queue import calls, dead
+from forebay.queue import consumer
+from forebay.queue.admin import dead_letters
 from forebay.queue.records import Cause, JobCommit, Retention
 from forebay.tasks import chat
 from tests.queue.support import Worker, enqueue, job
@@ -91,7 +92,8 @@ def fail(client, keeping, sizes):
         enqueue(client, new)
         worker.finish(JobCommit(worker.claim().leases[0], cause=Cause("Error", "why")))
     return {
-        letter.id: len(dead.read_dead_letter(client, letter.id).message) for letter in dead.all_dead_letters(client)
+        letter.id: len(dead_letters.read_dead_letter(client, letter.id).message)
+        for letter in dead_letters.all_dead_letters(client)
     }
 
 
@@ -111,6 +113,6 @@ def test_letters_are_bounded_in_number_and_size(redis_server, most_jobs, sizes, 
 def test_letters_expire_with_no_worker_left(redis_server):
     client = redis_server.client
     assert fail(client, Retention(60, 1, 9, 10_000), [1])
-    calls.leave("w").run(client)
+    consumer.leave("w").run(client)
 
     eventually(lambda: not [key for key in redis_server.queue_keys() if key.startswith("dead")])

@@ -121,7 +121,7 @@ def test_after_sigkill_nothing_is_left_and_a_start_from_another_folder_has_the_j
 def test_each_part_that_dies_is_started_again(site):
     served = site.start()
 
-    for count, word in enumerate(("redis-server", "part_main gateway", "part_main worker"), 1):
+    for count, word in enumerate(("redis-server", "service_main gateway", "service_main worker"), 1):
         part(served, word).kill()
         served.wait_for("starts again", times=count)
 
@@ -141,7 +141,7 @@ def test_a_daemon_that_a_task_has_started_does_not_hide_the_workers_death(site, 
     served = site.start("--app", "mine", cwd=tmp_path)
     site.callback(psutil.Process(site.app.send_task("mine.spawn").get(timeout=30)).kill)
 
-    part(served, "part_main worker").kill()
+    part(served, "service_main worker").kill()
 
     served.wait_for("The worker ended with status 137")
 

@@ -2,9 +2,8 @@
 
 import pytest
 
-from forebay.queue import controls
-from forebay.queue.places import read_position
-from forebay.queue.reasons import explain
+from forebay.queue.admin import controls
+from forebay.queue.admin.explain import explain, read_position
 from forebay.tasks import chat
 from tests.queue.support import CHAT, WAY, Worker, enqueue, sized
 from tests.support.processes import eventually

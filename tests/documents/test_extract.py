@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 from forebay import errors
-from forebay.documents.orders import LARGEST_FILE, TASK
-from forebay.extraction.errand import LARGEST_COPY
-from forebay.extraction.journal import DocumentJournal
+from forebay.batch.documents.item import LARGEST_COPY
+from forebay.batch.documents.journal import DocumentJournal
+from forebay.documents.job import LARGEST_FILE, TASK
 from tests.batches.test_run import are_gone
 from tests.documents.pages import BLUE, RED, letter, page, saved, shows, url_in
 from tests.support.processes import FOREBAY, Process, eventually, run, variables

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image
 
 from forebay.documents import decoders, rendering
 from forebay.documents.decoders import Decoders
-from forebay.documents.orders import Unreadable, Wanted
+from forebay.documents.job import Unreadable, Wanted
 from tests.documents.pages import BLUE, RED, corners, letter, page, saved
 
 WHITE, GRAY, BLACK = (255, 255, 255), (128, 128, 128), (0, 0, 0)

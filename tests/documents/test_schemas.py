@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from forebay.documents import merging, questions
+from forebay.documents import merging, prompts
 from forebay.errors import InputError
 from forebay.schemas.checking import Schema, SchemaMismatch
 from forebay.schemas.loading import SHIPPED, load_schema
-from forebay.simulator.instances import constrained_answer
+from forebay.simulator.json_answers import constrained_answer
 
 TOTAL = {"type": "object", "properties": {"total": {"type": "number"}}, "required": ["total"]}
 MODELS = """
@@ -87,7 +87,7 @@ def test_a_shipped_schema_has_its_prompt_and_takes_the_simulators_answer(name):
     answer = schema.read(constrained_answer({"response_format": schema.response_format}))
 
     assert list(answer) == schema.fields
-    assert questions.which_values(schema, "Dates are German.", 0, 1).startswith(f"{schema.json['x-prompt']} Dates are")
+    assert prompts.which_values(schema, "Dates are German.", 0, 1).startswith(f"{schema.json['x-prompt']} Dates are")
     assert sorted(SHIPPED) == ["bank_statement", "invoice", "receipt"]
 
 
@@ -96,7 +96,7 @@ def test_the_model_is_told_of_each_field_and_what_it_means():
     lines = {"type": "array", "items": {"$ref": "#/$defs/Line"}}
     schema = Schema("a", {"properties": {"title": kind, "lines": lines}, "$defs": {"Line": TOTAL}})
 
-    question = questions.which_values(schema, None, 0, 1)
+    question = prompts.which_values(schema, None, 0, 1)
 
     assert question.splitlines()[1:] == ['- title: As printed. One of ["café"]', "- lines (list)", "  - total"]
 

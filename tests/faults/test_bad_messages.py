@@ -12,13 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import errors
-from forebay.queue import calls
+from forebay.messages.build import make_job
+from forebay.messages.parse import LARGEST_MESSAGE
+from forebay.queue import consumer
+from forebay.queue.admin import demand
 from forebay.queue.records import InboxEntry, Lease, NewJob
-from forebay.runtime.held import MOST_SENT_WITH_ENDING, RunningJob
-from forebay.runtime.listeners import _job_or_error
-from forebay.runtime.making import make_job
-from forebay.runtime.messages import LARGEST_MESSAGE
+from forebay.task_context.job import MOST_SENT_WITH_ENDING, RunningJob
 from forebay.tasks import chat
+from forebay.worker.inbox import _job_or_error
 from tests.queue.support import TASK, job
 
 
@@ -152,9 +153,9 @@ def test_whatever_a_message_holds_it_is_adopted_or_refused(redis_server):
         client.lpush("inbox", raw)
         fate = _job_or_error(InboxEntry(len(raw), raw), "forebay", {})
 
-        assert calls.adopt("inbox", "forebay", [(InboxEntry(len(raw), raw), fate)], 60).run(client) == [0]
+        assert consumer.adopt("inbox", "forebay", [(InboxEntry(len(raw), raw), fate)], 60).run(client) == [0]
         is_job = isinstance(fate, NewJob)
-        assert calls.count_jobs("forebay").run(client).backlog == (is_job or bool(fate.to_followers))
+        assert demand.count_jobs("forebay").run(client).backlog == (is_job or bool(fate.to_followers))
         assert client.zcard("forebay:v1:dead") == (not is_job)
 
     check()

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from forebay import create_app, errors
-from forebay.batches.feeder import Feeder
-from forebay.queue import calls
+from forebay.batch.feeder import Feeder
+from forebay.celery_app import waiting
+from forebay.messages.build import make_job
+from forebay.queue import consumer, producer
 from forebay.queue.watcher import ResultWatcher
-from forebay.runtime import waiting
-from forebay.runtime.heartbeat import Heartbeat
-from forebay.runtime.making import make_job
+from forebay.session.heartbeat import Heartbeat
 from forebay.settings import Settings
 from forebay.tasks import chat
 from tests.queue.support import Worker, enqueue, job
@@ -40,7 +40,7 @@ def test_the_stock_heals_after_a_finish_that_failed_midway(redis_server):
     client.delete("forebay:v1:tenants")
     assert client.exists(STOCK)
 
-    assert calls.renew("w", 60).run(client).was_miscounted
+    assert consumer.renew("w", 60).run(client).was_miscounted
     assert not client.exists(STOCK)
     worker.answer(*leases)
     assert leftovers(redis_server) == []
@@ -55,9 +55,9 @@ def test_a_stock_that_is_wrong_for_any_reason_is_counted_again(redis_server):
     client.hincrby(STOCK, server, 5)
     assert not worker.ids(cap=3)
 
-    assert calls.renew("w", 60).run(client).was_miscounted
+    assert consumer.renew("w", 60).run(client).was_miscounted
     assert worker.ids(cap=3) == ["b"]
-    assert not calls.renew("w", 60).run(client).was_miscounted
+    assert not consumer.renew("w", 60).run(client).was_miscounted
 
 
 def test_a_claim_that_fails_midway_loses_no_job(redis_server):
@@ -97,7 +97,7 @@ async def test_a_feeder_whose_watcher_dies_raises_the_cause(redis_server):
         raise ZeroDivisionError
 
     made = make_job("any", [], job_id="row", queue="forebay", lane="batch", tenant="default")
-    calls.store_result("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
+    producer.store_result("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
     work = iter([SimpleNamespace(job=lambda: made, end=end)])
     journal = SimpleNamespace(noun="row", run_id="run", append=lambda _: None)
 
@@ -126,7 +126,7 @@ def test_a_caller_gets_its_result_though_the_watcher_of_results_crashes(redis_se
 
     monkeypatch.setattr(ResultWatcher, "run", crash_once)
     monkeypatch.setattr(waiting, "_subscriptions", {})
-    calls.store_result("job", b'{"status": "SUCCESS", "result": 1, "task_id": "job"}', 60).run(redis_server.client)
+    producer.store_result("job", b'{"status": "SUCCESS", "result": 1, "task_id": "job"}', 60).run(redis_server.client)
 
     with create_app(redis_url=redis_server.url) as app:
         assert app.AsyncResult("job").get(timeout=10) == 1

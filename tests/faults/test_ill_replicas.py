@@ -7,9 +7,9 @@ import pytest
 from celery import group
 
 from forebay import BlockingClient, Client, errors
-from forebay.client import progress
-from forebay.client.order import InferenceCall
 from forebay.protocol.routes import CHAT
+from forebay.servers.call import InferenceCall
+from forebay.servers.health import progress
 from forebay.simulator.mock import Mock
 from forebay.tasks import chat, complete
 from tests.support.cell import text_of

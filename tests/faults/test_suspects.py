@@ -7,7 +7,7 @@ from celery import chord
 from celery.exceptions import ChordError
 
 from forebay import errors
-from forebay.queue import calls
+from forebay.queue import consumer
 from tests.queue.support import TASK, Worker, enqueue, job
 from tests.support.processes import eventually
 
@@ -109,7 +109,7 @@ def test_a_suspect_whose_every_run_ends_in_a_death_at_rest_does_not_return_for_e
         assert worker.ids() == ["parent"]
         worker.claim(suspect_slot=None)
         client.zadd("forebay:v1:workers", {"w": 1})
-        if calls.renew("other", 60).run(client).killers:
+        if consumer.renew("other", 60).run(client).killers:
             break
 
     assert deaths > 20

@@ -7,10 +7,10 @@ from datetime import date
 import pytest
 
 from forebay.queue import directory
+from forebay.queue.admin.usage import GpuUsage, today, write_gpu_usage
 from forebay.queue.connection import connect_async
 from forebay.queue.records import encode_name
 from forebay.queue.scripts import ScriptCall
-from forebay.queue.usage import GpuUsage, today, write_gpu_usage
 from forebay.tasks import chat
 from tests.support.cell import text_of
 from tests.support.ports import free_port
@@ -46,9 +46,7 @@ def test_a_worker_follows_its_tenants_servers_with_their_keys_and_keeps_them_if_
 def test_the_gateway_knows_a_published_model_whatever_is_in_its_name(cell):
     on_redis(cell, directory.publish, {}, ["org/model:v1"])
 
-    assert ScriptCall("gateway/may_name", {"model": encode_name("org/model:v1"), "most": 0}, bool).run(
-        cell.redis.client
-    )
+    assert ScriptCall("may_name_model", {"model": encode_name("org/model:v1"), "most": 0}, bool).run(cell.redis.client)
 
 
 def test_usage_shows_gpu_hours_beside_the_tokens(cell):

@@ -4,7 +4,7 @@ import json
 import openai
 import pytest
 
-from forebay.queue import calls
+from forebay.queue.admin import demand
 from tests.support.cell import text_of
 from tests.support.gateway import CHAT, ask, line, refusal, rows
 from tests.support.processes import eventually
@@ -151,7 +151,7 @@ def test_cancelling_keeps_the_answers_frees_the_server_and_lists_the_rest(site, 
     simulator.set(fault="hang")
 
     assert (running.status, running.request_counts.total) == ("in_progress", 5000)
-    assert calls.read_demand([]).run(site.cell.redis.client).total > 4500
+    assert demand.read_demand([]).run(site.cell.redis.client).total > 4500
     assert me.sdk.batches.cancel(batch.id).status == "cancelling"
     batch = me.ended(batch)
     assert (batch.status, batch.cancelling_at <= batch.cancelled_at) == ("cancelled", True)

@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
-from forebay.gateway import items
-from forebay.queue import calls
-from forebay.runtime.making import make_job
+from forebay.gateway.files import records
+from forebay.messages.build import make_job
+from forebay.queue import producer
 from tests.support.cell import text_of
 from tests.support.gateway import ask, is_gone, line, refusal, rows
 from tests.support.processes import RedisServer, eventually
@@ -66,7 +66,7 @@ def test_a_frozen_owner_is_replaced_and_cannot_write_when_it_wakes(cell, gateway
 def test_a_replaced_owner_can_send_no_row(cell):
     job = make_job("forebay.chat", [ask("x")], job_id="batch_1-0", queue="forebay", lane="batch", tenant="a")
 
-    assert calls.enqueue([job], fence={"id": "batch_1", "owner": "gone"}).run(cell.redis.client) == ["duplicate"]
+    assert producer.enqueue([job], fence={"id": "batch_1", "owner": "gone"}).run(cell.redis.client) == ["duplicate"]
     assert not cell.leftovers()
 
 
@@ -188,7 +188,7 @@ def test_all_is_removed_after_the_retention(cell, gateways, tmp_path):
 
     eventually(lambda: not cell.redis.client.keys("forebay:v1:gateway:[^m]*"))
     assert [path for path in (tmp_path / "files").rglob("*") if path.is_file()] == []
-    assert items.page(None, items.BATCH_KIND, None, 9).run(cell.redis.client) == []
+    assert records.page(None, records.BATCH_KIND, None, 9).run(cell.redis.client) == []
 
 
 def test_a_bad_start_says_why(cell, gateways, tmp_path):

@@ -7,10 +7,10 @@ import pytest
 
 from forebay import Client, errors
 from forebay.admission.sizes import Sizer
+from forebay.gateway.errors import ApiError
 from forebay.gateway.isolation import REFUSED, TrustLevel, isolated
-from forebay.gateway.refusals import ApiError
+from forebay.protocol.requests import scoped_to_tenant
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
-from forebay.protocol.salts import scoped_to_tenant
 from forebay.settings import Settings
 from tests.support.gateway import OPERATOR, ask, line, refusal
 from tests.support.raw_server import FINE, raw_server, reply

@@ -3,7 +3,7 @@ import json
 import openai
 import pytest
 
-from forebay.queue import controls
+from forebay.queue.admin import controls
 from tests.gateway.conftest import SECRET
 from tests.support.cell import text_of
 from tests.support.gateway import CHAT, ask, refusal, rows

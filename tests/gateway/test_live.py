@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from forebay.queue import calls
-from forebay.queue.status import read_status
-from forebay.queue.usage import read_usage, today
+from forebay.queue.admin import demand
+from forebay.queue.admin.status import read_status
+from forebay.queue.admin.usage import read_usage, today
 from forebay.tasks import chat
 from tests.support.gateway import CHAT, ask, refusal
 from tests.support.ports import free_port
@@ -128,19 +128,19 @@ def test_a_request_moves_on_from_a_server_that_dies_later_than_the_longest_wait(
 def test_with_no_server_the_refusal_counts_as_demand_and_a_new_server_is_used(cell, gateways):
     cell.simulator.set(fault="closed")
     me = gateways(probe_on_demand=True).caller()
-    assert calls.read_demand([]).run(cell.redis.client).total == 0
+    assert demand.read_demand([]).run(cell.redis.client).total == 0
 
     reply = me.chat()
 
     assert (refusal(reply), reply.headers["retry-after"]) == ((503, "no_server"), "5")
-    eventually(lambda: calls.read_demand([]).run(cell.redis.client).total == 1)
+    eventually(lambda: demand.read_demand([]).run(cell.redis.client).total == 1)
     cell.simulator.set(fault="none")
     assert me.chat().status_code == 200
     cell.simulator.set(fault="rate_limited")
     reply = me.chat()
     assert (refusal(reply), "retry-after" in reply.headers) == ((429, "server_overloaded"), True)
     status = read_status(cell.redis.client)
-    assert (status.workers, len(status.gateways), calls.count_jobs("forebay").run(cell.redis.client).workers) == (
+    assert (status.workers, len(status.gateways), demand.count_jobs("forebay").run(cell.redis.client).workers) == (
         [],
         1,
         0,

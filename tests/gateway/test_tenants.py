@@ -5,7 +5,8 @@ import json
 import httpx
 import pytest
 
-from forebay.queue import calls, controls
+from forebay.queue import consumer
+from forebay.queue.admin import controls
 from forebay.tasks import chat
 from tests.support.gateway import CHAT, OPERATOR, ask, refusal, rows
 from tests.support.processes import eventually
@@ -130,7 +131,7 @@ def test_a_tenant_cannot_fill_redis_with_records_or_with_names_of_models(cell, g
     gateway = gateways(gateway__max_items=2, models__declared__lane="batch")
     me = gateway.caller()
     batches = [me.start_batch(b"") for _ in "12"]
-    calls.share_models(["once served"]).run(cell.redis.client)
+    consumer.share_models(["once served"]).run(cell.redis.client)
 
     asked = {"input_file_id": batches[0].input_file_id, "endpoint": CHAT}
     for reply in (me.http.post("/v1/files", files={"file": b""}), me.http.post("/v1/batches", json=asked)):

@@ -4,7 +4,7 @@ import itertools
 import json
 
 from forebay.admission.sizes import RequestUsage, Size
-from forebay.queue import calls, claiming, finishing
+from forebay.queue import claiming, consumer, finishing, producer
 from forebay.queue.records import FreeSlots, JobCommit, Need, NewJob, Release, ServerSet
 from forebay.settings import AdmissionSettings, Settings
 
@@ -28,11 +28,11 @@ def outcome(value, status="SUCCESS"):
 
 
 def enqueue(client, *jobs):
-    return calls.enqueue(jobs).run(client)
+    return producer.enqueue(jobs).run(client)
 
 
 def stored(client, job_id):
-    return json.loads(client.get(calls.result_key(job_id)))["result"]
+    return json.loads(client.get(producer.result_key(job_id)))["result"]
 
 
 class Worker:
@@ -45,7 +45,9 @@ class Worker:
         self.join()
 
     def join(self, **known):
-        call = calls.join(self.name, next(self.steps), hold_seconds=self.hold_seconds, settings=self.settings, **known)
+        call = consumer.join(
+            self.name, next(self.steps), hold_seconds=self.hold_seconds, settings=self.settings, **known
+        )
         return call.run(self.client)
 
     def claim(self, slots=100, *, cap=None, headroom=0, max_size=None, find_limit=False, **options):

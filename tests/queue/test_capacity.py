@@ -4,9 +4,10 @@ import json
 from datetime import UTC, datetime
 
 from forebay.errors import InvalidJob, QueueFull
-from forebay.queue import calls
+from forebay.queue import producer
+from forebay.queue.admin import demand
+from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.records import JobCommit, Need
-from forebay.queue.tenants import read_tenants
 from tests.queue.support import CHAT, WAY, Worker, enqueue, job, sized, stored
 
 
@@ -104,7 +105,7 @@ def test_what_a_running_job_sends_is_never_refused(client):
     enqueue(client, job("parent"))
     (lease,) = worker.claim().leases
 
-    assert calls.enqueue([job("child")], is_exempt=True).run(client) == ["accepted"]
+    assert producer.enqueue([job("child")], is_exempt=True).run(client) == ["accepted"]
     worker.finish(JobCommit(lease, jobs=[job("link")]))
     assert worker.ids() == ["child", "link"]
 
@@ -118,19 +119,19 @@ def test_an_expired_job_leaves_from_deep_in_a_backlog_with_no_slot_free(client):
 
     assert (evicted(client), stored(client, "late")["exc_message"]) == (["delayed", "late"], ["expired"])
     assert 25 < claim.next_due_seconds <= 30
-    done = datetime.fromisoformat(json.loads(client.get(calls.result_key("late")))["date_done"])
+    done = datetime.fromisoformat(json.loads(client.get(producer.result_key("late")))["date_done"])
     assert abs((datetime.now(UTC) - done).total_seconds()) < 60
 
 
 def test_expired_jobs_make_room_before_any_is_refused_even_with_no_worker(client):
-    verdicts = calls.enqueue([job("stale", expires_in_seconds=0), job("fresh")], capacity={"jobs": 1}).run(client)
+    verdicts = producer.enqueue([job("stale", expires_in_seconds=0), job("fresh")], capacity={"jobs": 1}).run(client)
 
     assert (verdicts, evicted(client)) == (["accepted"] * 2, ["stale"])
 
 
 def test_an_urgent_job_makes_room_for_itself_in_a_queue_that_children_have_overfilled(client):
     Worker(client, "w", capacity={"jobs": 50})
-    calls.enqueue([job(f"s{n}", "sheddable") for n in range(200)], is_exempt=True).run(client)
+    producer.enqueue([job(f"s{n}", "sheddable") for n in range(200)], is_exempt=True).run(client)
 
     assert enqueue(client, job("urgent", "critical")) == ["accepted"]
-    assert calls.count_jobs("forebay").run(client).backlog == 200
+    assert demand.count_jobs("forebay").run(client).backlog == 200

@@ -5,9 +5,10 @@ from collections import Counter
 import pytest
 
 from forebay.admission.sizes import Size
-from forebay.queue import calls, controls
+from forebay.queue import producer
+from forebay.queue.admin import controls, demand
+from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.records import JobCommit, Need, PermitRequest, ServerSet
-from forebay.queue.tenants import read_tenants
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
 
 LONG_LIMIT = Size(10, 40, 4096)
@@ -142,9 +143,9 @@ def expire(client, worker, ids):
 
 
 def evict(client, worker, ids):
-    full = {"jobs": calls.count_jobs("forebay").run(client).backlog}
+    full = {"jobs": demand.count_jobs("forebay").run(client).backlog}
     arrivals = [job(f"evicts-{job_id}", "batch", delay_seconds=3600) for job_id in ids]
-    assert set(calls.enqueue(arrivals, capacity=full).run(client)) == {"accepted"}
+    assert set(producer.enqueue(arrivals, capacity=full).run(client)) == {"accepted"}
 
 
 def retry(client, worker, ids):

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from forebay.admission.sizes import RequestUsage, Size
-from forebay.queue import calls, controls, stock
+from forebay.queue import producer, stock
+from forebay.queue.admin import controls
+from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.records import JobCommit, Need, PermitRequest, Release, ServerSet
-from forebay.queue.tenants import read_tenants
 from forebay.settings import LANES, AdmissionSettings
 from tests.queue.support import TASK, Worker, enqueue, outcome, sized
 from tests.support.cell import leftovers
@@ -43,7 +44,7 @@ class Queue(RuleBasedStateMachine):
         """By worker and name: the server."""
 
     def new_outcomes(self):
-        results = dict(zip(self.open, self.client.mget(map(calls.result_key, self.open)), strict=True))
+        results = dict(zip(self.open, self.client.mget(map(producer.result_key, self.open)), strict=True))
         return [(self.open.pop(job_id), json.loads(text)["result"]) for job_id, text in results.items() if text]
 
     @rule(

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from benchmarks.chaos.mutants import MUTATIONS, mutated
-from forebay.queue import calls, controls, dead, scripts
+from forebay.queue import consumer, scripts
+from forebay.queue.admin import controls, dead_letters
+from forebay.queue.admin.status import read_status
 from forebay.queue.records import Cause, JobCommit, Need, ServerSet
-from forebay.queue.status import read_status
 from forebay.settings import LANES
 from tests.queue.model import Model
 from tests.queue.support import Worker, enqueue, job, outcome
@@ -140,7 +141,7 @@ class Queue(RuleBasedStateMachine):
     @rule(name=workers, how=st.sampled_from(["dies", "dies", "leaves", "loses a reply", "dies while Redis is away"]))
     def lose_worker(self, name, how):
         if how == "leaves":
-            calls.leave(name).run(self.client)
+            consumer.leave(name).run(self.client)
         elif how.startswith("dies"):
             if how != "dies":
                 self.lapse(name, was_away=True)
@@ -159,7 +160,7 @@ class Queue(RuleBasedStateMachine):
 
     def lapse(self, name, **options):
         self.client.zadd("forebay:v1:workers", {name: 1})
-        return calls.renew("bystander", 60, **options).run(self.client)
+        return consumer.renew("bystander", 60, **options).run(self.client)
 
     @precondition(lambda self: self.sent)
     @rule(pick=picks, is_early=st.sampled_from([False, False, False, True]))
@@ -189,10 +190,10 @@ class Queue(RuleBasedStateMachine):
     def retry_or_discard_a_letter(self, pick, shape):
         letter_id = self.model.letters.pop(pick % len(self.model.letters))
         if shape is None:
-            assert dead.discard(self.client, [letter_id] * 2) == 1
+            assert dead_letters.discard(self.client, [letter_id] * 2) == 1
         else:
             new = self.new_job(shape)
-            assert [dead.revive(letter_id, new).run(self.client) for _ in range(2)] == [True, False]
+            assert [dead_letters.revive(letter_id, new).run(self.client) for _ in range(2)] == [True, False]
             self.model.submit(new)
 
     @invariant()
@@ -212,7 +213,7 @@ class Queue(RuleBasedStateMachine):
             for key, meta in zip(keys, client.mget(keys), strict=True)
         }
         assert stored == model.outcomes
-        assert sorted(letter.id for letter in dead.all_dead_letters(client)) == sorted(model.letters)
+        assert sorted(letter.id for letter in dead_letters.all_dead_letters(client)) == sorted(model.letters)
         assert int(client.hget("forebay:v1:chords", "g") or 0) == sum(bool(j.new.chords) for j in model.jobs.values())
 
     def teardown(self):

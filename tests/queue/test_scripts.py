@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from forebay.queue import calls
+from forebay.queue import consumer, producer
 from forebay.queue.records import BadMessage, ChordPart, JobCommit, Need, PermitRequest, Release
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, outcome, stored
 from tests.support.processes import eventually
@@ -80,13 +80,13 @@ def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):
     frozen, successor = Worker(client, "frozen", hold_seconds=0.001), Worker(client, "successor")
     enqueue(client, job("a"))
     (old,) = frozen.claim().leases
-    eventually(lambda: calls.renew("successor", 60).run(client).next_lapse_seconds > 1)
+    eventually(lambda: consumer.renew("successor", 60).run(client).next_lapse_seconds > 1)
     (new,) = successor.claim().leases
 
     late = JobCommit(old, {"a": outcome("late")}, [job("link")])
     assert frozen.finish(late, notes=[(old, outcome(None, "STARTED"))]) == {old.token}
 
-    assert client.get(calls.result_key("a")) is None
+    assert client.get(producer.result_key("a")) is None
     assert client.hgetall("forebay:v1:stock") == {b"http%3A%2F%2Fgpu%3A8000": b"1"}
     assert frozen.claim() is None
     assert successor.finish(JobCommit(new, {"a": outcome("first")})) == set()
@@ -109,7 +109,7 @@ def test_a_finish_sent_twice_counts_once(client):
 
 def test_an_outcome_never_changes(client):
     for status in ("STARTED", "FAILURE", "SUCCESS", "RETRY"):
-        calls.store_result("a", outcome(status, status), 0).run(client)
+        producer.store_result("a", outcome(status, status), 0).run(client)
 
     assert stored(client, "a") == "FAILURE"
 
@@ -148,10 +148,10 @@ def test_a_job_that_is_put_back_keeps_its_place_and_its_attempts(client):
 def test_two_workers_that_read_the_same_inbox_entries_adopt_each_once(client):
     client.lpush("inbox", b"message a", b"junk", b"message b")
     entries = list(
-        zip(calls.peek_inbox("inbox", 100).run(client), [job("a"), BadMessage("why", "j"), job("b")], strict=True)
+        zip(consumer.peek_inbox("inbox", 100).run(client), [job("a"), BadMessage("why", "j"), job("b")], strict=True)
     )
 
-    taken = [calls.adopt("inbox", "forebay", part, 60).run(client) for part in (entries[:1], entries, entries)]
+    taken = [consumer.adopt("inbox", "forebay", part, 60).run(client) for part in (entries[:1], entries, entries)]
 
     assert taken == [[0], [1, 2], []]
     assert (Worker(client, "w").ids(), stored(client, "j")["exc_message"]) == (["a", "b"], ["why"])
@@ -173,11 +173,11 @@ def test_the_last_part_of_a_chord_admits_its_join(client):
 def test_workers_are_woken_only_while_one_is_waiting(client):
     worker = Worker(client, "w")
     with client.pubsub() as wakes:
-        wakes.subscribe(calls.WAKE_CHANNEL)
+        wakes.subscribe(consumer.WAKE_CHANNEL)
         wakes.get_message(timeout=5)
         worker.claim()
         for name in "abc":
             enqueue(client, job(name))
-        client.publish(calls.WAKE_CHANNEL, "end")
+        client.publish(consumer.WAKE_CHANNEL, "end")
 
         assert [wakes.get_message(timeout=5)["data"] for _ in range(2)] == [b"*", b"end"]

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from forebay.admission.belief import LimitState
 from forebay.admission.sizes import Size
-from forebay.queue import calls, stock
+from forebay.admission.state import LimitState
+from forebay.queue import consumer, stock
 from forebay.queue.records import Need, PermitRequest, ServerSet
 from forebay.settings import AdmissionSettings
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
@@ -117,7 +117,7 @@ def test_a_task_takes_stock_only_for_its_requests_and_a_dead_worker_gives_it_all
     worker.claim(asks=[PermitRequest("p", "default", "default", WAY, size=Size(30, 0, 0))])
     assert levels() == (2, 130)
     client.zadd("forebay:v1:workers", {"w": 1})
-    calls.renew("bystander", 60).run(client)
+    consumer.renew("bystander", 60).run(client)
     assert levels() == (0, 0)
 
 

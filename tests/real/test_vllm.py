@@ -7,10 +7,10 @@ import pytest
 from pydantic import SecretStr
 
 from forebay import Client, errors
-from forebay.client.canary import Canary, CanaryResult, Target
-from forebay.client.discovery import discover
-from forebay.client.http import HttpPool
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.servers.discovery import discover
+from forebay.servers.health.canary import Canary, CanaryResult, Target
+from forebay.servers.http import HttpPool
 from forebay.settings import HttpSettings
 from forebay.tasks import chat, complete, embed
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
@@ -23,7 +23,7 @@ def with_http(work, key=KEY):
     async def main():
         http = HttpPool(HttpSettings())
         try:
-            return await work(lambda url: http.link(url, SecretStr(key)))
+            return await work(lambda url: http.connection(url, SecretStr(key)))
         finally:
             await http.close()
 
@@ -84,7 +84,7 @@ def test_a_canary_that_queues_behind_a_long_answer_finds_the_server_well(chat_se
                 not in (await link_to(chat_server).send("/metrics", None, 5)).content
             ):
                 assert not long.done()
-            verdict = await Canary(link_to(chat_server), request_timeout=2).fly([Target(CHAT, CHAT_MODEL)])
+            verdict = await Canary(link_to(chat_server), request_timeout=2).send([Target(CHAT, CHAT_MODEL)])
             return verdict, long.done(), await long
 
     verdict, had_queued, _ = with_http(work)

@@ -11,7 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from forebay import BlockingClient, errors, gather
-from forebay.prompts.short_rows import CHAT_FIELDS
+from forebay.batch.rows.short_rows import CHAT_FIELDS
 from forebay.tasks import chat
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
 from tests.support.processes import FOREBAY, ROOT, eventually, run, variables

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from forebay.gateway.isolation import DROPPED, REFUSED, REFUSED_VALUES
-from forebay.queue.usage import read_usage, today
+from forebay.queue.admin.usage import read_usage, today
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, LAUNCHER, needs_vllm
 from tests.support.gateway import Gateway, ask, line, rows
 from tests.support.processes import eventually, run

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 
 from forebay import BlockingClient, errors
-from forebay.extraction.plan import ExtractOptions
+from forebay.batch.documents.options import ExtractOptions
+from forebay.batch.rows.options import RowOptions
 from forebay.fleet.hub.identity import requester_of
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.orders import Orders
 from forebay.fleet.packing import unpack
 from forebay.fleet.resources.endpoint import InferenceEndpoint
-from forebay.prompts.recipe import RowOptions
 from forebay.schemas.loading import load_schema
 from forebay.tasks import chat
 from tests.fleet.hubs import KEYS, START, Hub, cluster

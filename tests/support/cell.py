@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import kombu.pools
 
 from forebay import create_app
-from forebay.queue.dead import all_dead_letters
+from forebay.queue.admin.dead_letters import all_dead_letters
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
 IDLE_KEYS = {"sequence", "workers", "steps", "hungry", "starved", "models", "batches", "unread"}

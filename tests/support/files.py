@@ -4,7 +4,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from forebay.source import Source
+from forebay.files.source import Source
 from forebay.tables.reading import Table
 from forebay.tables.records import Layout
 

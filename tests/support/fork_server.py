@@ -21,16 +21,16 @@ import threading
 from functools import cache
 
 _PRELOADED = [
-    "forebay.runtime.app",
-    "forebay.runtime.pool",
-    "forebay.runtime.consumer",
-    "forebay.runtime.transport",
-    "forebay.runtime.backend",
+    "forebay.celery_app.app",
+    "forebay.celery_worker.pool",
+    "forebay.celery_worker.consumer",
+    "forebay.celery_app.transport",
+    "forebay.celery_app.backend",
     "forebay.gateway.serving",
     "forebay.client.client",
     "forebay.local.stack",
-    "forebay.prompts.batch",
-    "forebay.extraction.batch",
+    "forebay.batch.rows.run",
+    "forebay.batch.documents.run",
     "celery.bin.celery",
     "celery.apps.worker",
     "celery.app.builtins",
@@ -68,6 +68,9 @@ class Forked:
     def send_signal(self, number):
         if self.poll() is None:
             os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
 
     def _status_within(self, seconds):
         if not self._lock.acquire(timeout=-1 if seconds is None else seconds):

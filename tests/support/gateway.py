@@ -11,8 +11,7 @@ import httpx
 import openai
 import psutil
 
-from forebay.queue.api_keys import make_key
-from forebay.queue.tenants import read_tenants
+from forebay.queue.admin.tenants import make_key, read_tenants
 from tests.support.processes import FOREBAY, Process, eventually, variables
 
 CHAT = "/v1/chat/completions"

@@ -5,7 +5,7 @@ import psutil
 import pytest
 from celery import Celery
 
-from forebay.batches.feeder import WINDOW_ROWS
+from forebay.batch.feeder import WINDOW_ROWS
 from forebay.errors import QueueFull
 from forebay.tasks import chat, embed
 from forebay.telemetry.metrics import MOST_MODELS

@@ -1,7 +1,7 @@
 import httpx
 
 from forebay.queue import stock
-from forebay.queue.status import read_status
+from forebay.queue.admin.status import read_status
 from forebay.settings import AdmissionSettings
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat

@@ -21,7 +21,7 @@ def test_both_commands_start_the_same_worker(cell, command):
     assert text_of(complete.apply_async(["once upon"]).get(timeout=10)) == "once upon"
     assert len(embed.delay(["one", "two"]).get(timeout=10)["data"]) == 2
     (stats,) = cell.app.control.inspect(limit=1, timeout=10).stats().values()
-    assert stats["pool"] == {"implementation": "forebay.runtime.pool:Pool", "max-concurrency": 7}
+    assert stats["pool"] == {"implementation": "forebay.celery_worker.pool:Pool", "max-concurrency": 7}
 
 
 def test_a_request_can_take_any_form_and_unknown_fields_pass_both_ways(cell):

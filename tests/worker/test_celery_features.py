@@ -12,7 +12,7 @@ from celery import chord, group
 from celery.exceptions import ChordError, TaskRevokedError, TimeLimitExceeded
 
 from forebay import errors
-from forebay.queue import controls
+from forebay.queue.admin import controls
 from forebay.tasks import chat
 from tests.support.own_error import OverBudget
 from tests.support.processes import CELERY, Process, eventually, variables

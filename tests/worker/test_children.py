@@ -3,7 +3,7 @@
 import pytest
 from celery import group
 
-from forebay.runtime.slots import MOST_SUSPENDED
+from forebay.worker.slots import MOST_SUSPENDED
 
 
 def test_more_parents_than_a_worker_lets_rest_wait_for_children_of_their_own_task(cell):

@@ -1,15 +1,15 @@
 import asyncio
 
-from forebay.queue import calls
+from forebay.queue import producer
 from forebay.queue.connection import connect_async
-from forebay.runtime import dispatcher as module
 from forebay.settings import Settings
+from forebay.worker import dispatcher as module
 from tests.queue.support import TASK, job
 
 
 def test_a_follow_up_is_claimed_at_once_though_its_sender_ended_during_another_finish(redis_server, monkeypatch):
     monkeypatch.setattr(module, "_BACKSTOP_SECONDS", 600)
-    calls.enqueue([job("a", need=TASK), job("b", need=TASK)]).run(redis_server.client)
+    producer.enqueue([job("a", need=TASK), job("b", need=TASK)]).run(redis_server.client)
 
     async def main():
         delivered = asyncio.Queue()
@@ -21,7 +21,7 @@ def test_a_follow_up_is_claimed_at_once_though_its_sender_ended_during_another_f
             dispatcher.end(first)
             # One turn of the loop, in which the dispatcher sends the first ending and starts to wait for Redis.
             await asyncio.sleep(0)
-            second.ending.jobs.append(job("next", need=TASK))
+            second.commit.jobs.append(job("next", need=TASK))
             dispatcher.end(second)
             try:
                 return await delivered.get()

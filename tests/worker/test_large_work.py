@@ -5,9 +5,9 @@ import signal
 import pytest
 
 from forebay import errors
-from forebay.container import cpu_limit, memory_limit
 from forebay.documents.decoders import Decoders
-from forebay.queue.status import read_status
+from forebay.queue.admin.status import read_status
+from forebay.system.limits import cpu_limit, memory_limit
 from forebay.tasks import chat, complete, embed
 from tests.support.processes import eventually
 

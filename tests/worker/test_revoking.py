@@ -4,8 +4,8 @@ import pytest
 from celery import Celery, chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 
-from forebay.queue import controls
-from forebay.queue.status import read_status
+from forebay.queue.admin import controls
+from forebay.queue.admin.status import read_status
 from forebay.tasks import chat
 from tests.support.cell import text_of
 from tests.support.processes import eventually

@@ -8,7 +8,7 @@ from celery import Celery, chain
 from celery.exceptions import TaskRevokedError
 
 from forebay import create_app, errors
-from forebay.queue import controls
+from forebay.queue.admin import controls
 from forebay.tasks import chat, complete, embed
 from tests.support.processes import FOREBAY, run, variables
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from forebay import errors, gather
-from forebay.queue.calls import segments_key
+from forebay.queue.producer import segments_key
 from forebay.tasks import chat, complete, embed
 from tests.support.cell import text_of
 from tests.support.telemetry import OtlpReceiver

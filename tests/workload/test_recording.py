@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forebay import BlockingClient, errors
+from forebay.protocol.recording import read_recording
 from forebay.protocol.redaction import BLANK_IMAGE, redact, redact_text
-from forebay.recording import read_recording
 from forebay.tasks import chat
 from tests.support.processes import eventually
 

@@ -4,7 +4,7 @@ A real server slows as its batch grows, so a slower pace alone does not say that
 requests bring no more throughput. The search doubles until then, and settles on the least level that keeps it.
 """
 
-from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
+from forebay.admission.state import LimitState, ReplyTotals, ServerSample
 
 _LEAST_REPLIES = 16
 _SILENT_SECONDS = 0.5

@@ -2,8 +2,8 @@
 
 import statistics
 
-from forebay.admission.belief import LimitState, ServerSample
-from forebay.admission.marks import FIRST_LEVEL, under_capacity
+from forebay.admission.state import LimitState, ServerSample
+from forebay.admission.watermarks import FIRST_LEVEL, under_capacity
 
 _GROWTH = 1.5
 _READINGS_TO_CONVERGE = 3

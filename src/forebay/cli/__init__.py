@@ -8,23 +8,23 @@ from typing import Annotated
 
 import typer
 
-from forebay.cli.cancel import cancel
-from forebay.cli.dead import dead
-from forebay.cli.doctor import doctor
-from forebay.cli.evaluate import evaluate
-from forebay.cli.extract import extract
+from forebay.cli.admin.cancel import cancel
+from forebay.cli.admin.dead import dead
+from forebay.cli.admin.doctor import doctor
+from forebay.cli.admin.pause import pause, resume
+from forebay.cli.admin.status import status
+from forebay.cli.admin.tenant import tenant
+from forebay.cli.admin.usage import usage
+from forebay.cli.admin.why import why
+from forebay.cli.batch.evaluate import evaluate
+from forebay.cli.batch.extract import extract
+from forebay.cli.batch.run import run
+from forebay.cli.compare import compare
 from forebay.cli.fleet import fleet
 from forebay.cli.gateway import gateway
-from forebay.cli.pause import pause, resume
 from forebay.cli.replay import replay
-from forebay.cli.run import run
-from forebay.cli.runs import compare
 from forebay.cli.serve import serve
 from forebay.cli.simulate import simulate
-from forebay.cli.status import status
-from forebay.cli.tenant import tenant
-from forebay.cli.usage import usage
-from forebay.cli.why import why
 from forebay.cli.worker import worker
 from forebay.errors import ForebayError
 

@@ -9,7 +9,7 @@ import typer
 from forebay.cli import flags
 from forebay.cli.output import note, say, say_json, table
 from forebay.errors import ConfigurationError
-from forebay.extras import require_extra
+from forebay.system.extras import require_extra
 
 if TYPE_CHECKING:
     from forebay.fleet.kube import Kube

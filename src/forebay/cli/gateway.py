@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from forebay.cli import flags
-from forebay.extras import require_extra
+from forebay.system.extras import require_extra
 
 
 def require_gateway() -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from forebay.cli import flags
+from forebay.cli.compare import Plot, check_writable, show, write
 from forebay.cli.output import harmless
-from forebay.cli.runs import Plot, check_writable, show, write
 from forebay.errors import ConfigurationError
-from forebay.wording import counted, duration
+from forebay.humanize import counted, duration
 
 if TYPE_CHECKING:
     from forebay.workload.arrivals import Arrival
@@ -55,7 +55,7 @@ def replay(
     import uvloop
 
     from forebay.client.client import Client
-    from forebay.replacing import check_own
+    from forebay.files.atomic import check_own
     from forebay.settings import load_settings
     from forebay.workload.plot import check_plot
     from forebay.workload.replay import CLIENT_SETTINGS, Replay

@@ -10,9 +10,9 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.gateway import require_gateway
-from forebay.data_folder import default_data_folder
 from forebay.errors import ConfigurationError, ForebayError
-from forebay.redis_url import parse_redis_url, public_url
+from forebay.settings.loading import default_data_folder
+from forebay.settings.redis_url import parse_redis_url, public_url
 
 if TYPE_CHECKING:
     from forebay.settings import Settings
@@ -46,10 +46,10 @@ def serve(
             signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
         require_gateway()
 
+        from forebay.celery_worker.startup import load_app
         from forebay.local import serving
         from forebay.local.process import free_port
         from forebay.local.service import StartFailed
-        from forebay.runtime.loading import load_app
         from forebay.settings import set_flags
         from forebay.telemetry.logs import set_up_logs
 

@@ -71,7 +71,7 @@ async def _serve(server: "SimulatorServer") -> None:
     import asyncio
     import signal
 
-    from forebay.open_files import raise_open_file_limit
+    from forebay.system.limits import raise_open_file_limit
 
     raise_open_file_limit()
     is_stopping = asyncio.Event()

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from forebay.cli import flags
-from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
+from forebay.system.limits import memory_limit
 
 
 def worker(
@@ -34,10 +34,9 @@ def worker(
     ] = "WARNING",
 ) -> None:
     """Take jobs from Redis and run them. `celery -A MODULE worker` starts the same worker."""
-    from forebay.runtime.loading import load_app, worker_name
-    from forebay.runtime.startup import wait_until_reachable
-    from forebay.runtime.supervisor import Supervisor
+    from forebay.celery_worker.startup import load_app, wait_until_reachable, worker_name
     from forebay.settings import set_flags
+    from forebay.worker.supervisor import Supervisor
 
     set_flags(servers=flags.joined(server), redis_url=redis_url, model=model)
     celery_app = load_app(app)

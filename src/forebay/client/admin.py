@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from forebay import errors
-from forebay.client.server import Server
-from forebay.client.servers import ServerPool
-from forebay.protocol.refusals import error_from_reply
+from forebay.protocol.errors import error_from_reply
 from forebay.protocol.replies import ModelCard
 from forebay.protocol.requests import Body, encode
 from forebay.protocol.routes import COMPLETE
 from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
+from forebay.servers.pool import ServerPool
+from forebay.servers.server import Server
 
 T = TypeVar("T")
 

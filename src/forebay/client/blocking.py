@@ -18,9 +18,9 @@ from forebay.client.client import Client, ServerList
 from forebay.client.embedding import EmbeddingReport
 from forebay.client.streams import BlockingStream, BlockOnLoop
 from forebay.errors import ConfigurationError, InferenceError
-from forebay.loop_thread import LoopThread
 from forebay.protocol.requests import ChatRequest, CompletionRequest
 from forebay.sinks import Sink
+from forebay.system.loop_thread import LoopThread
 
 P = ParamSpec("P")
 T = TypeVar("T")

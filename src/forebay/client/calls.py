@@ -10,15 +10,11 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel
 
 from forebay.client.admin import list_models
-from forebay.client.batcher import Batcher
-from forebay.client.caller import Retrier
+from forebay.client.answers import typed_answer
+from forebay.client.batching import Batcher, check_counts, map_concurrently
 from forebay.client.embedding import EmbeddingReport, EmbeddingRun
-from forebay.client.judging import typed_answer
-from forebay.client.many import check_counts, map_concurrently
-from forebay.client.order import InferenceCall
 from forebay.client.streams import AnswerPump, AwaitOnLoop, Stream, StreamBuffer
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidOutput, InvalidParameters
-from forebay.protocol.guidance import is_model
 from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens
 from forebay.protocol.requests import (
     Body,
@@ -30,6 +26,9 @@ from forebay.protocol.requests import (
     table_advice,
 )
 from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
+from forebay.protocol.structured import is_model
+from forebay.servers.attempts import Retrier
+from forebay.servers.call import InferenceCall
 from forebay.sinks import Sink
 
 M = TypeVar("M", bound=BaseModel)

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from prometheus_client import CollectorRegistry
 
 from forebay.client import admin
-from forebay.client.caller import Retrier
 from forebay.client.calls import Calls
-from forebay.client.gauges import ClientCollector
-from forebay.client.limits import LimitedGate
-from forebay.client.servers import ServerPool
 from forebay.errors import ConfigurationError
-from forebay.open_files import raise_open_file_limit
 from forebay.protocol.replies import ModelCard
 from forebay.protocol.server_metrics import ServerMetrics
+from forebay.servers.attempts import Retrier
+from forebay.servers.gates import LimitedGate
+from forebay.servers.gauges import ClientCollector
+from forebay.servers.pool import ServerPool
 from forebay.settings import load_client_settings
+from forebay.system.limits import raise_open_file_limit
 from forebay.telemetry.metrics import RequestMetrics
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from forebay import errors
-from forebay.client.many import check_counts, map_concurrently
+from forebay.client.batching import check_counts, map_concurrently
 from forebay.protocol.replies import EmbeddingReply
 from forebay.protocol.requests import table_advice
 from forebay.sinks import Embedded

@@ -9,14 +9,13 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from forebay import errors
-from forebay.client.caller import Retrier
-from forebay.client.judging import typed_answer
-from forebay.client.observation import tokens_of
-from forebay.client.order import InferenceCall
-from forebay.protocol.chunks import Chunk, Event
-from forebay.protocol.gathering import Gatherer
+from forebay.client.answers import typed_answer
+from forebay.protocol.chunks import Chunk, Event, Gatherer
+from forebay.protocol.reasoning import StreamSplitter
 from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
-from forebay.protocol.thoughts import StreamSplitter
+from forebay.servers.attempts import Retrier
+from forebay.servers.call import InferenceCall
+from forebay.servers.observation import tokens_of
 from forebay.telemetry import tracing
 
 AwaitOnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]

@@ -6,9 +6,9 @@ from typing import Any
 import redis
 
 from forebay.doctor.findings import Finding, ok, problem, warning
+from forebay.queue.admin.durability import evicts, keeps_nothing
 from forebay.queue.connection import Redis, server_info
-from forebay.queue.durability import evicts, keeps_nothing
-from forebay.redis_url import RedisUrl, parse_redis_url, public_url
+from forebay.settings.redis_url import RedisUrl, parse_redis_url, public_url
 
 _NEARLY_FULL = 0.75
 _NO_CONFIG = "This Redis does not take CONFIG from this user."

@@ -4,11 +4,11 @@ import asyncio
 import difflib
 from collections.abc import Iterator
 
-from forebay.client.servers import probe_servers
 from forebay.doctor.findings import Finding, ok, problem, warning
 from forebay.errors import AmbiguousModel, InvalidModel, Unauthorized
 from forebay.protocol.routes import ROUTES
-from forebay.queue.status import Status
+from forebay.queue.admin.status import Status
+from forebay.servers.pool import probe_servers
 from forebay.settings import Settings
 
 _START_IT = "Start the server, or correct its URL in `servers`. Its jobs wait meanwhile, and keep their retries."

@@ -8,7 +8,7 @@ from typing import IO, Any
 import pypdfium2
 import pyvips
 
-from forebay.documents.orders import Unreadable
+from forebay.documents.job import Unreadable
 
 _DAMAGE = re.compile(
     r".*(premature|bad (huffman|arithmetic) code|bad code word|length mismatch|instead of rst|progression|no image).*",

@@ -9,9 +9,9 @@ import io
 from pathlib import Path
 from typing import IO, Any
 
-from forebay.documents.orders import LARGEST_FILE, Unreadable, Wanted, too_large
+from forebay.documents.job import LARGEST_FILE, Unreadable, Wanted, too_large
 from forebay.documents.rendering import render
-from forebay.process_pool import serve
+from forebay.system.process_pool import serve
 
 
 def _answer(request: dict[str, Any], content: bytes) -> tuple[dict[str, Any], bytes]:

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from forebay.container import cpu_limit, memory_limit
-from forebay.documents.orders import Unreadable, Wanted
-from forebay.extras import require_extra
-from forebay.process_pool import ChildDied, Message, ProcessPool
+from forebay.documents.job import Unreadable, Wanted
+from forebay.system.extras import require_extra
+from forebay.system.limits import cpu_limit, memory_limit
+from forebay.system.process_pool import ChildDied, Message, ProcessPool
 
 PAGE_SECONDS = 120
 _MOST_BY_DEFAULT = 8

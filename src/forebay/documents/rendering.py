@@ -9,8 +9,8 @@ import pillow_heif
 import pypdfium2
 from PIL import ExifTags, Image, ImageCms, ImageOps, ImageStat, UnidentifiedImageError
 
-from forebay.documents import damage, kinds, tiff
-from forebay.documents.orders import MOST_PAGES, Unreadable, Wanted
+from forebay.documents import damage, file_types, tiff
+from forebay.documents.job import MOST_PAGES, Unreadable, Wanted
 from forebay.documents.orientation import likely_turns
 
 MOST_PIXELS = 250_000_000
@@ -38,12 +38,12 @@ class Page(NamedTuple):
 
 def render(file: IO[bytes], wanted: Wanted) -> Page:
     """Raises Unreadable."""
-    start = file.read(kinds.START_BYTES)
+    start = file.read(file_types.START_BYTES)
     file.seek(0)
-    if not (kinds.is_pdf(start) or kinds.is_image(start)):
-        raise Unreadable("corrupt", f"it is not a {kinds.NAMES} file" if start else "the file is empty")
+    if not (file_types.is_pdf(start) or file_types.is_image(start)):
+        raise Unreadable("corrupt", f"it is not a {file_types.NAMES} file" if start else "the file is empty")
     try:
-        return (_of_pdf if kinds.is_pdf(start) else _of_tiff if tiff.is_tiff(start) else _of_image)(file, wanted)
+        return (_of_pdf if file_types.is_pdf(start) else _of_tiff if tiff.is_tiff(start) else _of_image)(file, wanted)
     except Unreadable:
         raise
     except MemoryError:

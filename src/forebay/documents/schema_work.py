@@ -3,9 +3,9 @@
 from typing import Any
 
 from forebay import strict_json
-from forebay.bounds import OutOfTime, cpu_time_limit
 from forebay.documents import merging
 from forebay.schemas.checking import CHECK_SECONDS, TOO_SLOW, Json, Schema, SchemaMismatch
+from forebay.system.limits import OutOfTime, cpu_time_limit
 
 _SHOWN_CONFLICTS = 3
 

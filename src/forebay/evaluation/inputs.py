@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forebay.batches.output import Output
+from forebay.batch.output import Output
 from forebay.errors import InputError
-from forebay.source import Source
+from forebay.files.source import Source
 from forebay.tables.guards import is_own_header, unguarded
 from forebay.tables.json_records import is_too_deep
 from forebay.tables.reading import Table

@@ -9,11 +9,11 @@ from typing import Any
 from jinja2 import Environment
 
 from forebay.documents.decoders import Decoders
-from forebay.documents.orders import Unreadable, Wanted
+from forebay.documents.job import Unreadable, Wanted
 from forebay.evaluation import summary
 from forebay.evaluation.matching import Pair
 from forebay.evaluation.scores import Score
-from forebay.replacing import atomic_write, check_own
+from forebay.files.atomic import atomic_write, check_own
 from forebay.tables.cells import as_text
 from forebay.tables.records import value_of
 

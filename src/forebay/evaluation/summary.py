@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from forebay.wording import counted
+from forebay.humanize import counted
 
 Figures = dict[str, Any]
 

@@ -13,16 +13,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forebay.client.notices import ThrottledLog
 from forebay.errors import ForebayError
-from forebay.gateway import shapes
+from forebay.gateway import dependencies, jobs, models
+from forebay.gateway.batches import routes as batches
 from forebay.gateway.bodies import bad_field, respond
-from forebay.gateway.observing import HUNG_UP, ObservingMiddleware
-from forebay.gateway.parts import GatewayState
-from forebay.gateway.refusals import RETRY_SECONDS, ApiError, api_error_of, shutting_down, unavailable
-from forebay.gateway.routes import batches, common, files, inference, jobs, pages, status
-from forebay.gateway.store import Gone, StoreFailed
+from forebay.gateway.errors import RETRY_SECONDS, ApiError, api_error_of, shutting_down, unavailable
+from forebay.gateway.files import routes as files
+from forebay.gateway.files.store import Gone, StoreFailed
+from forebay.gateway.live import routes as live
+from forebay.gateway.state import GatewayState
+from forebay.gateway.status import pages
+from forebay.gateway.status import routes as status
+from forebay.gateway.telemetry import HUNG_UP, ObservingMiddleware
 from forebay.queue.connection import is_full
+from forebay.telemetry.logs import ThrottledLog
 
 _EXPECTED = (ApiError, ForebayError, StoreFailed, redis.RedisError, ClientDisconnect)
 _AFTER_WORK = (502, 504)
@@ -34,7 +38,7 @@ class _App(FastAPI):
         components = api["components"]
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         api["security"] = [{"key": []}]
-        for name, model in common.described.items():
+        for name, model in dependencies.described.items():
             schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
             components["schemas"] |= schema.pop("$defs", {}) | {name: schema}
         return api
@@ -59,11 +63,11 @@ class _LiveFastPath:
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["gateway"] = self._state
-        if scope["method"] != "POST" or scope["path"] not in inference.LIVE_ROUTES:
+        if scope["method"] != "POST" or scope["path"] not in live.LIVE_ROUTES:
             return await self._app(scope, receive, send)
-        scope["route"], request = inference.LIVE_ROUTES[scope["path"]], Request(scope, receive)
+        scope["route"], request = live.LIVE_ROUTES[scope["path"]], Request(scope, receive)
         try:
-            reply = await inference.live(request)
+            reply = await live.live(request)
             await reply(scope, receive, send)
         except Exception as error:
             if "status" not in scope:
@@ -97,10 +101,10 @@ def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> 
         redirect_slashes=False,
         # Its spans would stand beside ours, with what callers have put in a path or a query.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        responses={kind: {"model": shapes.Error, "description": "An error"} for kind in ("4XX", "5XX")},
+        responses={kind: {"model": models.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )
-    for group in (inference, files, batches, jobs, status, pages):
+    for group in (live, files, batches, jobs, status, pages):
         app.include_router(group.router)
     for kind in (*_EXPECTED, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

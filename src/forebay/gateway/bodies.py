@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from pydantic import BaseModel, ValidationError
 
 from forebay import strict_json
-from forebay.gateway.parts import GatewayState
-from forebay.gateway.receiving import stream_body
-from forebay.gateway.refusals import ApiError, invalid_value
+from forebay.gateway.body_budget import stream_body
+from forebay.gateway.errors import ApiError, invalid_value
+from forebay.gateway.state import GatewayState
 from forebay.tables.json_records import DEEPEST_NESTING, is_too_deep
 
 M = TypeVar("M", bound=BaseModel)

@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from forebay.gateway.refusals import ApiError
-from forebay.protocol.requests import Body
-from forebay.protocol.salts import SALT, scoped_to_tenant
+from forebay.gateway.errors import ApiError
+from forebay.protocol.requests import SALT, Body, scoped_to_tenant
 from forebay.settings import Settings
 
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from forebay import errors
-from forebay.batches.errands import Outcome, failure
-from forebay.gateway.refusals import api_error_of, without_addresses
-from forebay.gateway.shapes import JobStatus
-from forebay.wording import snake_case
+from forebay.batch.items import Outcome, failure
+from forebay.gateway.errors import api_error_of, without_addresses
+from forebay.gateway.models import JobStatus
+from forebay.humanize import snake_case
 
 _REVOKED = "task_revoked_error"
 _REQUEST_ERRORS = {

@@ -16,17 +16,17 @@ from prometheus_client import start_http_server
 
 from forebay.errors import ConfigurationError
 from forebay.gateway.app import make_app
-from forebay.gateway.callers import configured_keys
-from forebay.gateway.feeding.process import start_feeding
-from forebay.gateway.parts import GatewayState
-from forebay.gateway.store import Store
-from forebay.open_files import raise_open_file_limit
-from forebay.queue import calls
-from forebay.queue.api_keys import list_keys
+from forebay.gateway.auth import configured_keys
+from forebay.gateway.batches.process import start_feeding
+from forebay.gateway.files.store import Store
+from forebay.gateway.state import GatewayState
+from forebay.messages.parse import EnqueueSettings
+from forebay.queue.admin import demand
+from forebay.queue.admin.tenants import list_keys
 from forebay.queue.connection import check_redis, connect, translated_errors
 from forebay.queue.records import DEFAULT_QUEUE
-from forebay.runtime.intake import EnqueueSettings
 from forebay.settings import Settings
+from forebay.system.limits import raise_open_file_limit
 from forebay.telemetry import tracing
 from forebay.telemetry.logs import set_up_logs
 
@@ -139,7 +139,7 @@ def _check(settings: Settings, host: str, is_on_loopback: bool, *, expects_worke
     check_redis(url)
     with translated_errors(url), connect(url) as client:
         has_keys = has_keys or bool(list_keys(client))
-        workers = calls.count_jobs(DEFAULT_QUEUE).run(client).workers
+        workers = demand.count_jobs(DEFAULT_QUEUE).run(client).workers
     if not (has_keys or is_on_loopback):
         raise ConfigurationError(
             f"No API key is configured, so anyone who can reach {host} could use the GPUs and read every file. "

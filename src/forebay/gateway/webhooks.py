@@ -13,15 +13,15 @@ from pydantic import SecretStr
 from yarl import URL
 
 from forebay import strict_json
-from forebay.batches.errands import Outcome
-from forebay.gateway import items
+from forebay.batch.items import Outcome
+from forebay.gateway.errors import ApiError, invalid_value
+from forebay.gateway.files import records
 from forebay.gateway.outcomes import status_of
-from forebay.gateway.refusals import ApiError, invalid_value
-from forebay.queue.calls import result_key
 from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
+from forebay.queue.producer import result_key
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings, signing_key
-from forebay.signing import signed_headers
+from forebay.webhooks import signed_headers
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class WebhookSender:
                 taken = []
                 with suppress(*REDIS_ERRORS):
                     fields = {"most": _MOST_AT_ONCE - self._under_way, "hold_ms": _HOLD_SECONDS * 1000}
-                    taken = await ScriptCall("gateway/take_notices", fields, list).send(self._client)
+                    taken = await ScriptCall("take_webhooks", fields, list).send(self._client)
                 self._under_way += len(taken)
                 for text, tries in taken:
                     group.create_task(self._try(session, text.decode(), tries))
@@ -98,13 +98,13 @@ class WebhookSender:
                 then = f"It is sent again in {wait} s." if wait else "It is given up."
                 logger.warning("The webhook for %s failed: %s. %s", notice.id, problem, then)
             fields = {"notice": text, "delay_ms": wait is not None and wait * 1000}
-            await ScriptCall("gateway/settle_notice", fields, bool).send(self._client)
+            await ScriptCall("settle_webhook", fields, bool).send(self._client)
         self._under_way -= 1
 
     async def _kind_of(self, notice: PendingWebhook) -> str | None:
         """None if what it tells of is not kept any more."""
-        if items.BATCH_ID.fullmatch(notice.id):
-            batch = await items.read(notice.tenant, notice.id).send(self._client)
+        if records.BATCH_ID.fullmatch(notice.id):
+            batch = await records.read(notice.tenant, notice.id).send(self._client)
             return f"batch.{batch.fields['status']}" if batch else None
         stored = await self._client.get(result_key(notice.id))
         outcome = Outcome.of_stored(notice.id, stored) if isinstance(stored, bytes) else None

@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
 from forebay.local.locks import lock_file, take
 from forebay.local.process import Child, child
 from forebay.local.redis import READY_MARK, find_redis
 from forebay.local.service import STOP_SECONDS, Service, relay, running
+from forebay.system.limits import memory_limit
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from forebay.errors import ServerUnreachable
-from forebay.extras import require_extra
 from forebay.local.process import Child, child, free_port
+from forebay.system.extras import require_extra
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from forebay.errors import RedisUnreachable
-from forebay.extras import require_extra
 from forebay.local.process import Child, child, free_port
+from forebay.system.extras import require_extra
 
 logger = logging.getLogger(__name__)
 

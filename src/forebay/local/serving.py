@@ -15,8 +15,8 @@ from forebay.local.locks import locked
 from forebay.local.process import child
 from forebay.local.service import STOP_SECONDS, Service, relay, running
 from forebay.queue.connection import check_redis
-from forebay.redis_url import public_url
 from forebay.settings import Settings
+from forebay.settings.redis_url import public_url
 from forebay.settings.schema import LOCAL_REDIS
 
 READY_MARK = "forebay: this part is ready"
@@ -64,7 +64,7 @@ def _part(name: str, plan: ServeOptions) -> Service:
     order: dict[str, Any] = {"app": plan.app, "host": plan.host, "port": plan.port, "log_level": plan.log_level}
     order |= {"settings": plan.settings.with_secrets(), "flags": plan.flags, "has_own_redis": bool(plan.redis_port)}
 
-    command = [sys.executable, "-P", "-u", "-m", "forebay.local.part_main", name]
+    command = [sys.executable, "-P", "-u", "-m", "forebay.local.service_main", name]
     start = partial(child, command, ready_mark=READY_MARK, secret_input=json.dumps(order), on_line=relay, cwd=None)
     return Service(name, start, plan.settings.drain_seconds + STOP_SECONDS)
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from typing import Any
 
-from forebay.client.servers import probe_servers
 from forebay.errors import ConfigurationError, InvalidModel, QueueError
 from forebay.local import model
 from forebay.local.process import Child
 from forebay.local.redis import private_redis
 from forebay.local.worker import private_worker
 from forebay.protocol.routes import ROUTES
+from forebay.servers.pool import probe_servers
 from forebay.settings import ServerSettings, Settings
 
 logger = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import warnings
 from celery import signals
 from celery.exceptions import SecurityWarning
 
+from forebay.celery_app.app import create_app
 from forebay.local.worker import READY_MARK
-from forebay.runtime.app import create_app
 
 
 def main() -> None:
@@ -19,9 +19,9 @@ def main() -> None:
     app = create_app(**order["settings"])
     app.conf.update(worker_log_format="%(message)s", worker_redirect_stdouts=False, worker_enable_remote_control=False)
     # The output and the summary already tell of each failed row.
-    logging.getLogger("forebay.runtime.builtin").setLevel(logging.ERROR)
+    logging.getLogger("forebay.celery_app.builtin").setLevel(logging.ERROR)
     # A run's journal is its record, and its Redis is meant to keep nothing.
-    logging.getLogger("forebay.queue.durability").setLevel(logging.ERROR)
+    logging.getLogger("forebay.queue.admin.durability").setLevel(logging.ERROR)
     signals.worker_ready.connect(lambda **_: print(READY_MARK, flush=True), weak=False)
     worker = app.Worker(
         concurrency=order["concurrency"], quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True

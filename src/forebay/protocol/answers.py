@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 from forebay import errors, strict_json
-from forebay.protocol import thoughts
-from forebay.protocol.guidance import allowed_texts, asks_for_json
+from forebay.humanize import counted
+from forebay.protocol.reasoning import CLOSING, flattened, in_usual_tags, reasoning_of, split
 from forebay.protocol.replies import unpack_vector
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED, Route
-from forebay.wording import counted
+from forebay.protocol.structured import allowed_texts, asks_for_json
 
 Json = dict[str, Any]
 
@@ -59,7 +59,7 @@ def check_shape(route: Route, request: Body, reply: Json) -> None:
         raise errors.UnexpectedFormat(f"The reply has a bad field {route.answer_field!r}", 200, reply)
     if route is EMBED:
         _check_vectors(request, reply)
-    elif not all(isinstance(_text_of(thoughts.flattened(_message_of(route, each))), str | None) for each in items):
+    elif not all(isinstance(_text_of(flattened(_message_of(route, each))), str | None) for each in items):
         raise errors.UnexpectedFormat("The reply has a choice whose text is no text", 200, reply)
 
 
@@ -79,7 +79,7 @@ def texts_of(reply: Json) -> list[str]:
 def raw_text_of(reply: Json) -> str | None:
     """Return the first choice's text as the server sent it, for showing a chat's reply that could not be used."""
     first = next(iter(reply["choices"]), None)
-    text = _text_of(thoughts.flattened(_message_of(CHAT, first))) if isinstance(first, dict) else None
+    text = _text_of(flattened(_message_of(CHAT, first))) if isinstance(first, dict) else None
     return text if isinstance(text, str) else None
 
 
@@ -113,8 +113,8 @@ def _count_asked(route: Route, request: Body) -> int:
 
 
 def _usable_choice(route: Route, request: Body, reply: Json, choice: Json) -> Json:
-    message = _with_thoughts_apart(request, thoughts.flattened(_message_of(route, choice)))
-    text, has_thoughts = _text_of(message) or "", bool(thoughts.reasoning_of(message).strip())
+    message = _with_thoughts_apart(request, flattened(_message_of(route, choice)))
+    text, has_thoughts = _text_of(message) or "", bool(reasoning_of(message).strip())
     if refusal := message.get("refusal"):
         raise _Unusable(errors.RefusedOutput, f"The model refused: {str(refusal)[:_LONGEST_QUOTE]}")
     if choice.get("finish_reason") == "content_filter":
@@ -157,20 +157,20 @@ def _limit_that_cut(route: Route, request: Body, reply: Json) -> int:
 
 def _with_thoughts_apart(request: Body, message: Json) -> Json:
     text = _text_of(message) or ""
-    text = thoughts.in_usual_tags(text)
+    text = in_usual_tags(text)
     if "think>" not in text or request.get("echo"):
         return message
     # A closing tag alone is only text if the server has parsed the thoughts, or if the prompt or the JSON quotes it.
-    is_text = thoughts.reasoning_of(message) or _quotes_the_tag(request) or _json_fault(text) is None
-    if (parts := thoughts.split(text, may_start_inside=not is_text)) is None:
+    is_text = reasoning_of(message) or _quotes_the_tag(request) or _json_fault(text) is None
+    if (parts := split(text, may_start_inside=not is_text)) is None:
         return message
-    reasoning = thoughts.reasoning_of(message) + parts[0]
+    reasoning = reasoning_of(message) + parts[0]
     return message | {"content" if "content" in message else "text": parts[1], "reasoning": reasoning or None}
 
 
 def _quotes_the_tag(request: Body) -> bool:
     asked = [each for each in request.get("messages") or () if each.get("role") != "assistant"]
-    return thoughts.CLOSING in str(asked or request.get("prompt"))
+    return CLOSING in str(asked or request.get("prompt"))
 
 
 def _constrained(request: Body, text: str) -> str:
@@ -218,8 +218,8 @@ def _has_other_output(request: Body, reply: Json, choice: Json, message: Json) -
 
 
 def _is_blank(route: Route, choice: Json) -> bool:
-    message = thoughts.flattened(_message_of(route, choice))
-    said = _text_of(message) or thoughts.reasoning_of(message) or message.get("refusal")
+    message = flattened(_message_of(route, choice))
+    said = _text_of(message) or reasoning_of(message) or message.get("refusal")
     has_reason = choice.get("finish_reason") in ("length", "content_filter") or choice.get("stop_reason")
     return not (said or has_reason or any(map(message.get, _OTHER_OUTPUT)) or any(map(choice.get, _SCORES)))
 

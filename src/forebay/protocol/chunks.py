@@ -1,22 +1,25 @@
 """The chunks of a streamed answer, and how to tell that none is missing."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import Field
 from pydantic_core import from_json
 
 from forebay import errors
-from forebay.protocol.refusals import error_from_event
-from forebay.protocol.replies import Message, Open, Usage, in_strict_json
+from forebay.errors import StreamInterrupted
+from forebay.protocol.errors import error_from_event
+from forebay.protocol.reasoning import flattened
+from forebay.protocol.replies import ChatReply, CompletionReply, Message, Open, Usage, in_strict_json, typed
 from forebay.protocol.sse import SseReader
-from forebay.protocol.thoughts import flattened
 
 Event = dict[str, Any]
 """A chunk as the server sent it."""
 
 CUT_SHORT = ("abort", "error")
+
+_GROWING_TEXTS = frozenset(("content", "reasoning", "reasoning_content", "refusal", "text", "arguments"))
 
 
 class ChunkChoice(Open):
@@ -148,3 +151,94 @@ def as_event(reply: dict[str, Any]) -> Event:
         if isinstance(delta := choice.get("delta"), dict):
             choice["delta"] = dict(flattened(delta))
     return reply | {"choices": choices}
+
+
+class _Text(list[str]):
+    """The parts of a text, which are joined once at the end."""
+
+
+class Gatherer:
+    def __init__(self) -> None:
+        self._head: Event = {}
+        self._choices: dict[int, Event] = {}
+
+    def add(self, event: Event) -> None:
+        for name, value in event.items():
+            if value is not None or name not in self._head:
+                self._head[name] = value
+        for choice in event.get("choices", ()):
+            _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
+
+    def reply(self) -> dict[str, Any]:
+        choices = [_finished(self._choices[index]) for index in sorted(self._choices)]
+        reply = self._head | {"choices": choices}
+        if any("delta" in choice for choice in choices):
+            reply["object"] = "chat.completion"
+            for choice in choices:
+                choice["message"] = {"role": "assistant", "content": None} | (choice.pop("delta", None) or {})
+        return reply
+
+
+def gather(chunks: Iterable[Chunk]) -> ChatReply | CompletionReply:
+    """One reply from the chunks of a stream, with its reasoning, tool calls and log probabilities."""
+    gatherer = Gatherer()
+    for chunk in chunks:
+        if chunk.restarted:
+            gatherer = Gatherer()
+        else:
+            gatherer.add(chunk.model_dump(exclude_unset=True))
+    return typed_reply(gatherer.reply())
+
+
+def typed_reply(reply: dict[str, Any]) -> ChatReply | CompletionReply:
+    if not reply["choices"]:
+        raise StreamInterrupted("There is no chunk to make a reply from")
+    return typed(ChatReply, reply) if "message" in reply["choices"][0] else typed(CompletionReply, reply)
+
+
+def _merge(into: dict[Any, Any], part: Event) -> None:
+    """It copies what it keeps, since the caller may still hold `part`."""
+    for name, value in part.items():
+        known = into.get(name)
+        if name == "tool_calls" and isinstance(value, list):
+            _merge_calls(_slot(into, name, _Calls), value)
+        elif isinstance(value, str) and name in _GROWING_TEXTS:
+            _slot(into, name, _Text).append(value)
+        elif isinstance(value, dict):
+            _merge(_slot(into, name, dict), value)
+        elif isinstance(value, list):
+            _slot(into, name, list).extend(value)
+        elif value not in (None, "") or known is None:
+            into[name] = value
+
+
+class _Calls(dict[Any, Event]):
+    """Tool calls by their index, since the chunks of several can alternate."""
+
+
+def _merge_calls(calls: _Calls, parts: list[Any]) -> None:
+    for part in parts:
+        if isinstance(part, dict):
+            index = part.get("index")
+            if not isinstance(index, int):
+                # Without an index, an id opens a call and a part with none goes on with the last.
+                index = len(calls) if part.get("id") else max(len(calls) - 1, 0)
+            _merge(calls.setdefault(index, {}), {name: value for name, value in part.items() if name != "index"})
+
+
+def _slot(table: dict[Any, Any], name: str, kind: type) -> Any:
+    if type(table.get(name)) is not kind:
+        table[name] = kind()
+    return table[name]
+
+
+def _finished(value: Any) -> Any:
+    if isinstance(value, _Text):
+        return "".join(value)
+    if isinstance(value, _Calls):
+        calls = [_finished(value[index]) for index in sorted(value)]
+        for call in calls:
+            if isinstance(call.get("function"), dict) and call["function"].get("arguments") is None:
+                call["function"]["arguments"] = ""
+        return calls
+    return {name: _finished(item) for name, item in value.items()} if isinstance(value, dict) else value

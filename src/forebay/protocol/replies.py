@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from forebay import errors
-from forebay.protocol.thoughts import reasoning_of
+from forebay.protocol.reasoning import reasoning_of
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -1,5 +1,6 @@
 """Request bodies."""
 
+import hashlib
 import json
 import os
 from typing import Any, ClassVar
@@ -7,8 +8,8 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from forebay.errors import InvalidParameters, SerializationFailed
-from forebay.protocol.guidance import translate
 from forebay.protocol.images import image_part
+from forebay.protocol.structured import translate
 
 Body = dict[str, Any]
 
@@ -18,6 +19,9 @@ _FOR_THE_SDK = {
     "extra_query": "Forebay sends no query of yours.",
 }
 _FOR_THE_MESSAGES = frozenset(("system", "images", "image", "image_url"))
+
+SALT = "cache_salt"
+_MARK = "forebay-"
 
 
 class Request(BaseModel):
@@ -232,3 +236,12 @@ def encode(body: Body) -> bytes:
         return json.dumps(body, allow_nan=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise SerializationFailed(f"The request is not JSON: {error}") from None
+
+
+def scoped_to_tenant(tenant: str, value: Any = None) -> str:
+    """Return what stands for a tenant's own salt or id. No value of another tenant's gives the same."""
+    return _MARK + hashlib.sha256(json.dumps([tenant, value]).encode()).hexdigest()[:32]
+
+
+def has_tenants_salt(body: Body) -> bool:
+    return isinstance(salt := body.get(SALT), str) and salt.startswith(_MARK)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from forebay.queue.calls import parse_words, seconds_or_none
-from forebay.queue.policy import bounds_of
+from forebay.queue.consumer import bounds_of, seconds_or_none
+from forebay.queue.producer import parse_words
 from forebay.queue.records import (
     SUSPECT_PREFIX,
     Claim,

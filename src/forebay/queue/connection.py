@@ -16,7 +16,7 @@ from redis.exceptions import AskError, ClusterDownError, NoPermissionError, Read
 from redis.retry import Retry
 
 from forebay.errors import ConfigurationError, ForebayError, QueueError, QueueFull, RedisUnreachable
-from forebay.redis_url import RedisUrl, parse_redis_url, public_url
+from forebay.settings.redis_url import RedisUrl, parse_redis_url, public_url
 
 logger = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ Listing = Mapping[str, Mapping[str, str]]
 async def publish(client: AsyncRedis, listing: Listing, models: Collection[str]) -> None:
     """Jobs for these models wait from now on, where those for an unknown one fail."""
     fields = {"listing": json.dumps(listing), "models": list(map(encode_name, models))}
-    await ScriptCall("directory", fields, bool).send(client)
+    await ScriptCall("publish_servers", fields, bool).send(client)
 
 
 class Directory:

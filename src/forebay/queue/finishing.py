@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from forebay.admission.sizes import RequestUsage
-from forebay.queue.calls import job_fields, parse_tokens, to_ms
+from forebay.queue.consumer import parse_tokens
+from forebay.queue.producer import job_fields, to_ms
 from forebay.queue.records import LONGEST_NAME, ChordPart, JobCommit, Lease, Need, Release, StreamSegment, encode_name
 from forebay.queue.scripts import Blobs, ScriptCall
 

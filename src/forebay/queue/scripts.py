@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from redis.exceptions import NoScriptError, ResponseError
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_IN_EVERY_SCRIPT = ("keys", "call", "books", "policy", "flows", "lines", "results", "jobs")
+_IN_EVERY_SCRIPT = ("keys", "call", "write_cache", "policy", "flows", "waiting", "results", "jobs")
 _STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
 _DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -30,8 +30,8 @@ def _load(name: str) -> tuple[str, str]:
     """A script gets the shared parts that all have, and those that its `uses:` line names."""
     script = _read(name)
     parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
-    shared = "\n".join(_read(f"shared/{part}") for part in parts)
-    own = f"local function script()\n{script}\nend\n{_read('shared/closing')}"
+    shared = "\n".join(_read(part) for part in parts)
+    own = f"local function script()\n{script}\nend\n{_read('epilogue')}"
     source = _used_of(shared, own) + own
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
@@ -52,7 +52,13 @@ def _words_in(code: str) -> set[str]:
 
 
 def _read(name: str) -> str:
-    return (files(__package__) / f"lua/{name}.lua").read_text(encoding="utf-8")
+    return _lua_files()[name].read_text(encoding="utf-8")
+
+
+@cache
+def _lua_files() -> dict[str, Path]:
+    """Return every Lua file by its name. The queue and the gateway each keep theirs in a folder called `lua`."""
+    return {path.stem: path for path in Path(__file__).parents[1].glob("*/lua/**/*.lua")}
 
 
 class Blobs(list[bytes]):

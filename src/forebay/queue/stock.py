@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from forebay.admission.belief import LimitState, ReplyTotals, ServerSample
-from forebay.admission.finder import seconds_to_next_probe
-from forebay.queue.policy import bounds_of
+from forebay.admission.search import seconds_to_next_probe
+from forebay.admission.state import LimitState, ReplyTotals, ServerSample
+from forebay.queue.consumer import bounds_of
 from forebay.queue.records import decode_name, encode_name
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import AdmissionSettings
@@ -58,7 +58,7 @@ class Levels(NamedTuple):
 
 
 def take_probe_turn(server: str) -> ScriptCall[ProbeTurn]:
-    return ScriptCall("look", {"server": encode_name(server)}, _parse_turn)
+    return ScriptCall("take_probe_turn", {"server": encode_name(server)}, _parse_turn)
 
 
 def store_limits(server: str, state: LimitState, sample: ServerSample, headroom: int | None) -> ScriptCall[None]:
@@ -73,7 +73,7 @@ def store_limits(server: str, state: LimitState, sample: ServerSample, headroom:
         "wait_ms": round(wait * 1000),
         "pressed_wait_ms": round(pressed_wait * 1000),
     }
-    return ScriptCall("mark", fields, lambda _: None)
+    return ScriptCall("store_limits", fields, lambda _: None)
 
 
 def read_levels(servers: Sequence[str], admission: AdmissionSettings) -> ScriptCall[Levels]:
@@ -89,7 +89,7 @@ def read_levels(servers: Sequence[str], admission: AdmissionSettings) -> ScriptC
             {url: ServerLevels._make([*each[:5], float(each[5])]) for url, each in zip(servers, reply[3], strict=True)},
         )
 
-    return ScriptCall("levels", {"servers": list(map(encode_name, servers))} | bounds_of(admission), parse)
+    return ScriptCall("read_levels", {"servers": list(map(encode_name, servers))} | bounds_of(admission), parse)
 
 
 def _subject(lane: str, kind: str, name: str) -> LevelKey:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.calls import RESULTS_A_CALL, read_results, result_key, segments_key
 from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, AsyncRedis
+from forebay.queue.producer import RESULTS_A_CALL, read_results, result_key, segments_key
 
 Listener = Callable[[str, bytes], None]
 """Takes a job's id and a result as stored. It may hear of one result twice."""

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012
 
-from forebay.bounds import OutOfTime, cpu_time_limit
+from forebay.system.limits import OutOfTime, cpu_time_limit
 
 Json = dict[str, Any]
 

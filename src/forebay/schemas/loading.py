@@ -16,12 +16,12 @@ from jsonschema.validators import validator_for
 from referencing.exceptions import Unresolvable
 
 from forebay.errors import InputError
-from forebay.protocol.guidance import is_model
+from forebay.files.source import names_a_file
+from forebay.files.text import read_text
+from forebay.humanize import snake_case
+from forebay.protocol.structured import is_model
 from forebay.schemas.checking import Json, Schema, resolver_of
 from forebay.schemas.field_lists import FIELD_TYPES, fields_in, schema_of_fields
-from forebay.source import names_a_file
-from forebay.text_file import read_text
-from forebay.wording import snake_case
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("shipped").glob("*.json"))}
 

@@ -7,8 +7,8 @@ import os
 from functools import cache
 from typing import Any
 
-from forebay.process_pool import ChildDied, Message, ProcessPool, serve
 from forebay.schemas.checking import CHECK_SECONDS, Json, SchemaMismatch, mismatch_of
+from forebay.system.process_pool import ChildDied, Message, ProcessPool, serve
 
 _PROCESSES = 2
 _MEMORY_BYTES = 2**30

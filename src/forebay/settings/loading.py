@@ -14,8 +14,8 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from forebay.errors import ConfigurationError, InputError, InvalidServerUrl, InvalidTimeout
+from forebay.files.text import read_text
 from forebay.settings.schema import Section, ServerSettings, Settings
-from forebay.text_file import read_text
 
 PREFIX = "FOREBAY_"
 CONFIG_VARIABLE = "FOREBAY_CONFIG"
@@ -25,6 +25,9 @@ _SDK_NAMES = {"timeout": ["request_timeout_seconds"], "max_retries": ["retry.wai
 _SERVICE_LINK = re.compile(r"^\w*(_SERVICE_HOST=|_SERVICE_PORT\w*=|_PORT_\d+_(TCP|UDP)\w*=|_PORT=(tcp|udp)://)")
 
 _flags: dict[str, Any] = {}
+
+
+_Source = tuple[str, dict[str, Any]]
 
 
 def set_flags(**flags: Any) -> None:
@@ -60,9 +63,6 @@ def load_server(**fields: Any) -> ServerSettings:
         return Settings.model_validate({"servers": [fields]}).servers[0]
     except ValidationError as error:
         raise _refusal(error, []) from None
-
-
-_Source = tuple[str, dict[str, Any]]
 
 
 def _file_source() -> Iterator[_Source]:
@@ -143,3 +143,9 @@ def every_setting(section: type[Section] = Settings, prefix: str = "") -> dict[s
         else:
             found[prefix + name] = section, name
     return found
+
+
+def default_data_folder() -> Path:
+    """Return the same folder wherever the command is run."""
+    chosen = Path(os.environ.get("XDG_DATA_HOME", ""))
+    return (chosen if chosen.is_absolute() else Path.home() / ".local" / "share") / "forebay"

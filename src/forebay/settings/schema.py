@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from forebay.container import memory_limit
 from forebay.errors import ConfigurationError
 from forebay.settings.values import (
     WITH_SECRETS,
@@ -35,6 +34,7 @@ from forebay.settings.values import (
     Weight,
     server_entries,
 )
+from forebay.system.limits import memory_limit
 
 LOCAL_REDIS = "redis://localhost:6379/0"
 _ASSUMED_MEMORY = 2**30

@@ -14,7 +14,7 @@ from pydantic import (
     SecretStr,
 )
 
-from forebay.redis_url import parse_redis_url
+from forebay.settings.redis_url import parse_redis_url
 
 DNS_PREFIX = "dns+"
 FLEET_PREFIX = "fleet://"

@@ -8,8 +8,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
-from forebay.simulator.cache import PrefixCache
+from forebay.protocol.prefixes import SeenBlocks, blocks_of
 from forebay.simulator.options import Options
+
+CHARACTERS_A_TOKEN = 4
+_BLOCK_TOKENS = 16
+_BLOCK = _BLOCK_TOKENS * CHARACTERS_A_TOKEN
 
 
 @dataclass(eq=False)
@@ -146,3 +150,21 @@ class SimulatedEngine:
         self._generated_tokens += generation.output_tokens
         self.first_token_seconds += self._first_token_at(generation) - generation.arrived_at
         self.request_seconds += time.monotonic() - generation.arrived_at
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        self._seen = SeenBlocks()
+        self.queries = 0
+        self.hits = 0
+
+    def use(self, text: str, size_tokens: int) -> int:
+        """How many of the text's tokens were there already."""
+        if not size_tokens:
+            return 0
+        blocks = blocks_of(text, _BLOCK)
+        found = self._seen.match(blocks)
+        self._seen.add(blocks, size_tokens // _BLOCK_TOKENS)
+        self.queries += len(text) // CHARACTERS_A_TOKEN
+        self.hits += found * _BLOCK_TOKENS
+        return found * _BLOCK_TOKENS

@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from forebay import errors
+from forebay.protocol.recording import read_recording
 from forebay.protocol.redaction import redact_text
 from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, ROUTES, Route
-from forebay.recording import read_recording
-from forebay.simulator import refusals
-from forebay.simulator.refusals import ErrorReply, ParsedRequest
+from forebay.simulator import requests
+from forebay.simulator.requests import ErrorReply, ParsedRequest
 from forebay.simulator.script import Script, ScriptedReply, is_canary
 from forebay.simulator.server import Received, SimulatorServer
 from forebay.simulator.threaded import Simulator
@@ -120,7 +120,7 @@ class Mock(Simulator):
                 scripted = ScriptedReply(
                     self._fits(None), None, seconds, message, finish_reason=choice.get("finish_reason")
                 )
-                scripted_replies[_key(route, refusals.read(route, json.dumps(call.request).encode()))].append(scripted)
+                scripted_replies[_key(route, requests.read(route, json.dumps(call.request).encode()))].append(scripted)
         if not scripted_replies:
             raise errors.InputError(f"{recording} has no replies. Record with record.bodies set.")
         earlier = self._script.recorded

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay.protocol.routes import EMBED, Route
-from forebay.simulator.refusals import ErrorReply, ParsedRequest
+from forebay.simulator.requests import ErrorReply, ParsedRequest
 
 _WORD = re.compile(r"\s*\S+|\s+")
 

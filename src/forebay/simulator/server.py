@@ -15,10 +15,10 @@ from pydantic import ValidationError
 
 from forebay.admission.sizes import count_sequences
 from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, Route
-from forebay.simulator import chores, metrics, refusals, replies
-from forebay.simulator.answers import Responder
+from forebay.simulator import extra_routes, metrics, replies, requests
 from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.options import Options
+from forebay.simulator.responder import Responder
 from forebay.simulator.script import Script, is_canary
 
 _KEPT_REQUESTS = 10_000
@@ -26,8 +26,11 @@ _LARGEST_BODY = 2**27
 _MOST_SEQUENCES = 4096
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
-_TOKENIZER = {"/tokenize": chores.tokenize, "/detokenize": chores.detokenize}
-_ADAPTERS = {"/v1/load_lora_adapter": chores.with_adapter, "/v1/unload_lora_adapter": chores.without_adapter}
+_TOKENIZER = {"/tokenize": extra_routes.tokenize, "/detokenize": extra_routes.detokenize}
+_ADAPTERS = {
+    "/v1/load_lora_adapter": extra_routes.with_adapter,
+    "/v1/unload_lora_adapter": extra_routes.without_adapter,
+}
 
 
 @dataclass
@@ -169,16 +172,16 @@ class SimulatorServer:
     async def _infer(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
         received = Received(route.path, "", {}, {}, time.monotonic())
         try:
-            parsed = refusals.read(route, await request.read())
+            parsed = requests.read(route, await request.read())
             received.prompt, received.body = parsed.prompt, parsed.body
             if self.requests.maxlen:
                 received.headers = {name.lower(): value for name, value in request.headers.items()}
                 self.requests.append(received)
             self.on_activity()
-            generation = refusals.plan(route, parsed, self.engine.options)
-            refusals.check_faults(parsed, self.engine.options, is_full=self.engine.is_refusing)
+            generation = requests.plan(route, parsed, self.engine.options)
+            requests.check_faults(parsed, self.engine.options, is_full=self.engine.is_refusing)
             if self.engine.options.fault == "lie" and not is_canary(route, parsed.body):
-                raise refusals.ErrorReply(500, "The simulated engine has failed.", "InternalServerError")
+                raise requests.ErrorReply(500, "The simulated engine has failed.", "InternalServerError")
             answer = Responder(
                 self.engine,
                 route,
@@ -189,7 +192,7 @@ class SimulatorServer:
             )
             async with self.engine.slots(generation, min(count_sequences(route, parsed.body), _MOST_SEQUENCES)):
                 response = await answer.send()
-        except refusals.ErrorReply as refusal:
+        except requests.ErrorReply as refusal:
             response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
         received.status = response.status
         return response
@@ -201,7 +204,7 @@ class SimulatorServer:
                 return web.json_response(tokenizer(body, self.engine.options))
             await self.configure(adapters=_ADAPTERS[request.path](body, self.engine.options))
             self._adapter_paths[body["lora_name"]] = body.get("lora_path", "")
-        except refusals.ErrorReply as refusal:
+        except requests.ErrorReply as refusal:
             return web.json_response(refusal.body, status=refusal.status)
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
             return web.json_response(replies.error(400, "The body is not valid.", "BadRequestError"), status=400)

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from forebay import text_file
 from forebay.errors import InputError
+from forebay.files.text import LONGEST_LINE, TextFile
+from forebay.humanize import counted
 from forebay.tables import guards, headers
 from forebay.tables.broken_rows import Split, starts_alike, with_halves_failed
 from forebay.tables.headers import ONE_COLUMN, Header, Line
 from forebay.tables.records import Layout, Record, damage_in, is_fence
-from forebay.text_file import TextFile
-from forebay.wording import counted
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def head_of(file: TextFile, layout: Layout) -> list[Line]:
 class Delimited:
     def __init__(self, file: TextFile, layout: Layout) -> None:
         # The limit is the whole process's, and 128 KiB unless it is raised.
-        csv.field_size_limit(max(csv.field_size_limit(), 2 * text_file.LONGEST_LINE))
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_LINE))
         self._file, self._layout = file, layout
         head = head_of(file, layout)
         first = headers.readings(head, headers.DELIMITERS) if head else []
@@ -80,7 +79,7 @@ class _Reading:
         lines = map(self._noted, file.whole_lines(keeps_endings=True)) if self._is_own else file.whole_lines()
         self._lines = islice(lines, header.last_line, None)
         self._put_back: deque[Line] = deque()
-        self._spare = 4 * text_file.LONGEST_LINE
+        self._spare = 4 * LONGEST_LINE
         """Characters that may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
         self.left_out = self.first_left_out = 0
 
@@ -176,7 +175,7 @@ class _Reading:
                 "line break, or several rows with stray quotes. "
                 + ("Pass --quotes for the first, or --no-quotes." if self._layout.has_flags else "Save it as .xlsx.")
             )
-        if len(text) + sum(len(each) for _, each in further) > text_file.LONGEST_LINE + 1:
+        if len(text) + sum(len(each) for _, each in further) > LONGEST_LINE + 1:
             raise self._file.too_long(number)
         lines += further
         return cells, None
@@ -185,7 +184,7 @@ class _Reading:
         """The lines of one row, for as long as the csv module asks for more."""
         yield first
         size = len(first)
-        while size <= text_file.LONGEST_LINE and (line := self._next_line()):
+        while size <= LONGEST_LINE and (line := self._next_line()):
             further.append(line)
             size += len(line[1])
             yield line[1]
@@ -196,7 +195,7 @@ class _Reading:
         self._spare -= size
         widths = (len(next(self._reader([each]))) for _, each in further if each.strip())
         if further and (width == 1 or self._spare < 0 or any(each != width for each in widths)):
-            if len(text) + size > text_file.LONGEST_LINE:
+            if len(text) + size > LONGEST_LINE:
                 raise self._file.too_long(number, f", or a quote is never closed. {_NO_QUOTES}")
             raise InputError(
                 f"{self._file.name}, line {number}: a quote opens here and is not closed where a cell ends, "

@@ -7,11 +7,10 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any
 
-from forebay import text_file
 from forebay.errors import InputError
+from forebay.files.text import LONGEST_LINE, TextFile
 from forebay.strict_json import ExactNumber
 from forebay.tables.records import Record
-from forebay.text_file import TextFile
 
 DEEPEST_NESTING = 100
 
@@ -117,7 +116,7 @@ class _Values:
                 pass
             if end is None:
                 raise self._broken("the value that starts here never ends. The file is cut short, or a quote is stray")
-            if end - self._at > text_file.LONGEST_LINE:
+            if end - self._at > LONGEST_LINE:
                 raise self._file.too_long(self._line)
             yield self._line, self._take(end)
         if is_in_array:
@@ -149,7 +148,7 @@ class _Values:
     def _read_more(self) -> bool:
         """As much again as is held, since a value is scanned from its start each time."""
         held = self._text[self._at :]
-        if len(held) > text_file.LONGEST_LINE:
+        if len(held) > LONGEST_LINE:
             raise self._file.too_long(self._line)
         more = "".join(islice(self._pieces, len(held) // _PIECE + 1))
         self._text, self._at = held + more, 0

@@ -9,10 +9,10 @@ from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
-from forebay import text_file
 from forebay.errors import InputError
-from forebay.extras import require_extra
-from forebay.source import Source
+from forebay.files.source import Source
+from forebay.files.text import LONGEST_LINE
+from forebay.system.extras import require_extra
 from forebay.tables.cells import Typed
 from forebay.tables.records import Record
 
@@ -25,11 +25,11 @@ def read_parquet(source: Source) -> Iterator[Record]:
     number = 0
     with _batches(source) as batches:
         for batch in batches:
-            is_large = batch.nbytes > text_file.LONGEST_LINE
+            is_large = batch.nbytes > LONGEST_LINE
             for values in zip(*map(_values, batch.columns), strict=True):
                 number += 1
-                if is_large and sum(len(str(value)) for value in values) > text_file.LONGEST_LINE:
-                    raise InputError(f"{source.name}, row {number}: longer than {text_file.LONGEST_LINE:,} characters")
+                if is_large and sum(len(str(value)) for value in values) > LONGEST_LINE:
+                    raise InputError(f"{source.name}, row {number}: longer than {LONGEST_LINE:,} characters")
                 fields = dict(zip(batch.schema.names, map(_as_json, values), strict=True))
                 if any(value not in (None, "") for value in fields.values()):
                     yield Record(number, f"row {number}", f"row-{number}", fields)

@@ -8,11 +8,11 @@ from functools import partial
 from itertools import pairwise
 
 from forebay.errors import InputError
-from forebay.source import Source
+from forebay.files.source import Source
+from forebay.files.text import PASS_ENCODING, TextFile
 from forebay.tables import headers, json_records, parquet
 from forebay.tables.delimited import Delimited, head_of
 from forebay.tables.records import Layout, Record, damage_in, is_fence, plain_name
-from forebay.text_file import PASS_ENCODING, TextFile
 
 _OF_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv", "tab": "csv"}
 # How a file starts: `{"a": 1}`.

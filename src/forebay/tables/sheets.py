@@ -11,7 +11,7 @@ from dataclasses import replace
 from itertools import dropwhile, islice
 
 from forebay.errors import InputError
-from forebay.source import Source
+from forebay.files.source import Source
 from forebay.tables import headers, xlsx
 from forebay.tables.cells import Typed
 from forebay.tables.headers import Header, Line

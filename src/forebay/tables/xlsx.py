@@ -23,10 +23,10 @@ from openpyxl.utils import range_boundaries
 from openpyxl.worksheet._reader import WorkSheetParser
 from openpyxl.xml.constants import ARC_STYLE, SHARED_STRINGS, SHEET_MAIN_NS
 
-from forebay import text_file
 from forebay.errors import InputError
-from forebay.scratch import scratch_table
-from forebay.source import Source
+from forebay.files.scratch import scratch_table
+from forebay.files.source import Source
+from forebay.files.text import LONGEST_LINE
 from forebay.tables.cells import Typed
 
 MOST_ROWS = 1_048_576
@@ -64,7 +64,7 @@ class Book:
         self._archive = reader.archive
         for part in self._archive.infolist():
             is_read_whole = part.filename.endswith((ARC_STYLE, "workbook.xml", ".rels", "[Content_Types].xml"))
-            if is_read_whole and part.file_size > text_file.LONGEST_LINE:
+            if is_read_whole and part.file_size > LONGEST_LINE:
                 raise self._too_large(part.filename)
         reader.read_manifest()
         reader.read_workbook()
@@ -147,7 +147,7 @@ class Book:
         inside = size = 0
         with self._archive.open(part) as file:
             while piece := file.read(_PIECE):
-                if (size := size + len(piece)) > text_file.LONGEST_LINE + _PIECE:
+                if (size := size + len(piece)) > LONGEST_LINE + _PIECE:
                     raise self._too_large(f"a row in {part}")
                 parser.feed(piece)
                 for event, element in parser.read_events():
@@ -165,7 +165,7 @@ class Book:
         parser.close()
 
     def _too_large(self, what: str) -> InputError:
-        return InputError(f"{self._name}: {what} is larger than {text_file.LONGEST_LINE:,} bytes")
+        return InputError(f"{self._name}: {what} is larger than {LONGEST_LINE:,} bytes")
 
 
 @contextmanager

@@ -2,11 +2,18 @@
 
 import json
 import logging
+import math
 import sys
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
 from opentelemetry import trace
+
+logger = logging.getLogger(__name__)
+
+_REPEAT_SECONDS = 60
+_MOST_REMEMBERED = 1000
 
 
 class Formatter(logging.Formatter):
@@ -39,3 +46,16 @@ def set_up_logs(log_format: str, level: str) -> None:
     # Libraries stay at WARNING, since below it they log addresses and signed requests.
     logging.basicConfig(level=max(logging.getLevelNamesMapping()[level], logging.WARNING), handlers=[handler])
     logging.getLogger("forebay").setLevel(level)
+
+
+class ThrottledLog:
+    def __init__(self) -> None:
+        self._said_at: dict[str, float] = {}
+
+    def warn(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._said_at.get(message, -math.inf) >= _REPEAT_SECONDS:
+            if len(self._said_at) >= _MOST_REMEMBERED:
+                self._said_at.clear()
+            self._said_at[message] = now
+            logger.warning("%s", message)

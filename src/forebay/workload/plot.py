@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from forebay.errors import ConfigurationError
-from forebay.extras import require_extra
-from forebay.replacing import check_own
+from forebay.files.atomic import check_own
+from forebay.system.extras import require_extra
 from forebay.workload.runs import ReplayRun
 
 _FORMATS = ("png", "svg", "pdf")

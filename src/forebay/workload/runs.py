@@ -11,8 +11,8 @@ from pydantic import BaseModel, ValidationError
 
 from forebay import strict_json
 from forebay.errors import InputError
-from forebay.recording import Count, Seconds
-from forebay.text_file import TextFile
+from forebay.files.text import TextFile
+from forebay.protocol.recording import Count, Seconds
 
 VERSION = 1
 PERCENTILES = (50, 90, 95, 99)

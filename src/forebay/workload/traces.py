@@ -11,8 +11,8 @@ from typing import Annotated, Any, cast
 from pydantic import BaseModel, Field, ValidationError
 
 from forebay.errors import InputError
-from forebay.recording import FORMAT_FIELD, Count, read_recording
-from forebay.text_file import TextFile
+from forebay.files.text import TextFile
+from forebay.protocol.recording import FORMAT_FIELD, Count, read_recording
 from forebay.workload.arrivals import MOST_ARRIVALS, MOST_TOKENS, Arrival
 from forebay.workload.runs import is_saved_run
 

@@ -10,7 +10,7 @@ from forebay.fleet.hub.policy import Policy, Question
 from forebay.fleet.hub.world import World
 from forebay.fleet.resources.endpoint import EndpointSpec, InferenceEndpoint
 from forebay.fleet.resources.quota import QuotaSpec
-from forebay.wording import counted
+from forebay.humanize import counted
 
 
 class Refusal(Exception):

@@ -10,7 +10,7 @@ from pydantic import SecretStr
 
 from forebay.fleet.hub.ledger import Letter
 from forebay.settings import signing_key
-from forebay.signing import signed_headers
+from forebay.webhooks import signed_headers
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from forebay.fleet.hub.ledger import Charge, Ledger
 from forebay.protocol.routes import ROUTES
 from forebay.queue import directory, stock
+from forebay.queue.admin.usage import GpuUsage, write_gpu_usage
 from forebay.queue.connection import connect_async
-from forebay.queue.usage import GpuUsage, write_gpu_usage
 from forebay.settings import Settings
 
 _REWRITE_SECONDS = 300

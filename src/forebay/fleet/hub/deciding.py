@@ -14,7 +14,7 @@ from forebay.fleet.placement.planning import plan
 from forebay.fleet.placement.terms import Claim, Held, Node, Outcome, Parts, Pod, Site
 from forebay.fleet.resources.cluster import GPUCluster
 from forebay.fleet.resources.endpoint import InferenceEndpoint, Move
-from forebay.wording import counted
+from forebay.humanize import counted
 
 _MOVES_KEPT = 10
 _BARRED_FOR = timedelta(minutes=10)

@@ -9,7 +9,7 @@ from forebay.fleet.hub.ledger import Entry
 from forebay.fleet.hub.world import World
 from forebay.fleet.resources.endpoint import EndpointSpec, EndpointStatus, InferenceEndpoint, Phase, PlacedOn
 from forebay.fleet.resources.report import Traffic
-from forebay.wording import counted
+from forebay.humanize import counted
 
 _CLUSTERS_NAMED = 10
 

@@ -7,7 +7,7 @@ from forebay.fleet.hub.world import World, devices_in
 from forebay.fleet.resources.base import size_in_bytes
 from forebay.fleet.resources.endpoint import EndpointSpec
 from forebay.fleet.resources.pool import GPUPool
-from forebay.wording import counted
+from forebay.humanize import counted
 
 _GIB = 2**30
 # The A3B of a mixture of experts counts only those that are active, so no letter may come before the number.

@@ -19,7 +19,7 @@ from forebay.fleet.resources.endpoint import EndpointStatus
 from forebay.fleet.resources.pool import GPUPool, PoolCluster, PoolStatus
 from forebay.fleet.resources.quota import GPUTenantQuota, PoolUsage, QuotaStatus
 from forebay.fleet.resources.report import CacheState
-from forebay.wording import counted
+from forebay.humanize import counted
 
 Status = ClusterStatus | PoolStatus | EndpointStatus | CacheStatus | QuotaStatus
 _PROBLEMS_NAMED = 10

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from forebay.fleet.placement.room import Bench, Room, Seat
 from forebay.fleet.placement.terms import Claim, Parts, Site, Verdict
-from forebay.wording import counted
+from forebay.humanize import counted
 
 LOST = "ClusterLost"
 STUCK = "Unschedulable"

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from forebay.errors import ConfigurationError, InputError
+from forebay.files.text import read_text
 from forebay.fleet.hub.admission import admit
 from forebay.fleet.hub.deciding import decide
 from forebay.fleet.hub.identity import requester_of
@@ -19,7 +20,6 @@ from forebay.fleet.hub.world import read_world
 from forebay.fleet.kube import Kube
 from forebay.fleet.resources.base import API_VERSION
 from forebay.fleet.resources.endpoint import InferenceEndpoint
-from forebay.text_file import read_text
 
 _MOST_BYTES = 2**20
 

@@ -1,0 +1,99 @@
+"""From a document to its job, and from the job's outcome to a record."""
+
+import base64
+import os
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from forebay import strict_json
+from forebay.batch.documents.folder import Document
+from forebay.batch.documents.journal import DocumentJournal
+from forebay.batch.documents.options import ExtractOptions
+from forebay.batch.items import Outcome, WorkItem, batch_job, failure
+from forebay.batch.journal import Result
+from forebay.documents.job import TASK
+from forebay.errors import InvalidJob
+from forebay.humanize import counted
+from forebay.queue.records import NewJob
+from forebay.schemas.checking import SchemaMismatch
+
+LARGEST_COPY = 26 * 2**20
+"""Of a file that goes through Redis. Twice in base64, it just fits in a job."""
+
+
+@dataclass(frozen=True)
+class ExtractContext:
+    options: ExtractOptions
+    root: Path
+    journal: DocumentJournal
+    started_at: float
+
+
+@dataclass(frozen=True)
+class DocumentItem:
+    run: ExtractContext
+    document: Document
+    sha256: str | None = None
+    attempt: int = 0
+    complaint: str | None = None
+    type: str | None = None
+    earlier_usage: dict[str, int] | None = None
+
+    def job(self) -> NewJob:
+        options, name = self.run.options, self.document.name
+        order: dict[str, Any] = options.order | self._file() | {"complaint": self.complaint}
+        if options.server_folder:
+            order["server_url"] = (options.server_folder / name).as_uri()
+        if self.complaint:
+            # The type is settled.
+            order["types"] = [each for each in order["types"] if each["name"] == self.type]
+        return batch_job(TASK, order, self.run.journal.job_id(name, self.sha256, self.attempt))
+
+    def end(self, outcome: Outcome) -> Result | WorkItem:
+        if outcome.error:
+            return self.record(error=outcome.error)
+        found, earlier = outcome.value, self.earlier_usage or {}
+        found["usage"] = {name: count + earlier.get(name, 0) for name, count in found["usage"].items()}
+        return self.record(**found) if found.get("error") else self._checked(found)
+
+    def _checked(self, found: dict[str, Any]) -> Result | WorkItem:
+        """The worker has checked each page. Only here are the whole and the Pydantic model at hand."""
+        options, data = self.run.options, found["data"]
+        schema = next(schema for schema in options.schemas if schema.name == found["type"])
+        try:
+            found["data"] = [schema.checked(page) for page in data] if options.keeps_pages else schema.checked(data)
+        except SchemaMismatch as mismatch:
+            if (attempt := self.attempt + 1) < options.attempts:
+                return replace(
+                    self, attempt=attempt, complaint=str(mismatch), type=schema.name, earlier_usage=found["usage"]
+                )
+            error = failure(
+                mismatch.code, f"no answer could be used in {counted(options.attempts, 'attempt')}: {mismatch}"
+            )
+            found |= {"data": None, "error": error, "raw": strict_json.dumps(data, ensure_ascii=False)}
+        return self.record(**found)
+
+    def record(self, **found: Any) -> Result:
+        blank = {"file": self.document.name, "type": None, "data": None, "error": None, "raw": None, "pages": None}
+        file = {"folder": str(self.run.root), "sha256": self.sha256, "stamp": self.document.stamp}
+        return blank | found | file | {"started_at": self.run.started_at, "ended_at": round(time.time(), 3)}
+
+    def _file(self) -> dict[str, Any]:
+        volume, path = self.run.options.volume, (self.run.root / self.document.name).resolve()
+        if volume and path.is_relative_to(volume):
+            return {
+                "path": quote(os.fsencode(path.relative_to(volume))),
+                "size": self.document.stamp and self.document.stamp[0],
+            }
+        try:
+            if path.stat().st_size > LARGEST_COPY:
+                raise InvalidJob(
+                    f"it has over {LARGEST_COPY // 2**20} MiB, which is too much to go through Redis. "
+                    "Put it on a volume that the workers share, and set documents.volume"
+                )
+            return {"content": base64.b64encode(path.read_bytes()).decode()}
+        except OSError as error:
+            raise InvalidJob(f"it cannot be read: {error.strerror}") from None

@@ -1,0 +1,67 @@
+"""What the feeder asks of a row or a document, and what it tells it."""
+
+import json
+from typing import Any, NamedTuple, Protocol
+
+from forebay.batch.journal import Result
+from forebay.humanize import snake_case
+from forebay.messages.build import make_job
+from forebay.messages.parse import VERBATIM_HEADER, check_size
+from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob
+
+_FINAL_STATES = ("SUCCESS", "FAILURE", "REVOKED")
+
+
+class Outcome(NamedTuple):
+    job_id: str
+    value: Any = None
+    """What the task returned, or what the server sent with its refusal."""
+    error: dict[str, str] | None = None
+    status: int | None = None
+    """Of the refusal."""
+    is_inherited: bool = False
+    """Whether an earlier start of the batch had sent the job, perhaps with other limits."""
+
+    @classmethod
+    def of_stored(cls, job_id: str, stored: bytes) -> "Outcome | None":
+        """None if what is stored is only a state on the way, such as RETRY."""
+        meta = json.loads(stored)
+        if meta["status"] not in _FINAL_STATES:
+            return None
+        if meta["status"] == "SUCCESS":
+            return cls(job_id, meta["result"])
+        return cls._of_exception(job_id, meta["result"])
+
+    @classmethod
+    def of_retry(cls, job_id: str, stored: bytes) -> "Outcome | None":
+        """Return the failure of an attempt after which the job is tried again, if that is what is stored."""
+        meta = json.loads(stored)
+        return cls._of_exception(job_id, meta["result"]) if meta["status"] == "RETRY" else None
+
+    @classmethod
+    def _of_exception(cls, job_id: str, exception: dict[str, Any]) -> "Outcome":
+        # Celery stores an exception as its class and `args`, which for an InferenceError are these three.
+        kind, args = exception["exc_type"], exception["exc_message"]
+        message, status, body = [*args, None, None, None][:3]
+        error = failure(snake_case(kind), str(message or kind))
+        return cls(job_id, body, error, status if isinstance(status, int) else None)
+
+
+class WorkItem(Protocol):
+    def job(self) -> NewJob:
+        """Called once. Raises InvalidJob."""
+
+    def end(self, outcome: Outcome) -> "Result | WorkItem":
+        """What to record, or what to try next."""
+
+
+def batch_job(task: str, argument: Any, job_id: str, lane: str = "batch", tenant: str = DEFAULT_TENANT) -> NewJob:
+    """Return a job whose result is the server's reply as it came. Raises InvalidJob."""
+    headers = {VERBATIM_HEADER: True}
+    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
+    check_size(len(job.message))
+    return job
+
+
+def failure(code: str, message: str) -> dict[str, str]:
+    return {"code": code, "message": message}

@@ -1,0 +1,112 @@
+"""Where results go. JSON Lines is its own journal. A table or an array is made at the end from a journal beside it."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from forebay.errors import InputError
+from forebay.files.atomic import atomic_write, writing_errors
+from forebay.system.extras import require_extra
+from forebay.tables.writing import SUFFIXES, Rows, columns_of, write_table
+
+_NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".gz", ".zip")
+_JOURNAL_STARTS = (b'{"id": "fb1-', b'{"id": "fx1-')
+
+
+class Output:
+    def __init__(self, path: Path) -> None:
+        if not path.name:
+            raise InputError(f"Cannot write {path}: it has to be a file")
+        self.path = path
+        self.suffix = path.suffix.lower()
+        self.is_table = self.suffix in SUFFIXES
+        self.is_array = self.suffix == ".json"
+        self.journal_path = path.with_name(f"{path.name}.journal") if self.is_table or self.is_array else path
+        self._digests = path.with_name(f".{path.name}.written")
+        """Of the files that we wrote, by which someone's edit is told from them."""
+
+    def check(self) -> None:
+        """Raise InputError for what would otherwise show only after the night's run."""
+        if self.suffix in _NOT_WRITTEN:
+            raise InputError(f"Cannot write {self.path}: the output is .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
+        if self.suffix == ".parquet":
+            require_extra("parquet", ("pyarrow",), "Writing Parquet needs pyarrow.")
+        if self.path == Path("-"):
+            raise InputError("A run resumes from its output, so that has to be a file. --show prints the answers.")
+        with writing_errors(self.path):
+            if self.journal_path == self.path or not self.path.exists():
+                return
+            if not self.path.is_file():
+                raise InputError(f"Cannot write {self.path}: it has to be a file")
+            if not self.path.stat().st_size:
+                return
+            if not self.journal_path.exists() and not self._adopt_lines():
+                raise InputError(f"{self.path} exists, with no journal beside it. Choose another output, or delete it.")
+            if not (self._digests.exists() and _digest_of(self.path) in self._digests.read_bytes()):
+                raise InputError(
+                    f"{self.path} has changed since it was written, and the changes would be lost. Move it away or "
+                    f"delete it, and the same command makes it again from {self.journal_path}."
+                )
+
+    def check_room(self, rows: int) -> None:
+        if self.suffix == ".xlsx":
+            from forebay.tables.xlsx import MOST_ROWS
+
+            if rows >= MOST_ROWS:
+                raise InputError(
+                    f"Cannot write {self.path}: a sheet holds {MOST_ROWS - 1:,} rows. Choose CSV or Parquet."
+                )
+
+    def earlier_columns(self) -> list[str]:
+        """Return those of the table that is about to be replaced."""
+        self.check()
+        with writing_errors(self.path):
+            return columns_of(self.path) if self.path.exists() and self.path.stat().st_size else []
+
+    def write_table(self, columns: Sequence[str], rows: Rows) -> None:
+        with self._replacing() as file:
+            write_table(file, self.suffix, columns, rows)
+
+    def write_array(self) -> None:
+        """Write the journal's lines as the items of a JSON array."""
+        with self._replacing() as file, self.journal_path.open("rb") as lines:
+            file.write(b"[")
+            file.writelines((b",\n" if number else b"\n") + line.rstrip() for number, line in enumerate(lines))
+            file.write(b"\n]\n")
+
+    @contextmanager
+    def _replacing(self) -> Iterator[IO[bytes]]:
+        with atomic_write(self.path) as file:
+            yield file
+            file.flush()
+            self.check()
+            self._note_as_own(Path(file.name))
+
+    def _note_as_own(self, path: Path) -> None:
+        with self._digests.open("ab", buffering=0) as digests:
+            digests.write(_digest_of(path) + b"\n")
+            os.fsync(digests.fileno())
+
+    def _adopt_lines(self) -> bool:
+        """Make a journal of a .json file of format 1, which held JSON Lines, and return whether it is one."""
+        with self.path.open("rb") as lines:
+            if not (self.is_array and lines.peek().startswith(_JOURNAL_STARTS)):
+                return False
+            self._note_as_own(self.path)
+            with atomic_write(self.journal_path) as journal:
+                shutil.copyfileobj(lines, journal)
+        return True
+
+
+def fields_of(value: Any, names: Sequence[str]) -> list[Any]:
+    """A structured answer, spread over columns."""
+    return [value.get(name) if isinstance(value, dict) else None for name in names]
+
+
+def _digest_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest().encode()

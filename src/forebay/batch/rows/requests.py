@@ -1,0 +1,181 @@
+"""From a record to a request."""
+
+import hashlib
+import json
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.batch.rows.column_types import NO_TYPES, ColumnType
+from forebay.batch.rows.options import ID_COLUMNS, RowOptions
+from forebay.batch.rows.pictures import picture_in
+from forebay.batch.rows.short_rows import request_fields
+from forebay.batch.rows.templates import Template, TemplateFailed
+from forebay.errors import InvalidParameters
+from forebay.files.scratch import scratch_table
+from forebay.messages.parse import check_values
+from forebay.protocol.requests import Body, with_extra_body
+from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
+from forebay.protocol.structured import without_constraints
+from forebay.tables.guards import is_own_header
+from forebay.tables.records import Record, find, plain_name, value_of
+
+
+@dataclass(slots=True)
+class Row:
+    line: int
+    place: str
+    custom_id: str
+    digest: str
+    route: Route = CHAT
+    body: Body | None = None
+    problem: tuple[str, str] | None = None
+    """Its code and message, if the row cannot be sent."""
+
+
+class _Bad(Exception):
+    def __init__(self, message: str, code: str = "invalid_request") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def read_rows(
+    records: Iterable[Record],
+    options: RowOptions,
+    types: Mapping[str, ColumnType] = NO_TYPES,
+    done: Container[int] = (),
+) -> Iterator[Row]:
+    """One for each record that is not done. Of those that share an id, the first runs and the others fail."""
+    with scratch_table() as ids:
+        for record in records:
+            row = _named(record, options)
+            key = row.custom_id.encode(errors="surrogatepass")
+            if not ids.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (key, row.place)).rowcount:
+                (first,) = ids.execute("SELECT value FROM scratch WHERE key = ?", (key,)).fetchone()
+                duplicate = (
+                    "duplicate_custom_id",
+                    f"{row.place}: the id {row.custom_id[:200]!r} is already used on {first}",
+                )
+                row.problem = row.problem or duplicate
+            if row.line not in done:
+                yield row if row.problem else _with_request(row, record.fields, options, types)
+
+
+def _digest_of(record: Record, options: RowOptions) -> str:
+    return hashlib.sha256(record.content + ascii((record.default_id, options.fingerprint)).encode()).hexdigest()[:12]
+
+
+def _named(record: Record, options: RowOptions) -> Row:
+    row = Row(record.line, record.place, record.default_id, _digest_of(record, options))
+    for column in [options.id_column] if options.id_column else ID_COLUMNS:
+        value = value_of(record.fields, column)
+        if isinstance(value, bool | list | dict):
+            row.problem = "invalid_request", f"{row.place}: {column!r} has to be text or a number"
+            break
+        if value is not None and str(value).strip():
+            row.custom_id = str(value)
+            break
+    if record.problem:
+        row.problem = record.code, f"{row.place}: {record.problem}"
+    return row
+
+
+def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> Row:
+    try:
+        body = None if options.template else value_of(fields, "body")
+        # A short row may have a column of its own that is called "body".
+        is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
+        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, options, types)
+        check_values(body)
+        body = row.route.request.body_from(_with_defaults(row.route, with_extra_body(body), options))
+        if options.system and row.route is CHAT and not _has_system_message(body):
+            template = options.system_template
+            body = CHAT.request.body_from(
+                body, {"system": _rendered(template, fields, types) if template else options.system}
+            )
+        row.body = body
+    except _Bad as problem:
+        row.problem = problem.code, f"{row.place}: {problem}"
+    except TemplateFailed as problem:
+        row.problem = "template_failed", f"{row.place}: {problem}"
+    except InvalidParameters as problem:
+        row.problem = "invalid_request", f"{row.place}: {problem}"
+    return row
+
+
+def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
+    prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
+    if isinstance(prompt, str) and not prompt.strip():
+        raise _Bad("the prompt is empty")
+    # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
+    taken = [name for template in options.templates for name in (*template.required, *template.optional)]
+    own = {} if options.template else request_fields(fields, embeds=options.embeds, taken=taken)
+    if options.embeds:
+        return EMBED, {"input" if isinstance(prompt, str) else "messages": prompt} | own
+    return CHAT, CHAT.request.body_from(prompt, own)
+
+
+def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> str:
+    for column in template.required:
+        if find(fields, column) is None:
+            raise _Bad(f"has no {column!r}")
+    if fields.get("error") and is_own_header(fields) and _reads_an_answer(template):
+        raise _Bad("failed in the run that wrote this file, so it has no answer to go on from")
+    return template.render(fields, types)
+
+
+def _reads_an_answer(template: Template) -> bool:
+    """Return whether it takes for granted that a row of Forebay's own output has its answer."""
+    stems = {plain_name(name).partition(".")[0] for name in template.required}
+    return "error" not in stems and (template.reads_all or not stems.isdisjoint(("answer", "data")))
+
+
+def _prompt(fields: dict[str, Any]) -> Any:
+    prompt = value_of(fields, "prompt")
+    if prompt is None:
+        prompt = value_of(fields, "messages")
+        if isinstance(prompt, str) and prompt.lstrip().startswith("["):
+            try:
+                prompt = json.loads(prompt)
+            except (ValueError, RecursionError):
+                raise _Bad("'messages' has to be a list of messages, in JSON") from None
+    if prompt is None:
+        raise _Bad("has neither 'prompt' nor 'body'" if find(fields, "prompt") is None else "'prompt' is null")
+    if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt)):
+        raise _Bad("'prompt' has to be text or a list of messages")
+    if isinstance(prompt, str) and (picture := picture_in(prompt)):
+        raise _Bad(
+            f"'prompt' holds {picture}, which the model would get as text. A row takes URLs of pictures as 'images', "
+            "and `forebay extract` reads a folder of them"
+        )
+    return prompt
+
+
+def _batch_request(fields: dict[str, Any], body: Any) -> tuple[Route, Body]:
+    method, url = value_of(fields, "method") or "POST", value_of(fields, "url")
+    if not isinstance(body, dict):
+        raise _Bad("'body' has to be a JSON object")
+    if not isinstance(method, str) or method.upper() != "POST":
+        raise _Bad("'method' has to be POST")
+    if not url:
+        return next((route for route in ROUTES.values() if route.request.content_field in body), CHAT), body
+    route = ROUTE_OF_PATH.get("/" + url.strip("/")) if isinstance(url, str) else None
+    if route is None:
+        raise _Bad(f"'url' has to be one of {', '.join(ROUTE_OF_PATH)}", "invalid_url")
+    return route, body
+
+
+def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
+    """What a row says itself wins over the flags."""
+    defaults = {"model": options.model} if options.model else {}
+    if route is not EMBED:
+        defaults |= options.sampling
+        if body.get("max_completion_tokens"):
+            defaults.pop("max_tokens", None)
+        if options.schema:
+            body = without_constraints(body) | {"response_format": options.schema.response_format}
+    return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}
+
+
+def _has_system_message(body: Body) -> bool:
+    return any(message.get("role") in ("system", "developer") for message in body["messages"])

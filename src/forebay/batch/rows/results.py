@@ -1,0 +1,168 @@
+"""A row's line of output, in the shape of OpenAI's batch results, and the journal of those lines."""
+
+from array import array
+from bisect import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from forebay.batch.journal import REPLACES, Journal, Result
+from forebay.batch.rows.requests import Row
+from forebay.errors import ResponseError
+from forebay.humanize import counted
+from forebay.protocol.answers import usable
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.strict_json import dumps_as_written
+from forebay.tables.cells import as_json
+
+_OPTIONAL_FIELDS = {"reasoning", "tool_calls", "input"}
+
+
+class RowJournal(Journal):
+    command = "forebay run"
+    noun = "row"
+    mark = "fb"
+    key_pattern = r"\d{1,10}"
+    other_digest = (
+        "holds the results of a different input or model, or of other flags. Choose another output, or delete it. "
+        "If you have only mended rows that failed, pass --retry-failed."
+    )
+
+    _not_longer = 0
+    """The reopened rows that failed, and so keep the answers that they had."""
+
+    def __contains__(self, line: object) -> bool:
+        return (
+            isinstance(line, int)
+            and line >> 3 < len(self._recorded)
+            and bool(self._recorded[line >> 3] & 1 << (line & 7))
+        )
+
+    def count_up_to(self, line: int) -> int:
+        bits = int.from_bytes(self._recorded, "little")
+        return bits.bit_count() - (bits >> line + 1).bit_count()
+
+    def job_id(self, line: int) -> str:
+        return f"row-{self.run_id}-{line}"
+
+    def reopen(self, lines: Iterable[int]) -> None:
+        """Count these cut-off answers as yet to do. Each stays in the file until a usable one has come for its row."""
+        for line in lines:
+            self._recorded[line >> 3] &= ~(1 << (line & 7))
+            self._reopened.append(line)
+        self.answered -= len(self._reopened)
+        self.cut_off -= len(self._reopened)
+
+    def append(self, results: Sequence[Result]) -> None:
+        written = []
+        for result in results:
+            if not (self._reopened and self._reopened[bisect(self._reopened, result["line"]) - 1] == result["line"]):
+                written.append(result)
+            elif result["error"]:
+                self._not_longer += 1
+                self._count(self._key_of(result), {"error": None, "cut_off_at": 0})
+            else:
+                written.append(result | {REPLACES: True})
+        super().append(written)
+
+    def settle(self) -> None:
+        """Take out the lines that later ones replace."""
+        if self._has_replacements:
+            self.rewrite({name: value for name, value in each.items() if name != REPLACES} for each in self.in_order())
+
+    def remarks(self) -> Iterator[str]:
+        if self._not_longer:
+            yield f"{counted(self._not_longer, 'row')} failed this time, and kept the answer that was cut off."
+        elif self.cut_off:
+            were, them = ("was", "it") if self.cut_off == 1 else ("were", "them")
+            yield (
+                f"{counted(self.cut_off, 'answer')} {were} cut off at max_tokens. "
+                f"The same command with a higher --max-tokens asks for {them} again."
+            )
+
+    def name_of(self, result: Result) -> str:
+        name: str = result["custom_id"]
+        return name
+
+    def tokens_of(self, result: Result) -> int:
+        """The tokens that the server generated, or for an embedding those that it read."""
+        tokens = in_reply(result, "usage", "completion_tokens") or in_reply(result, "usage", "prompt_tokens")
+        return tokens if isinstance(tokens, int) else 0
+
+    def _key_of(self, result: Result) -> str:
+        return str(result["line"])
+
+    def _rank_of(self, key: str, result: Result) -> int:
+        return int(key)
+
+    def _note(self, key: str, result: Result) -> bool:
+        self._has_replacements |= REPLACES in result
+        if (line := int(key)) in self:
+            return False
+        self._recorded.extend(bytes(max((line >> 3) + 1 - len(self._recorded), 0)))
+        self._recorded[line >> 3] |= 1 << (line & 7)
+        self.cut_off += cut_off_at(result) is not None
+        self.optional_fields |= result.keys() & _OPTIONAL_FIELDS
+        return True
+
+    def _encoded(self, line: Result) -> str:
+        if "input" not in line:
+            return super()._encoded(line)
+        rest = super()._encoded({name: value for name, value in line.items() if name != "input"})
+        return f'{rest[:-1]}, "input": {dumps_as_written(as_json(line["input"]))}}}'
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._recorded = bytearray()
+        """One bit for each line of the input."""
+        self._reopened = array("q")
+        """In order."""
+        self._has_replacements = False
+        self.cut_off = 0
+        self.optional_fields: set[str] = set()
+        """Those that some line has."""
+
+
+def result_of(row: Row, answer: Any = None, response: Any = None, error: Any = None) -> Result:
+    named = {"custom_id": row.custom_id, "line": row.line}
+    return named | {"answer": answer, "response": response, "error": error, "row_digest": row.digest}
+
+
+def cut_off_at(result: Result) -> int | None:
+    """Return the limit that has cut the row's answer off. A line of format 1 shows it only by its count of tokens."""
+    if result["error"] or "cut_off_at" in result:
+        limit = result.get("cut_off_at")
+        return limit if isinstance(limit, int) else None
+    choices, tokens = in_reply(result, "choices"), in_reply(result, "usage", "completion_tokens")
+    is_cut = isinstance(choices, list) and any(
+        isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices
+    )
+    return tokens // len(choices) if is_cut and isinstance(tokens, int) else None
+
+
+def has_failed(result: Result) -> bool:
+    """Return whether the row has no answer. Format 1 took empty replies, refusals and NaN for answers."""
+    choices, vectors = in_reply(result, "choices"), in_reply(result, "data")
+    # Only its request says how to read a vector in base64.
+    if (
+        result["error"]
+        or not isinstance(choices if vectors is None else vectors, list)
+        or isinstance(in_reply(result, "data", 0, "embedding"), str)
+    ):
+        return bool(result["error"])
+    route = EMBED if choices is None else CHAT if in_reply(result, "choices", 0, "message") else COMPLETE
+    try:
+        usable(route, {"input": vectors, "max_tokens": 1}, in_reply(result))
+    except ResponseError:
+        return True
+    return False
+
+
+def in_reply(result: Result, *path: str | int) -> Any:
+    """None where the server's reply has no such thing."""
+    value: Any = result
+    try:
+        for step in ("response", "body", *path):
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value

@@ -1,0 +1,200 @@
+"""The Celery app."""
+
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
+
+from celery import Celery, current_app
+from celery.local import Proxy
+from kombu.exceptions import EncodeError, OperationalError
+
+from forebay.celery_app.backend import DEFAULT_EXPIRY
+from forebay.celery_app.broker import TIMEOUTS, broker_tls, broker_urls, handle_of
+from forebay.celery_app.builtin import ExtractTask, InferenceTask
+from forebay.celery_app.canvas import ERRBACKS_TASK, JOIN_TASK, call_errbacks, join_chord
+from forebay.celery_app.groups import sent_together
+from forebay.celery_app.result import Job
+from forebay.celery_app.task import Task, as_body
+from forebay.celery_worker.observability import in_callers_trace
+from forebay.errors import InvalidJob
+from forebay.messages.build import not_json
+from forebay.messages.canvas import later_tasks
+from forebay.messages.idempotency import DIGEST_HEADER, digest_of, id_for
+from forebay.messages.parse import CHILD_HEADER, DEPTH_HEADER, HIDDEN, EnqueueSettings
+from forebay.protocol.routes import ROUTES, Route
+from forebay.queue.connection import translate
+from forebay.queue.records import DEFAULT_QUEUE
+from forebay.settings import Settings, load_settings
+from forebay.settings.redis_url import parse_redis_url
+from forebay.task_context.job import RunningJob, current_job, fencing_job
+from forebay.task_context.worker import retry_while_redis_is_down
+from forebay.telemetry.metrics import Metrics
+
+DEFAULT_CONCURRENCY = 256
+
+
+class App(Celery):
+    backend_cls = "forebay.celery_app.backend:Backend"
+    control_cls = "forebay.celery_app.control:Control"
+    task_cls = Task
+
+    latest: ClassVar["App | None"] = None
+
+    def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
+        self.settings = settings
+        parts = parse_redis_url(settings.shared_redis_url)
+        self._broker_url = broker_urls(parts)[0]
+        super().__init__(
+            name,
+            set_as_current=set_as_current,
+            broker=self._broker_url,
+            broker_transport=f"forebay.celery_app.transport:{'Sentinel' * bool(parts.master_name)}Transport",
+            broker_transport_options=TIMEOUTS
+            | {
+                "enqueue_settings": asdict(EnqueueSettings.of(settings)),
+                "redis_handle": handle_of(settings.shared_redis_url),
+            },
+            # `inspect stats` shows these with nothing masked, so the transport adds the key's password itself.
+            broker_use_ssl=broker_tls(parts, with_password=False),
+            # A master that has become a replica answers with errors, and a worker has to outlive that.
+            broker_channel_error_retry=True,
+            broker_connection_max_retries=None,
+            task_default_queue=DEFAULT_QUEUE,
+            # A job is leased until it ends, whatever this says; it only keeps Celery's own books true.
+            task_acks_late=True,
+            worker_pool="forebay.celery_worker.pool:Pool",
+            worker_consumer="forebay.celery_worker.consumer:Consumer",
+            worker_concurrency=DEFAULT_CONCURRENCY,
+            worker_enable_prefetch_count_reduction=False,
+        )
+        self.steps["worker"].add("forebay.celery_worker.startup:Startup")
+        self.on_after_finalize.connect(_add_builtin_tasks)
+        App.latest = self
+
+    if TYPE_CHECKING:
+
+        @overload
+        def task(self, function: Callable[..., Any], /, **options: Any) -> Task: ...
+        @overload
+        def task(self, /, **options: Any) -> Callable[[Callable[..., Any]], Task]: ...
+        def task(self, /, *function: Any, **options: Any) -> Any: ...
+
+    @cached_property
+    def AsyncResult(self) -> type[Job]:
+        return cast(type[Job], self.subclass_with_self(Job, reverse="AsyncResult"))
+
+    @cached_property
+    def metrics(self) -> Metrics | None:
+        return Metrics() if self.settings.metrics_port else None
+
+    @property
+    def current_worker_task(self) -> Any:
+        job = current_job.get()
+        return super().current_worker_task or (job and job.task)
+
+    # A CELERY_BROKER_URL that is set for another app would otherwise split this one's jobs from its workers.
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(self._broker_url, **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(self._broker_url, **options)
+
+    def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
+        """Also takes `tenant`, `lane` and `key`. A job that a task sends inherits that task's tenant and lane."""
+        parent = current_job.get()
+        headers: dict[str, Any] = {"tenant": parent.lease.tenant, "lane": parent.lease.lane} if parent else {}
+        headers |= options.get("headers") or {}
+        headers |= {option: value for option in ("tenant", "lane") if (value := options.pop(option, None)) is not None}
+        try:
+            if (key := options.pop("key", None)) is not None:
+                if options.get("task_id"):
+                    raise InvalidJob("A key makes the job's id, so it cannot go with task_id or into a chain or group")
+                options["task_id"], headers[DIGEST_HEADER] = id_for(key, headers), digest_of(name, args, kwargs)
+            headers.pop(CHILD_HEADER, None)
+            if parent:
+                if key is None and fencing_job(options.get("task_id")) is None:
+                    # If the parent runs again, it finds by this name what its first run has sent.
+                    digest = digest_of(name, [args, later_tasks(options)], kwargs, sort_keys=False)
+                    headers[CHILD_HEADER] = str(parent.name_child(digest))
+                # Fixed here, so that sending it again after an outage makes no second job.
+                options["task_id"] = options.get("task_id") or headers.get(CHILD_HEADER) or str(uuid.uuid4())
+                headers[DEPTH_HEADER] = _depth_below(parent, options["task_id"])
+            options = {"argsrepr": HIDDEN, "kwargsrepr": HIDDEN, **options, "headers": headers}
+            send = partial(self._publish, headers, name, args, kwargs, *more, **options)
+            return retry_while_redis_is_down(self.settings.shared_redis_url, send)
+        except EncodeError as error:
+            raise not_json(name, error) from None
+        except OverflowError:
+            raise InvalidJob("A job's countdown, eta and expires have to fall before the year 10000") from None
+
+    def producer_or_acquire(self, producer: Any = None) -> Any:
+        """Celery sends all the members of a group inside this context, and offers no other way to tell its end."""
+        acquiring = super().producer_or_acquire(producer)
+        is_for_group = sys._getframe(1).f_code.co_qualname == "group._apply_tasks"
+        return self._for_group(acquiring) if is_for_group else acquiring
+
+    @contextmanager
+    def _for_group(self, acquiring: Any) -> Iterator[Any]:
+        with sent_together(self), acquiring as producer:
+            yield producer
+
+    def _load_config(self) -> Any:
+        conf = super()._load_config()
+        # In place of Celery's own default, which is below every way in which a user can set it.
+        defaults = conf.maps[-1]
+        name = "result_expires" if "result_expires" in defaults else "CELERY_TASK_RESULT_EXPIRES"
+        conf.maps[-1] = conf.defaults[-1] = {**defaults, name: DEFAULT_EXPIRY}
+        return conf
+
+    def _publish(self, headers: dict[str, Any], /, *args: Any, **options: Any) -> Job:
+        try:
+            return cast(Job, in_callers_trace(partial(super().send_task, *args, **options), headers))
+        except OperationalError as error:
+            raise translate(self.settings.shared_redis_url, error.__cause__ or error) from None
+
+    def _task_from_fun(self, fun: Callable[..., Any], **options: Any) -> Any:
+        """Where both `app.task` and `shared_task` end up."""
+        # Celery hands one function over twice, and tells that from a clash of names by its identity.
+        return super()._task_from_fun(self._bodies.setdefault(fun, as_body(fun)), **options)
+
+    @cached_property
+    def _bodies(self) -> dict[Callable[..., Any], Callable[..., Any]]:
+        return {}
+
+
+def create_app(name: str = "forebay", **settings: Any) -> App:
+    """A Celery app on Forebay's pool, queue and results. Keywords are settings, and win over the environment."""
+    return App(name, load_settings(**settings))
+
+
+_default_lock = threading.Lock()
+
+
+def builtin_task(route: Route) -> InferenceTask:
+    def find() -> Any:
+        app = current_app._get_current_object()
+        if not isinstance(app, App):
+            # The current app is a user's plain one, or none was made in this thread; it stays current.
+            with _default_lock:
+                app = App.latest or App("forebay", load_settings(), set_as_current=False)
+        return app.tasks[route.task_name]
+
+    return cast(InferenceTask, Proxy(find, name=route.name, __doc__=f"One request to {route.path}."))
+
+
+def _add_builtin_tasks(sender: App, **_: Any) -> None:
+    for route in ROUTES.values():
+        sender.register_task(type(route.name, (InferenceTask,), {"name": route.task_name, "route": route}))
+    sender.register_task(type("extract", (ExtractTask,), {}))
+    for name, function in ((JOIN_TASK, join_chord), (ERRBACKS_TASK, call_errbacks)):
+        sender.task(name=name, bind=True, shared=False, ignore_result=True)(function)
+
+
+def _depth_below(sender: RunningJob, job_id: str) -> int:
+    """The sender may wait for what its body sends, but is gone by the time that the rest starts."""
+    return sender.depth + (fencing_job(job_id) is None)

@@ -1,0 +1,106 @@
+"""The tasks `forebay.chat`, `forebay.complete` and `forebay.embed`."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from celery.exceptions import Ignore, Retry
+
+from forebay.admission.sizes import has_prompt
+from forebay.celery_app.result import Job
+from forebay.celery_app.task import JOB_OPTIONS, Task
+from forebay.client.calls import raw_reply
+from forebay.documents.job import TASK, ExtractJob
+from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
+from forebay.messages.parse import VERBATIM_HEADER
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.servers.call import Postponed
+from forebay.task_context.job import current_job, fencing_job, is_in_urgent_job
+from forebay.task_context.worker import current_client, slot_released
+from forebay.worker.engine import Engine
+from forebay.worker.inference import answer_job
+
+if TYPE_CHECKING:
+    from forebay.documents.decoders import Decoders
+    from forebay.documents.pictures import PictureBudget
+
+logger = logging.getLogger(__name__)
+
+
+class InferenceTask(Task):
+    """One request. It has no side effects, so between attempts it waits in Redis and not in a worker."""
+
+    route: Route
+    throws = (InferenceError,)
+
+    async def run(self, request: Any = None, **fields: Any) -> dict[str, Any]:
+        engine, job = Engine.running, current_job.get()
+        if engine is None or job is None or job.name != self.name:
+            raise ConfigurationError(
+                f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
+            )
+        try:
+            is_verbatim = bool(self.request.get(VERBATIM_HEADER))
+            return await answer_job(engine, job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
+        except Postponed as postponed:
+            retryable, seconds = postponed.retryable, postponed.seconds
+            job.run_again(seconds, attempt_spent=retryable.spends_attempt, server_died=retryable.server_died)
+            raise (
+                Retry(exc=retryable.error, when=round(seconds, 1)) if retryable.spends_attempt else Ignore()
+            ) from None
+        except InferenceError as error:
+            job.commit.server_died = isinstance(error, KilledServer)
+            after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
+            logger.warning("Job %s failed%s: %r", job.lease.id, after, error)
+            raise
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
+        fields = dict(kwargs or {})
+        options.update({name: fields.pop(name) for name in JOB_OPTIONS if name in fields})
+        if options.pop("stream", False):
+            fields["stream"] = True
+        # A bad step of a chain has to fail as itself when it runs, and not fail the step that sends it.
+        if fencing_job() is None:
+            if args and (not isinstance(args, list | tuple) or len(args) > 1):
+                raise InvalidParameters(
+                    f"{self.name} takes one request, as in delay(request) or apply_async([request])"
+                )
+            request = args[0] if args else fields.pop("request", None)
+            args, fields = [self._body_of(request, fields)], {}
+        job: Job = super().apply_async(args, fields, *more, **options)
+        return job
+
+    def _arguments(self, item: Any, kwargs: Body) -> tuple[list[Any], Body]:
+        return [self._body_of(item, kwargs)], {}
+
+    def _body_of(self, request: Any, fields: Body) -> Body:
+        body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
+        if not has_prompt(body):
+            raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
+        return body
+
+
+class ExtractTask(Task):
+    name = TASK
+    throws = (ConfigurationError,)
+    _decoding: "tuple[Decoders, PictureBudget] | None" = None
+
+    async def run(self, order: dict[str, Any]) -> dict[str, Any]:
+        from forebay.documents.decoders import Decoders
+        from forebay.documents.pictures import PictureBudget
+        from forebay.documents.reader import DocumentReader
+
+        settings = self.app.settings
+        volume = Path(settings.documents.volume) if settings.documents.volume else None
+        if self._decoding is None:
+            decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
+            self._decoding = (
+                decoders,
+                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, slot_released, is_in_urgent_job),
+            )
+        return await DocumentReader(ExtractJob(**order), volume, *self._decoding, _chat).run()
+
+
+async def _chat(body: dict[str, Any]) -> dict[str, Any]:
+    return await raw_reply(current_client(), CHAT, body)

@@ -1,0 +1,66 @@
+"""Sending the jobs of a group or a chord together, so that all are accepted or none is."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from forebay.celery_app.bulk import send_or_resend
+from forebay.messages.parse import EnqueueSettings
+from forebay.queue import producer
+from forebay.queue.records import NewJob
+from forebay.task_context.job import current_job, fencing_job
+
+_JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
+"""Redis does nothing else during a call, so a larger group goes in parts, once it is known to fit."""
+
+group_members: ContextVar[list[NewJob] | None] = ContextVar("forebay_group_members", default=None)
+"""While it is set the transport leaves the jobs of groups here, and does not send them."""
+
+
+@contextmanager
+def sent_together(app: Any) -> Iterator[None]:
+    """Hold back the members that the block sends, and send them at its end unless it raises."""
+    if group_members.get() is not None:
+        yield
+        return
+    jobs: list[NewJob] = []
+    token = group_members.set(jobs)
+    try:
+        yield
+    finally:
+        group_members.reset(token)
+    if sender := fencing_job():
+        for job in jobs if not sender.is_closed else ():
+            sender.send_with_commit(job)
+        return
+    if any(job.chords for job in jobs):
+        _name_together(jobs)
+    capacity, is_in_a_job = EnqueueSettings.of(app.settings).capacity, current_job.get() is not None
+    for number, part in enumerate(_parts(jobs)):
+        whole = () if number else jobs
+        enqueue = partial(producer.enqueue, part, capacity=capacity, whole=whole, is_exempt=is_in_a_job or not whole)
+        for verdict in send_or_resend(app.backend, enqueue):
+            if isinstance(verdict, Exception):
+                raise verdict
+
+
+def _name_together(jobs: Sequence[NewJob]) -> None:
+    """A chord's body depends on all its parts, so a parent that runs again finds them only if all are the same."""
+    whole = hashlib.sha256(" ".join(job.origin.name for job in jobs if job.origin).encode()).hexdigest()[:16]
+    for job in jobs:
+        job.origin = job.origin and job.origin._replace(name=f"{job.origin.name}:{whole}")
+
+
+def _parts(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
+    part, size = [], 0
+    for job in jobs:
+        part.append(job)
+        size += len(job.message)
+        if len(part) == _JOBS_A_CALL or size >= _BYTES_A_CALL:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part

@@ -1,0 +1,45 @@
+"""What `delay` returns."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from celery.result import AsyncResult
+
+from forebay.celery_app.result_stream import JobStream
+from forebay.celery_app.waiting import WaitTimeout
+from forebay.errors import ResultExpired
+from forebay.queue.admin.controls import Stage
+from forebay.task_context.worker import slot_released
+
+
+class Job(AsyncResult):
+    """Celery's AsyncResult, with a `wait` that can be awaited."""
+
+    async def wait(self, timeout: float | None = None, *, propagate: bool = True) -> Any:
+        """`get` that does not block the event loop. A task that waits for a child frees its slot meanwhile."""
+        if self.ignored:
+            return None
+        if self._cache is None:
+            try:
+                async with slot_released(), asyncio.timeout(timeout):
+                    meta = await self.backend.outcome(self.id)
+            except TimeoutError:
+                raise WaitTimeout(f"Job {self.id} did not end within {timeout:g} s") from None
+            self._maybe_set_cache(meta)
+        return self.maybe_throw(propagate=propagate)
+
+    def _maybe_reraise_parent_error(self) -> None:
+        """An earlier step's result can expire before this one's, and that is no failure of the chain."""
+        for parent in reversed(list(self._parents())):
+            with suppress(ResultExpired):
+                parent.maybe_throw()
+
+    def stream(self, timeout: float | None = None) -> JobStream:
+        """The chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
+        return JobStream(self, timeout)
+
+    def locate(self) -> Stage:
+        """`waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING for all but `ended`."""
+        stage: Stage = self.backend.locate(self.id)
+        return stage

@@ -1,0 +1,1 @@
+"""The classes that plug the engine of `forebay.worker` into Celery's worker."""

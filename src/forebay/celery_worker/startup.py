@@ -1,0 +1,118 @@
+"""The checks that a worker makes before it takes any job."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from typing import Any
+
+from celery import bootsteps
+from celery.app.utils import find_app
+
+from forebay.celery_app.app import App, create_app
+from forebay.celery_worker.observability import observe_worker
+from forebay.celery_worker.pool import Pool
+from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
+from forebay.messages.parse import EnqueueSettings
+from forebay.queue.admin.durability import warn_unless_durable
+from forebay.queue.connection import check_redis
+from forebay.servers.http import tls_context
+from forebay.servers.pool import probe_servers
+from forebay.servers.recorder import open_recording
+from forebay.settings import Settings
+from forebay.system.limits import raise_open_file_limit
+
+logger = logging.getLogger(__name__)
+
+_LOOK_AGAIN_SECONDS = 1
+
+
+class Startup(bootsteps.Step):
+    """A worker bootstep, because Celery swallows an error in a signal and repeats a consumer's step for ever."""
+
+    def __init__(self, worker: Any, **options: Any) -> None:
+        super().__init__(worker, **options)
+        # Celery sets its own handlers only later, and until then a container's first process would ignore the signal.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        raise_open_file_limit()
+        try:
+            _check_worker(worker)
+            EnqueueSettings.of(worker.app.settings).sizer.check()
+            observe_worker(worker)
+            wait_until_reachable(worker.app.settings, needs_server=worker.options.get("needs_server", True))
+            warn_unless_durable(worker.app.settings.shared_redis_url)
+        except ForebayError as error:
+            print(error, file=sys.stderr, flush=True)
+            sys.exit(error.exit_code)
+
+
+def wait_until_reachable(settings: Settings, *, needs_server: bool = True) -> None:
+    deadline = time.monotonic() + settings.startup_wait_seconds
+    reported = ""
+    while True:
+        try:
+            check_redis(settings.shared_redis_url)
+            if not settings.probe_on_demand:
+                asyncio.run(_check_servers(settings, needs_server))
+        except (RedisUnreachable, ServerUnreachable) as error:
+            if time.monotonic() >= deadline:
+                raise
+            if str(error) != reported:
+                reported = str(error)
+                logger.warning("%s. Waiting for it.", reported.rstrip("."))
+            time.sleep(max(min(_LOOK_AGAIN_SECONDS, deadline - time.monotonic()), 0))
+        else:
+            return
+
+
+def _check_worker(worker: Any) -> None:
+    worker.app.settings.require_servers()
+    if worker.app.settings.record.path:
+        os.close(open_recording(worker.app.settings.record))
+    tls_context(worker.app.settings.http)
+    if not issubclass(worker.pool_cls, Pool):
+        raise ConfigurationError("Forebay brings its own pool. Leave out --pool and worker_pool.")
+    if worker.options.get("autoscale") or worker.concurrency < 1:
+        raise ConfigurationError("Forebay's pool has a fixed size. Give it as --concurrency, of 1 or more.")
+
+
+async def _check_servers(settings: Settings, needs_server: bool) -> None:
+    servers, problems = await probe_servers(settings)
+    # A server that is asleep has answered, and its jobs wait for it to be woken.
+    has_one = any(server.catalog for server in servers.all)
+    if not has_one and all(isinstance(problem, Unauthorized) for problem in problems):
+        raise Unauthorized("\n".join(map(str, problems)))
+    if not has_one and needs_server:
+        raise ServerUnreachable("\n".join(map(str, problems)))
+    for problem in problems:
+        sequel = "Starting with the other servers" if has_one else "Jobs for a model wait until it answers"
+        logger.warning("%s. %s.", str(problem).rstrip("."), sequel)
+
+
+def load_app(name: str | None) -> App:
+    """Return the app in the module that `--app` names, or with no name one for the built-in tasks."""
+    if not name:
+        return create_app()
+    # As with Celery's own command, the app is looked for in the working folder.
+    sys.path.insert(0, os.getcwd())  # noqa: PTH109
+    try:
+        found = find_app(name)
+    except ModuleNotFoundError as error:
+        if not error.name or not name.startswith(error.name):
+            raise
+        raise ConfigurationError(f"--app {name}: no module named {error.name!r} here or on the import path") from None
+    except AttributeError as error:
+        if error.name not in ("app", "celery", name.rpartition(":")[2]):
+            raise
+        found = None
+    if not isinstance(found, App):
+        raise ConfigurationError(f"--app {name}: found no app there that forebay.create_app() made")
+    return found
+
+
+def worker_name() -> str:
+    """Celery's default name is the host's alone, and Flower shows two workers of one name as one."""
+    return f"forebay-{os.getpid()}@{socket.gethostname()}"

@@ -1,0 +1,1 @@
+"""The commands with which an operator looks at a shared queue and changes it."""

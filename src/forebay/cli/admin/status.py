@@ -1,0 +1,163 @@
+"""`forebay status`."""
+
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from forebay.cli import flags
+from forebay.cli.admin.shared_redis import checked, shared_redis
+from forebay.cli.output import say, say_json, table
+from forebay.errors import ConfigurationError, RedisUnreachable
+from forebay.humanize import counted, duration
+
+if TYPE_CHECKING:
+    from forebay.queue.admin.status import Status
+
+_WATCH_SECONDS = 2
+_TENANTS_SHOWN = 5
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Show it again every 2 s, until Ctrl-C.")] = False,
+    job: Annotated[str | None, typer.Option("--job", metavar="ID", help="Say only where this job is.")] = None,
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Show the backlog, the rates, the workers, and the servers as the workers see them."""
+    if job is not None:
+        if watch:
+            raise ConfigurationError("--watch is for the whole queue, and does not go with --job")
+        _show_job(checked("id", job), as_json, redis_url)
+    elif watch:
+        _watch(as_json, redis_url)
+    else:
+        _show(_read(redis_url), as_json)
+
+
+def _show_job(job_id: str, as_json: bool, redis_url: str | None) -> None:
+    from forebay.queue.admin import controls
+
+    with shared_redis(redis_url) as client:
+        stage, outcome = controls.locate(job_id).run(client)
+    if as_json:
+        say_json({"id": job_id, "stage": stage, "outcome": outcome})
+    else:
+        say(f"{job_id}: {stage}" + (f" as {outcome}" if outcome else ""))
+    raise typer.Exit(stage == "unknown")
+
+
+def _read(redis_url: str | None) -> "Status":
+    from forebay.queue.admin.status import read_status
+
+    with shared_redis(redis_url) as client:
+        return read_status(client)
+
+
+def _watch(as_json: bool, redis_url: str | None) -> None:
+    """An outage is when one most wants to go on watching."""
+    before = _CLEAR_SCREEN if sys.stdout.isatty() and not as_json else ""
+    try:
+        while True:
+            try:
+                state = _read(redis_url)
+                print(end=before)
+                _show(state, as_json)
+                print(end="" if as_json else "\n", flush=True)
+            except RedisUnreachable as error:
+                print(end=before, flush=True)
+                print(error, file=sys.stderr)
+            time.sleep(_WATCH_SECONDS)
+    except KeyboardInterrupt:
+        pass
+
+
+def _show(state: "Status", as_json: bool) -> None:
+    if as_json:
+        say_json(state.model_dump(exclude={"workers": {"__all__": {"rules", "settings"}}}))
+    else:
+        parts = ["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_gateways(state)]
+        say("\n\n".join([*parts, *_servers(state), *filter(None, ["\n".join(_troubles(state))])]))
+
+
+def _queues(state: "Status") -> Iterator[str]:
+    yield table(
+        ("QUEUE", "WAITING", "DELAYED", "RUNNING", "OLDEST WAIT", "STATE"),
+        (
+            (
+                queue.name,
+                queue.waiting + queue.inbox,
+                queue.delayed,
+                queue.running,
+                duration(queue.oldest_wait_seconds) if queue.waiting else "",
+                "paused" if queue.is_paused else "open",
+            )
+            for queue in state.queues
+        ),
+    )
+    for queue in state.queues:
+        if queue.waiting:
+            tenants = [f"{tenant} {count:,}" for tenant, count in queue.tenants.items()]
+            more = [f"and {len(tenants) - _TENANTS_SHOWN:,} more"] * (len(tenants) > _TENANTS_SHOWN)
+            lanes = ", ".join(f"{lane} {count:,}" for lane, count in queue.lanes.items() if count)
+            yield f"Waiting in {queue.name}, by lane: {lanes}. By tenant: {', '.join(tenants[:_TENANTS_SHOWN] + more)}"
+
+
+def _flow(state: "Status") -> Iterator[str]:
+    if state.rates:
+        yield "Jobs a second: " + ", ".join(f"{kind} {rate:,.1f}" for kind, rate in state.rates.items())
+    yield "So far: " + ", ".join(f"{kind} {count:,}" for kind, count in state.totals.items())
+    yield f"{counted(state.dead_letters, 'dead letter')}, {counted(state.suspects, 'suspect')}"
+
+
+def _troubles(state: "Status") -> Iterator[str]:
+    if state.memory and state.memory.is_holding_jobs:
+        yield f"{state.memory.in_words}, which is near its maxmemory, so jobs below the critical lane wait for room."
+    yield from (f"{line}." for line in (*state.missing_models_in_words(), *state.differing_settings_in_words()))
+
+
+def _workers(state: "Status") -> str:
+    if not state.workers:
+        return "No worker is running."
+    return table(
+        ("WORKER", "RUNNING", "CONCURRENCY", "QUEUES", "STATE"),
+        (
+            (
+                worker.name,
+                worker.jobs,
+                worker.concurrency,
+                ",".join(worker.queues),
+                "alive" if worker.is_alive else "silent",
+            )
+            for worker in state.workers
+        ),
+    )
+
+
+def _gateways(state: "Status") -> Iterator[str]:
+    if state.gateways:
+        yield table(
+            ("GATEWAY", "STATE"), ((each.name, "alive" if each.is_alive else "silent") for each in state.gateways)
+        )
+
+
+def _servers(state: "Status") -> Iterator[str]:
+    if state.servers:
+        yield table(
+            ("SERVER", "REQUESTS", "LIMIT", "USABLE BY", "BREAKERS", "MODELS", "PROBLEM"),
+            (
+                (
+                    server.url,
+                    server.in_flight,
+                    server.limit,
+                    counted(server.ready_for, "worker"),
+                    ", ".join(f"{count} {breaker}" for breaker, count in server.breakers.items()),
+                    ", ".join(server.models),
+                    server.problem,
+                )
+                for server in state.servers
+            ),
+        )

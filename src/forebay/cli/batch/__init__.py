@@ -1,0 +1,1 @@
+"""The commands that work through a file or a folder."""

@@ -1,0 +1,161 @@
+"""What a batch shows while it runs: a progress bar, notices, and a summary."""
+
+import logging
+import os
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from forebay import strict_json
+from forebay.batch.journal import Journal, Result
+from forebay.cli.output import harmless
+
+_RATE_SECONDS = 30
+_PLAIN_LINE_SECONDS = 10
+_SHOWN_FAILURES = 3
+
+
+class ProgressDisplay(logging.Handler):
+    """Writes to standard error, and takes over the log so that a notice does not tear the bar."""
+
+    def __init__(self, journal: Journal, total: int, output: Path, *, show_answers: bool = False) -> None:
+        super().__init__(logging.WARNING)
+        self._journal = journal
+        self._total = total
+        self._output = output
+        self._nouns = f"{journal.noun}s"
+        self._show_answers = show_answers
+        self._console = Console(stderr=True, soft_wrap=True)
+        self._earlier = self._done
+        self._tokens = 0
+        self._shown_failures: Counter[str] = Counter()
+        self._shown_retries: set[str] = set()
+        self.heard = 0
+        self._started_at = self._printed_at = time.monotonic()
+        self._samples: deque[tuple[float, int, int]] = deque([(self._started_at, self._done, 0)])
+        self._live = Live(console=self._console, get_renderable=self._bar, redirect_stdout=sys.stdout.isatty())
+
+    def __enter__(self) -> Self:
+        logging.getLogger().addHandler(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._live.stop()
+        logging.getLogger().removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage())
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(harmless(text, self._console.encoding)))
+
+    def start(self) -> None:
+        if self._earlier:
+            self.say(
+                f"Resuming: {self._earlier:,} of {self._total:,} {self._nouns} are already in {self._journal.path}."
+            )
+        self._started_at = self._printed_at = time.monotonic()
+        self._samples[0] = (self._started_at, self._done, 0)
+        if self._console.is_terminal:
+            self._live.start()
+
+    def hear(self, results: Sequence[Result]) -> None:
+        """Take results as they end, which for a failure may be before it is recorded. Show the first of each kind."""
+        self.heard += len(results)
+        for result in results:
+            if error := result["error"]:
+                shown = self._shown_failures
+                if not shown[error["code"]] or shown.total() < _SHOWN_FAILURES:
+                    shown[error["code"]] += 1
+                    name = self._journal.name_of(result)[:80]
+                    self.say(f"{self._journal.noun.capitalize()} {name!r}: {error['message'][:400]}")
+        self._sample()
+
+    def retry(self, error: dict[str, str]) -> None:
+        """Show the first error of each kind after which a request is sent again. Its row would tell only later."""
+        if error["code"] not in self._shown_retries:
+            self._shown_retries.add(error["code"])
+            self.say(f"A request failed, and is tried again ({error['code']}): {error['message'][:400]}")
+
+    def add(self, results: Sequence[Result]) -> None:
+        """Take results that have been recorded."""
+        for result in results:
+            if result["error"] is None:
+                self._tokens += self._journal.tokens_of(result)
+            if self._show_answers:
+                _show(result)
+
+    def _sample(self) -> None:
+        now = time.monotonic()
+        if now - self._samples[-1][0] >= 1:
+            self._samples.append((now, self._done, self._tokens))
+            while len(self._samples) > 2 and self._samples[1][0] < now - _RATE_SECONDS:
+                self._samples.popleft()
+        # A log file gets a line now and then in place of the bar.
+        if not self._console.is_terminal and now - self._printed_at >= _PLAIN_LINE_SECONDS:
+            self._printed_at = now
+            self.say(self._status())
+
+    def summarize(self, *, is_stopped: bool = False) -> None:
+        self._live.stop()
+        if not self._console.is_terminal and self._done > self._earlier:
+            self.say(self._status())
+        journal = self._journal
+        counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
+        if is_stopped:
+            self.say(f"Stopped at {self._done:,} of {self._total:,} {self._nouns}: {counts}. The same command resumes.")
+        elif self._done == self._earlier:
+            self.say(f"Nothing is left to run: {counts}. Results are in {self._output}.")
+        else:
+            seconds = time.monotonic() - self._started_at
+            speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
+            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self._output}.")
+        for remark in journal.remarks():
+            self.say(remark)
+        if journal.failed and not is_stopped:
+            self.say(f"The same command with --retry-failed runs the failed {self._nouns} again.")
+
+    @property
+    def _done(self) -> int:
+        return self._journal.done
+
+    def _status(self) -> str:
+        """Rates are over the last half minute, so that the time left follows the servers' present speed."""
+        since, done, tokens = self._samples[0]
+        seconds = max(time.monotonic() - since, 1e-3)
+        rate = (self._done - done) / seconds
+        left = timedelta(seconds=round((self._total - self._done) / rate)) if rate else "-:--:--"
+        failed = f", {self._journal.failed:,} failed" if self._journal.failed else ""
+        speed = f"{self._pace(rate)}  {(self._tokens - tokens) / seconds:,.0f} tokens/s"
+        return f"{self._done:,}/{self._total:,} {self._nouns}{failed}  {speed}  {left} left"
+
+    def _pace(self, rate: float) -> str:
+        return f"{rate * 60:,.1f} {self._nouns}/min" if 0 < rate < 1 else f"{rate:,.1f} {self._nouns}/s"
+
+    def _bar(self) -> Table:
+        row = Table.grid(padding=(0, 1))
+        row.add_column()
+        row.add_column(no_wrap=True)
+        row.add_row(ProgressBar(self._total, self._done, width=20), Text(self._status()))
+        return row
+
+
+def _show(result: Result) -> None:
+    answer = f"(failed) {result['error']['message']}" if result["error"] else result["answer"]
+    answer = answer or result.get("tool_calls", answer)
+    text = answer if isinstance(answer, str) else strict_json.dumps(answer)
+    try:
+        print(harmless(f"{result['custom_id']}: {text}", sys.stdout.encoding), flush=True)
+    except BrokenPipeError:
+        # Whoever read the answers, `head` perhaps, has gone. The run is for the output file, and goes on.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

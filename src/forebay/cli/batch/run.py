@@ -1,0 +1,207 @@
+"""`forebay run`."""
+
+import sys
+from collections.abc import Iterable
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from forebay.admission.sizes import LARGEST_SIZE, Sizer
+from forebay.batch.rows.requests import Row
+from forebay.cli import flags
+from forebay.cli.output import note, say_json
+from forebay.errors import ConfigurationError, InputError
+from forebay.humanize import counted
+
+_SHOWN_REQUESTS = 5
+_SHOWN_FAILURES = 20
+
+
+class Format(StrEnum):
+    jsonl = "jsonl"
+    json = "json"
+    csv = "csv"
+    tsv = "tsv"
+    xlsx = "xlsx"
+    parquet = "parquet"
+    text = "text"
+
+
+def _one_character(given: str | None) -> str | None:
+    delimiter = "\t" if given in ("tab", r"\t") else given
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise typer.BadParameter("it is one character other than a quote, or the word tab")
+    return delimiter
+
+
+def run(
+    source: Annotated[
+        Path,
+        typer.Argument(
+            metavar="INPUT", help="JSON Lines, JSON, CSV, TSV, Excel, Parquet or text. - is standard input."
+        ),
+    ],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="OUTPUT", help="The results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
+    ] = None,
+    server: flags.Servers = None,
+    model: flags.Model = None,
+    redis_url: flags.RedisUrl = None,
+    concurrency: flags.Concurrency = 256,
+    local_model: Annotated[
+        bool, Option("--local-model", help="With no server set, serve a small real model on the CPU.")
+    ] = False,
+    template: Annotated[
+        str | None, Option("--template", metavar="TEXT|FILE", help="The prompt in Jinja: 'Sum up: {{ review }}'.")
+    ] = None,
+    system: Annotated[
+        str | None, Option("--system", metavar="TEXT", help="A system message or its file. It may be a template.")
+    ] = None,
+    schema: Annotated[
+        str | None,
+        Option("--schema", metavar="SCHEMA", help="A JSON Schema file, FILE.py:CLASS, or fields: a,b:number."),
+    ] = None,
+    attempts: flags.Attempts = 3,
+    embed: Annotated[bool, Option("--embed", help="Ask for each prompt's embedding.")] = False,
+    max_tokens: flags.MaxTokens = None,
+    temperature: flags.Temperature = None,
+    top_p: Annotated[
+        float | None, Option("--top-p", min=0, max=1, metavar="P", callback=flags.finite, help="Nucleus sampling.")
+    ] = None,
+    seed: Annotated[int | None, Option("--seed", metavar="N", help="For answers that can be repeated.")] = None,
+    stop: Annotated[list[str] | None, Option("--stop", metavar="TEXT", help="Ends an answer. Repeat for more.")] = None,
+    limit: Annotated[int | None, Option("--limit", min=1, metavar="N", help="Only the first N rows.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the requests and their tokens; send nothing.")] = False,
+    show: Annotated[bool, Option("--show", help="Also print each answer.")] = False,
+    ordered: Annotated[bool, Option("--ordered", help="Put the results in the order of the input.")] = False,
+    keep_columns: Annotated[bool, Option("--keep-columns", help="Also add the input's columns to them.")] = False,
+    retry_failed: flags.RetryFailed = False,
+    keep_going: flags.KeepGoing = False,
+    id_column: Annotated[
+        str | None, Option("--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id.")
+    ] = None,
+    file_format: Annotated[Format | None, Option("--format", help="Found from the file if it is left out.")] = None,
+    encoding: flags.Encoding = None,
+    sheet: flags.Sheet = None,
+    delimiter: Annotated[
+        str | None, Option("--delimiter", metavar="CHAR", callback=_one_character, help="What separates the cells.")
+    ] = None,
+    header_line: Annotated[
+        int | None, Option("--header-line", min=1, max=10**9, metavar="N", help="The line that names the columns.")
+    ] = None,
+    quotes: Annotated[
+        bool | None, Option("--quotes/--no-quotes", help="Whether quotes enclose cells, or are plain text.")
+    ] = None,
+    short_rows: Annotated[
+        bool, Option("--short-rows", help="A line with too few cells is a row, and no half of one.")
+    ] = False,
+) -> None:
+    """Run a file of prompts. After Ctrl-C or a crash, the same command resumes.
+
+    With no Redis URL set it starts a private Redis and worker. With one, the workers on that Redis run the rows.
+    """
+    from itertools import islice
+
+    from forebay.batch.output import Output
+    from forebay.batch.rows.options import RowOptions
+    from forebay.batch.rows.requests import read_rows
+    from forebay.batch.rows.results import RowJournal
+    from forebay.batch.rows.run import RowBatch
+    from forebay.batch.rows.summary import summarize_input
+    from forebay.batch.rows.templates import Template
+    from forebay.cli.batch.progress import ProgressDisplay
+    from forebay.cli.batch.run import preview
+    from forebay.cli.batch.runner import Runner
+    from forebay.files.source import Source
+    from forebay.files.text import text_or_file
+    from forebay.messages.parse import EnqueueSettings
+    from forebay.schemas.loading import load_schema
+    from forebay.settings import load_settings
+    from forebay.tables.reading import Table
+    from forebay.tables.records import Layout
+
+    settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
+    sizer = EnqueueSettings.of(settings).sizer
+    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop or None}
+    sampling = {name: value for name, value in given.items() if value is not None}
+    if embed and (sampling or system or schema):
+        raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
+    options = RowOptions(
+        settings.model,
+        None if template is None else Template.of_prompt(template),
+        system and text_or_file(system, "--system"),
+        sampling,
+        None if schema is None else load_schema(schema),
+        embed,
+        id_column,
+        attempts,
+    )
+    if file_format is Format.tsv:
+        file_format, delimiter = Format.csv, delimiter or "\t"
+    layout = Layout(
+        options.required,
+        options.optional,
+        file_format,
+        encoding,
+        delimiter,
+        header_line,
+        quotes,
+        sheet,
+        short_rows,
+        options.reads_all,
+    )
+
+    if dry_run:
+        with Source.of(source) as file:
+            table = Table(file, layout)
+            found = summarize_input(table, options, limit)
+            rows = read_rows(islice(table.records(), found.count), options, found.types)
+            raise typer.Exit(1 if preview(rows, sizer, is_limited=limit is not None) else 0)
+    if output is None:
+        raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
+    runner = Runner(settings, concurrency, bool(server), local_model, keeps_going=keep_going)
+    target = Output(output)
+    with Source.of(source) as file:
+        if file.is_at(target.path) or file.is_at(target.journal_path):
+            raise InputError(f"The output is the input, {source}. Choose another.")
+        target.check()
+        table = Table(file, layout)
+        found = summarize_input(table, options, limit)
+        target.check_room(found.count)
+        with RowJournal(target.journal_path, found.digest, takes_other_digests=retry_failed) as journal:
+            batch = RowBatch(table, options, found, journal, sizer, runner.forget)
+            if retry_failed:
+                batch.drop_failed()
+                # Rows that failed among others that were answered are likely to fail alike again.
+                runner.keeps_going |= journal.answered > 0
+            batch.reopen_outgrown()
+            report = ProgressDisplay(journal, journal.done + batch.unrecorded, output, show_answers=show)
+            finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
+            runner.run(journal, batch.work(), batch.unrecorded, report, finish)
+
+
+def preview(rows: Iterable[Row], sizer: Sizer, *, is_limited: bool) -> int:
+    """The number of rows that would fail. A terminal gets only the first requests, unless a limit says how many."""
+    shows_all = is_limited or not sys.stdout.isatty()
+    sent = failed = tokens = most_output = largest = 0
+    is_output_bounded = True
+    for row in rows:
+        if row.problem or row.body is None:
+            if (failed := failed + 1) <= _SHOWN_FAILURES:
+                note(f"Would fail: {row.problem and row.problem[1]}")
+            continue
+        if (sent := sent + 1) <= _SHOWN_REQUESTS or shows_all:
+            say_json({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": row.body})
+        size = sizer.measure(row.route, row.body)
+        tokens, largest, most_output = tokens + size.tokens, max(largest, size.tokens), most_output + size.most_output
+        is_output_bounded &= size.most_output < LARGEST_SIZE
+    shown = "" if shows_all or sent <= _SHOWN_REQUESTS else f" The first {_SHOWN_REQUESTS} are above."
+    note(f"Nothing was sent. {counted(sent, 'row')} would be, and {failed:,} would fail.{shown}")
+    output = f"at most {most_output:,} output tokens" if is_output_bounded else "--max-tokens would bound the output"
+    note(f"About {tokens:,} prompt tokens, {largest:,} of them in the longest prompt; {output}.")
+    return failed

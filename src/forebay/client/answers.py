@@ -1,0 +1,34 @@
+"""Holding a reply to all that its request asked for, before a caller or a job gets it."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from forebay.errors import InvalidOutput
+from forebay.protocol.answers import texts_of, usable
+from forebay.protocol.replies import EmbeddingReply, Generated, typed
+from forebay.protocol.structured import json_schema_of
+from forebay.servers.call import InferenceCall
+
+
+async def checked_reply(call: InferenceCall, reply: dict[str, Any]) -> dict[str, Any]:
+    """Return the usable reply, whose answers fit the request's JSON Schema. Raises InvalidOutput."""
+    answered = usable(call.route, call.body, reply)
+    if "choices" in answered and (schema := json_schema_of(call.body)):
+        # Imported here, since jsonschema would add a tenth of a second to every start.
+        from forebay.schemas.off_loop import reason_against
+
+        if reason := await reason_against(schema, texts_of(answered)):
+            raise InvalidOutput(f"The answer does not fit the schema: {reason}", 200, reply)
+    return answered
+
+
+async def typed_answer(call: InferenceCall, reply: dict[str, Any], model: type[BaseModel] | None) -> Any:
+    """Return the usable reply as a client gives it. A Pydantic model is the judge in place of its JSON Schema."""
+    answered = usable(call.route, call.body, reply) if model else await checked_reply(call, reply)
+    made = typed(call.route.reply, answered)
+    if isinstance(made, EmbeddingReply):
+        made.packed_as(call.body)
+    elif model and isinstance(made, Generated):
+        made.parse_as(model, texts_of(answered))
+    return made

@@ -1,0 +1,1 @@
+"""Reading and writing local files safely: sources, text, atomic writes and scratch tables."""

@@ -1,0 +1,73 @@
+"""One owner's hold on a batch: what its thread may write, and what it is told from outside."""
+
+import time
+from typing import TypeVar
+
+from forebay.gateway.auth import Principal
+from forebay.gateway.files.records import Fence, HeldBatch, Item
+from forebay.gateway.isolation import TrustLevel
+from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis
+from forebay.queue.scripts import ScriptCall
+from forebay.settings import Settings
+
+T = TypeVar("T")
+
+CANCELLED, EXPIRED, OVER_BUDGET = "batch_cancelled", "batch_expired", "insufficient_quota"
+STOPS = {
+    CANCELLED: "The batch was cancelled before this request had an answer",
+    EXPIRED: "The completion window ended before this request had an answer",
+    OVER_BUDGET: "The token budget was spent before this request had an answer",
+}
+"""Why a batch ends early, as the code and message of the rows that are left."""
+
+
+class Fenced(Exception):
+    """Another gateway has the batch now, or it has ended."""
+
+
+class BatchLease:
+    def __init__(self, held: HeldBatch, settings: Settings, client: Redis) -> None:
+        self.batch: Item = held.batch
+        """As it was when it was taken."""
+        self.fence = Fence(held.batch.id, held.batch.fields["owner"])
+        self.settings = settings
+        self.client = client
+        self.stop: str | None = None
+        self.is_lost = False
+        self.renew(held)
+
+    def renew(self, held: HeldBatch) -> None:
+        """For the keeper's thread."""
+        tenant, fields = held.batch.tenant, held.batch.fields
+        # A batch of format 1 names no sender, and its rows go to the server as they were accepted.
+        sender = TrustLevel(fields.get("sender", TrustLevel.KEYLESS))
+        self.principal = Principal(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens, sender)
+        self._expires_at = time.monotonic() + int(fields["expires_at"]) - held.now
+        if fields["status"] == "cancelling":
+            self.stop = CANCELLED
+        elif self.seconds_left <= 0:
+            self.stop = EXPIRED
+        elif self.principal.is_over_budget:
+            self.stop = self.stop or OVER_BUDGET
+
+    @property
+    def seconds_left(self) -> float:
+        return self._expires_at - time.monotonic()
+
+    def check(self) -> None:
+        if self.is_lost:
+            raise Fenced
+
+    def run(self, call: ScriptCall[T | None]) -> T:
+        """Waits for Redis. A reply of None is the fence's."""
+        while True:
+            self.check()
+            try:
+                reply = call.run(self.client)
+            except REDIS_ERRORS:
+                # The keeper reports the outage.
+                time.sleep(RECONNECT_SECONDS)
+                continue
+            if reply is None:
+                raise Fenced
+            return reply

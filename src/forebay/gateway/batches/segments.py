@@ -1,0 +1,91 @@
+"""A batch's journal, as segments that never change, since an object store cannot append.
+
+A segment counts only once Redis has its name, and Redis takes names only from the batch's owner. So what a crashed
+or replaced owner wrote is never read.
+"""
+
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from forebay import strict_json
+from forebay.batch.journal import Result
+from forebay.gateway.batches.lease import EXPIRED, BatchLease
+from forebay.gateway.files import records
+from forebay.gateway.files.store import BLOCK_BYTES, Store, content_of
+
+OUTPUT, ERROR = "output", "error"
+
+_RATE_SECONDS = 60
+_MOST_READ_AT_ONCE = 64
+_USAGE = {
+    "input_tokens": ("prompt_tokens",),
+    "output_tokens": ("completion_tokens",),
+    "cached_tokens": ("prompt_tokens_details", "cached_tokens"),
+    "reasoning_tokens": ("completion_tokens_details", "reasoning_tokens"),
+}
+
+
+class SegmentJournal:
+    noun = "row"
+
+    def __init__(self, lease: BatchLease, store: Store) -> None:
+        self.run_id = lease.batch.id
+        self._lease = lease
+        self._store = store
+        self._commits = 0
+        self._marks = deque([(time.monotonic(), 0)])
+        """When, and how many rows this owner had recorded by then."""
+
+    def append(self, results: Sequence[Result]) -> None:
+        """Each result has its `row`, which is left out of the line."""
+        self._lease.check()
+        self._commits += 1
+        lines: dict[str, list[bytes]] = {}
+        counts: Counter[str] = Counter()
+        for result in results:
+            is_answered = bool(result["response"]) and result["response"]["status_code"] == 200
+            counts["completed" if is_answered else "failed"] += 1
+            counts["expired_rows"] += bool(result["error"]) and result["error"]["code"] == EXPIRED
+            for name, path in _USAGE.items() if is_answered else ():
+                counts[name] += _count_in(result["response"]["body"], "usage", *path)
+            # ASCII escapes keep it on one line for any reader.
+            line = strict_json.dumps({name: value for name, value in result.items() if name != "row"}).encode() + b"\n"
+            lines.setdefault(OUTPUT if is_answered else ERROR, []).append(line)
+        names = []
+        for kind, some in lines.items():
+            content = b"".join(some)
+            names.append(f"{self._lease.fence.owner}-{self._commits}-{len(content)}.{kind}")
+            self._store.put(self._path(names[-1]), content)
+        rows = [result["row"] for result in results]
+        self._lease.run(records.commit_rows(self._lease.fence, self._commits, rows, names, counts, self._rate(rows)))
+
+    def contents(self, names: Sequence[str]) -> Iterator[bytes]:
+        """Small ones are fetched many at a time."""
+        group: list[str] = []
+        size = 0
+        for count, name in enumerate(names, 1):
+            group.append(self._path(name))
+            size += int(name.partition(".")[0].rpartition("-")[2])
+            if size >= BLOCK_BYTES or len(group) == _MOST_READ_AT_ONCE or count == len(names):
+                self._lease.check()
+                yield from self._store.read_all(group)
+                group, size = [], 0
+
+    def _path(self, name: str) -> str:
+        return f"{content_of(self.run_id)}/{name}"
+
+    def _rate(self, rows: Sequence[int]) -> float:
+        """Rows a second, over about a minute."""
+        now, marks = time.monotonic(), self._marks
+        marks.append((now, marks[-1][1] + len(rows)))
+        while len(marks) > 2 and marks[1][0] < now - _RATE_SECONDS:
+            marks.popleft()
+        return (marks[-1][1] - marks[0][1]) / max(now - marks[0][0], 0.001)
+
+
+def _count_in(value: Any, *path: str) -> int:
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    return value if isinstance(value, int) and 0 <= value < 2**40 else 0

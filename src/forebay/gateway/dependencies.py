@@ -1,0 +1,72 @@
+"""What routes ask for, and how they describe the bodies that they read themselves."""
+
+import ipaddress
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request
+from pydantic import BaseModel
+
+from forebay.gateway.auth import Principal
+from forebay.gateway.errors import ApiError
+from forebay.gateway.files import records
+from forebay.gateway.files.records import Item
+from forebay.gateway.state import GatewayState
+
+described: dict[str, type[BaseModel]] = {}
+"""The models that `json_body` has referred to, which the OpenAPI document has to define."""
+
+
+def state_of(request: Request) -> GatewayState:
+    state: GatewayState = request.scope["gateway"]
+    return state
+
+
+async def authorize(request: Request) -> Principal:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    principal = await state_of(request).auth.with_key(key.strip() if scheme.lower() == "bearer" else "")
+    if principal.is_keyless and not _is_from_this_machine(request):
+        raise ApiError(
+            403,
+            "not_loopback",
+            "With no API key configured, the gateway answers only requests for a loopback address, and none that a "
+            "proxy or another site's page has sent. Make a key with `forebay tenant key NAME`.",
+        )
+    request.scope["principal"] = principal
+    return principal
+
+
+Authorized = Annotated[Principal, Depends(authorize)]
+
+
+def _is_from_this_machine(request: Request) -> bool:
+    """Any page in a browser can send to loopback, and read the reply too once its name has been pointed there."""
+    headers = request.headers
+    host = headers.get("host", "localhost")
+    if "x-forwarded-for" in headers or "forwarded" in headers:
+        return False
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        is_own_page = urlsplit(headers.get("origin", f"//{host}")).netloc == host
+        return is_own_page and (name == "localhost" or ipaddress.ip_address(name).is_loopback)
+    except ValueError:
+        return False
+
+
+def json_body(model: type[BaseModel]) -> dict[str, Any]:
+    """FastAPI would read a body that it knows of whole, and before it has asked for the key."""
+    described[model.__name__] = model
+    schema = {"$ref": f"#/components/schemas/{model.__name__}"}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def check_count(state: GatewayState, principal: Principal, kind: str, nouns: str) -> None:
+    most = state.settings.gateway.max_items
+    if await records.count(principal.tenant, kind).send(state.client) >= most:
+        raise ApiError(429, "too_many_items", f"The tenant has {most:,} {nouns}, which is the most that it may keep")
+
+
+def paging(found: list[Item], limit: int) -> dict[str, Any]:
+    """`found` has one more than the limit if there are more."""
+    ids: list[str | None] = [item.id for item in found[:limit]] or [None]
+    return {"first_id": ids[0], "last_id": ids[-1], "has_more": len(found) > limit}

@@ -1,1 +1,0 @@
-"""The process that runs a gateway's batches."""

@@ -1,0 +1,188 @@
+"""The content of files and journals, in a folder or an object store. Every call blocks.
+
+Names are made by the gateway, and an object never changes once it is whole.
+"""
+
+import io
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from forebay.errors import ConfigurationError
+from forebay.files.atomic import sync_folder
+from forebay.settings.loading import default_data_folder
+from forebay.system.extras import require_extra
+
+BLOCK_BYTES = 8 * 2**20
+"""Of one request to an object store. S3 takes 10,000 of them for one object."""
+_FORMAT = "v1"
+
+
+class StoreFailed(Exception):
+    """It may pass. Not an OSError, which would be taken for trouble with Redis."""
+
+
+class Gone(StoreFailed):
+    """The store answers, and has no such object."""
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except StoreFailed:
+        raise
+    except FileNotFoundError as error:
+        raise Gone(f"{error} is not in gateway.files_url") from None
+    except Exception as error:  # Each kind of store has errors of its own.
+        raise StoreFailed(f"{type(error).__name__}: {error}") from None
+
+
+class Store:
+    def __init__(self, url: str | None) -> None:
+        if url and url.startswith(("s3://", "s3a://")):
+            require_extra("s3", ("s3fs",), "gateway.files_url is in S3, which needs s3fs.")
+        try:
+            # Another replica changes what a listing holds.
+            self._fs, root = fsspec.url_to_fs(url or str(default_data_folder() / "files"), use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise ConfigurationError(f"Bad setting gateway.files_url: {error}") from None
+        self._root = f"{root.rstrip('/')}/{_FORMAT}"
+        self._is_local = isinstance(self._fs, LocalFileSystem)
+
+    def check(self) -> None:
+        name = f"checks/{secrets.token_hex(8)}"
+        try:
+            if self._is_local:
+                # It holds every tenant's prompts.
+                Path(self._root).mkdir(0o770, parents=True, exist_ok=True)
+            self.put(name, b"forebay")
+            self.remove(name)
+        except (StoreFailed, OSError) as error:
+            raise ConfigurationError(f"Cannot write to gateway.files_url: {error}") from None
+
+    def writer(self, name: str) -> "Writer":
+        path = self._path(name)
+        with _translated():
+            if self._is_local:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
+                return Writer(Path(path).open("wb"), Path(path).parent)
+            return Writer(self._fs.open(path, "wb", block_size=BLOCK_BYTES), None)
+
+    def put(self, name: str, content: bytes) -> None:
+        with self.writer(name) as writer:
+            writer.write(content)
+
+    def read(self, name: str, start: int, end: int) -> bytes:
+        with _translated():
+            return self._fs.cat_file(self._path(name), start=start, end=end) if start < end else b""
+
+    def read_all(self, names: Sequence[str]) -> list[bytes]:
+        """An object store is asked for them side by side."""
+        paths = list(map(self._path, names))
+        with _translated():
+            found = self._fs.cat(paths)
+            return [found[path] for path in paths]
+
+    def remove(self, name: str) -> None:
+        with suppress(Gone), _translated():
+            self._fs.rm(self._path(name), recursive=True)
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}"
+
+
+class Writer:
+    """The object is whole, and outlives a power cut, once `close` has returned."""
+
+    def __init__(self, file: Any, folder: Path | None) -> None:
+        self._file = file
+        self._folder = folder
+        self.size = 0
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self.discard()
+        else:
+            self.close()
+
+    def write(self, content: bytes | bytearray) -> None:
+        with _translated():
+            self._file.write(content)
+        self.size += len(content)
+
+    def close(self) -> None:
+        with _translated(), self._file:
+            if self._folder:
+                self._file.flush()
+                os.fsync(self._file.fileno())
+                for folder in (self._folder, self._folder.parent):
+                    sync_folder(folder)
+
+    def discard(self) -> None:
+        """What is left of it is for the caller to remove."""
+        with suppress(StoreFailed), _translated():
+            if self._folder:
+                self._file.close()
+            else:
+                self._file.discard()
+                self._file.closed = True
+
+
+def content_of(item_id: str) -> str:
+    """The name of a file's object, or of the folder with a batch's journal."""
+    return f"{'files' if item_id.startswith('file-') else 'journals'}/{item_id}"
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """As the readers of text want it."""
+
+    store: Store
+    name: str
+    size: int
+
+    @contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        with io.BufferedReader(_Ranges(self)) as file:
+            yield file
+
+    def start(self, size: int) -> bytes:
+        return self.part(0, size)
+
+    def part(self, start: int, size: int) -> bytes:
+        end = min(start + size, self.size)
+        content = self.store.read(content_of(self.name), start, end)
+        if len(content) < end - start:
+            raise Gone(f"{self.name} is shorter in gateway.files_url than it was")
+        return content
+
+
+class _Ranges(io.RawIOBase):
+    """A request for each block, since a batch takes a night to read and no connection would last."""
+
+    def __init__(self, file: StoredFile) -> None:
+        self._file = file
+        self._at = 0
+        self._block = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._block:
+            self._block = memoryview(self._file.part(self._at, BLOCK_BYTES // 4))
+            self._at += len(self._block)
+        piece, self._block = self._block[: len(buffer)], self._block[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece)

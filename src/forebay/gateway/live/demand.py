@@ -1,0 +1,57 @@
+"""Live requests as demand, so that a scaler starts GPUs for them. They are in no queue, where it would see them."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from forebay.gateway.errors import RETRY_SECONDS
+from forebay.queue.admin import demand
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
+
+_NOTE_SECONDS = 1
+_HOLD_SECONDS = 10
+_LINGER_SECONDS = 120
+"""A scaler looks only now and then, and would miss one short request, or one that was turned away."""
+
+
+class LiveDemand:
+    def __init__(self, name: str, client: AsyncRedis) -> None:
+        self._name = name
+        self._client = client
+        self._open = 0
+        self._turned_away_at: deque[float] = deque()
+        self._last_at = -float("inf")
+        self._has_news = asyncio.Event()
+
+    @property
+    def count(self) -> int:
+        """For any thread."""
+        now = time.monotonic()
+        return max(self._open + len(self._turned_away_at), int(now < self._last_at + _LINGER_SECONDS))
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        self._open += 1
+        self._has_news.set()
+        try:
+            yield
+        finally:
+            self._open -= 1
+            self._last_at = time.monotonic()
+
+    def turn_away(self) -> None:
+        self._turned_away_at.append(time.monotonic())
+
+    async def run(self) -> None:
+        while True:
+            await self._has_news.wait()
+            # A caller that was turned away stands for one request until it is due to come back.
+            while self._turned_away_at and self._turned_away_at[0] < time.monotonic() - RETRY_SECONDS:
+                self._turned_away_at.popleft()
+            if not (count := self.count):
+                self._has_news.clear()
+            with suppress(*REDIS_ERRORS):
+                await demand.note_unread_rows(self._name, count, _HOLD_SECONDS).send(self._client)
+            await asyncio.sleep(_NOTE_SECONDS)

@@ -1,0 +1,11 @@
+-- cancel_batch: validating or in progress -> cancelling. Returns the batch as it is then, or nil.
+-- uses: records
+
+allow_oom()
+if not is_shown(call.id, call.tenant) then return nil end
+local status = redis.call('HGET', item_key(call.id), 'status')
+if status == 'validating' or status == 'in_progress' then
+  set_status(call.id, 'cancelling')
+  redis.call('ZADD', UNSTARTED, 'XX', 0, call.id)
+end
+return shown(call.id)

@@ -1,0 +1,13 @@
+-- commit_rows: makes segments that have been written part of the journal. Returns nil to one who is not the owner.
+-- `call.number` is new with each commit of an owner, so a call that is sent twice counts once.
+-- uses: records
+
+allow_oom()
+if not is_owner() then return nil end
+local key, commit = item_key(call.id), call.owner .. ':' .. call.number
+if redis.call('HGET', key, 'commits') == commit then return 1 end
+redis.call('HSET', key, 'commits', commit, 'rate', call.rate, 'rate_at', now_s())
+for _, row in ipairs(call.rows) do redis.call('SETBIT', done_key(call.id), row, 1) end
+for _, name in ipairs(call.segments) do redis.call('RPUSH', segments_key(call.id), name) end
+for field, amount in pairs(call.counts) do redis.call('HINCRBY', key, field, amount) end
+return 1

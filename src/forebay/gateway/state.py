@@ -1,0 +1,60 @@
+"""What the routes of one gateway share."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from forebay.gateway.auth import Authenticator
+from forebay.gateway.body_budget import BodyBudget
+from forebay.gateway.files.store import Store
+from forebay.gateway.live.demand import LiveDemand
+from forebay.gateway.live.permits import GatewayPermits
+from forebay.gateway.telemetry import GatewayMetrics
+from forebay.messages.parse import EnqueueSettings
+from forebay.queue.connection import connect, connect_async
+from forebay.queue.watcher import ResultWatcher
+from forebay.servers.attempts import Retrier as ServerCaller
+from forebay.settings import RetrySettings, Settings
+
+logger = logging.getLogger(__name__)
+
+
+class GatewayState:
+    """Belongs to the gateway's loop."""
+
+    def __init__(self, settings: Settings, store: Store, *, is_on_loopback: bool) -> None:
+        self.settings = settings
+        self.store = store
+        self.enqueue_settings = EnqueueSettings.of(settings)
+        self.client = connect_async(settings.shared_redis_url)
+        self.blocking_client = connect(settings.shared_redis_url)
+        """For what runs in a thread."""
+        self.auth = Authenticator(settings, self.client, is_on_loopback=is_on_loopback)
+        self.metrics = GatewayMetrics()
+        self.bodies = BodyBudget(settings)
+        # Someone waits for a live request. It moves on from a server that is away, and other retries are theirs.
+        self.permits = GatewayPermits(
+            settings.model_copy(update={"retry": RetrySettings(waits=())}), self.client, self.metrics
+        )
+        self.retrier = ServerCaller(self.permits.servers)
+        self.demand = LiveDemand(self.permits.name, self.client)
+        self.watcher = ResultWatcher(self.client)
+        self.metrics.watch(self.permits.servers, lambda: self.demand.count)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
+        """Yields the services, none of which ends unless it crashes."""
+        services = [asyncio.create_task(part.run()) for part in (self.permits, self.demand, self.watcher)]
+        try:
+            yield services
+        finally:
+            for service in services:
+                service.cancel()
+            for ending in await asyncio.gather(*services, return_exceptions=True):
+                if isinstance(ending, Exception):
+                    logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=ending)
+            await self.permits.leave()
+            await self.retrier.close()
+            await self.client.aclose()
+            self.blocking_client.close()

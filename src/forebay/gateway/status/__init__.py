@@ -1,0 +1,1 @@
+"""The gateway's status page, API page, probes and metrics."""

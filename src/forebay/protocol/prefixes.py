@@ -1,0 +1,70 @@
+"""Prefix caches like that of vLLM: the start of a prompt, its blocks, and which blocks have been seen."""
+
+import json
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from forebay.protocol.requests import SALT, Body
+
+BLOCK = 256
+"""In characters: about 64 tokens."""
+_LONGEST_PREFIX = 256 * BLOCK
+MOST_BLOCKS = 32_768
+"""For each server: 2 million tokens, which is more than most caches hold, in about 4 MB."""
+
+
+def prefix_of(body: Body) -> str:
+    """The start of the prompt, in about the order in which a chat template lays it out."""
+    prefix = ""
+    for text in _texts(body):
+        prefix += text[: _LONGEST_PREFIX - len(prefix)]
+        if len(prefix) >= _LONGEST_PREFIX:
+            break
+    return prefix
+
+
+def _texts(body: Body) -> Iterator[str]:
+    # Only requests with the same salt share a prefix.
+    if body.get(SALT):
+        yield _text(body[SALT])
+    if body.get("tools"):
+        yield _text(body["tools"])
+    for message in body.get("messages") or ():
+        content = message.get("content")
+        for part in content if isinstance(content, list) else [content]:
+            yield _text(part.get("text") or part if isinstance(part, dict) else part)
+    if prompt := body.get("prompt"):
+        yield _text(prompt)
+
+
+def _text(value: Any) -> str:
+    try:
+        return value if isinstance(value, str) else json.dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        # The request is refused for this when it is encoded.
+        return ""
+
+
+def blocks_of(text: str, size: int, model: str = "") -> list[int]:
+    """A hash for each whole block of `size` characters, which covers all that comes before the block too."""
+    chain = hash(model)
+    return [chain := hash((chain, text[at : at + size])) for at in range(0, len(text) - size + 1, size)]
+
+
+class SeenBlocks:
+    """The least recently used go first."""
+
+    def __init__(self) -> None:
+        self._blocks: OrderedDict[int, None] = OrderedDict()
+
+    def match(self, blocks: list[int]) -> int:
+        return next((count for count, block in enumerate(blocks) if block not in self._blocks), len(blocks))
+
+    def add(self, blocks: list[int], most: int) -> None:
+        # Backwards, so that the end of a prompt is forgotten before its start.
+        for block in reversed(blocks):
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > most:
+            self._blocks.popitem(last=False)

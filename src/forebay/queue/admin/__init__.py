@@ -1,0 +1,1 @@
+"""What operators read from the queue and change in it."""

@@ -1,0 +1,92 @@
+"""The scripts that read, revive and discard dead letters."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from forebay.protocol.routes import ROUTES
+from forebay.queue.connection import Redis
+from forebay.queue.producer import job_fields
+from forebay.queue.records import Cause, NewJob, decode_name, decode_need, encode_name
+from forebay.queue.scripts import Blobs, ScriptCall
+
+_LETTERS_A_CALL = 1000
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    id: str
+    failed_at: datetime
+    task: str | None
+    """None, like the tenant and the lane, for a message that never became a job."""
+    queue: str
+    tenant: str | None
+    lane: str | None
+    attempts: int
+    deaths: int
+    cause: Cause
+    size: int
+    message: bytes
+    """Empty unless it was asked for, and if it was too large to keep."""
+
+
+def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
+    """Newest first, without their messages."""
+    seen: set[str] = set()
+    start = 0
+    while letters := ScriptCall("read_dead_letters", {"start": start, "count": _LETTERS_A_CALL}, _parse).run(client):
+        # A job that fails meanwhile pushes the rest along.
+        yield from (letter for letter in letters if letter.id not in seen)
+        seen.update(letter.id for letter in letters)
+        start += _LETTERS_A_CALL
+
+
+def latest_dead_letters(tenant: str | None, most: int) -> ScriptCall[list[DeadLetter]]:
+    """A tenant's are looked for among the newest thousand."""
+    fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
+    return ScriptCall("read_dead_letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
+
+
+def read_dead_letter(client: Redis, letter_id: str) -> DeadLetter | None:
+    return next(
+        iter(ScriptCall("read_dead_letters", {"ids": [letter_id], "with_message": True}, _parse).run(client)), None
+    )
+
+
+def revive(letter_id: str, job: NewJob) -> ScriptCall[bool]:
+    blobs = Blobs()
+    return ScriptCall(
+        "retry_dead_letter", {"id": letter_id, "job": job_fields(job, blobs)}, bool, blobs, is_durable=True
+    )
+
+
+def discard(client: Redis, letter_ids: Sequence[str]) -> int:
+    starts = range(0, len(letter_ids), _LETTERS_A_CALL)
+    return sum(
+        ScriptCall("discard_dead_letters", {"ids": letter_ids[at : at + _LETTERS_A_CALL]}, int).run(client)
+        for at in starts
+    )
+
+
+def _parse(letters: list[list[Any]]) -> list[DeadLetter]:
+    return [_letter(*letter) for letter in letters]
+
+
+def _letter(letter_id: bytes, failed_ms: bytes, encoded: bytes, message: bytes) -> DeadLetter:
+    facts = json.loads(encoded)
+    need = decode_need(facts["need"]) if "need" in facts else None
+    return DeadLetter(
+        id=letter_id.decode(),
+        failed_at=datetime.fromtimestamp(float(failed_ms) / 1000, UTC),
+        task=(ROUTES[need.kind].task_name if need.kind in ROUTES else need.name) if need else None,
+        queue=decode_name(facts["queue"]),
+        tenant=facts.get("tenant") and decode_name(facts["tenant"]),
+        lane=facts.get("lane"),
+        attempts=facts["attempts"],
+        deaths=facts["deaths"],
+        cause=Cause.decode(facts["error"]),
+        size=facts["size"],
+        message=message,
+    )

@@ -1,0 +1,252 @@
+"""The state of the queue, its workers and their servers, as `forebay status` and `forebay doctor` see it."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from forebay.humanize import counted
+from forebay.protocol.routes import ROUTES
+from forebay.queue.connection import Redis
+from forebay.queue.records import (
+    DEFAULT_QUEUE,
+    GATEWAY_PREFIX,
+    SUSPECT_PREFIX,
+    Rule,
+    decode_name,
+    decode_need,
+    encode_name,
+)
+from forebay.queue.scripts import ScriptCall
+from forebay.queue.stock import read_levels
+from forebay.settings import LANES, AdmissionSettings
+
+_RATE_MS = 60_000
+_PER_QUEUE = ("servers", "model", "models", "retry", "request_timeout_seconds")
+_TOTALS = {"accepted": "accepted", "success": "succeeded", "failure": "failed", "revoked": "revoked"}
+
+BreakerState = Literal["closed", "half-open", "open"]
+
+
+class ServerReport(BaseModel):
+    url: str
+    breaker: BreakerState
+    is_ready: bool
+    models: list[str]
+    problem: str | None
+
+
+class WorkerReport(BaseModel):
+    """What a worker says of itself with each heartbeat."""
+
+    name: str = ""
+    queues: list[str] = []
+    concurrency: int = 0
+    max_requests: int | None = None
+    admission: AdmissionSettings = AdmissionSettings()
+    rules: dict[str, Rule] = {}
+    """How it can meet each need that it has seen waiting."""
+    model: str | None = None
+    servers: list[ServerReport] = []
+    settings: dict[str, str] = {}
+    """Those that all workers of a queue should share, where they are not at their defaults."""
+
+
+class WorkerStatus(WorkerReport):
+    is_alive: bool
+    """If not its lease has lapsed, and the next heartbeat of any worker returns its jobs."""
+    jobs: int
+
+
+class QueueStatus(BaseModel):
+    name: str
+    is_paused: bool
+    inbox: int
+    """Messages from plain Celery that no worker has adopted yet."""
+    waiting: int
+    delayed: int
+    running: int
+    oldest_wait_seconds: float
+    lanes: dict[str, int]
+    tenants: dict[str, int]
+    needs: dict[str, int] = Field(default={}, exclude=True)
+
+
+class ServerStatus(BaseModel):
+    url: str
+    in_flight: int
+    limit: int | None = None
+    """The most that there may be, with the headroom."""
+    models: list[str]
+    ready_for: int
+    """How many workers can send to it."""
+    breakers: dict[BreakerState, int]
+    problem: str | None
+
+
+class Memory(BaseModel):
+    used: int
+    limit: int
+    is_holding_jobs: bool
+    """Jobs below the critical lane wait, because their results would not fit."""
+
+    @property
+    def in_words(self) -> str:
+        return f"Redis uses {self.used / 2**20:,.0f} of {self.limit / 2**20:,.0f} MiB"
+
+
+class Status(BaseModel):
+    queues: list[QueueStatus]
+    workers: list[WorkerStatus]
+    gateways: list[WorkerStatus] = []
+    servers: list[ServerStatus]
+    totals: dict[str, int]
+    rates: dict[str, float] | None
+    """Jobs a second, over up to a minute. Workers take the samples, so it is None without one."""
+    suspects: int
+    dead_letters: int
+    memory: Memory | None = None
+    """None if Redis has no maxmemory."""
+    missing_models: dict[str, int] = {}
+    """The jobs that wait for each model for which no worker has a ready server. The default model has no name."""
+    differing_settings: dict[str, dict[str, list[str]]] = {}
+    """For each setting on which the workers of a queue disagree, the workers that have each value."""
+
+    def missing_models_in_words(self) -> Iterator[str]:
+        for name, jobs in self.missing_models.items():
+            model = f"the model {name!r}" if name else "the default model"
+            yield f"No server is ready for {model}, which has {counted(jobs, 'job')} waiting"
+
+    def differing_settings_in_words(self) -> Iterator[str]:
+        for name, values in self.differing_settings.items():
+            parts = (f"{value} on {', '.join(workers)}" for value, workers in values.items())
+            yield f"The workers differ in {name}: {'; '.join(parts)}"
+
+    @property
+    def admission(self) -> AdmissionSettings:
+        return next((worker.admission for worker in self.workers if worker.is_alive), AdmissionSettings())
+
+
+def read_status(client: Redis) -> Status:
+    status = _status([DEFAULT_QUEUE]).run(client)
+    served = {queue for worker in status.workers for queue in worker.queues}
+    if not served <= {queue.name for queue in status.queues}:
+        status = _status({DEFAULT_QUEUE, *served}).run(client)
+    found = read_levels([server.url for server in status.servers], status.admission).run(client).servers
+    for server in status.servers:
+        server.limit = found[server.url].limit
+    return status
+
+
+def _status(queues: Collection[str]) -> ScriptCall[Status]:
+    return ScriptCall("status", {"queues": list(map(encode_name, queues))}, _parse)
+
+
+def _parse(reply: list[Any]) -> Status:
+    now, queues, workers, stock, counts, samples, suspects, dead_letters, memory = reply
+    totals = _totals([count.decode() for count in counts])
+    all_workers = _workers(row for row in workers if not row[0].decode().startswith(GATEWAY_PREFIX))
+    gateways = _workers(row for row in workers if row[0].decode().startswith(GATEWAY_PREFIX))
+    watching = [each for each in all_workers if each.is_alive] or [each for each in gateways if each.is_alive]
+    in_flight = {decode_name(server): int(count) for server, count in zip(stock[::2], stock[1::2], strict=True)}
+    all_queues = sorted((_queue(*queue) for queue in queues), key=lambda queue: queue.name)
+    alive = [worker for worker in all_workers if worker.is_alive]
+    return Status(
+        queues=all_queues,
+        workers=all_workers,
+        gateways=gateways,
+        servers=list(_servers(watching, in_flight)),
+        totals=totals,
+        rates=_rates(now, totals, samples),
+        suspects=suspects,
+        dead_letters=dead_letters,
+        memory=Memory(used=memory[0], limit=memory[1], is_holding_jobs=bool(memory[2])) if memory else None,
+        missing_models=_missing_models(all_queues, alive),
+        differing_settings=_differing_settings(alive),
+    )
+
+
+def _missing_models(queues: list[QueueStatus], workers: list[WorkerStatus]) -> dict[str, int]:
+    missing: Counter[str] = Counter()
+    for queue in queues:
+        for text, jobs in queue.needs.items():
+            rules = [worker.rules.get(text) for worker in workers if queue.name in worker.queues]
+            if (need := decode_need(text)).kind in ROUTES and False in rules and not any(rules):
+                missing[need.name] += jobs
+    return dict(missing.most_common())
+
+
+def _differing_settings(workers: list[WorkerStatus]) -> dict[str, dict[str, list[str]]]:
+    differing: dict[str, dict[str, list[str]]] = {}
+    for name in sorted({name for worker in workers for name in worker.settings}):
+        values = [(worker, worker.settings.get(name, "its default")) for worker in workers]
+        # Workers of different queues may well have servers and models of their own.
+        is_per_queue = name.partition(".")[0] in _PER_QUEUE
+        places = {(queue * is_per_queue, value) for worker, value in values for queue in worker.queues}
+        if len(places) > len({queue for queue, _ in places}):
+            for worker, value in values:
+                differing.setdefault(name, {}).setdefault(value, []).append(worker.name)
+    return differing
+
+
+def _queue(
+    name: bytes, is_paused: int, backlog: bytes, inbox: int, waiting: int, running: int, oldest_ms: int, lines: Any
+) -> QueueStatus:
+    lanes: Counter[str] = Counter(dict.fromkeys(LANES, 0))
+    tenants: Counter[str] = Counter()
+    needs: Counter[str] = Counter()
+    for lane, tenant, length, need in lines:
+        needs[need.decode().removeprefix(SUSPECT_PREFIX)] += length
+        lanes[lane.decode()] += length
+        tenants[decode_name(tenant)] += length
+    return QueueStatus(
+        name=decode_name(name),
+        is_paused=bool(is_paused),
+        inbox=inbox,
+        waiting=waiting,
+        delayed=int(backlog) - waiting - running,
+        running=running,
+        oldest_wait_seconds=oldest_ms / 1000,
+        lanes=lanes,
+        tenants=dict(tenants.most_common()),
+        needs=needs,
+    )
+
+
+def _workers(rows: Iterable[Any]) -> list[WorkerStatus]:
+    return sorted((_worker(*row) for row in rows), key=lambda worker: worker.name)
+
+
+def _worker(worker_id: bytes, left_ms: int, jobs: int, report: bytes) -> WorkerStatus:
+    said = json.loads(report) if report else {"name": worker_id.decode()}
+    return WorkerStatus(**said, is_alive=left_ms > 0, jobs=jobs)
+
+
+def _servers(workers: list[WorkerStatus], in_flight: dict[str, int]) -> Iterator[ServerStatus]:
+    reports = [server for worker in workers for server in worker.servers]
+    for url in sorted({report.url for report in reports} | set(in_flight)):
+        views = [report for report in reports if report.url == url]
+        yield ServerStatus(
+            url=url,
+            in_flight=in_flight.get(url, 0),
+            models=sorted({model for view in views for model in view.models}),
+            ready_for=sum(view.is_ready for view in views),
+            breakers=Counter(view.breaker for view in views),
+            problem=next((view.problem for view in views if view.problem), None),
+        )
+
+
+def _totals(pairs: list[str]) -> dict[str, int]:
+    # Lua writes an empty list as an object.
+    counts = dict(zip(list(pairs)[::2], list(pairs)[1::2], strict=True))
+    return {shown: int(counts.get(stored, 0)) for stored, shown in _TOTALS.items()}
+
+
+def _rates(now: int, totals: dict[str, int], samples: list[bytes]) -> dict[str, float] | None:
+    recent = [(at, pairs) for at, pairs in map(json.loads, samples) if 0 < now - at <= _RATE_MS]
+    if not recent:
+        return None
+    at, pairs = recent[-1]
+    return {kind: round((totals[kind] - before) * 1000 / (now - at), 2) for kind, before in _totals(pairs).items()}

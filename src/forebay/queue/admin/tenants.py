@@ -1,0 +1,108 @@
+"""The terms that an operator sets for a tenant while the system runs."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Iterator, Mapping
+from datetime import UTC, date, datetime
+from typing import Any
+
+from pydantic import BaseModel
+
+from forebay.queue.admin.usage import read_usage
+from forebay.queue.connection import Redis
+from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
+from forebay.queue.scripts import ScriptCall
+from forebay.settings import TenantLimits
+
+_API_KEYS = "forebay:v1:api_keys"
+_ID_LENGTH = 11
+
+
+class Tenant(TenantLimits):
+    """Its limits at the gateway are those that are stored, and not those of the settings."""
+
+    name: str
+    weight: float
+    max_in_flight: int | None = None
+    max_backlog: int | None = None
+    backlog: int
+    """Its jobs that have no outcome yet."""
+    requests: int
+    tasks: int
+
+
+def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = None) -> ScriptCall[list[Tenant]]:
+    """That tenant after `changes`, in which None unsets a term. Without a name, those that have terms or jobs."""
+    fields = {
+        "tenant": name is not None and encode_name(name),
+        "changes": {term: value or False for term, value in changes.items()} if changes else False,
+    }
+    return ScriptCall("tenant", fields, _parse, is_durable=bool(changes))
+
+
+def known_tenants(client: Redis, wanted: str) -> Iterator[str]:
+    """Yield each tenant that has left a trace, with repeats. The quick places come first."""
+    yield DEFAULT_TENANT
+    # The list is a sample where there are many, so `wanted` is looked up by itself.
+    (own,) = read_tenants(wanted).run(client)
+    if own.backlog or own.model_fields_set - {"name", "weight", "backlog", "requests", "tasks"} or own.weight != 1:
+        yield wanted
+    yield from (tenant.name for tenant in read_tenants().run(client))
+    yield from (key.tenant for key in list_keys(client))
+    yield from (usage.tenant for usage in read_usage(client, date.min, date.max))
+
+
+def _parse(rows: list[Any]) -> list[Tenant]:
+    tenants = (
+        Tenant(
+            name=decode_name(name),
+            backlog=backlog,
+            requests=requests,
+            tasks=tasks,
+            **{"weight": float(weight)} | json.loads(terms),
+        )
+        for name, terms, weight, backlog, requests, tasks in rows
+    )
+    return sorted(tenants, key=lambda tenant: tenant.name)
+
+
+class ApiKey(BaseModel):
+    id: str
+    """The start of the key, by which its holder can tell which it is."""
+    tenant: str
+    created: datetime
+    revoked: datetime | None = None
+
+
+def key_digest(key: str) -> str:
+    """A made key is 256 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
+
+
+def make_key(client: Redis, tenant: str) -> tuple[str, ApiKey]:
+    key = f"fb-{secrets.token_hex(4)}{secrets.token_urlsafe(32)}"
+    made = ApiKey(id=key[:_ID_LENGTH], tenant=tenant, created=_now(client))
+    client.durably("HSET", _API_KEYS, key_digest(key), made.model_dump_json(exclude_none=True))
+    return key, made
+
+
+def list_keys(client: Redis) -> list[ApiKey]:
+    return sorted(_by_digest(client).values(), key=lambda key: (key.tenant, key.created))
+
+
+def revoke_key(client: Redis, key_or_id: str) -> ApiKey | None:
+    for digest, key in _by_digest(client).items():
+        if key.id == key_or_id or digest == key_digest(key_or_id):
+            key.revoked = key.revoked or _now(client)
+            client.durably("HSET", _API_KEYS, digest, key.model_dump_json())
+            return key
+    return None
+
+
+def _by_digest(client: Redis) -> dict[str, ApiKey]:
+    return {digest.decode(): ApiKey.model_validate_json(facts) for digest, facts in client.hscan_iter(_API_KEYS)}
+
+
+def _now(client: Redis) -> datetime:
+    return datetime.fromtimestamp(client.time()[0], UTC)

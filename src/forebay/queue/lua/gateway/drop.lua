@@ -1,9 +1,0 @@
--- drop: forgets an item whose content has been removed.
--- uses: items
-
-go_on_when_full()
-local tenant, bytes = unpack(redis.call('HMGET', item_key(call.id), 'tenant', 'bytes'))
-if tenant then unlist(call.id) end
-if bytes then count(STORED, tenant, -bytes) end
-redis.call('DEL', item_key(call.id))
-redis.call('ZREM', LAPSING, call.id)

@@ -1,4 +1,0 @@
--- read: one of a tenant's items, or nil.
--- uses: items
-
-return is_shown(call.id, call.tenant) and shown(call.id) or nil

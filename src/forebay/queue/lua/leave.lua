@@ -1,6 +1,0 @@
--- leave: a worker hands back all that it still holds, with no attempt spent and no death counted.
--- uses: accounts usage stock workers
-
-go_on_when_full()
-remove_worker(call.worker)
-wake_workers()

@@ -1,0 +1,47 @@
+-- What counts against the queue's capacity, and which jobs could be evicted to make room.
+
+local function count_in_flow(lane, tenant, bytes, by)
+  local flow = lane .. ':' .. tenant
+  count(FLOWS, '*', by)
+  count(FLOWS, flow, by)
+  count(FLOW_BYTES, '*', by * bytes)
+  count(FLOW_BYTES, flow, by * bytes)
+end
+
+-- Those that carry out part of an ending. Callers would wait for ever without them.
+local is_follow_up = memoize(function(need)
+  local kind = string.match(need, '^suspect:(%a+)') or string.match(need, '^%a+')
+  return kind == 'settled' or kind == 'own'
+end)
+
+-- Tenants that wait have about the same virtual time, so this orders them by when their last job would finish.
+local function rank_for_eviction(tenant)
+  local size = counted(SHED_SIZES, tenant)
+  if size > 0 then
+    redis.call('ZADD', SHED, size / terms_of(tenant).weight, tenant)
+  else
+    redis.call('ZREM', SHED, tenant)
+  end
+end
+
+local function make_evictable(id, tenant, sequence)
+  if redis.call('ZADD', evictable_key(tenant), sequence, id) == 0 then return end
+  local size = redis.call('HGET', job_key(id), 'size')
+  local shed = math.ceil(select(2, estimate(size and cjson.decode(size), {})))
+  redis.call('HSET', job_key(id), 'shed', shed)
+  count(SHED_SIZES, tenant, shed)
+  rank_for_eviction(tenant)
+end
+
+local function spare_from_eviction(id, tenant)
+  if redis.call('ZREM', evictable_key(tenant), id) == 0 then return end
+  count(SHED_SIZES, tenant, -(redis.call('HGET', job_key(id), 'shed') or 0))
+  rank_for_eviction(tenant)
+end
+
+-- For a job that has its outcome. It may stay a while to tell its followers, and takes no room meanwhile.
+local function leave_flow(id, lane, tenant, bytes, expires)
+  if bytes then count_in_flow(lane, tenant, bytes, -1) end
+  if expires then redis.call('ZREM', EXPIRING, id) end
+  if lane == 'sheddable' then spare_from_eviction(id, tenant) end
+end

@@ -1,0 +1,83 @@
+-- A job's start and its end.
+
+-- A chord's keys start to expire only when none of its jobs is left, however long the backlog ahead of them.
+local function keep_chord(group)
+  local is_needed = counted(CHORDS, group) > 0
+  for _, suffix in ipairs({'', '.s', '.t', '.j', '.d'}) do
+    local key = chord_key(group, suffix)
+    -- The header is also what GroupResult.save() writes, so it stays as long as results do. Nobody forgets the others.
+    local ttl = is_needed and 0 or (result_ttl() > 0 or suffix == '') and result_ttl() or 86400
+    if ttl == 0 then redis.call('PERSIST', key) else redis.call('EXPIRE', key, ttl) end
+  end
+end
+
+local function count_in_chords(groups, by)
+  for _, group in ipairs(groups) do
+    count(CHORDS, group, by)
+    keep_chord(group)
+  end
+end
+
+local function lane_of(job) return job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default' end
+
+-- `refusal_of` is given the job and its lane, and returns a verdict if there is no room for it.
+local function admit(job, refusal_of)
+  local known = job.digest and redis.call('GET', digest_key(job.id))
+  if known and known ~= job.digest then return 'conflict' end
+  if known or redis.call('EXISTS', job_key(job.id)) == 1 then return 'duplicate' end
+  local need, delay_ms, outcome = job.need, job.delay_ms, outcome_of(job.id)
+  if outcome == 'REVOKED' and string.find(job.followers or '', 'revoked') then
+    -- It was revoked before it came, and its followers do not know yet. Telling them twice does no harm.
+    need, delay_ms = 'settled:revoked', 0
+  elseif outcome then
+    return 'duplicate'
+  end
+
+  local key, sequence = job_key(job.id), next_sequence()
+  local lane = lane_of(job)
+  local is_work = not is_follow_up(need)
+  local refusal = is_work and refusal_of and refusal_of(job, lane)
+  if refusal then return refusal end
+
+  local fields = {'message', ARGV[job.message], 'queue', job.queue, 'lane', lane, 'need', need, 'tenant', job.tenant,
+    'sequence', sequence, 'since', now_ms() + delay_ms}
+  if job.followers then append(fields, 'followers', job.followers) end
+  if job.notice then append(fields, 'notice', job.notice) end
+  if job.chords then append(fields, 'chords', cjson.encode(job.chords)) end
+  if job.groups then
+    append(fields, 'groups', cjson.encode(job.groups))
+    for _, group in ipairs(job.groups) do count(GROUPS, group, 1) end
+  end
+  if is_work then
+    append(fields, 'bytes', #ARGV[job.message])
+    count_in_flow(lane, job.tenant, #ARGV[job.message], 1)
+  end
+  if is_work and job.size then append(fields, 'size', cjson.encode(job.size)) end
+  if is_work and job.expires_ms then
+    append(fields, 'expires', now_ms() + job.expires_ms)
+    redis.call('ZADD', EXPIRING, now_ms() + job.expires_ms, job.id)
+  end
+  redis.call('HSET', key, unpack(fields))
+  if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
+  if job.chords then count_in_chords(job.chords, 1) end
+  count(BACKLOG, job.queue, 1)
+  count(TOTALS, 'accepted', 1)
+  make_waiting(job.id, job.queue, lane, need, job.tenant, sequence, delay_ms)
+  return 'accepted'
+end
+
+-- A job's key is remembered for as long as its result.
+local function remove_job(id)
+  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
+    'notice', 'groups')
+  if not job[1] then return end
+  if job[8] then redis.call('ZADD', WEBHOOKS, now_ms(), job[8]) end
+  leave_flow(id, unpack(job, 4, 7))
+  -- For readers that are behind. A later one gets the answer from the result.
+  if job[3] then redis.call('EXPIRE', segments_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end
+  redis.call('DEL', job_key(id))
+  count(BACKLOG, job[1], -1)
+  if job[2] then count_in_chords(cjson.decode(job[2]), -1) end
+  local is_held = job[9] and leave_groups(id, cjson.decode(job[9]))
+  if result_ttl() > 0 and not is_held then redis.call('EXPIRE', digest_key(id), result_ttl()) end
+end

@@ -1,0 +1,105 @@
+-- What a worker holds: its permits, its leases, and the deaths that its jobs were present at.
+
+local DEATHS_OF_A_SUSPECT = 2
+
+-- Ends permits, whether they are out or still asked for. `uses` says what became of some.
+local function release(worker, permits, uses)
+  local out = call_for_all('HMGET', permits_key(worker), permits)
+  call_for_all('HDEL', permits_key(worker), permits)
+  for _, permit in ipairs(permits) do
+    local ask = not out[permit] and redis.call('HGET', asks_key(worker), permit)
+    if ask then
+      redis.call('HDEL', asks_key(worker), permit)
+      leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask), 1, 3))
+    elseif out[permit] then
+      return_permit(cjson.decode(out[permit]), uses[permit])
+      out[permit] = nil
+    end
+  end
+end
+
+-- A child does not count against its tenant's cap, or parents that wait for theirs could fill it for good.
+local is_capped_task = memoize(function(need)
+  return string.find((string.gsub(need, '^suspect:', '')), '^task:[^:]*$') ~= nil
+end)
+
+local function uncount_task(id)
+  local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
+  if job[1] and is_capped_task(job[1]) then
+    count(IN_FLIGHT, 'tasks:' .. job[2], -1)
+    unpark_if_capped(job[2])
+  end
+end
+
+local function end_lease(worker, id)
+  redis.call('HDEL', leases_key(worker), id)
+  uncount_task(id)
+end
+
+-- For a leased job. Bystanders die with a killer, so a death counts against a suspect only if no other was at work.
+-- Returns the deaths that count against the job.
+local function note_death(id, was_only_suspect)
+  local job = redis.call('HMGET', job_key(id), 'need', 'deaths')
+  local deaths = tonumber(job[2] or 0)
+  if not job[1] or (deaths >= DEATHS_OF_A_SUSPECT and not was_only_suspect) then return deaths end
+  redis.call('HSET', job_key(id), 'deaths', deaths + 1)
+  if deaths + 1 == DEATHS_OF_A_SUSPECT then redis.call('HSET', job_key(id), 'need', 'suspect:' .. job[1]) end
+  return deaths + 1
+end
+
+-- Returns to the queue all that `worker` holds, except the lease tokens and permits in `kept`.
+local function take_back(worker, kept)
+  local leases = redis.call('HGETALL', leases_key(worker))
+  for i = 1, #leases, 2 do
+    if not kept.leases[leases[i + 1]] then
+      end_lease(worker, leases[i])
+      put_back_after_run(leases[i], 0)
+    end
+  end
+  local lost = {}
+  for _, key in ipairs({permits_key(worker), asks_key(worker)}) do
+    for _, permit in ipairs(redis.call('HKEYS', key)) do
+      if not kept.permits[permit] then lost[#lost + 1] = permit end
+    end
+  end
+  release(worker, lost, {})
+  redis.call('DEL', grants_key(worker), stops_key(worker))
+end
+
+-- The newest worker decides. A limit, a lane or a weight that it does not set stands while any other worker sets it.
+local function merge_policies()
+  local all = {}
+  for i, text in ipairs(redis.call('HVALS', POLICIES)) do all[i] = cjson.decode(text) end
+  if not all[1] then return end
+  table.sort(all, function(one, other) return one.joined < other.joined end)
+  local newest, capacity, lanes, weights = all[#all], {}, {}, {}
+  for _, each in ipairs(all) do
+    for merged, own in pairs({[capacity] = each.policy.capacity, [lanes] = each.policy.lanes, [weights] = each.weights}) do
+      for name, value in pairs(own) do merged[name] = value end
+    end
+  end
+  newest.policy.capacity, newest.policy.lanes = capacity, lanes
+  redis.call('SET', POLICY, cjson.encode(newest.policy))
+  if newest.keeping then redis.call('SET', RETENTION, cjson.encode(newest.keeping)) end
+  redis.call('DEL', WEIGHTS)
+  for tenant, weight in pairs(weights) do
+    redis.call('HSET', WEIGHTS, tenant, weight)
+    rank_for_eviction(tenant)
+  end
+end
+
+local function remove_worker(worker)
+  take_back(worker, {leases = {}, permits = {}})
+  redis.call('ZREM', WORKERS, worker)
+  redis.call('SREM', GRACED, worker)
+  for _, key in ipairs({STEPS, REPORTS, SUSPECT_SLOTS, WANTS}) do redis.call('HDEL', key, worker) end
+  if redis.call('HDEL', POLICIES, worker) == 1 then merge_policies() end
+end
+
+-- A worker numbers its calls. A gap means that its leases lapsed or that Redis lost writes,
+-- and a repeat that a reply was lost; either way the worker has to join again.
+local function take_step()
+  if tonumber(redis.call('HGET', STEPS, call.worker)) ~= call.step - 1 then return false end
+  redis.call('HSET', STEPS, call.worker, call.step)
+  return true
+end

@@ -1,0 +1,94 @@
+-- Which server has room for a request.
+--
+-- `call.first` has the marks of a server that nobody has looked at yet, and is false if no limit is searched for.
+-- `call.cap` has the marks that the settings allow.
+
+local SIZE_BAND = 0.05
+
+local marks_of = memoize(function(server)
+  local state, marks = server_record(server), {name = server}
+  local found = call.first and (state.upper and state or call.first) or {}
+  for _, mark in ipairs({'limit', 'upper', 'lower', 'size_limit'}) do
+    marks[mark] = math.min(found[mark] or math.huge, call.cap[mark] or math.huge)
+  end
+  marks.state, marks.can_rise = state, marks.upper == found.upper
+  return marks
+end)
+
+-- A job that is larger than the whole limit fits once only critical ones are left.
+local function fits(server, units, share)
+  return counted(STOCK_PLAIN, server.name) == 0
+    or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
+end
+
+-- A request waits for no more than half of the slots. One long answer would else keep all the others idle.
+local function has_slots_for(server, sequences)
+  if sequences == 1 or counted(STOCK_PLAIN, server.name) == 0 then return true end
+  server.is_too_narrow = counted(STOCK, server.name) + math.min(sequences, server.upper / 2) > server.upper
+  return not server.is_too_narrow
+end
+
+-- Such a request takes the headroom too, and critical ones must not wait for its end.
+local function has_headroom(server)
+  local stock = counted(STOCK, server.name)
+  if stock < server.limit then return true end
+  local extra, critical = counted(STOCK_EXTRA, server.name), stock - counted(STOCK_PLAIN, server.name)
+  return extra > 0 and stock - extra < server.limit and critical < server.limit - server.upper
+end
+
+local function is_within_band(server, skips_band)
+  local stock, state = counted(STOCK, server.name), server.state
+  if stock >= server.upper then
+    state.is_closed = 1
+    return false
+  end
+  if state.is_closed and stock <= server.lower and fits(server, 0, 1 - SIZE_BAND) then state.is_closed = nil end
+  return skips_band or not state.is_closed
+end
+
+-- The starvation guard may use the headroom only where critical jobs have crowded the rest out.
+local function is_crowded(server)
+  return counted(STOCK_PLAIN, server.name) < math.max(server.limit * policy().guarded, 1)
+end
+
+local function is_open(server, subqueue, is_guarded)
+  local is_critical = subqueue.lane == 'critical'
+  if server.kept_for == 'critical' or (server.kept_for and not is_critical) then return false end
+  if subqueue.is_suspect and redis.call('SISMEMBER', WATCHED, server.name) == 1 then return false end
+  if is_critical then return has_headroom(server) end
+  if is_guarded and is_crowded(server) then return counted(STOCK, server.name) < server.limit end
+  return is_within_band(server, subqueue.may_bypass)
+end
+
+-- With the request that it is about to get, so that of two idle servers the heavier comes first.
+local function load_of(server) return (counted(STOCK, server.name) + 1) / (call.server_weights[server.name] or 1) end
+
+-- The preferred server if the request fits there, and else the least loaded at which it does.
+-- If it is too large for every one that is open, the second value is the one that is nearest to having room.
+local function least_loaded(subqueue, units, sequences, is_guarded)
+  local best, emptiest
+  for _, name in ipairs(subqueue.servers) do
+    local server = marks_of(name)
+    if is_open(server, subqueue, is_guarded) then
+      if subqueue.lane == 'critical' or (fits(server, units, 1) and has_slots_for(server, sequences)) then
+        if name == subqueue.preferred then return server end
+        if not best or load_of(server) < load_of(best) then best = server end
+      elseif not emptiest or counted(STOCK_SIZES, name) < counted(STOCK_SIZES, emptiest.name) then
+        emptiest = server
+      end
+    end
+  end
+  return best, emptiest
+end
+
+-- Tells the search for the limits what holds a waiting request back.
+local function note_waiting(subqueue, spare_slots)
+  for _, name in ipairs(subqueue.servers) do
+    local server = marks_of(name)
+    if counted(STOCK, name) <= server.lower and not server.is_too_narrow then
+      server.state.is_short = not spare_slots and 1 or server.state.is_short
+    elseif spare_slots and server.can_rise then
+      server.state.pressed = math.max(server.state.pressed or 0, spare_slots + 1)
+    end
+  end
+end

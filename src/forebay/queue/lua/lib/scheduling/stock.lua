@@ -1,0 +1,66 @@
+-- The stock: the sequences that are out at each server. A permit is for one request, which may have several.
+--
+-- A server's record has what the worker that looked at it last has found:
+--   limit, upper, lower   in sequences: for critical ones, and the band for the rest
+--   size_limit            in the sizer's units
+--   rate                  replies a second
+--   belief, round, looked_at, look_at, pressed_look_at   the state of that search, and when it is to go on
+-- and what the scripts note for the next look:
+--   is_closed   the stock has reached the upper mark, and not been down to the lower one since
+--   pressed     something waited for the marks: 1 more than the slots that its worker had left
+--   is_short    something had room here, and waited for a slot
+--   accepted    the least stock that was left after the server had refused a request
+--   answered    replies so far, and as answered_extra their sequences beyond the first of each
+--   round:*, calm:*   count, ms, work and stock, summed over the replies of this round, and of a nearly idle server
+
+local SERVER_SECONDS = 86400
+local CALM_STOCK, MOST_CALM_REPLIES = 2, 16
+-- A prompt is read in one pass and an answer written token by token, so a token of each takes about this ratio of time.
+local PROMPT_TOKEN_WORK = 1 / 20
+
+local server_record = memoize(function(server) return record(server_key(server), SERVER_SECONDS) end)
+
+local function count_permit(permit, by)
+  local sequences = permit.sequences or 1
+  count(STOCK, permit.server, by * sequences)
+  if sequences > 1 then count(STOCK_EXTRA, permit.server, by * (sequences - 1)) end
+  count(STOCK_SIZES, permit.server, by * permit.units)
+  count(STOCK_LANES, permit.lane .. ':' .. permit.subject, by)
+  count(IN_FLIGHT, 'requests:' .. permit.tenant, by)
+  if permit.lane ~= 'critical' then count(STOCK_PLAIN, permit.server, by * sequences) end
+  if permit.is_suspect then redis.call(by > 0 and 'SADD' or 'SREM', WATCHED, permit.server) end
+end
+
+local function add_to(state, field, kept, value) state[field] = (state[field] or 0) * kept + value end
+
+local function add_reply(state, sums, permit, use)
+  local work = 1 + (use.output or 0) + (use.prompt or 0) * PROMPT_TOKEN_WORK
+  local kept = sums == 'calm:' and (state['calm:count'] or 0) >= MOST_CALM_REPLIES and 1 - 1 / MOST_CALM_REPLIES or 1
+  add_to(state, sums .. 'count', kept, 1)
+  add_to(state, sums .. 'ms', kept, use.ms)
+  add_to(state, sums .. 'work', kept, work)
+  add_to(state, sums .. 'stock', kept, permit.stock)
+end
+
+local function note_use(permit, use)
+  local state = server_record(permit.server)
+  if use.is_refused then state.accepted = math.min(state.accepted or math.huge, counted(STOCK, permit.server)) end
+  if not use.ms then return end
+  state.answered = (state.answered or 0) + 1
+  if permit.sequences then state.answered_extra = (state.answered_extra or 0) + permit.sequences - 1 end
+  if permit.round == (state.round or 0) then add_reply(state, 'round:', permit, use) end
+  if permit.stock <= CALM_STOCK then add_reply(state, 'calm:', permit, use) end
+end
+
+local function unpark_if_capped(tenant)
+  if terms_of(tenant).max_in_flight then unpark(tenant) end
+end
+
+local function return_permit(permit, use)
+  count_permit(permit, -1)
+  unpark_if_capped(permit.tenant)
+  if use then note_use(permit, use) end
+  if use and use.prompt then meter(permit, use) end
+  correct_charge(permit, use and not use.is_refused and use or nil)
+  has_free_stock = true
+end

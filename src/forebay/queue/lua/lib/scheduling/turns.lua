@@ -1,0 +1,96 @@
+-- Whose turn it is. A "bid" is the request that a contender would send next, with the server that it would go to.
+
+-- In turns. A request whose preferred server has room goes ahead of its tenant's others, but not for ever.
+local WARM_HEAD_START = 512
+
+local function turn_of(subqueue)
+  local server = subqueue.preferred and marks_of(subqueue.preferred)
+  return subqueue.turn - (server and is_open(server, subqueue) and WARM_HEAD_START or 0)
+end
+
+-- Tenants go by virtual time, and one tenant's models by the tokens that each has had.
+local function goes_first(subqueue, other)
+  local head, others = subqueue.head, other.head
+  if head.clock ~= others.clock then return head.clock < others.clock end
+  if head.tenant ~= others.tenant then return head.tenant < others.tenant end
+  local place, others_place = place_among_own(head.account, subqueue.label), place_among_own(head.account, other.label)
+  if place ~= others_place then return place < others_place end
+  return turn_of(subqueue) < turn_of(other)
+end
+
+-- `has_slot(offer, is_guarded)` says whether the worker could take the job. `against` is a critical bid that this one
+-- would go in place of, and so with some of its rights. Room only shrinks in a claim, so what is blocked stays so.
+local function candidate_of(lane_pool, has_slot, against)
+  local blocked = against and 'blocked_against' .. against.subqueue.pool or 'is_blocked'
+  while true do
+    local best, has_rival
+    for _, subqueue in ipairs(lane_pool.subqueues) do
+      local head = not subqueue.is_done and not subqueue[blocked] and has_slot(subqueue, against) and head_of(subqueue)
+      if head then
+        has_rival = has_rival or head.has_rival or (best and best.head.tenant ~= head.tenant)
+        if not best or goes_first(subqueue, best) then best = subqueue end
+      end
+    end
+    if not best then return nil end
+    local head = best.head
+    local candidate = {subqueue = best, head = head, has_rival = has_rival, sequences = head.size and head.size[5] or 1}
+    candidate.units, candidate.cost = estimate(head.size, seen_of(head.account, best.label, best.pool, best.lane))
+    if not best.servers then return candidate end
+    candidate.server, candidate.server_to_drain =
+      least_loaded(best, candidate.units, candidate.sequences, against and against.subqueue.pool == best.pool)
+    if candidate.server or candidate.server_to_drain then return candidate end
+    best[blocked] = true
+  end
+end
+
+local function best_candidate(lane_pools, has_slot)
+  local best, best_turn
+  for _, lane_pool in ipairs(lane_pools) do
+    if best and lane_pool.rank > best.subqueue.lane_pool.rank then break end
+    local turn = lane_pool.state['turn:' .. lane_pool.lane] or 0
+    local candidate = (not best or turn < best_turn) and candidate_of(lane_pool, has_slot)
+    if candidate then best, best_turn = candidate, turn end
+  end
+  return best
+end
+
+-- The bid of the highest lane, unless the starvation guard owes a lower one a turn. Also returns those passed over.
+local function next_candidate(lane_pools, has_slot)
+  local best, passed = best_candidate(lane_pools, has_slot), {}
+  for _, lane_pool in ipairs(best and lane_pools or {}) do
+    local is_lower = lane_pool.rank > best.subqueue.lane_pool.rank and (policy().shares[lane_pool.lane] or 0) > 0
+    local candidate = is_lower and candidate_of(lane_pool, has_slot, best.subqueue.lane == 'critical' and best)
+    if candidate and (lane_pool.state['credit:' .. lane_pool.lane] or 0) >= candidate.cost then
+      candidate.is_guarded = true
+      return candidate, {}
+    end
+    passed[#passed + 1] = candidate or nil
+  end
+  return best, passed
+end
+
+-- A lane earns its share of each turn that it could have had. Pools have no common unit, so between them turns count.
+local function settle_guard(candidate, passed)
+  local state, credit = candidate.subqueue.lane_pool.state, 'credit:' .. candidate.subqueue.lane
+  state[credit] = candidate.is_guarded and state[credit] - candidate.cost or nil
+  for _, other in ipairs(passed) do
+    local lane, earned = other.subqueue.lane, other.subqueue.pool == candidate.subqueue.pool and candidate.cost or other.cost
+    state, credit = other.subqueue.lane_pool.state, 'credit:' .. lane
+    state[credit] = (state[credit] or 0) + earned * policy().shares[lane] / (1 - policy().guarded)
+  end
+end
+
+-- Takes the bid's member out of its line, and charges for it.
+local function take_turn(candidate, passed)
+  local subqueue, head = candidate.subqueue, candidate.head
+  charge(candidate)
+  settle_guard(candidate, passed)
+  if head.has_more then
+    tally(subqueue.queue, subqueue.lane, subqueue.need, -redis.call('ZREM', line_key(subqueue.group, head.tenant), head.member))
+    redis.call('ZADD', tenants_key(subqueue.group), head.account.clock, head.tenant)
+  else
+    leave_line(head.member, subqueue.queue, subqueue.lane, subqueue.need, head.tenant)
+  end
+  subqueue.head, subqueue.turn, subqueue.has_had_turn = nil, next_sequence(), true
+  subqueue.lane_pool.state['turn:' .. subqueue.lane] = subqueue.turn
+end

@@ -1,0 +1,95 @@
+-- Counters and small records. A script changes them many times, so they are kept here and written once, at its end.
+
+local counters, records, lifetimes = {}, {}, {}
+
+local function counter(key, field)
+  local fields = counters[key]
+  if not fields then
+    fields = {}
+    counters[key] = fields
+  end
+  local entry = fields[field]
+  if not entry then
+    entry = {change = 0, stored = false}
+    fields[field] = entry
+  end
+  return entry
+end
+
+-- With `seconds` the hash is kept for that long from this change on.
+local function count(key, field, by, seconds)
+  if seconds then lifetimes[key] = seconds end
+  local entry = counter(key, field)
+  entry.change = entry.change + by
+end
+
+local function counted(key, field)
+  local entry = counter(key, field)
+  entry.stored = entry.stored or tonumber(redis.call('HGET', key, field)) or 0
+  return entry.stored + entry.change
+end
+
+local stored_sequence, last_sequence
+
+-- The first is written at once, which is where a full Redis refuses a new job.
+local function next_sequence()
+  stored_sequence = stored_sequence or redis.call('INCR', SEQUENCE)
+  last_sequence = last_sequence and last_sequence + 1 or stored_sequence
+  return last_sequence
+end
+
+-- A hash as a table. Once changed it is kept for `seconds`, or for good.
+local function record(key, seconds)
+  if not records[key] then
+    local stored, fields, flat = {}, {}, redis.call('HGETALL', key)
+    for i = 1, #flat, 2 do
+      stored[flat[i]] = tonumber(flat[i + 1]) or flat[i + 1]
+      fields[flat[i]] = stored[flat[i]]
+    end
+    records[key] = {stored = stored, fields = fields, seconds = seconds}
+  end
+  return records[key].fields
+end
+
+-- A counter that comes to 0 is removed.
+local function write_counters(key, entries)
+  local changed = {}
+  for field, entry in pairs(entries) do
+    if entry.change ~= 0 then changed[#changed + 1] = field end
+  end
+  if #changed <= 2 then
+    for _, field in ipairs(changed) do
+      if redis.call('HINCRBY', key, field, entries[field].change) <= 0 then redis.call('HDEL', key, field) end
+    end
+    return
+  end
+  local stored, kept, removed = call_for_all('HMGET', key, changed), {}, {}
+  for _, field in ipairs(changed) do
+    local value = (stored[field] or 0) + entries[field].change
+    if value > 0 then append(kept, field, string.format('%d', value)) else removed[#removed + 1] = field end
+  end
+  call_for_all('HSET', key, kept)
+  call_for_all('HDEL', key, removed)
+end
+
+local function write_record(key, entry)
+  local changed = {}
+  for field, value in pairs(entry.fields) do
+    if value ~= entry.stored[field] then append(changed, field, value) end
+  end
+  for field in pairs(entry.stored) do
+    if entry.fields[field] == nil then redis.call('HDEL', key, field) end
+  end
+  if changed[1] then redis.call('HSET', key, unpack(changed)) end
+  if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
+end
+
+-- `attempt` calls a function, so that one key that cannot be written does not keep the others from it.
+local function flush_writes(attempt)
+  if last_sequence ~= stored_sequence then attempt(redis.call, 'INCRBY', SEQUENCE, last_sequence - stored_sequence) end
+  for key, entries in pairs(counters) do
+    attempt(write_counters, key, entries)
+    if lifetimes[key] then attempt(redis.call, 'EXPIRE', key, lifetimes[key]) end
+  end
+  for key, entry in pairs(records) do attempt(write_record, key, entry) end
+end

@@ -1,5 +1,0 @@
--- models: remembers the models that a worker has seen offered. Returns all that any worker has ever seen.
-
-go_on_when_full()
-for _, model in ipairs(call.models) do redis.call('SADD', MODELS, model) end
-return redis.call('SMEMBERS', MODELS)

@@ -1,9 +1,0 @@
--- pieces: reads on in a job's streamed answer. Returns the run that it is from, and some pieces.
-
-local MOST = 256
-
-go_on_when_full()
-local key = pieces_key(call.id)
-local run = redis.call('LINDEX', key, 0) or ''
-local first = run == call.run and call.start + 1 or 1
-return {run, redis.call('LRANGE', key, first, first + MOST - 1)}

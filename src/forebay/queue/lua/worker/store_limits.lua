@@ -1,0 +1,20 @@
+-- store_limits: stores what a look at a server has found.
+-- uses: accounts usage stock
+
+allow_oom()
+local state, now = server_record(call.server), now_ms()
+-- A look that outlasted its turn has been overtaken.
+if (state.looked_at or 0) > call.looked_at then return end
+
+local function has_risen(mark)
+  return (call.marks[mark] or math.huge) > (state[mark] or (mark == 'size_limit' and math.huge or 0))
+end
+has_free_stock = has_risen('upper') or has_risen('limit') or has_risen('size_limit')
+for _, mark in ipairs({'limit', 'upper', 'lower', 'size_limit'}) do state[mark] = call.marks[mark] end
+if call.round ~= (state.round or 0) then
+  for _, field in ipairs({'count', 'ms', 'work', 'stock'}) do state['round:' .. field] = nil end
+end
+state.belief, state.round, state.rate, state.looked_at = call.belief, call.round, call.rate, call.looked_at
+state.look_at, state.pressed_look_at = now + call.wait_ms, now + call.pressed_wait_ms
+
+wake_workers()

@@ -1,0 +1,1 @@
+"""Decides whether a server is healthy, and whether a failure was the fault of the server or of the request."""

@@ -1,0 +1,214 @@
+"""The one seam to the network. Below it are httpx and aiohttp; above it, only Forebay's errors."""
+
+import asyncio
+import ipaddress
+import os
+import socket
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import NamedTuple, cast
+
+import aiohttp
+import httpx
+from httpx._utils import URLPattern, get_environment_proxies
+from httpx_aiohttp import AiohttpTransport
+from pydantic import SecretStr
+
+from forebay import errors
+from forebay.settings import HttpSettings
+
+_SHORTEST_SECRET = 8
+
+
+class HttpReply(NamedTuple):
+    status_code: int
+    headers: Mapping[str, str]
+    content: bytes
+
+
+def body_of(reply: httpx.Response) -> AsyncIterable[bytes]:
+    """httpx's layers for decoding cost as much as parsing the answer, and no encoding is asked for."""
+    return reply.aiter_bytes() if "content-encoding" in reply.headers else cast(AsyncIterable[bytes], reply.stream)
+
+
+class HttpPool:
+    """One pool of connections for all servers. It has no limit of its own, since permits are the limit.
+
+    Requests go straight to httpx's transport. Its client would add cookies, redirects and logins, which are not wanted.
+    """
+
+    def __init__(self, settings: HttpSettings) -> None:
+        self._limits = httpx.Limits(max_connections=None, keepalive_expiry=settings.keepalive_seconds)
+        self._tls = tls_context(settings)
+        self._transports: dict[str | None, AiohttpTransport] = {}
+        self.is_closed = False
+        self._settings = settings
+
+    def connection(self, url: str, api_key: SecretStr | None = None, *, named: str | None = None) -> "ServerConnection":
+        """`named` is the URL with the name that `url` is an address of, which NO_PROXY may list."""
+        return ServerConnection(self, self._settings, url, api_key, (url, named or url))
+
+    def transport_for(self, urls: Sequence[str]) -> tuple[AiohttpTransport, str]:
+        """Return the pool that reaches a server, and words that name its proxy if it has one."""
+        try:
+            address = proxy_for(*urls)
+            proxy = httpx.Proxy(address) if address else None
+        except (ValueError, httpx.InvalidURL):
+            raise unreachable(urls[0], "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY is malformed") from None
+        if proxy and proxy.url.scheme not in ("http", "https"):
+            raise unreachable(urls[0], "the environment gives a SOCKS proxy. Name the server in NO_PROXY")
+        if address not in self._transports:
+            self._transports[address] = AiohttpTransport(limits=self._limits, verify=self._tls, proxy=proxy)
+        return self._transports[address], f", through the proxy {proxy.url}" if proxy else ""
+
+    async def close(self) -> None:
+        self.is_closed = True
+        for transport in list(self._transports.values()):
+            await transport.aclose()
+
+
+class ServerConnection:
+    """The way to one server. Nothing else holds its key, and no redirect is followed, so the key goes nowhere else."""
+
+    def __init__(
+        self, http: HttpPool, settings: HttpSettings, url: str, api_key: SecretStr | None, names: Sequence[str]
+    ) -> None:
+        self.url = url
+        self._names = names
+        self._transport: AiohttpTransport | None = None
+        self._through = ""
+        self._http = http
+        self._settings = settings
+        self._urls: dict[str, httpx.URL] = {}
+        self._timeouts = {"timeout": {"connect": settings.connect_seconds, "read": settings.read_seconds}}
+        self._no_read_timeout = {"timeout": {"connect": settings.connect_seconds}}
+        self.use_key(api_key)
+
+    def use_key(self, api_key: SecretStr | None) -> None:
+        self._key = api_key.get_secret_value() if api_key else ""
+        self._headers = httpx.Headers({"content-type": "application/json", "user-agent": "forebay"})
+        if self._key:
+            self._headers["authorization"] = f"Bearer {self._key}"
+
+    async def send(self, path: str, content: bytes | None, timeout: float | None, *, setting: str = "") -> HttpReply:
+        """POST `content`, or GET without. `timeout` covers the whole exchange, and with None silence has no limit."""
+        try:
+            async with asyncio.timeout(timeout), self.open(path, content, {}, is_patient=not timeout) as reply:
+                return HttpReply(reply.status_code, reply.headers, b"".join([piece async for piece in body_of(reply)]))
+        except TimeoutError:
+            limit = f"{setting}, {timeout:g} s" if setting else f"{timeout:g} s"
+            raise errors.GenerationTimeout(f"No whole reply from {self.url}{path} within {limit}") from None
+
+    @asynccontextmanager
+    async def open(
+        self, path: str, content: bytes | None, headers: Mapping[str, str], *, is_patient: bool = False
+    ) -> AsyncIterator[httpx.Response]:
+        """Yield a reply whose body is yet to be read. Leaving before its end closes the connection."""
+        try:
+            request = self._request(path, content, headers, is_patient)
+            if self._transport is None:
+                self._transport, self._through = self._http.transport_for(self._names)
+            reply = await self._transport.handle_async_request(request)
+            try:
+                if reply.status_code == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                    raise unreachable(self.url, f"HTTP 407{self._through}")
+                yield reply
+            finally:
+                await reply.aclose()
+        except httpx.ConnectTimeout:
+            reason = f"no connection within http.connect_seconds, {self._settings.connect_seconds:g} s{self._through}"
+            raise unreachable(self.url, reason, errors.ConnectionTimeout) from None
+        except httpx.ReadTimeout:
+            limit = f"http.read_seconds, {self._settings.read_seconds:g} s"
+            raise errors.ReadTimeout(f"{self.url} was silent for {limit}") from None
+        except (httpx.HTTPError, aiohttp.ClientError) as error:
+            raise self._broken(error) from None
+        except httpx.InvalidURL as error:
+            raise unreachable(self.url, str(error), errors.DnsResolutionFailed) from None
+
+    def without_key(self, content: bytes) -> bytes:
+        """Some gateways quote the key that they refuse, and an error's message is stored and shown."""
+        return content.replace(self._key.encode(), b"[key]") if len(self._key) >= _SHORTEST_SECRET else content
+
+    def _request(self, path: str, content: bytes | None, headers: Mapping[str, str], is_patient: bool) -> httpx.Request:
+        if self._http.is_closed:
+            raise unreachable(self.url, "the client is closed")
+        if path not in self._urls:
+            self._urls[path] = httpx.URL(self.url + path)
+        # Given a stream, httpx leaves Host and Content-Length to aiohttp, which is quicker at them.
+        request = httpx.Request(
+            "GET" if content is None else "POST",
+            self._urls[path],
+            stream=httpx.ByteStream(content or b""),
+            headers=self._headers,
+            extensions=self._no_read_timeout if is_patient else self._timeouts,
+        )
+        request.read()
+        if headers:
+            request.headers.update(headers)
+        return request
+
+    def _broken(self, error: Exception) -> errors.InferenceError:
+        # The transport calls a connection that broke later a ConnectError too, so the cause decides.
+        cause = error.__cause__
+        if isinstance(cause, aiohttp.ClientConnectorCertificateError):
+            reason = getattr(cause.certificate_error, "verify_message", None) or cause.certificate_error
+            return unreachable(self.url, f"bad certificate: {reason}. See http.ca_file", errors.TlsError)
+        if isinstance(refusal := cause or error, aiohttp.ClientHttpProxyError):
+            return unreachable(self.url, f"HTTP {refusal.status}{self._through}")
+        if not isinstance(cause, aiohttp.ClientConnectorError):
+            return errors.ConnectionLost(f"The connection to {self.url} broke: {error}")
+        below = cause.os_error
+        if isinstance(below, ssl.SSLError):
+            return unreachable(self.url, f"TLS failed: {below.reason}", errors.TlsError)
+        if isinstance(cause, aiohttp.ClientConnectorDNSError) or isinstance(below, socket.gaierror):
+            reason = f"the name has no address: {below.strerror}{self._through}"
+            return unreachable(self.url, reason, errors.DnsResolutionFailed)
+        reason = os.strerror(below.errno) if below.errno else str(below) or type(below).__name__
+        return unreachable(self.url, reason + self._through)
+
+
+def tls_context(settings: HttpSettings) -> ssl.SSLContext:
+    name = "ca_file"
+    try:
+        if settings.ca_file and settings.verify:
+            context = ssl.create_default_context(cafile=settings.ca_file)
+        else:
+            context = httpx.create_ssl_context(verify=settings.verify)
+        name = "cert_file or http.key_file"
+        if settings.cert_file:
+            # With no password given, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(settings.cert_file, settings.key_file, password="")
+    except OSError as error:
+        reason = "it is not PEM, or has a password" if isinstance(error, ssl.SSLError) else error.strerror
+        raise errors.ConfigurationError(f"Bad setting http.{name}: {reason}") from None
+    return context
+
+
+def unreachable(
+    server: str, reason: str, kind: type[errors.ServerUnreachable] = errors.ServerUnreachable
+) -> errors.ServerUnreachable:
+    return kind(f"Inference server unreachable at {server} ({reason})")
+
+
+def proxy_for(*urls: str) -> str | None:
+    """Return the proxy that httpx would use, or None if any of these names for one server is to be reached directly."""
+    # httpx applies these rules only inside its client, and requests go straight to its transport.
+    rules = sorted(
+        ((URLPattern(pattern), proxy) for pattern, proxy in get_environment_proxies().items()), key=lambda rule: rule[0]
+    )
+    chosen = [
+        None if _is_loopback(url.host) else next((proxy for pattern, proxy in rules if pattern.matches(url)), None)
+        for url in map(httpx.URL, urls if rules else ())
+    ]
+    return chosen[0] if chosen and all(chosen) else None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return f".{host.rstrip('.')}".endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

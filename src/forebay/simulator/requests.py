@@ -1,0 +1,126 @@
+"""Reading a request, and refusing it where vLLM would."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.simulator import replies
+from forebay.simulator.engine import CHARACTERS_A_TOKEN, Generation
+from forebay.simulator.options import Options
+
+_MOST_CHOICES = 16_384
+
+
+class ErrorReply(Exception):
+    def __init__(self, status: int, message: str, kind: str, param: str | None = None, *, waits: bool = True) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = replies.error(status, message, kind, param)
+        self.headers = {"Retry-After": "1"} if status == 429 and waits else {}
+
+
+@dataclass
+class ParsedRequest:
+    body: dict[str, Any]
+    texts: list[str]
+    """One for each message or input."""
+
+    @property
+    def prompt(self) -> str:
+        return self.texts[-1] if self.texts else ""
+
+
+def read(route: Route, content: bytes) -> ParsedRequest:
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        raise _invalid("body.1", "json_invalid", "JSON decode error") from None
+    field = route.request.content_field
+    if not isinstance(body, dict) or body.get(field) is None:
+        raise _invalid(f"body.{field}", "missing", "Field required")
+    outputs = body.get("structured_outputs")
+    if isinstance(outputs, dict) and not isinstance(outputs.get("choice"), list | None):
+        raise _invalid("body.structured_outputs.choice", "list_type", "Input should be a valid list")
+    items = body[field]
+    if route is not CHAT:
+        # A list of token ids is one input.
+        is_list = isinstance(items, list) and not (items and isinstance(items[0], int))
+        return ParsedRequest(body, [str(item) for item in items] if is_list else [str(items)])
+    if not isinstance(items, list) or not all(isinstance(message, dict) for message in items):
+        raise _invalid("body.messages", "list_type", "Input should be a valid list")
+    return ParsedRequest(body, [text_of(message.get("content")) for message in items])
+
+
+def check_faults(parsed: ParsedRequest, options: Options, *, is_full: bool = False) -> None:
+    if options.fault in ("error", "dead"):
+        raise ErrorReply(500, "The simulated engine has failed.", "InternalServerError")
+    if options.fault == "refuse":
+        raise _bad("The simulated model has no chat template.")
+    if options.fault == "overloaded":
+        raise ErrorReply(503, "The engine is currently busy and cannot accept new requests.", "Service Unavailable")
+    if options.fault == "rate_limited" or is_full:
+        raise ErrorReply(429, "Too many requests.", "RateLimitError")
+    if options.poison and any(options.poison in text for text in parsed.texts):
+        # vLLM's errors can quote the input too.
+        message = f"The simulated engine cannot run this request: {parsed.prompt[:100]}"
+        raise ErrorReply(500, message, "InternalServerError")
+
+
+def check_model(body: dict[str, Any], options: Options) -> None:
+    model = body.get("model") or options.model
+    if not (options.any_model or model == options.model or model in options.adapters):
+        raise ErrorReply(404, f"The model `{model}` does not exist.", "NotFoundError", "model")
+
+
+def plan(route: Route, parsed: ParsedRequest, options: Options) -> Generation:
+    body = parsed.body
+    check_model(body, options)
+    if not parsed.texts:
+        raise _bad("Provide at least one message or input.")
+
+    temperature = _number(body, "temperature", 1)
+    if temperature < 0:
+        raise _bad(f"temperature must be non-negative, got {float(temperature)}.", "temperature")
+    limit = int(_number(body, "max_completion_tokens", _number(body, "max_tokens", options.max_model_len)))
+    if not 1 <= limit <= options.max_model_len:
+        raise _bad(f"max_tokens={limit} must be between 1 and max_model_len={options.max_model_len}.", "max_tokens")
+    if _number(body, "n", 1) > _MOST_CHOICES:
+        raise _bad(f"n must be at most {_MOST_CHOICES}.", "n")
+    prompt_tokens = sum(len(text) // CHARACTERS_A_TOKEN + 1 for text in parsed.texts)
+    if prompt_tokens > options.max_model_len:
+        message = f"This model's maximum context length is {options.max_model_len} tokens; got {prompt_tokens}."
+        raise _bad(message, "input_tokens")
+
+    if route is EMBED:
+        return Generation(prompt_tokens, 0, "stop")
+    text = "".join(parsed.texts) if options.cache_tokens else ""
+    length = max(options.output_tokens, int(_number(body, "min_tokens", 0)))
+    if body.get("ignore_eos") or limit < length:
+        return Generation(prompt_tokens, max(min(limit, options.max_model_len - prompt_tokens), 1), "length", text)
+    return Generation(prompt_tokens, length, "stop", text)
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, list):
+        return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return "" if content is None else str(content)
+
+
+def _number(body: dict[str, Any], field: str, default: float) -> float:
+    value = body.get(field)
+    if value is None:
+        return default
+    if not isinstance(value, int | float) or not abs(value) < 2**63:
+        raise _invalid(f"body.{field}", "float_parsing", "Input should be a valid number")
+    return value
+
+
+def _invalid(place: str, kind: str, message: str) -> ErrorReply:
+    return ErrorReply(
+        400, f"1 validation error:\n  { {'type': kind, 'loc': place, 'msg': message} }", "Bad Request", place
+    )
+
+
+def _bad(message: str, param: str | None = None) -> ErrorReply:
+    return ErrorReply(400, message, "BadRequestError", param)

@@ -1,0 +1,128 @@
+"""Answering one request that has a slot, whole or as a stream."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from forebay.protocol.answers import own_limit
+from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.simulator import replies, requests
+from forebay.simulator.engine import Generation, SimulatedEngine
+from forebay.simulator.json_answers import constrained_answer
+from forebay.simulator.script import ScriptedReply
+
+
+@dataclass
+class Responder:
+    engine: SimulatedEngine
+    route: Route
+    request: web.BaseRequest
+    parsed: requests.ParsedRequest
+    generation: Generation
+    scripted: ScriptedReply | None
+
+    def __post_init__(self) -> None:
+        self._model = self.parsed.body.get("model") or self.engine.options.model
+        self._deltas: list[replies.Json] = []
+        if self.scripted:
+            self.generation.extra_seconds += self.scripted.seconds
+        if self.scripted and self.scripted.message:
+            self._deltas = list(self.scripted.deltas()) or [{"content": ""}]
+            self.generation.output_tokens = len(self._deltas)
+            usual = "tool_calls" if self.scripted.message.get("tool_calls") else "stop"
+            self.generation.finish_reason = self.scripted.finish_reason or usual
+
+    @property
+    def _usage(self) -> replies.Json:
+        """A scripted answer that was cut off has used up its limit, however few its words."""
+        tokens = self.generation.output_tokens
+        if self.scripted and self.scripted.finish_reason == "length":
+            tokens = own_limit(self.route, self.parsed.body) or tokens
+        return replies.usage(self.generation.prompt_tokens, tokens * len(self._prompts))
+
+    @property
+    def _prompts(self) -> list[str]:
+        """One for each choice of the reply."""
+        asked = self.parsed.body.get("n")
+        count = max(asked, 1) if isinstance(asked, int) else 1
+        prompts = [self.parsed.prompt] if self.route is CHAT else self.parsed.texts
+        return [prompt for prompt in prompts for _ in range(count)]
+
+    async def send(self) -> web.StreamResponse:
+        is_stream = self.route is not EMBED and self.parsed.body.get("stream")
+        if self.scripted and self.scripted.fails and not (is_stream and self.scripted.after_chunks):
+            await self.engine.until_token(self.generation, 0)
+            self._fail()
+        return await self._stream() if is_stream else web.json_response(await self._whole())
+
+    async def _whole(self) -> replies.Json:
+        parsed, generation, scripted = self.parsed, self.generation, self.scripted
+        await self._until_token(generation.output_tokens)
+        if self.route is EMBED:
+            as_base64 = parsed.body.get("encoding_format") == "base64"
+            dimensions = self.engine.options.dimensions
+            vectors = [(scripted and scripted.vector) or replies.vector_of(text, dimensions) for text in parsed.texts]
+            return replies.embeddings(self._model, vectors, generation, as_base64=as_base64)
+        texts = [
+            (scripted.message.get("content") or "") if scripted else "".join(self._tokens_for(each))
+            for each in self._prompts
+        ]
+        answer = replies.answer(self.route, self._model, texts, generation.finish_reason, self._usage)
+        for choice in answer["choices"] if scripted and self.route is CHAT else ():
+            choice["message"] |= scripted.message  # type: ignore[union-attr]
+        return answer
+
+    async def _stream(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(self.request)
+        head = replies.head(self.route, self._model, streamed=True)
+        generation, choices = self.generation, len(self._prompts)
+        words = () if self._deltas else self._tokens_for(self.parsed.prompt)
+
+        async def send(event: replies.Json) -> None:
+            await response.write(f"data: {json.dumps(event)}\n\n".encode())
+
+        async def send_delta(delta: replies.Json, finish_reason: str | None = None) -> None:
+            for index in range(choices):
+                await send(head | {"choices": [replies.chunk_choice(self.route, index, delta, finish_reason)]})
+
+        try:
+            for count, delta in enumerate(self._deltas or ({"content": word} for word in words), 1):
+                await self._until_token(count)
+                if count == 1 and self.route is CHAT:
+                    # As in vLLM, it comes with the first token and no sooner.
+                    await send_delta({"role": "assistant", "content": ""})
+                is_last = count == generation.output_tokens
+                fails_now = self.scripted and self.scripted.fails and (is_last or count == self.scripted.after_chunks)
+                await send_delta(delta, generation.finish_reason if is_last and not fails_now else None)
+                if fails_now:
+                    self._fail()
+            stream_options = self.parsed.body.get("stream_options")
+            if isinstance(stream_options, dict) and stream_options.get("include_usage"):
+                await send(head | {"choices": [], "usage": self._usage})
+        except requests.ErrorReply as refusal:
+            await send(refusal.body)
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    def _tokens_for(self, prompt: str) -> list[str]:
+        count = self.generation.output_tokens
+        if (text := constrained_answer(self.parsed.body)) is None:
+            return replies.tokens_of(prompt, count)
+        size = len(text) // 2 if self.generation.finish_reason == "length" else len(text)
+        return [text[size * index // count : size * (index + 1) // count] for index in range(count)]
+
+    async def _until_token(self, count: int) -> None:
+        await self.engine.until_token(self.generation, count)
+        if self.engine.options.fault == "dead":
+            requests.check_faults(self.parsed, self.engine.options)
+
+    def _fail(self) -> None:
+        if self.scripted and self.scripted.refusal:
+            raise self.scripted.refusal()
+        if self.request.transport:
+            self.request.transport.close()
+        # Which is what aiohttp does to a handler whose connection has gone.
+        raise asyncio.CancelledError
