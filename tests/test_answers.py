@@ -14,7 +14,6 @@ from pydantic import BaseModel
 
 from forebay import ChatRequest, Client, errors
 from forebay.humanize import snake_case
-from forebay.protocol.answers import check_for_any_client, usable
 from forebay.protocol.reasoning import StreamSplitter
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.schemas.checking import Schema, SchemaMismatch
@@ -168,7 +167,7 @@ def test_retrying_also_asks_for_what_an_earlier_release_took_for_an_answer(foreb
     ],
 )
 def test_a_closing_tag_that_is_only_mentioned_ends_no_thoughts(text, answer):
-    assert usable(CHAT, {}, replies.chat(choice(text)))["choices"][0]["message"]["content"] == (answer or text)
+    assert CHAT.usable({}, replies.chat(choice(text)))["choices"][0]["message"]["content"] == (answer or text)
 
 
 def test_an_answer_that_misses_its_schema_is_asked_for_again_with_the_reason(forebay_run, server, tmp_path):
@@ -207,8 +206,8 @@ def test_what_is_not_strict_json_is_no_answer_to_a_request_for_json(text):
     request = {"response_format": {"type": "json_object"}}
 
     with pytest.raises(errors.InvalidOutput, match="not JSON"):
-        usable(CHAT, request, replies.chat(choice(text)))
-    assert usable(CHAT, request, replies.chat(choice("```json\n{}\n```")))["choices"][0]["message"]["content"] == "{}"
+        CHAT.usable(request, replies.chat(choice(text)))
+    assert CHAT.usable(request, replies.chat(choice("```json\n{}\n```")))["choices"][0]["message"]["content"] == "{}"
 
 
 anything = st.recursive(
@@ -230,8 +229,8 @@ def test_any_reply_is_usable_or_a_response_error(route, items, usage):
     reply = {route.answer_field: items, "usage": usage}
 
     with suppress(errors.ResponseError):
-        check_for_any_client(route, {}, reply)
-        assert len(usable(route, {}, reply)[route.answer_field]) == len(items) > 0
+        route.check_not_empty({}, reply)
+        assert len(route.usable({}, reply)[route.answer_field]) == len(items) > 0
 
 
 @given(st.lists(st.integers(0, 30)))

@@ -2,9 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay.admission.sizes import LARGEST_SIZE, Size, Sizer, has_prompt
+from forebay.admission.sizes import Size, Sizer
 from forebay.errors import ConfigurationError, InvalidJob
 from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.protocol.routes.base import LARGEST_SIZE
 
 SIZER = Sizer("tokens", 500)
 IMAGE = {"type": "image_url", "image_url": {"url": "data:" + "A" * 9995}}
@@ -51,8 +52,8 @@ def test_a_function_that_is_not_there_is_a_bad_setting(name):
 
 
 def test_only_a_request_with_some_content_has_a_prompt():
-    assert not any(map(has_prompt, [{}, said(""), said(None), said([]), {"prompt": [""]}, {"input": []}]))
-    assert all(map(has_prompt, [said(" "), said([IMAGE]), {"prompt": [0]}, {"input": ["", "x"]}]))
+    assert not any(map(CHAT.has_prompt, [{}, said(""), said(None), said([]), {"prompt": [""]}, {"input": []}]))
+    assert all(map(CHAT.has_prompt, [said(" "), said([IMAGE]), {"prompt": [0]}, {"input": ["", "x"]}]))
 
 
 keys = st.sampled_from(["messages", "content", "text", "prompt", "input", "tools", "tool_calls", "max_tokens", "n"])

@@ -98,7 +98,7 @@ def test_every_kind_of_row_gets_a_line_in_the_shape_of_a_batch_result(batch):
 def test_a_stopped_run_leaves_no_process_and_the_same_command_resumes(batch, number, status):
     batch.write(600)
     batch.simulator.set(slots=20, first_token_seconds=0.1)
-    with batch.start() as process:
+    with batch.start(fork=False) as process:
         eventually(lambda: len(batch.results()) >= 50)
         children = psutil.Process(process.pid).children(recursive=True)
         process.signal(number)
@@ -213,7 +213,7 @@ def test_a_mistyped_model_stops_the_run_before_it_starts(batch):
 def test_a_private_worker_that_dies_stops_the_run(batch):
     batch.write(5)
     batch.simulator.set(fault="hang")
-    with batch.start() as process:
+    with batch.start(fork=False) as process:
         batch.simulator.wait_until(lambda: batch.simulator.in_flight)
         family = psutil.Process(process.pid).children(recursive=True)
         next(child for child in family if "forebay.local.worker_main" in child.cmdline()).kill()

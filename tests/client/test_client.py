@@ -162,7 +162,9 @@ def verdict_behind_a_long_request(simulator, **then):
             long = asyncio.create_task(someone_else.chat("long"))
             await asyncio.to_thread(simulator.wait_until, lambda: simulator.in_flight)
             simulator.set(**then)
-            verdict = await Canary(http.connection(simulator.url), request_timeout=0.3).send([Target(CHAT, "simulator")])
+            verdict = await Canary(http.connection(simulator.url), request_timeout=0.3).send(
+                [Target(CHAT, "simulator")]
+            )
             long.cancel()
             await asyncio.wait([long])
         await http.close()

@@ -226,7 +226,7 @@ def test_a_killed_run_leaves_no_decoder_and_resumes(scans):
     for number in range(40):
         scans.add(f"{number}.png", saved(page(size=(20 + number, 20)), "PNG"))
     scans.server.set(slots=4, first_token_seconds=0.1)
-    with Process(scans.command(), cwd=scans.home) as process:
+    with Process(scans.command(), cwd=scans.home, fork=False) as process:
         eventually(lambda: len(scans.records()) >= 5)
         family = psutil.Process(process.pid).children(recursive=True)
         assert any("forebay.documents.decoder_main" in member.cmdline() for member in family)

@@ -122,7 +122,7 @@ def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
 
     with pytest.raises(errors.InvalidJob, match="256 MiB together"):
         held.send_with_ending(job("one more"))
-    assert held.ending.jobs == []
+    assert held.commit.jobs == []
 
 
 HEADERS = [

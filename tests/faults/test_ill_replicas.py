@@ -305,5 +305,5 @@ async def test_a_check_before_a_request_does_not_hold_it_at_a_hung_server(
         async with Client([{"url": hung, "weight": 9}, forebay_simulator.url]) as client:
             # The raw server has no counters, and this stands for those of one that has stopped answering.
             monkeypatch.setattr(progress._Counters, "follow", lambda *_: False)
-            assert await asyncio.wait_for(client._caller.call(order), 20)
+            assert await asyncio.wait_for(client._retrier.call(order), 20)
     assert len(real(forebay_simulator)) == 1

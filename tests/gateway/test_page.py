@@ -76,7 +76,11 @@ def test_the_page_shows_the_operator_all_and_a_tenant_its_own_as_text_on_any_scr
     assert {name.startswith(gateway.url) for name in loaded} == {True}
 
     browser.get(f"{gateway.url}/docs")
-    page.shows("main", "POST /v1/batches.*completion_window")
+    page.shows("#api", "POST.{1,3}/v1/batches")
+    browser.execute_script("document.querySelector('#operations-Batches-create_batch button').click()")
+    page.shows("#operations-Batches-create_batch", "completion_window")
+    loaded = browser.execute_script("return performance.getEntriesByType('resource').map((each) => each.name)")
+    assert {name.startswith(gateway.url) for name in loaded} == {True}
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
     assert [entry for entry in browser.get_log("browser") if entry["source"] != "network"] == []
     for each, batch in zip((odd, plain), batches, strict=True):

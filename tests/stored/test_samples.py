@@ -130,3 +130,11 @@ def test_the_journals_of_the_shipped_schemas_keep_their_digests(name, digests):
     of_extract = ExtractOptions([schema], None, {}, 1, 1, False, None, None).format_1_digest
 
     assert (of_extract[:12], hashlib.sha256(RowOptions(schema=schema).fingerprint.encode()).hexdigest()[:12]) == digests
+
+
+def test_a_stored_timeout_of_format_1_is_still_a_timeout(cell):
+    error = {"exc_type": "WaitTimeout", "exc_message": ["late"], "exc_module": "forebay.runtime.waiting"}
+    cell.redis.client.set("celery-task-meta-old", json.dumps({"status": "FAILURE", "result": error, "task_id": "old"}))
+
+    with pytest.raises(TimeoutError, match=r"^late$"):
+        cell.app.AsyncResult("old").get(timeout=10)

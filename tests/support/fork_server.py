@@ -1,144 +1,83 @@
-"""Starts Forebay's and Celery's commands by forking a process that has already imported them.
+"""A program that imports Forebay once, and then forks a command for each request that `forking.py` sends it."""
 
-The imports take over a second of CPU, and the tests run these commands about a thousand times. A forked command is a
-real process with its own session, variables, folder, output and exit status. `pytest --no-fork` starts each one afresh.
-"""
-
-import atexit
 import gc
 import importlib
 import json
 import os
-import pkgutil
 import runpy
 import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
-from functools import cache
+from contextlib import suppress
+from pathlib import Path
 
-_PRELOADED = [
-    "forebay.celery_app.app",
-    "forebay.celery_worker.pool",
-    "forebay.celery_worker.consumer",
-    "forebay.celery_app.transport",
-    "forebay.celery_app.backend",
-    "forebay.gateway.serving",
-    "forebay.client.client",
-    "forebay.local.stack",
-    "forebay.batch.rows.run",
-    "forebay.batch.documents.run",
-    "celery.bin.celery",
-    "celery.apps.worker",
-    "celery.app.builtins",
-    "celery.worker.strategy",
-    "celery.app.amqp",
-    "celery.app.log",
-]
-_LARGEST_REQUEST = 2**17
+_PRELOADED = """
+    forebay.cli forebay.cli.batch.runner forebay.batch.rows.run forebay.batch.documents.run forebay.local.stack
+    forebay.celery_app.transport forebay.celery_app.control forebay.celery_worker.startup forebay.celery_worker.consumer
+    forebay.gateway.serving forebay.client.client forebay.simulator.server forebay.schemas.off_loop
+    celery.bin.celery celery.apps.worker celery.worker.strategy celery.worker.components celery.app.amqp celery.app.log
+    billiard.pool certifi uvloop uvicorn.protocols.http.httptools_impl
+"""
 
 
-class Forked:
-    """Has the parts of `subprocess.Popen` that the tests use."""
-
-    def __init__(self, module, arguments, cwd, env):
-        self.returncode = None
-        self._lock = threading.Lock()
-        output, their_output = os.pipe()
-        news, their_news = os.pipe()
-        request = json.dumps({"module": module, "arguments": arguments, "cwd": str(cwd), "env": dict(env)})
-        socket.send_fds(_server(), [request.encode()], [their_output, their_news])
-        os.close(their_output)
-        os.close(their_news)
-        self.stdout = os.fdopen(output, "rb")
-        self._news = news
-        self.pid = self._read_number()
-
-    def poll(self):
-        return self._status_within(0)
-
-    def wait(self, timeout=None):
-        if self._status_within(timeout) is None:
-            raise subprocess.TimeoutExpired(f"process {self.pid}", timeout)
-        return self.returncode
-
-    def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self.pid, number)
-
-    def terminate(self):
-        self.send_signal(signal.SIGTERM)
-
-    def _status_within(self, seconds):
-        if not self._lock.acquire(timeout=-1 if seconds is None else seconds):
-            return None
-        try:
-            if self.returncode is None:
-                poller = select.poll()
-                poller.register(self._news)
-                if poller.poll(seconds and seconds * 1000):
-                    self.returncode = self._read_number()
-                    os.close(self._news)
-        finally:
-            self._lock.release()
-        return self.returncode
-
-    def _read_number(self):
-        number = os.read(self._news, 8)
-        assert number, "The fork server has died. Run it by hand: python tests/support/fork_server.py"
-        return int.from_bytes(number, signed=True)
-
-
-@cache
-def _server():
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, start_new_session=True)
-    atexit.register(process.wait)
-    atexit.register(ours.close)
-    return ours
-
-
-def _next_command():
-    """Serve until the tests end. It returns only in a new process, with the request that this is to run."""
+def _next_request(address):
+    """Serve until standard input is closed. This returns only in a new process, with the request that it is to run."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    with socket.socket(fileno=os.dup(0)) as requests:
-        while True:
-            request, pipes, *_ = socket.recv_fds(requests, _LARGEST_REQUEST, 2)
-            if not request:
-                os._exit(0)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as requests:
+        requests.bind(address)
+        print("ready", flush=True)
+        while select.select([requests, 0], [], [])[0] == [requests]:
+            request, descriptors, *_ = socket.recv_fds(requests, 2**17, 3)
             if not os.fork():
                 break
-            for pipe in pipes:
-                os.close(pipe)
+            for descriptor in descriptors:
+                os.close(descriptor)
+        else:
+            os._exit(0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    output, news = pipes
+    stdin, stdout, news = descriptors
     if pid := os.fork():
-        # Only a parent can learn an exit status, so one stays behind to pass it on.
-        os.close(output)
-        os.write(news, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]).to_bytes(8, signed=True))
-        os._exit(0)
+        os.close(stdin)
+        os.close(stdout)
+        _watch(pid, news)
     os.setsid()
     os.write(news, os.getpid().to_bytes(8))
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((nothing, 0), (output, 1), (output, 2)):
+    for source, target in ((stdin, 0), (stdout, 1), (stdout, 2)):
         os.dup2(source, target)
-    for descriptor in (nothing, output, news):
+    for descriptor in descriptors:
         os.close(descriptor)
     return json.loads(request)
 
 
-def _main():
-    from forebay import cli
+def _watch(pid, news):
+    """Pass on the command's exit status, which only a parent can learn. Kill it if its starter ends first."""
 
-    for name in [*_PRELOADED, *(module.name for module in pkgutil.iter_modules(cli.__path__, "forebay.cli."))]:
+    def kill_when_unwanted():
+        poller = select.poll()
+        poller.register(news, 0)
+        poller.poll()
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+
+    threading.Thread(target=kill_when_unwanted, daemon=True).start()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with suppress(BrokenPipeError):
+        os.write(news, status.to_bytes(8, signed=True))
+    os._exit(0)
+
+
+def main(address):
+    for name in _PRELOADED.split():
         importlib.import_module(name)
+    # The private worker of a forked `forebay run` is forked too.
+    command = sys.modules["forebay.local.worker"].COMMAND
+    command[1:-1] = ["-I", "-S", str(Path(__file__).with_name("forking.py")), address]
     # Or each collection would copy the shared pages.
     gc.freeze()
-    request = _next_command()
+    request = _next_request(address)
     sys.stdin = sys.__stdin__ = os.fdopen(0, closefd=False)
     sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)
     sys.stderr = sys.__stderr__ = os.fdopen(2, "w", 1, errors="backslashreplace", closefd=False)
@@ -151,4 +90,4 @@ def _main():
 
 
 if __name__ == "__main__":
-    _main()
+    main(sys.argv[1])

@@ -1,20 +1,22 @@
 """Real processes, and waiting on what they say."""
 
 import asyncio
+import atexit
 import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 
 from forebay.local.redis import find_redis
 from forebay.queue.connection import connect
-from tests.support.fork_server import Forked
+from tests.support.forking import Forked
 from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -50,7 +52,11 @@ class Process:
         module = _forkable_module(command, env) if fork and self.may_fork else None
         if module:
             arguments = command[len(FOREBAY if module == "forebay" else CELERY) :]
-            self.popen = Forked(module, arguments, cwd, os.environ | env)
+            output, sink = os.pipe()
+            with Path(os.devnull).open() as nothing, os.fdopen(sink, "wb"):
+                streams = {"stdin": nothing.fileno(), "stdout": sink}
+                self.popen = Forked(_fork_server(), module, arguments, cwd=cwd, env=os.environ | env, **streams)
+            self.popen.stdout = os.fdopen(output, "rb")
         else:
             self.popen = subprocess.Popen(
                 command,
@@ -107,6 +113,18 @@ class Process:
         with self._news:
             self._is_read = True
             self._news.notify_all()
+
+
+@cache
+def _fork_server():
+    """Start this process's fork server, and return its address."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    address = f"{stack.enter_context(tempfile.TemporaryDirectory())}/socket"
+    command, pipe = [sys.executable, "-P", Path(__file__).with_name("fork_server.py"), address], subprocess.PIPE
+    server = stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True))
+    assert server.stdout.readline(), "The fork server did not start"
+    return address
 
 
 def _forkable_module(command, env):

@@ -14,6 +14,7 @@ from celery import group, shared_task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
 from forebay import create_app, current_client, errors
+from forebay.task_context.job import RunningJob
 from forebay.tasks import chat
 from tests.support.own_error import OverBudget
 
@@ -479,10 +480,17 @@ def dawdle_over_a_stream(mark):
         notes.blpop([f"go:{mark}"])
 
 
+@app.task(name="abandon_a_stream")
+async def abandon_a_stream(prompt, chunks):
+    async with current_client().stream(prompt) as stream:
+        for _ in range(chunks):
+            await anext(stream)
+
+
 @app.task(name="count_held_jobs")
 async def count_held_jobs():
     gc.disable()
-    return sum(type(each).__name__ == "HeldJob" for each in gc.get_objects())
+    return sum(isinstance(each, RunningJob) for each in gc.get_objects())
 
 
 @app.task(name="sends_then_holds")

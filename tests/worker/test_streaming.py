@@ -3,10 +3,12 @@
 import asyncio
 import json
 import signal
+from datetime import date
 
 import pytest
 
 from forebay import errors, gather
+from forebay.queue.admin.usage import read_usage
 from forebay.queue.producer import segments_key
 from forebay.tasks import chat, complete, embed
 from tests.support.cell import text_of
@@ -167,3 +169,15 @@ def test_revoking_a_task_that_is_busy_with_a_chunk_closes_its_stream(cell):
     job.revoke()
     cell.simulator.wait_until(lambda: not cell.simulator.in_flight)
     assert cell.sent("a")[0].status is None
+
+
+def test_a_stream_that_a_task_abandons_is_charged_for_what_came(cell):
+    cell.simulator.set(output_tokens=2000, token_seconds=0.02)
+    cell.start_worker()
+
+    cell.task("abandon_a_stream", "four" * 100, 5).apply_async(tenant="acme").get(timeout=30)
+
+    cell.until_idle()
+    (usage,) = read_usage(cell.redis.client, date.min, date.max)
+    assert (usage.tenant, usage.requests, usage.input_tokens) == ("acme", 1, 104)
+    assert 5 <= usage.output_tokens < 2000

@@ -12,7 +12,8 @@ from forebay.batch.journal import Result
 from forebay.errors import InvalidJob, QueueFull
 from forebay.queue import producer
 from forebay.queue.admin import demand
-from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, OutageLog, connect_async, is_full
+from forebay.queue.connection import REDIS_ERRORS, connect_async, is_full
+from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import NewJob
 from forebay.queue.scripts import ScriptCall
 from forebay.queue.watcher import ResultWatcher
@@ -71,7 +72,7 @@ class Feeder:
         self._recorded_at = time.monotonic()
         self._client = connect_async(redis_url)
         self._capacity = capacity
-        self._outage = OutageLog(redis_url)
+        self._redis_url = redis_url
         self._throttled_log = ThrottledLog()
         self._watcher = ResultWatcher(self._client)
         self._work = work
@@ -247,21 +248,20 @@ class Feeder:
             self._on_results(results)
 
     async def _until_done(self, call: ScriptCall[T]) -> T | None:
-        """None if Redis is full."""
-        while True:
+        """Send the call until Redis answers it, and return the reply. None means that Redis is full."""
+
+        async def attempt() -> T | None:
             try:
-                reply = await call.send(self._client)
+                return await call.send(self._client)
             except REDIS_ERRORS as error:
-                if is_full(error):
-                    self._throttled_log.warn(
-                        f"Redis is at its maxmemory, so the {self._journal.noun}s go in as room comes free."
-                    )
-                    return None
-                self._outage.failed(error)
-                await asyncio.sleep(RECONNECT_SECONDS)
-            else:
-                self._outage.succeeded()
-                return reply
+                if not is_full(error):
+                    raise
+            self._throttled_log.warn(
+                f"Redis is at its maxmemory, so the {self._journal.noun}s go in as room comes free."
+            )
+            return None
+
+        return await wait_for_redis(attempt, log_as=self._redis_url)
 
 
 def _unfit(item: WorkItem, error: InvalidJob) -> Result | WorkItem:

@@ -20,7 +20,7 @@ from forebay.celery_app.canvas import ERRBACKS_TASK, JOIN_TASK, call_errbacks, j
 from forebay.celery_app.groups import sent_together
 from forebay.celery_app.result import Job
 from forebay.celery_app.task import Task, as_body
-from forebay.celery_worker.observability import in_callers_trace
+from forebay.celery_app.tracing import in_callers_trace
 from forebay.errors import InvalidJob
 from forebay.messages.build import not_json
 from forebay.messages.canvas import later_tasks
@@ -33,7 +33,9 @@ from forebay.settings import Settings, load_settings
 from forebay.settings.redis_url import parse_redis_url
 from forebay.task_context.job import RunningJob, current_job, fencing_job
 from forebay.task_context.worker import retry_while_redis_is_down
-from forebay.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from forebay.telemetry.metrics import Metrics
 
 DEFAULT_CONCURRENCY = 256
 
@@ -89,7 +91,9 @@ class App(Celery):
         return cast(type[Job], self.subclass_with_self(Job, reverse="AsyncResult"))
 
     @cached_property
-    def metrics(self) -> Metrics | None:
+    def metrics(self) -> "Metrics | None":
+        from forebay.telemetry.metrics import Metrics
+
         return Metrics() if self.settings.metrics_port else None
 
     @property

@@ -32,6 +32,8 @@ LARGEST_RESULT = 256 * 2**20
 """In bytes of JSON. Redis hangs up on a value of twice that."""
 _LEAST_CHORD_SECONDS = 3600
 """For a chord's keys, from their being written until its first job is admitted and holds them."""
+_WAITING_IN_FORMAT_1 = "forebay.runtime.waiting"
+"""The module that a stored WaitTimeout of format 1 names."""
 
 Meta = dict[str, Any]
 
@@ -90,6 +92,8 @@ class Backend(RedisBackend):
         return with_attributes(super().prepare_exception(exc, serializer), exc)
 
     def exception_to_python(self, exc: Any) -> Any:
+        if isinstance(exc, dict) and exc.get("exc_module") == _WAITING_IN_FORMAT_1:
+            exc = exc | {"exc_module": waiting.__name__}
         return rebuild_exception(exc, super().exception_to_python(exc))
 
     def mark_as_failure(

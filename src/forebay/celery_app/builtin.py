@@ -1,29 +1,20 @@
 """The tasks `forebay.chat`, `forebay.complete` and `forebay.embed`."""
 
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
-from forebay.admission.sizes import has_prompt
 from forebay.celery_app.result import Job
 from forebay.celery_app.task import JOB_OPTIONS, Task
-from forebay.client.calls import raw_reply
-from forebay.documents.job import TASK, ExtractJob
+from forebay.documents.job import TASK
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
 from forebay.messages.parse import VERBATIM_HEADER
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.protocol.routes import Route
 from forebay.servers.call import Postponed
-from forebay.task_context.job import current_job, fencing_job, is_in_urgent_job
-from forebay.task_context.worker import current_client, slot_released
-from forebay.worker.engine import Engine
-from forebay.worker.inference import answer_job
-
-if TYPE_CHECKING:
-    from forebay.documents.decoders import Decoders
-    from forebay.documents.pictures import PictureBudget
+from forebay.task_context.job import current_job, fencing_job
+from forebay.task_context.worker import WorkerHandle
 
 logger = logging.getLogger(__name__)
 
@@ -35,14 +26,14 @@ class InferenceTask(Task):
     throws = (InferenceError,)
 
     async def run(self, request: Any = None, **fields: Any) -> dict[str, Any]:
-        engine, job = Engine.running, current_job.get()
-        if engine is None or job is None or job.name != self.name:
+        worker, job = WorkerHandle.running, current_job.get()
+        if worker is None or job is None or job.name != self.name:
             raise ConfigurationError(
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
             is_verbatim = bool(self.request.get(VERBATIM_HEADER))
-            return await answer_job(engine, job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
+            return await worker.answer(job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
         except Postponed as postponed:
             retryable, seconds = postponed.retryable, postponed.seconds
             job.run_again(seconds, attempt_spent=retryable.spends_attempt, server_died=retryable.server_died)
@@ -75,8 +66,8 @@ class InferenceTask(Task):
         return [self._body_of(item, kwargs)], {}
 
     def _body_of(self, request: Any, fields: Body) -> Body:
-        body = self.route.request.body_from(request, fields, may_stream=self.route is not EMBED)
-        if not has_prompt(body):
+        body = self.route.request.body_from(request, fields, may_stream=self.route.can_stream)
+        if not self.route.has_prompt(body):
             raise InvalidParameters(f"Bad request field {self.route.request.content_field!r}: the prompt is empty")
         return body
 
@@ -84,23 +75,8 @@ class InferenceTask(Task):
 class ExtractTask(Task):
     name = TASK
     throws = (ConfigurationError,)
-    _decoding: "tuple[Decoders, PictureBudget] | None" = None
 
     async def run(self, order: dict[str, Any]) -> dict[str, Any]:
-        from forebay.documents.decoders import Decoders
-        from forebay.documents.pictures import PictureBudget
-        from forebay.documents.reader import DocumentReader
-
-        settings = self.app.settings
-        volume = Path(settings.documents.volume) if settings.documents.volume else None
-        if self._decoding is None:
-            decoders = Decoders(settings.documents.decoders, settings.memory_bytes)
-            self._decoding = (
-                decoders,
-                PictureBudget(settings.held_bytes // 2, 2 * decoders.count, slot_released, is_in_urgent_job),
-            )
-        return await DocumentReader(ExtractJob(**order), volume, *self._decoding, _chat).run()
-
-
-async def _chat(body: dict[str, Any]) -> dict[str, Any]:
-    return await raw_reply(current_client(), CHAT, body)
+        if WorkerHandle.running is None:
+            raise ConfigurationError(f"{self.name} runs as a job of a worker")
+        return await WorkerHandle.running.extract(order)

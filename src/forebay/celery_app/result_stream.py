@@ -9,16 +9,13 @@ from typing import Any
 
 from forebay.celery_app.waiting import WaitTimeout, subscription_for
 from forebay.errors import InvalidJob
-from forebay.protocol.chunks import Chunk, Event, as_event
+from forebay.protocol.chunks import REPEATED_FIELDS, RESTARTED, Chunk, Event, as_event, has_content, is_streamable
 from forebay.protocol.replies import typed
 from forebay.queue import producer
-from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS
+from forebay.queue.outages import wait_for_redis
 from forebay.queue.watcher import StreamWatcher
 from forebay.task_context.threads import shielded
 from forebay.task_context.worker import slot_released, slot_released_blocking
-from forebay.worker.inference import REPEATED
-
-RESTARTED: Event = {"restarted": True, "choices": []}
 
 
 class SegmentReader:
@@ -45,13 +42,8 @@ class SegmentReader:
             self._has_news.clear()
             # Looked at first, since all pieces are stored before the outcome is.
             has_ended = self._outcome.done()
-            try:
-                events = self._events(
-                    *await producer.read_segments(self._id, self._run, self._count).send(self._watcher.client)
-                )
-            except REDIS_ERRORS:
-                await asyncio.sleep(RECONNECT_SECONDS)
-                continue
+            read = partial(producer.read_segments(self._id, self._run, self._count).send, self._watcher.client)
+            events = self._events(*await wait_for_redis(read))
             if events or has_ended:
                 return events
             await self._has_news.wait()
@@ -77,7 +69,7 @@ class SegmentReader:
         for segment in segments:
             found = json.loads(segment or "[]")
             if found and not self._count:
-                self._head = {name: found[0][name] for name in REPEATED if name in found[0]}
+                self._head = {name: found[0][name] for name in REPEATED_FIELDS if name in found[0]}
             self._count += 1
             self._is_whole = not segment
             events += [self._head | event for event in found]
@@ -142,12 +134,11 @@ class JobStream:
     def _rest(self, reader: SegmentReader) -> list[Event]:
         self._job._maybe_set_cache(reader.outcome)
         reply = self._job.maybe_throw(propagate=True)
-        choices = reply.get("choices") if isinstance(reply, dict) else None
-        if not (isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)):
+        if not is_streamable(reply):
             raise InvalidJob("Only a chat or a completion can be streamed. Read this job's result with get().")
         return reader.rest_from(reply)
 
 
 def _chunks(events: list[Event]) -> Iterator[Chunk]:
     """The counts of tokens are in the job's result, so a chunk that has only those is left out."""
-    return (typed(Chunk, event) for event in events if event["choices"] or event.get("restarted"))
+    return (typed(Chunk, event) for event in events if has_content(event))

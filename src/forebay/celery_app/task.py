@@ -20,7 +20,7 @@ from forebay.protocol.requests import table_advice
 from forebay.task_context import greenlet_bridge
 from forebay.task_context.job import behind_the_fence, current_job, in_body
 from forebay.task_context.threads import ThreadRun
-from forebay.worker.engine import Engine
+from forebay.task_context.worker import WorkerHandle
 
 JOB_OPTIONS = ("tenant", "lane", "key", "countdown", "eta", "expires")
 """The options of `apply_async` that `submit` takes as keywords."""
@@ -117,7 +117,8 @@ class Task(celery.Task):
         """
         options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
         send = functools.partial(self.apply_async, args, kwargs, **options)
-        return await (Engine.running.send_threads.run(send) if Engine.running else asyncio.to_thread(send))
+        worker = WorkerHandle.running
+        return await (worker.send_threads.run(send) if worker else asyncio.to_thread(send))
 
     def delay_many(self, items: Iterable[Any], /, *, keys: Iterable[str] | None = None, **kwargs: Any) -> list[Job]:
         """A job for each item, which is its first argument. Keywords are as for `submit`, and hold for all.

@@ -28,7 +28,7 @@ from forebay.queue.connection import REDIS_ERRORS, Redis, connect, is_full, sent
 from forebay.queue.records import Cause, NewJob
 from forebay.settings.redis_url import parse_redis_url
 from forebay.task_context.job import RunningJob, current_job, fencing_job, on_behalf_of
-from forebay.worker.engine import Engine
+from forebay.task_context.worker import WorkerHandle
 
 logger = logging.getLogger(__name__)
 
@@ -101,12 +101,12 @@ class Channel(kombu_redis.Channel):
         return [queue for queue in super().active_queues if queue not in self._job_queues.values()]
 
     def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **kwargs: Any) -> None:
-        is_job_queue = Engine.running and queue not in self._fanout_queues and not queue.endswith(".pidbox")
+        is_job_queue = WorkerHandle.running and queue not in self._fanout_queues and not queue.endswith(".pidbox")
         if is_job_queue:
             self._job_queues[consumer_tag] = queue
         super().basic_consume(queue, no_ack, callback, consumer_tag, **kwargs)
         if is_job_queue:
-            _engine().consume(queue, self._inboxes(queue), self._deliver_job)
+            _worker().consume(queue, self._inboxes(queue), self._deliver_job)
 
     def basic_cancel(self, consumer_tag: str) -> None:
         self._stop_consuming(consumer_tag)
@@ -126,7 +126,7 @@ class Channel(kombu_redis.Channel):
             if job.outcome != "revoked" and job.commit.cause is None and not job.is_closed:
                 job.commit.results.setdefault(job.lease.id, producer.invalid_job_outcome(job.lease.id, reason))
                 job.commit.cause = Cause(InvalidJob.__name__, reason)
-            _engine().end(job)
+            _worker().end(job)
 
     def _put(self, queue: str, message: Message, **kwargs: Any) -> None:
         if "task" not in message["headers"]:
@@ -227,7 +227,7 @@ class Channel(kombu_redis.Channel):
             # Celery has decoded it, and would keep this copy too.
             del message["body"]
         except self.connection_errors:
-            _engine().hand_back(job)
+            _worker().hand_back(job)
         except Exception as error:
             logger.error("Job %s failed: Celery could not start it (%s)", lease.id, type(error).__name__)
             self.turn_away(job, f"Celery could not start the job: {error!r:.200}")
@@ -237,12 +237,12 @@ class Channel(kombu_redis.Channel):
     def _stop_consuming(self, consumer_tag: str) -> None:
         if (queue := self._job_queues.pop(consumer_tag, None)) is None:
             return
-        _engine().stop_consuming(queue)
+        _worker().stop_consuming(queue)
         # Celery forgets the jobs in its rate limiters when it disconnects.
         for job in [job for job in self._held_by_celery if job.lease.queue == queue]:
             self._held_by_celery.remove(job)
             if job.interrupt is None:
-                _engine().hand_back(job)
+                _worker().hand_back(job)
 
 
 class Transport(kombu_redis.Transport):
@@ -259,9 +259,9 @@ def _parsed(raw: bytes) -> Any:
         return json.loads(raw)
 
 
-def _engine() -> Engine:
-    assert Engine.running is not None
-    return Engine.running
+def _worker() -> WorkerHandle:
+    assert WorkerHandle.running is not None
+    return WorkerHandle.running
 
 
 class SentinelChannel(Channel):

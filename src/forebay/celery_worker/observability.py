@@ -2,10 +2,8 @@
 
 import logging
 import sys
-import threading
 import warnings
 from collections.abc import Callable
-from contextvars import copy_context
 from typing import Any, TypeVar
 
 from billiard.einfo import ExceptionInfo
@@ -13,15 +11,13 @@ from celery import signals
 from celery.app.defaults import DEFAULT_PROCESS_LOG_FMT
 
 from forebay.celery_app.exceptions import frames_of, without_text
+from forebay.celery_app.tracing import instrument_celery
 from forebay.task_context.job import current_job
 from forebay.telemetry import tracing
 from forebay.telemetry.logs import Formatter
 from forebay.worker.monitor import Monitor
 
 T = TypeVar("T")
-
-_instrumenting = threading.Lock()
-_is_instrumented = threading.Event()
 
 _ON_TASKS = ("celery.app.trace", "celery.worker.request", "asyncio")
 """These loggers tell of a task's exception outside its job too."""
@@ -44,28 +40,6 @@ def observe_worker(worker: Any) -> None:
             if not name.startswith("celery."):
                 app.metrics.expect_task(name)
         Monitor(app.settings, app.metrics, lambda: app.amqp.queues.consume_from)
-
-
-def instrument_celery() -> None:
-    if _is_instrumented.is_set():
-        return
-    from opentelemetry.instrumentation.celery import CeleryInstrumentor
-
-    with _instrumenting:
-        instrumentor = CeleryInstrumentor()  # type: ignore[no-untyped-call]
-        if not instrumentor.is_instrumented_by_opentelemetry:
-            instrumentor.instrument()
-        _is_instrumented.set()
-
-
-def in_callers_trace(send: Callable[[], T], headers: dict[str, Any]) -> T:
-    """Send a job so that it continues the current trace. Setting a provider is all that a producer has to do."""
-    if not tracing.is_on():
-        headers.update(tracing.outgoing_headers())
-        return send()
-    instrument_celery()
-    # The instrumentation leaves its span current if the send fails.
-    return copy_context().run(send)
 
 
 def _format_logs(worker: Any) -> None:

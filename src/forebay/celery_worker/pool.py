@@ -5,10 +5,34 @@ from functools import partial
 from typing import Any
 
 from celery.concurrency.base import BasePool
+from celery.worker import state
 
+from forebay.celery_app.canvas import propagate_to_canvas
 from forebay.celery_app.task import runs_on_loop
 from forebay.celery_worker.execution import Execution, Trace
+from forebay.queue.records import Retention
+from forebay.task_context.job import RunningJob
 from forebay.worker.engine import Engine
+
+
+class _CeleryHost:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    @property
+    def is_stopping(self) -> bool:
+        return state.should_stop is not None
+
+    @property
+    def is_terminating(self) -> bool:
+        return state.should_terminate is not None
+
+    def exit_with_failure(self) -> None:
+        # Celery passes the exit status on only from a warm shutdown.
+        state.should_stop = 1
+
+    def propagate_to_canvas(self, job: RunningJob) -> None:
+        propagate_to_canvas(self._backend, job)
 
 
 class Pool(BasePool):
@@ -18,7 +42,10 @@ class Pool(BasePool):
 
     def on_start(self) -> None:
         _, name = self.options["initargs"]
-        self._engine = Engine(self.app, name, self.limit)
+        app, dead = self.app, self.app.settings.dead_letters
+        ttl, by_group = app.backend.ttl, app.backend.keeps_by_group
+        retention = Retention(ttl, dead.keep_seconds, dead.max_jobs, dead.max_bytes, by_group)
+        self._engine = Engine(_CeleryHost(app.backend), app.settings, name, self.limit, retention, app.metrics)
 
     def register_with_event_loop(self, hub: Any) -> None:
         assert self._engine is not None

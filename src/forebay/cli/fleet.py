@@ -26,7 +26,7 @@ Cluster = Annotated[str, typer.Argument(metavar="CLUSTER", help="The name of its
 @fleet.callback()
 def _fleet() -> None:
     """GPU pools, quotas and model endpoints over several Kubernetes clusters."""
-    modules = ("cedarpy", "cryptography", "kopf", "kr8s", "yaml")
+    modules = ("cedarpy", "cryptography", "kopf", "kr8s", "standardwebhooks", "yaml")
     require_extra("fleet", modules, "The fleet needs kopf, kr8s and cedarpy.")
 
 

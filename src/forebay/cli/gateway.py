@@ -9,7 +9,7 @@ from forebay.system.extras import require_extra
 
 
 def require_gateway() -> None:
-    modules = ("fastapi", "fsspec", "httptools", "python_multipart", "uvicorn")
+    modules = ("fastapi", "fastapi_offline", "fsspec", "httptools", "python_multipart", "standardwebhooks", "uvicorn")
     require_extra("gateway", modules, "The gateway needs FastAPI, Uvicorn and fsspec.")
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from forebay.errors import InvalidOutput
-from forebay.protocol.answers import texts_of, usable
 from forebay.protocol.replies import EmbeddingReply, Generated, typed
 from forebay.protocol.structured import json_schema_of
 from forebay.servers.call import InferenceCall
@@ -13,22 +12,22 @@ from forebay.servers.call import InferenceCall
 
 async def checked_reply(call: InferenceCall, reply: dict[str, Any]) -> dict[str, Any]:
     """Return the usable reply, whose answers fit the request's JSON Schema. Raises InvalidOutput."""
-    answered = usable(call.route, call.body, reply)
-    if "choices" in answered and (schema := json_schema_of(call.body)):
+    answered = call.route.usable(call.body, reply)
+    if call.route.generates and (schema := json_schema_of(call.body)):
         # Imported here, since jsonschema would add a tenth of a second to every start.
         from forebay.schemas.off_loop import reason_against
 
-        if reason := await reason_against(schema, texts_of(answered)):
+        if reason := await reason_against(schema, call.route.texts(answered)):
             raise InvalidOutput(f"The answer does not fit the schema: {reason}", 200, reply)
     return answered
 
 
 async def typed_answer(call: InferenceCall, reply: dict[str, Any], model: type[BaseModel] | None) -> Any:
     """Return the usable reply as a client gives it. A Pydantic model is the judge in place of its JSON Schema."""
-    answered = usable(call.route, call.body, reply) if model else await checked_reply(call, reply)
+    answered = call.route.usable(call.body, reply) if model else await checked_reply(call, reply)
     made = typed(call.route.reply, answered)
     if isinstance(made, EmbeddingReply):
         made.packed_as(call.body)
     elif model and isinstance(made, Generated):
-        made.parse_as(model, texts_of(answered))
+        made.parse_as(model, call.route.texts(answered))
     return made

@@ -21,7 +21,6 @@ from forebay.protocol.requests import (
     ChatRequest,
     CompletionRequest,
     EmbeddingRequest,
-    as_stream,
     encode,
     table_advice,
 )
@@ -130,7 +129,8 @@ class Calls:
         body, schema = route.request.read(request, fields, may_stream=True)
         shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         return StreamBuffer(
-            AnswerPump(self._retrier, InferenceCall(route, _snapshot(as_stream(body))), schema), shows_usage=shows_usage
+            AnswerPump(self._retrier, InferenceCall(route, _snapshot(route.stream.request(body))), schema),
+            shows_usage=shows_usage,
         )
 
     def _prepare(

@@ -10,12 +10,10 @@ from pydantic import BaseModel
 
 from forebay import errors
 from forebay.client.answers import typed_answer
-from forebay.protocol.chunks import Chunk, Event, Gatherer
-from forebay.protocol.reasoning import StreamSplitter
+from forebay.protocol.chunks import Chunk, Event
 from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
 from forebay.servers.attempts import Retrier
 from forebay.servers.call import InferenceCall
-from forebay.servers.observation import tokens_of
 from forebay.telemetry import tracing
 
 AwaitOnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
@@ -91,7 +89,8 @@ class StreamPump:
         try:
             with tracing.span("vllm.stream") as attributes:
                 try:
-                    attributes["total_tokens"] = sum(tokens_of(await self._retrier.call(self._call)))
+                    reply = await self._retrier.call(self._call)
+                    attributes["total_tokens"] = sum(self._call.route.usage(reply)[:2])
                 finally:
                     attributes["chunks_received"] = self._count
             await self._end()
@@ -113,12 +112,10 @@ class AnswerPump(StreamPump):
     def __init__(self, retrier: Retrier, call: InferenceCall, schema: type[BaseModel] | None) -> None:
         super().__init__(retrier, call)
         self._schema = schema
-        self._splitter = StreamSplitter()
-        self._gatherer = Gatherer()
+        self._gatherer = call.route.stream.gatherer()
 
     def put(self, events: list[Event]) -> bool:
         for event in events:
-            self._splitter.apply(event)
             self._gatherer.add(event)
         return super().put(events)
 

@@ -16,9 +16,9 @@ from forebay.documents.merging import has_no_value
 from forebay.documents.pictures import PictureBudget
 from forebay.errors import InferenceError, InvalidOutput
 from forebay.humanize import counted, snake_case
-from forebay.protocol.answers import asked_again, raw_text_of, texts_of, usable
 from forebay.protocol.replies import Reply, typed
 from forebay.protocol.routes import CHAT
+from forebay.protocol.structured import asked_again
 from forebay.schemas.checking import TOO_SLOW, Schema, SchemaMismatch
 
 Chat = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
@@ -176,16 +176,16 @@ class DocumentReader:
             reply = await self._chat(asked_again(body, complaint) if complaint else body)
             self._count(reply)
             try:
-                return await self._apply("read", schema, (texts_of(usable(CHAT, body, reply)) or ["null"])[0])
+                return await self._apply("read", schema, (CHAT.texts(CHAT.usable(body, reply)) or ["null"])[0])
             except SchemaMismatch as mismatch:
                 code, complaint = mismatch.code, str(mismatch)
             except InvalidOutput as unusable:
                 code, complaint = snake_case(type(unusable).__name__), unusable.message
             if code in (TOO_SLOW, "refused_output"):
-                raise _Failed(code, f"the answer for {what} could not be used: {complaint}", raw_text_of(reply))
+                raise _Failed(code, f"the answer for {what} could not be used: {complaint}", CHAT.raw_text(reply))
             if attempts == self._order.attempts:
                 tries = counted(attempts, "attempt")
-                raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", raw_text_of(reply))
+                raise _Failed(code, f"no answer for {what} could be used in {tries}: {complaint}", CHAT.raw_text(reply))
 
     def _count(self, reply: dict[str, Any]) -> None:
         self._usage["requests"] += 1

@@ -25,6 +25,7 @@ from forebay.gateway.state import GatewayState
 from forebay.gateway.status import pages
 from forebay.gateway.status import routes as status
 from forebay.gateway.telemetry import HUNG_UP, ObservingMiddleware
+from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue.connection import is_full
 from forebay.telemetry.logs import ThrottledLog
 
@@ -63,9 +64,9 @@ class _LiveFastPath:
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["gateway"] = self._state
-        if scope["method"] != "POST" or scope["path"] not in live.LIVE_ROUTES:
+        if scope["method"] != "POST" or scope["path"] not in ROUTE_OF_PATH:
             return await self._app(scope, receive, send)
-        scope["route"], request = live.LIVE_ROUTES[scope["path"]], Request(scope, receive)
+        scope["route"], request = ROUTE_OF_PATH[scope["path"]], Request(scope, receive)
         try:
             reply = await live.live(request)
             await reply(scope, receive, send)

@@ -1,12 +1,16 @@
 """The bodies of the gateway's own routes. Where OpenAI has the route, they have its fields."""
 
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from forebay.protocol.routes import CHAT, ROUTE_OF_PATH
 from forebay.settings.values import Lane
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
+if TYPE_CHECKING:
+    Endpoint = str
+else:
+    Endpoint = Literal[*ROUTE_OF_PATH]
 BatchStatus = Literal[
     "validating", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
 ]
@@ -47,7 +51,7 @@ class NewBatch(_Asked):
 class NewJob(_Asked):
     model_config = ConfigDict(extra="forbid")
 
-    url: Endpoint = "/v1/chat/completions"
+    url: Endpoint = CHAT.path
     body: dict[str, Any] = Field(description="The request, as that route takes it.")
     lane: Lane | None = None
     expires_in_seconds: float | None = Field(default=None, gt=0, le=10**7, description="Unless it has started by then.")

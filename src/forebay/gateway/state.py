@@ -9,12 +9,12 @@ from forebay.gateway.auth import Authenticator
 from forebay.gateway.body_budget import BodyBudget
 from forebay.gateway.files.store import Store
 from forebay.gateway.live.demand import LiveDemand
-from forebay.gateway.live.permits import GatewayPermits
+from forebay.gateway.live.permits import GatewaySession
 from forebay.gateway.telemetry import GatewayMetrics
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.connection import connect, connect_async
 from forebay.queue.watcher import ResultWatcher
-from forebay.servers.attempts import Retrier as ServerCaller
+from forebay.servers.attempts import Retrier
 from forebay.settings import RetrySettings, Settings
 
 logger = logging.getLogger(__name__)
@@ -34,18 +34,17 @@ class GatewayState:
         self.metrics = GatewayMetrics()
         self.bodies = BodyBudget(settings)
         # Someone waits for a live request. It moves on from a server that is away, and other retries are theirs.
-        self.permits = GatewayPermits(
-            settings.model_copy(update={"retry": RetrySettings(waits=())}), self.client, self.metrics
-        )
-        self.retrier = ServerCaller(self.permits.servers)
-        self.demand = LiveDemand(self.permits.name, self.client)
+        without_retries = settings.model_copy(update={"retry": RetrySettings(waits=())})
+        self.session = GatewaySession(without_retries, self.client, self.metrics)
+        self.retrier = Retrier(self.session.servers)
+        self.demand = LiveDemand(self.session.name, self.client)
         self.watcher = ResultWatcher(self.client)
-        self.metrics.watch(self.permits.servers, lambda: self.demand.count)
+        self.metrics.watch(self.session.servers, lambda: self.demand.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
         """Yields the services, none of which ends unless it crashes."""
-        services = [asyncio.create_task(part.run()) for part in (self.permits, self.demand, self.watcher)]
+        services = list(map(asyncio.create_task, (self.session.serve(), self.demand.run(), self.watcher.run())))
         try:
             yield services
         finally:
@@ -54,7 +53,7 @@ class GatewayState:
             for ending in await asyncio.gather(*services, return_exceptions=True):
                 if isinstance(ending, Exception):
                     logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=ending)
-            await self.permits.leave()
+            await self.session.leave()
             await self.retrier.close()
             await self.client.aclose()
             self.blocking_client.close()

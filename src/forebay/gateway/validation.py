@@ -4,12 +4,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from forebay.admission.sizes import has_prompt
 from forebay.errors import InvalidParameters
 from forebay.gateway.errors import invalid_value
 from forebay.messages.parse import check_values
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import EMBED, Route
+from forebay.protocol.routes import Route
 from forebay.queue.records import LONGEST_NAME
 
 _WHOLE = TypeAdapter(int)
@@ -20,13 +19,13 @@ MOST_MODELS = 256
 def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) -> Body:
     """Raises a Refusal. Check the model only after this, which lifts the fields of `extra_body` to the top."""
     try:
-        body = route.request.body_from(given, may_stream=is_live and route is not EMBED)
+        body = route.request.body_from(given, may_stream=is_live and route.can_stream)
     except InvalidParameters as error:
         raise invalid_value(None, error.message) from None
     if "extra_body" in body:
         # A worker would lift this one too, and its model has not been checked.
         raise invalid_value("extra_body", "Bad request field 'extra_body': it has to be an object, and hold no other")
-    if not has_prompt(body):
+    if not route.has_prompt(body):
         raise invalid_value(route.request.content_field, "The prompt is empty")
     if len(body.get("model") or "") > LONGEST_NAME:
         raise invalid_value("model", f"A model's name has at most {LONGEST_NAME} characters")
@@ -34,7 +33,7 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
         raise invalid_value("stream", "Bad request field 'stream': it has to be true or false")
     if not isinstance(body.get("stream_options"), dict | None):
         raise invalid_value("stream_options", "Bad request field 'stream_options': it has to be an object")
-    if not isinstance(body.get("n"), int | None) and route is not EMBED:
+    if not isinstance(body.get("n"), int | None) and route.generates:
         # A server reads "64" and 64.0 as numbers, and so they have to count in the stock.
         body = body | {"n": _WHOLE.validate_python(body["n"])}
     try:

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-import aiohttp
 from pydantic import SecretStr
 from yarl import URL
 
@@ -21,13 +20,12 @@ from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 from forebay.queue.producer import result_key
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings, signing_key
-from forebay.webhooks import signed_headers
+from forebay.webhooks import send_webhook
 
 logger = logging.getLogger(__name__)
 
 WAITS = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 """Seconds before each retry."""
-_TIMEOUT_SECONDS = 10
 _HOLD_SECONDS = 30
 _MOST_AT_ONCE = 100
 _LOOK_SECONDS = 0.25
@@ -74,11 +72,7 @@ class WebhookSender:
         self._under_way = 0
 
     async def run(self) -> None:
-        timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-        async with (
-            aiohttp.ClientSession(timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()) as session,
-            asyncio.TaskGroup() as group,
-        ):
+        async with asyncio.TaskGroup() as group:
             while True:
                 taken = []
                 with suppress(*REDIS_ERRORS):
@@ -86,13 +80,13 @@ class WebhookSender:
                     taken = await ScriptCall("take_webhooks", fields, list).send(self._client)
                 self._under_way += len(taken)
                 for text, tries in taken:
-                    group.create_task(self._try(session, text.decode(), tries))
+                    group.create_task(self._try(text.decode(), tries))
                 await asyncio.sleep(_LOOK_SECONDS / 10 if taken else _LOOK_SECONDS)
 
-    async def _try(self, session: aiohttp.ClientSession, text: str, tries: int) -> None:
+    async def _try(self, text: str, tries: int) -> None:
         notice = PendingWebhook(**json.loads(text))
         with suppress(*REDIS_ERRORS):
-            problem = await self._send(session, notice, await self._kind_of(notice))
+            problem = await self._send(notice, await self._kind_of(notice))
             wait = WAITS[tries - 1] if problem and tries <= len(WAITS) else None
             if problem:
                 then = f"It is sent again in {wait} s." if wait else "It is given up."
@@ -110,7 +104,7 @@ class WebhookSender:
         outcome = Outcome.of_stored(notice.id, stored) if isinstance(stored, bytes) else None
         return f"job.{status_of(outcome)}" if outcome else None
 
-    async def _send(self, session: aiohttp.ClientSession, notice: PendingWebhook, kind: str | None) -> str | None:
+    async def _send(self, notice: PendingWebhook, kind: str | None) -> str | None:
         """Returns the problem, if there is one."""
         if kind is None:
             return None
@@ -121,13 +115,7 @@ class WebhookSender:
             return api_error.message
         event_id, now = f"evt_{hashlib.sha256(notice.id.encode()).hexdigest()[:32]}", int(time.time())
         event = {"id": event_id, "object": "event", "type": kind, "created_at": now, "data": {"id": notice.id}}
-        content = strict_json.dumps(event)
         secret = _secret_of(self._settings, notice.tenant)
         assert secret is not None
-        headers = signed_headers(signing_key(secret), event_id, now, content)
-        try:
-            # A redirect could lead to a host that is not allowed.
-            async with session.post(url, data=content, headers=headers, allow_redirects=False) as reply:
-                return None if 200 <= reply.status < 300 else f"{url.host} answered {reply.status}"
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            return f"{url.host} did not answer ({type(error).__name__})"
+        problem = await send_webhook(url, signing_key(secret), event)
+        return problem and f"{url.host} {problem}"

@@ -38,7 +38,6 @@ def _worker(order: dict[str, Any]) -> int:
         loglevel=order["log_level"],
         quiet=True,
         without_gossip=True,
-        without_mingle=True,
         # A server may take minutes to load its model. Meanwhile other tasks run, and `forebay why` names the server.
         needs_server=False,
     )

@@ -10,6 +10,8 @@ from forebay.local.process import Child, child
 from forebay.settings import PREFIX, Settings
 from forebay.telemetry import tracing
 
+# -P keeps the working folder off the import path.
+COMMAND = [sys.executable, "-P", "-m", "forebay.local.worker_main"]
 READY_MARK = "forebay: the private worker is ready"
 _SPAN_EXPORT_SECONDS = 4
 
@@ -20,8 +22,7 @@ async def private_worker(settings: Settings, concurrency: int, on_line: Callable
     # It gets its settings whole, and the user's Celery variables are for another app.
     environment = {name: value for name, value in os.environ.items() if not name.startswith((PREFIX, "CELERY_"))}
     async with child(
-        # -P keeps the working folder off the import path.
-        [sys.executable, "-P", "-m", "forebay.local.worker_main"],
+        COMMAND,
         ready_mark=READY_MARK,
         secret_input=json.dumps({"settings": values, "concurrency": concurrency}),
         grace_seconds=_SPAN_EXPORT_SECONDS if tracing.exporter_names() else 0,

@@ -23,9 +23,7 @@ def main() -> None:
     # A run's journal is its record, and its Redis is meant to keep nothing.
     logging.getLogger("forebay.queue.admin.durability").setLevel(logging.ERROR)
     signals.worker_ready.connect(lambda **_: print(READY_MARK, flush=True), weak=False)
-    worker = app.Worker(
-        concurrency=order["concurrency"], quiet=True, without_gossip=True, without_mingle=True, without_heartbeat=True
-    )
+    worker = app.Worker(concurrency=order["concurrency"], quiet=True, without_gossip=True, without_heartbeat=True)
     worker.start()
     sys.exit(worker.exitcode)
 

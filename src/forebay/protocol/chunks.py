@@ -1,25 +1,28 @@
 """The chunks of a streamed answer, and how to tell that none is missing."""
 
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from pydantic import Field
 from pydantic_core import from_json
 
-from forebay import errors
+from forebay import errors, strict_json
 from forebay.errors import StreamInterrupted
 from forebay.protocol.errors import error_from_event
+from forebay.protocol.gathering import AnswerGatherer, Gatherer
 from forebay.protocol.reasoning import flattened
 from forebay.protocol.replies import ChatReply, CompletionReply, Message, Open, Usage, in_strict_json, typed
+from forebay.protocol.requests import Body
 from forebay.protocol.sse import SseReader
 
 Event = dict[str, Any]
 """A chunk as the server sent it."""
 
 CUT_SHORT = ("abort", "error")
-
-_GROWING_TEXTS = frozenset(("content", "reasoning", "reasoning_content", "refusal", "text", "arguments"))
+RESTARTED: Event = {"restarted": True, "choices": []}
+"""Tells the reader of a job's stream that the answer starts again."""
+REPEATED_FIELDS = ("id", "object", "created", "model")
 
 
 class ChunkChoice(Open):
@@ -141,8 +144,28 @@ def _parsed(data: bytes) -> Any:
         return json.loads(data, parse_constant=in_strict_json)
 
 
+def _with_usage(body: Body) -> Body:
+    return body | {"stream": True, "stream_options": {"include_usage": True} | (body.get("stream_options") or {})}
+
+
+def has_content(event: Event) -> bool:
+    """Return whether a chunk has more than the counts of tokens, which only a caller who asked for them expects."""
+    return bool(event["choices"] or event.get("restarted"))
+
+
+def is_streamable(reply: Any) -> bool:
+    choices = reply.get("choices") if isinstance(reply, dict) else None
+    return isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)
+
+
+def _framed(event: Event) -> bytes:
+    return b"data: %s\n\n" % strict_json.dumps(event, separators=(",", ":")).encode()
+
+
 def as_event(reply: dict[str, Any]) -> Event:
     """A whole reply as a stream of one chunk."""
+    if not is_streamable(reply):
+        raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, reply)
     choices = [
         {"index": index} | {"delta" if name == "message" else name: value for name, value in choice.items()}
         for index, choice in enumerate(reply["choices"])
@@ -151,32 +174,6 @@ def as_event(reply: dict[str, Any]) -> Event:
         if isinstance(delta := choice.get("delta"), dict):
             choice["delta"] = dict(flattened(delta))
     return reply | {"choices": choices}
-
-
-class _Text(list[str]):
-    """The parts of a text, which are joined once at the end."""
-
-
-class Gatherer:
-    def __init__(self) -> None:
-        self._head: Event = {}
-        self._choices: dict[int, Event] = {}
-
-    def add(self, event: Event) -> None:
-        for name, value in event.items():
-            if value is not None or name not in self._head:
-                self._head[name] = value
-        for choice in event.get("choices", ()):
-            _merge(self._choices.setdefault(choice.get("index", 0), {}), choice)
-
-    def reply(self) -> dict[str, Any]:
-        choices = [_finished(self._choices[index]) for index in sorted(self._choices)]
-        reply = self._head | {"choices": choices}
-        if any("delta" in choice for choice in choices):
-            reply["object"] = "chat.completion"
-            for choice in choices:
-                choice["message"] = {"role": "assistant", "content": None} | (choice.pop("delta", None) or {})
-        return reply
 
 
 def gather(chunks: Iterable[Chunk]) -> ChatReply | CompletionReply:
@@ -196,49 +193,19 @@ def typed_reply(reply: dict[str, Any]) -> ChatReply | CompletionReply:
     return typed(ChatReply, reply) if "message" in reply["choices"][0] else typed(CompletionReply, reply)
 
 
-def _merge(into: dict[Any, Any], part: Event) -> None:
-    """It copies what it keeps, since the caller may still hold `part`."""
-    for name, value in part.items():
-        known = into.get(name)
-        if name == "tool_calls" and isinstance(value, list):
-            _merge_calls(_slot(into, name, _Calls), value)
-        elif isinstance(value, str) and name in _GROWING_TEXTS:
-            _slot(into, name, _Text).append(value)
-        elif isinstance(value, dict):
-            _merge(_slot(into, name, dict), value)
-        elif isinstance(value, list):
-            _slot(into, name, list).extend(value)
-        elif value not in (None, "") or known is None:
-            into[name] = value
+class StreamFormat(NamedTuple):
+    """How the streams of a route are asked for, read, and written again by the gateway."""
+
+    request: Callable[[Body], Body]
+    """Turns a request into one for a stream that ends with its counts of tokens."""
+    reader: Callable[[int], ChunkReader]
+    gatherer: Callable[[], AnswerGatherer]
+    as_event: Callable[[dict[str, Any]], Event]
+    has_content: Callable[[Event], bool]
+    frame: Callable[[Event], bytes]
+    end: bytes
 
 
-class _Calls(dict[Any, Event]):
-    """Tool calls by their index, since the chunks of several can alternate."""
-
-
-def _merge_calls(calls: _Calls, parts: list[Any]) -> None:
-    for part in parts:
-        if isinstance(part, dict):
-            index = part.get("index")
-            if not isinstance(index, int):
-                # Without an index, an id opens a call and a part with none goes on with the last.
-                index = len(calls) if part.get("id") else max(len(calls) - 1, 0)
-            _merge(calls.setdefault(index, {}), {name: value for name, value in part.items() if name != "index"})
-
-
-def _slot(table: dict[Any, Any], name: str, kind: type) -> Any:
-    if type(table.get(name)) is not kind:
-        table[name] = kind()
-    return table[name]
-
-
-def _finished(value: Any) -> Any:
-    if isinstance(value, _Text):
-        return "".join(value)
-    if isinstance(value, _Calls):
-        calls = [_finished(value[index]) for index in sorted(value)]
-        for call in calls:
-            if isinstance(call.get("function"), dict) and call["function"].get("arguments") is None:
-                call["function"]["arguments"] = ""
-        return calls
-    return {name: _finished(item) for name, item in value.items()} if isinstance(value, dict) else value
+OPENAI_STREAM = StreamFormat(
+    _with_usage, ChunkReader, AnswerGatherer, as_event, has_content, _framed, b"data: [DONE]\n\n"
+)

@@ -1,10 +1,9 @@
 """Prefix caches like that of vLLM: the start of a prompt, its blocks, and which blocks have been seen."""
 
-import json
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any
 
+from forebay.protocol.prompts import as_text
 from forebay.protocol.requests import SALT, Body
 
 BLOCK = 256
@@ -27,23 +26,15 @@ def prefix_of(body: Body) -> str:
 def _texts(body: Body) -> Iterator[str]:
     # Only requests with the same salt share a prefix.
     if body.get(SALT):
-        yield _text(body[SALT])
+        yield as_text(body[SALT])
     if body.get("tools"):
-        yield _text(body["tools"])
+        yield as_text(body["tools"])
     for message in body.get("messages") or ():
         content = message.get("content")
         for part in content if isinstance(content, list) else [content]:
-            yield _text(part.get("text") or part if isinstance(part, dict) else part)
+            yield as_text(part.get("text") or part if isinstance(part, dict) else part)
     if prompt := body.get("prompt"):
-        yield _text(prompt)
-
-
-def _text(value: Any) -> str:
-    try:
-        return value if isinstance(value, str) else json.dumps(value)
-    except (TypeError, ValueError, RecursionError):
-        # The request is refused for this when it is encoded.
-        return ""
+        yield as_text(prompt)
 
 
 def blocks_of(text: str, size: int, model: str = "") -> list[int]:

@@ -226,11 +226,6 @@ def _holds_a_file(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | os.PathLike)
 
 
-def as_stream(body: Body) -> Body:
-    """Without `include_usage` a stream would not say how many tokens it was."""
-    return body | {"stream": True, "stream_options": {"include_usage": True} | (body.get("stream_options") or {})}
-
-
 def encode(body: Body) -> bytes:
     try:
         return json.dumps(body, allow_nan=False).encode()

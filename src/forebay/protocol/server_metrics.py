@@ -2,15 +2,14 @@
 
 import math
 import re
-from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-_SAMPLE = re.compile(r"^([\w:]+)(?:\{.*\})? +(\S+)(?: +\S+)?\r?$", re.MULTILINE)
-_ASLEEP = re.compile(r'^vllm:engine_sleep_state\{.*\bsleep_state="awake".*\} +0(?:\.0+)?\b', re.MULTILINE)
+_SAMPLE = re.compile(r"^([\w:]+)(\{.*\})? +(\S+)(?: +\S+)?\r?$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -38,36 +37,38 @@ class ServerMetrics:
         return [sample for family in text_string_to_metric_families(self.text) for sample in family.samples]
 
 
-def parse_metrics(page: bytes) -> ServerMetrics:
-    """Workers do this every few seconds, and the full parser would hold their loop for milliseconds."""
-    text = page.decode(errors="replace")
-    values: dict[str, list[str]] = {}
-    for name, value in _SAMPLE.findall(text):
-        values.setdefault(name, []).append(value)
+class MetricsPage:
+    """Finds series on a page of metrics. Prometheus's own parser would hold a worker's loop for milliseconds."""
 
-    def read(*names: str) -> list[float]:
-        """Older releases had other names."""
-        return next((found for name in names if (found := _numbers(values.get(f"vllm:{name}", ())))), [])
+    def __init__(self, text: str) -> None:
+        self._samples: dict[str, list[tuple[str, str]]] = {}
+        for name, labels, value in _SAMPLE.findall(text):
+            self._samples.setdefault(name, []).append((labels, value))
 
-    def total(*names: str) -> float | None:
-        return sum(found) if (found := read(*names)) else None
-
-    return ServerMetrics(
-        running=total("num_requests_running"),
-        waiting=total("num_requests_waiting"),
-        kv_cache_use=max(read("kv_cache_usage_perc", "gpu_cache_usage_perc"), default=None),
-        prompt_tokens=total("prompt_tokens_total"),
-        generated_tokens=total("generation_tokens_total"),
-        prefix_cache_queries=total("prefix_cache_queries_total", "gpu_prefix_cache_queries_total"),
-        prefix_cache_hits=total("prefix_cache_hits_total", "gpu_prefix_cache_hits_total"),
-        text=text,
-        is_asleep="vllm:engine_sleep_state" in values and _ASLEEP.search(text) is not None,
-        started_at=min(_numbers(values.get("process_start_time_seconds", ())), default=None),
-    )
-
-
-def _numbers(texts: Iterable[str]) -> list[float]:
-    try:
-        return [number for number in map(float, texts) if math.isfinite(number)]
-    except ValueError:
+    def values(self, *names: str, label: str = "") -> list[float]:
+        """Return the values of the first of these series that the page has, since older releases had other names."""
+        for name in names:
+            with suppress(ValueError):
+                numbers = [float(value) for labels, value in self._samples.get(name, ()) if label in labels]
+                if found := list(filter(math.isfinite, numbers)):
+                    return found
         return []
+
+    def total(self, *names: str, label: str = "") -> float | None:
+        return sum(found) if (found := self.values(*names, label=label)) else None
+
+
+def parse_metrics(content: bytes) -> ServerMetrics:
+    page = MetricsPage(text := content.decode(errors="replace"))
+    return ServerMetrics(
+        running=page.total("vllm:num_requests_running"),
+        waiting=page.total("vllm:num_requests_waiting"),
+        kv_cache_use=max(page.values("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"), default=None),
+        prompt_tokens=page.total("vllm:prompt_tokens_total"),
+        generated_tokens=page.total("vllm:generation_tokens_total"),
+        prefix_cache_queries=page.total("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
+        prefix_cache_hits=page.total("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
+        text=text,
+        is_asleep=0 in page.values("vllm:engine_sleep_state", label='sleep_state="awake"'),
+        started_at=min(page.values("process_start_time_seconds"), default=None),
+    )

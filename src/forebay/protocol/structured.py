@@ -12,6 +12,8 @@ from forebay.errors import InvalidParameters
 _CONSTRAINTS = ("json", "regex", "choice", "grammar")
 _OLD_NAMES = {f"guided_{name}": name for name in (*_CONSTRAINTS, "whitespace_pattern")}
 _FIELDS = frozenset((*_OLD_NAMES, "structured_outputs", "response_format"))
+_RETRY_TEMPERATURE = 0.4
+"""At 0 a model would give the same answer again."""
 
 
 def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | None]:
@@ -42,6 +44,18 @@ def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | N
         schema = outputs["json"]
         outputs["json"] = _json_schema(schema)
     return body | ({"structured_outputs": outputs} if outputs else {}), schema
+
+
+def asked_again(request: dict[str, Any], complaint: str) -> dict[str, Any]:
+    """Return the request with the reason why its last answer could not be used, where it has messages to take that."""
+    if isinstance(temperature := request.get("temperature"), int | float):
+        request = request | {"temperature": max(temperature, _RETRY_TEMPERATURE)}
+    *earlier, last = request.get("messages") or [{}]
+    if last.get("role") != "user":
+        return request
+    note, content = f"An earlier answer could not be used: {complaint}", last.get("content") or ""
+    content = [*content, {"type": "text", "text": note}] if isinstance(content, list) else f"{content}\n{note}"
+    return request | {"messages": [*earlier, last | {"content": content}]}
 
 
 def without_constraints(body: dict[str, Any]) -> dict[str, Any]:

@@ -26,10 +26,10 @@ def claim(
     worker: str,
     step: int,
     *,
-    queues: Iterable[str],
     slots: FreeSlots,
-    rules: Mapping[Need, Rule],
     admission: AdmissionSettings,
+    queues: Iterable[str] = (),
+    rules: Mapping[Need, Rule] | None = None,
     asks: Iterable[PermitRequest] = (),
     server_weights: Mapping[str, float] | None = None,
     suspect_slot: str | None = None,
@@ -41,7 +41,7 @@ def claim(
         "slots": slots._asdict(),
         "seat": suspect_slot or False,
         "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
-        "rules": {need.encode(): _rule(rule) for need, rule in rules.items()},
+        "rules": {need.encode(): _rule(rule) for need, rule in (rules or {}).items()},
         "asks": list(map(_ask, asks)),
     }
     return ScriptCall("claim", fields | bounds_of(admission), _parse_claim, is_durable=True)

@@ -1,7 +1,6 @@
 """Connecting to Redis, and saying plainly when that fails."""
 
 import asyncio
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
@@ -17,8 +16,6 @@ from redis.retry import Retry
 
 from forebay.errors import ConfigurationError, ForebayError, QueueError, QueueFull, RedisUnreachable
 from forebay.settings.redis_url import RedisUrl, parse_redis_url, public_url
-
-logger = logging.getLogger(__name__)
 
 OLDEST_REDIS = (6, 2)
 RECONNECT_SECONDS = 0.5
@@ -292,21 +289,3 @@ def _greeting(client: Redis) -> dict[str, Any]:
     except redis.ResponseError:
         return {}
     return {f"redis_{name}": value for name, value in zip(reply[::2], reply[1::2], strict=True)}
-
-
-class OutageLog:
-    """Logs the start and the end of an outage, and not each failed call in between."""
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._is_down = False
-
-    def failed(self, error: BaseException) -> None:
-        if not self._is_down:
-            logger.warning("%s Trying again until it answers.", translate(self._url, error))
-        self._is_down = True
-
-    def succeeded(self) -> None:
-        if self._is_down:
-            logger.warning("Redis at %s answers again", public_url(self._url))
-        self._is_down = False

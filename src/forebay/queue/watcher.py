@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 
 import redis.asyncio
 
-from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, AsyncRedis
+from forebay.queue.connection import AsyncRedis
+from forebay.queue.outages import wait_for_redis
 from forebay.queue.producer import RESULTS_A_CALL, read_results, result_key, segments_key
 
 Listener = Callable[[str, bytes], None]
@@ -50,20 +51,20 @@ class ResultWatcher:
         self._has_work.set()
 
     async def run(self) -> None:
-        while True:
-            await self._has_work.wait()
-            try:
-                async with self.client.pubsub() as pubsub:
-                    async with asyncio.timeout(_QUIET_SECONDS):
-                        await pubsub.connect()
-                    assert pubsub.connection is not None
-                    await self._serve(pubsub.connection)
-            except* REDIS_ERRORS:
-                await asyncio.sleep(RECONNECT_SECONDS)
-            finally:
-                self._changed, self._confirmed = set(self._listeners), []
-                if self._changed:
-                    self._has_work.set()
+        await wait_for_redis(self._connect_and_serve)
+
+    async def _connect_and_serve(self) -> None:
+        await self._has_work.wait()
+        try:
+            async with self.client.pubsub() as pubsub:
+                async with asyncio.timeout(_QUIET_SECONDS):
+                    await pubsub.connect()
+                assert pubsub.connection is not None
+                await self._serve(pubsub.connection)
+        finally:
+            self._changed, self._confirmed = set(self._listeners), []
+            if self._changed:
+                self._has_work.set()
 
     async def _serve(self, connection: redis.asyncio.Connection) -> None:
         async with asyncio.TaskGroup() as group:

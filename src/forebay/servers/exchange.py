@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from forebay import errors
-from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event, as_event
+from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event
 from forebay.protocol.errors import error_from_reply
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.progress import OpenRequest
@@ -111,7 +111,7 @@ def _whole(connection: ServerConnection, call: InferenceCall, content: bytes, se
     if seen.status != 200 or (body := call.route.decode(content)) is None:
         has_retry_after = "retry-after" in seen.reply_headers
         raise error_from_reply(seen.status, connection.without_key(content), has_retry_after=has_retry_after)
-    if any(isinstance(one, dict) and one.get("finish_reason") in CUT_SHORT for one in body.get("choices") or ()):
+    if any(reason in CUT_SHORT for reason in call.route.finish_reasons(body)):
         raise errors.InternalError("The server gave the answer up before its end", 200, body)
     return body
 
@@ -120,8 +120,7 @@ async def _stream(
     connection: ServerConnection, request: OpenRequest, content: bytes, seen: Observation, most_bytes: int
 ) -> dict[str, Any]:
     call = request.call
-    asked = call.body.get("n")
-    chunks = ChunkReader(call.route.count_inputs(call.body) * (max(asked, 1) if isinstance(asked, int) else 1))
+    chunks = call.route.stream.reader(call.route.count_answers(call.body))
     try:
         async with request.limit, connection.open(call.route.path, content, seen.trace_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers
@@ -129,9 +128,7 @@ async def _stream(
             if reply.status_code != 200 or kind.startswith(("application/json", "text/html")):
                 # A gateway may gather a stream itself.
                 whole = _whole(connection, call, await reply.aread(), seen)
-                if not all(isinstance(choice, dict) for choice in whole["choices"]):
-                    raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, whole)
-                _deliver(call, [as_event(whole)], seen)
+                _deliver(call, [call.route.stream.as_event(whole)], seen)
                 return whole
             body: Any = body_of(reply)
             async with aclosing(aiter(body)) as pieces:

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from forebay.protocol.routes import CHAT, COMPLETE, EMBED
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.canary import Target
 from forebay.telemetry import tracing
@@ -19,8 +18,6 @@ from forebay.telemetry.metrics import RequestMetrics
 
 logger = logging.getLogger(__name__)
 
-_METHODS = {CHAT: "chat_completion", COMPLETE: "completion", EMBED: "embedding"}
-_OPERATIONS = {CHAT: "chat", COMPLETE: "text_completion", EMBED: "embeddings"}
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "frequency_penalty", "presence_penalty")
 _SERVER_TIME = re.compile(r"\btotal;dur=(\d{1,12}(?:\.\d+)?)")
 
@@ -48,12 +45,12 @@ class Observation:
         self.status: int | None = None
         self.chunks = 0
         self.error: Exception | None = None
-        self.answer: Mapping[str, Any] = {}
+        self.answer: dict[str, Any] = {}
         self.reply_headers: Mapping[str, str] = {}
 
     def __enter__(self) -> Self:
         if tracing.is_on():
-            name = f"{tracing.service_name()}.inference.{_METHODS.get(self._target.route, self._target.route.name)}"
+            name = f"{tracing.service_name()}.inference.{self._target.route.span_name or self._target.route.name}"
             self._span = tracing.tracer.start_span(name, kind=SpanKind.CLIENT)
             with trace.use_span(self._span):
                 self.trace_headers = tracing.outgoing_headers()
@@ -68,7 +65,7 @@ class Observation:
         seconds = time.monotonic() - self._started
         # The type alone, since a server's message can quote the prompt.
         error = type(self.error).__name__ if self.error else "Cancelled" if kind else None
-        tokens = tokens_of(self.answer)
+        tokens = self._target.route.usage(self.answer)[:2]
         status = str(error if self.status is None or (error and self.status == 200) else self.status)
         route, model = self._target
         logger.debug(
@@ -103,7 +100,7 @@ class Observation:
             "operation": self._target.route.name,
             "stream": self._call.reader is not None,
             "max_tokens": sampling.get("max_tokens"),
-            "gen_ai.operation.name": _OPERATIONS.get(self._target.route),
+            "gen_ai.operation.name": self._target.route.operation,
             "gen_ai.provider.name": "vllm",
             "gen_ai.request.model": self._target.model,
             **{f"gen_ai.request.{name}": value for name, value in sampling.items()},
@@ -114,7 +111,7 @@ class Observation:
         }
 
     def _outcome(self, tokens: tuple[int, int]) -> dict[str, Any]:
-        reasons = [_table(choice).get("finish_reason") for choice in self.answer.get("choices", ())]
+        reasons = self._target.route.finish_reasons(self.answer)
         return {
             "prompt_tokens": tokens[0],
             "completion_tokens": tokens[1],
@@ -136,12 +133,6 @@ class Observation:
             "forebay.inference_seconds": in_server - in_queue,
             "forebay.times_are_estimated": not reported,
         }
-
-
-def tokens_of(answer: Mapping[str, Any]) -> tuple[int, int]:
-    """In and out, with 0 where the reply does not say."""
-    usage = _table(answer.get("usage"))
-    return int(_number(usage.get("prompt_tokens"))), int(_number(usage.get("completion_tokens")))
 
 
 def _table(value: Any) -> Mapping[str, Any]:

@@ -12,11 +12,11 @@ from typing import Any
 
 from forebay import strict_json
 from forebay.errors import ConfigurationError
-from forebay.protocol.chunks import Event, Gatherer
+from forebay.protocol.chunks import Event
+from forebay.protocol.gathering import Gatherer
 from forebay.protocol.recording import FORMAT_FIELD, VERSION
 from forebay.protocol.redaction import redact
 from forebay.servers.call import ChunkSink, InferenceCall, Postponed
-from forebay.servers.observation import tokens_of
 from forebay.settings import RecordSettings
 from forebay.telemetry.logs import ThrottledLog
 
@@ -69,7 +69,7 @@ class Recorder:
             )
             return
         seconds = time.monotonic() - call.made_at
-        prompt_tokens, output_tokens = tokens_of(answer)
+        prompt_tokens, output_tokens, *_ = call.route.usage(answer)
         content = call.body.get(call.route.request.content_field)
         line = {
             FORMAT_FIELD: VERSION,

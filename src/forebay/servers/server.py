@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from forebay import errors
 from forebay.admission.sizes import RequestUsage
-from forebay.protocol.requests import SALT, encode, has_tenants_salt
+from forebay.protocol.requests import SALT, has_tenants_salt
 from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
 from forebay.servers.call import InferenceCall, RetryableFailure, parse_retry_after
 from forebay.servers.discovery import Catalog, discover
@@ -21,7 +21,7 @@ from forebay.servers.health.canary import Canary, CanaryResult, SingleFlight, Ta
 from forebay.servers.health.overload import Overload
 from forebay.servers.health.progress import OpenRequest, PrefillTimes, ProgressWatch
 from forebay.servers.http import ServerConnection
-from forebay.servers.observation import Observation, tokens_of
+from forebay.servers.observation import Observation
 from forebay.settings import Settings
 from forebay.telemetry.logs import ThrottledLog
 from forebay.telemetry.metrics import RequestMetrics
@@ -231,15 +231,15 @@ class Server:
         """Send one request. A Failure is for `judge`, which is called once the permit is released."""
         body = {**call.body, "model": target.model}
         if not has_tenants_salt(body):
-            return await self._post_observed(target, call, encode(body), queued_seconds)
+            return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
         if not self._refuses_salts:
             try:
-                return await self._post_observed(target, call, encode(body), queued_seconds)
+                return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
             except FailedAttempt as failure:
                 if not await self._is_for_its_salt(failure, call):
                     raise
         del body[SALT]
-        return await self._post_observed(target, call, encode(body), queued_seconds)
+        return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
 
     async def _is_for_its_salt(self, failure: FailedAttempt, call: InferenceCall) -> bool:
         """A canary decides, since an error can quote the request, and a tenant could so turn off everyone's salt."""
@@ -266,7 +266,7 @@ class Server:
                 # It stands if the request is cancelled: the server has worked on it, and will not say how much.
                 call.use = RequestUsage(model=target.model)
                 seen.answer = answer = await self._post(request, content, seen)
-                tokens = tokens_of(answer)
+                tokens = target.route.usage(answer)[:2]
                 seconds = time.monotonic() - request.sent_at
                 self._context.prefill_times.note(request, tokens[0], seconds)
                 use = RequestUsage(tokens if any(tokens) else None, seconds, model=target.model)

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from forebay import errors
 from forebay.protocol.recording import read_recording
 from forebay.protocol.redaction import redact_text
-from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, ROUTES, Route
+from forebay.protocol.routes import ROUTE_OF_PATH, ROUTES, Route
 from forebay.simulator import requests
 from forebay.simulator.requests import ErrorReply, ParsedRequest
 from forebay.simulator.script import Script, ScriptedReply, is_canary
@@ -113,20 +113,18 @@ class Mock(Simulator):
         scripted_replies: defaultdict[tuple[Any, ...], deque[ScriptedReply]] = defaultdict(deque)
         for call in read_recording(Path(recording)):
             route = ROUTES[call.kind]
-            if call.request and call.reply and call.reply.get("choices") and route is not EMBED:
-                choice = call.reply["choices"][0]
-                message = choice.get("message") or {"content": choice.get("text")}
+            if call.request and call.reply and route.generates and (reasons := route.finish_reasons(call.reply)):
+                answer = route.answers(call.reply)[0]
+                message = answer if route.takes_messages else {"content": answer["content"]}
                 seconds = (call.seconds or 0) / speed if speed else 0
-                scripted = ScriptedReply(
-                    self._fits(None), None, seconds, message, finish_reason=choice.get("finish_reason")
-                )
+                scripted = ScriptedReply(self._fits(None), None, seconds, message, finish_reason=reasons[0])
                 scripted_replies[_key(route, requests.read(route, json.dumps(call.request).encode()))].append(scripted)
         if not scripted_replies:
             raise errors.InputError(f"{recording} has no replies. Record with record.bodies set.")
         earlier = self._script.recorded
 
         def find(route: Route, parsed: ParsedRequest) -> ScriptedReply | None:
-            if route is EMBED:
+            if not route.generates:
                 return None
             if found := scripted_replies.get(_key(route, parsed)):
                 return found.popleft() if len(found) > 1 else found[0]

@@ -8,7 +8,7 @@ import time
 import uuid
 from typing import Any
 
-from forebay.protocol.routes import CHAT, Route
+from forebay.protocol.routes import Route
 from forebay.simulator.engine import Generation
 from forebay.simulator.options import Options
 
@@ -47,10 +47,10 @@ def tokens_of(prompt: str, count: int) -> list[str]:
 
 
 def head(route: Route, model: str, *, streamed: bool = False) -> Json:
-    prefix, kind = ("chatcmpl", "chat.completion") if route is CHAT else ("cmpl", "text_completion")
+    prefix, kind = ("chatcmpl", "chat.completion") if route.takes_messages else ("cmpl", "text_completion")
     return {
         "id": f"{prefix}-{uuid.uuid4().hex[:16]}",
-        "object": f"{kind}.chunk" if streamed and route is CHAT else kind,
+        "object": f"{kind}.chunk" if streamed and route.takes_messages else kind,
         "created": int(time.time()),
         "model": model,
     }
@@ -66,27 +66,32 @@ def usage(prompt_tokens: int, output_tokens: int) -> Json:
     }
 
 
-def answer(route: Route, model: str, texts: list[str], finish_reason: str, used: Json) -> Json:
+def answer(route: Route, model: str, texts: list[str], finish_reason: str, used: Json, message: Json) -> Json:
+    """Return a whole reply. A chat's answers also get the fields of `message`."""
     unused = ["service_tier", "kv_transfer_params", "ec_transfer_params", "metrics"]
-    if route is CHAT:
+    if route.takes_messages:
         unused += ["prompt_logprobs", "prompt_token_ids", "prompt_text"]
-    choices = [_choice(route, index, text, finish_reason) for index, text in enumerate(texts)]
+    choices = [_choice(route, index, text, finish_reason, message) for index, text in enumerate(texts)]
     body = {"choices": choices, "system_fingerprint": _FINGERPRINT, "usage": used}
     return head(route, model) | body | dict.fromkeys(unused)
 
 
-def _choice(route: Route, index: int, text: str, finish_reason: str) -> Json:
+def _choice(route: Route, index: int, text: str, finish_reason: str, message: Json) -> Json:
     choice: Json = {"index": index, "finish_reason": finish_reason}
     choice |= dict.fromkeys(("logprobs", "stop_reason", "token_ids", "routed_experts"))
-    if route is not CHAT:
+    if not route.takes_messages:
         return choice | {"text": text, "prompt_logprobs": None, "prompt_token_ids": None}
     extras = dict.fromkeys(("refusal", "annotations", "audio", "function_call", "reasoning"))
-    return choice | {"message": {"role": "assistant", "content": text, **extras}}
+    return choice | {"message": {"role": "assistant", "content": text, **extras, **message}}
 
 
-def chunk_choice(route: Route, index: int, delta: Json, finish_reason: str | None) -> Json:
-    content = {"delta": delta} if route is CHAT else {"text": delta.get("content", "")}
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+def chunk(route: Route, index: int, delta: Json, finish_reason: str | None) -> Json:
+    content = {"delta": delta} if route.takes_messages else {"text": delta.get("content", "")}
+    return {"choices": [{"index": index, **content, "logprobs": None, "finish_reason": finish_reason}]}
+
+
+def last_chunk(used: Json) -> Json:
+    return {"choices": [], "usage": used}
 
 
 def vector_of(text: str, dimensions: int = _DIMENSIONS) -> list[float]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.protocol.routes import Route
 from forebay.simulator import replies
 from forebay.simulator.engine import CHARACTERS_A_TOKEN, Generation
 from forebay.simulator.options import Options
@@ -43,7 +43,7 @@ def read(route: Route, content: bytes) -> ParsedRequest:
     if isinstance(outputs, dict) and not isinstance(outputs.get("choice"), list | None):
         raise _invalid("body.structured_outputs.choice", "list_type", "Input should be a valid list")
     items = body[field]
-    if route is not CHAT:
+    if not route.takes_messages:
         # A list of token ids is one input.
         is_list = isinstance(items, list) and not (items and isinstance(items[0], int))
         return ParsedRequest(body, [str(item) for item in items] if is_list else [str(items)])
@@ -92,7 +92,7 @@ def plan(route: Route, parsed: ParsedRequest, options: Options) -> Generation:
         message = f"This model's maximum context length is {options.max_model_len} tokens; got {prompt_tokens}."
         raise _bad(message, "input_tokens")
 
-    if route is EMBED:
+    if not route.generates:
         return Generation(prompt_tokens, 0, "stop")
     text = "".join(parsed.texts) if options.cache_tokens else ""
     length = max(options.output_tokens, int(_number(body, "min_tokens", 0)))

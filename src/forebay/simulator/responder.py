@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from forebay.protocol.answers import own_limit
-from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.protocol.routes import Route
 from forebay.simulator import replies, requests
 from forebay.simulator.engine import Generation, SimulatedEngine
 from forebay.simulator.json_answers import constrained_answer
@@ -39,7 +38,7 @@ class Responder:
         """A scripted answer that was cut off has used up its limit, however few its words."""
         tokens = self.generation.output_tokens
         if self.scripted and self.scripted.finish_reason == "length":
-            tokens = own_limit(self.route, self.parsed.body) or tokens
+            tokens = self.route.max_tokens(self.parsed.body) or tokens
         return replies.usage(self.generation.prompt_tokens, tokens * len(self._prompts))
 
     @property
@@ -47,11 +46,11 @@ class Responder:
         """One for each choice of the reply."""
         asked = self.parsed.body.get("n")
         count = max(asked, 1) if isinstance(asked, int) else 1
-        prompts = [self.parsed.prompt] if self.route is CHAT else self.parsed.texts
+        prompts = [self.parsed.prompt] if self.route.takes_messages else self.parsed.texts
         return [prompt for prompt in prompts for _ in range(count)]
 
     async def send(self) -> web.StreamResponse:
-        is_stream = self.route is not EMBED and self.parsed.body.get("stream")
+        is_stream = self.route.generates and self.parsed.body.get("stream")
         if self.scripted and self.scripted.fails and not (is_stream and self.scripted.after_chunks):
             await self.engine.until_token(self.generation, 0)
             self._fail()
@@ -60,7 +59,7 @@ class Responder:
     async def _whole(self) -> replies.Json:
         parsed, generation, scripted = self.parsed, self.generation, self.scripted
         await self._until_token(generation.output_tokens)
-        if self.route is EMBED:
+        if not self.route.generates:
             as_base64 = parsed.body.get("encoding_format") == "base64"
             dimensions = self.engine.options.dimensions
             vectors = [(scripted and scripted.vector) or replies.vector_of(text, dimensions) for text in parsed.texts]
@@ -69,10 +68,8 @@ class Responder:
             (scripted.message.get("content") or "") if scripted else "".join(self._tokens_for(each))
             for each in self._prompts
         ]
-        answer = replies.answer(self.route, self._model, texts, generation.finish_reason, self._usage)
-        for choice in answer["choices"] if scripted and self.route is CHAT else ():
-            choice["message"] |= scripted.message  # type: ignore[union-attr]
-        return answer
+        message = scripted.message if scripted else {}
+        return replies.answer(self.route, self._model, texts, generation.finish_reason, self._usage, message)
 
     async def _stream(self) -> web.StreamResponse:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -86,12 +83,12 @@ class Responder:
 
         async def send_delta(delta: replies.Json, finish_reason: str | None = None) -> None:
             for index in range(choices):
-                await send(head | {"choices": [replies.chunk_choice(self.route, index, delta, finish_reason)]})
+                await send(head | replies.chunk(self.route, index, delta, finish_reason))
 
         try:
             for count, delta in enumerate(self._deltas or ({"content": word} for word in words), 1):
                 await self._until_token(count)
-                if count == 1 and self.route is CHAT:
+                if count == 1 and self.route.takes_messages:
                     # As in vLLM, it comes with the first token and no sooner.
                     await send_delta({"role": "assistant", "content": ""})
                 is_last = count == generation.output_tokens
@@ -101,7 +98,7 @@ class Responder:
                     self._fail()
             stream_options = self.parsed.body.get("stream_options")
             if isinstance(stream_options, dict) and stream_options.get("include_usage"):
-                await send(head | {"choices": [], "usage": self._usage})
+                await send(head | replies.last_chunk(self._usage))
         except requests.ErrorReply as refusal:
             await send(refusal.body)
         await response.write_eof(b"data: [DONE]\n\n")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from forebay.protocol.routes import EMBED, Route
+from forebay.protocol.routes import Route
 from forebay.simulator.requests import ErrorReply, ParsedRequest
 
 _WORD = re.compile(r"\s*\S+|\s+")
@@ -66,4 +66,4 @@ def is_canary(route: Route, body: dict[str, Any]) -> bool:
 
 
 def _suits(scripted: ScriptedReply, route: Route) -> bool:
-    return scripted.fails or (scripted.vector is not None) == (route is EMBED)
+    return scripted.fails or (scripted.vector is None) == route.generates

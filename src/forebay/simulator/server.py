@@ -13,8 +13,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from forebay.admission.sizes import count_sequences
-from forebay.protocol.routes import EMBED, ROUTE_OF_PATH, Route
+from forebay.protocol.routes import ROUTE_OF_PATH, Route
 from forebay.simulator import extra_routes, metrics, replies, requests
 from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.options import Options
@@ -144,7 +143,7 @@ class SimulatorServer:
         if path.startswith("/v1") and not has_key:
             return web.json_response({"error": "Unauthorized"}, status=401)
         route = ROUTE_OF_PATH.get(path)
-        if route and options.kind in ("both", "embed" if route is EMBED else "generate"):
+        if route and options.kind in ("both", "generate" if route.generates else "embed"):
             if request.method == "POST":
                 return await self._count(self._infer(route, request))
         elif path in _TOKENIZER or path in _ADAPTERS:
@@ -190,7 +189,7 @@ class SimulatorServer:
                 generation,
                 self.script.take(route, parsed) if self.script else None,
             )
-            async with self.engine.slots(generation, min(count_sequences(route, parsed.body), _MOST_SEQUENCES)):
+            async with self.engine.slots(generation, min(route.count_sequences(parsed.body), _MOST_SEQUENCES)):
                 response = await answer.send()
         except requests.ErrorReply as refusal:
             response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)

@@ -8,8 +8,6 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-import uvloop
-
 T = TypeVar("T")
 
 
@@ -17,6 +15,9 @@ class LoopThread:
     """An event loop on a daemon thread."""
 
     def __init__(self, name: str) -> None:
+        # Imported here, since a producer that only sends jobs never starts a loop.
+        import uvloop
+
         self.loop = uvloop.new_event_loop()
         self._is_stopping = False
         self._kept: list[concurrent.futures.Future[None]] = []

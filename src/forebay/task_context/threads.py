@@ -1,12 +1,86 @@
-"""Reaching a plain `def` task, which runs in a thread that cannot be cancelled."""
+"""The threads that run plain `def` tasks, and how a time limit or a revoke reaches a task in one."""
 
+import asyncio
+import concurrent.futures
 import ctypes
+import math
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import Any, ClassVar
+from contextvars import ContextVar, copy_context
+from functools import partial
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T")
+
+
+class TaskThreads(concurrent.futures.Executor):
+    """Daemon threads, since one that is stuck must not hold up the exit as a ThreadPoolExecutor's would."""
+
+    _local = threading.local()
+
+    def __init__(self, most: float = math.inf) -> None:
+        self._work: deque[tuple[Callable[[], Any], concurrent.futures.Future[Any]]] = deque()
+        self._has_work = threading.Condition()
+        self._room = most
+        self._idle = 0
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        with self._has_work:
+            self._work.append((partial(function, *args, **kwargs), future))
+            self._has_work.notify()
+            self._grow()
+        return future
+
+    def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
+        """From a loop, in a copy of the caller's context."""
+        return asyncio.wrap_future(self.submit(copy_context().run, function))
+
+    @classmethod
+    @contextmanager
+    def not_counting_this_thread(cls) -> Iterator[None]:
+        """While it waits for a job that may need a thread of the same pool."""
+        pool: TaskThreads = getattr(cls._local, "pool", None) or cls()
+        pool._add_room(1)
+        try:
+            yield
+        finally:
+            pool._add_room(-1)
+
+    def _add_room(self, threads: int) -> None:
+        with self._has_work:
+            self._room += threads
+            self._grow()
+
+    def _grow(self) -> None:
+        if len(self._work) > self._idle and self._room > 0:
+            self._room -= 1
+            self._idle += 1
+            threading.Thread(target=self._serve, name="forebay-task", daemon=True).start()
+
+    def _serve(self) -> None:
+        self._local.pool = self
+        while True:
+            self._run_one(*self._take())
+            with self._has_work:
+                self._idle += 1
+
+    def _take(self) -> tuple[Callable[[], Any], concurrent.futures.Future[Any]]:
+        with self._has_work:
+            self._has_work.wait_for(lambda: self._work)
+            self._idle -= 1
+            return self._work.popleft()
+
+    @staticmethod
+    def _run_one(function: Callable[[], Any], future: concurrent.futures.Future[Any]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
 
 
 class ThreadRun:

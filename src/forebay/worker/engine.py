@@ -2,28 +2,33 @@
 
 import asyncio
 import logging
-import threading
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any, ClassVar, Protocol
 
-from celery.worker import state as celery_state
-
+from forebay.client.blocking import BlockingCalls
+from forebay.client.calls import Calls
 from forebay.errors import ScriptFailed
 from forebay.messages.parse import EnqueueSettings
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import Route
 from forebay.queue import consumer
 from forebay.queue.connection import REDIS_ERRORS, connect, connect_async
+from forebay.queue.records import Retention
 from forebay.servers.attempts import Retrier
-from forebay.session.heartbeat import Heartbeat, shared_settings, worker_report
-from forebay.session.session import listen_for_wakes
+from forebay.session.heartbeat import shared_settings, worker_report
 from forebay.settings import Settings
 from forebay.system.loop_thread import LoopThread
 from forebay.task_context.job import RunningJob
+from forebay.task_context.threads import TaskThreads, shielded
+from forebay.task_context.worker import WorkerHandle
 from forebay.telemetry.metrics import Metrics
+from forebay.worker.builtin_jobs import DocumentJobs, answer_job
 from forebay.worker.dispatcher import Dispatcher
 from forebay.worker.gc_tuning import GcTuner
 from forebay.worker.inbox import adopt_from
-from forebay.worker.threads import Mailbox, TaskThreads
+from forebay.worker.mailbox import Mailbox
 from forebay.worker.watchdog import Watchdog, named_task
 
 logger = logging.getLogger(__name__)
@@ -35,46 +40,55 @@ _SEND_THREADS = 8
 _HELPER_THREADS = 32
 
 
-class Engine:
-    """Its methods are for the main thread. A process has one, as it has one set of Celery's worker state."""
+class Host(Protocol):
+    """What the engine needs from the Celery worker around it."""
 
-    running: ClassVar["Engine | None"] = None
-    has_crashed: ClassVar[bool] = False
+    @property
+    def is_stopping(self) -> bool: ...
+    @property
+    def is_terminating(self) -> bool: ...
+    def exit_with_failure(self) -> None: ...
+    def propagate_to_canvas(self, job: RunningJob) -> None: ...
 
-    def __init__(self, app: Any, name: str, concurrency: int) -> None:
-        self.settings: Settings = app.settings
-        self._backend = app.backend
+
+class Engine(WorkerHandle):
+    """Starts and stops the job loop, the dispatcher, the heartbeat and the threads of one worker.
+
+    A process has one. Its methods are for the main thread, apart from the coroutines, which run on the job loop.
+    """
+
+    running: ClassVar["Engine | None"]
+
+    def __init__(
+        self, host: Host, settings: Settings, name: str, concurrency: int, retention: Retention, metrics: Metrics | None
+    ) -> None:
+        self.settings = settings
+        self.is_stopping = False
         self.mailbox = Mailbox()
         self.task_threads = TaskThreads()
         self.send_threads = TaskThreads(_SEND_THREADS)
-        """For `submit`. In an outage of Redis sends wait, and must not take the threads of every `to_thread`."""
+        """These send the jobs of `submit`. In an outage of Redis sends wait, and must not use up the other threads."""
         self.jobs = LoopThread("forebay-jobs")
-        self._result_ttl: int = app.backend.ttl
-        self._has_news = threading.Event()
+        self._host = host
+        self._retention = retention
+        self._has_crashed = False
         self._consumers: dict[str, Callable[[RunningJob], None]] = {}
         self._services: list[asyncio.Task[None]] = []
         self._adopters: dict[str, list[asyncio.Task[None]]] = {}
-        self.is_stopping = False
-        self.jobs.submit(self._start(concurrency, app.metrics)).result()
-        dispatcher, shared = self.dispatcher, shared_settings(self.settings)
-        self._heartbeat = Heartbeat(
-            self.settings,
-            dispatcher.worker,
-            lambda: worker_report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared),
-            self._has_news,
-            _exit_for,
+        self.jobs.submit(self._start(concurrency, metrics)).result()
+        calls = Calls(self._retrier, self._await_on_job_loop)
+        self.clients = calls, BlockingCalls(calls, self._block_on_job_loop)
+        self._documents = DocumentJobs(settings, calls)
+        dispatcher, shared = self.dispatcher, shared_settings(settings)
+        self._heartbeat = dispatcher.start_heartbeat(
+            lambda: worker_report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared)
         )
-        self._heartbeat.start()
         self._watchdog = Watchdog(self.jobs)
         self._watchdog.start()
-        Engine.running = self
-
-    @property
-    def is_on_job_loop(self) -> bool:
-        """For any thread."""
-        return threading.get_ident() == self.jobs.thread_id
+        WorkerHandle.running = self
 
     def consume(self, queue: str, inboxes: Sequence[str], deliver: Callable[[RunningJob], None]) -> None:
+        """Claim the queue's jobs for `deliver`, and adopt what plain Celery producers push to the `inboxes`."""
         self._consumers[queue] = deliver
         self.jobs.call(self._set_queue, queue, inboxes)
 
@@ -83,10 +97,24 @@ class Engine:
             self.jobs.call(self._set_queue, queue, ())
 
     def end(self, job: RunningJob) -> None:
+        """Commit what the job has left behind, and free its slot."""
         self.jobs.call(self.dispatcher.end, job)
 
     def hand_back(self, job: RunningJob) -> None:
+        """Stop the job and return it to the queue, with no attempt spent."""
         self.jobs.call(self.dispatcher.hand_back, job)
+
+    def slot_released(self) -> AbstractAsyncContextManager[None]:
+        """Return a context, for the job loop, in which the current job gives up its slot."""
+        return self.dispatcher.permits.slot_released(for_outage=False)
+
+    async def answer(self, job: RunningJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]:
+        """Run the request of a built-in job. It raises Postponed if the job has to go back to the queue."""
+        return await answer_job(self._retrier, self.dispatcher.add_segment, job, route, body, is_verbatim=is_verbatim)
+
+    async def extract(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Read the document of one job of `forebay extract`."""
+        return await self._documents.read(fields)
 
     def stop(self, drain_seconds: float) -> None:
         """Claim no more, let running jobs finish for a while, and hand back the rest."""
@@ -96,8 +124,8 @@ class Engine:
         self.is_stopping = True
         for queue in list(self._consumers):
             self.stop_consuming(queue)
-        deadline = time.monotonic() + (0 if self.has_crashed else drain_seconds)
-        while self.dispatcher.held and time.monotonic() < deadline and celery_state.should_terminate is None:
+        deadline = time.monotonic() + (0 if self._has_crashed else drain_seconds)
+        while self.dispatcher.held and time.monotonic() < deadline and not self._host.is_terminating:
             self.mailbox.empty(_DRAIN_LOOK_SECONDS)
         try:
             self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
@@ -112,7 +140,7 @@ class Engine:
 
         def leave() -> None:
             with connect(self.settings.shared_redis_url) as client:
-                consumer.leave(self.dispatcher.worker).run(client)
+                consumer.leave(self.dispatcher.name).run(client)
 
         try:
             self.task_threads.submit(leave).result(_LEAVE_SECONDS)
@@ -127,20 +155,14 @@ class Engine:
             self.settings,
             self._client,
             concurrency,
-            self._result_ttl,
+            self._retention,
             self._post_to_main_thread,
             metrics,
-            self._has_news.set,
             GcTuner(concurrency).count_ended,
-            keeps_by_group=self._backend.keeps_by_group,
-            on_crash=_exit_for,
+            self._exit_for,
         )
-        self.retrier = Retrier(dispatcher.servers)
-        self._services = [
-            self._service(dispatcher.run()),
-            self._service(dispatcher.servers.keep_fresh()),
-            self._service(listen_for_wakes(self._client, dispatcher.worker, dispatcher.look_for_work)),
-        ]
+        self._retrier = Retrier(dispatcher.servers)
+        self._services = list(map(self._service, dispatcher.services()))
         if metrics:
             self._services.append(self._service(dispatcher.servers.keep_reading_load()))
 
@@ -151,7 +173,7 @@ class Engine:
         try:
             await self.dispatcher.leave()
         finally:
-            await self.retrier.close()
+            await self._retrier.close()
             await self._client.aclose()
 
     def _set_queue(self, queue: str, inboxes: Sequence[str]) -> None:
@@ -160,12 +182,12 @@ class Engine:
         if inboxes:
             enqueue_settings = EnqueueSettings.of(self.settings)
             self._adopters[queue] = [
-                self._service(adopt_from(self._client, inbox, queue, enqueue_settings, self._result_ttl))
+                self._service(adopt_from(self._client, inbox, queue, enqueue_settings, self._retention.results))
                 for inbox in inboxes
             ]
         self.dispatcher.queues = tuple(self._adopters)
         self.dispatcher.look_for_work()
-        self._has_news.set()
+        self.dispatcher.report_is_stale.set()
 
     def _post_to_main_thread(self, jobs: list[RunningJob]) -> None:
         if urgent := [job for job in jobs if job.lease.lane == "critical"]:
@@ -176,7 +198,7 @@ class Engine:
     def _deliver(self, jobs: list[RunningJob]) -> None:
         for job in jobs:
             # Celery takes a moment to act on a signal, and a claim may have been under way.
-            if celery_state.should_stop is not None or job.is_closed:
+            if self._host.is_stopping or job.is_closed:
                 self.hand_back(job)
             elif job.lease.need.end_reason:
                 self.task_threads.submit(self._propagate_to_canvas, job)
@@ -184,18 +206,34 @@ class Engine:
                 self._consumers.get(job.lease.queue, self.hand_back)(job)
 
     def _propagate_to_canvas(self, job: RunningJob) -> None:
-        from forebay.celery_app.canvas import propagate_to_canvas
-
         try:
-            propagate_to_canvas(self._backend, job)
+            self._host.propagate_to_canvas(job)
         except Exception:
             logger.exception("The chain, chord or errbacks of job %s could not be told of its end", job.lease.id)
         self.end(job)
 
     def _service(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        task.add_done_callback(_exit_if_crashed)
+        task.add_done_callback(self._exit_if_crashed)
         return task
+
+    def _exit_if_crashed(self, service: asyncio.Task[None]) -> None:
+        if not service.cancelled() and (error := service.exception()):
+            self._exit_for(error)
+
+    def _exit_for(self, error: BaseException) -> None:
+        """Shut the worker down, since one that went on without one of its parts would hold its jobs for ever."""
+        logger.critical("A part of the worker crashed, so the worker exits", exc_info=error)
+        self._has_crashed = True
+        self._host.exit_with_failure()
+
+    def _await_on_job_loop(self, work: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+        # A plain task may run a loop of its own.
+        return work if self.is_on_job_loop else asyncio.wrap_future(self.start_on_job_loop(work))
+
+    def _block_on_job_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
+        with shielded():
+            return self.start_on_job_loop(work).result()
 
 
 def _in_small_batches(jobs: list[RunningJob]) -> Iterator[list[RunningJob]]:
@@ -209,16 +247,3 @@ def _in_small_batches(jobs: list[RunningJob]) -> Iterator[list[RunningJob]]:
             batch, size = [], 0
     if batch:
         yield batch
-
-
-def _exit_if_crashed(service: asyncio.Task[None]) -> None:
-    """A worker that went on without one of its parts would hold its jobs for ever."""
-    if not service.cancelled() and (error := service.exception()):
-        _exit_for(error)
-
-
-def _exit_for(error: BaseException) -> None:
-    logger.critical("A part of the worker crashed, so the worker exits", exc_info=error)
-    Engine.has_crashed = True
-    # Celery passes the exit status on only from a warm shutdown.
-    celery_state.should_stop = 1

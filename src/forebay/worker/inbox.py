@@ -1,6 +1,5 @@
 """What an idle worker blocks on: the wake channel, and the lists that plain Celery producers push to."""
 
-import asyncio
 import json
 import logging
 import re
@@ -10,12 +9,13 @@ from forebay.errors import InvalidJob
 from forebay.messages.canvas import canvas_end_reasons
 from forebay.messages.parse import LARGEST_MESSAGE, EnqueueSettings, check_size, parse_job, read_body
 from forebay.queue import consumer
-from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, SOCKET_TIMEOUT_SECONDS, AsyncRedis
+from forebay.queue.connection import AsyncRedis
+from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import DEFAULT_TENANT, BadMessage, InboxEntry, Need, NewJob, check_name
+from forebay.session.session import BLOCK_SECONDS
 
 logger = logging.getLogger(__name__)
 
-BLOCK_SECONDS = SOCKET_TIMEOUT_SECONDS - 2
 _ID_IN_TAIL = re.compile(rb'"correlation_id": ?"([ !#-\[\]-~]{1,256})"')
 
 
@@ -23,8 +23,9 @@ async def adopt_from(
     client: AsyncRedis, inbox: str, queue: str, enqueue_settings: EnqueueSettings, result_ttl: int
 ) -> None:
     """Move each message from Celery's list into the queue, whether or not this worker has room to run it."""
-    while True:
-        try:
+
+    async def adopt_all() -> None:
+        while True:
             if entries := await consumer.peek_inbox(inbox, LARGEST_MESSAGE).send(client):
                 fates = [(entry, _job_or_error(entry, queue, enqueue_settings)) for entry in entries]
                 for place in await consumer.adopt(inbox, queue, fates, result_ttl).send(client):
@@ -34,8 +35,8 @@ async def adopt_from(
                 # Moving the oldest entry onto itself changes nothing, and is the only way to block without taking it.
                 # A full Redis refuses even that, and then this polls.
                 await client.blmove(inbox, inbox, BLOCK_SECONDS, "RIGHT", "RIGHT")
-        except REDIS_ERRORS:
-            await asyncio.sleep(RECONNECT_SECONDS)
+
+    await wait_for_redis(adopt_all)
 
 
 def _job_or_error(entry: InboxEntry, queue: str, enqueue_settings: EnqueueSettings) -> NewJob | BadMessage:

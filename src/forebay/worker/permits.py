@@ -1,53 +1,23 @@
-"""The worker's gate: each request to a server holds a permit from the queue."""
+"""The permits of a worker's requests, which are asked for in the name of the job that is running."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 
-from forebay.admission.sizes import Sizer
-from forebay.queue.records import DEFAULT_TENANT
 from forebay.servers.call import InferenceCall
-from forebay.servers.routing import Router
-from forebay.session.permits import PermitClient, PermitMetrics
+from forebay.session.permits import Permit, PermitClient
+from forebay.settings import Settings
 from forebay.task_context.job import RunningJob, current_job, is_in_urgent_job
+from forebay.telemetry.metrics import Metrics
 from forebay.worker.slots import Slots
 
 
 class WorkerPermits(PermitClient):
-    """Belongs to the job loop."""
+    """Uses the permit that came with a job's claim where it can, and otherwise asks for one."""
 
-    def __init__(
-        self,
-        slots: Slots,
-        router: Router,
-        sizer: Sizer,
-        meter: PermitMetrics,
-        pool_of: Callable[[Sequence[str]], str],
-        on_news: Callable[[], None],
-    ) -> None:
-        super().__init__(router, sizer, pool_of, on_news)
+    def __init__(self, settings: Settings, metrics: Metrics | None, slots: Slots) -> None:
+        super().__init__(settings, metrics)
         self._slots = slots
-        self._meter = meter
-
-    @asynccontextmanager
-    async def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AsyncIterator[str]:
-        preferred = self._prefer(servers, call)
-        name, job = None, current_job.get() if call else None
-        if call and call.reader and not call.may_restart and job:
-            job.add_stream(asyncio.current_task())
-        try:
-            name, server = await self._obtain(servers, preferred, call, job)
-            yield server
-        finally:
-            use = call.use if call else None
-            if call:
-                call.use = None
-            if use and use.tokens:
-                self._meter.count_tokens(job.lease.tenant if job else DEFAULT_TENANT, use.tokens)
-            if name:
-                self._release(name, use)
-            if preferred:
-                self.router.release(preferred)
 
     @property
     def is_caller_urgent(self) -> bool:
@@ -65,22 +35,21 @@ class WorkerPermits(PermitClient):
         return self._slots.release(job, for_outage=for_outage) if job else nullcontext()
 
     def release_unused(self, job: RunningJob) -> None:
+        """Return the permit that came with the job's claim, if no request has taken it."""
         if job.permit_at is not None:
             job.permit_at = None
             self._release(job.lease.token)
 
-    async def _obtain(
-        self, servers: Sequence[str], preferred: str | None, call: InferenceCall | None, job: RunningJob | None
-    ) -> tuple[str, str]:
+    async def _obtain(self, servers: Sequence[str], preferred: str | None, call: InferenceCall | None) -> Permit:
+        job = current_job.get() if call else None
+        if job and call and call.reader and not call.may_restart:
+            job.add_stream(asyncio.current_task())
         if job and job.permit_at is not None and job.permit_at in ([preferred] if preferred else servers):
             server, job.permit_at = job.permit_at, None
-            return job.lease.token, server
-        ask = self._ask_for(servers, preferred, call)
+            return Permit(job.lease.token, server, job.lease.tenant)
+        ask = self._request_for(servers, preferred, call)
         if job:
-            ask.lane, ask.tenant = job.lease.lane, job.lease.tenant
-            ask.from_user_task = job.lease.need.is_task
+            ask.lane, ask.tenant, ask.from_user_task = job.lease.lane, job.lease.tenant, job.lease.need.is_task
             self.release_unused(job)
-        grant = await self._ask(ask)
-        if ask.from_user_task:
-            self._meter.count_wait(ask.lane, ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
-        return ask.permit, grant.server
+        # The wait of a built-in job was counted when it was claimed.
+        return await self._ask(ask, counts_wait=ask.from_user_task)

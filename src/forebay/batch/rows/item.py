@@ -11,12 +11,10 @@ from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row
 from forebay.batch.rows.results import result_of
 from forebay.humanize import counted, snake_case
-from forebay.protocol.answers import asked_again, count_cut_off, own_limit, texts_of, usable
 from forebay.protocol.reasoning import reasoning_of
 from forebay.protocol.replies import one_or_all
 from forebay.protocol.requests import Body
-from forebay.protocol.routes import EMBED
-from forebay.protocol.structured import asks_for_json, json_schema_of
+from forebay.protocol.structured import asked_again, asks_for_json, json_schema_of
 from forebay.queue.records import NewJob
 from forebay.schemas.checking import TOO_SLOW, SchemaMismatch, mismatch_of
 
@@ -71,22 +69,19 @@ class RowItem:
     def _found_in(self, reply: dict[str, Any]) -> Result:
         """Return the fields of the result that come from the reply. Raises ResponseError or SchemaMismatch."""
         route, body = self.row.route, self._body
-        reply = usable(route, body, reply)
-        if route is EMBED:
-            return {"answer": one_or_all([item["embedding"] for item in reply["data"]])}
-        if (
-            (own := json_schema_of(body))
-            and not self.options.schema
-            and (mismatch := mismatch_of(own, texts_of(reply)))
-        ):
+        reply = route.usable(body, reply)
+        messages = route.answers(reply)
+        if not route.generates:
+            return {"answer": one_or_all([message["content"] for message in messages])}
+        own_schema = None if self.options.schema else json_schema_of(body)
+        if own_schema and (mismatch := mismatch_of(own_schema, route.texts(reply))):
             raise mismatch
-        messages = [choice.get("message") or choice for choice in reply["choices"]]
         found = {"answer": one_or_all(list(map(self._answer_in, messages)))}
         if any(thoughts := [reasoning_of(message) for message in messages]):
             found["reasoning"] = one_or_all(thoughts)
         if any(calls := [message.get("tool_calls") or [] for message in messages]):
             found["tool_calls"] = one_or_all(calls)
-        return found | ({"cut_off_at": own_limit(route, body)} if count_cut_off(reply) else {})
+        return found | ({"cut_off_at": route.max_tokens(body)} if "length" in route.finish_reasons(reply) else {})
 
     def _answer_in(self, message: dict[str, Any]) -> Any:
         text = message.get("content") or message.get("text") or ""

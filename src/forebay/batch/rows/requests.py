@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from forebay.batch.openai_line import BadLine, check_id_is_new, route_of_line
 from forebay.batch.rows.column_types import NO_TYPES, ColumnType
 from forebay.batch.rows.options import ID_COLUMNS, RowOptions
 from forebay.batch.rows.pictures import picture_in
@@ -15,7 +16,7 @@ from forebay.errors import InvalidParameters
 from forebay.files.scratch import scratch_table
 from forebay.messages.parse import check_values
 from forebay.protocol.requests import Body, with_extra_body
-from forebay.protocol.routes import CHAT, EMBED, ROUTE_OF_PATH, ROUTES, Route
+from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.protocol.structured import without_constraints
 from forebay.tables.guards import is_own_header
 from forebay.tables.records import Record, find, plain_name, value_of
@@ -33,12 +34,6 @@ class Row:
     """Its code and message, if the row cannot be sent."""
 
 
-class _Bad(Exception):
-    def __init__(self, message: str, code: str = "invalid_request") -> None:
-        super().__init__(message)
-        self.code = code
-
-
 def read_rows(
     records: Iterable[Record],
     options: RowOptions,
@@ -49,14 +44,10 @@ def read_rows(
     with scratch_table() as ids:
         for record in records:
             row = _named(record, options)
-            key = row.custom_id.encode(errors="surrogatepass")
-            if not ids.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (key, row.place)).rowcount:
-                (first,) = ids.execute("SELECT value FROM scratch WHERE key = ?", (key,)).fetchone()
-                duplicate = (
-                    "duplicate_custom_id",
-                    f"{row.place}: the id {row.custom_id[:200]!r} is already used on {first}",
-                )
-                row.problem = row.problem or duplicate
+            try:
+                check_id_is_new(ids, row.custom_id, row.place)
+            except BadLine as duplicate:
+                row.problem = row.problem or (duplicate.code, f"{row.place}: {duplicate}")
             if row.line not in done:
                 yield row if row.problem else _with_request(row, record.fields, options, types)
 
@@ -82,20 +73,23 @@ def _named(record: Record, options: RowOptions) -> Row:
 
 def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> Row:
     try:
-        body = None if options.template else value_of(fields, "body")
+        body: Any = None if options.template else value_of(fields, "body")
         # A short row may have a column of its own that is called "body".
         is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
-        row.route, body = _batch_request(fields, body) if is_batch_line else _short_request(fields, options, types)
+        if is_batch_line:
+            row.route = route_of_line(value_of(fields, "method"), value_of(fields, "url"), body)
+        else:
+            row.route, body = _short_request(fields, options, types)
         check_values(body)
         body = row.route.request.body_from(_with_defaults(row.route, with_extra_body(body), options))
-        if options.system and row.route is CHAT and not _has_system_message(body):
+        if options.system and row.route.takes_messages and not _has_system_message(body):
             template = options.system_template
             body = CHAT.request.body_from(
                 body, {"system": _rendered(template, fields, types) if template else options.system}
             )
         row.body = body
-    except _Bad as problem:
-        row.problem = problem.code, f"{row.place}: {problem}"
+    except BadLine as problem:
+        row.problem = problem.code if problem.field == "url" else "invalid_request", f"{row.place}: {problem}"
     except TemplateFailed as problem:
         row.problem = "template_failed", f"{row.place}: {problem}"
     except InvalidParameters as problem:
@@ -106,7 +100,7 @@ def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: 
 def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
     prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
-        raise _Bad("the prompt is empty")
+        raise InvalidParameters("the prompt is empty")
     # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
     taken = [name for template in options.templates for name in (*template.required, *template.optional)]
     own = {} if options.template else request_fields(fields, embeds=options.embeds, taken=taken)
@@ -118,9 +112,9 @@ def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[s
 def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> str:
     for column in template.required:
         if find(fields, column) is None:
-            raise _Bad(f"has no {column!r}")
+            raise InvalidParameters(f"has no {column!r}")
     if fields.get("error") and is_own_header(fields) and _reads_an_answer(template):
-        raise _Bad("failed in the run that wrote this file, so it has no answer to go on from")
+        raise InvalidParameters("failed in the run that wrote this file, so it has no answer to go on from")
     return template.render(fields, types)
 
 
@@ -138,37 +132,25 @@ def _prompt(fields: dict[str, Any]) -> Any:
             try:
                 prompt = json.loads(prompt)
             except (ValueError, RecursionError):
-                raise _Bad("'messages' has to be a list of messages, in JSON") from None
+                raise InvalidParameters("'messages' has to be a list of messages, in JSON") from None
     if prompt is None:
-        raise _Bad("has neither 'prompt' nor 'body'" if find(fields, "prompt") is None else "'prompt' is null")
+        raise InvalidParameters(
+            "has neither 'prompt' nor 'body'" if find(fields, "prompt") is None else "'prompt' is null"
+        )
     if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(isinstance(m, dict) for m in prompt)):
-        raise _Bad("'prompt' has to be text or a list of messages")
+        raise InvalidParameters("'prompt' has to be text or a list of messages")
     if isinstance(prompt, str) and (picture := picture_in(prompt)):
-        raise _Bad(
+        raise InvalidParameters(
             f"'prompt' holds {picture}, which the model would get as text. A row takes URLs of pictures as 'images', "
             "and `forebay extract` reads a folder of them"
         )
     return prompt
 
 
-def _batch_request(fields: dict[str, Any], body: Any) -> tuple[Route, Body]:
-    method, url = value_of(fields, "method") or "POST", value_of(fields, "url")
-    if not isinstance(body, dict):
-        raise _Bad("'body' has to be a JSON object")
-    if not isinstance(method, str) or method.upper() != "POST":
-        raise _Bad("'method' has to be POST")
-    if not url:
-        return next((route for route in ROUTES.values() if route.request.content_field in body), CHAT), body
-    route = ROUTE_OF_PATH.get("/" + url.strip("/")) if isinstance(url, str) else None
-    if route is None:
-        raise _Bad(f"'url' has to be one of {', '.join(ROUTE_OF_PATH)}", "invalid_url")
-    return route, body
-
-
 def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
     """What a row says itself wins over the flags."""
     defaults = {"model": options.model} if options.model else {}
-    if route is not EMBED:
+    if route.generates:
         defaults |= options.sampling
         if body.get("max_completion_tokens"):
             defaults.pop("max_tokens", None)

@@ -9,8 +9,7 @@ from forebay.batch.journal import REPLACES, Journal, Result
 from forebay.batch.rows.requests import Row
 from forebay.errors import ResponseError
 from forebay.humanize import counted
-from forebay.protocol.answers import usable
-from forebay.protocol.routes import CHAT, COMPLETE, EMBED
+from forebay.protocol.routes import route_of_reply
 from forebay.strict_json import dumps_as_written
 from forebay.tables.cells import as_json
 
@@ -132,26 +131,23 @@ def cut_off_at(result: Result) -> int | None:
     if result["error"] or "cut_off_at" in result:
         limit = result.get("cut_off_at")
         return limit if isinstance(limit, int) else None
-    choices, tokens = in_reply(result, "choices"), in_reply(result, "usage", "completion_tokens")
-    is_cut = isinstance(choices, list) and any(
-        isinstance(c, dict) and c.get("finish_reason") == "length" for c in choices
-    )
-    return tokens // len(choices) if is_cut and isinstance(tokens, int) else None
+    reasons, tokens = finish_reasons(result), in_reply(result, "usage", "completion_tokens")
+    return tokens // len(reasons) if "length" in reasons and isinstance(tokens, int) else None
+
+
+def finish_reasons(result: Result) -> list[Any]:
+    route = route_of_reply(reply := in_reply(result))
+    return route.finish_reasons(reply) if route else []
 
 
 def has_failed(result: Result) -> bool:
     """Return whether the row has no answer. Format 1 took empty replies, refusals and NaN for answers."""
-    choices, vectors = in_reply(result, "choices"), in_reply(result, "data")
+    route = route_of_reply(reply := in_reply(result))
     # Only its request says how to read a vector in base64.
-    if (
-        result["error"]
-        or not isinstance(choices if vectors is None else vectors, list)
-        or isinstance(in_reply(result, "data", 0, "embedding"), str)
-    ):
+    if result["error"] or route is None or isinstance(in_reply(result, "data", 0, "embedding"), str):
         return bool(result["error"])
-    route = EMBED if choices is None else CHAT if in_reply(result, "choices", 0, "message") else COMPLETE
     try:
-        usable(route, {"input": vectors, "max_tokens": 1}, in_reply(result))
+        route.usable({"input": reply.get("data"), "max_tokens": 1}, reply)
     except ResponseError:
         return True
     return False

@@ -12,10 +12,9 @@ from forebay.batch.output import Output, fields_of
 from forebay.batch.rows.item import RowItem, id_of_attempt
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row, read_rows
-from forebay.batch.rows.results import RowJournal, cut_off_at, has_failed, in_reply, result_of
+from forebay.batch.rows.results import RowJournal, cut_off_at, finish_reasons, has_failed, in_reply, result_of
 from forebay.batch.rows.summary import InputSummary
 from forebay.errors import InputError
-from forebay.protocol.answers import own_limit
 from forebay.tables.cells import as_text
 from forebay.tables.reading import Table
 from forebay.tables.records import Record, plain_name
@@ -132,7 +131,7 @@ class RowBatch:
                 yield [
                     *(record and record.fields.get(name) for name in kept),
                     *(result["custom_id"], whole, *_spread(answer, fields), error and error["message"]),
-                    "length" if cut_off_at(result) is not None else in_reply(result, "choices", 0, "finish_reason"),
+                    "length" if cut_off_at(result) is not None else next(iter(finish_reasons(result)), None),
                     *(in_reply(result, "usage", name) for name in _TOKENS),
                     *map(result.get, extras),
                 ]
@@ -141,7 +140,7 @@ class RowBatch:
 
 
 def _has_more_room(result: Result, row: Row) -> bool:
-    if (limit := own_limit(row.route, row.body or {})) is None:
+    if (limit := row.route.max_tokens(row.body or {})) is None:
         # A line of format 1 does not say whether it was a limit of the user's that cut it off.
         return "cut_off_at" in result
     return limit > (cut_off_at(result) or 0)

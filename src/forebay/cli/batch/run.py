@@ -1,7 +1,5 @@
 """`forebay run`."""
 
-import sys
-from collections.abc import Iterable
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -10,15 +8,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from forebay.admission.sizes import LARGEST_SIZE, Sizer
-from forebay.batch.rows.requests import Row
 from forebay.cli import flags
-from forebay.cli.output import note, say_json
 from forebay.errors import ConfigurationError, InputError
-from forebay.humanize import counted
-
-_SHOWN_REQUESTS = 5
-_SHOWN_FAILURES = 20
 
 
 class Format(StrEnum):
@@ -114,8 +105,8 @@ def run(
     from forebay.batch.rows.run import RowBatch
     from forebay.batch.rows.summary import summarize_input
     from forebay.batch.rows.templates import Template
+    from forebay.cli.batch.dry_run import preview
     from forebay.cli.batch.progress import ProgressDisplay
-    from forebay.cli.batch.run import preview
     from forebay.cli.batch.runner import Runner
     from forebay.files.source import Source
     from forebay.files.text import text_or_file
@@ -183,25 +174,3 @@ def run(
             report = ProgressDisplay(journal, journal.done + batch.unrecorded, output, show_answers=show)
             finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
             runner.run(journal, batch.work(), batch.unrecorded, report, finish)
-
-
-def preview(rows: Iterable[Row], sizer: Sizer, *, is_limited: bool) -> int:
-    """The number of rows that would fail. A terminal gets only the first requests, unless a limit says how many."""
-    shows_all = is_limited or not sys.stdout.isatty()
-    sent = failed = tokens = most_output = largest = 0
-    is_output_bounded = True
-    for row in rows:
-        if row.problem or row.body is None:
-            if (failed := failed + 1) <= _SHOWN_FAILURES:
-                note(f"Would fail: {row.problem and row.problem[1]}")
-            continue
-        if (sent := sent + 1) <= _SHOWN_REQUESTS or shows_all:
-            say_json({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": row.body})
-        size = sizer.measure(row.route, row.body)
-        tokens, largest, most_output = tokens + size.tokens, max(largest, size.tokens), most_output + size.most_output
-        is_output_bounded &= size.most_output < LARGEST_SIZE
-    shown = "" if shows_all or sent <= _SHOWN_REQUESTS else f" The first {_SHOWN_REQUESTS} are above."
-    note(f"Nothing was sent. {counted(sent, 'row')} would be, and {failed:,} would fail.{shown}")
-    output = f"at most {most_output:,} output tokens" if is_output_bounded else "--max-tokens would bound the output"
-    note(f"About {tokens:,} prompt tokens, {largest:,} of them in the longest prompt; {output}.")
-    return failed

@@ -1,7 +1,5 @@
 """What DCGM's exporters and the servers say at /metrics."""
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -10,13 +8,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from forebay.fleet.resources.report import Traffic
+from forebay.protocol.chunks import CUT_SHORT
+from forebay.protocol.server_metrics import MetricsPage
 
 # Those after which a GPU needs a reset or a repair. Most others are a program's own faults.
 _FATAL_XIDS = {48, 62, 64, 74, 79, 95, 119, 120, 140}
-_VLLM = re.compile(
-    r"^vllm:(?:num_requests_(?:running|waiting)|request_success_total|generation_tokens_total"
-    r"|time_to_first_token_seconds_(?:sum|count))[{ ].*$",
-    re.MULTILINE,
+_VLLM_SERIES = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "request_success_total",
+    "generation_tokens_total",
+    "time_to_first_token_seconds_sum",
+    "time_to_first_token_seconds_count",
 )
 
 
@@ -61,13 +64,13 @@ def read_gpus(page: str) -> list[Gpu]:
     return list(gpus.values())
 
 
-def read_server(page: str) -> dict[str, float]:
-    counts: defaultdict[str, float] = defaultdict(float)
-    for name, labels, value, *_ in _samples("\n".join(_VLLM.findall(page))):
-        counts[name.removeprefix("vllm:")] += value
-        if labels.get("finished_reason") in ("error", "abort"):
-            counts["errors"] += value
-    return dict(counts)
+def read_server(text: str) -> dict[str, float]:
+    """Return the totals of the series that a heartbeat reports, leaving out those that the page lacks."""
+    page = MetricsPage(text)
+    counts = {name: page.total(f"vllm:{name}") for name in _VLLM_SERIES}
+    failed = (page.values("vllm:request_success_total", label=f'finished_reason="{why}"') for why in CUT_SHORT)
+    counts["errors"] = sum(map(sum, failed)) or None
+    return {name: count for name, count in counts.items() if count is not None and 0 <= count < 2**53}
 
 
 def traffic(pages: list[tuple[dict[str, float] | None, dict[str, float]]], seconds: float, gpus: list[Gpu]) -> Traffic:

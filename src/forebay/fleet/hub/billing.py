@@ -1,20 +1,16 @@
 """Sending the ledger's letters to the billing webhook, until each is taken."""
 
 import asyncio
-import json
 import logging
-import time
 
-import aiohttp
 from pydantic import SecretStr
 
 from forebay.fleet.hub.ledger import Letter
 from forebay.settings import signing_key
-from forebay.webhooks import signed_headers
+from forebay.webhooks import send_webhook
 
 logger = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 10
 _LONGEST_WAIT_SECONDS = 600
 
 
@@ -39,19 +35,8 @@ class Courier:
                 self._sending[letter.id] = asyncio.create_task(self._send(letter))
 
     async def _send(self, letter: Letter) -> None:
-        content, wait = json.dumps({"object": "event"} | letter.model_dump()), 1
-        while problem := await self._post(letter.id, content):
+        event, wait = {"object": "event"} | letter.model_dump(), 1
+        while problem := await send_webhook(self._url, self._key, event):
             logger.warning("The billing webhook %s. %s is sent again in %s s.", problem, letter.id, wait)
             await asyncio.sleep(wait)
             wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
-
-    async def _post(self, event_id: str, content: str) -> str | None:
-        headers = signed_headers(self._key, event_id, int(time.time()), content)
-        try:
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS)) as session,
-                session.post(self._url, data=content, headers=headers, allow_redirects=False) as reply,
-            ):
-                return None if 200 <= reply.status < 300 else f"answered {reply.status}"
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            return f"did not answer ({type(error).__name__})"

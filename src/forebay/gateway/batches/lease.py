@@ -6,7 +6,8 @@ from typing import TypeVar
 from forebay.gateway.auth import Principal
 from forebay.gateway.files.records import Fence, HeldBatch, Item
 from forebay.gateway.isolation import TrustLevel
-from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis
+from forebay.queue.connection import Redis
+from forebay.queue.outages import wait_for_redis_blocking
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings
 
@@ -59,15 +60,12 @@ class BatchLease:
             raise Fenced
 
     def run(self, call: ScriptCall[T | None]) -> T:
-        """Waits for Redis. A reply of None is the fence's."""
-        while True:
+        """Run a script, waiting out any outage of Redis. It raises Fenced for None, which a stale owner gets."""
+
+        def attempt() -> T | None:
             self.check()
-            try:
-                reply = call.run(self.client)
-            except REDIS_ERRORS:
-                # The keeper reports the outage.
-                time.sleep(RECONNECT_SECONDS)
-                continue
-            if reply is None:
-                raise Fenced
-            return reply
+            return call.run(self.client)
+
+        if (reply := wait_for_redis_blocking(attempt)) is None:
+            raise Fenced
+        return reply

@@ -10,7 +10,8 @@ from forebay.gateway.batches.lease import BatchLease, Fenced
 from forebay.gateway.batches.run import BatchRun
 from forebay.gateway.files import records
 from forebay.gateway.files.store import Store, StoreFailed, content_of
-from forebay.queue.connection import REDIS_ERRORS, AsyncRedis, OutageLog, connect
+from forebay.queue.connection import REDIS_ERRORS, AsyncRedis, connect
+from forebay.queue.outages import wait_for_redis
 from forebay.session.heartbeat import hold_seconds
 from forebay.settings import Settings
 
@@ -32,15 +33,9 @@ class BatchOwner:
         self._threads: dict[BatchLease, threading.Thread] = {}
 
     async def keep_batches(self) -> None:
-        outage = OutageLog(self._settings.shared_redis_url)
         rest = min(_LOOK_SECONDS, self._settings.lease_seconds / 4)
         while True:
-            has_taken = False
-            try:
-                has_taken = await self._hold()
-                outage.succeeded()
-            except REDIS_ERRORS as error:
-                outage.failed(error)
+            has_taken = await wait_for_redis(self._hold, log_as=self._settings.shared_redis_url)
             await asyncio.sleep(0 if has_taken else rest)
 
     async def sweep(self) -> None:

@@ -7,24 +7,18 @@ or replaced owner wrote is never read.
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from forebay import strict_json
 from forebay.batch.journal import Result
 from forebay.gateway.batches.lease import EXPIRED, BatchLease
 from forebay.gateway.files import records
 from forebay.gateway.files.store import BLOCK_BYTES, Store, content_of
+from forebay.protocol.routes import ROUTE_OF_PATH
 
 OUTPUT, ERROR = "output", "error"
 
 _RATE_SECONDS = 60
 _MOST_READ_AT_ONCE = 64
-_USAGE = {
-    "input_tokens": ("prompt_tokens",),
-    "output_tokens": ("completion_tokens",),
-    "cached_tokens": ("prompt_tokens_details", "cached_tokens"),
-    "reasoning_tokens": ("completion_tokens_details", "reasoning_tokens"),
-}
 
 
 class SegmentJournal:
@@ -34,6 +28,7 @@ class SegmentJournal:
         self.run_id = lease.batch.id
         self._lease = lease
         self._store = store
+        self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
         self._commits = 0
         self._marks = deque([(time.monotonic(), 0)])
         """When, and how many rows this owner had recorded by then."""
@@ -48,8 +43,8 @@ class SegmentJournal:
             is_answered = bool(result["response"]) and result["response"]["status_code"] == 200
             counts["completed" if is_answered else "failed"] += 1
             counts["expired_rows"] += bool(result["error"]) and result["error"]["code"] == EXPIRED
-            for name, path in _USAGE.items() if is_answered else ():
-                counts[name] += _count_in(result["response"]["body"], "usage", *path)
+            if is_answered:
+                counts.update(self._route.usage(result["response"]["body"])._asdict())
             # ASCII escapes keep it on one line for any reader.
             line = strict_json.dumps({name: value for name, value in result.items() if name != "row"}).encode() + b"\n"
             lines.setdefault(OUTPUT if is_answered else ERROR, []).append(line)
@@ -83,9 +78,3 @@ class SegmentJournal:
         while len(marks) > 2 and marks[1][0] < now - _RATE_SECONDS:
             marks.popleft()
         return (marks[-1][1] - marks[0][1]) / max(now - marks[0][0], 0.001)
-
-
-def _count_in(value: Any, *path: str) -> int:
-    for step in path:
-        value = value.get(step) if isinstance(value, dict) else None
-    return value if isinstance(value, int) and 0 <= value < 2**40 else 0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from sqlite3 import Connection
 
+from forebay.batch.openai_line import BadLine, check_id_is_new, route_of_line
 from forebay.errors import InputError
 from forebay.files.scratch import scratch_table
 from forebay.files.text import TextFile
@@ -15,6 +16,7 @@ from forebay.gateway.files.store import StoredFile
 from forebay.gateway.models import LineError
 from forebay.gateway.validation import MOST_MODELS
 from forebay.protocol.requests import with_extra_body
+from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue.records import LONGEST_NAME
 from forebay.tables.json_records import read_lines
 from forebay.tables.records import Record
@@ -58,7 +60,7 @@ def validate(
                 found.total += 1
                 if found.total > most_rows:
                     found.errors.append(_error(record, "too_many_rows", f"a batch has at most {most_rows:,} rows"))
-                elif error := _error_in(record, endpoint) or _duplicate(record, ids) or _forbidden(record, principal):
+                elif error := _error_in(record, endpoint, ids) or _forbidden(record, principal):
                     found.errors.append(error)
                 else:
                     found.models.add(_model_of(record))
@@ -87,33 +89,23 @@ def _error(record: Record, code: str, reason: str, param: str | None = None) -> 
     return LineError(code=code, message=f"Line {line}: {reason}", line=line, param=param)
 
 
-def _error_in(record: Record, endpoint: str) -> LineError | None:
+def _error_in(record: Record, endpoint: str, ids: Connection) -> LineError | None:
     fields = record.fields
     if record.problem:
         return _error(record, "invalid_json_line", record.problem)
     for name in ("custom_id", "body"):
         if fields.get(name) in (None, ""):
             return _error(record, "missing_required_parameter", f"has no {name!r}", name)
-    custom_id, method, url = fields["custom_id"], fields.get("method") or "POST", fields.get("url") or endpoint
+    custom_id = fields["custom_id"]
     if isinstance(custom_id, bool | list | dict) or len(str(custom_id)) > LONGEST_CUSTOM_ID:
         reason = f"'custom_id' has to be text of at most {LONGEST_CUSTOM_ID} characters"
         return _error(record, "invalid_value", reason, "custom_id")
-    if not isinstance(fields["body"], dict):
-        return _error(record, "invalid_value", "'body' has to be a JSON object", "body")
-    if str(method).upper() != "POST":
-        return _error(record, "invalid_method", "'method' has to be POST", "method")
-    if "/" + str(url).strip("/") != endpoint:
-        return _error(record, "url_mismatch", f"'url' is {str(url)[:100]!r}, and the batch is for {endpoint}", "url")
+    try:
+        route_of_line(fields.get("method"), fields.get("url"), fields["body"], endpoint=ROUTE_OF_PATH[endpoint])
+        check_id_is_new(ids, str(custom_id), record.place)
+    except BadLine as problem:
+        return _error(record, problem.code, str(problem), problem.field)
     return None
-
-
-def _duplicate(record: Record, ids: Connection) -> LineError | None:
-    custom_id = str(record.fields["custom_id"])
-    key = custom_id.encode(errors="surrogatepass")
-    if ids.execute("INSERT OR IGNORE INTO scratch VALUES (?, ?)", (key, record.place)).rowcount:
-        return None
-    (first,) = ids.execute("SELECT value FROM scratch WHERE key = ?", (key,)).fetchone()
-    return _error(record, "duplicate_custom_id", f"the id {custom_id!r} is already used on {first}", "custom_id")
 
 
 def _forbidden(record: Record, principal: Principal) -> LineError | None:

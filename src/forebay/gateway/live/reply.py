@@ -8,15 +8,12 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from forebay import strict_json
 from forebay.client.streams import StreamPump
 from forebay.errors import ForebayError, InvalidModel, Unauthorized
 from forebay.gateway.bodies import respond
 from forebay.gateway.errors import ApiError, api_error_of, no_server, shutting_down
 from forebay.gateway.live.demand import LiveDemand
 from forebay.gateway.live.permits import LiveContext, live_context
-from forebay.protocol.answers import check_shape
-from forebay.protocol.chunks import Event
 from forebay.servers.attempts import Retrier
 from forebay.servers.call import InferenceCall
 from forebay.servers.readiness import NoServer
@@ -49,7 +46,7 @@ class LiveReply(Response):
                         await self._stream(send)
                     else:
                         reply = await self._retrier.call(self._call)
-                        check_shape(self._call.route, self._call.body, reply)
+                        self._call.route.check_shape(self._call.body, reply)
                         await respond(reply)(scope, receive, send)
             except (ForebayError, ApiError) as error:
                 api_error = error if isinstance(error, ApiError) else self._refusal_of(error)
@@ -82,7 +79,7 @@ class LiveReply(Response):
             raise no_server() from None
 
     async def _stream(self, send: Send) -> None:
-        body = self._call.body
+        body, stream = self._call.body, self._call.route.stream
         options = body.get("stream_options") or {}
         # The tenant is charged by the usage, whether or not the caller wants to see it.
         self._call.body = body | {"stream_options": options | {"include_usage": True}}
@@ -92,27 +89,25 @@ class LiveReply(Response):
             # Until the first chunk, an error can still have its status.
             events = await pump.take()
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            end = b"data: [DONE]\n\n"
+            end = stream.end
             try:
                 while events:
-                    content = b"".join(_framed(event) for event in events if event["choices"] or shows_usage)
+                    content = b"".join(
+                        stream.frame(event) for event in events if stream.has_content(event) or shows_usage
+                    )
                     await send({"type": "http.response.body", "body": content, "more_body": True})
                     events = await pump.take()
             except ForebayError as error:
-                end = _framed(api_error_of(error).body)
+                end = stream.frame(api_error_of(error).body)
             except asyncio.CancelledError:
                 # The drain has ended, or else the caller has hung up and this goes nowhere.
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_LAST_EVENT_SECONDS):
-                        await send({"type": "http.response.body", "body": _framed(shutting_down().body)})
+                        await send({"type": "http.response.body", "body": stream.frame(shutting_down().body)})
                 raise
             await send({"type": "http.response.body", "body": end})
         finally:
             pump.close()
-
-
-def _framed(event: Event) -> bytes:
-    return b"data: %s\n\n" % strict_json.dumps(event, separators=(",", ":")).encode()
 
 
 @asynccontextmanager

@@ -13,21 +13,19 @@ from forebay.gateway.live.permits import LiveContext
 from forebay.gateway.live.reply import LiveReply
 from forebay.gateway.state import GatewayState
 from forebay.gateway.validation import checked_body
-from forebay.protocol.routes import CHAT, COMPLETE, EMBED, Route
+from forebay.protocol.routes import ROUTE_OF_PATH, Route
 from forebay.queue import consumer
 from forebay.servers.call import InferenceCall
 from forebay.settings import LANES
 
 router = APIRouter(tags=["Live"])
 
-LIVE_ROUTES = {route.path: route for route in (CHAT, COMPLETE, EMBED)}
-
 _LANE_HEADER = "x-forebay-lane"
 _LISTING_SECONDS = 1
 
 
 async def live(request: Request) -> Response:
-    state, route, principal = state_of(request), LIVE_ROUTES[request.scope["path"]], await authorize(request)
+    state, route, principal = state_of(request), ROUTE_OF_PATH[request.scope["path"]], await authorize(request)
     given = await read_object(request, principal.tenant, state.settings.gateway.max_body_bytes)
     body = principal.allowed_body(checked_body(route, given, is_live=True), state.settings)
     usual = state.enqueue_settings.model_lanes.get(body.get("model") or "", "critical")
@@ -44,22 +42,21 @@ async def live(request: Request) -> Response:
     )
 
 
-def _describe(route: Route, name: str, description: str) -> None:
+def _describe(route: Route) -> None:
     """For the OpenAPI document, and the answer to another method. The requests themselves get to `live` sooner."""
     lane = {"name": _LANE_HEADER, "in": "header", "required": False, "schema": {"type": "string", "enum": LANES}}
-    kinds = ["application/json"] + ["text/event-stream"] * (route is not EMBED)
+    kinds = ["application/json"] + ["text/event-stream"] * route.can_stream
     router.post(
         route.path,
-        name=name,
-        description=description,
+        name=route.name,
+        description=route.summary,
         openapi_extra=json_body(route.request) | {"parameters": [lane]},
         responses={200: {"description": "The server's reply", "content": {kind: {} for kind in kinds}}},
     )(live)
 
 
-_describe(CHAT, "chat", "Answer a chat, whole or as a stream.")
-_describe(COMPLETE, "complete", "Continue a text, whole or as a stream.")
-_describe(EMBED, "embed", "Embed texts.")
+for _route in ROUTE_OF_PATH.values():
+    _describe(_route)
 
 
 @router.get("/v1/models", response_model=models.ModelList)
@@ -78,7 +75,7 @@ async def retrieve_model(request: Request, principal: Authorized, model: str) ->
 
 
 async def _models(state: GatewayState, principal: Principal) -> list[str]:
-    servers, settings = state.permits.servers, state.settings
+    servers, settings = state.session.servers, state.settings
     # Asking would wake a server that has scaled to zero.
     if not settings.probe_on_demand:
         await asyncio.wait([servers.in_background(servers.refresh())], timeout=_LISTING_SECONDS)

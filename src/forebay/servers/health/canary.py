@@ -2,8 +2,6 @@
 
 import asyncio
 import enum
-import json
-import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager
@@ -14,12 +12,13 @@ from forebay.errors import InferenceError, InternalError, ServerOverloaded
 from forebay.protocol.errors import error_from_reply
 from forebay.protocol.requests import SALT, Body
 from forebay.protocol.routes import Route
+from forebay.protocol.server_metrics import parse_metrics
 from forebay.servers.http import ServerConnection
 
 _LOOK_SECONDS = 10
 """How often a queued canary looks for progress."""
 _LEAST_PATIENCE_SECONDS = 60
-_ENGINE_COUNTERS = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\b.*$", re.MULTILINE)
+
 
 T = TypeVar("T")
 
@@ -70,7 +69,7 @@ class Canary:
 
     async def _accepts(self, target: Target, fields: Body) -> bool:
         """Send the smallest request with these fields. Raise unless it is answered or refused as a bad request."""
-        content = json.dumps({"model": target.model, **target.route.canary, **fields}).encode()
+        content = target.route.encode({"model": target.model, **target.route.canary, **fields})
         reply = await self._connection.send(
             target.route.path, content, self._request_timeout, setting="request_timeout_seconds"
         )
@@ -79,7 +78,7 @@ class Canary:
         return reply.status_code == 200
 
     async def _try(self, target: Target) -> CanaryResult | None:
-        content = json.dumps({"model": target.model, **target.route.canary}).encode()
+        content = target.route.encode({"model": target.model, **target.route.canary})
         request = asyncio.create_task(self._connection.send(target.route.path, content, None))
         try:
             if verdict := await self._judge_while_queued(request):
@@ -126,12 +125,13 @@ class Canary:
                 return CanaryResult.HEALTHY
         return None
 
-    async def _engine_counters(self) -> list[bytes]:
+    async def _engine_counters(self) -> list[float]:
         try:
             reply = await self._connection.send("/metrics", None, min(self._request_timeout, _LOOK_SECONDS))
         except InferenceError:
             return []
-        return _ENGINE_COUNTERS.findall(reply.content)
+        metrics = parse_metrics(reply.content)
+        return [count for count in (metrics.prompt_tokens, metrics.generated_tokens) if count is not None]
 
 
 class SingleFlight(Generic[T]):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from forebay import errors
-from forebay.admission.sizes import Sizer, count_sequences
+from forebay.admission.sizes import Sizer
 from forebay.protocol.server_metrics import ServerMetrics
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.canary import CanaryResult, Target
@@ -68,7 +68,7 @@ class PrefillTimes:
 
     def note(self, request: OpenRequest, prompt_tokens: int, seconds: float) -> None:
         is_long = prompt_tokens > _HANG_SECONDS * _SLOWEST_PREFILL / 2
-        if is_long and count_sequences(request.call.route, request.call.body) == 1:
+        if is_long and request.call.route.count_sequences(request.call.body) == 1:
             if len(self._slowest) >= _MOST_PREFILL_TIMES:
                 self._slowest.clear()
             kind = (request.target, prompt_tokens.bit_length())

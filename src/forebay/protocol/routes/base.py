@@ -1,0 +1,168 @@
+"""What Forebay needs to know of any route: how to measure and send a request, and how to read and check a reply."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from forebay import errors
+from forebay.protocol.chunks import StreamFormat
+from forebay.protocol.prompts import PromptPart, content_parts, template_parts
+from forebay.protocol.replies import Reply, in_strict_json
+from forebay.protocol.requests import Body, Request, encode
+
+Json = dict[str, Any]
+
+LARGEST_SIZE = 10**9
+"""Counts of tokens and sequences stop here, which also stands for no limit."""
+
+
+class TokenCounts(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    reasoning_tokens: int
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """One path of a server's API. As it is, this class suits the tokenizer's routes, whose replies need no checks."""
+
+    name: str
+    path: str
+    request: type[Request]
+    reply: type[Reply]
+    answer_field: str
+    """The field without which a reply is no answer."""
+    answer_type: type = list
+    canary: Body = field(default_factory=dict)
+    """The smallest request that makes the engine work. It is empty for a route that needs no engine."""
+    stream_format: StreamFormat | None = None
+    summary: str = ""
+    """What the gateway's API page says of the route."""
+    span_name: str = ""
+    operation: str | None = None
+    """Its name in OpenTelemetry's conventions for generative AI."""
+
+    generates: ClassVar[bool] = False
+    """Whether the model writes text, so that sampling options, constraints and schemas apply."""
+
+    @property
+    def task_name(self) -> str:
+        return f"forebay.{self.name}"
+
+    @property
+    def needs_engine(self) -> bool:
+        return bool(self.canary)
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.request.content_field == "messages"
+
+    @property
+    def can_stream(self) -> bool:
+        return self.stream_format is not None
+
+    @property
+    def stream(self) -> StreamFormat:
+        """The format of its streams, for a request that has been checked against `can_stream`."""
+        assert self.stream_format is not None
+        return self.stream_format
+
+    def prompt_parts(self, body: Body) -> Iterator[PromptPart]:
+        """Yield all that the server reads as the prompt. `body` need not be valid."""
+        yield from content_parts(body)
+        yield from template_parts(body)
+
+    def has_prompt(self, body: Body) -> bool:
+        return any(part != "" for part in content_parts(body))
+
+    def count_inputs(self, body: Body) -> int:
+        """Return how many prompts or inputs a request has. A list of messages or of token ids is one."""
+        content = None if self.takes_messages else body.get(self.request.content_field)
+        return len(content) if isinstance(content, list | tuple) and content and not isinstance(content[0], int) else 1
+
+    def count_answers(self, body: Body) -> int:
+        """Return how many answers a request asks for, over all its inputs."""
+        return self.count_inputs(body) * (max(body["n"], 1) if isinstance(body.get("n"), int) else 1)
+
+    def count_sequences(self, body: Body) -> int:
+        """Return how many sequences the server runs for a request, which with `best_of` is more than it returns."""
+        each = max((n for n in (body.get("n"), body.get("best_of")) if isinstance(n, int)), default=1)
+        return min(self.count_inputs(body) * max(each, 1), LARGEST_SIZE)
+
+    def max_output(self, body: Body) -> int:
+        """Return the most tokens that a request can make the server generate."""
+        return 0
+
+    def max_tokens(self, body: Body) -> int | None:
+        """Return the request's own limit on the tokens of one answer, if it has one."""
+        return None
+
+    def encode(self, body: Body) -> bytes:
+        return encode(body)
+
+    def decode(self, content: bytes) -> Json | None:
+        """Return the body of a 200, or None if it is no answer. A proxy can send a page or an error as a 200."""
+        try:
+            body = json.loads(content, parse_constant=self._parse_constant)
+        except (ValueError, RecursionError):
+            return None
+        return body if isinstance(body, dict) and isinstance(body.get(self.answer_field), self.answer_type) else None
+
+    def recognizes(self, reply: Json) -> bool:
+        return isinstance(reply.get(self.answer_field), self.answer_type)
+
+    def usage(self, reply: Any) -> TokenCounts:
+        """Return the tokens that a reply says it took, with 0 for each count that it lacks."""
+        usage = reply.get("usage") if isinstance(reply, dict) else None
+        return TokenCounts(
+            _count(usage, "prompt_tokens"),
+            _count(usage, "completion_tokens"),
+            _count(usage, "prompt_tokens_details", "cached_tokens"),
+            _count(usage, "completion_tokens_details", "reasoning_tokens"),
+        )
+
+    def finish_reasons(self, reply: Json) -> list[Any]:
+        """Return why each answer of the reply ended."""
+        return []
+
+    def check_shape(self, request: Body, reply: Json) -> None:
+        """Raise a ResponseError if no client could read the reply."""
+
+    def check_not_empty(self, request: Body, reply: Json) -> None:
+        """Also raise for a reply with nothing in it. A refusal or a cut-off answer is left for its reader to judge."""
+        self.check_shape(request, reply)
+
+    def usable(self, request: Body, reply: Json) -> Json:
+        """Return the reply in its plain form, or raise a ResponseError if a person could not use its answer."""
+        self.check_shape(request, reply)
+        return reply
+
+    def answers(self, reply: Json) -> list[Json]:
+        """Return each answer of a usable reply as a message, with its text or vector in `content`."""
+        return []
+
+    def texts(self, reply: Json) -> list[str]:
+        """Return the generated texts of a usable reply, without those of the answers that call tools."""
+        answers = self.answers(reply) if self.generates else ()
+        return [answer.get("content") or "" for answer in answers if not answer.get("tool_calls")]
+
+    def _parse_constant(self, constant: str) -> float | None:
+        return in_strict_json(constant)
+
+    def _items(self, reply: Json, noun: str) -> list[Json]:
+        """Return the objects in the reply's `answer_field` in the order of their indexes. It raises if it has none."""
+        items: list[Any] = reply[self.answer_field]
+        if not items:
+            raise errors.EmptyOutput(f"The reply has no {noun}", 200, reply)
+        if not all(isinstance(item, dict) for item in items):
+            raise errors.UnexpectedFormat(f"The reply has a bad field {self.answer_field!r}", 200, reply)
+        is_numbered = len(items) > 1 and all(isinstance(item.get("index"), int) for item in items)
+        return sorted(items, key=lambda item: item["index"]) if is_numbered else items
+
+
+def _count(value: Any, *path: str) -> int:
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0
