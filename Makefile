@@ -2,14 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the demo is tested with. A CPU build of it that is already in .venv is kept.
 TORCH ?= torch==2.13.0
+# Python compiles a module when it is first imported, which is far quicker than pip's compiling all of them.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
+.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
-	@echo 'make test     run the tests; ARGS=... goes to pytest'
-	@echo 'make test-all also run those that download, or need the whole machine'
+	@echo 'make test     run the quick tests; ARGS=... goes to pytest'
+	@echo 'make test-slow run the long fault, fuzzing and example tests'
+	@echo 'make test-vllm run the main tests against real vLLM on the CPU'
+	@echo 'make test-all run all of these, and those that download or need the whole machine'
 	@echo 'make test-litellm run the batch client of LiteLLM against the gateway'
 	@echo 'make coverage measure the branch coverage of the client'
 	@echo 'make check    run ruff, mypy and import-linter'
@@ -26,34 +31,42 @@ help:
 	@echo 'make pipeline compile the Kubeflow pipeline; ARGS="--image IMAGE -o FILE"'
 	@echo 'make lock     pin the dependencies again (needs uv)'
 
-.venv/installed: pyproject.toml requirements/dev.txt
+.venv/test: pyproject.toml requirements/test.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Forebay needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --require-hashes -r requirements/dev.txt
-	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	$(INSTALL) --require-hashes -r requirements/test.txt
+	$(INSTALL) --no-deps --no-build-isolation --editable .
 	@touch $@
 
-.venv/local-model: .venv/installed
+.venv/installed: .venv/test requirements/dev.txt
+	$(INSTALL) --require-hashes -r requirements/dev.txt
+	@touch $@
+
+.venv/local-model: .venv/test
 	$(BIN)/python -m pip install --quiet --no-build-isolation '$(TORCH)' --editable '.[local-model]'
 	@touch $@
 
-demo: $(if $(SERVER),.venv/installed,.venv/local-model)
+demo: $(if $(SERVER),.venv/test,.venv/local-model)
 	@rm -f answers.jsonl
 	$(BIN)/forebay run examples/prompts.jsonl -o answers.jsonl --show $(if $(SERVER),--server '$(SERVER)',--local-model)
 
-# The tests start hundreds of processes, and where PYTHONDONTWRITEBYTECODE is set each would compile the source.
-test: .venv/installed
-	@$(BIN)/python -m compileall -q src tests/support
-	$(BIN)/pytest --numprocesses 4 $(ARGS)
+test: .venv/test
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m 'slow and not heavy' --numprocesses 4 --dist worksteal $(ARGS)
+
+test-vllm: .venv/installed
+	$(BIN)/pytest -m heavy tests/real/test_vllm.py tests/real/test_vllm_client.py tests/real/test_vllm_gateway.py $(ARGS)
 
 # Status 5 says that ARGS chose no test there.
 # pip and vLLM keep one core busy each, so those two groups run side by side. The rest need the whole machine.
-test-all: test
-	$(BIN)/pytest --heavy -m 'heavy and xdist_group' --numprocesses 2 --dist loadgroup $(ARGS) || [ $$? = 5 ]
-	$(BIN)/pytest --heavy -m 'heavy and not xdist_group' $(ARGS) || [ $$? = 5 ]
+test-all: test test-slow
+	$(BIN)/pytest -m 'heavy and xdist_group' --numprocesses 2 --dist loadgroup $(ARGS) || [ $$? = 5 ]
+	$(BIN)/pytest -m 'heavy and not xdist_group' $(ARGS) || [ $$? = 5 ]
 
 coverage: .venv/installed
-	$(BIN)/coverage run --branch --source=forebay.client,forebay.protocol -m pytest -q tests/client tests/workload
+	$(BIN)/coverage run --branch --source=forebay.client,forebay.servers,forebay.protocol -m pytest -q -m "not heavy" tests/client tests/workload
 	$(BIN)/coverage report --fail-under=80
 
 check: .venv/installed
@@ -112,6 +125,7 @@ pipeline: .venv-kubeflow/installed
 lock:
 	$(LOCK) pyproject.toml --extra documents --extra embedded --extra fleet --extra flower --extra gateway --extra parquet --extra plot --extra s3 --group dev -o requirements/dev.txt
 	$(LOCK) pyproject.toml --extra documents --extra fleet --extra flower --extra gateway --extra s3 -c requirements/dev.txt -o requirements/worker.txt
+	$(LOCK) pyproject.toml --extra documents --extra embedded --extra fleet --extra gateway --extra parquet --group test -c requirements/dev.txt -o requirements/test.txt
 	$(LOCK) --group build -c requirements/dev.txt -o requirements/build.txt
 	$(LOCK) --group kubeflow -o requirements/kubeflow.txt
 	$(LOCK) --group litellm -o requirements/litellm.txt

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import os
 import signal
@@ -68,7 +69,6 @@ def simulators():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--heavy", action="store_true", help="also run the tests that download, or need the whole machine")
     parser.addoption("--no-fork", action="store_true", help="start every command afresh, which is slower")
 
 
@@ -81,6 +81,11 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("heavy") and not config.getoption("--heavy"):
-            item.add_marker(pytest.mark.skip(reason="downloads, or needs the whole machine: make test-all"))
+    """Leave out the slow and heavy tests, unless `-m` chooses or the command names single tests."""
+    if not (config.option.markexpr or any("::" in argument for argument in config.args)):
+        items[:] = [item for item in items if not (item.get_closest_marker("slow") or item.get_closest_marker("heavy"))]
+
+
+def pytest_collection_finish():
+    # A full collection of all that has been imported would stop the servers that run in this process for seconds.
+    gc.freeze()

@@ -117,6 +117,7 @@ def test_a_row_with_no_answer_fails_with_its_cause(forebay_run):
     assert {(results[name]["answer"], results[name]["reasoning"]) for name in THOUGHTFUL} == {('{"ok": true}', "hm")}
 
 
+@pytest.mark.slow
 def test_a_higher_limit_asks_again_for_what_was_cut_off_and_no_more(forebay_run, server):
     rows = ["cut", "thinking", "tags", {"id": "own", "prompt": "cut", "max_tokens": 50}]
     assert "2 answers were cut off" in forebay_run(rows, "--max-tokens", "50")[1]

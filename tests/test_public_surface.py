@@ -92,6 +92,7 @@ def test_help_loads_neither_celery_nor_httpx_nor_opentelemetry():
     assert not re.search(r"\| +(celery|httpx|opentelemetry|redis)$", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_python_examples_in_the_docs_run(cell, tmp_path):
     examples = re.findall(
         r"```python\n(.*?)```", "".join(map(doc, ["README.md", "docs/python.md", "docs/from-celery.md"])), re.DOTALL
@@ -125,6 +126,7 @@ subscription_for({cell.url!r}).thread.submit(asyncio.sleep(0)).result()
     assert run([sys.executable, "-c", program], env=variables(redis_url=cell.url)) == (0, "")
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_client_run(forebay_mock, simulators, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", doc("docs/client.md") + doc("docs/workloads.md"), re.DOTALL)
     first, second = simulators(2)

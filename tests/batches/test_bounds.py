@@ -32,6 +32,7 @@ def test_a_template_that_runs_away_fails_its_row(template):
         Template(template).render({"a": "x" * 1000})
 
 
+@pytest.mark.slow
 def test_a_template_whose_constants_run_away_is_refused():
     with pytest.raises(InputError, match="more than 1 s"):
         Template("{{ a }} {{ 9 ** (9 ** 9) }}")
@@ -42,12 +43,14 @@ def _doubling(levels):
     return {"$ref": "#/$defs/d0", "$defs": steps | {f"d{levels}": {}}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schema", [{"pattern": r"^(\w+\s?)*$"}, _doubling(40)])
 def test_a_check_that_would_never_end_fails_its_answer(schema):
     with pytest.raises(SchemaMismatch, match="more than 2 s"):
         Schema("s", schema).checked("Northwestern Consolidated Manufacturing and Shipping Company, Inc.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0.0002, 0.002, 0.01])
 def test_a_run_stops_cleanly_however_often_ctrl_c_is_pressed(tmp_path, forebay_simulator, gap):
     (tmp_path / "in.jsonl").write_text("".join(json.dumps({"prompt": f"row {n}"}) + "\n" for n in range(30_000)))

@@ -30,6 +30,7 @@ def written(suffix, columns, rows):
     return file.getvalue()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.sampled_from([".csv", ".tsv", ".xlsx"]), st.lists(st.tuples(texts, texts), min_size=1, max_size=4))
 def test_a_table_that_was_written_reads_back_cell_for_cell(suffix, pairs):
@@ -71,6 +72,7 @@ def test_a_parquet_column_has_the_type_that_loses_nothing(values, kind, read):
     assert (str(column.type), column.to_pylist()) == (kind, read or values)
 
 
+@pytest.mark.slow
 def test_kept_parquet_columns_keep_their_types_and_a_schemas_list_is_one(forebay_run, forebay_mock, tmp_path):  # noqa: F811
     forebay_mock.reply({"tags": ["a", "b"]})
     columns = {
@@ -93,6 +95,7 @@ def test_kept_parquet_columns_keep_their_types_and_a_schemas_list_is_one(forebay
     assert after["answer.tags"].to_pylist() == [["a", "b"]] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("output", ["out.jsonl", "out.json", "out.csv", "out.xlsx"])
 def test_kept_columns_keep_their_digits_and_outlast_a_rerun_without_the_flag(forebay_run, tmp_path, output):  # noqa: F811
     row = '{"review": "hi", "version": 1.10, "big": 12345678901234567.89, "phone": "+49 151"}\n'

@@ -19,11 +19,10 @@ from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import read_rows
 from forebay.batch.rows.summary import summarize_input
 from forebay.errors import InputError
-from forebay.files import text
 from forebay.files.text import TextFile
 from forebay.tables import json_records
 from forebay.tables.records import value_of
-from tests.support.files import table_of
+from tests.support.files import limit_lines, table_of
 
 ROWS = [("007", "café, “x”; y"), ("a", 'two\n\nlines "q"'), ("9" * 25, " =1+1\tz ")]
 OBJECTS = [{"id": name, "prompt": prompt} for name, prompt in ROWS]
@@ -356,7 +355,7 @@ def test_an_ambiguous_file_names_the_flag_that_settles_it(name, content, flag, l
     ids=lambda value: ascii(value[:24]),
 )
 def test_a_file_past_a_limit_or_beyond_reading_is_refused_with_the_place(monkeypatch, name, content, reason):
-    monkeypatch.setattr(text, "LONGEST_LINE", 1000)
+    limit_lines(monkeypatch, 1000)
 
     with pytest.raises(InputError, match=reason):
         read(content, name)

@@ -94,6 +94,7 @@ def test_every_kind_of_row_gets_a_line_in_the_shape_of_a_batch_result(batch):
     assert batch.output.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 130)])
 def test_a_stopped_run_leaves_no_process_and_the_same_command_resumes(batch, number, status):
     batch.write(600)
@@ -122,6 +123,7 @@ def test_a_stopped_run_leaves_no_process_and_the_same_command_resumes(batch, num
     assert not recorded & {request.prompt for request in batch.simulator.requests[before:]}
 
 
+@pytest.mark.slow
 def test_sigterm_stops_a_run_that_a_script_started_in_the_background(batch):
     batch.write(1)
     batch.simulator.set(fault="hang")
@@ -132,6 +134,7 @@ def test_sigterm_stops_a_run_that_a_script_started_in_the_background(batch):
         assert process.wait(timeout=10) == 130
 
 
+@pytest.mark.slow
 def test_showing_answers_survives_an_ascii_terminal_and_a_reader_that_leaves(batch):
     batch.input.write_text("".join(json.dumps({"id": f"é{n}", "prompt": "é"}) + "\n" for n in range(20)))
     batch.simulator.set(slots=2, first_token_seconds=0.05)
@@ -161,6 +164,7 @@ def test_on_a_shared_redis_a_resume_finds_its_jobs_and_asks_nothing_twice(batch,
     assert left <= recorded_before
 
 
+@pytest.mark.slow
 def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell):
     batch.write(WINDOW_ROWS + 500)
 
@@ -174,6 +178,7 @@ def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell)
     batch.assert_each_row_once(WINDOW_ROWS + 500)
 
 
+@pytest.mark.slow
 def test_a_run_waits_out_an_outage_and_a_second_run_is_refused_meanwhile(batch):
     batch.write(30)
     batch.simulator.set(fault="error")
@@ -210,6 +215,7 @@ def test_a_mistyped_model_stops_the_run_before_it_starts(batch):
     assert not batch.output.exists()
 
 
+@pytest.mark.slow
 def test_a_private_worker_that_dies_stops_the_run(batch):
     batch.write(5)
     batch.simulator.set(fault="hang")
@@ -258,6 +264,7 @@ def test_files_that_cannot_be_used_exit_2(batch, source, target, message):
     assert message in output
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_stops_the_run_and_it_resumes_whole(batch):
     batch.write(100)
     batch.simulator.set(fault="hang")
@@ -272,6 +279,7 @@ def test_a_disk_that_fills_stops_the_run_and_it_resumes_whole(batch):
     batch.assert_each_row_once(100)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_tokens_and_time_left(batch):
     batch.write(40)
     batch.simulator.set(slots=4, first_token_seconds=0.1)
@@ -288,6 +296,7 @@ def test_a_terminal_gets_a_bar_with_rate_tokens_and_time_left(batch):
     assert re.search(r"━.* [1-3]?\d/40 rows  [1-9][\d.]+ rows/s  [1-9][\d,]+ tokens/s  0:00:0\d left", shown.decode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [False, True], ids=["private", "shared"])
 def test_a_run_whose_first_rows_all_fail_alike_stops_and_is_ready_to_resume(batch, cell, is_shared):
     batch.write(600)
@@ -304,6 +313,7 @@ def test_a_run_whose_first_rows_all_fail_alike_stops_and_is_ready_to_resume(batc
     batch.assert_each_row_once(600)
 
 
+@pytest.mark.slow
 def test_rows_that_fail_quickly_among_slow_answers_do_not_stop_a_run(batch):
     rows = [{"prompt": "slow"}, *[{"prompt": "x", "temperature": -1}] * 60]
     batch.input.write_text("\n".join(map(json.dumps, rows)))
@@ -316,6 +326,7 @@ def test_rows_that_fail_quickly_among_slow_answers_do_not_stop_a_run(batch):
     assert "1 answered, 60 failed" in batch.run("--server", batch.simulator.url, "--keep-going")[1]
 
 
+@pytest.mark.slow
 def test_the_first_error_and_the_cause_of_a_standstill_are_shown_while_it_runs(batch):
     batch.input.write_text("{broken\n" + '{"prompt": "x"}\n' * 30)
     batch.simulator.set(fault="error")

@@ -130,6 +130,7 @@ def test_structured_answers_are_checked_and_only_failed_rows_are_asked_again(for
     assert sorted(seen.prompt for seen in forebay_mock.requests[3:]) == ["Rate -fast", "Rate slow"]
 
 
+@pytest.mark.slow
 def test_failed_rows_can_be_mended_but_answered_ones_cannot_change(forebay_run, forebay_mock, tmp_path):
     source, output = tmp_path / "in.csv", tmp_path / "out.jsonl"
     source.write_text("id,review\n1,a\n2,b,stray\n3,c\n")
@@ -181,6 +182,7 @@ def test_a_dry_run_needs_no_server_and_prints_batch_lines_and_their_tokens(tmp_p
     assert (ran.returncode, list(tmp_path.iterdir())) == (1, [])
 
 
+@pytest.mark.slow
 def test_piped_text_is_embedded_into_parquet_and_resumes(forebay_simulator, tmp_path):
     command = [*FOREBAY, "run", "-", "-o", "out.parquet", "--embed", "--server", forebay_simulator.url]
 
@@ -243,6 +245,7 @@ def test_a_disk_that_fills_while_the_table_is_written_loses_nothing(forebay_mock
     assert (len(rows_of(tmp_path / "out.csv")[0]["wide"]), len(forebay_mock.requests)) == (50_000, 1)
 
 
+@pytest.mark.slow
 def test_the_commands_in_the_readme_run(forebay_simulator, tmp_path):
     blocks = (ROOT / "README.md").read_text().split("```")[1::2]
     script = "\n".join(

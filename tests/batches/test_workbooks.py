@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 
 from forebay.batch.rows.templates import Template
 from forebay.errors import InputError
-from forebay.files import text
 from tests.batches.test_outputs import written
 from tests.batches.test_reading import ROWS, read
 from tests.batches.test_rows import prompt_of, rows_of
-from tests.support.files import table_of
+from tests.support.files import limit_lines, table_of
 
 HEADER = ("id", "prompt")
 
@@ -128,7 +127,7 @@ def test_text_is_stored_as_text_and_a_long_one_goes_on_in_further_columns():
 
 
 def test_a_row_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text, "LONGEST_LINE", 100_000)
+    limit_lines(monkeypatch, 100_000)
     content = with_part(
         workbook(A=[HEADER, ("a", 12345)]), "sheet1.xml", lambda xml: xml.replace(b"12345", b"1" * 10**6)
     )

@@ -297,6 +297,7 @@ def test_the_blocking_client_has_every_call_but_the_batcher():
     assert names(Client) ^ names(BlockingClient) == {"aclose", "close", "batcher"}
 
 
+@pytest.mark.slow
 def test_a_blocking_stream_outlives_its_client_and_then_leaves_nothing(forebay_simulator):
     forebay_simulator.set(output_tokens=30_000, token_seconds=0.01)
     for count, _ in enumerate(BlockingClient(forebay_simulator.url).stream("long")):

@@ -140,7 +140,8 @@ def test_cancelled_calls_close_their_requests_and_cost_nothing(forebay_simulator
     simulator.set(fault="hang")
 
     async def main():
-        async with Client(simulator.url) as client:
+        # The simulator shares this interpreter, and on a busy machine takes seconds to accept so many connections.
+        async with Client(simulator.url, http={"connect_seconds": 60}) as client:
             calls = [asyncio.create_task(client.chat("x")) for _ in range(200)]
             await asyncio.to_thread(simulator.wait_until, lambda: simulator.in_flight == 200)
             for call in calls:

@@ -1,5 +1,4 @@
 import asyncio
-import shutil
 import socket
 import ssl
 import subprocess
@@ -9,6 +8,7 @@ import psutil
 import pytest
 
 from forebay import Client, errors
+from tests.support.programs import program
 from tests.support.raw_server import FINE, raw_server, until
 
 ONCE = {"retry": {"waits": []}}
@@ -81,8 +81,7 @@ async def test_connections_are_kept_alive_as_set(forebay_simulator, seconds, is_
 
 @pytest.fixture
 def certificate(tmp_path):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
+    program("openssl")
     path = tmp_path / "own.pem"
     making = (
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=own -addext subjectAltName=IP:127.0.0.1"

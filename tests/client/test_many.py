@@ -142,6 +142,7 @@ def test_a_sink_that_fails_keeps_its_rows_and_the_file_that_was_there(tmp_path):
     assert parquet.read_table(next(tmp_path.glob("*.partial"))).num_rows == 1
 
 
+@pytest.mark.slow
 def test_the_search_example_finds_a_text_by_its_own_vector(forebay_simulator, tmp_path):
     text = "A forebay is the pool that feeds a turbine."
     command = [sys.executable, ROOT / "examples" / "search.py", text]

@@ -70,6 +70,7 @@ def test_a_full_disk_under_the_output_is_said_plainly(cell):
     assert (status, output) == (2, "Cannot write the output: No space left on device\n")
 
 
+@pytest.mark.slow
 def test_cancel_takes_jobs_or_a_tenants_backlog(cell):
     cell.start_worker(concurrency=2)
     done = chat.delay("done")

@@ -57,6 +57,7 @@ def test_a_retried_step_takes_the_rest_of_its_chain_along(cell):
     assert last.state == "FAILURE"
 
 
+@pytest.mark.slow
 def test_letters_are_chosen_by_id_tenant_task_or_error_and_go_with_forget(cell):
     cell.start_worker()
     jobs = [
@@ -83,9 +84,9 @@ def test_letters_are_chosen_by_id_tenant_task_or_error_and_go_with_forget(cell):
     assert not [key for key in cell.redis.queue_keys() if key.startswith("dead")]
 
 
-def fail(client, keeping, sizes):
+def fail(client, retention, sizes):
     worker = Worker(client, "w")
-    worker.join(keeping=keeping)
+    worker.join(retention=retention)
     for number, size in enumerate(sizes):
         new = job(f"{number:04}")
         new.message = b"x" * size

@@ -82,6 +82,7 @@ def test_it_serves_jobs_and_live_requests_from_a_redis_that_satisfies_the_doctor
     assert (status, f"(process {served.pid}) is using {site.folder}/forebay" in said) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_stop_lets_the_running_job_finish_and_leaves_no_process(site, stop):
     served = site.start()
@@ -100,6 +101,7 @@ def test_a_stop_lets_the_running_job_finish_and_leaves_no_process(site, stop):
     assert text_of(job.get(timeout=5)) == "slow"
 
 
+@pytest.mark.slow
 def test_after_sigkill_nothing_is_left_and_a_start_from_another_folder_has_the_jobs_and_files(site, tmp_path):
     site.simulator.set(fault="closed")
     served = site.start("--loglevel", "ERROR")
@@ -118,6 +120,7 @@ def test_after_sigkill_nothing_is_left_and_a_start_from_another_folder_has_the_j
     assert site.http.get(f"/v1/files/{upload['id']}/content").content == b"{}"
 
 
+@pytest.mark.slow
 def test_each_part_that_dies_is_started_again(site):
     served = site.start()
 
@@ -133,6 +136,7 @@ def test_each_part_that_dies_is_started_again(site):
     assert text_of(site.chat("again").get(timeout=60)) == "again"
 
 
+@pytest.mark.slow
 def test_a_daemon_that_a_task_has_started_does_not_hide_the_workers_death(site, tmp_path):
     (tmp_path / "mine.py").write_text(
         "import forebay, subprocess\napp = forebay.create_app()\n"
@@ -146,6 +150,7 @@ def test_a_daemon_that_a_task_has_started_does_not_hide_the_workers_death(site, 
     served.wait_for("The worker ended with status 137")
 
 
+@pytest.mark.slow
 def test_it_does_not_adopt_a_redis_on_its_port_and_uses_the_one_that_it_is_given(site, redis_server):
     status, said = run([*site.command, "--redis-port", redis_server.port], env=site.env)
     assert (status, f"Port {redis_server.port} belongs to another program" in said) == (2, True)
@@ -159,6 +164,7 @@ def test_it_does_not_adopt_a_redis_on_its_port_and_uses_the_one_that_it_is_given
         assert not [each for each in parts(served) if "redis-server" in each.name()]
 
 
+@pytest.mark.slow
 def test_it_stops_when_another_program_takes_the_port_of_its_dead_redis(site):
     served = site.start(env=variables(drain_seconds=0))
     started, redis = parts(served), part(served, "redis-server")
@@ -172,6 +178,7 @@ def test_it_stops_when_another_program_takes_the_port_of_its_dead_redis(site):
     assert all(map(is_gone, started))
 
 
+@pytest.mark.slow
 def test_a_start_that_cannot_work_says_why(site, tmp_path):
     def refusal(*flags, **settings):
         status, said = run(
@@ -206,6 +213,7 @@ def test_a_crash_does_not_exit_as_a_run_with_failed_rows_does(tmp_path):
         assert (served.wait(), "ZeroDivisionError" in served.output) == (70, True)
 
 
+@pytest.mark.slow
 def test_it_runs_a_users_tasks_and_the_gateway_has_their_apps_settings(site, tmp_path, simulators):
     (tmp_path / "mine.py").write_text(
         "import forebay\napp = forebay.create_app(models={'fast': {'target': 'simulator'}})\n"

@@ -117,6 +117,7 @@ def test_why_says_that_a_running_task_may_wait_for_a_server(cell):
     task.get(timeout=10)
 
 
+@pytest.mark.slow
 def test_terms_for_a_tenant_that_was_never_seen_have_to_be_meant(cell):
     cell.command("tenant", "key", "support")
     cell.start_worker()

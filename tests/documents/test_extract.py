@@ -87,6 +87,7 @@ def test_each_document_gets_one_record_and_a_bad_one_fails_alone(scans):
         )
 
 
+@pytest.mark.slow
 def test_the_same_command_picks_up_new_and_changed_files_and_no_others(scans):
     for name in ("same.png", "changed.png", "touched.png", "removed.png"):
         scans.add(name)
@@ -129,6 +130,7 @@ def test_the_records_of_another_folder_or_schema_are_left_alone(scans):
     assert scans.records() == before
 
 
+@pytest.mark.slow
 def test_an_answer_that_does_not_fit_is_asked_again_and_then_kept_as_it_came(scans):
     for name, color in (("late.png", RED), ("never.png", BLUE), ("refused.png", GREEN)):
         scans.add(name, saved(page(color), "PNG"))
@@ -222,6 +224,7 @@ def test_only_an_image_that_needs_no_change_goes_by_path(scans):
     assert (inline[:16], by_path) == ("data:image/jpeg;", "file:///media/a%20b/%231.png")
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_decoder_and_resumes(scans):
     for number in range(40):
         scans.add(f"{number}.png", saved(page(size=(20 + number, 20)), "PNG"))
@@ -241,6 +244,7 @@ def test_a_killed_run_leaves_no_decoder_and_resumes(scans):
     assert (len(scans.records()), len(scans.server.requests) - before) == (40, 40 - done)
 
 
+@pytest.mark.slow
 def test_shared_workers_get_files_through_redis_or_from_their_own_mount(scans, cell):
     scans.add("small.pdf", saved(page(), "PDF"))
     os.truncate(scans.add("at-the-limit.png"), LARGEST_COPY)
@@ -323,6 +327,7 @@ def test_a_pattern_that_never_ends_fails_its_document_and_holds_no_shared_worker
     assert cell.task("add", 1, 2).delay().get(timeout=10) == 3
 
 
+@pytest.mark.slow
 def test_documents_that_wait_for_memory_leave_slots_to_those_that_hold_it(scans, cell):
     noise = random.Random(1)
     for number in range(12):
@@ -359,6 +364,7 @@ def test_pages_that_disagree_never_merge_into_one_record(scans):
     assert [answer["total"] for answer in json.loads(two["raw"])] == [100, 999]
 
 
+@pytest.mark.slow
 def test_a_rule_for_a_conflict_can_be_added_to_a_run(scans):
     scans.server.reply({"total": 1}, when=shows(RED))
     scans.server.reply({"total": 2}, when=shows(BLUE))
@@ -408,6 +414,7 @@ def test_every_document_gets_a_record_whatever_its_kind(scans):
     assert "DOCX files cannot be read" in rows[2][3]
 
 
+@pytest.mark.slow
 def test_a_page_in_which_nothing_is_found_is_asked_about_again_only_if_it_may_be_upside_down(scans):
     scans.add("turned.png", saved(letter().rotate(180), "PNG"))
     scans.add("blank.png", saved(Image.new("L", (600, 800), "white"), "PNG"))

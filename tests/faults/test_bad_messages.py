@@ -17,7 +17,7 @@ from forebay.messages.parse import LARGEST_MESSAGE
 from forebay.queue import consumer
 from forebay.queue.admin import demand
 from forebay.queue.records import InboxEntry, Lease, NewJob
-from forebay.task_context.job import MOST_SENT_WITH_ENDING, RunningJob
+from forebay.task_context.job import MOST_SENT_WITH_COMMIT, RunningJob
 from forebay.tasks import chat
 from forebay.worker.inbox import _job_or_error
 from tests.queue.support import TASK, job
@@ -31,6 +31,7 @@ def message(job_id, body=None, envelope=(), **headers):
     return json.dumps(whole | dict(envelope))
 
 
+@pytest.mark.slow
 def test_each_kind_of_bad_message_is_a_dead_letter_with_its_reason(cell):
     bad = {
         "pickled": (
@@ -69,6 +70,7 @@ def test_a_time_that_never_comes_is_refused(cell, option, seconds):
         chat.apply_async(["Hello"], **{option: seconds})
 
 
+@pytest.mark.slow
 def test_a_request_with_page_images_runs_and_one_past_the_limit_is_refused(cell):
     cell.start_worker()
     page = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 4 * 2**20}}
@@ -116,7 +118,7 @@ def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
         Lease("id", "1.1", "forebay", "default", "default", TASK, None, 0, 0, False, 0, False, b""), print
     )
     large = job("link")
-    large.message = bytes(MOST_SENT_WITH_ENDING // 2)
+    large.message = bytes(MOST_SENT_WITH_COMMIT // 2)
     held.send_with_ending(large)
     held.send_with_ending(large)
 

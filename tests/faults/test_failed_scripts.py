@@ -74,6 +74,7 @@ def test_a_claim_that_fails_midway_loses_no_job(redis_server):
     assert [lease.id for lease in worker.work(2)] == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_worker_whose_script_keeps_failing_says_so_and_exits_and_its_jobs_are_kept(redis_server, forebay_simulator):
     with Cell(redis_server, forebay_simulator) as cell:
         forebay_simulator.set(fault="hang")

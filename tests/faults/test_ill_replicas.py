@@ -32,6 +32,7 @@ def answered(job_list, timeout=60):
     return [text_of(job.get(timeout=timeout)) for job in job_list]
 
 
+@pytest.mark.slow
 def test_one_of_four_replicas_that_refuses_everything_fails_no_job_at_the_defaults(cell, simulators):
     ill, *well = simulators(4, first_token_seconds=0.1)
     ill.set(fault="refuse")
@@ -48,6 +49,7 @@ def test_one_of_four_replicas_that_refuses_everything_fails_no_job_at_the_defaul
     assert f"{ill.url} gets no work" in cell.command("doctor", servers=urls(ill, *well))[1]
 
 
+@pytest.mark.slow
 def test_replicas_that_pass_the_canary_and_fail_real_requests_cost_no_attempt(cell, simulators):
     servers = simulators(12, first_token_seconds=0.1)
     for ill in servers[:4]:
@@ -60,6 +62,7 @@ def test_replicas_that_pass_the_canary_and_fail_real_requests_cost_no_attempt(ce
     worker.wait_for(TAKEN_OUT, times=4)
 
 
+@pytest.mark.slow
 def test_a_replica_that_passes_the_canary_and_refuses_real_requests_fails_no_job_of_a_backlog(cell):
     with Mock(any_model=False) as ill:
         ill.fail(400)
@@ -70,6 +73,7 @@ def test_a_replica_that_passes_the_canary_and_refuses_real_requests_fails_no_job
         assert answered(jobs) == prompts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["refuse", "lie"])
 def test_a_replica_that_falls_ill_gets_one_request_after_each_rest_and_returns_once_it_answers(cell, simulators, fault):
     (ill,) = simulators(1)
@@ -132,6 +136,7 @@ async def test_a_replica_that_refuses_a_burst_and_is_well_again_before_its_canar
         assert [answer.text for answer in await burst] == ["fine"] * 16
 
 
+@pytest.mark.slow
 def test_a_backlog_of_nothing_but_bad_requests_fails_and_takes_no_server_out(cell, simulators):
     servers = simulators(3)
     worker = cell.start_worker(servers=urls(*servers))
@@ -176,6 +181,7 @@ def test_the_client_by_itself_also_goes_round_an_ill_replica(simulators, fault):
     assert len(real(ill)) <= 5
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120)
 def test_a_hung_replica_gets_no_new_requests_and_its_jobs_finish_elsewhere_at_the_defaults(cell, simulators):
     hung, well = simulators(2, token_seconds=0.01)
@@ -194,6 +200,7 @@ def test_a_hung_replica_gets_no_new_requests_and_its_jobs_finish_elsewhere_at_th
     assert real(well)[-1].at - hung_at < 60
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120)
 def test_a_server_that_is_slow_over_one_long_prompt_keeps_it_and_is_not_ill(cell, simulators):
     servers = simulators(2, slots=1, prefill_token_seconds=45 / 5000)
@@ -226,6 +233,7 @@ def test_requests_leave_a_server_that_falls_asleep(cell, simulators):
     assert OPENED not in worker.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["forebay.chat", "ask"])
 def test_urgent_work_has_a_lone_server_probed_early_and_other_work_waits_out_the_rest(cell, task):
     worker = cell.start_worker()
@@ -248,6 +256,7 @@ def test_urgent_work_has_a_lone_server_probed_early_and_other_work_waits_out_the
     assert answered(backlog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_ill_from_the_start", [True, False])
 def test_bad_requests_do_not_clear_a_replica_that_refuses_the_good_ones_too(cell, is_ill_from_the_start):
     with Mock(any_model=False) as ill:

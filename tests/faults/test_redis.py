@@ -113,6 +113,7 @@ def test_a_full_redis_refuses_new_jobs_while_a_new_worker_drains_the_accepted_on
     assert add.delay().get(timeout=10) == 2
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_through_a_redis_that_cannot_hold_its_window(cell, tmp_path):
     cell.start_worker()
     rows = "".join(json.dumps({"prompt": f"{n} " + "x" * 10_000}) + "\n" for n in range(900))

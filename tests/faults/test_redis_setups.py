@@ -1,6 +1,5 @@
 """Redis behind passwords, ACL users, TLS and Sentinel."""
 
-import shutil
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ from forebay.tasks import chat
 from tests.support.cell import Cell, text_of
 from tests.support.ports import free_port
 from tests.support.processes import Process, RedisServer, eventually, redis_program
+from tests.support.programs import program
 
 PASSWORD = "p@ss/w;o,r#d%"
 LOGIN = f"forebay:{quote(PASSWORD, safe='')}"
@@ -21,8 +21,7 @@ USER = ["--user", "forebay", "on", f">{PASSWORD}", "~*", "&*", "+@all", "-@dange
 
 @pytest.fixture
 def certificate(tmp_path):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
+    program("openssl")
     path = tmp_path / "redis.pem"
     making = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-days", "1"]
     making += ["-subj", "/CN=redis", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", path, "-out", path]
@@ -49,6 +48,7 @@ def exercise(cell):
     assert any(worker["is_alive"] for worker in cell.report("status")["workers"])
 
 
+@pytest.mark.slow
 def test_an_acl_user_over_tls(tmp_path, forebay_simulator, certificate):
     port = free_port()
     address, key = f"127.0.0.1:{port}/0", tmp_path / "locked.pem"
@@ -119,6 +119,7 @@ class Watched(ExitStack):
         self.url += f"?sentinel_password=s&ssl_ca_certs={certificate}&wait_replicas=1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_failover_loses_no_job_and_changes_no_outcome(tmp_path, forebay_simulator, certificate, monkeypatch, end):
     with Watched(tmp_path, certificate) as watched, Cell(watched.master, forebay_simulator, watched.url) as cell:

@@ -45,6 +45,7 @@ def test_a_job_that_kills_its_worker_fails_alone(cell):
     ]
 
 
+@pytest.mark.slow
 def test_a_suspect_that_kills_after_a_rest_is_still_found_out(cell):
     killer = cell.task("kills_its_worker", "killer", after_a_child=True).delay()
 
@@ -52,6 +53,7 @@ def test_a_suspect_that_kills_after_a_rest_is_still_found_out(cell):
     assert isinstance(killer.result, errors.KilledWorker)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["forebay.chat", "ask"])
 def test_a_request_that_kills_its_server_fails_alone(cell, task):
     simulator = cell.simulator

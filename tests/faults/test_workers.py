@@ -102,6 +102,7 @@ def test_sigterm_hands_jobs_back_though_a_task_blocks_the_loop_or_a_rate_limit_h
     assert cell.app.control.purge() == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "function"), [("blocks_the_loop",) * 2, ("spins_in_a_child_task", "spin")])
 def test_a_task_that_blocks_the_loop_is_named_and_costs_no_lease(cell, task, function):
     worker = cell.start_worker(lease_seconds=1)

@@ -144,6 +144,7 @@ def test_workers_get_each_pod_or_else_the_gateway_and_each_endpoint_has_its_own_
     assert list(dispatch.listing(hub.world, hub.ledger, KEYS)["a"]) == ["https://east.example.com:8443/a/x/server"]
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 240), st.booleans()), max_size=6))
 def test_hours_are_counted_once_whatever_the_passes_and_the_agents_clock(beats):
     hub, end = Hub(endpoints=[endpoint()]), START + timedelta(hours=4)

@@ -62,6 +62,7 @@ def test_usage_shows_gpu_hours_beside_the_tokens(cell):
     assert rows[:2] == ["tier,gpu_hours,cost", "reserved,2.000000,8.000000"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "status", "complaint"),
     [

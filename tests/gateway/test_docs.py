@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from tests.support.processes import ROOT, run
 
 DOC = (ROOT / "docs/gateway.md").read_text()
@@ -14,6 +16,7 @@ def test_the_routes_are_those_that_are_listed(me):
     assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", DOC))
 
 
+@pytest.mark.slow
 def test_the_examples_run(site, me):
     (body,) = re.findall(r"-d '(.*)'", DOC)
     variables = {"OPENAI_BASE_URL": f"{site.url}/v1", "OPENAI_API_KEY": me.key, "NO_PROXY": "127.0.0.1"}

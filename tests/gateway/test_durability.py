@@ -49,6 +49,7 @@ def test_a_killed_gateway_goes_on_when_it_is_restarted_and_repeats_no_inference(
     assert len(cell.simulator.requests) == ROWS
 
 
+@pytest.mark.slow
 def test_a_frozen_owner_is_replaced_and_cannot_write_when_it_wakes(cell, gateways, slowly):
     first = gateways(lease_seconds=1)
     batch = first.caller().start_batch(rows(ROWS))
@@ -95,6 +96,7 @@ def test_a_batch_whose_input_is_lost_still_gives_the_answers_that_it_has(cell, g
     assert len(me.lines(batch.output_file_id)) == batch.request_counts.completed >= done
 
 
+@pytest.mark.slow
 def test_a_failed_try_at_the_result_files_leaves_no_copy(cell, gateways, slowly, tmp_path):
     gateway = gateways()
     me, store = gateway.caller(), tmp_path / "files/v1"
@@ -111,6 +113,7 @@ def test_a_failed_try_at_the_result_files_leaves_no_copy(cell, gateways, slowly,
     assert len(me.lines(me.ended(batch).output_file_id)) == ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_a_gateway_that_stops_hands_its_batches_over_without_waiting_for_the_lease(cell, gateways, slowly, how):
     first = gateways(lease_seconds=600)
@@ -136,7 +139,7 @@ def test_a_gateway_exits_if_its_feeding_process_dies(gateways):
 
 def test_a_commit_whose_reply_is_lost_counts_once(cell, gateways, slowly):
     with Relay(cell.redis) as relay:
-        is_lost = relay.lose("gateway/commit_rows")
+        is_lost = relay.lose("commit_rows")
         me = gateways(redis_url=relay.url).caller()
         batch = me.start_batch(rows(ROWS))
 
@@ -144,6 +147,7 @@ def test_a_commit_whose_reply_is_lost_counts_once(cell, gateways, slowly):
         assert_each_row_once(cell, me, batch)
 
 
+@pytest.mark.slow
 def test_outages_of_redis_and_of_the_store_are_refused_as_such_and_lose_nothing(cell, gateways, slowly, tmp_path):
     gateway = gateways()
     me = gateway.caller()

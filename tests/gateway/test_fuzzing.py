@@ -4,12 +4,15 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.gateway import rows
 from tests.support.processes import run
 
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "12")
 
 
+@pytest.mark.slow
 def test_no_request_draws_a_500_or_a_reply_that_the_document_does_not_describe(site, me, tmp_path):
     batch = me.run_batch(rows(1))
     known = {"file_id": batch.output_file_id, "batch_id": batch.id, "job_id": me.submit().json()["id"]}

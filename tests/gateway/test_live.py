@@ -166,6 +166,7 @@ def test_live_requests_share_the_stock_and_pass_a_backlog(cell, gateways):
     cell.app.control.revoke([job.id for job in backlog])
 
 
+@pytest.mark.slow
 def test_live_requests_and_another_tenants_jobs_take_fair_turns_in_one_lane(cell, gateways):
     limits = {"admission__max_requests": 1, "admission__headroom": 0, "admission__find_limit": False}
     gateway = gateways(**limits)

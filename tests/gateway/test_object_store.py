@@ -3,6 +3,8 @@
 import hashlib
 import signal
 
+import pytest
+
 from benchmarks.gateway.rig import bucket_of, object_store
 from tests.gateway.test_durability import ROWS, assert_each_row_once, under_way
 from tests.support.gateway import refusal, rows
@@ -11,6 +13,7 @@ from tests.support.processes import eventually
 from tests.support.programs import program
 
 
+@pytest.mark.slow
 def test_files_and_a_batch_outlive_the_replica_that_took_them(cell, gateways, tmp_path):
     cell.simulator.set(slots=4, first_token_seconds=0.05)
     cell.launch(admission__find_limit=False)

@@ -1,6 +1,6 @@
 import re
 
-from selenium.webdriver.common.by import By
+import pytest
 
 from tests.support.gateway import OPERATOR, ask, rows
 from tests.support.processes import eventually
@@ -17,7 +17,7 @@ class Page:
         return self.browser.execute_script("return document.querySelector(arguments[0]).innerText", selector)
 
     def sign_in(self, key):
-        field = self.browser.find_element(By.ID, "key")
+        field = self.browser.find_element("id", "key")
         eventually(field.is_displayed)
         field.send_keys(f"{key}\n")
 
@@ -31,10 +31,11 @@ class Page:
         self.browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
 
     def brightness(self, property_):
-        colour = self.browser.find_element(By.TAG_NAME, "body").value_of_css_property(property_)
+        colour = self.browser.find_element("tag name", "body").value_of_css_property(property_)
         return sum(map(int, re.findall(r"\d+", colour)[:3])) / 765
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_operator_all_and_a_tenant_its_own_as_text_on_any_screen(browser, cell, gateways):
     limits = {"admission__max_requests": 2, "admission__headroom": 0, "admission__find_limit": False, "retry__waits": 0}
     gateway = gateways(gateway__operator_key=OPERATOR, **limits)
@@ -56,7 +57,7 @@ def test_the_page_shows_the_operator_all_and_a_tenant_its_own_as_text_on_any_scr
     browser.execute_script("document.querySelector('#lines button').click()")
     page.shows("#why", "servers are full.*shares the lane")
     assert page().count(MARKUP) >= 4
-    assert (browser.title, browser.find_elements(By.TAG_NAME, "img"), "s3cret" in page()) == ("Forebay", [], False)
+    assert (browser.title, browser.find_elements("tag name", "img"), "s3cret" in page()) == ("Forebay", [], False)
 
     for width, scheme in ((1280, "light"), (360, "dark")):
         page.emulate(width, scheme)
@@ -64,10 +65,10 @@ def test_the_page_shows_the_operator_all_and_a_tenant_its_own_as_text_on_any_scr
         contrast = page.brightness("background-color") - page.brightness("color")
         assert contrast > 0.7 if scheme == "light" else contrast < -0.7
 
-    browser.find_element(By.ID, "sign-out").click()
+    browser.find_element("id", "sign-out").click()
     page.sign_in(plain.key)
     page.shows("#figures", "Tokens this month, of 1,000,000")
-    browser.find_element(By.ID, "job").send_keys(f"{batches[0].id}-2999\n")
+    browser.find_element("id", "job").send_keys(f"{batches[0].id}-2999\n")
     page.shows("#why", "No such job")
     assert batches[1].id in page("#batches")
     shown = page("#overview").replace(page("#why"), "")

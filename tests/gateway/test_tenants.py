@@ -127,6 +127,7 @@ def test_a_refusal_gives_its_tokens_back_and_a_replay_is_not_counted(site):
     assert me.submit(body=ask("x", min_tokens=2000), headers=keyed).json() == job
 
 
+@pytest.mark.slow
 def test_a_tenant_cannot_fill_redis_with_records_or_with_names_of_models(cell, gateways):
     gateway = gateways(gateway__max_items=2, models__declared__lane="batch")
     me = gateway.caller()
@@ -187,6 +188,7 @@ def test_a_row_that_a_spent_budget_let_run_is_not_tried_again(cell, gateways):
     assert [row["error"]["code"] for row in me.lines(me.ended(batch, 20).error_file_id)] == ["insufficient_quota"] * 5
 
 
+@pytest.mark.slow
 def test_usage_agrees_with_the_replies_in_a_table_json_and_csv(cell, gateways):
     gateway = gateways()
     cell.start_worker()

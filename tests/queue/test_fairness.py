@@ -35,6 +35,7 @@ def test_shares_are_in_the_tokens_that_replies_report(client, long_one):
     assert tokens["a"] / tokens["b"] == pytest.approx(3, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_hundred_tenants_get_tokens_by_their_weights(client):
     weights = {f"t{n}": 1 + n % 4 for n in range(100)}
     output = {tenant: 20 if n // 4 % 2 else 100 for n, tenant in enumerate(weights)}

@@ -5,6 +5,7 @@ import json
 import sys
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
@@ -151,6 +152,7 @@ class Queue(RuleBasedStateMachine):
         assert leftovers(self.server) == []
 
 
+@pytest.mark.slow
 def test_no_stock_leaks_and_only_sheddable_jobs_are_evicted(redis_server):
     seen = Counter()
 

@@ -240,6 +240,7 @@ def check(server, **options):
     return seen
 
 
+@pytest.mark.slow
 def test_the_scripts_do_what_the_model_does(redis_server):
     seen = check(redis_server)
 

@@ -2,12 +2,13 @@
 
 import os
 
-from selenium import webdriver
-
 from tests.support.programs import program
 
 
 def open_browser(folder):
+    # `make test` does not install it.
+    from selenium import webdriver
+
     options = webdriver.ChromeOptions()
     options.binary_location = program("chromium")
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking"

@@ -1,7 +1,7 @@
 """A program that imports Forebay once, and then forks a command for each request that `forking.py` sends it."""
 
 import gc
-import importlib
+import importlib.metadata
 import json
 import os
 import runpy
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _PRELOADED = """
@@ -70,6 +71,10 @@ def _watch(pid, news):
 
 
 def main(address):
+    # Celery scans all installed packages for each kind of plugin.
+    importlib.metadata.entry_points = cache(importlib.metadata.entry_points)
+    for group in ("celery.result_backends", "celery.commands", "kombu.serializers"):
+        importlib.metadata.entry_points(group=group)
     for name in _PRELOADED.split():
         importlib.import_module(name)
     # The private worker of a forked `forebay run` is forked too.

@@ -1,7 +1,6 @@
 import httpx
 import pytest
 from celery.exceptions import TaskRevokedError
-from selenium.webdriver.common.by import By
 
 from forebay.tasks import chat
 from tests.support.ports import free_port
@@ -35,6 +34,7 @@ def start_workers(cell, flower, count):
     )
 
 
+@pytest.mark.slow
 def test_flower_shows_states_and_the_true_queue_length_and_revokes(cell, flower):
     start_workers(cell, flower, 1)
     done, failed = chat.delay("done"), chat.delay("x", temperature=-1)
@@ -62,6 +62,7 @@ def test_flower_shows_states_and_the_true_queue_length_and_revokes(cell, flower)
     assert not cell.sent("job 2")
 
 
+@pytest.mark.slow
 def test_a_browser_shows_the_workers_and_a_finished_job_and_no_prompt(browser, cell, flower, tmp_path):
     start_workers(cell, flower, 2)
     job = chat.delay("s3cret")
@@ -69,7 +70,7 @@ def test_a_browser_shows_the_workers_and_a_finished_job_and_no_prompt(browser, c
 
     def look(path, *expected):
         def is_shown():
-            return all(words in browser.find_element(By.TAG_NAME, "body").text for words in expected)
+            return all(words in browser.find_element("tag name", "body").text for words in expected)
 
         browser.get(f"{flower.base_url}{path}")
         eventually(is_shown)
@@ -84,6 +85,7 @@ def test_a_browser_shows_the_workers_and_a_finished_job_and_no_prompt(browser, c
     look("/broker", "forebay")
 
 
+@pytest.mark.slow
 def test_another_sites_page_can_neither_read_nor_drive_it(browser, cell, flower):
     start_workers(cell, flower, 1)
     job = chat.apply_async(["x"], countdown=600)

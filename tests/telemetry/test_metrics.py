@@ -51,6 +51,7 @@ def test_requests_tokens_retries_and_jobs_are_counted(cell, port, url):
     assert "no such task" not in scrape.text
 
 
+@pytest.mark.slow
 def test_the_breaker_the_queue_and_the_servers_load_are_shown(cell, port, url):
     simulator = cell.simulator
     worker = cell.start_worker(concurrency=6, metrics_port=port, breaker__reset_seconds=1)
@@ -93,6 +94,7 @@ def test_model_labels_are_bounded(cell, port, url):
     assert scrape("vllm_requests_total", model="other") == 20
 
 
+@pytest.mark.slow
 def test_a_worker_that_waits_for_its_server_is_alive_not_ready_and_reports_all_demand(cell, port, url, tmp_path):
     cell.simulator.set(fault="closed")
     worker = cell.launch(metrics_port=port, startup_wait_seconds="inf", concurrency=256)

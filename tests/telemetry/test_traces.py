@@ -55,6 +55,7 @@ def test_a_worker_that_exports_nothing_still_passes_the_context_on(cell, task):
     assert "opentelemetry.instrumentation" not in cell.task("loaded_modules", 2).delay().get(timeout=10)
 
 
+@pytest.mark.slow
 def test_context_stays_right_across_a_thousand_interleaved_jobs(cell, receiver):
     cell.simulator.set(first_token_seconds=0.05)
     script = """

@@ -1,4 +1,5 @@
 import httpx
+import pytest
 
 from forebay.queue import stock
 from forebay.queue.admin.status import read_status
@@ -8,6 +9,7 @@ from forebay.tasks import chat
 from tests.support.processes import eventually
 
 
+@pytest.mark.slow
 def test_max_requests_holds_over_all_workers_and_kinds_of_job(cell):
     for _ in range(2):
         cell.start_worker(admission__max_requests=5, retry__waits="0")
@@ -57,6 +59,7 @@ def test_concurrency_holds_but_a_critical_job_does_not_wait_for_a_slot(cell):
     assert cell.simulator.peak_in_flight == 4
 
 
+@pytest.mark.slow
 def test_a_users_task_is_not_starved_by_another_workers_backlog(cell):
     cell.start_worker(admission__max_requests=1, flags=["--queues", "forebay"])
     cell.start_worker(admission__max_requests=1, flags=["--queues", "own"])
@@ -79,6 +82,7 @@ def inside(cell):
     return state["running"], state["in_flight"] - state["running"]
 
 
+@pytest.mark.slow
 def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
     cell.simulator.set(slots=24, token_seconds=0.05, output_tokens=1)
     for _ in range(2):
@@ -96,6 +100,7 @@ def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
     assert all(job.get(timeout=30) for job in (*urgent, *backlog))
 
 
+@pytest.mark.slow
 def test_a_small_worker_that_joins_raises_a_limit_that_the_workers_slots_had_set(cell):
     simulator = cell.simulator
     simulator.set(slots=64, first_token_seconds=0.5)
@@ -122,6 +127,7 @@ def test_refusals_give_the_limit_of_a_server_with_no_metrics(cell):
     assert all(job.get(timeout=30) for job in backlog)
 
 
+@pytest.mark.slow
 def test_the_caches_use_gives_a_limit_in_size(cell):
     cell.simulator.set(memory_tokens=10_000, first_token_seconds=0.3)
     cell.start_worker()

@@ -123,6 +123,7 @@ def test_an_exception_with_its_own_constructor_arrives_whole(cell):
     assert [letter.cause.type for letter in cell.letters().values()] == ["OverBudget"]
 
 
+@pytest.mark.slow
 def test_a_key_gives_one_run_under_a_race(cell):
     cell.start_worker()
     start = threading.Barrier(8)
@@ -185,6 +186,7 @@ def test_a_chord_outlasts_result_expires(cell):
     assert not cell.redis.client.keys("celery-taskset-meta-*")
 
 
+@pytest.mark.slow
 def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
     cell.app.conf.result_expires = 1
     client = cell.redis.client
@@ -251,6 +253,7 @@ app.worker_main(["worker"])
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["step", "exit"])
 def test_a_users_failed_check_stops_the_worker_before_it_takes_a_job(cell, how):
     job = chat.delay("untouched")
@@ -262,6 +265,7 @@ def test_a_users_failed_check_stops_the_worker_before_it_takes_a_job(cell, how):
     job.revoke()
 
 
+@pytest.mark.slow
 def test_a_worker_needs_no_time_zones_from_the_system(cell):
     cell.start_worker(env={"PYTHONTZPATH": ""})
 

@@ -6,6 +6,7 @@ from celery import group
 from forebay.worker.slots import MOST_SUSPENDED
 
 
+@pytest.mark.slow
 def test_more_parents_than_a_worker_lets_rest_wait_for_children_of_their_own_task(cell):
     parents = group(cell.task("tree", 1, 1) for _ in range(MOST_SUSPENDED + 50)).delay()
     cell.start_worker(concurrency=64)

@@ -27,6 +27,7 @@ def test_a_backlog_of_requests_with_many_sequences_waits_outside_the_server(cell
     assert cell.simulator.peak_in_flight <= 64 // (prompts * n) + 1
 
 
+@pytest.mark.slow
 def test_the_limit_that_is_found_is_in_sequences(cell):
     cell.simulator.set(slots=64, token_seconds=0.02)
     cell.start_worker(concurrency=256)
@@ -36,6 +37,7 @@ def test_the_limit_that_is_found_is_in_sequences(cell):
     assert 6 <= cell.simulator.peak_in_flight <= 20
 
 
+@pytest.mark.slow
 def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_read(cell):
     cell.simulator.set(dimensions=2048, fault="hang")
     worker = cell.start_worker(concurrency=256, admission__find_limit=False, lease_seconds=120)
@@ -58,6 +60,7 @@ def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_
     eventually(lambda: ended() == 150, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_worker_holds_only_so_many_bytes_of_jobs_and_has_room_for_a_critical_one(cell):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 4 * MIB}}
     request = [{"role": "user", "content": [image]}]
@@ -84,6 +87,7 @@ def test_a_reply_that_could_take_the_workers_memory_fails_its_job_alone(cell):
     assert worker.popen.poll() is None
 
 
+@pytest.mark.slow
 def test_lower_lanes_wait_near_the_limit_of_redis_and_critical_work_goes_on(cell):
     client = cell.redis.client
     client.config_set("maxmemory", 32 * MIB)
@@ -156,6 +160,7 @@ def test_a_request_with_many_sequences_does_not_idle_a_server_while_one_long_ans
     long.revoke()
 
 
+@pytest.mark.slow
 def test_a_backlog_that_alone_fills_redis_runs_as_its_results_are_forgotten(cell):
     client = cell.redis.client
     cell.simulator.set(dimensions=512)

@@ -124,6 +124,7 @@ def test_a_frozen_redis_does_not_hold_a_caller_past_its_timeout(cell):
         other.get("still paused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["restart", "cut", "flush"])
 def test_workers_and_callers_go_on_after_trouble_with_redis(tmp_path, forebay_simulator, trouble):
     with (

@@ -12,6 +12,7 @@ THREE_TIMEOUTS = {"token_seconds": 0.02, "output_tokens": 300}
 TIMEOUT = {"request_timeout_seconds": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_metrics", [True, False])
 def test_an_answer_that_outlasts_the_timeout_is_generated_once(cell, has_metrics):
     cell.simulator.set(metrics=has_metrics, **THREE_TIMEOUTS)
@@ -30,6 +31,7 @@ def test_requests_that_queue_in_a_working_server_are_sent_once(cell):
     assert [len(cell.sent(f"job {n}")) for n in range(20)] == [1] * 20
 
 
+@pytest.mark.slow
 def test_a_live_stream_is_not_cut_while_it_produces(cell, tmp_path):
     cell.simulator.set(**THREE_TIMEOUTS)
     caller = Gateway(cell, tmp_path, **TIMEOUT).caller()

@@ -20,6 +20,7 @@ def is_canary(request):
     return request.prompt == "ping"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["closed", "hang", "error", "dead"])
 def test_a_backlog_goes_through_an_outage_with_none_failed(cell, fault):
     # With no retries at all, one wrongly spent attempt would fail its job.
@@ -70,6 +71,7 @@ def test_a_closed_port_is_knocked_on_only_by_timed_probes(cell):
     assert all(job.get(timeout=30) for job in jobs)
 
 
+@pytest.mark.slow
 def test_a_server_that_is_merely_busy_is_not_ill(cell):
     worker = cell.start_worker(retry__waits="0")
     # A long prefill in the only slot: no counter moves, and the canary queues through more than one look.
@@ -85,6 +87,7 @@ def test_a_server_that_is_merely_busy_is_not_ill(cell):
     assert OPENED not in worker.output
 
 
+@pytest.mark.slow
 def test_requests_that_fall_silent_in_the_servers_own_queue_keep_their_attempts(cell):
     worker = cell.start_worker(retry__waits=",", http__read_seconds=2, admission__find_limit=False)
     cell.simulator.set(slots=1, first_token_seconds=0.25)
@@ -96,6 +99,7 @@ def test_requests_that_fall_silent_in_the_servers_own_queue_keep_their_attempts(
     worker.wait_for("set admission.max_requests")
 
 
+@pytest.mark.slow
 def test_poison_jobs_fail_alone_at_the_default_breaker_settings(cell):
     worker = cell.start_worker(concurrency=8, retry__waits="0.1,0.2,0.4")
     cell.simulator.set(poison="poison")

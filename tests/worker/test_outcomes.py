@@ -57,6 +57,7 @@ def test_the_outcomes_of_many_jobs_are_kept_from_the_end_of_the_last(cell, way):
     assert [seconds_left(cell, job) for job in jobs] == [pytest.approx(7 * DAY, abs=60)] * 3
 
 
+@pytest.mark.slow
 def test_all_the_outcomes_of_a_large_delay_many_get_their_expiry(cell):
     jobs = chat.delay_many(["a"] * 4500)
     assert cell.report("cancel", "--tenant", "default")["cancelled"] == len(jobs)

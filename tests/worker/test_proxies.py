@@ -48,6 +48,7 @@ def proxy():
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outage",
     [

@@ -25,6 +25,7 @@ def test_jobs_wait_for_the_model_of_a_server_that_is_still_loading(cell, simulat
         unknown.get(timeout=20)
 
 
+@pytest.mark.slow
 def test_jobs_for_an_alias_are_left_to_the_worker_that_knows_it(cell):
     old = cell.start_worker()
     new = cell.start_worker(models__fast__target="simulator", probe_on_demand=True)
@@ -36,6 +37,7 @@ def test_jobs_for_an_alias_are_left_to_the_worker_that_knows_it(cell):
         assert f'"simulator"}} on forebay-{new.pid}@' in line
 
 
+@pytest.mark.slow
 def test_a_limit_stands_while_any_worker_sets_it(cell):
     cell.command("pause")
     strict = cell.start_worker(capacity__jobs=2)

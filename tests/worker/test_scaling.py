@@ -12,6 +12,7 @@ from forebay.tasks import chat
 from tests.support.cell import text_of
 from tests.support.ports import free_port
 from tests.support.processes import FOREBAY, Process, eventually
+from tests.support.programs import lacking
 from tests.support.telemetry import Scrape, get, status_of
 
 
@@ -19,7 +20,7 @@ class HeadlessService:
     """A name whose addresses change, through the real getaddrinfo with nss_wrapper's own hosts file in front."""
 
     def __init__(self, cell, folder):
-        library = ctypes.util.find_library("nss_wrapper") or pytest.skip("needs libnss-wrapper")
+        library = ctypes.util.find_library("nss_wrapper") or lacking("libnss-wrapper")
         self._cell, self._hosts, self._port = cell, folder / "hosts", free_port()
         self.url = f"dns+http://vllm.invalid:{self._port}"
         self.variables = {"LD_PRELOAD": library, "NSS_WRAPPER_HOSTS": str(self._hosts)}
@@ -44,6 +45,7 @@ def served(replica):
     return get(f"{replica}/simulator").json()["requests"]
 
 
+@pytest.mark.slow
 def test_workers_follow_the_replicas_behind_a_name(cell, tmp_path):
     service, port = HeadlessService(cell, tmp_path), free_port()
     first, second = service.start_replica(2), service.start_replica(3)
@@ -76,6 +78,7 @@ def test_workers_follow_the_replicas_behind_a_name(cell, tmp_path):
     assert worker.output.count("OPENED") == 1
 
 
+@pytest.mark.slow
 def test_on_demand_a_missing_server_is_logged_and_a_new_replica_relieves_a_full_one(cell, tmp_path):
     service = HeadlessService(cell, tmp_path)
     first, second = service.start_replica(2), service.start_replica(3)
@@ -97,6 +100,7 @@ def test_on_demand_a_missing_server_is_logged_and_a_new_replica_relieves_a_full_
     httpx.post(f"{first}/simulator", json={"fault": "none"}, trust_env=False)
 
 
+@pytest.mark.slow
 def test_a_name_with_no_address_is_unreachable_at_the_start(cell, tmp_path):
     service = HeadlessService(cell, tmp_path)
     worker = cell.launch(servers=service.url, env=service.variables)
@@ -105,6 +109,7 @@ def test_a_name_with_no_address_is_unreachable_at_the_start(cell, tmp_path):
     assert f"Inference server unreachable at {service.url}" in worker.output
 
 
+@pytest.mark.slow
 def test_probing_on_demand_sends_nothing_until_a_job_needs_a_server(cell):
     simulator, port = cell.simulator, free_port()
     url = f"http://127.0.0.1:{port}"

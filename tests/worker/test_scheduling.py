@@ -17,6 +17,7 @@ def pause(cell, is_paused):
     controls.pause("forebay", is_paused=is_paused).run(cell.redis.client)
 
 
+@pytest.mark.slow
 def test_two_workers_give_tenants_tokens_by_weight_whatever_max_tokens_says(cell):
     cell.simulator.set(slots=16, token_seconds=0.0005, output_tokens=1)
     pause(cell, True)
@@ -37,6 +38,7 @@ def test_two_workers_give_tenants_tokens_by_weight_whatever_max_tokens_says(cell
     assert sent["a"] * 101 / (sent["b"] * 21) == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_tasks_requests_and_built_in_jobs_share_one_account(cell):
     cell.simulator.set(first_token_seconds=0.02)
     pause(cell, True)
@@ -118,6 +120,7 @@ def test_a_job_expires_deep_in_a_backlog_that_has_no_server(cell):
     assert not cell.sent("late")
 
 
+@pytest.mark.slow
 def test_a_run_goes_through_a_queue_smaller_than_its_file(cell, tmp_path):
     cell.start_worker(capacity__flow_jobs=20, capacity__bytes=100_000)
     prompts = ["x" * 100_000, *map(str, range(300))]

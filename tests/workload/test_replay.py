@@ -130,6 +130,7 @@ async def test_a_replay_sends_on_time_to_a_server_that_answers_nothing_and_count
     assert all(sample.latency >= sample.first_token >= 0.499 - sample.due for sample in replay.samples)
 
 
+@pytest.mark.slow
 def test_a_recording_is_replayed_saved_drawn_and_compared(forebay_simulator, tmp_path):
     with BlockingClient(forebay_simulator.url, record={"path": tmp_path / "calls"}) as client:
         client.chat("x" * 400, max_tokens=7)

@@ -19,7 +19,7 @@ from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, S
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.admin.durability import warn_unless_durable
 from forebay.queue.connection import check_redis
-from forebay.servers.http import tls_context
+from forebay.servers.http import check_tls_files
 from forebay.servers.pool import probe_servers
 from forebay.servers.recorder import open_recording
 from forebay.settings import Settings
@@ -72,7 +72,7 @@ def _check_worker(worker: Any) -> None:
     worker.app.settings.require_servers()
     if worker.app.settings.record.path:
         os.close(open_recording(worker.app.settings.record))
-    tls_context(worker.app.settings.http)
+    check_tls_files(worker.app.settings.http)
     if not issubclass(worker.pool_cls, Pool):
         raise ConfigurationError("Forebay brings its own pool. Leave out --pool and worker_pool.")
     if worker.options.get("autoscale") or worker.concurrency < 1:

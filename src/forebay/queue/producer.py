@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from forebay.errors import InvalidJob, QueueFull, ResultExpired
-from forebay.queue import producer
 from forebay.queue.records import (
     Need,
     NewJob,
@@ -72,8 +71,7 @@ def read_results(job_ids: Sequence[str], *, tells_expiry: bool) -> ScriptCall[li
     def parse(found: list[bytes | int]) -> list[bytes | None]:
         pairs = zip(job_ids, found, strict=False)
         return [
-            each if isinstance(each, bytes) else producer.expired_outcome(job_id) if each else None
-            for job_id, each in pairs
+            each if isinstance(each, bytes) else expired_outcome(job_id) if each else None for job_id, each in pairs
         ]
 
     fields = {"ids": job_ids, "bytes": _RESULT_BYTES_A_CALL, "tells_expiry": tells_expiry}

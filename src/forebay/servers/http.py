@@ -41,8 +41,8 @@ class HttpPool:
 
     def __init__(self, settings: HttpSettings) -> None:
         self._limits = httpx.Limits(max_connections=None, keepalive_expiry=settings.keepalive_seconds)
-        self._tls = tls_context(settings)
-        self._transports: dict[str | None, AiohttpTransport] = {}
+        check_tls_files(settings)
+        self._transports: dict[tuple[str | None, bool], AiohttpTransport] = {}
         self.is_closed = False
         self._settings = settings
 
@@ -59,9 +59,12 @@ class HttpPool:
             raise unreachable(urls[0], "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY is malformed") from None
         if proxy and proxy.url.scheme not in ("http", "https"):
             raise unreachable(urls[0], "the environment gives a SOCKS proxy. Name the server in NO_PROXY")
-        if address not in self._transports:
-            self._transports[address] = AiohttpTransport(limits=self._limits, verify=self._tls, proxy=proxy)
-        return self._transports[address], f", through the proxy {proxy.url}" if proxy else ""
+        key = address, urls[0].startswith("https:") or bool(proxy and proxy.url.scheme == "https")
+        if key not in self._transports:
+            # Loading the trusted certificates takes 25 ms, so plain HTTP gets a context that trusts none.
+            tls = tls_context(self._settings) if key[1] else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            self._transports[key] = AiohttpTransport(limits=self._limits, verify=tls, proxy=proxy)
+        return self._transports[key], f", through the proxy {proxy.url}" if proxy else ""
 
     async def close(self) -> None:
         self.is_closed = True
@@ -168,6 +171,12 @@ class ServerConnection:
             return unreachable(self.url, reason, errors.DnsResolutionFailed)
         reason = os.strerror(below.errno) if below.errno else str(below) or type(below).__name__
         return unreachable(self.url, reason + self._through)
+
+
+def check_tls_files(settings: HttpSettings) -> None:
+    """Raise ConfigurationError if a certificate or a key that the settings name cannot be loaded."""
+    if settings.ca_file or settings.cert_file:
+        tls_context(settings)
 
 
 def tls_context(settings: HttpSettings) -> ssl.SSLContext:
