@@ -111,6 +111,7 @@ def test_kept_columns_keep_their_digits_and_outlast_a_rerun_without_the_flag(for
     ] * 2
 
 
+@pytest.mark.slow
 def test_a_json_output_is_an_array_also_where_it_was_begun_as_lines(forebay_run, forebay_mock, tmp_path):  # noqa: F811
     forebay_run("-o", "out.jsonl", "--limit", "2")
     (tmp_path / "out.jsonl").rename(tmp_path / "out.json")
@@ -127,7 +128,7 @@ def test_a_json_output_is_an_array_also_where_it_was_begun_as_lines(forebay_run,
         ["run", "in.csv", "-o", "mine.json"],
         ["run", "in.csv", "-o", "mine.xlsx"],
         ["replay", "--rate", "100", "--requests", "1", "-o", "mine.json"],
-        ["replay", "--rate", "100", "--requests", "1", "--plot", "mine.svg"],
+        pytest.param(["replay", "--rate", "100", "--requests", "1", "--plot", "mine.svg"], marks=pytest.mark.slow),
         ["evaluate", "in.csv", "--truth", "in.csv", "--report", "mine.html"],
     ],
     ids=" ".join,

@@ -149,6 +149,7 @@ async def test_with_every_breaker_open_a_call_fails_at_once_and_sends_nothing(si
         assert (await client.chat("x")).text
 
 
+@pytest.mark.slow
 async def test_with_one_of_three_servers_killed_under_load_no_request_without_a_chunk_fails():
     async def one(client, number):
         chunks = 0

@@ -40,6 +40,7 @@ def test_status_shows_the_backlog_the_flow_the_workers_and_the_breakers(cell):
     cell.app.control.revoke([each.id for each in (*jobs, later)])
 
 
+@pytest.mark.slow
 def test_watch_outlasts_an_outage_and_ends_at_ctrl_c(cell):
     with Process([*FOREBAY, "status", "--watch", "--json"], env=variables(redis_url=cell.url)) as watch:
         watch.wait_for('"accepted": 0')

@@ -313,6 +313,7 @@ def test_format_1_opens(tmp_path):
         assert journal.recorded == {"a.png": ([3, 4], "ab", "/scans", None, (), "receipt")}
 
 
+@pytest.mark.slow
 def test_a_pattern_that_never_ends_fails_its_document_and_holds_no_shared_worker_up(scans, cell):
     schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^(\w+\s?)*$"}}}
     (scans.home / "schema.json").write_text(json.dumps(schema))

@@ -89,6 +89,7 @@ def test_a_request_with_page_images_runs_and_one_past_the_limit_is_refused(cell)
     assert len(cell.simulator.requests) == 1
 
 
+@pytest.mark.slow
 def test_an_unknown_task_fails_its_chain_and_its_chord(cell):
     cell.start_worker()
     last = (cell.task("missing") | cell.task("add", 1)).delay()
@@ -119,11 +120,11 @@ def test_a_job_whose_followers_could_never_be_committed_fails_and_sends_none():
     )
     large = job("link")
     large.message = bytes(MOST_SENT_WITH_COMMIT // 2)
-    held.send_with_ending(large)
-    held.send_with_ending(large)
+    held.send_with_commit(large)
+    held.send_with_commit(large)
 
     with pytest.raises(errors.InvalidJob, match="256 MiB together"):
-        held.send_with_ending(job("one more"))
+        held.send_with_commit(job("one more"))
     assert held.commit.jobs == []
 
 

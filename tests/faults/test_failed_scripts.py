@@ -118,6 +118,7 @@ def test_a_heartbeat_whose_script_keeps_failing_reports_its_crash(redis_server):
         heartbeat.stop()
 
 
+@pytest.mark.slow
 def test_a_caller_gets_its_result_though_the_watcher_of_results_crashes(redis_server, monkeypatch, caplog):
     run = ResultWatcher.run
 

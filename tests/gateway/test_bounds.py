@@ -38,6 +38,7 @@ def status_at_close(connection):
         return int(reply.read().split()[1])
 
 
+@pytest.mark.slow
 def test_stalled_bodies_are_held_to_the_tenants_share_and_cut_off(gateways, begin):
     gateway = gateways(gateway__wait_seconds=1, gateway__stall_seconds=4)
     stalling, other = gateway.tenant(), gateway.tenant()
@@ -75,6 +76,7 @@ def test_a_body_that_only_trickles_is_cut_off(gateways, begin):
     assert eventually(is_answered, timeout=10) == b"HTTP/1.1 408"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declares", [True, False])
 def test_uploads_under_way_count_against_the_quota_on_every_replica(gateways, begin, tmp_path, declares):
     first, second = gateways(gateway__stall_seconds=5), gateways()

@@ -183,6 +183,7 @@ def test_a_killed_gateways_permits_come_back(cell, gateways):
     cell.until_idle()
 
 
+@pytest.mark.slow
 def test_all_is_removed_after_the_retention(cell, gateways, tmp_path):
     gateway = gateways(gateway__keep_seconds=3)
     cell.launch()

@@ -138,6 +138,7 @@ def test_stored_bytes_are_limited_and_deleting_makes_room(site):
     assert me.upload(b"x" * 100).bytes == 100
 
 
+@pytest.mark.slow
 def test_a_file_lapses_but_outlasts_the_batch_that_reads_it(site, me):
     site.cell.simulator.set(fault="hang")
     short = {"expires_after": {"anchor": "created_at", "seconds": 2}}

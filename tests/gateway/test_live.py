@@ -110,6 +110,7 @@ def test_a_stream_that_is_cut_ends_in_an_error_and_not_as_if_whole(cell, gateway
         list(stream)
 
 
+@pytest.mark.slow
 def test_a_request_moves_on_from_a_server_that_dies_later_than_the_longest_wait(gateways, simulators):
     servers = simulators(2, token_seconds=0.01)
     me = gateways(servers=",".join(server.url for server in servers), gateway__wait_seconds=1).caller()

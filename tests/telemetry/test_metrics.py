@@ -137,6 +137,7 @@ def test_without_redis_demand_is_an_error_and_not_zero(redis_server, forebay_sim
         )
 
 
+@pytest.mark.slow
 def test_a_blocked_loop_fails_the_liveness_probe(cell, port, url):
     cell.start_worker(metrics_port=port)
     job = cell.task("blocks_the_loop", "b").delay()

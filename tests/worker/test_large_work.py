@@ -14,6 +14,7 @@ from tests.support.processes import eventually
 MIB = 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prompts", "n"), [(64, 1), (1, 8)])
 def test_a_backlog_of_requests_with_many_sequences_waits_outside_the_server(cell, prompts, n):
     cell.simulator.set(slots=64, token_seconds=0.02)

@@ -23,6 +23,7 @@ def test_an_answer_that_outlasts_the_timeout_is_generated_once(cell, has_metrics
     assert [len(cell.sent(prompt)) for prompt in ("whole", "streamed", "in a task")] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_requests_that_queue_in_a_working_server_are_sent_once(cell):
     cell.simulator.set(slots=1, first_token_seconds=0.25)
     cell.start_worker(retry__waits=",", admission__find_limit=False, **TIMEOUT)

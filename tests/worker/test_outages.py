@@ -174,6 +174,7 @@ def test_an_embedding_server_gets_a_canary_that_it_can_answer(cell):
     assert {request.path for request in cell.simulator.requests if is_canary(request)} == {"/v1/embeddings"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["overloaded", "rate_limited"])
 def test_an_overloaded_server_costs_no_attempt_and_is_left_in_peace(cell, fault):
     worker = cell.start_worker(concurrency=4, retry__waits=",")

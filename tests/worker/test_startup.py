@@ -30,6 +30,7 @@ def test_with_no_server_the_worker_exits_and_takes_no_job(cell, command):
     assert cell.app.control.purge() == 1
 
 
+@pytest.mark.slow
 def test_a_server_that_accepts_and_never_answers_is_unreachable(cell):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"

@@ -41,6 +41,7 @@ def test_a_caller_reads_a_jobs_tokens_while_it_runs(cell):
     assert [chunk.text for chunk in job.stream()] == [gather(chunks).text]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "server"])
 def test_a_caller_is_told_when_a_crash_restarts_the_answer(cell, victim):
     cell.simulator.set(output_tokens=30_000, token_seconds=0.02)
@@ -62,6 +63,7 @@ def test_a_caller_is_told_when_a_crash_restarts_the_answer(cell, victim):
     assert gather(chunks).text == job.get()["choices"][0]["message"]["content"] == "[simulated] again . . ."
 
 
+@pytest.mark.slow
 def test_a_jobs_stream_outlasts_lost_connections_and_lost_pieces(cell):
     cell.simulator.set(output_tokens=100, token_seconds=0.02)
     cell.start_worker()
