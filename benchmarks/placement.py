@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from forebay.fleet.placement.planning import plan
-from forebay.fleet.placement.terms import Claim, Held, Node, Parts, Pod, Site
+from forebay.fleet.placement.models import Allocation, Cluster, GpuRequest, Node, Pod, ScoreParts
+from forebay.fleet.placement.planner import plan
 from forebay.fleet.resources.pool import Weights
 
 TARGET_MS = 100
@@ -17,25 +17,25 @@ ROUNDS = 15
 QUOTAS = {"all": 10**6}
 
 
-def claim(key: str, gpus: int, replicas: int, rank: int, held: dict[str, Held]) -> Claim:
-    weights = Parts(**dict(Weights()))
-    return Claim(
+def claim(key: str, gpus: int, replicas: int, rank: int, held: dict[str, Allocation]) -> GpuRequest:
+    weights = ScoreParts(**dict(Weights()))
+    return GpuRequest(
         key, "pool", "all", gpus, replicas, replicas, weights, held, [""], (rank, 0), is_preemptible=rank < 1000
     )
 
 
-def fleet(share_used: float) -> tuple[list[Site], list[Claim]]:
+def fleet(share_used: float) -> tuple[list[Cluster], list[GpuRequest]]:
     """Each cluster has twelve nodes of 8 GPUs and one of 4. Each endpoint has the replicas that fill one node."""
     chance, sites = random.Random(1), []
-    claims: list[Claim] = []
+    claims: list[GpuRequest] = []
     for number in range(100):
         nodes = [Node(f"node-{at}", "gpu", gpus, ["pool"]) for at, gpus in enumerate([8] * 12 + [4])]
-        sites.append(Site(f"cluster-{number}", nodes, ["pool"], cost=chance.uniform(0.5, 2)))
+        sites.append(Cluster(f"cluster-{number}", nodes, ["pool"], cost=chance.uniform(0.5, 2)))
         for node in nodes:
             if chance.random() < share_used:
                 gpus = chance.choice([size for size in (1, 2, 4, 8) if size <= node.gpus])
                 pods = [Pod(f"pod-{at}", node.name) for at in range(node.gpus // gpus)]
-                held = {sites[-1].name: Held(len(pods), len(pods), pods)}
+                held = {sites[-1].name: Allocation(len(pods), len(pods), pods)}
                 claims.append(claim(f"endpoint-{len(claims)}", gpus, len(pods), chance.choice([10, 100, 1000]), held))
     return sites, claims
 

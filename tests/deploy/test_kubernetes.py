@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 import pytest
 import yaml
 
-from forebay.fleet.agent.serving import _way_out
+from forebay.fleet.agent.endpoints import _way_out
 from forebay.settings import load_settings
 from forebay.tasks import chat
 from inference_server.command import plan

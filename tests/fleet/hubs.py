@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from forebay.fleet.hub import metering
-from forebay.fleet.hub.deciding import decide
+from forebay.fleet.hub.decide import decide
 from forebay.fleet.hub.identity import requester_of, stamp
 from forebay.fleet.hub.keys import Keys
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.hub.policy import Policy
-from forebay.fleet.hub.statuses import Statuses
-from forebay.fleet.hub.world import World
+from forebay.fleet.hub.snapshot import Snapshot
+from forebay.fleet.hub.status.resources import Statuses
 from forebay.fleet.packing import pack, unpack
 from forebay.fleet.resources.cluster import GPUCluster
 from forebay.fleet.resources.endpoint import InferenceEndpoint
@@ -64,18 +64,18 @@ class Hub:
     """Each pass starts from the stored ledger alone, as after a restart."""
 
     def __init__(self, **changes):
-        self.world = replace(World([cluster()], [POOL], [quota("a"), quota("b")], [], [], SHIPPED), **changes)
+        self.snapshot = replace(Snapshot([cluster()], [POOL], [quota("a"), quota("b")], [], [], SHIPPED), **changes)
         self.ledger = Ledger()
 
     def turn(self, now=START, **changes):
         holders = {key.partition("/")[0]: entry.tenant for key, entry in self.ledger.entries.items()}
-        world = self.world = replace(self.world, holders=holders, **changes)
-        ledger = metering.meter(world, unpack(Ledger, pack(self.ledger), "it"), now, is_billed=True)
-        ledger = metering.write_letters(world, ledger, now, timedelta(hours=1))
-        self.decision = decide(world, ledger, Policy(world.policies), partial(requester_of, keys=KEYS), now, 60)
+        snapshot = self.snapshot = replace(self.snapshot, holders=holders, **changes)
+        ledger = metering.meter(snapshot, unpack(Ledger, pack(self.ledger), "it"), now, is_billed=True)
+        ledger = metering.write_billing_events(snapshot, ledger, now, timedelta(hours=1))
+        self.decision = decide(snapshot, ledger, Policy(snapshot.policies), partial(requester_of, keys=KEYS), now, 60)
         self.ledger = self.decision.ledger
         self.statuses = {
             (type(subject), subject.name): status
-            for subject, status in Statuses(world, self.decision, now, set()).all()
+            for subject, status in Statuses(snapshot, self.decision, now, set()).all()
         }
         return {key: refusal.reason for key, refusal in self.decision.refusals.items()}

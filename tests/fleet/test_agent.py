@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from forebay.fleet.agent.inventory import inspect_node, steadied
 from forebay.fleet.agent.pods import server_pod
-from forebay.fleet.agent.readings import read_gpus, read_server, traffic
+from forebay.fleet.agent.scrape import read_gpus, read_server, traffic
 from forebay.fleet.orders import EndpointOrder
 from inference_server.command import plan
 from tests.fleet.stand_ins import dcgm_page

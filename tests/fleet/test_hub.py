@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from forebay.errors import ConfigurationError
 from forebay.fleet.hub import dispatch
-from forebay.fleet.hub.cell import Backlog
 from forebay.fleet.hub.keys import Keys
 from forebay.fleet.hub.ledger import Ledger
-from forebay.fleet.hub.liveness import Liveness
+from forebay.fleet.hub.redis_sync import Backlog
+from forebay.fleet.hub.snapshot import Liveness
 from forebay.fleet.packing import pack, unpack
 from forebay.fleet.resources import crds
 from forebay.fleet.resources.cache import ModelCache
@@ -136,12 +136,12 @@ def test_a_pod_keeps_its_cache_through_a_bad_heartbeat():
 def test_workers_get_each_pod_or_else_the_gateway_and_each_endpoint_has_its_own_key():
     hub = Hub(clusters=[cluster(pods=["p"])], endpoints=[endpoint(), endpoint("b/y")])
     hub.turn()
-    ours, theirs = dispatch.orders_for(hub.world, hub.ledger, KEYS, Backlog({}, 0), ())["east"].work.endpoints
+    ours, theirs = dispatch.orders_for(hub.snapshot, hub.ledger, KEYS, Backlog({}, 0), ())["east"].work.endpoints
 
-    assert dispatch.listing(hub.world, hub.ledger, KEYS) == {"a": {"http://[fd00::1]:8000": ours.api_key}, "b": {}}
+    assert dispatch.listing(hub.snapshot, hub.ledger, KEYS) == {"a": {"http://[fd00::1]:8000": ours.api_key}, "b": {}}
     assert ours.api_key != theirs.api_key
     hub.turn(clusters=[cluster(pods=["p", "q"], gatewayUrl="https://east.example.com:8443")])
-    assert list(dispatch.listing(hub.world, hub.ledger, KEYS)["a"]) == ["https://east.example.com:8443/a/x/server"]
+    assert list(dispatch.listing(hub.snapshot, hub.ledger, KEYS)["a"]) == ["https://east.example.com:8443/a/x/server"]
 
 
 @pytest.mark.slow
@@ -158,7 +158,7 @@ def test_hours_are_counted_once_whatever_the_passes_and_the_agents_clock(beats):
         )
         assert len(hub.ledger.letters) <= 1
         if is_taken:
-            statements.append([row for letter in hub.ledger.letters for row in letter.data["usage"]])
+            statements.append([row for event in hub.ledger.letters for row in event.data["usage"]])
             hub.ledger = hub.ledger.model_copy(update={"letters": []})
 
     assert [(str(each.day), round(each.gpu_hours, 6), round(each.cost, 6)) for each in hub.ledger.days] == [
@@ -184,7 +184,7 @@ def test_a_budget_alerts_once_then_blocks_what_is_new_or_dearer_until_the_month_
 
     assert at(61, endpoint(gpus=4, generation=2), endpoint("a/y")) == {"a/x": "BudgetExceeded", "a/y": "BudgetExceeded"}
     assert at(62, endpoint(engine={"args": ["--seed=1"]}, generation=3)) == {}
-    assert [letter.data["percent"] for letter in hub.ledger.letters if letter.type == "budget.threshold"] == [80, 100]
+    assert [event.data["percent"] for event in hub.ledger.letters if event.type == "budget.threshold"] == [80, 100]
     assert at(121, endpoint(generation=3), endpoint("a/y")) == {}
 
 

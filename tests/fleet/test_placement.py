@@ -3,22 +3,22 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forebay.fleet.placement.planning import plan
-from forebay.fleet.placement.terms import Claim, Grant, Held, Node, Parts, Pod, Site
+from forebay.fleet.placement.models import Allocation, Cluster, GpuRequest, Node, Pod, ReplicaRange, ScoreParts
+from forebay.fleet.placement.planner import plan
 from forebay.fleet.resources.pool import Weights
 
-WEIGHTS = Parts(**dict(Weights()))
+WEIGHTS = ScoreParts(**dict(Weights()))
 SPOT, ON_DEMAND, RESERVED = ({"rank": (rank, 0), "is_preemptible": rank < 1000} for rank in (10, 100, 1000))
 
 
 def site(name, *nodes, **fields):
-    return Site(
+    return Cluster(
         name, [Node(f"n{number}", "gpu", gpus, ["pool"]) for number, gpus in enumerate(nodes)], ["pool"], **fields
     )
 
 
 def claim(key, gpus=1, needed=1, **fields):
-    return Claim(key, "pool", "account", gpus, needed, needed, WEIGHTS, {}, ["", "eu"])._replace(**fields)
+    return GpuRequest(key, "pool", "account", gpus, needed, needed, WEIGHTS, {}, ["", "eu"])._replace(**fields)
 
 
 def floors(sites, *claims, quota=1000):
@@ -27,7 +27,7 @@ def floors(sites, *claims, quota=1000):
 
 
 def running(*nodes):
-    return Held(len(nodes), len(nodes), [Pod(f"pod-{number}", node) for number, node in enumerate(nodes)])
+    return Allocation(len(nodes), len(nodes), [Pod(f"pod-{number}", node) for number, node in enumerate(nodes)])
 
 
 def test_each_part_of_the_score_can_decide_and_its_weight_turns_it_off():
@@ -39,7 +39,7 @@ def test_each_part_of_the_score_can_decide_and_its_weight_turns_it_off():
         "cost": ([site("a", 8), site("b", 8, cost=0.5)], {}),
         "spread": ([site("a", 10), site("b", 8)], {"needed": 2, "held": {"a": running("n0")}}),
     }
-    assert tuple(cases) == Parts._fields
+    assert tuple(cases) == ScoreParts._fields
     for part, (sites, fields) in cases.items():
         assert "b" in floors(sites, claim("x", 2, **fields))["x"], part
         assert "b" not in floors(sites, claim("x", 2, weights=WEIGHTS._replace(**{part: 0}), **fields))["x"], part
@@ -87,7 +87,7 @@ def test_a_victim_stays_out_of_the_cluster_until_whoever_preempted_it_has_a_pod(
             "victim"
         ]
 
-    assert victim_beside(Held(1, 1, [], has_preempted=True)) == {}
+    assert victim_beside(Allocation(1, 1, [], has_preempted=True)) == {}
     assert victim_beside(running("n0")._replace(has_preempted=True)) == {"a": 1}
 
 
@@ -108,11 +108,11 @@ def test_a_victim_preempts_in_its_turn():
 
 def test_room_to_grow_is_given_up_for_a_replica_that_is_needed_but_a_running_extra_is_not():
     def ceiling_beside_a_newcomer(pods):
-        grower = claim("grower", 2, most=4, held={"a": Held(1, 4, running(*["n0"] * pods).pods)}, **ON_DEMAND)
+        grower = claim("grower", 2, most=4, held={"a": Allocation(1, 4, running(*["n0"] * pods).pods)}, **ON_DEMAND)
         outcomes = plan([site("a", 8)], [grower, claim("new", 4, **ON_DEMAND)], {"account": 100})
         return outcomes["grower"].grants["a"].ceiling, outcomes["new"].grants, outcomes["grower"].losses
 
-    assert ceiling_beside_a_newcomer(1) == (2, {"a": Grant(1, 1)}, [])
+    assert ceiling_beside_a_newcomer(1) == (2, {"a": ReplicaRange(1, 1)}, [])
     assert ceiling_beside_a_newcomer(3) == (4, {}, [])
 
 
@@ -150,7 +150,9 @@ def schedule(sites, claims, outcomes, extras):
     for each in claims:
         gone = {loss.pod for loss in outcomes[each.key].losses}
         for cluster, grant in outcomes[each.key].grants.items():
-            pods = [pod for pod in each.held.get(cluster, Held(0, 0)).pods if pod.name not in gone][: grant.ceiling]
+            pods = [pod for pod in each.held.get(cluster, Allocation(0, 0)).pods if pod.name not in gone][
+                : grant.ceiling
+            ]
             kept[each.key, cluster] = pods
             for pod in pods:
                 free[cluster, pod.node] -= each.gpus
@@ -165,7 +167,7 @@ def schedule(sites, claims, outcomes, extras):
                 if free[emptiest] >= each.gpus:
                     free[emptiest] -= each.gpus
                     pods.append(Pod(f"{cluster}-{max((len(pod.name) for pod in pods), default=0) * '.'}", emptiest[1]))
-            held[cluster] = Held(*grant, pods, cluster in outcomes[each.key].preempted_at)
+            held[cluster] = Allocation(*grant, pods, cluster in outcomes[each.key].preempted_at)
         after.append(each._replace(held=held))
     return after
 
@@ -186,7 +188,9 @@ def test_plans_fit_the_nodes_and_the_quota_respect_the_tiers_and_come_to_rest(si
         granted = Counter()
         for each in sites:
             sizes = [
-                one.gpus for one in claims for _ in range(outcomes[one.key].grants.get(each.name, Grant(0, 0)).ceiling)
+                one.gpus
+                for one in claims
+                for _ in range(outcomes[one.key].grants.get(each.name, ReplicaRange(0, 0)).ceiling)
             ]
             assert can_pack(sorted(sizes, reverse=True), [node.gpus for node in each.nodes])
             granted[each.region] += sum(sizes)

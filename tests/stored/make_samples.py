@@ -14,7 +14,7 @@ from celery import Celery, chain, chord
 
 from forebay import BlockingClient
 from forebay.fleet.hub import dispatch
-from forebay.fleet.hub.cell import Backlog
+from forebay.fleet.hub.redis_sync import Backlog
 from forebay.fleet.packing import pack
 from forebay.simulator.mock import Mock
 from forebay.simulator.threaded import Simulator
@@ -86,8 +86,8 @@ def make_fleet(folder):
     hub, later = Hub(endpoints=[endpoint()]), START + timedelta(hours=1)
     hub.turn()
     hub.turn(later, clusters=[cluster(at=later, pods=["p"])])
-    orders = dispatch.orders_for(hub.world, hub.ledger, KEYS, Backlog({"a/x": 7}, 1), ())["east"]
-    stored = {"ledger": pack(hub.ledger), "orders": pack(orders), "endpoint": hub.world.endpoints[0].wire()}
+    orders = dispatch.orders_for(hub.snapshot, hub.ledger, KEYS, Backlog({"a/x": 7}, 1), ())["east"]
+    stored = {"ledger": pack(hub.ledger), "orders": pack(orders), "endpoint": hub.snapshot.endpoints[0].wire()}
     (folder / "fleet.json").write_text(json.dumps(stored, indent=1) + "\n")
 
 

@@ -94,7 +94,7 @@ def test_a_fleets_ledger_orders_and_requesters(sample):
 
     assert [move.reason for move in hub.ledger.entries["a/x"].moves] == ["Placed"]
     assert [(charge.gpu_hours, charge.cost) for charge in hub.ledger.days] == [(3, 6)]
-    assert [letter.type for letter in hub.ledger.letters] == ["usage.statement"]
+    assert [event.type for event in hub.ledger.letters] == ["usage.statement"]
     assert requester_of(endpoint, KEYS).username == "u"
     (order,) = unpack(Orders, stored["orders"], "The sample").work.endpoints
     assert (order.key, order.api_key) == ("a/x", KEYS.server_key(endpoint.metadata.uid))

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from forebay.batch.items import Outcome, WorkItem, failure
@@ -17,6 +16,7 @@ from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import NewJob
 from forebay.queue.scripts import ScriptCall
 from forebay.queue.watcher import ResultWatcher
+from forebay.system.aio import until_one_ends, wait_at_most
 from forebay.telemetry.logs import ThrottledLog
 
 T = TypeVar("T")
@@ -98,17 +98,12 @@ class Feeder:
 
     async def run(self) -> None:
         """Return when all the work is in the journal."""
-        tasks = [asyncio.create_task(self._watcher.run()), asyncio.create_task(self._feed_all())]
         try:
             # The watcher ends only if it crashes, and the rest would then wait for ever.
-            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                task.result()
+            await until_one_ends(self._watcher.run(), self._feed_all())
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
             try:
                 # At Ctrl-C, answers that are already here are not thrown away.
                 self._write(self._ended.values())
@@ -118,9 +113,7 @@ class Feeder:
     async def _feed_all(self) -> None:
         while self._window or self._again or not self._is_read:
             if self._unsent:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_FULL_SECONDS):
-                        await self._has_ended.wait()
+                await wait_at_most(_FULL_SECONDS, self._has_ended.wait())
                 await self._record()
                 await self._enqueue(self._unsent, first_size=1)
             elif self._has_room():
@@ -206,9 +199,7 @@ class Feeder:
         return [job for job, verdict in zip(jobs, verdicts, strict=True) if isinstance(verdict, QueueFull)]
 
     async def _wait(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_SILENCE_SECONDS):
-                await self._has_ended.wait()
+        if await wait_at_most(_SILENCE_SECONDS, self._has_ended.wait()):
             await asyncio.sleep(_GATHER_SECONDS)
             return
         self._on_results([])

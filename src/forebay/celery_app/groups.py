@@ -11,6 +11,7 @@ from forebay.celery_app.bulk import send_or_resend
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue import producer
 from forebay.queue.records import NewJob
+from forebay.queue.scripts import in_batches
 from forebay.task_context.job import current_job, fencing_job
 
 _JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
@@ -39,7 +40,7 @@ def sent_together(app: Any) -> Iterator[None]:
     if any(job.chords for job in jobs):
         _name_together(jobs)
     capacity, is_in_a_job = EnqueueSettings.of(app.settings).capacity, current_job.get() is not None
-    for number, part in enumerate(_parts(jobs)):
+    for number, part in enumerate(in_batches(jobs, lambda job: len(job.message), _BYTES_A_CALL, _JOBS_A_CALL)):
         whole = () if number else jobs
         enqueue = partial(producer.enqueue, part, capacity=capacity, whole=whole, is_exempt=is_in_a_job or not whole)
         for verdict in send_or_resend(app.backend, enqueue):
@@ -52,15 +53,3 @@ def _name_together(jobs: Sequence[NewJob]) -> None:
     whole = hashlib.sha256(" ".join(job.origin.name for job in jobs if job.origin).encode()).hexdigest()[:16]
     for job in jobs:
         job.origin = job.origin and job.origin._replace(name=f"{job.origin.name}:{whole}")
-
-
-def _parts(jobs: Sequence[NewJob]) -> Iterator[list[NewJob]]:
-    part, size = [], 0
-    for job in jobs:
-        part.append(job)
-        size += len(job.message)
-        if len(part) == _JOBS_A_CALL or size >= _BYTES_A_CALL:
-            yield part
-            part, size = [], 0
-    if part:
-        yield part

@@ -15,7 +15,7 @@ from celery.exceptions import TimeoutError as CeleryTimeoutError
 from forebay.queue.connection import REDIS_ERRORS, Redis, connect_async
 from forebay.queue.producer import RESULTS_A_CALL, read_results
 from forebay.queue.watcher import Listener, ResultWatcher, StreamWatcher
-from forebay.system.loop_thread import LoopThread
+from forebay.system.aio import LoopThread
 
 logger = logging.getLogger(__name__)
 

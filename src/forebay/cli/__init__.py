@@ -8,10 +8,9 @@ from typing import Annotated
 
 import typer
 
-from forebay.cli.admin.cancel import cancel
+from forebay.cli.admin.controls import cancel, pause, resume
 from forebay.cli.admin.dead import dead
 from forebay.cli.admin.doctor import doctor
-from forebay.cli.admin.pause import pause, resume
 from forebay.cli.admin.status import status
 from forebay.cli.admin.tenant import tenant
 from forebay.cli.admin.usage import usage

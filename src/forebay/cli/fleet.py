@@ -207,7 +207,7 @@ def agent(
     """Run a cluster's agent."""
     import asyncio
 
-    from forebay.fleet.agent.rounds import serve
+    from forebay.fleet.agent.main import serve
     from forebay.settings import load_settings
     from forebay.telemetry.logs import set_up_logs
 

@@ -20,7 +20,7 @@ from forebay.client.streams import BlockingStream, BlockOnLoop
 from forebay.errors import ConfigurationError, InferenceError
 from forebay.protocol.requests import ChatRequest, CompletionRequest
 from forebay.sinks import Sink
-from forebay.system.loop_thread import LoopThread
+from forebay.system.aio import LoopThread
 
 P = ParamSpec("P")
 T = TypeVar("T")

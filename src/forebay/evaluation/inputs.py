@@ -11,7 +11,7 @@ from typing import Any
 from forebay.batch.output import Output
 from forebay.errors import InputError
 from forebay.files.source import Source
-from forebay.tables.guards import is_own_header, unguarded
+from forebay.tables.cells import is_own_header, unguarded
 from forebay.tables.json_records import is_too_deep
 from forebay.tables.reading import Table
 from forebay.tables.records import Layout, Record, find, plain_name, value_of

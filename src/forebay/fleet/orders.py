@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from forebay.fleet.resources.base import Model, Tier
+from forebay.fleet.resources.base import ApiModel, Tier
 from forebay.fleet.resources.cache import Storage, WantedModel
 from forebay.fleet.resources.endpoint import EndpointSpec
 from forebay.fleet.resources.pool import PoolSpec
@@ -16,26 +16,26 @@ def secret_name(cluster: str) -> str:
     return f"orders-{cluster}"
 
 
-class PoolOrder(Model):
+class PoolOrder(ApiModel):
     name: str
     spec: PoolSpec
     gpus: int
     """All that the pool has in this cluster."""
 
 
-class Limit(Model):
+class Limit(ApiModel):
     pool: str
     tier: Tier
     gpus: int
 
 
-class TenantOrder(Model):
+class TenantOrder(ApiModel):
     name: str
     namespaces: list[str]
     limits: list[Limit]
 
 
-class EndpointOrder(Model):
+class EndpointOrder(ApiModel):
     namespace: str
     name: str
     spec: EndpointSpec
@@ -52,14 +52,14 @@ class EndpointOrder(Model):
         return f"{self.namespace}/{self.name}"
 
 
-class CacheOrder(Model):
+class CacheOrder(ApiModel):
     name: str
     namespace: str
     models: list[WantedModel]
     storage: Storage
 
 
-class Work(Model):
+class Work(ApiModel):
     """What decides the cluster's objects."""
 
     worker_cidrs: list[str] = []
@@ -69,7 +69,7 @@ class Work(Model):
     caches: list[CacheOrder] = []
 
 
-class Orders(Model):
+class Orders(ApiModel):
     work: Work = Work()
     backlog: dict[str, int] = {}
     """By endpoint, this cluster's part of the jobs that wait in Redis."""

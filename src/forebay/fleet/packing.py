@@ -6,14 +6,14 @@ import json
 from typing import TypeVar
 
 from forebay.errors import ConfigurationError
-from forebay.fleet.resources.base import Model
+from forebay.fleet.resources.base import ApiModel
 
 FORMAT = 1
 
-M = TypeVar("M", bound=Model)
+M = TypeVar("M", bound=ApiModel)
 
 
-def pack(model: Model) -> str:
+def pack(model: ApiModel) -> str:
     text = json.dumps({"format": FORMAT} | model.wire(), separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
 

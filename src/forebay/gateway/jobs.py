@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import secrets
-from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -29,6 +28,7 @@ from forebay.queue import producer
 from forebay.queue.admin import controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
 from forebay.queue.scripts import ScriptCall
+from forebay.system.aio import wait_at_most
 from forebay.telemetry import tracing
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
@@ -148,8 +148,6 @@ async def _wait_for_end(state: GatewayState, job_id: str, seconds: float) -> Non
 
     state.watcher.watch([job_id], hear)
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await has_ended.wait()
+        await wait_at_most(seconds, has_ended.wait())
     finally:
         state.watcher.unwatch([job_id], hear)

@@ -17,7 +17,7 @@ from prometheus_client import start_http_server
 from forebay.errors import ConfigurationError
 from forebay.gateway.app import make_app
 from forebay.gateway.auth import configured_keys
-from forebay.gateway.batches.process import start_feeding
+from forebay.gateway.batches.owner import start_feeding
 from forebay.gateway.files.store import Store
 from forebay.gateway.state import GatewayState
 from forebay.messages.parse import EnqueueSettings

@@ -2,20 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from contextlib import AsyncExitStack
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from forebay.errors import ConfigurationError, InvalidModel, QueueError
-from forebay.local import model
-from forebay.local.process import Child
+from forebay.errors import ConfigurationError, InvalidModel, QueueError, ServerUnreachable
+from forebay.local.process import Child, child, free_port
 from forebay.local.redis import private_redis
 from forebay.local.worker import private_worker
 from forebay.protocol.routes import ROUTES
 from forebay.servers.pool import probe_servers
 from forebay.settings import ServerSettings, Settings
+from forebay.system.extras import require_extra
 
 logger = logging.getLogger(__name__)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONCURRENCY = 2
+"""It answers one request at a time, so more would only wait there and run into the timeout."""
 
 
 class StackStopped(QueueError):
@@ -33,10 +39,10 @@ async def run_privately(
         changes: dict[str, Any] = {}
         changes["redis_url"], children["Redis"] = await stack.enter_async_context(private_redis())
         if local_model:
-            name = settings.model or model.DEFAULT_MODEL
-            url, children["model"] = await stack.enter_async_context(model.local_model(name))
+            name = settings.model or DEFAULT_MODEL
+            url, children["model"] = await stack.enter_async_context(_local_model(name))
             changes |= {"servers": (ServerSettings(url=url),), "server_api_key": None}
-            concurrency = min(concurrency, model.CONCURRENCY)
+            concurrency = min(concurrency, CONCURRENCY)
         if settings.admission.headroom is None:
             # No critical job can reach this Redis.
             changes["admission"] = settings.admission.model_copy(update={"headroom": 0})
@@ -87,3 +93,18 @@ async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: 
         logger.warning("%s", worker.last_words)
     is_started = True
     return worker
+
+
+@asynccontextmanager
+async def _local_model(model: str) -> AsyncIterator[tuple[str, Child]]:
+    """Yields the server's URL."""
+    require_extra("local-model", ("transformers", "torch", "uvicorn"), "--local-model needs transformers and torch.")
+    logger.warning("Starting %s on the CPU. The first start downloads it.", model)
+    port = free_port()
+    command = [sys.executable, "-P", "-m", "transformers.cli.transformers", "serve"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32", "--", model]
+    environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    async with child(command, ready_mark="Uvicorn running on", environment=environment) as server:
+        if not await server.until_ready():
+            raise ServerUnreachable(f"The local model did not start:\n{server.last_words}")
+        yield f"http://127.0.0.1:{port}", server

@@ -1,14 +1,15 @@
 """Request bodies."""
 
+import base64
 import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from forebay.errors import InvalidParameters, SerializationFailed
-from forebay.protocol.images import image_part
 from forebay.protocol.structured import translate
 
 Body = dict[str, Any]
@@ -22,6 +23,16 @@ _FOR_THE_MESSAGES = frozenset(("system", "images", "image", "image_url"))
 
 SALT = "cache_salt"
 _MARK = "forebay-"
+
+_KINDS = {
+    b"\x89PNG": "png",
+    b"\xff\xd8\xff": "jpeg",
+    b"GIF8": "gif",
+    b"RIFF": "webp",
+    b"BM": "bmp",
+    b"II*\0": "tiff",
+    b"MM\0*": "tiff",
+}
 
 
 class Request(BaseModel):
@@ -240,3 +251,26 @@ def scoped_to_tenant(tenant: str, value: Any = None) -> str:
 
 def has_tenants_salt(body: Body) -> bool:
     return isinstance(salt := body.get(SALT), str) and salt.startswith(_MARK)
+
+
+def image_part(image: Any) -> dict[str, Any]:
+    """A string is only ever a URL, so that text from a job or a row cannot make a worker read its own files."""
+    if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
+        url = image
+    elif isinstance(image, bytes):
+        url = _data_url(image, "An image")
+    elif isinstance(image, os.PathLike):
+        try:
+            url = _data_url(Path(image).read_bytes(), os.fspath(image))
+        except OSError as error:
+            raise InvalidParameters(f"Cannot read the image {os.fspath(image)}: {error.strerror}") from None
+    else:
+        raise InvalidParameters("An image is bytes, a pathlib.Path, or a string that is an http or data URL")
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def _data_url(content: bytes, name: str) -> str:
+    for start, kind in _KINDS.items():
+        if content.startswith(start):
+            return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    raise InvalidParameters(f"{name} is not PNG, JPEG, GIF, WebP, BMP or TIFF")

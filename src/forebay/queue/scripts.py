@@ -4,9 +4,10 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from math import inf
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -59,6 +60,20 @@ def _read(name: str) -> str:
 def _lua_files() -> dict[str, Path]:
     """Return every Lua file by its name. The queue and the gateway each keep theirs in a folder called `lua`."""
     return {path.stem: path for path in Path(__file__).parents[1].glob("*/lua/**/*.lua")}
+
+
+def in_batches(
+    items: Iterable[T], size_of: Callable[[T], int], most_bytes: int, most: float = inf
+) -> Iterator[list[T]]:
+    """Split items into lists, each of which ends when it has `most` items or has reached `most_bytes`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= most_bytes or len(batch) >= most:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class Blobs(list[bytes]):

@@ -2,7 +2,6 @@
 
 import asyncio
 import enum
-from contextlib import suppress
 from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
@@ -12,6 +11,7 @@ from forebay.servers.call import InferenceCall, Postponed, RetryableFailure, Ser
 from forebay.servers.pool import ServerPool
 from forebay.servers.readiness import NoServer
 from forebay.servers.recorder import Recorder
+from forebay.system.aio import wait_at_most
 
 _MOST_FREE_MOVES = 3
 """After failures that the request itself may have caused, so that one request cannot bring down a whole fleet."""
@@ -106,9 +106,7 @@ class Attempts:
         elif seconds:
             # The wait is for a server to recover, so it ends as soon as another is ready.
             async with servers.gate.slot_released(for_outage=False):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(seconds):
-                        await servers.until_another_for(call)
+                await wait_at_most(seconds, servers.until_another_for(call))
 
 
 class Retrier:

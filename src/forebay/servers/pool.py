@@ -16,12 +16,14 @@ from forebay.servers.discovery import Placement
 from forebay.servers.exchange import LargeReplies
 from forebay.servers.gates import Gate, LimitedGate
 from forebay.servers.health.canary import Target
+from forebay.servers.health.monitor import FailedAttempt, PoolContext
 from forebay.servers.health.outliers import Outliers
 from forebay.servers.health.progress import PrefillTimes
 from forebay.servers.readiness import NoServer, Readiness, ignored_constraint
 from forebay.servers.registry import ServerRegistry
-from forebay.servers.server import FailedAttempt, PoolContext, Server
+from forebay.servers.server import Server
 from forebay.settings import Settings
+from forebay.system.aio import wait_at_most
 from forebay.telemetry.logs import ThrottledLog
 from forebay.telemetry.metrics import RequestMetrics
 
@@ -166,9 +168,7 @@ class ServerPool(Readiness):
                 self.want(call.route, call.model)
                 if call.is_urgent:
                     self.hurry(call.route, call.model)
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_WANTED_REFRESH_SECONDS):
-                        await self._change.wait()
+                await wait_at_most(_WANTED_REFRESH_SECONDS, self._change.wait())
 
     def want(self, route: Route, requested: str | None) -> None:
         """Something waits for a model that no ready server offers, so look for one."""

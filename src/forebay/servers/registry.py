@@ -9,8 +9,9 @@ from pydantic import SecretStr
 
 from forebay import errors
 from forebay.queue.directory import Directory
+from forebay.servers.health.monitor import PoolContext
 from forebay.servers.http import HttpPool
-from forebay.servers.server import PoolContext, Server
+from forebay.servers.server import Server
 from forebay.settings import DNS_PREFIX, FLEET_PREFIX, ServerSettings, Settings, load_server
 
 logger = logging.getLogger(__name__)

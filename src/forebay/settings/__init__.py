@@ -15,27 +15,3 @@ from forebay.settings.schema import (
     TenantLimits,
 )
 from forebay.settings.values import DNS_PREFIX, FLEET_PREFIX, LANES, SIZERS, signing_key
-
-__all__ = [
-    "DNS_PREFIX",
-    "FLEET_PREFIX",
-    "LANES",
-    "PREFIX",
-    "SIZERS",
-    "AdmissionSettings",
-    "BreakerSettings",
-    "CapacitySettings",
-    "FleetSettings",
-    "HttpSettings",
-    "RecordSettings",
-    "RetrySettings",
-    "RoutingSettings",
-    "ServerSettings",
-    "Settings",
-    "TenantLimits",
-    "load_client_settings",
-    "load_server",
-    "load_settings",
-    "set_flags",
-    "signing_key",
-]

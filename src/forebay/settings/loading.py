@@ -1,4 +1,5 @@
 """Reading settings: flags first, then arguments, then `FOREBAY_*` variables, then the file in `FOREBAY_CONFIG`."""
+# This is not pydantic-settings, which ignores a misspelt variable and cannot say where a bad value came from.
 
 import difflib
 import os

@@ -14,7 +14,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from forebay.protocol.routes import ROUTE_OF_PATH, Route
-from forebay.simulator import extra_routes, metrics, replies, requests
+from forebay.simulator import engine, extra_routes, replies, requests
 from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.options import Options
 from forebay.simulator.responder import Responder
@@ -78,7 +78,7 @@ class SimulatorServer:
             "/ping": self._health,
             "/version": lambda: web.json_response({"version": "simulator"}),
             "/load": lambda: web.json_response({"server_load": self.in_flight}),
-            "/metrics": lambda: web.Response(text=metrics.render(self.engine)),
+            "/metrics": lambda: web.Response(text=engine.render(self.engine)),
             "/v1/models": self._models,
         }
 

@@ -1,9 +1,15 @@
 """A cell's value, as text and as JSON."""
 
+import re
+from collections.abc import Collection
 from decimal import Decimal
 from typing import Any, Self
 
 from forebay.strict_json import ExactNumber, dumps_as_written
+
+# A cell that has apostrophes of its own there gets one more, so that reading can always take one off.
+_FORMULA = re.compile(r"'*+([\t\r]|\s*+[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_NUMBER = re.compile(r"-\d++([.,]\d++)?")
 
 
 class Typed(str):
@@ -38,3 +44,21 @@ def as_json(value: Any) -> Any:
     if isinstance(value, Typed) and isinstance(value.value, Decimal):
         return ExactNumber(format(value.value, "f"))
     return value.value if isinstance(value, Typed) and isinstance(value.value, int) else value
+
+
+def guarded(text: str) -> str:
+    return f"'{text}" if _needs_guard(text) else text
+
+
+def unguarded(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _needs_guard(cell[1:]) else cell
+
+
+def is_own_header(names: Collection[str]) -> bool:
+    """Return whether these are the columns of a table that `forebay run` or `forebay extract` wrote."""
+    stems = {name.partition(".")[0] for name in names}
+    return {"custom_id", "answer", "error"} <= stems or {"file", "data", "error"} <= stems
+
+
+def _needs_guard(text: str) -> bool:
+    return bool(_FORMULA.match(text)) and not _NUMBER.fullmatch(text)

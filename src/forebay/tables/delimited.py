@@ -10,8 +10,9 @@ from itertools import islice
 from forebay.errors import InputError
 from forebay.files.text import LONGEST_LINE, TextFile
 from forebay.humanize import counted
-from forebay.tables import guards, headers
+from forebay.tables import headers
 from forebay.tables.broken_rows import Split, starts_alike, with_halves_failed
+from forebay.tables.cells import is_own_header, unguarded
 from forebay.tables.headers import ONE_COLUMN, Header, Line
 from forebay.tables.records import Layout, Record, damage_in, is_fence
 
@@ -41,7 +42,7 @@ class Delimited:
         self._file, self._layout = file, layout
         head = head_of(file, layout)
         first = headers.readings(head, headers.DELIMITERS) if head else []
-        if first and guards.is_own_header(first[0].names):
+        if first and is_own_header(first[0].names):
             # Answers may look like anything.
             head = [line for line in head if line[0] <= first[0].last_line]
         self._header = headers.find_header(file.name, head, layout)
@@ -73,7 +74,7 @@ class Delimited:
 class _Reading:
     def __init__(self, file: TextFile, layout: Layout, header: Header, titles: set[str]) -> None:
         self._file, self._layout, self._header, self._titles = file, layout, header, titles
-        self._is_own = guards.is_own_header(header.names)
+        self._is_own = is_own_header(header.names)
         self._endings: dict[int, str] = {}
         """Of the present row's lines, where they have a carriage return that belongs to a cell."""
         lines = map(self._noted, file.whole_lines(keeps_endings=True)) if self._is_own else file.whole_lines()
@@ -118,7 +119,7 @@ class _Reading:
         if len(lines) > 1:
             exact = [text.removesuffix("\n") + self._endings.get(number, "\n") for number, text in lines]
             fields = self._record(replace(record), next(self._reader(exact))).fields
-        return record.revised(fields={guards.unguarded(name): guards.unguarded(cell) for name, cell in fields.items()})
+        return record.revised(fields={unguarded(name): unguarded(cell) for name, cell in fields.items()})
 
     def _record(self, record: Record, cells: list[str]) -> Record:
         header = self._header
@@ -152,7 +153,7 @@ class _Reading:
             return None
         delimiters = self._layout.delimiter or sorted({*headers.DELIMITERS, self._header.delimiter})
         for header in headers.readings([(0, text)], delimiters):
-            if self._is_own and not guards.is_own_header(header.names):
+            if self._is_own and not is_own_header(header.names):
                 continue
             is_marked = has_mark and header.fits(self._layout) and header.plain_names & self._header.plain_names
             if is_marked or header.goes_on_from(self._header, self._layout):

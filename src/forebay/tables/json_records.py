@@ -95,6 +95,7 @@ def _too_deep(file: TextFile, line: int) -> InputError:
     return InputError(f"{file.name}, line {line}: nested more than {DEEPEST_NESTING} levels deep")
 
 
+# This is not ijson, which gives no line numbers, and stops at a bad item where we fail only that row.
 class _Values:
     """Cuts the text into values by its brackets, holding one value at a time."""
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from forebay.tables.cells import as_text
-from forebay.tables.guards import guarded
+from forebay.tables.cells import as_text, guarded
 
 Rows = Callable[[], Iterator[Sequence[Any]]]
 

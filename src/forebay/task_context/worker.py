@@ -16,7 +16,7 @@ from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.queue.connection import RECONNECT_SECONDS, translated_errors
 from forebay.queue.outages import wait_for_redis_blocking
-from forebay.system.loop_thread import LoopThread
+from forebay.system.aio import LoopThread
 from forebay.task_context.job import RunningJob, current_job
 from forebay.task_context.threads import TaskThreads, ThreadRun, shielded
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from forebay.protocol.routes import ROUTES
 from forebay.queue.connection import AsyncRedis
 from forebay.queue.records import Claim, JobCommit, Lease, Need, Retention, Rule, StreamSegment
+from forebay.queue.scripts import in_batches
 from forebay.servers.pool import log_crash
 from forebay.session.session import Session
 from forebay.settings import Settings
@@ -19,6 +20,7 @@ from forebay.worker.slots import Slots
 logger = logging.getLogger(__name__)
 
 _MOST_BYTES_A_CALL = 64 * 2**20
+"""Redis hangs up on a call of over a gigabyte, and would do so each time that it was sent again."""
 
 
 class Dispatcher(Session):
@@ -134,7 +136,8 @@ class Dispatcher(Session):
 
     async def _finish(self) -> None:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
-        commits, notes, segments = self._next_commits(), self._notes[:], self._segments[:]
+        commits = next(in_batches(self._commits, lambda commit: commit.size, _MOST_BYTES_A_CALL), [])
+        notes, segments = self._notes[:], self._segments[:]
         self._should_claim |= self._is_limited and bool(commits or self.permits.to_release)
         fenced = await self._send_finish(self._retention.results, commits=commits, notes=notes, segments=segments)
         del self._commits[: len(commits)], self._notes[: len(notes)], self._segments[: len(segments)]
@@ -142,15 +145,6 @@ class Dispatcher(Session):
             self._forget(self.held.pop(commit.lease.token), was_fenced=commit.lease.token in fenced)
         if self._commits:
             self._has_news.set()
-
-    def _next_commits(self) -> list[JobCommit]:
-        """Return as many commits as fit in one call. Redis hangs up on a call of over a gigabyte, at every try."""
-        size = 0
-        for count, commit in enumerate(self._commits, 1):
-            size += commit.size
-            if size > _MOST_BYTES_A_CALL:
-                return self._commits[:count]
-        return self._commits[:]
 
     def _forget(self, job: RunningJob, *, was_fenced: bool) -> None:
         """Count and let go of a job whose commit Redis has answered."""

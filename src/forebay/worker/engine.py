@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Protocol
 
@@ -16,10 +16,11 @@ from forebay.protocol.routes import Route
 from forebay.queue import consumer
 from forebay.queue.connection import REDIS_ERRORS, connect, connect_async
 from forebay.queue.records import Retention
+from forebay.queue.scripts import in_batches
 from forebay.servers.attempts import Retrier
 from forebay.session.heartbeat import shared_settings, worker_report
 from forebay.settings import Settings
-from forebay.system.loop_thread import LoopThread
+from forebay.system.aio import LoopThread
 from forebay.task_context.job import RunningJob
 from forebay.task_context.threads import TaskThreads, shielded
 from forebay.task_context.worker import WorkerHandle
@@ -192,7 +193,9 @@ class Engine(WorkerHandle):
     def _post_to_main_thread(self, jobs: list[RunningJob]) -> None:
         if urgent := [job for job in jobs if job.lease.lane == "critical"]:
             self.mailbox.put_first(self._deliver, urgent)
-        for batch in _in_small_batches([job for job in jobs if job.lease.lane != "critical"]):
+        others = (job for job in jobs if job.lease.lane != "critical")
+        # Decoding a large message takes the main thread milliseconds, and an urgent job can go between two batches.
+        for batch in in_batches(others, lambda job: len(job.lease.message), _BYTES_A_BATCH):
             self.mailbox.put(self._deliver, batch)
 
     def _deliver(self, jobs: list[RunningJob]) -> None:
@@ -234,16 +237,3 @@ class Engine(WorkerHandle):
     def _block_on_job_loop(self, work: Coroutine[Any, Any, Any]) -> Any:
         with shielded():
             return self.start_on_job_loop(work).result()
-
-
-def _in_small_batches(jobs: list[RunningJob]) -> Iterator[list[RunningJob]]:
-    """Decoding a large message takes the main thread milliseconds, and an urgent job can go between two batches."""
-    batch, size = [], 0
-    for job in jobs:
-        batch.append(job)
-        size += len(job.lease.message)
-        if size >= _BYTES_A_BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -8,7 +8,7 @@ import threading
 import traceback
 from typing import Any
 
-from forebay.system.loop_thread import LoopThread
+from forebay.system.aio import LoopThread
 from forebay.task_context.job import RunningJob, current_job
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay.batch.openai_line import BadLine, check_id_is_new, route_of_line
+from forebay.batch.rows.cells import picture_in
 from forebay.batch.rows.column_types import NO_TYPES, ColumnType
 from forebay.batch.rows.options import ID_COLUMNS, RowOptions
-from forebay.batch.rows.pictures import picture_in
 from forebay.batch.rows.short_rows import request_fields
 from forebay.batch.rows.templates import Template, TemplateFailed
 from forebay.errors import InvalidParameters
@@ -18,7 +18,7 @@ from forebay.messages.parse import check_values
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import CHAT, EMBED, Route
 from forebay.protocol.structured import without_constraints
-from forebay.tables.guards import is_own_header
+from forebay.tables.cells import is_own_header
 from forebay.tables.records import Record, find, plain_name, value_of
 
 

@@ -12,9 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from forebay import strict_json
-from forebay.batch.rows.cells import Cell, Lookup
+from forebay.batch.rows.cells import Cell, Lookup, picture_in
 from forebay.batch.rows.column_types import NO_TYPES, ColumnType
-from forebay.batch.rows.pictures import picture_in
 from forebay.errors import InputError
 from forebay.files.source import names_a_file
 from forebay.files.text import read_text

@@ -1,11 +1,9 @@
 """What `forebay run` and `forebay extract` share: finding workers, feeding them, and stopping cleanly."""
 
-import asyncio
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import typer
 
@@ -26,6 +24,7 @@ from forebay.queue.connection import check_redis, connect, translated_errors
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.settings import Settings
 from forebay.settings.redis_url import public_url
+from forebay.system.aio import until_one_ends
 
 _IDS_A_CALL = 500
 
@@ -75,7 +74,7 @@ class Runner:
                 url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes, on_retry=report.retry
             )
             watching = stall.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
-            await _until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
+            await until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
 
         interrupts = Interrupts()
         with report:
@@ -117,19 +116,6 @@ class Runner:
                 report.say(
                     f"No worker is running on {public_url(url)}. The {noun}s wait until `forebay worker` starts."
                 )
-
-
-async def _until_one_ends(*works: Coroutine[Any, Any, Any]) -> None:
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks)
-    for task in tasks:
-        if not task.cancelled():
-            task.result()
 
 
 def _stopped_by(trial: EarlyStop) -> InputError:

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from forebay.fleet.agent.names import ENDPOINT, TOLERATED
-from forebay.fleet.agent.readings import Gpu, mean
+from forebay.fleet.agent.scrape import Gpu, mean
 from forebay.fleet.kube import Json
 from forebay.fleet.resources.report import GPU, MIG, Devices, MigInstance, NodeReport, PodReport
 
@@ -56,8 +56,8 @@ def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, h
     """`pods` are those on it. A node is short of GPUs for a moment whenever its kubelet or device plugin restarts."""
     name, held = node["metadata"]["name"], {full_name(pod): _requests(pod) for pod in pods}
     totals, allocatable = (_devices(node["status"].get(part, {})) for part in ("capacity", "allocatable"))
-    sick = [gpu for gpu in gpus if gpu.sickness]
-    faults = {gpu.pod: f"{name} {gpu.sickness}" for gpu in sick if gpu.pod}
+    sick = [gpu for gpu in gpus if gpu.fault]
+    faults = {gpu.pod: f"{name} {gpu.fault}" for gpu in sick if gpu.pod}
     missing = totals.total() - allocatable.total()
     shortage = f"has {missing} of its GPUs marked unhealthy" if missing > 0 else None
     # Without DCGM nothing says whose the unhealthy GPU is.
@@ -84,7 +84,7 @@ def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, h
             for resource, total in sorted(totals.items())
         ],
         mig_instances=_instances(totals, held),
-        problem=fatal or (sick[0].sickness if sick else shortage) or _closing(node),
+        problem=fatal or (sick[0].fault if sick else shortage) or _closing(node),
         avg_utilization=mean([gpu.utilization for gpu in gpus]),
         avg_memory_used=mean([gpu.memory_used for gpu in gpus]),
         avg_temperature=mean([gpu.values.get("DEV_GPU_TEMP") for gpu in gpus]),

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from forebay.fleet import orders as order
-from forebay.fleet.hub.cell import Backlog
 from forebay.fleet.hub.keys import Keys
 from forebay.fleet.hub.ledger import Entry, Ledger
-from forebay.fleet.hub.world import World, devices_in
+from forebay.fleet.hub.redis_sync import Backlog
+from forebay.fleet.hub.snapshot import Snapshot, devices_in
 from forebay.fleet.kube import NAMESPACE, SECRET, Json, Kube
 from forebay.fleet.packing import pack
 from forebay.fleet.resources.base import TIERS
@@ -20,7 +20,7 @@ _LABEL = "forebay.dev/orders-for"
 
 
 def orders_for(
-    world: World, ledger: Ledger, keys: Keys, backlog: Backlog, logs: Collection[str]
+    snapshot: Snapshot, ledger: Ledger, keys: Keys, backlog: Backlog, logs: Collection[str]
 ) -> dict[str, order.Orders]:
     """`logs` are the endpoints whose logs are wanted."""
     endpoints: defaultdict[str, list[order.EndpointOrder]] = defaultdict(list)
@@ -42,22 +42,22 @@ def orders_for(
                 parts[cluster][key] = math.ceil(backlog.jobs[key] * share.ceiling / whole)
     return {
         cluster.name: order.Orders(
-            work=_work(world, cluster, endpoints[cluster.name]),
+            work=_work(snapshot, cluster, endpoints[cluster.name]),
             backlog=parts[cluster.name],
             backlog_minute=backlog.minute,
             logs=[each.key for each in endpoints[cluster.name] if each.key in logs],
         )
-        for cluster in world.clusters
+        for cluster in snapshot.clusters
     }
 
 
-def _work(world: World, cluster: GPUCluster, endpoints: list[order.EndpointOrder]) -> order.Work:
+def _work(snapshot: Snapshot, cluster: GPUCluster, endpoints: list[order.EndpointOrder]) -> order.Work:
     pools = [
         order.PoolOrder(name=pool.name, spec=pool.spec, gpus=sum(each.total for _, each in devices_in(pool, cluster)))
-        for pool in world.pools_at[cluster.name]
+        for pool in snapshot.pools_at[cluster.name]
     ]
     tenants = []
-    for name, quota in world.tenant.items():
+    for name, quota in snapshot.tenant.items():
         limits = [
             order.Limit(pool=pool.name, tier=tier, gpus=gpus)
             for pool in pools
@@ -68,7 +68,7 @@ def _work(world: World, cluster: GPUCluster, endpoints: list[order.EndpointOrder
             tenants.append(order.TenantOrder(name=name, namespaces=quota.namespaces, limits=limits))
     caches = [
         order.CacheOrder(name=cache.name, namespace=namespace, models=cache.spec.models, storage=cache.spec.storage)
-        for cache in world.caches
+        for cache in snapshot.caches
         for tenant in tenants
         for namespace in tenant.namespaces
         if cache.is_for(cluster, namespace)
@@ -100,19 +100,19 @@ async def send(kube: Kube, sent: Mapping[str, Json], orders: Mapping[str, order.
     await asyncio.gather(*writes)
 
 
-def listing(world: World, ledger: Ledger, keys: Keys) -> Listing:
+def listing(snapshot: Snapshot, ledger: Ledger, keys: Keys) -> Listing:
     servers: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for key, entry in ledger.entries.items():
-        servers[entry.tenant] |= dict.fromkeys(_urls(world, key, entry), keys.server_key(entry.uid))
+        servers[entry.tenant] |= dict.fromkeys(_urls(snapshot, key, entry), keys.server_key(entry.uid))
     return servers
 
 
-def _urls(world: World, key: str, entry: Entry) -> list[str]:
+def _urls(snapshot: Snapshot, key: str, entry: Entry) -> list[str]:
     urls = []
     for cluster, share in entry.shares.items():
-        for pod in world.sighting(key, cluster).pods:
+        for pod in snapshot.sighting(key, cluster).pods:
             if pod.ready and pod.address and pod.name not in share.evict:
-                gateway = world.cluster[cluster].spec.gateway_url
+                gateway = snapshot.cluster[cluster].spec.gateway_url
                 host = f"[{pod.address}]" if ":" in pod.address else pod.address
                 urls.append(f"{gateway}/{key}/server" if gateway else f"http://{host}:{order.PORT}")
     return urls

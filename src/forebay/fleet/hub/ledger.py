@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from forebay.fleet.kube import CONFIG_MAP, NAMESPACE, Json, Kube
 from forebay.fleet.packing import pack, unpack
-from forebay.fleet.resources.base import Model, Tier
+from forebay.fleet.resources.base import ApiModel, Tier
 from forebay.fleet.resources.endpoint import EndpointSpec, Move
 
 _NAME = "ledger"
@@ -18,14 +18,14 @@ _MOST_BYTES = 800_000
 """Of a ConfigMap's 1 MiB. The rest is for the charges and moves of those that are admitted."""
 
 
-class Requester(Model):
+class Requester(ApiModel):
     """As the API server knew them when they last changed an endpoint's spec."""
 
     username: str
     groups: tuple[str, ...] = ()
 
 
-class Share(Model):
+class Share(ApiModel):
     """An endpoint's part in one cluster."""
 
     floor: int
@@ -35,7 +35,7 @@ class Share(Model):
     has_preempted: bool = False
 
 
-class Entry(Model):
+class Entry(ApiModel):
     """An endpoint as it was last admitted, which goes on running while a later change is refused."""
 
     uid: str
@@ -68,7 +68,7 @@ class Charge(NamedTuple):
     cost: float
 
 
-class Letter(Model):
+class BillingEvent(ApiModel):
     """For the billing webhook."""
 
     id: str
@@ -77,7 +77,7 @@ class Letter(Model):
     data: dict[str, Any]
 
 
-class Ledger(Model):
+class Ledger(ApiModel):
     entries: dict[str, Entry] = {}
     """By NAMESPACE/NAME, in the order of their admission."""
     lost: dict[str, datetime] = {}
@@ -90,7 +90,7 @@ class Ledger(Model):
     billed_at: datetime | None = None
     alerts: dict[str, list[int]] = {}
     """The thresholds that have been told of, by YYYY-MM/TENANT."""
-    letters: list[Letter] = []
+    letters: list[BillingEvent] = []
 
 
 def spare_bytes(ledger: Ledger) -> int:

@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from forebay.fleet.hub.ledger import Account
 from forebay.fleet.hub.metering import this_month
-from forebay.fleet.hub.statuses import Statuses
+from forebay.fleet.hub.status.resources import Statuses
 from forebay.fleet.resources.base import TIERS
 from forebay.fleet.resources.report import GPU
 
@@ -79,7 +79,7 @@ class FleetMetrics(Collector):
 
 
 def _clusters(statuses: Statuses) -> Iterator[_Sample]:
-    for name, cluster in statuses.world.cluster.items():
+    for name, cluster in statuses.snapshot.cluster.items():
         report = None if name in statuses.ledger.lost else cluster.report
         yield "cluster_up", (name,), report is not None
         if report is None:
@@ -122,7 +122,7 @@ def _tenants(statuses: Statuses) -> Iterator[_Sample]:
     for charge in this_month(statuses.ledger, statuses.now):
         yield "month_gpu_hours", charge.account, charge.gpu_hours
         yield "month_cost", charge.account, charge.cost
-    for name, quota in statuses.world.tenant.items():
+    for name, quota in statuses.snapshot.tenant.items():
         yield "month_projected_cost", (name,), statuses.projected[name]
         if quota.budget:
             passed = quota.budget.passed_at(statuses.spend[name])

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from forebay.errors import ConfigurationError
 from forebay.fleet.hub.identity import stamp
 from forebay.fleet.hub.keys import Keys, load_keys
-from forebay.fleet.hub.passes import Passes
+from forebay.fleet.hub.reconcile import Reconciler
 from forebay.fleet.kube import Kind, Kube
 from forebay.fleet.resources.base import GROUP, VERSION
 from forebay.fleet.resources.crds import RESOURCES
@@ -34,8 +34,8 @@ async def operate(kube: Kube, settings: Settings, host: str, port: int) -> None:
     if settings.fleet.billing_url and not settings.fleet.billing_secret:
         raise ConfigurationError("fleet.billing_url needs fleet.billing_secret to sign with")
     keys = await load_keys(kube)
-    passes = Passes(kube, keys, settings)
-    _listen(settings, passes, host, port)
+    reconciler = Reconciler(kube, keys, settings)
+    _listen(settings, reconciler, host, port)
     await _be_trusted(kube, keys)
 
     options = kopf.OperatorSettings()
@@ -49,14 +49,14 @@ async def operate(kube: Kube, settings: Settings, host: str, port: int) -> None:
         pem = Path(folder, "tls.pem")
         options.admission.server = kopf.WebhookServer(addr=host, port=port, certfile=pem, pkeyfile=pem)
         watching = kopf.operator(
-            registry=_handlers(kube, keys, passes),
+            registry=_handlers(kube, keys, reconciler),
             settings=options,
             clusterwide=True,
             standalone=True,
             stop_flag=stop,
             ready_flag=ready,
         )
-        tasks = [asyncio.create_task(watching), asyncio.create_task(passes.run())]
+        tasks = [asyncio.create_task(watching), asyncio.create_task(reconciler.run())]
         await ready.wait()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -68,7 +68,7 @@ async def operate(kube: Kube, settings: Settings, host: str, port: int) -> None:
         done.pop().result()
 
 
-def _listen(settings: Settings, passes: Passes, host: str, port: int) -> None:
+def _listen(settings: Settings, reconciler: Reconciler, host: str, port: int) -> None:
     where = f"{host}:{port}"
     try:
         # kopf would fail later, with a traceback.
@@ -76,7 +76,7 @@ def _listen(settings: Settings, passes: Passes, host: str, port: int) -> None:
         if settings.metrics_port:
             where = f"{settings.metrics_host}:{settings.metrics_port}"
             registry = CollectorRegistry()
-            registry.register(passes.metrics)
+            registry.register(reconciler.metrics)
             start_http_server(settings.metrics_port, settings.metrics_host, registry)
     except OSError as error:
         raise ConfigurationError(f"Cannot listen on {where}: {error.strerror}") from None
@@ -91,7 +91,7 @@ async def _be_trusted(kube: Kube, keys: Keys) -> None:
     await kube.call("PATCH", _WEBHOOKS, _WEBHOOK, "", changes, "strategic-merge-patch+json")
 
 
-def _handlers(kube: Kube, keys: Keys, passes: Passes) -> kopf.OperatorRegistry:
+def _handlers(kube: Kube, keys: Keys, reconciler: Reconciler) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     async def log_in(**_: Any) -> kopf.ConnectionInfo:
@@ -108,7 +108,7 @@ def _handlers(kube: Kube, keys: Keys, passes: Passes) -> kopf.OperatorRegistry:
         generation = event["object"]["metadata"].get("generation")
         if event["type"] == "DELETED" or memo.get("generation") != generation:
             memo["generation"] = generation
-            passes.is_wanted.set()
+            reconciler.is_wanted.set()
 
     async def sign(userinfo: Any, body: Any, patch: Any, **request: Any) -> None:
         for name, value in stamp(keys, userinfo, request["old"], body).items():

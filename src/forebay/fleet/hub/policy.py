@@ -13,7 +13,7 @@ _SCHEMA = files(__package__).joinpath("policy.cedarschema").read_text()
 _ACTION = {"type": "Forebay::Action", "id": "deploy-inference"}
 
 
-class Question(NamedTuple):
+class PolicyRequest(NamedTuple):
     user: str
     groups: tuple[str, ...]
     is_member: bool
@@ -34,7 +34,7 @@ class Question(NamedTuple):
     @classmethod
     def about(
         cls, key: str, spec: EndpointSpec, who: Requester, tenant: str, is_member: bool, left: int, regions: set[str]
-    ) -> "Question":
+    ) -> "PolicyRequest":
         return cls(
             user=who.username,
             groups=who.groups,
@@ -55,7 +55,7 @@ class Question(NamedTuple):
         )
 
 
-class Answer(NamedTuple):
+class PolicyDecision(NamedTuple):
     regions: list[str]
     """Those that are allowed. With none, the endpoint is refused."""
     rules: list[str]
@@ -67,22 +67,22 @@ class Policy:
         """`texts` are by file name."""
         self.texts = texts
         self.problem = next(filter(None, map(_problem, texts, texts.values())), "") if texts else "there is no policy"
-        self.answers: dict[Question, Answer] = {}
+        self.answers: dict[PolicyRequest, PolicyDecision] = {}
         """Each answer since the last `turn_page`."""
-        self._earlier: dict[Question, Answer] = {}
+        self._earlier: dict[PolicyRequest, PolicyDecision] = {}
         self._rules = cedarpy.PolicySet.from_str("" if self.problem else "\n".join(texts.values()))
 
-    def ask(self, question: Question) -> Answer:
+    def ask(self, question: PolicyRequest) -> PolicyDecision:
         self.answers[question] = self._earlier.get(question) or self._evaluate(question)
         return self.answers[question]
 
-    def turn_page(self) -> dict[Question, Answer]:
+    def turn_page(self) -> dict[PolicyRequest, PolicyDecision]:
         """Returns the answers that are new since the page before, and forgets those that nobody asks for."""
         fresh = {question: answer for question, answer in self.answers.items() if question not in self._earlier}
         self._earlier, self.answers = self.answers, {}
         return fresh
 
-    def _evaluate(self, question: Question) -> Answer:
+    def _evaluate(self, question: PolicyRequest) -> PolicyDecision:
         user, endpoint = _entities(question)
         ask = {"principal": user["uid"], "action": _ACTION, "resource": endpoint["uid"]}
         requests = [ask | {"context": {"region": region}} for region in question.regions]
@@ -94,7 +94,7 @@ class Policy:
             if result.allowed and not found.errors:
                 regions.append(region)
             rules |= set(found.errors) or {found.id_annotations_by_reason.get(each, each) for each in found.reasons}
-        return Answer(regions, sorted(rules))
+        return PolicyDecision(regions, sorted(rules))
 
 
 def _problem(name: str, text: str) -> str:
@@ -102,7 +102,7 @@ def _problem(name: str, text: str) -> str:
     return f"{name}: {errors[0].error}" if errors else ""
 
 
-def _entities(question: Question) -> tuple[dict[str, Any], dict[str, Any]]:
+def _entities(question: PolicyRequest) -> tuple[dict[str, Any], dict[str, Any]]:
     def uid(kind: str, name: str) -> dict[str, str]:
         return {"type": f"Forebay::{kind}", "id": name}
 

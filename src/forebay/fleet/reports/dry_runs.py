@@ -11,12 +11,12 @@ import yaml
 from forebay.errors import ConfigurationError, InputError
 from forebay.files.text import read_text
 from forebay.fleet.hub.admission import admit
-from forebay.fleet.hub.deciding import decide
+from forebay.fleet.hub.decide import decide
 from forebay.fleet.hub.identity import requester_of
 from forebay.fleet.hub.ledger import read_ledger
 from forebay.fleet.hub.metering import over_budget
 from forebay.fleet.hub.policy import Policy
-from forebay.fleet.hub.world import read_world
+from forebay.fleet.hub.snapshot import read_snapshot
 from forebay.fleet.kube import Kube
 from forebay.fleet.resources.base import API_VERSION
 from forebay.fleet.resources.endpoint import InferenceEndpoint
@@ -29,11 +29,11 @@ _stamped = partial(requester_of, keys=None)
 async def placement(kube: Kube, namespace: str, name: str | None, file: Path | None) -> dict[str, Any]:
     """As if the endpoint had no place yet, and all else stayed where it is."""
     ledger = (await read_ledger(kube)).ledger
-    world = await read_world(kube, ledger)
+    snapshot = await read_snapshot(kube, ledger)
     if file:
         # The API server checks it and fills its defaults, and the webhook says who is asking.
         endpoint = InferenceEndpoint.model_validate(await kube.apply(_read_endpoint(file, namespace), dryRun="All"))
-    elif found := [each for each in world.endpoints if each.key == f"{namespace}/{name}"]:
+    elif found := [each for each in snapshot.endpoints if each.key == f"{namespace}/{name}"]:
         endpoint = found[0]
     else:
         raise ConfigurationError(f"There is no InferenceEndpoint {name} in the namespace {namespace}")
@@ -41,16 +41,16 @@ async def placement(kube: Kube, namespace: str, name: str | None, file: Path | N
     now_on = {cluster: share.floor for cluster, share in entries[key].shares.items()} if key in entries else {}
     if key in entries:
         entries[key] = entries[key].model_copy(update={"shares": {}})
-    others = [each for each in world.endpoints if each.key != key]
-    world = replace(world, endpoints=[*others, endpoint])
+    others = [each for each in snapshot.endpoints if each.key != key]
+    snapshot = replace(snapshot, endpoints=[*others, endpoint])
     # Its own pods would count as a cache.
-    world.sightings.pop(key, None)
+    snapshot.sightings.pop(key, None)
     ledger = ledger.model_copy(update={"entries": entries})
-    decision = decide(world, ledger, Policy(world.policies), _stamped, datetime.now(UTC), float("inf"))
+    decision = decide(snapshot, ledger, Policy(snapshot.policies), _stamped, datetime.now(UTC), float("inf"))
     answer: dict[str, Any] = {"endpoint": key, "now_on": now_on, "refusal": None, "would_be_on": {}, "preempts": []}
     if refusal := decision.refusals.get(key):
         ruled_out = [
-            {"cluster": name, "score": None, "parts": None, "ruled_out": str(refusal)} for name in world.cluster
+            {"cluster": name, "score": None, "parts": None, "ruled_out": str(refusal)} for name in snapshot.cluster
         ]
         return answer | {"refusal": {"reason": refusal.reason, "message": str(refusal)}, "clusters": ruled_out}
     outcome = decision.outcomes[key]
@@ -76,9 +76,9 @@ async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
     if proposed.problem:
         raise InputError(f"Bad policy in {proposed.problem}")
     ledger = (await read_ledger(kube)).ledger
-    world = await read_world(kube, ledger)
-    blocked = over_budget(world, ledger, datetime.now(UTC))
-    now, then = (admit(world, ledger, each, blocked, _stamped) for each in (Policy(world.policies), proposed))
+    snapshot = await read_snapshot(kube, ledger)
+    blocked = over_budget(snapshot, ledger, datetime.now(UTC))
+    now, then = (admit(snapshot, ledger, each, blocked, _stamped) for each in (Policy(snapshot.policies), proposed))
     return [
         {
             "endpoint": key,
@@ -87,7 +87,7 @@ async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
             "regions": then.entries[key].regions if key in then.entries else [],
             "why": str(then.refusals[key]) if key in then.refusals else None,
         }
-        for key in (endpoint.key for endpoint in world.endpoints)
+        for key in (endpoint.key for endpoint in snapshot.endpoints)
     ]
 
 

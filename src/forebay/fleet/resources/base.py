@@ -59,7 +59,7 @@ def keyed_by(key: str, *, least: int = 0, most: int = 64) -> Any:
     return Field(min_length=least or None, max_length=most, json_schema_extra=extra)
 
 
-class Model(BaseModel):
+class ApiModel(BaseModel):
     model_config = ConfigDict(
         alias_generator=_camel_case, populate_by_name=True, frozen=True, use_attribute_docstrings=True
     )
@@ -68,7 +68,7 @@ class Model(BaseModel):
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
-class Metadata(Model):
+class Metadata(ApiModel):
     name: str
     namespace: str = ""
     uid: str = ""
@@ -81,7 +81,7 @@ class Metadata(Model):
     annotations: dict[str, str] = {}
 
 
-class Condition(Model):
+class Condition(ApiModel):
     type: str
     status: Literal["True", "False"]
     reason: str
@@ -93,7 +93,7 @@ class Condition(Model):
 Conditions = Annotated[list[Condition], keyed_by("type")]
 
 
-class Requirement(Model):
+class Requirement(ApiModel):
     key: Text
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     values: list[str] = []
@@ -105,7 +105,7 @@ class Requirement(Model):
         return is_there == (self.operator in ("In", "Exists"))
 
 
-class Selector(Model):
+class Selector(ApiModel):
     """Chooses clusters by the labels of their GPUCluster. An empty one chooses all."""
 
     match_labels: dict[str, str] = {}
@@ -117,7 +117,7 @@ class Selector(Model):
         )
 
 
-class Resource(Model):
+class Resource(ApiModel):
     plural: ClassVar[str]
     is_namespaced: ClassVar[bool] = False
     columns: ClassVar[dict[str, tuple[str, str]]]

@@ -5,8 +5,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forebay.fleet.resources.base import (
+    ApiModel,
     Conditions,
-    Model,
     NamespaceName,
     ObjectName,
     Resource,
@@ -18,7 +18,7 @@ from forebay.fleet.resources.endpoint import ModelName, Revision
 from forebay.fleet.resources.report import CacheState
 
 
-class WantedModel(Model):
+class WantedModel(ApiModel):
     name: ModelName
     source: Literal["huggingface"] = "huggingface"
     revision: Revision = "main"
@@ -26,14 +26,14 @@ class WantedModel(Model):
     """A Secret with HF_TOKEN, in each of the namespaces."""
 
 
-class Storage(Model):
+class Storage(ApiModel):
     type: Literal["pvc"] = "pvc"
     storage_class: ObjectName | None = None
     """It has to offer ReadWriteMany."""
     size: Size = "100Gi"
 
 
-class CacheSpec(Model):
+class CacheSpec(ApiModel):
     cluster_selector: Selector = Selector()
     models: Annotated[list[WantedModel], Field(min_length=1, max_length=64)]
     storage: Storage = Storage()
@@ -41,14 +41,14 @@ class CacheSpec(Model):
     """Each gets a copy, as a pod can only mount a claim of its own namespace. Unset, all tenants' in the cluster."""
 
 
-class CacheCopy(Model):
+class CacheCopy(ApiModel):
     cluster: str
     namespace: str
     model: str
     state: CacheState
 
 
-class CacheStatus(Model):
+class CacheStatus(ApiModel):
     phase: CacheState = "Pending"
     copies: list[CacheCopy] = []
     conditions: Conditions = []

@@ -4,14 +4,14 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from forebay.fleet.resources.base import Conditions, Model, Resource, condition_column
+from forebay.fleet.resources.base import ApiModel, Conditions, Resource, condition_column
 from forebay.fleet.resources.report import Report
 
 Region = Annotated[str, Field(max_length=63)]
 Cidr = Annotated[str, Field(pattern="^[0-9a-fA-F.:]+/[0-9]{1,3}$", max_length=43)]
 
 
-class ClusterSpec(Model):
+class ClusterSpec(ApiModel):
     region: Region = ""
     cost_factor: Annotated[float, Field(ge=0.01, le=100)] = 1
     """What a GPU costs you here, against the other clusters. It steers placement, and changes no tenant's price."""
@@ -21,7 +21,7 @@ class ClusterSpec(Model):
     """The addresses of workers outside this cluster that call its pods directly."""
 
 
-class ClusterStatus(Model):
+class ClusterStatus(ApiModel):
     phase: Literal["Pending", "Ready", "Degraded", "Lost"] | None = None
     total_gpus: int | None = None
     healthy_gpus: int | None = None

@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forebay.fleet.resources.base import (
+    ApiModel,
     Conditions,
     Duration,
-    Model,
     Name,
     ObjectName,
     Resource,
@@ -36,7 +36,7 @@ Hostname = Annotated[
 Phase = Literal["Pending", "Downloading", "Running", "Scaling", "Failed"]
 
 
-class ModelSource(Model):
+class ModelSource(ApiModel):
     model_config = rules(
         ("self.source != 'huggingface' || !has(self.uri)", "a model from huggingface has a name and no uri"),
         ("self.source != 's3' || !has(self.uri) || self.uri.startsWith('s3://')", "uri has to start with s3://"),
@@ -58,7 +58,7 @@ class ModelSource(Model):
     """Of the weights in the GPUs' memory, such as 35Gi. Unset, it is worked out from a name such as Llama-70B-AWQ."""
 
 
-class Engine(Model):
+class Engine(ApiModel):
     # The ledger holds every spec.
     model_config = rules(
         ("!has(self.args) || self.args.map(arg, size(arg)).sum() <= 4096", "args are over 4,096 characters")
@@ -70,7 +70,7 @@ class Engine(Model):
     args: Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=64)] = []
 
 
-class Resources(Model):
+class Resources(ApiModel):
     gpu_pool: Name
     gpu_count: Annotated[int, Field(ge=1, le=72)]
     """For each replica, all on one node."""
@@ -81,7 +81,7 @@ class Resources(Model):
     """Unset, 4 for each GPU."""
 
 
-class Metric(Model):
+class Metric(ApiModel):
     model_config = rules(
         (
             "self.type == 'timeToFirstToken' ? type(self.target) == string : type(self.target) == int",
@@ -101,7 +101,7 @@ class Metric(Model):
         return seconds(self.target) if isinstance(self.target, str) else self.target
 
 
-class Scaling(Model):
+class Scaling(ApiModel):
     model_config = rules(
         ("!has(self.maxReplicas) || self.maxReplicas >= self.minReplicas", "maxReplicas is below minReplicas"),
         ("self.minReplicas > 0 || self.scaleToZero", "minReplicas of 0 needs scaleToZero"),
@@ -124,7 +124,7 @@ class Scaling(Model):
         return self.max_replicas or self.needed
 
 
-class Routing(Model):
+class Routing(ApiModel):
     model_config = rules(
         ("self.strategy == 'least-loaded'", "strategy is not for an endpoint: set routing.strategy on the workers"),
     )
@@ -137,18 +137,18 @@ class Routing(Model):
     """Of a request through a route."""
 
 
-class RateLimit(Model):
+class RateLimit(ApiModel):
     requests_per_minute: Annotated[int, Field(ge=1, le=10**9)]
 
 
-class Auth(Model):
+class Auth(ApiModel):
     type: Literal["bearer", "api-key"] = "bearer"
     """Either way, callers send `Authorization: Bearer KEY`."""
     secret_ref: ObjectName
     """A Secret beside the pods, with the key as `api-key`."""
 
 
-class Ingress(Model):
+class Ingress(ApiModel):
     model_config = rules(
         ("!self.enabled || (has(self.hostname) && has(self.auth))", "an ingress needs a hostname and auth"),
         ("!has(self.rateLimit)", "rateLimit cannot be applied: limit tenants at Forebay's gateway, or at your Gateway"),
@@ -162,11 +162,11 @@ class Ingress(Model):
     auth: Auth | None = None
 
 
-class Preferences(Model):
+class Preferences(ApiModel):
     preferred_regions: Annotated[list[Region], Field(max_length=64)] = []
 
 
-class EndpointSpec(Model):
+class EndpointSpec(ApiModel):
     model: ModelSource
     engine: Engine = Engine()
     resources: Resources
@@ -184,7 +184,7 @@ class EndpointSpec(Model):
         return self.ingress.hostname if self.ingress.enabled else None
 
 
-class PlacedOn(Model):
+class PlacedOn(ApiModel):
     cluster: str
     replicas: int
     """Those that have a node, or a place held for them."""
@@ -194,13 +194,13 @@ class PlacedOn(Model):
     gpu_utilization: float | None = None
 
 
-class Move(Model):
+class Move(ApiModel):
     time: datetime
     reason: str
     message: str
 
 
-class EndpointStatus(Model):
+class EndpointStatus(ApiModel):
     phase: Phase = "Pending"
     tenant: str | None = None
     ready_replicas: int = 0

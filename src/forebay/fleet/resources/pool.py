@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forebay.fleet.resources.base import (
+    ApiModel,
     Conditions,
-    Model,
     Money,
     Resource,
     Selector,
@@ -26,7 +26,7 @@ _PRIORITIES: dict[Tier, int] = {"reserved": 1000, "on-demand": 100, "spot": 10}
 Weight = Annotated[float, Field(ge=0, le=1000)]
 
 
-class Hardware(Model):
+class Hardware(ApiModel):
     gpu_model: Text
     """Such as H100 or A100-80GB. Each of its words with a digit has to be in a node's nvidia.com/gpu.product."""
     interconnect: Literal["nvlink", "pcie"] | None = None
@@ -46,12 +46,12 @@ class Hardware(Model):
         return ({word for word in wanted if not word.isalpha()} or wanted) <= found
 
 
-class Preemption(Model):
+class Preemption(ApiModel):
     within_pool: Literal["LowerPriority", "Never"] = "LowerPriority"
     cross_pool: Literal["Never"] = "Never"
 
 
-class FairSharing(Model):
+class FairSharing(ApiModel):
     model_config = rules(
         ("self.weight == 1", "weight has to be 1: tenants share a pool by their quotas and priorities")
     )
@@ -60,14 +60,14 @@ class FairSharing(Model):
     """Only 1, since one weight for all the tenants of a pool would change nothing."""
 
 
-class Scheduling(Model):
+class Scheduling(ApiModel):
     preemption: Preemption = Preemption()
     flavor_fungibility: Literal["WhenCanPreempt", "WhenCanBorrow"] = "WhenCanPreempt"
     """When Kueue stops looking for another flavour."""
     fair_sharing: FairSharing = FairSharing()
 
 
-class Weights(Model):
+class Weights(ApiModel):
     """Of the parts of a cluster's score, each of which is from 0 to 1."""
 
     headroom: Weight = 1
@@ -78,13 +78,13 @@ class Weights(Model):
     spread: Weight = 5
 
 
-class PoolPlacement(Model):
+class PoolPlacement(ApiModel):
     weights: Weights = Weights()
     preferred_regions: Annotated[list[Region], Field(max_length=64)] = []
     """For endpoints that name none. Usually the workers' region."""
 
 
-class PoolTier(Model):
+class PoolTier(ApiModel):
     name: Tier
     priority: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """Unset, 1000 for reserved, 100 for on-demand and 10 for spot."""
@@ -101,7 +101,7 @@ class PoolTier(Model):
         return self.name != "reserved" if self.preemptible is None else self.preemptible
 
 
-class PoolSpec(Model):
+class PoolSpec(ApiModel):
     cluster_selector: Selector = Selector()
     hardware: Hardware
     scheduling: Scheduling = Scheduling()
@@ -112,14 +112,14 @@ class PoolSpec(Model):
         return next((tier for tier in self.tiers if tier.name == name), None)
 
 
-class PoolCluster(Model):
+class PoolCluster(ApiModel):
     name: str
     total_gpus: int
     allocated_gpus: int
     available_gpus: int
 
 
-class PoolStatus(Model):
+class PoolStatus(ApiModel):
     total_gpus: int = 0
     allocated_gpus: int = 0
     available_gpus: int = 0

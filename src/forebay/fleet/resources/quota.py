@@ -5,9 +5,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from forebay.fleet.resources.base import (
+    ApiModel,
     Conditions,
     Gpus,
-    Model,
     Money,
     Name,
     NamespaceName,
@@ -18,33 +18,33 @@ from forebay.fleet.resources.base import (
 )
 
 
-class Reserved(Model):
+class Reserved(ApiModel):
     gpus: Gpus = 0
     price_per_gpu_hour: Money | None = None
     """In place of the pool's."""
 
 
-class Burst(Model):
+class Burst(ApiModel):
     max_gpus: Gpus = 0
     price_per_gpu_hour: Money | None = None
     """In place of the pool's."""
 
 
-class PoolQuota(Model):
+class PoolQuota(ApiModel):
     pool_ref: Name
     reserved: Reserved = Reserved()
     on_demand: Burst = Burst()
     spot: Burst = Burst()
 
 
-class Threshold(Model):
+class Threshold(ApiModel):
     percent: Annotated[int, Field(ge=1, le=1000)]
     action: Literal["alert-only", "block"] = "alert-only"
     notify_email: Text | None = None
     """Passed to the billing webhook. Forebay sends no mail."""
 
 
-class Budget(Model):
+class Budget(ApiModel):
     max_monthly_spend: Money
     """For a calendar month, in UTC."""
     alert_thresholds: Annotated[list[Threshold], keyed_by("percent", least=1, most=16)] = [
@@ -56,7 +56,7 @@ class Budget(Model):
         return [each for each in self.alert_thresholds if spend >= float(self.max_monthly_spend) * each.percent / 100]
 
 
-class QuotaSpec(Model):
+class QuotaSpec(ApiModel):
     tenant: Name
     namespaces: Annotated[list[NamespaceName], Field(min_length=1, max_length=256)]
     groups: Annotated[list[Text], Field(max_length=64)] = []
@@ -84,13 +84,13 @@ class QuotaSpec(Model):
         return Burst()
 
 
-class PoolUsage(Model):
+class PoolUsage(ApiModel):
     reserved_gpus: int = 0
     on_demand_gpus: int = 0
     spot_gpus: int = 0
 
 
-class QuotaStatus(Model):
+class QuotaStatus(ApiModel):
     current_usage: dict[str, PoolUsage] = {}
     """By pool: what the tenant's endpoints need, or run if that is more."""
     current_month_spend: str = "0.00"

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, ConfigDict, Field
 
-from forebay.fleet.resources.base import Gpus, Model
+from forebay.fleet.resources.base import ApiModel, Gpus
 
 GPU = "nvidia.com/gpu"
 MIG = "nvidia.com/mig-"
@@ -12,7 +12,7 @@ MIG = "nvidia.com/mig-"
 CacheState = Literal["Pending", "Downloading", "Ready", "Failed"]
 
 
-class Devices(Model):
+class Devices(ApiModel):
     """A node's whole GPUs, or its MIG instances of one profile."""
 
     resource: str
@@ -23,13 +23,13 @@ class Devices(Model):
     """Those of the allocated that pods outside the fleet hold."""
 
 
-class MigInstance(Model):
+class MigInstance(ApiModel):
     profile: str
     allocated: bool = False
     allocated_to: str | None = None
 
 
-class NodeReport(Model):
+class NodeReport(ApiModel):
     node_name: str
     gpu_model: str = ""
     gpu_memory_bytes: int | None = None
@@ -44,7 +44,7 @@ class NodeReport(Model):
     ecc_errors: int | None = None
 
 
-class PodReport(Model):
+class PodReport(ApiModel):
     """A replica that has a node."""
 
     name: str
@@ -57,7 +57,7 @@ class PodReport(Model):
     """Why it has to leave its node."""
 
 
-class Traffic(Model):
+class Traffic(ApiModel):
     running: float = 0
     waiting: float = 0
     requests_per_second: float = 0
@@ -67,14 +67,14 @@ class Traffic(Model):
     gpu_utilization: float | None = None
 
 
-class LogTail(Model):
+class LogTail(ApiModel):
     pod: str
     lines: list[str] = []
     """Each starts with its time."""
     problem: str | None = None
 
 
-class EndpointReport(Model):
+class EndpointReport(ApiModel):
     key: str
     """NAMESPACE/NAME."""
     pods: list[PodReport] = []
@@ -85,7 +85,7 @@ class EndpointReport(Model):
     logs: list[LogTail] | None = None
 
 
-class CachedModel(Model):
+class CachedModel(ApiModel):
     cache: str
     namespace: str
     name: str
@@ -93,7 +93,7 @@ class CachedModel(Model):
     state: CacheState
 
 
-class Report(Model):
+class Report(ApiModel):
     """The agent's latest heartbeat."""
 
     model_config = ConfigDict(json_schema_extra={"x-kubernetes-map-type": "atomic"})

@@ -14,6 +14,7 @@ from forebay.gateway.batches.lease import EXPIRED, BatchLease
 from forebay.gateway.files import records
 from forebay.gateway.files.store import BLOCK_BYTES, Store, content_of
 from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.queue.scripts import in_batches
 
 OUTPUT, ERROR = "output", "error"
 
@@ -58,15 +59,9 @@ class SegmentJournal:
 
     def contents(self, names: Sequence[str]) -> Iterator[bytes]:
         """Small ones are fetched many at a time."""
-        group: list[str] = []
-        size = 0
-        for count, name in enumerate(names, 1):
-            group.append(self._path(name))
-            size += int(name.partition(".")[0].rpartition("-")[2])
-            if size >= BLOCK_BYTES or len(group) == _MOST_READ_AT_ONCE or count == len(names):
-                self._lease.check()
-                yield from self._store.read_all(group)
-                group, size = [], 0
+        for group in in_batches(names, _size_in_name, BLOCK_BYTES, _MOST_READ_AT_ONCE):
+            self._lease.check()
+            yield from self._store.read_all(list(map(self._path, group)))
 
     def _path(self, name: str) -> str:
         return f"{content_of(self.run_id)}/{name}"
@@ -78,3 +73,7 @@ class SegmentJournal:
         while len(marks) > 2 and marks[1][0] < now - _RATE_SECONDS:
             marks.popleft()
         return (marks[-1][1] - marks[0][1]) / max(now - marks[0][0], 0.001)
+
+
+def _size_in_name(name: str) -> int:
+    return int(name.partition(".")[0].rpartition("-")[2])

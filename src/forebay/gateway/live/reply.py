@@ -17,6 +17,7 @@ from forebay.gateway.live.permits import LiveContext, live_context
 from forebay.servers.attempts import Retrier
 from forebay.servers.call import InferenceCall
 from forebay.servers.readiness import NoServer
+from forebay.system.aio import wait_at_most
 
 _LAST_EVENT_SECONDS = 0.5
 _STREAM_HEADERS = [
@@ -101,9 +102,10 @@ class LiveReply(Response):
                 end = stream.frame(api_error_of(error).body)
             except asyncio.CancelledError:
                 # The drain has ended, or else the caller has hung up and this goes nowhere.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_LAST_EVENT_SECONDS):
-                        await send({"type": "http.response.body", "body": stream.frame(shutting_down().body)})
+                await wait_at_most(
+                    _LAST_EVENT_SECONDS,
+                    send({"type": "http.response.body", "body": stream.frame(shutting_down().body)}),
+                )
                 raise
             await send({"type": "http.response.body", "body": end})
         finally:

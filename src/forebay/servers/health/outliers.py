@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.canary import Target
-from forebay.servers.server import FailedAttempt, Server
+from forebay.servers.health.monitor import FailedAttempt
+from forebay.servers.server import Server
 from forebay.settings import BreakerSettings
 
 logger = logging.getLogger(__name__)

@@ -33,7 +33,7 @@ class Gpu:
     values: dict[str, float] = field(default_factory=dict)
 
     @property
-    def sickness(self) -> str | None:
+    def fault(self) -> str | None:
         if (xid := self.values.get("DEV_XID_ERRORS")) in _FATAL_XIDS:
             return f"has XID {xid:.0f} on GPU {self.index}"
         if self.values.get("DEV_ECC_DBE_VOL_TOTAL") or self.values.get("DEV_ROW_REMAP_FAILURE"):

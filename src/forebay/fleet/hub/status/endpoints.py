@@ -3,10 +3,10 @@
 from datetime import datetime
 from statistics import fmean
 
-from forebay.fleet.hub.conditions import Fact, conditions_of
-from forebay.fleet.hub.deciding import Decision
+from forebay.fleet.hub.decide import Decision
 from forebay.fleet.hub.ledger import Entry
-from forebay.fleet.hub.world import World
+from forebay.fleet.hub.snapshot import Snapshot
+from forebay.fleet.hub.status.conditions import Fact, conditions_of
 from forebay.fleet.resources.endpoint import EndpointSpec, EndpointStatus, InferenceEndpoint, Phase, PlacedOn
 from forebay.fleet.resources.report import Traffic
 from forebay.humanize import counted
@@ -15,8 +15,8 @@ _CLUSTERS_NAMED = 10
 
 
 class EndpointStatuses:
-    def __init__(self, world: World, decision: Decision, now: datetime, logs: set[str]) -> None:
-        self._world = world
+    def __init__(self, snapshot: Snapshot, decision: Decision, now: datetime, logs: set[str]) -> None:
+        self._snapshot = snapshot
         self._ledger = decision.ledger
         self._decision = decision
         self._now = now
@@ -25,7 +25,7 @@ class EndpointStatuses:
     def placed_on(self, key: str, entry: Entry) -> list[PlacedOn]:
         placed = []
         for cluster, share in sorted(entry.shares.items()):
-            seen = self._world.sighting(key, cluster)
+            seen = self._snapshot.sighting(key, cluster)
             pods = [pod for pod in seen.pods if pod.name not in share.evict][: share.ceiling]
             placed.append(
                 PlacedOn(
@@ -47,10 +47,10 @@ class EndpointStatuses:
             )
         if entry is None:
             conditions = conditions_of(endpoint, self._now, admitted, admitted._replace(type="EndpointReady"))
-            owner = self._world.owner.get(endpoint.metadata.namespace)
+            owner = self._snapshot.owner.get(endpoint.metadata.namespace)
             return EndpointStatus(phase="Failed", tenant=owner.tenant if owner else None, conditions=conditions)
 
-        placed, seen = self.placed_on(key, entry), [self._world.sighting(key, cluster) for cluster in entry.shares]
+        placed, seen = self.placed_on(key, entry), [self._snapshot.sighting(key, cluster) for cluster in entry.shares]
         ready, total = sum(each.ready_replicas for each in placed), sum(each.replicas for each in placed)
         room = self._room(key, entry)
         phase, readiness = self._readiness(key, entry, ready, total, room)
@@ -77,7 +77,7 @@ class EndpointStatuses:
         live = sum(share.floor for cluster, share in entry.shares.items() if cluster not in self._ledger.lost)
         if (missing := entry.spec.scaling.needed - live) <= 0:
             return Fact("Placed", True, "Placed")
-        members = {cluster.name for cluster in self._world.members[entry.account.pool]}
+        members = {cluster.name for cluster in self._snapshot.members[entry.account.pool]}
         reasons = [
             f"{each.cluster}: {each.why_not}"
             for each in self._decision.outcomes[key].verdicts
@@ -87,7 +87,7 @@ class EndpointStatuses:
         return Fact("Placed", False, "NoRoom", f"No place for {counted(missing, 'replica')} ({why})")
 
     def _readiness(self, key: str, entry: Entry, ready: int, total: int, room: Fact) -> tuple[Phase, Fact]:
-        seen = {cluster: self._world.sighting(key, cluster) for cluster in entry.shares}
+        seen = {cluster: self._snapshot.sighting(key, cluster) for cluster in entry.shares}
         problem = next((f"{cluster}: {each.problem}" for cluster, each in seen.items() if each.problem), "")
         has_pods = any(each.pods for each in seen.values())
         if ready:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal
 
-from forebay.fleet.hub.conditions import Fact, Subject, conditions_of
-from forebay.fleet.hub.deciding import Decision
-from forebay.fleet.hub.endpoint_status import EndpointStatuses
+from forebay.fleet.hub.decide import Decision
 from forebay.fleet.hub.finalizers import users_of
 from forebay.fleet.hub.ledger import Account
 from forebay.fleet.hub.metering import projected_by_tenant, spend_by_tenant
-from forebay.fleet.hub.world import World, devices_in
+from forebay.fleet.hub.snapshot import Snapshot, devices_in
+from forebay.fleet.hub.status.conditions import Fact, Subject, conditions_of
+from forebay.fleet.hub.status.endpoints import EndpointStatuses
 from forebay.fleet.resources.base import TIERS
 from forebay.fleet.resources.cache import CacheCopy, CacheStatus, ModelCache
 from forebay.fleet.resources.cluster import ClusterStatus, GPUCluster
@@ -26,28 +26,28 @@ _PROBLEMS_NAMED = 10
 
 
 class Statuses:
-    def __init__(self, world: World, decision: Decision, now: datetime, logs: set[str]) -> None:
-        self.world = world
+    def __init__(self, snapshot: Snapshot, decision: Decision, now: datetime, logs: set[str]) -> None:
+        self.snapshot = snapshot
         self.ledger = decision.ledger
         self.now = now
         self.spend = spend_by_tenant(self.ledger, now)
-        self.projected = projected_by_tenant(world, self.ledger, now)
+        self.projected = projected_by_tenant(snapshot, self.ledger, now)
         self.used: Counter[Account] = Counter()
         self._held: Counter[tuple[str, str]] = Counter()
-        endpoints = EndpointStatuses(world, decision, now, logs)
+        endpoints = EndpointStatuses(snapshot, decision, now, logs)
         for key, entry in self.ledger.entries.items():
             placed, gpus = endpoints.placed_on(key, entry), entry.spec.resources.gpu_count
             self.used[entry.account] += max(sum(each.replicas for each in placed) * gpus, entry.spec.needed_gpus)
             for each in placed:
                 self._held[entry.account.pool, each.cluster] += each.replicas * gpus
-        self.endpoints = {endpoint.key: endpoints.of(endpoint) for endpoint in world.endpoints}
+        self.endpoints = {endpoint.key: endpoints.of(endpoint) for endpoint in snapshot.endpoints}
 
     def all(self) -> Iterator[tuple[Subject, Status]]:
-        yield from ((each, self.endpoints[each.key]) for each in self.world.endpoints)
-        yield from ((each, self._cluster(each)) for each in self.world.clusters)
-        yield from ((each, self._pool(each)) for each in self.world.pools)
-        yield from ((each, self._quota(each)) for each in self.world.quotas)
-        yield from ((each, self._cache(each)) for each in self.world.caches)
+        yield from ((each, self.endpoints[each.key]) for each in self.snapshot.endpoints)
+        yield from ((each, self._cluster(each)) for each in self.snapshot.clusters)
+        yield from ((each, self._pool(each)) for each in self.snapshot.pools)
+        yield from ((each, self._quota(each)) for each in self.snapshot.quotas)
+        yield from ((each, self._cache(each)) for each in self.snapshot.caches)
 
     def _cluster(self, cluster: GPUCluster) -> ClusterStatus:
         report = cluster.report
@@ -72,7 +72,7 @@ class Statuses:
 
     def _pool(self, pool: GPUPool) -> PoolStatus:
         clusters = []
-        for cluster in self.world.members[pool.name]:
+        for cluster in self.snapshot.members[pool.name]:
             found = devices_in(pool, cluster)
             allocated = sum(each.allocated for _, each in found)
             promised = max(self._held[pool.name, cluster.name] + sum(each.foreign for _, each in found) - allocated, 0)
@@ -98,13 +98,13 @@ class Statuses:
 
     def _quota(self, quota: GPUTenantQuota) -> QuotaStatus:
         tenant, budget = quota.spec.tenant, quota.spec.budget
-        if (counted_one := self.world.quota[tenant]) is not quota:
+        if (counted_one := self.snapshot.quota[tenant]) is not quota:
             conflict = Fact(
                 "Accepted", False, "Conflict", f"The older quota {counted_one.name} has the tenant {tenant}"
             )
             return QuotaStatus(conditions=conditions_of(quota, self.now, conflict))
         accepted = Fact("Accepted", True, "Accepted")
-        if taken := [name for name in quota.spec.namespaces if self.world.owner[name].tenant != tenant]:
+        if taken := [name for name in quota.spec.namespaces if self.snapshot.owner[name].tenant != tenant]:
             accepted = Fact(
                 "Accepted", False, "NamespaceTaken", f"All holds but for {', '.join(taken)}, which another tenant has"
             )
@@ -126,14 +126,14 @@ class Statuses:
         )
 
     def _deletion(self, subject: GPUPool | GPUTenantQuota) -> Iterator[Fact]:
-        if subject.metadata.deletion_timestamp and (users := users_of(subject, self.world, self.ledger)):
+        if subject.metadata.deletion_timestamp and (users := users_of(subject, self.snapshot, self.ledger)):
             message = f"Its deletion waits for {counted(len(users), 'endpoint')}"
             yield Fact("DeletionHeld", True, "InUse", f"{message}: {', '.join(users[:_PROBLEMS_NAMED])}")
 
     def _cache(self, cache: ModelCache) -> CacheStatus:
         copies = [
             CacheCopy(cluster=cluster.name, namespace=each.namespace, model=each.name, state=each.state)
-            for cluster in self.world.clusters
+            for cluster in self.snapshot.clusters
             for each in (cluster.report.cached_models if cluster.report else ())
             if each.cache == cache.name
         ]

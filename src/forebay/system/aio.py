@@ -1,9 +1,9 @@
-"""An event loop on a thread of its own."""
+"""Helpers for asyncio: an event loop on a thread of its own, and two ways to wait."""
 
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
@@ -53,3 +53,26 @@ class LoopThread:
         self.stop()
         self._thread.join()
         self.loop.close()
+
+
+async def wait_at_most(seconds: float, waiting: Awaitable[object]) -> bool:
+    """Await something, cancel it after `seconds`, and return whether it ended in time."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await waiting
+        return True
+    return False
+
+
+async def until_one_ends(*works: Coroutine[Any, Any, Any]) -> None:
+    """Run coroutines side by side until one ends, cancel the others, and raise the first error among them all."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in tasks:
+        if not task.cancelled():
+            task.result()

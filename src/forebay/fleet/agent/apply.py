@@ -8,8 +8,8 @@ from http import HTTPStatus
 
 from forebay.fleet.agent import names
 from forebay.fleet.agent.caches import cache_objects
-from forebay.fleet.agent.queues import queue_objects
-from forebay.fleet.agent.serving import endpoint_objects, key_secret
+from forebay.fleet.agent.endpoints import endpoint_objects, key_secret
+from forebay.fleet.agent.kueue import queue_objects
 from forebay.fleet.kube import Json, Kind, Kube, KubeError
 from forebay.fleet.orders import EndpointOrder, TenantOrder, Work
 
@@ -21,7 +21,7 @@ _SECRET_SECONDS = 60
 _Place = tuple[Kind, str, str]
 
 
-class Keeper:
+class Applier:
     def __init__(self, kube: Kube, image: str) -> None:
         self._kube = kube
         self._image = image

@@ -1,7 +1,9 @@
 """All the resources on the hub, at one pass."""
 
 import asyncio
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import cached_property
 
 from forebay.fleet.hub.ledger import Ledger
@@ -17,7 +19,7 @@ POLICIES = "policies"
 
 
 @dataclass(frozen=True)
-class World:
+class Snapshot:
     """Each list has the oldest first."""
 
     clusters: list[GPUCluster] = field(default_factory=list)
@@ -125,7 +127,7 @@ def devices_in(pool: GPUPool, cluster: GPUCluster) -> list[tuple[NodeReport, Dev
     ]
 
 
-async def read_world(kube: Kube, ledger: Ledger) -> World:
+async def read_snapshot(kube: Kube, ledger: Ledger) -> Snapshot:
     clusters, pools, quotas, endpoints, caches, policies = await asyncio.gather(
         read_all(kube, GPUCluster),
         read_all(kube, GPUPool),
@@ -135,4 +137,37 @@ async def read_world(kube: Kube, ledger: Ledger) -> World:
         kube.get(CONFIG_MAP, POLICIES, NAMESPACE),
     )
     holders = {key.partition("/")[0]: entry.tenant for key, entry in ledger.entries.items()}
-    return World(clusters, pools, quotas, endpoints, caches, (policies or {}).get("data", {}), holders)
+    return Snapshot(clusters, pools, quotas, endpoints, caches, (policies or {}).get("data", {}), holders)
+
+
+class Liveness:
+    def __init__(self, patience_seconds: float) -> None:
+        self._patience_seconds = patience_seconds
+        self._changes: dict[str, tuple[datetime, float]] = {}
+        self._lost_at: dict[str, float] = {}
+        self.doubtful: set[str] = set()
+        """Late, or only just back. When all agents lose the hub they fall silent and return one by one."""
+
+    def start_again(self) -> None:
+        """While the operator could not reach the hub, the agents probably could not either."""
+        self._changes = {}
+
+    def lost(self, clusters: Iterable[GPUCluster], before: Mapping[str, datetime], now: float) -> dict[str, datetime]:
+        """Each with its last heartbeat. One that was lost `before` stays so until it sends another."""
+        changes = {}
+        for cluster in clusters:
+            if cluster.report:
+                last = self._changes.get(cluster.name)
+                changes[cluster.name] = last if last and last[0] == cluster.report.time else (cluster.report.time, now)
+        self._changes = changes
+        lost = {
+            name: beat
+            for name, (beat, seen_at) in changes.items()
+            if before.get(name) == beat or now - seen_at > self._patience_seconds
+        }
+        margin = self._patience_seconds / 3
+        self._lost_at = {name: at for name, at in self._lost_at.items() if now - at < margin} | dict.fromkeys(lost, now)
+        self.doubtful = {
+            name for name, (_, seen_at) in changes.items() if now - seen_at > margin
+        } | self._lost_at.keys()
+        return lost

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from forebay.fleet.hub.world import World, devices_in
+from forebay.fleet.hub.snapshot import Snapshot, devices_in
 from forebay.fleet.resources.base import size_in_bytes
 from forebay.fleet.resources.endpoint import EndpointSpec
 from forebay.fleet.resources.pool import GPUPool
@@ -23,9 +23,9 @@ class _Weights(NamedTuple):
     basis: str
 
 
-def misfit(world: World, pool: GPUPool, spec: EndpointSpec) -> str | None:
+def why_too_large(snapshot: Snapshot, pool: GPUPool, spec: EndpointSpec) -> str | None:
     """Return why the weights cannot fit, with the figures, or None if they may."""
-    weights, each, gpus = _weights(spec), _largest_gpu(world, pool), spec.resources.gpu_count
+    weights, each, gpus = _weights(spec), _largest_gpu(snapshot, pool), spec.resources.gpu_count
     if not (weights and each) or weights.size <= each * gpus or any("offload" in arg for arg in spec.engine.args):
         return None
     return (
@@ -52,7 +52,7 @@ def _weights(spec: EndpointSpec) -> _Weights | None:
     return _Weights(billions * 10**9 * bits / 8, basis) if billions else None
 
 
-def _largest_gpu(world: World, pool: GPUPool) -> float:
+def _largest_gpu(snapshot: Snapshot, pool: GPUPool) -> float:
     """Return the memory in bytes, or 0 if that of some GPU is not known."""
     hardware = pool.spec.hardware
     if hardware.mig_profile:
@@ -60,7 +60,7 @@ def _largest_gpu(world: World, pool: GPUPool) -> float:
     declared = size_in_bytes(hardware.gpu_memory) if hardware.gpu_memory else 0
     sizes = [
         node.gpu_memory_bytes or declared or _named_memory(node.gpu_model)
-        for cluster in world.members[pool.name]
+        for cluster in snapshot.members[pool.name]
         for node, _ in devices_in(pool, cluster)
     ]
     return max(sizes, default=declared) if all(sizes) else 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from forebay.fleet.agent import inventory, readings
+from forebay.fleet.agent import inventory, scrape
 from forebay.fleet.agent.names import NODE, POD, POOL_PREFIX
 from forebay.fleet.kube import Json, Kube, KubeError, spelt_out
 from forebay.fleet.orders import PORT, PoolOrder
@@ -23,7 +23,7 @@ _LOG_CHARACTERS = 200_000
 """For all tails together, as a heartbeat has to fit one object."""
 
 
-class Sight(NamedTuple):
+class ClusterView(NamedTuple):
     time: datetime
     nodes: list[NodeReport]
     endpoints: dict[str, EndpointReport]
@@ -31,18 +31,18 @@ class Sight(NamedTuple):
     """By node, its pools' labels."""
 
 
-class Surveyor:
+class Observer:
     def __init__(self, kube: Kube, session: aiohttp.ClientSession, settings: FleetSettings) -> None:
         self._kube = kube
         self._session = session
         self._settings = settings
-        self._gpus: dict[str, list[readings.Gpu]] = {}
+        self._gpus: dict[str, list[scrape.Gpu]] = {}
         self._nodes: dict[str, Json] = {}
         self._short_since: dict[str, float] = {}
         self._pages: dict[str, dict[str, float]] = {}
         self._looked_at = time.monotonic()
 
-    async def look(self) -> Sight:
+    async def look(self) -> ClusterView:
         now = datetime.now(UTC)
         nodes, pods = await asyncio.gather(
             self._kube.items(NODE), self._kube.items(POD, fieldSelector="status.phase!=Succeeded,status.phase!=Failed")
@@ -74,7 +74,7 @@ class Surveyor:
             faults |= inspected.faults
             labels[name] = {label for label in node["metadata"].get("labels", ()) if label.startswith(POOL_PREFIX)}
 
-        gpus_of: defaultdict[str | None, list[readings.Gpu]] = defaultdict(list)
+        gpus_of: defaultdict[str | None, list[scrape.Gpu]] = defaultdict(list)
         for gpu in (gpu for some in self._gpus.values() for gpu in some):
             gpus_of[gpu.pod].append(gpu)
         endpoints = {}
@@ -87,22 +87,22 @@ class Surveyor:
                 pods=inventory.pod_reports(some, faults),
                 unscheduled_seconds=inventory.unscheduled_seconds(some, now),
                 problem=inventory.pod_problem(some),
-                traffic=readings.traffic(pages, self._looked_at - looked_before, gpus),
+                traffic=scrape.traffic(pages, self._looked_at - looked_before, gpus),
             )
-        return Sight(now, reports, endpoints, labels)
+        return ClusterView(now, reports, endpoints, labels)
 
-    async def label_nodes(self, sight: Sight, pools: Collection[PoolOrder]) -> None:
+    async def label_nodes(self, view: ClusterView, pools: Collection[PoolOrder]) -> None:
         """Pods select their pool's label, so taking it off a sick node keeps new pods away and restarts none."""
-        open_nodes = {node.node_name: node for node in sight.nodes if not node.problem}
-        for name, has in sight.labels.items():
+        open_nodes = {node.node_name: node for node in view.nodes if not node.problem}
+        for name, has in view.labels.items():
             node = open_nodes.get(name)
             wanted = {POOL_PREFIX + pool.name for pool in pools if node and pool.spec.hardware.matches(node.gpu_model)}
             if wanted != has:
                 changes = {label: "true" if label in wanted else None for label in wanted ^ has}
                 await self._kube.merge(NODE, name, "", {"metadata": {"labels": changes}})
 
-    async def tails(self, sight: Sight, keys: Collection[str]) -> dict[str, list[LogTail]]:
-        pods = [(key, pod.name) for key in keys if key in sight.endpoints for pod in sight.endpoints[key].pods]
+    async def tails(self, view: ClusterView, keys: Collection[str]) -> dict[str, list[LogTail]]:
+        pods = [(key, pod.name) for key in keys if key in view.endpoints for pod in view.endpoints[key].pods]
         found = await asyncio.gather(*(self._tail(key, pod, _LOG_CHARACTERS // len(pods)) for key, pod in pods))
         return {key: [tail for (whose, _), tail in zip(pods, found, strict=True) if whose == key] for key in keys}
 
@@ -128,13 +128,13 @@ class Surveyor:
         pages = await asyncio.gather(*(self._fetch(pod, _DCGM_PORT) for pod in exporters.values()))
         # An exporter often falls with its GPU, which is no sign that the GPU is well.
         self._gpus = {
-            node: readings.read_gpus(page) or [gpu for gpu in self._gpus.get(node, ()) if gpu.sickness]
+            node: scrape.read_gpus(page) or [gpu for gpu in self._gpus.get(node, ()) if gpu.fault]
             for node, page in zip(exporters, pages, strict=True)
         }
 
     async def _read_servers(self, pods: list[Json]) -> None:
         pages = zip(pods, await asyncio.gather(*(self._fetch(pod, PORT) for pod in pods)), strict=True)
-        self._pages = {inventory.full_name(pod): readings.read_server(page) for pod, page in pages if page}
+        self._pages = {inventory.full_name(pod): scrape.read_server(page) for pod, page in pages if page}
 
     async def _fetch(self, pod: Json, port: int) -> str:
         if not (address := pod["status"].get("podIP")):

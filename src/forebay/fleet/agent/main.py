@@ -13,11 +13,11 @@ import aiohttp
 from aiohttp import web
 
 from forebay.errors import ConfigurationError, ForebayError
+from forebay.fleet.agent.apply import CLUSTER, Applier
 from forebay.fleet.agent.caches import cached_models
-from forebay.fleet.agent.keeper import CLUSTER, Keeper
+from forebay.fleet.agent.endpoints import DEMAND
 from forebay.fleet.agent.names import CLUSTER_QUEUE, DEPLOYMENT, ENDPOINT, JOB
-from forebay.fleet.agent.serving import DEMAND
-from forebay.fleet.agent.survey import Sight, Surveyor
+from forebay.fleet.agent.observe import ClusterView, Observer
 from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, KubeError, connect, spelt_out
 from forebay.fleet.orders import FIELD, Orders, secret_name
 from forebay.fleet.packing import unpack
@@ -37,7 +37,7 @@ async def serve(cluster: str, hub_kubeconfig: Path, kubeconfig: Path | None, set
     hub, local = await connect(_MANAGER, hub_kubeconfig), await connect(_MANAGER, kubeconfig)
     timeout, connector = aiohttp.ClientTimeout(_SCRAPE_SECONDS), aiohttp.TCPConnector(limit=0)
     async with aiohttp.ClientSession(timeout=timeout, connector=connector) as session:
-        agent = Agent(cluster, hub, Keeper(local, settings.fleet.image), Surveyor(local, session, settings.fleet))
+        agent = Agent(cluster, hub, Applier(local, settings.fleet.image), Observer(local, session, settings.fleet))
         app = web.Application()
         app.router.add_get("/scaling/{namespace}/{name}", agent.scaling)
         runner = web.AppRunner(app, access_log=None)
@@ -58,14 +58,14 @@ async def serve(cluster: str, hub_kubeconfig: Path, kubeconfig: Path | None, set
 
 
 class Agent:
-    def __init__(self, cluster: str, hub: Kube, keeper: Keeper, surveyor: Surveyor) -> None:
+    def __init__(self, cluster: str, hub: Kube, applier: Applier, observer: Observer) -> None:
         self._cluster = cluster
         self._hub = hub
-        self._keeper = keeper
-        self._surveyor = surveyor
+        self._applier = applier
+        self._observer = observer
         self._orders: Orders | None = None
         self._backlog_at = -math.inf
-        self._sight: Sight | None = None
+        self._view: ClusterView | None = None
         self._problems: dict[str, str] = {}
 
     async def run(self, seconds: float) -> None:
@@ -80,9 +80,9 @@ class Agent:
     async def scaling(self, request: web.Request) -> web.Response:
         """An error and not 0 when it does not know, so that KEDA keeps the replicas."""
         key = "{namespace}/{name}".format_map(request.match_info)
-        if not self._sight:
+        if not self._view:
             return web.json_response({"status": "not in touch with the cluster yet"}, status=503)
-        seen = self._sight.endpoints.get(key)
+        seen = self._view.endpoints.get(key)
         traffic = seen.traffic if seen else Traffic()
         is_known = time.monotonic() - self._backlog_at < _BACKLOG_SECONDS
         waiting = traffic.waiting + (self._orders.backlog.get(key, 0) if self._orders and is_known else 0)
@@ -117,34 +117,34 @@ class Agent:
             self._orders = orders
 
     async def _look(self) -> None:
-        self._sight = await self._surveyor.look()
+        self._view = await self._observer.look()
 
     async def _act(self) -> None:
-        if self._orders and self._sight:
+        if self._orders and self._view:
             try:
-                await self._surveyor.label_nodes(self._sight, self._orders.work.pools)
+                await self._observer.label_nodes(self._view, self._orders.work.pools)
             finally:
-                await self._keeper.keep(self._orders.work)
+                await self._applier.keep(self._orders.work)
 
     async def _report(self) -> None:
-        assert self._sight
-        orders, keeper = self._orders or Orders(), self._keeper
-        tails, problems = await self._surveyor.tails(self._sight, orders.logs), self._endpoint_problems()
+        assert self._view
+        orders, applier = self._orders or Orders(), self._applier
+        tails, problems = await self._observer.tails(self._view, orders.logs), self._endpoint_problems()
         endpoints = []
-        for key in sorted({*self._sight.endpoints, *(order.key for order in orders.work.endpoints)}):
-            seen = self._sight.endpoints.get(key) or EndpointReport(key=key)
+        for key in sorted({*self._view.endpoints, *(order.key for order in orders.work.endpoints)}):
+            seen = self._view.endpoints.get(key) or EndpointReport(key=key)
             problem = problems.get(key, seen.problem)
             endpoints.append(seen.model_copy(update={"problem": problem, "logs": tails.get(key)}))
-        queues = [queue.get("status", {}) for queue in keeper.found(CLUSTER_QUEUE)]
+        queues = [queue.get("status", {}) for queue in applier.found(CLUSTER_QUEUE)]
         own = [text for what, text in self._problems.items() if what != "report to the hub"]
         report = Report(
-            time=self._sight.time,
-            nodes=self._sight.nodes,
+            time=self._view.time,
+            nodes=self._view.nodes,
             endpoints=endpoints,
-            cached_models=cached_models(orders.work.caches, keeper.found(JOB)),
+            cached_models=cached_models(orders.work.caches, applier.found(JOB)),
             pending_workloads=sum(status.get("pendingWorkloads", 0) for status in queues),
             admitted_workloads=sum(status.get("admittedWorkloads", 0) for status in queues),
-            problems=[*own, *filter(None, [keeper.problems.get(CLUSTER)])],
+            problems=[*own, *filter(None, [applier.problems.get(CLUSTER)])],
         )
         try:
             await self._send(report)
@@ -161,8 +161,8 @@ class Agent:
         """A pod that the API server refuses shows only in its Deployment."""
         refused = {
             f"{each['metadata']['namespace']}/{each['metadata']['labels'].get(ENDPOINT)}": condition["message"][:500]
-            for each in self._keeper.found(DEPLOYMENT)
+            for each in self._applier.found(DEPLOYMENT)
             for condition in each.get("status", {}).get("conditions", ())
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True"
         }
-        return refused | self._keeper.problems
+        return refused | self._applier.problems

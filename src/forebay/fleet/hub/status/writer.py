@@ -8,8 +8,8 @@ from datetime import datetime
 
 import httpx
 
-from forebay.fleet.hub.conditions import Subject
-from forebay.fleet.hub.statuses import Status, Statuses
+from forebay.fleet.hub.status.conditions import Subject
+from forebay.fleet.hub.status.resources import Status, Statuses
 from forebay.fleet.kube import Json, Kind, Kube, KubeError
 from forebay.fleet.resources.cluster import GPUCluster
 from forebay.fleet.resources.endpoint import EndpointStatus, InferenceEndpoint
@@ -21,7 +21,7 @@ _EVENT = Kind.named("v1", "Event")
 _WARNED_OF = ("Admitted", "WithinBudget")
 
 
-async def tell(kube: Kube, statuses: Statuses) -> None:
+async def write_statuses(kube: Kube, statuses: Statuses) -> None:
     await asyncio.gather(*(_write(kube, subject, status, statuses.now) for subject, status in statuses.all()))
 
 

@@ -16,7 +16,7 @@ class Node(NamedTuple):
     """A closed one keeps its replicas, and takes no more."""
 
 
-class Site(NamedTuple):
+class Cluster(NamedTuple):
     """A cluster."""
 
     name: str
@@ -29,7 +29,7 @@ class Site(NamedTuple):
     """It may be about to be lost, so it keeps its replicas and takes no more."""
 
 
-class Parts(NamedTuple):
+class ScoreParts(NamedTuple):
     """The parts of a score, or their weights."""
 
     headroom: float
@@ -46,7 +46,7 @@ class Pod(NamedTuple):
     fault: str | None = None
 
 
-class Held(NamedTuple):
+class Allocation(NamedTuple):
     """What the last plan gave an endpoint in one cluster, and what runs there."""
 
     floor: int
@@ -56,7 +56,7 @@ class Held(NamedTuple):
     """And still waits for those GPUs."""
 
 
-class Claim(NamedTuple):
+class GpuRequest(NamedTuple):
     """An endpoint whose needed replicas are within its quota."""
 
     key: str
@@ -66,8 +66,8 @@ class Claim(NamedTuple):
     gpus: int
     needed: int
     most: int
-    weights: Parts
-    held: Mapping[str, Held]
+    weights: ScoreParts
+    held: Mapping[str, Allocation]
     regions: Collection[str]
     """Those that the policy allows."""
     rank: tuple[int, int] = (0, 0)
@@ -80,10 +80,10 @@ class Claim(NamedTuple):
     """Where a pod of it once found no node. It preempts nobody there, or it could do so for ever and never run."""
 
 
-class Verdict(NamedTuple):
+class ClusterScore(NamedTuple):
     cluster: str
     score: float | None = None
-    parts: Parts | None = None
+    parts: ScoreParts | None = None
     why_not: str = ""
 
 
@@ -94,18 +94,18 @@ class Loss(NamedTuple):
     pod: str | None = None
 
 
-class Grant(NamedTuple):
+class ReplicaRange(NamedTuple):
     floor: int
     """Replicas that the endpoint needs, and has room for here."""
     ceiling: int
     """With those that KEDA has added, and spare room for more. The ceilings together fit the nodes and the quotas."""
 
 
-class Outcome(NamedTuple):
-    grants: dict[str, Grant]
+class EndpointPlan(NamedTuple):
+    grants: dict[str, ReplicaRange]
     losses: list[Loss]
     gains: list[str]
     """A cluster for each replica that is newly placed."""
-    verdicts: list[Verdict]
+    verdicts: list[ClusterScore]
     """For the first of those, or for the one that found no room."""
     preempted_at: set[str]

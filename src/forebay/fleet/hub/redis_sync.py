@@ -21,7 +21,7 @@ class Backlog(NamedTuple):
     minute: int
 
 
-class Cell:
+class RedisSync:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._client = connect_async(settings.shared_redis_url)
