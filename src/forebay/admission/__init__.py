@@ -1,1 +1,1 @@
-"""Pure decisions on how much a server gets: the size of a request, and the search for each server's limit."""
+"""Decides how much work a server may have: measures each request, and searches for each server's limit."""

@@ -1,7 +1,7 @@
-"""Finding the limit of a server that has no metrics, from how long its replies take for their tokens.
+"""Finds the limit of a server that has no metrics, from how long its replies take for their tokens.
 
-A real server slows as its batch grows, so a slower pace alone does not say that requests wait. What does is that more
-requests bring no more throughput. The search doubles until then, and settles on the least level that keeps it.
+A server slows as its batch grows, so a slower pace alone does not show that requests wait. The sign is that more
+requests bring no more throughput. The search doubles until then, and settles on the lowest level that keeps it.
 """
 
 from forebay.admission.state import LimitState, ReplyTotals, ServerSample
@@ -9,7 +9,8 @@ from forebay.admission.state import LimitState, ReplyTotals, ServerSample
 _LEAST_REPLIES = 16
 _SILENT_SECONDS = 0.5
 _MOST_ELASTICITY = 0.6
-"""How much of a rise in requests may come back as a rise in their time. At 1 the rise bought nothing."""
+"""Above this ratio of growth in time to growth in requests, the server is saturated. At 1, more requests gain
+nothing."""
 _ENOUGH_THROUGHPUT = 0.9
 _WORSE = 1.3
 _LEAST_TELLING_MS = 50
@@ -55,7 +56,7 @@ def _climb(state: LimitState, sample: ServerSample) -> None:
 
 
 def _settle(state: LimitState, sample: ServerSample) -> None:
-    """`last` is a round at saturation. The level comes up from below until it gets nearly that throughput."""
+    """Raise the level until it gets nearly the throughput of `state.last`, which was measured at saturation."""
     replies, saturated = sample.round, state.last
     assert saturated
     shortfall = _throughput(replies) / _throughput(saturated)
@@ -85,7 +86,7 @@ def _hold(state: LimitState, sample: ServerSample) -> None:
 
 
 def _check(state: LimitState, sample: ServerSample) -> None:
-    """If fewer requests have made replies quicker, the server is crowded. If not, the work itself has changed."""
+    """Keep a lowered level if it made replies quicker. If it did not, the work itself has changed, so go back."""
     replies, slow = sample.round, state.last
     assert slow
     if replies.pace < 0.9 * slow.pace:

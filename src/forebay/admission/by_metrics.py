@@ -1,4 +1,4 @@
-"""Finding a server's limit from vLLM's gauges. No reply gives it, so the level climbs until requests wait inside."""
+"""Finds a server's limit from vLLM's gauges. No reply states it, so the level climbs until requests wait inside."""
 
 import statistics
 
@@ -8,7 +8,7 @@ from forebay.admission.watermarks import FIRST_LEVEL, under_capacity
 _GROWTH = 1.5
 _READINGS_TO_CONVERGE = 3
 _READINGS_TO_SHRINK = 8
-"""More, since on a server with room requests also wait, for a step or two, while prompts are read."""
+"""Lowering a limit takes more readings, since even a server with room makes requests wait while it reads prompts."""
 _STALE_SECONDS = 1
 """The gauges move only when the engine ends a step, which can take this long and more."""
 _BLIND_SECONDS = 2
@@ -21,7 +21,7 @@ _CACHE_WORTH_READING = 0.25
 def update_from_metrics(
     state: LimitState, sample: ServerSample, running: int, waiting: int, cache_use: float, tokens: float
 ) -> None:
-    """`tokens` is any counter that moves when the engine works."""
+    """Update the limit from one reading of the gauges. `tokens` is any counter that moves when the engine works."""
     has_progress = tokens + sample.answered != state.progress
     if has_progress or sample.now - state.read_at >= _STALE_SECONDS:
         state.progress, state.read_at = tokens + sample.answered, sample.now
@@ -44,7 +44,7 @@ def update_from_metrics(
 
 
 def _follow_cache(state: LimitState, sample: ServerSample, running: int, cache_use: float) -> None:
-    """By the ratio of our size to the cache's use, which holds whatever the sizer's units and errors."""
+    """Limit the total size of our requests so that the KV cache stays under its target, whatever the sizer's units."""
     if cache_use >= _CACHE_WORTH_READING and running and sample.stock:
         # Beside others' requests ours keep a tenth of the cache, as they do of the slots.
         ours = max(min(running / sample.stock, 1), running / sample.stock / 10)

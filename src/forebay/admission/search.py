@@ -22,7 +22,7 @@ def wants_metrics(state: LimitState, sample: ServerSample) -> bool:
 
 
 def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | None) -> None:
-    """`load` is None if the server was not asked for its metrics, or gave none."""
+    """Take one step of the search. `load` is None if the server was not asked for its metrics, or gave none."""
     state.changed_at = state.changed_at or sample.now
     if wants_metrics(state, sample):
         _note_whether_it_has_metrics(state, sample, load is not None and load.waiting is not None)
@@ -36,13 +36,13 @@ def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | 
 
 
 def seconds_to_next_probe(state: LimitState) -> tuple[float, float]:
-    """If nothing waits for the marks, and if something does. A reading costs vLLM some milliseconds."""
+    """Return the seconds until the next probe: first for when no job waits for the limit, then for when one does."""
     is_searching = state.phase not in ("holding", "sparing") or state.has_metrics is False
     return QUICK_SECONDS if is_searching and state.full_readings else 0.5, QUICK_SECONDS if is_searching else 0.5
 
 
 def _note_whether_it_has_metrics(state: LimitState, sample: ServerSample, has_metrics: bool) -> None:
-    """One failed reading does not end a search by metrics."""
+    """Switch between searching by metrics and by latency. One failed reading does not cause a switch."""
     if has_metrics or sample.now >= state.ask_for_metrics_at:
         if state.has_metrics not in (None, has_metrics):
             state.last = state.best_pace = state.size_limit = None
@@ -52,7 +52,7 @@ def _note_whether_it_has_metrics(state: LimitState, sample: ServerSample, has_me
 
 
 def _follow_refusals(state: LimitState, sample: ServerSample) -> bool:
-    """Says whether refusals set the marks, in which case the rest of the search would learn nothing."""
+    """Update the ceiling from the server's refusals, and return whether that ceiling now decides the limit."""
     if sample.accepted == 0:
         # It takes nothing, which is an outage or a rate limit. Its pauses see to that.
         state.ceiling = None
@@ -71,7 +71,7 @@ def _follow_refusals(state: LimitState, sample: ServerSample) -> bool:
 
 
 def update_rate(state: LimitState, sample: ServerSample) -> None:
-    """Replies a second while there is work, weighted towards the last 20 s."""
+    """Update the average of replies a second, which leaves out idle time and favours the last 20 s."""
     seconds = sample.now - state.rated_at
     if 0 < seconds < _RATE_SECONDS:
         state.rated_seconds = min(state.rated_seconds + seconds, _RATE_SECONDS)

@@ -1,4 +1,4 @@
-"""How large a request is, as far as that can be told before it runs, and as it turns out."""
+"""Measures a request before it runs, and records what it used when it has run."""
 
 import pkgutil
 from collections.abc import Callable
@@ -19,10 +19,10 @@ _TOKENS_A_MESSAGE = 4
 
 
 class Size(NamedTuple):
-    """Every measure goes to Redis, so that the workers' setting decides which counts."""
+    """Every measure of a request. All go to Redis, so that the workers' setting decides which one counts."""
 
     tokens: int
-    """Of the prompt."""
+    """The estimated tokens of the prompt."""
     bytes: int
     most_output: int
     own: int | None = None
@@ -39,12 +39,12 @@ class RequestUsage(NamedTuple):
     """What became of a request that the server worked on, or turned away for want of room."""
 
     tokens: tuple[int, int] | None = None
-    """In and out, if the reply said."""
+    """The input and output tokens, if they are known."""
     seconds: float | None = None
-    """If it was answered."""
+    """How long the answer took, if there was one."""
     is_refused: bool = False
     model: str = ""
-    """As the server knows it."""
+    """The name by which the server knows the model."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What is seen of a server at one look, and what is believed of it between looks."""
+"""What one probe learns of a server, and the state that the search for its limit keeps between probes."""
 
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,7 @@ Phase = Literal["climbing", "settling", "checking", "holding", "sparing"]
 
 
 class ReplyTotals(NamedTuple):
-    """Sums over some replies."""
+    """Sums over the replies to a set of requests."""
 
     number: float = 0
     ms: float = 0
@@ -22,7 +22,7 @@ class ReplyTotals(NamedTuple):
 
     @property
     def pace(self) -> float:
-        """Time for a unit of work, the wait inside the server included."""
+        """The milliseconds for one unit of work, including the wait inside the server."""
         return max(self.ms, 1) / self.work
 
     @property
@@ -31,24 +31,24 @@ class ReplyTotals(NamedTuple):
 
 
 class ServerSample(NamedTuple):
-    """What Redis has noted since the last look."""
+    """What Redis has recorded about a server since the last probe."""
 
     now: float
     stock: int
     size: int = 0
     workers: int = 0
     spare_slots: int | None = None
-    """If something waited for the marks: how many slots its worker had left."""
+    """How many free slots a worker had when its job waited for the limit. None if no job waited."""
     is_short: bool = False
-    """Something had room at the server, and waited for a worker's slot."""
+    """Whether a job had room at the server but had to wait for a worker's slot."""
     accepted: int | None = None
-    """If the server has refused requests: how many of ours it kept."""
+    """How many of our requests the server kept when it refused one. None if it refused none."""
     answered: int = 0
-    """Replies so far."""
+    """The number of replies so far."""
     round: ReplyTotals = ReplyTotals()
-    """Those to the requests that were sent in this round."""
+    """The replies to requests that were sent at the present level."""
     calm: ReplyTotals = ReplyTotals()
-    """Those to requests that found the server nearly idle."""
+    """The replies to requests that found the server nearly idle."""
     answered_extra: int = 0
     """The sequences in all replies so far, beyond the first of each."""
 
@@ -62,11 +62,11 @@ class ServerSample(NamedTuple):
 
 
 class LimitState(BaseModel):
-    """It is kept in Redis, so that any worker can take the next look."""
+    """The state of the search for one server's limit. It is kept in Redis, so any worker can make the next probe."""
 
     phase: Phase = "climbing"
     level: int = FIRST_LEVEL
-    """While holding, how many of our requests the server runs at once. Otherwise the upper mark."""
+    """While holding, how many of our requests the server runs at once. In other phases, the upper mark being tried."""
     round: int = 0
     """Counts the changes of `level`."""
     changed_at: float = 0
@@ -76,7 +76,7 @@ class LimitState(BaseModel):
     size_limit: int | None = None
 
     ceiling: int | None = None
-    """From refusals. It holds over all else."""
+    """A limit learnt from the server's refusals, which overrides `level`."""
     raise_ceiling_at: float = 0
     refused_above: int = 0
     ceiling_rest_seconds: float = 0
@@ -89,19 +89,19 @@ class LimitState(BaseModel):
     most_running: int = 0
     workers: int = 0
     joined_at: float | None = None
-    """When a worker joined whose slots no climb has tried yet."""
+    """When a worker joined whose slots the search has not tried yet."""
     running_before: int = 0
-    """When the level last rose."""
+    """How many requests were running when the level last rose."""
     progress: float = 0
     read_at: float = 0
     full_readings: list[tuple[int, int]] = []
-    """Running and waiting, at each of the latest readings in a row at which some waited."""
+    """The counts of running and waiting requests, at each of the latest readings in a row at which some waited."""
     strangers: list[int] = []
-    """Others' requests, at the latest readings. Negative where some of ours were not to be seen."""
+    """Other callers' requests at the latest readings. It is negative where some of ours did not show."""
 
     best_pace: float | None = None
     last: ReplyTotals | None = None
-    """The round that the next is compared with."""
+    """The round with which the next one is compared."""
     level_before: int = 0
     usual_pace: float = 0
 
@@ -119,7 +119,7 @@ class LimitState(BaseModel):
         self.round, self.changed_at, self.answered_before = self.round + 1, sample.now, sample.answered_sequences
 
     def hold(self, capacity: float, sample: ServerSample, *, is_as_before: bool) -> None:
-        """A probe takes the headroom for a moment, so they grow rarer while they find nothing new."""
+        """Settle on a limit, and plan the next try of a higher one. Tries grow rarer while they find nothing new."""
         self.rest_seconds = min(2 * self.rest_seconds, LONGEST_REST_SECONDS) if is_as_before else FIRST_REST_SECONDS
         self.probe_at = sample.now + self.rest_seconds
         self.move("holding", capacity, sample)

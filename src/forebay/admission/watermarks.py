@@ -1,4 +1,4 @@
-"""The band within which a server's stock is kept."""
+"""The three marks that bound a server's stock, which is the number of requests that are in flight there."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,20 @@ FIRST_LEVEL = 15
 
 class Watermarks(NamedTuple):
     limit: int
-    """Critical jobs go up to here."""
+    """Critical jobs may fill the server up to here."""
     upper: int
-    """The others stop here, and start again at `lower`."""
+    """Other jobs stop here, and start again when the stock has fallen to `lower`."""
     lower: int
 
 
 def under_capacity(capacity: int, headroom: int | None) -> Watermarks:
-    """For a server that runs `capacity` requests at once."""
+    """Return the marks for a server that is known to run `capacity` requests at once."""
     upper = max(capacity - _headroom(capacity, headroom), 1)
     return Watermarks(capacity, upper, upper - max(upper // 200, 1))
 
 
 def up_to(level: int, headroom: int | None) -> Watermarks:
-    """For a trial of whether a server takes `level` requests."""
+    """Return the marks for trying whether a server takes `level` requests."""
     return Watermarks(level + _headroom(level, headroom), level, level - 1)
 
 
@@ -33,5 +33,5 @@ def allowed_by(settings: AdmissionSettings) -> dict[str, int]:
 
 
 def _headroom(capacity: int, chosen: int | None) -> int:
-    """A large server frees a slot every few milliseconds, so it needs a smaller share. One of two cannot spare any."""
+    """Return the slots kept for critical jobs: by default none of 2, 1 of 8, 3 of 32 or 256, and 10 of 1,024."""
     return max(min((capacity + 5) // 10, max(3, capacity // 100)), capacity > 2) if chosen is None else chosen

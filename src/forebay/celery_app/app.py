@@ -1,4 +1,4 @@
-"""The Celery app."""
+"""The Celery app, configured with Forebay's transport, result backend, pool and built-in tasks."""
 
 import sys
 import threading
@@ -109,7 +109,7 @@ class App(Celery):
         return super().connection_for_write(self._broker_url, **options)
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
-        """Also takes `tenant`, `lane` and `key`. A job that a task sends inherits that task's tenant and lane."""
+        """Send a job. It also takes `tenant`, `lane` and `key`, and a task's jobs inherit its tenant and lane."""
         parent = current_job.get()
         headers: dict[str, Any] = {"tenant": parent.lease.tenant, "lane": parent.lease.lane} if parent else {}
         headers |= options.get("headers") or {}
@@ -137,7 +137,7 @@ class App(Celery):
             raise InvalidJob("A job's countdown, eta and expires have to fall before the year 10000") from None
 
     def producer_or_acquire(self, producer: Any = None) -> Any:
-        """Celery sends all the members of a group inside this context, and offers no other way to tell its end."""
+        """Hold a group's members back until all are made. Celery has no other hook around the sending of a group."""
         acquiring = super().producer_or_acquire(producer)
         is_for_group = sys._getframe(1).f_code.co_qualname == "group._apply_tasks"
         return self._for_group(acquiring) if is_for_group else acquiring
@@ -162,7 +162,7 @@ class App(Celery):
             raise translate(self.settings.shared_redis_url, error.__cause__ or error) from None
 
     def _task_from_fun(self, fun: Callable[..., Any], **options: Any) -> Any:
-        """Where both `app.task` and `shared_task` end up."""
+        """Wrap the function with `as_body`. Both `app.task` and `shared_task` come through here."""
         # Celery hands one function over twice, and tells that from a clash of names by its identity.
         return super()._task_from_fun(self._bodies.setdefault(fun, as_body(fun)), **options)
 
@@ -172,7 +172,7 @@ class App(Celery):
 
 
 def create_app(name: str = "forebay", **settings: Any) -> App:
-    """A Celery app on Forebay's pool, queue and results. Keywords are settings, and win over the environment."""
+    """Return a Celery app that uses Forebay's queue. Keywords are settings, and win over the environment."""
     return App(name, load_settings(**settings))
 
 
@@ -200,5 +200,6 @@ def _add_builtin_tasks(sender: App, **_: Any) -> None:
 
 
 def _depth_below(sender: RunningJob, job_id: str) -> int:
-    """The sender may wait for what its body sends, but is gone by the time that the rest starts."""
+    """Return a new job's depth. One sent by a task's body is one deeper, since the task may wait for it. Links and
+    chain steps start when their sender has ended, so they keep its depth."""
     return sender.depth + (fencing_job(job_id) is None)

@@ -27,11 +27,11 @@ from forebay.task_context.job import current_job, fencing_job
 from forebay.task_context.worker import retry_while_redis_is_down, slot_released_blocking
 
 DEFAULT_EXPIRY = timedelta(days=7)
-"""It is told by its identity from a `result_expires` that the user has set."""
+"""The default for `result_expires`. It is compared by identity, to tell it from the same value set by a user."""
 LARGEST_RESULT = 256 * 2**20
-"""In bytes of JSON. Redis hangs up on a value of twice that."""
+"""The limit on a result, in bytes of JSON. Redis hangs up on a value of twice this size."""
 _LEAST_CHORD_SECONDS = 3600
-"""For a chord's keys, from their being written until its first job is admitted and holds them."""
+"""How long a chord's keys last at least, from being written until its first job is queued and keeps them."""
 _WAITING_IN_FORMAT_1 = "forebay.runtime.waiting"
 """The module that a stored WaitTimeout of format 1 names."""
 
@@ -39,7 +39,7 @@ Meta = dict[str, Any]
 
 
 class Backend(RedisBackend):
-    """A job's results are written with its ending. Callers share one subscription, opened when they first wait."""
+    """Stores a running job's results with its commit, and lets all callers wait over one shared subscription."""
 
     # The scripts tell an outcome by the first bytes of its JSON.
     supports_result_compression = False
@@ -60,7 +60,7 @@ class Backend(RedisBackend):
 
     @property
     def keeps_by_group(self) -> bool:
-        """Whether a group's results are kept from the end of its last job. A user's own expiry is for each result."""
+        """Whether a group's results expire from the end of its last job. A user's own expiry applies to each result."""
         return self.app.conf.result_expires is DEFAULT_EXPIRY
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
@@ -78,10 +78,8 @@ class Backend(RedisBackend):
         return retry_while_redis_is_down(self.url, lambda: self.client.durably("GET", key))
 
     def get_state(self, task_id: str) -> str:
-        """Celery counts no chord part for a step that has failed already, as one that was revoked early has.
-
-        The finish script counts each part once, so behind the fence there is no need to ask.
-        """
+        """Return a job's state. While a commit is being prepared it is always PENDING, as Celery would not count the
+        chord part of a step that was revoked early. The finish script sees that no part counts twice."""
         state: str = states.PENDING if fencing_job() else super().get_state(task_id)
         return state
 
@@ -121,7 +119,7 @@ class Backend(RedisBackend):
             self._fail_chain(request and request.chain, TaskRevokedError(reason), state=states.REVOKED)
 
     def _fail_chain(self, chain: Any, *args: Any, **options: Any) -> None:
-        """Celery leaves the members of a later group pending for ever."""
+        """Fail the later steps of a chain, including the members of its groups, which Celery leaves pending."""
         super()._fail_chain(single_steps(chain or ()), *args, **options)
 
     def _call_task_errbacks(self, request: Any, exc: BaseException, traceback: Any) -> None:
@@ -179,7 +177,7 @@ class Backend(RedisBackend):
             job.commit.chord_additions.append(group_id)
 
     def _write(self, *command: str) -> None:
-        """What a job writes is never refused for want of memory."""
+        """Run a command in Redis. One that a job makes goes through even when Redis is at its `maxmemory`."""
         if current_job.get():
             retry_while_redis_is_down(self.url, lambda: write_when_full(*command).run(self.client))
         else:
@@ -193,7 +191,7 @@ class Backend(RedisBackend):
             job.commit.chord_parts.append(chord_part(self, job, request, state, result))
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
-        """The parent subscribes at every submit, though most results are read later or never."""
+        """Do nothing. Celery's backend subscribes at every send, though most results are read later or never."""
 
     def add_pending_result(self, result: Any, weak: bool = False, start_drainer: bool = True) -> Any:
         return result
@@ -264,7 +262,7 @@ class Backend(RedisBackend):
 
 
 def _look_at_parents(on_interval: Callable[[], None] | None) -> None:
-    """Through `on_interval`, `get` looks at a chain's earlier steps, which can wait until Redis is back."""
+    """Run the callback by which `get` checks a chain's earlier steps. In an outage of Redis the check can wait."""
     with suppress(RedisUnreachable):
         if on_interval:
             on_interval()

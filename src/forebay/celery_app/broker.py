@@ -1,4 +1,4 @@
-"""From `redis_url` to the settings that kombu wants for the same Redis."""
+"""Turns `redis_url` into the settings that kombu needs to reach the same Redis."""
 
 import ssl
 import uuid
@@ -16,7 +16,7 @@ _handles: dict[str, str] = {}
 
 
 def handle_of(redis_url: str) -> str:
-    """Stands for the URL in the transport's options, which `inspect` and Flower show with nothing masked."""
+    """Return a token that stands for the URL in the transport's options, which `inspect` and Flower show unmasked."""
     return _handles.setdefault(redis_url, uuid.uuid4().hex)
 
 
@@ -25,12 +25,12 @@ def url_of(handle: str) -> str:
 
 
 def broker_urls(parts: RedisUrl, scheme: str = "redis") -> list[str]:
-    """kombu splits a URL at a semicolon, also in a password."""
+    """Return a URL for each host, with semicolons escaped. kombu splits a URL at one, even in a password."""
     return [url.replace(";", "%3B") for url in parts.of_each_host(scheme)]
 
 
 def broker_tls(parts: RedisUrl, *, with_password: bool = True) -> dict[str, Any] | bool:
-    """For `broker_use_ssl`. Given a rediss:// URL instead, kombu would skip the check of the certificate."""
+    """Return the value for `broker_use_ssl`. Given a rediss:// URL instead, kombu would not check the certificate."""
     options = {name: value for name, value in tls_options(parts).items() if with_password or name != "ssl_password"}
     return parts.is_tls and options | {
         "ssl_cert_reqs": _CERT_REQS.get(options.get("ssl_cert_reqs", ""), ssl.CERT_REQUIRED)

@@ -1,4 +1,4 @@
-"""The tasks `forebay.chat`, `forebay.complete` and `forebay.embed`."""
+"""The built-in tasks: one for each route, such as `forebay.chat`, and `forebay.extract` for a document."""
 
 import logging
 from typing import Any
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class InferenceTask(Task):
-    """One request. It has no side effects, so between attempts it waits in Redis and not in a worker."""
+    """Sends one request. It has no side effects, so between attempts it waits in Redis and not in a worker."""
 
     route: Route
     throws = (InferenceError,)

@@ -26,13 +26,13 @@ from forebay.task_context.worker import retry_while_redis_is_down
 ACCEPTED = "accepted"
 _JOBS_A_CALL, _BYTES_A_CALL = 256, 16 * 2**20
 _GATHER_SECONDS = 0.25
-"""Jobs should not wait for a slow source, and a copy has the `eta` and `expires` of its pattern."""
+"""Jobs are sent at least this often, so that they do not wait for a slow source or get a stale `eta`."""
 _MISSING: Any = object()
 
 Arguments = Callable[[Any], tuple[list[Any], dict[str, Any]]]
 
 _RESEND_WAITS = (0, 0.2, 0.2)
-"""In seconds, as Celery has them for one message."""
+"""The seconds before each new try, which are those that Celery uses for one message."""
 
 
 class BuiltJob(NamedTuple):
@@ -41,7 +41,7 @@ class BuiltJob(NamedTuple):
 
 
 gathered: ContextVar[list[BuiltJob] | None] = ContextVar("forebay_gathered", default=None)
-"""While it is set the transport leaves its jobs here, and does not send them."""
+"""While this is set, the transport puts jobs in the list instead of sending them."""
 
 
 class BulkSender:
@@ -96,7 +96,7 @@ class BulkSender:
             self._flush()
 
     def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, BuiltJob | None]:
-        """Nothing is gathered behind a job's fence, or with `task_always_eager`."""
+        """Have Celery build one job without sending it. It builds none for a commit, or with `task_always_eager`."""
         made: list[BuiltJob] = []
         token = gathered.set(made)
         try:

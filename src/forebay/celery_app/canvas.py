@@ -1,7 +1,7 @@
-"""Chords behind the fence.
+"""Chords, errbacks and chains, made to take effect with a job's commit so that a crash neither loses nor repeats them.
 
-Celery's backend counts a part and sends the body in separate steps, and a crash between them loses the body.
-Here the finish script counts the part, and with the last one admits a small job that sends the body.
+Celery counts a chord's part and sends its body in two steps, and calls errbacks on the spot. Here the finish script
+counts the part, and queues a small follow-up job that sends the body or calls the errbacks.
 """
 
 import json
@@ -82,7 +82,7 @@ def _nested_results(node: Any) -> Any:
 
 
 def split_errbacks(backend: Any, request: Any) -> tuple[Any, Any]:
-    """The request twice: with the errbacks that Celery would call, and with those that it sends as jobs."""
+    """Return two copies of the request: one with the errbacks that Celery calls, one with those it sends as jobs."""
     called, sent = Context(vars(request), errbacks=[]), Context(vars(request), errbacks=[])
     for errback in request.errbacks:
         signature = backend.app.signature(errback)
@@ -103,7 +103,7 @@ def call_errbacks(task: Any, request: dict[str, Any], error: dict[str, Any], tra
 
 
 def request_of(job: RunningJob) -> Any:
-    """What the job would have seen as `self.request`."""
+    """Return what the job would have seen as `self.request`."""
     message = json.loads(job.lease.message)
     args, kwargs, canvas = read_body(message)
     delivery = {"routing_key": job.lease.queue}

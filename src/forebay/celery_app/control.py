@@ -17,7 +17,7 @@ from forebay.task_context.worker import retry_while_redis_is_down
 
 
 def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
-    """Returns the jobs that were taken out of the queue before they started."""
+    """Store the revokes in Redis, and return the ids of the jobs that had not started."""
     # A chord that fails its body goes on to revoke it, and the failure is still on its way behind the fence.
     if job := fencing_job():
         job_ids = [job_id for job_id in job_ids if job_id not in job.commit.results]
@@ -31,7 +31,7 @@ def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
 def _on_revoke(
     state: Any, task_id: Any, terminate: bool = False, signal: Any = None, removed: list[str] | None = None, **_: Any
 ) -> dict[str, str]:
-    """A worker's part. With `removed` the revoke is stored already, and doing so again could hit a reused id."""
+    """Handle a revoke in a worker. If `removed` is given it is stored already, and a repeat could hit a reused id."""
     job_ids = [str(each) for each in maybe_list(task_id) or ()]
     removed = _store_revokes(state.app, job_ids) if removed is None else removed
     # For Flower, since no worker will ever see these jobs.
@@ -51,7 +51,7 @@ class _Mailbox(pidbox.Mailbox):
 
 
 class Control(control.Control):
-    """For an app that has `settings`."""
+    """Celery's control interface, for an app that has `settings`."""
 
     Mailbox = _Mailbox
 

@@ -1,4 +1,4 @@
-"""A task's exception on its way to the caller and to its dead letter."""
+"""Stores a task's exception for its caller and its dead letter, and keeps its text out of logs and events."""
 
 import inspect
 import sys
@@ -61,7 +61,7 @@ def _shortened(frames: str) -> str:
 
 
 def with_attributes(stored: dict[str, Any], error: BaseException) -> dict[str, Any]:
-    """Celery stores only `args`, from which an exception with its own constructor cannot be made again."""
+    """Add the exception's attributes to its stored form. Celery stores only `args`, which may not rebuild it."""
     if isinstance(error, ValidationError):
         # It has no `args`, and no constructor that the caller could use.
         return {"exc_type": "ValueError", "exc_message": [str(error)], "exc_module": "builtins"}
@@ -72,7 +72,7 @@ def with_attributes(stored: dict[str, Any], error: BaseException) -> dict[str, A
 
 
 def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those that are public and can be stored."""
+    """Return the fields that are public and can be written as JSON."""
     kept = {}
     for name, value in fields.items():
         with suppress(TypeError, ValueError, RecursionError):
@@ -82,7 +82,7 @@ def json_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def rebuild_exception(stored: Any, by_celery: Any) -> Any:
-    """The exception as it was raised, made without calling its constructor. Failing that, what Celery made of it."""
+    """Rebuild a stored exception without calling its constructor. If that fails, return the one that Celery made."""
     if not isinstance(stored, dict) or _ATTRIBUTES not in stored:
         return by_celery
     try:
@@ -101,7 +101,7 @@ def rebuild_exception(stored: Any, by_celery: Any) -> Any:
 
 
 def withhold_prompts(error: BaseException, seen: set[int] | None = None) -> BaseException:
-    """What to raise in place of an exception that leaves a task. A caller still gets the server's message."""
+    """Return the exception to raise from a task, with prompts hidden. A caller still gets the server's message."""
     seen = set() if seen is None else seen
     if isinstance(error, ValidationError):
         return _without_input(error)
@@ -123,7 +123,7 @@ def withhold_prompts(error: BaseException, seen: set[int] | None = None) -> Base
 
 
 def _without_input(error: ValidationError) -> ValidationError:
-    """Pydantic quotes the input, which is a task's argument or a model's answer, and its errors cannot be changed."""
+    """Return a copy of the error that does not quote its input, which is a task's argument or a model's answer."""
     problems: list[InitErrorDetails] = [
         {"type": PydanticCustomError(problem["type"], problem["msg"]), "loc": problem["loc"], "input": None}
         for problem in error.errors()

@@ -16,7 +16,7 @@ from forebay.system.extras import require_extra
 
 
 def create_flower_app() -> Celery:
-    """For `celery -A MODULE flower`. It has no result backend, so Flower cannot show an answer."""
+    """Return the app for `celery -A MODULE flower`. It has no result backend, so Flower cannot show an answer."""
     settings = load_settings()
     parts = parse_redis_url(settings.shared_redis_url)
     # Flower adds up one list for each step, and the extra one has an entry for each waiting job.

@@ -15,10 +15,10 @@ from forebay.queue.scripts import in_batches
 from forebay.task_context.job import current_job, fencing_job
 
 _JOBS_A_CALL, _BYTES_A_CALL = 5000, 64 * 2**20
-"""Redis does nothing else during a call, so a larger group goes in parts, once it is known to fit."""
+"""Redis does nothing else during a call, so a larger group is sent in parts once it is known to fit."""
 
 group_members: ContextVar[list[NewJob] | None] = ContextVar("forebay_group_members", default=None)
-"""While it is set the transport leaves the jobs of groups here, and does not send them."""
+"""While this is set, the transport puts the jobs of groups in the list instead of sending them."""
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def sent_together(app: Any) -> Iterator[None]:
 
 
 def _name_together(jobs: Sequence[NewJob]) -> None:
-    """A chord's body depends on all its parts, so a parent that runs again finds them only if all are the same."""
+    """Name a chord's parts after the whole chord, so that a parent that runs again reuses all of them or none."""
     whole = hashlib.sha256(" ".join(job.origin.name for job in jobs if job.origin).encode()).hexdigest()[:16]
     for job in jobs:
         job.origin = job.origin and job.origin._replace(name=f"{job.origin.name}:{whole}")

@@ -1,4 +1,4 @@
-"""What `delay` returns."""
+"""The `Job` that `delay` returns."""
 
 import asyncio
 from contextlib import suppress
@@ -17,7 +17,7 @@ class Job(AsyncResult):
     """Celery's AsyncResult, with a `wait` that can be awaited."""
 
     async def wait(self, timeout: float | None = None, *, propagate: bool = True) -> Any:
-        """`get` that does not block the event loop. A task that waits for a child frees its slot meanwhile."""
+        """Wait for the result as `get` does, without blocking the event loop. A task frees its slot meanwhile."""
         if self.ignored:
             return None
         if self._cache is None:
@@ -30,16 +30,16 @@ class Job(AsyncResult):
         return self.maybe_throw(propagate=propagate)
 
     def _maybe_reraise_parent_error(self) -> None:
-        """An earlier step's result can expire before this one's, and that is no failure of the chain."""
+        """Raise the error of an earlier step of the chain. That its result has expired is no failure."""
         for parent in reversed(list(self._parents())):
             with suppress(ResultExpired):
                 parent.maybe_throw()
 
     def stream(self, timeout: float | None = None) -> JobStream:
-        """The chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
+        """Return the chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
         return JobStream(self, timeout)
 
     def locate(self) -> Stage:
-        """`waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING for all but `ended`."""
+        """Return `waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING until it ends."""
         stage: Stage = self.backend.locate(self.id)
         return stage

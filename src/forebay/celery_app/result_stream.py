@@ -19,7 +19,7 @@ from forebay.task_context.worker import slot_released, slot_released_blocking
 
 
 class SegmentReader:
-    """Belongs to the loop of its watcher. It reads from Redis only as fast as it is read from."""
+    """Reads a job's stream from Redis, only as fast as its caller takes it. It belongs to its watcher's loop."""
 
     def __init__(self, job_id: str, watcher: StreamWatcher, outcome: Callable[[], Coroutine[Any, Any, Any]]) -> None:
         self._id = job_id
@@ -33,7 +33,7 @@ class SegmentReader:
         self._is_whole = False
 
     async def take(self) -> list[Event]:
-        """The next chunks, or none once the job has its outcome and no piece is left."""
+        """Return the next chunks. The list is empty once the job has its outcome and no segment is left."""
         if self._outcome is None:
             self._watcher.watch([self._id], self._on_cue)
             self._outcome = asyncio.create_task(self._get_outcome())
@@ -53,7 +53,7 @@ class SegmentReader:
         return self._outcome and self._outcome.result()
 
     def rest_from(self, reply: dict[str, Any]) -> list[Event]:
-        """What the reader still needs, if the pieces had expired, were lost or never existed."""
+        """Return the whole reply as a chunk, if the segments had expired, were lost or never existed."""
         return [] if self._is_whole else [*[RESTARTED] * bool(self._count), as_event(reply)]
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class SegmentReader:
 
 
 class JobStream:
-    """Works with `for` and with `async for`, each from the start. Leaving the loop leaves the job running."""
+    """The chunks of a job's answer, for `for` or `async for`. Each loop starts anew, and leaving it stops nothing."""
 
     def __init__(self, job: Any, timeout: float | None) -> None:
         if job.ignored:
@@ -140,5 +140,5 @@ class JobStream:
 
 
 def _chunks(events: list[Event]) -> Iterator[Chunk]:
-    """The counts of tokens are in the job's result, so a chunk that has only those is left out."""
+    """Return the events as chunks, leaving out one that has only the counts of tokens, which are in the result."""
     return (typed(Chunk, event) for event in events if has_content(event))

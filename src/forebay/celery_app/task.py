@@ -98,7 +98,7 @@ class Task(celery.Task):
         def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job: ...
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The tracer comes through here, outside every wrapper of the body."""
+        """Run the task, and hide prompts in any exception that it raises. Celery's tracer calls this."""
         try:
             return super().__call__(*args, **kwargs)
         except Exception as error:
@@ -110,10 +110,10 @@ class Task(celery.Task):
         raise private
 
     async def submit(self, /, *args: Any, **kwargs: Any) -> Job:
-        """`delay` that does not block the event loop.
+        """Send a job as `delay` does, without blocking the event loop.
 
-        It also takes `tenant`, `lane`, `key`, `countdown`, `eta` and `expires`, unless the task has a parameter of
-        that name.
+        It also takes `tenant`, `lane`, `key`, `countdown`, `eta` and `expires`, unless the task has a parameter of that
+        name.
         """
         options = {name: kwargs.pop(name) for name in self._option_names if name in kwargs}
         send = functools.partial(self.apply_async, args, kwargs, **options)
@@ -121,7 +121,7 @@ class Task(celery.Task):
         return await (worker.send_threads.run(send) if worker else asyncio.to_thread(send))
 
     def delay_many(self, items: Iterable[Any], /, *, keys: Iterable[str] | None = None, **kwargs: Any) -> list[Job]:
-        """A job for each item, which is its first argument. Keywords are as for `submit`, and hold for all.
+        """Send a job for each item, with the item as its first argument. Keywords are as for `submit`.
 
         It stops at the first item that is refused. The error's `accepted` has the jobs of the items before that one.
         """
@@ -138,7 +138,7 @@ class Task(celery.Task):
         return [item], kwargs
 
     def _sends_alike(self) -> bool:
-        """Whether two jobs differ only in their ids and arguments, with nothing more to be done for each."""
+        """Return whether messages can be copied, since no signal, router or override has to see each job."""
         kind, publishing = type(self), (signals.before_task_publish, signals.after_task_publish, signals.task_sent)
         handlers = [handler for signal in publishing for handler in signal._live_receivers(self.name)]
         return (

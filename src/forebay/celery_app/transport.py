@@ -33,7 +33,7 @@ from forebay.task_context.worker import WorkerHandle
 logger = logging.getLogger(__name__)
 
 _in_doubt: deque[str] = deque(maxlen=1000)
-"""Jobs whose enqueue got no reply. If one is sent again it may have run meanwhile, and left no result to say so."""
+"""Jobs whose enqueue got no reply. One that is sent again may have run meanwhile, and left no result to say so."""
 
 
 class LeaseTag(str):
@@ -43,7 +43,7 @@ class LeaseTag(str):
 
 
 class QoS(kombu_redis.QoS):
-    """The pool ends the jobs that it runs, so an ack matters only for a job that Celery turns away before that."""
+    """Handles Celery's acks. The pool ends the jobs that it runs, so they matter only for a job that never starts."""
 
     channel: "Channel"
 
@@ -52,7 +52,7 @@ class QoS(kombu_redis.QoS):
             super().append(message, delivery_tag)
 
     def restore_visible(self, *args: Any, **kwargs: Any) -> None:
-        """It starts by taking a lock, which a full Redis refuses. No job depends on it."""
+        # Celery starts this by taking a lock, which a full Redis refuses. No job depends on it.
         with suppress(redis.OutOfMemoryError):
             super().restore_visible(*args, **kwargs)
 
@@ -78,9 +78,9 @@ class Channel(kombu_redis.Channel):
         self.enqueue_settings: dict[str, Any] = {}
         self.redis_handle = ""
         self._job_queues: dict[str, str] = {}
-        """By consumer tag."""
+        """The job queues that are being consumed, by consumer tag."""
         self._held_by_celery: set[RunningJob] = set()
-        """Delivered, and kept from the pool by a rate limit."""
+        """Jobs that Celery has been given, and that a rate limit keeps from the pool."""
         super().__init__(*args, **kwargs)
 
     @property
@@ -97,7 +97,7 @@ class Channel(kombu_redis.Channel):
 
     @property
     def active_queues(self) -> list[str]:
-        """Those that the parent pops from. A pop can lose a job, so job queues are kept out."""
+        """The queues that kombu pops from. A pop can lose a job, so the job queues are left out."""
         return [queue for queue in super().active_queues if queue not in self._job_queues.values()]
 
     def basic_consume(self, queue: str, no_ack: bool, callback: Any, consumer_tag: str, **kwargs: Any) -> None:
@@ -120,7 +120,7 @@ class Channel(kombu_redis.Channel):
         super().close()
 
     def turn_away(self, job: RunningJob, reason: str = "Celery could not read the message") -> None:
-        """Celery has acknowledged or rejected the message. If the job never ran, it is revoked, expired or unfit."""
+        """End a job that Celery acknowledged or rejected without running it: it is revoked, expired or unreadable."""
         self._held_by_celery.discard(job)
         if job.interrupt is None:
             if job.outcome != "revoked" and job.commit.cause is None and not job.is_closed:
@@ -165,7 +165,8 @@ class Channel(kombu_redis.Channel):
             raise redis.ConnectionError(error) if isinstance(error, redis.ReadOnlyError) else error from None
 
     def _queue_bind(self, exchange: str, routing_key: str, pattern: str, queue: str) -> None:
-        """A worker has to be able to start on a full Redis, since only workers can empty it."""
+        """Bind a queue, even on a full Redis. A worker has to be able to start then, since only workers can empty
+        it."""
         try:
             super()._queue_bind(exchange, routing_key, pattern, queue)
         except redis.ResponseError as error:
@@ -252,7 +253,7 @@ class Transport(kombu_redis.Transport):
 
 
 def _parsed(raw: bytes) -> Any:
-    """Pydantic's parser shares the names of the headers between jobs. It refuses some text that Python's takes."""
+    """Parse a message. Pydantic's parser saves memory by sharing names, but refuses some text that Python's takes."""
     try:
         return from_json(raw, cache_strings="keys")
     except ValueError:

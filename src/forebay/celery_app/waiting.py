@@ -24,7 +24,7 @@ _RESTART_SECONDS = 5
 
 
 class WaitTimeout(CeleryTimeoutError, TimeoutError):
-    """Both Celery's timeout and asyncio's, so that either habit catches it. The job itself goes on."""
+    """A wait for a job timed out, and the job goes on. It can be caught as Celery's timeout or as Python's."""
 
 
 def iter_states(
@@ -89,7 +89,7 @@ class _Subscription:
 
 
 async def _run_for_ever(watcher: ResultWatcher) -> None:
-    """Every caller in the process depends on the watcher, and would wait for ever without it."""
+    """Run the watcher, and restart it after a crash, since every caller in the process would wait for ever."""
     while True:
         try:
             await watcher.run()

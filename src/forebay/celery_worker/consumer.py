@@ -1,4 +1,4 @@
-"""Celery's consumer, less its slow way back to Redis and its habit of logging a message that it cannot run."""
+"""Celery's consumer and request, changed to reconnect quickly and to keep prompts out of logs and events."""
 
 import logging
 import time
@@ -26,14 +26,14 @@ class Consumer(consumer.Consumer):
         super().__init__(*args, **options | {"without_mingle": True})
 
     def ensure_connected(self, conn: Any) -> Any:
-        """Celery backs off to half a minute, and no job is claimed meanwhile. The dispatcher logs the outage."""
+        """Reconnect at a steady pace. Celery backs off to half a minute, during which no job would be claimed."""
         pace = {"interval_start": RECONNECT_SECONDS, "interval_step": 0, "interval_max": RECONNECT_SECONDS}
         conn.ensure_connection(callback=maybe_shutdown, **pace)
         self.first_connection_attempt = False
         return conn
 
     def register_with_event_loop(self, hub: Any) -> None:
-        """Celery cancels the timers that are set here when the connection ends."""
+        """Also check every second for a silent Redis. Celery cancels the timer when the connection ends."""
         super().register_with_event_loop(hub)
         hub.call_repeatedly(1, _leave_a_silent_redis, time.monotonic())
 
@@ -63,24 +63,24 @@ class Consumer(consumer.Consumer):
         signals.task_rejected.send(sender=self, message=message, exc=exc)
 
     def _fail(self, message: Any, error: Exception) -> None:
-        """With its request, so that its chain, its chord and its errbacks hear of it."""
+        """Fail the current job, so that its chain, its chord and its errbacks hear of it too."""
         if job := current_job.get():
             self.app.backend.mark_as_failure(job.lease.id, error, request=request_of(job))
         message.reject_log_error(logger, self.connection_errors)
 
 
 def _leave_a_silent_redis(connected_at: float) -> None:
-    """kombu would listen for ever to a master that was cut off and replaced, and hear no more commands."""
+    """Make Celery reconnect after a timeout. kombu would listen for ever to a master that has been replaced."""
     if Engine.running and Engine.running.dispatcher.timed_out_at > connected_at:
         raise ConnectionError("Redis fell silent")
 
 
 class WorkerRequest(request.Request):
     _error: BaseException | None = None
-    """The exception that `on_failure` is telling of."""
+    """The exception that `on_failure` is reporting."""
 
     def __init__(self, message: Any, **options: Any) -> None:
-        """The parent decodes the body, and then has the pool decode it again, in case that is another process."""
+        # Celery decodes the body here, and would have the pool decode it again in case that is another process.
         if not options.get("decoded"):
             options |= {"body": message.payload, "decoded": True}
         super().__init__(message, **options)
@@ -93,11 +93,11 @@ class WorkerRequest(request.Request):
             del self._error
 
     def send_event(self, type: str, **fields: Any) -> None:  # noqa: A002 (Celery's name)
-        """Flower shows the exception and the traceback of an event to all who can open it."""
+        """Send an event without the exception's text, since Flower shows it to all who can open it."""
         if "exception" in fields and self._error is not None and not self.app.settings.show_exception_text:
             fields |= {"exception": repr(without_text(self._error)), "traceback": frames_of(self._error)}
         super().send_event(type, **fields)
 
     def info(self, safe: bool = False) -> Any:
-        """Flower asks for reserved and scheduled jobs without `safe`, which would spell out their arguments."""
+        """Describe the job without its arguments, even when Flower asks for them."""
         return super().info(safe=True)

@@ -1,4 +1,4 @@
-"""One run of one job, from the pool's taking it to its ending."""
+"""One run of one job, from the moment the pool takes it until its commit."""
 
 import asyncio
 import os
@@ -23,11 +23,11 @@ Trace = tuple[int, Any, float]
 
 
 class _PastHardLimit(BaseException):
-    """Ends a thread's body. The job has failed already."""
+    """Stops a task's thread at its hard time limit. The job has already failed by then."""
 
 
 class Execution:
-    """The task runs on the job loop or in a thread. Celery's callbacks go to the main thread.
+    """Runs a task on the job loop or in a thread, and makes Celery's callbacks on the main thread.
 
     `job` is None for a broadcast, which has no lease.
     """
@@ -61,7 +61,7 @@ class Execution:
         self._options["accept_callback"](os.getpid(), time.monotonic())
 
     def terminate(self, signal: int | None = None) -> None:
-        """At a cold shutdown this returns the job. At a revoke Redis has its outcome already, and the fence holds."""
+        """Stop the run. At a cold shutdown the job returns to the queue. After a revoke its outcome stands."""
         if self._job is None:
             self._engine.jobs.call(self._interrupt)
         else:
@@ -117,7 +117,7 @@ class Execution:
             self._has_thread_ended = True
 
     def _conclude(self) -> bool:
-        """Say whether this is the first of the ways in which the run can end."""
+        """Mark the run as over, and return whether this call was the first to do so."""
         was_over, self._is_over = self._is_over, True
         for timer in self._timers:
             timer.cancel()
@@ -132,7 +132,8 @@ class Execution:
             self._job.run_again(attempt_spent=True)
 
     def _report_then_end(self, callback: str, *args: Any) -> None:
-        """Celery's callback may store the failure or send errbacks, and those belong in the job's ending."""
+        """Make Celery's callback and then end the job, since what the callback stores or sends belongs in the
+        commit."""
 
         if self._job:
             is_ignored = callback == "callback" and isinstance(_cause_of(args[0]), Ignore)
@@ -154,7 +155,7 @@ class Execution:
             self._engine.mailbox.put(self._tell_celery_of_interruption)
 
     def _tell_celery_of_interruption(self) -> None:
-        """For its list of active jobs, its events and its signals. The job is closed, so nothing is stored."""
+        """Update Celery's list of active jobs, its events and its signals. The job is closed, so nothing is stored."""
         callback = self._options["callback"]
         if self._job and self._job.outcome == "revoked":
             with on_behalf_of(self._job):
@@ -163,7 +164,7 @@ class Execution:
             callback(_failed_with(Ignore()))
 
     def _cancel(self) -> None:
-        """A thread cannot be stopped. It is left to run on, with its calls to the model cancelled."""
+        """Cancel the task. A thread cannot be stopped, so it runs on with its calls to the model cancelled."""
         if self._task:
             self._task.cancel()
         self._thread_run.cancel_calls()

@@ -1,4 +1,4 @@
-"""Tying traces, logs and metrics to Celery."""
+"""Sets up a worker's logs, traces and metrics, and keeps the text of tasks' exceptions out of them."""
 
 import logging
 import sys
@@ -20,9 +20,9 @@ from forebay.worker.monitor import Monitor
 T = TypeVar("T")
 
 _ON_TASKS = ("celery.app.trace", "celery.worker.request", "asyncio")
-"""These loggers tell of a task's exception outside its job too."""
+"""These loggers report a task's exception outside its job too."""
 _IN_JOBS = ("celery.app.", "celery.backends.", "celery.utils.", "celery.worker.", "forebay.")
-"""Not `celery.task`, which has what a task logs itself."""
+"""These loggers are filtered inside a job. `celery.task` is not, since it has what a task logs itself."""
 
 
 def observe_worker(worker: Any) -> None:
@@ -102,7 +102,7 @@ def _withhold(record: logging.LogRecord) -> None:
 
 
 def withhold_from_spans() -> None:
-    """Stand between Celery and the two handlers by which its instrumentation records an exception."""
+    """Replace the two handlers by which Celery's instrumentation records an exception with ones that hide its text."""
     from opentelemetry.instrumentation.celery import CeleryInstrumentor
 
     handlers: Any = CeleryInstrumentor

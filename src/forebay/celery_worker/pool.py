@@ -52,7 +52,7 @@ class Pool(BasePool):
         hub.add_reader(self._engine.mailbox.fileno(), self._engine.mailbox.empty)
 
     def apply_async(self, target: Callable[..., Trace], args: Sequence[Any], **options: Any) -> Execution:
-        """Overridden whole, since the parent logs a job's arguments at the debug level."""
+        """Start a job. It does not call Celery's method, which logs the job's arguments at the debug level."""
         assert self._engine is not None
         name, _, request, *_ = args
         job = getattr(request["properties"].get("delivery_tag"), "job", None)
@@ -68,7 +68,7 @@ class Pool(BasePool):
         return execution
 
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
-        """All jobs share one process. Celery goes on to call the execution's own `terminate`."""
+        """Do nothing, since all jobs share one process. Celery goes on to call the execution's own `terminate`."""
 
     def on_stop(self) -> None:
         if self._engine:

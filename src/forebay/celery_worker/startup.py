@@ -1,4 +1,4 @@
-"""The checks that a worker makes before it takes any job."""
+"""Loads a worker's app, and makes the checks that come before its first job."""
 
 import asyncio
 import logging
@@ -31,7 +31,8 @@ _LOOK_AGAIN_SECONDS = 1
 
 
 class Startup(bootsteps.Step):
-    """A worker bootstep, because Celery swallows an error in a signal and repeats a consumer's step for ever."""
+    """Runs the checks. It is a bootstep of the worker, since Celery swallows an error that a signal's handler
+    raises."""
 
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
@@ -114,5 +115,5 @@ def load_app(name: str | None) -> App:
 
 
 def worker_name() -> str:
-    """Celery's default name is the host's alone, and Flower shows two workers of one name as one."""
+    """Return a name with the process id in it. Celery's has only the host, and Flower would merge two workers."""
     return f"forebay-{os.getpid()}@{socket.gethostname()}"

@@ -1,1 +1,1 @@
-"""Calls to inference servers: HTTP, discovery, retries, the canary and the breaker."""
+"""The public client, which calls inference servers directly or from inside a task."""

@@ -23,15 +23,15 @@ _TIMEOUT_SECONDS = 4
 @dataclass(frozen=True)
 class ServerHealth:
     live: bool
-    """It answers /health, and does not call its engine dead."""
+    """Whether it answers /health without calling its engine dead."""
     ready: bool
-    """It is live, and this client would send it a request now."""
+    """Whether it is live and this client would send it a request now."""
     problem: str | None = None
 
 
 @dataclass(frozen=True)
 class Health:
-    """Each of `live` and `ready` is true if it is of any server. As a condition it stands for `ready`."""
+    """The health of all servers. `live` and `ready` hold if they do for any server, and its truth is `ready`."""
 
     live: bool
     ready: bool
@@ -77,7 +77,7 @@ async def read_versions(servers: ServerPool, url: str | None) -> dict[str, str]:
 
 
 async def load_adapter(servers: ServerPool, name: str, path: str, url: str | None, model: str | None) -> list[str]:
-    """Servers that have it from the same path are left alone, so after a failure the call can be made again."""
+    """Load an adapter on each server that lacks it. After a failure the call can safely be made again."""
     chosen = await _refreshed(servers, url)
     if url is None:
         base = servers.place(COMPLETE, model).model
@@ -121,7 +121,7 @@ async def _change(server: Server, path: str, body: Body, timeout: float) -> None
 
 
 async def _health(server: Server) -> ServerHealth:
-    """vLLM has no route for readiness. It listens only once its model is loaded."""
+    """Check one server. vLLM has no route for readiness, but listens only once its model is loaded."""
     try:
         status = (await server.connection.send("/health", None, _TIMEOUT_SECONDS)).status_code
     except errors.InferenceError as error:
@@ -173,7 +173,7 @@ async def _chosen(servers: ServerPool, url: str | None) -> list[Server]:
 
 
 async def _from_each(servers: ServerPool, url: str | None, ask: Callable[[Server], Awaitable[T]]) -> dict[str, T]:
-    """Leaves out those that fail, unless all do."""
+    """Ask each server, and return the answers by URL. It raises only if every server fails."""
     answers, problems = await _try_each(await _chosen(servers, url), ask)
     if not answers:
         raise next(iter(problems), errors.ServerUnreachable("The client has no server at the moment"))

@@ -1,4 +1,4 @@
-"""Holding a reply to all that its request asked for, before a caller or a job gets it."""
+"""Checks a reply against all that its request asked for, before a caller or a job gets it."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ async def checked_reply(call: InferenceCall, reply: dict[str, Any]) -> dict[str,
 
 
 async def typed_answer(call: InferenceCall, reply: dict[str, Any], model: type[BaseModel] | None) -> Any:
-    """Return the usable reply as a client gives it. A Pydantic model is the judge in place of its JSON Schema."""
+    """Return the usable reply as a model. If a Pydantic model was the schema, that checks the answer."""
     answered = call.route.usable(call.body, reply) if model else await checked_reply(call, reply)
     made = typed(call.route.reply, answered)
     if isinstance(made, EmbeddingReply):

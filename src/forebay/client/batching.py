@@ -1,4 +1,4 @@
-"""Many requests at once, with a bound on how many are open."""
+"""Sends many requests at once: `many` with a bound on how many are open, and `Batcher` in timed groups."""
 
 import asyncio
 import math
@@ -15,14 +15,14 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Prepare = Callable[[Any, dict[str, Any], bool], Callable[[], Awaitable[Any]]]
-"""Takes a request, its fields and whether it is urgent. Checks it, and returns what sends it."""
+"""Checks a request, given its fields and whether it is urgent, and returns the function that sends it."""
 _Send = Callable[[], Awaitable[Any]]
 
 
 async def map_concurrently(
     call: Callable[[T], Awaitable[R]], items: Iterable[T], concurrency: int
 ) -> list[R | InferenceError]:
-    """In the order of `items`, with its error in the place of each that fails."""
+    """Call `call` on each item, and return the results in order, with its error in the place of each that fails."""
     results: list[Any] = list(items)
     turns = iter(range(len(results)))
 
@@ -56,7 +56,7 @@ def check_counts(**counts: Any) -> None:
 
 
 class Batcher:
-    """Belongs to the event loop on which it is used."""
+    """Holds requests until enough have come or a time has passed, and then sends them. It belongs to one loop."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Batcher:
         self._most_waiting = max_queue_depth
         self._most_batches = max_concurrent_batches
         self._waiting: OrderedDict[asyncio.Future[Any], tuple[_Send, float]] = OrderedDict()
-        """With what sends each, and when it has waited long enough."""
+        """For each waiting reply, the function that sends its request and the time at which it is due."""
         self._batches: set[asyncio.Task[None]] = set()
         self._unanswered: set[asyncio.Future[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -87,11 +87,11 @@ class Batcher:
 
     @property
     def queue_depth(self) -> int:
-        """Requests that have not been sent."""
+        """How many requests have not been sent yet."""
         return len(self._waiting)
 
     def submit(self, request: Any = None, /, *, urgent: bool = False, **fields: Any) -> asyncio.Future[Any]:
-        """Await what it returns for the reply, or cancel it. An urgent request goes at once, past every bound here."""
+        """Add a request, and return a future for its reply. An urgent one goes at once, past every bound here."""
         if self._is_closed:
             raise ConfigurationError("The batcher is closed")
         if not urgent and len(self._waiting) >= self._most_waiting:
@@ -118,7 +118,7 @@ class Batcher:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """What was accepted is answered, unless the block was cancelled."""
+        """Wait for all that was submitted to be answered, unless the block was cancelled."""
         self._is_closed = True
         try:
             if kind is None or issubclass(kind, Exception):

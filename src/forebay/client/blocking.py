@@ -1,4 +1,4 @@
-"""The clients for code that cannot await. They work on a loop in another thread, and so beside a notebook's too."""
+"""The clients for code that cannot await. They run a loop in another thread, so they work in a notebook too."""
 
 import asyncio
 import concurrent.futures
@@ -80,7 +80,7 @@ class BlockingCalls:
 
 
 class BlockingClient(BlockingCalls):
-    """`Client` with no `await`. Any number of threads can share one."""
+    """Has the calls of `Client`, which block instead of being awaited. Any number of threads can share one."""
 
     def __init__(
         self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
@@ -109,7 +109,7 @@ class BlockingClient(BlockingCalls):
         return self._client.servers
 
     def close(self) -> None:
-        """It also happens by itself, when the client is dropped or the program ends."""
+        """Close the connections. That also happens when the client is dropped or the program ends."""
         self._close()
 
     def __enter__(self) -> Self:

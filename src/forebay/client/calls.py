@@ -56,7 +56,7 @@ class Calls:
         return reply
 
     async def parse(self, schema: type[M], request: Content | ChatRequest | None = None, /, **fields: Any) -> M:
-        """A chat whose answer is held to a Pydantic model, and comes back as an instance of it."""
+        """Send a chat whose answer has to fit a Pydantic model, and return the answer as an instance of it."""
         if not is_model(schema):
             raise InvalidParameters("parse takes a Pydantic model's class first, and then the request")
         reply = await self.chat(request, response_format=schema, **fields)
@@ -68,11 +68,11 @@ class Calls:
         return parsed
 
     def stream(self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any) -> Stream:
-        """A chat, or a completion if the request has a `prompt`, chunk by chunk."""
+        """Stream a chat, or a completion if the request has a `prompt`."""
         return Stream(self._buffer(request, fields), self._hop)
 
     async def tokenize(self, request: Content | None = None, /, **fields: Any) -> Tokens:
-        """Of a string, or of messages with the chat template around them."""
+        """Return the tokens of a string, or of messages with the chat template around them."""
         request = {"messages": request} if isinstance(request, list | tuple) else request
         reply: Tokens = await self._prepare(TOKENIZE, request, fields)()
         return reply
@@ -82,14 +82,14 @@ class Calls:
         return text
 
     async def models(self) -> list[ModelCard]:
-        """What the servers offer at this moment, adapters too."""
+        """Return the models and adapters that the servers offer at this moment."""
         cards: list[ModelCard] = await self._hop(list_models(self._retrier.servers))
         return cards
 
     async def many(
         self, requests: Iterable[Any], /, *, kind: Kind = "chat", concurrency: int = 64, **fields: Any
     ) -> list[Any | InferenceError]:
-        """A reply or an error for each request, in order. `fields` go into them all."""
+        """Send the requests, and return a reply or an error for each, in order. `fields` go into them all."""
         route = _route(kind)
         check_counts(concurrency=concurrency)
         return await map_concurrently(
@@ -146,13 +146,13 @@ class Calls:
 
 
 async def raw_reply(calls: Calls, route: Route, body: Body) -> dict[str, Any]:
-    """Return the reply as it came, for a caller who holds it to its request itself."""
+    """Return the reply unchecked, for a caller that checks it itself."""
     reply: dict[str, Any] = await calls._hop(calls._retrier.call(InferenceCall(route, route.request.body_from(body))))
     return reply
 
 
 def as_request_list(requests: Iterable[Any]) -> list[Any]:
-    """A string would be a request for each of its characters, and a dict one for each of its keys."""
+    """Return the requests as a list. A string, a dict or a table is refused, as it would iterate wrongly."""
     if advice := table_advice(requests):
         raise InvalidParameters(f"many takes a list of requests, {advice}")
     if isinstance(requests, str | bytes | dict | BaseModel) or not isinstance(requests, Iterable):
@@ -164,7 +164,7 @@ def as_request_list(requests: Iterable[Any]) -> list[Any]:
 
 
 def _snapshot(body: Body) -> Body:
-    """For a request that is sent later, by when the caller may have changed its messages."""
+    """Copy a request that will be sent later, by when the caller may have changed its messages."""
     copy: Body = json.loads(encode(body))
     return copy
 

@@ -57,15 +57,15 @@ class Client(Calls):
         return list(self._servers.registry.by_url)
 
     async def health(self, server: str | None = None) -> admin.Health:
-        """It raises for no server's trouble."""
+        """Return the health of the servers. It does not raise when one is down."""
         return await self._here(admin.check_health(self._servers, server))
 
     async def metrics(self, server: str | None = None) -> dict[str, ServerMetrics]:
-        """By URL, from the servers that answer."""
+        """Return the metrics of each server that answers, by its URL."""
         return await self._here(admin.read_metrics(self._servers, server))
 
     async def version(self, server: str | None = None) -> dict[str, str]:
-        """By URL, from the servers that answer."""
+        """Return the version of each server that answers, by its URL."""
         return await self._here(admin.read_versions(self._servers, server))
 
     async def adapters(self) -> list[ModelCard]:
@@ -74,26 +74,26 @@ class Client(Calls):
     async def load_adapter(
         self, name: str, path: str | os.PathLike[str], *, model: str | None = None, server: str | None = None
     ) -> list[str]:
-        """Load a LoRA adapter on each server of the base model, and return those. `path` is the servers' to read."""
+        """Load a LoRA adapter on each server of the base model, and return their URLs. The servers read `path`."""
         return await self._here(admin.load_adapter(self._servers, name, os.fspath(path), server, model))
 
     async def unload_adapter(self, name: str, *, server: str | None = None) -> list[str]:
         return await self._here(admin.unload_adapter(self._servers, name, server))
 
     async def add_server(self, url: str, *, weight: float | None = None, api_key: str | None = None) -> None:
-        """It gets requests as soon as it answers. One that is there already ends its drain and takes the options."""
+        """Add a server. If it is there already, this ends its drain and applies the options."""
         options = {name: value for name, value in (("weight", weight), ("api_key", api_key)) if value is not None}
         added = await self._here(self._servers.registry.add(url, **options))
         await asyncio.gather(*(server.come_back() for server in added))
         self._servers.registry.set_draining(url, False)
 
     async def drain_server(self, url: str) -> None:
-        """Send it nothing new, and return when this client's requests there have ended."""
+        """Send the server nothing new, and return when this client's requests there have ended."""
         for server in self._servers.registry.set_draining(url, True):
             await self._here(server.until_idle())
 
     async def remove_server(self, url: str) -> None:
-        """Drain it and forget it."""
+        """Drain the server and then forget it."""
         for server in self._servers.registry.remove(url):
             await self._here(server.until_idle())
 

@@ -29,13 +29,13 @@ _A_DOCUMENTS_FAULT = (
 class EmbeddingReport:
     written: int = 0
     failed: dict[str | int, errors.InferenceError] = field(default_factory=dict)
-    """By id, the documents that the model would not take."""
+    """The error of each document that the model would not take, by its id."""
 
 
 class TextToEmbed(NamedTuple):
     id: str | int
     text: Any
-    """An empty cell gives None, and fails alone."""
+    """This may be anything, such as None for an empty cell. What is not text fails alone."""
     metadata: Mapping[str, Any]
 
 
@@ -52,7 +52,8 @@ class EmbeddingRun:
         self._trouble: errors.InferenceError | None = None
 
     def windows(self, documents: Iterable[Any]) -> Iterator[list[TextToEmbed]]:
-        """Trouble that is no document's fault ends the run, once what has been embedded is written."""
+        """Yield the documents in windows. An error that is no document's fault is raised after its window is
+        written."""
         if advice := table_advice(documents):
             raise errors.InvalidParameters(f"embed_into takes a list of documents, {advice}")
         checked = (_document(number, document) for number, document in enumerate(documents, 1))
@@ -78,7 +79,7 @@ class EmbeddingRun:
         return records
 
     async def _embed_batch(self, batch: list[TextToEmbed]) -> list[Embedded]:
-        """One bad text fails its whole request, so a request that fails is halved until that text is alone."""
+        """Embed a batch. One bad text fails its whole request, so a failed batch is halved until that text is alone."""
         try:
             reply = await self._embed([document.text for document in batch])
         except _A_DOCUMENTS_FAULT as error:

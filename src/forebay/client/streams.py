@@ -1,4 +1,4 @@
-"""A streamed reply, for a reader on any loop or thread. A task of its own holds the request."""
+"""The client's streams. A background task holds the request, so the reader can be on any loop or thread."""
 
 import asyncio
 from collections import deque
@@ -19,17 +19,17 @@ from forebay.telemetry import tracing
 AwaitOnLoop = Callable[[Coroutine[Any, Any, Any]], Awaitable[Any]]
 """Runs a coroutine on the client's loop, for a caller that awaits."""
 BlockOnLoop = Callable[[Coroutine[Any, Any, Any]], Any]
-"""The same for a caller that blocks."""
+"""Runs a coroutine on the client's loop, for a caller that blocks."""
 
 MOST_BUFFERED = 64
-"""Chunks. With this many unread, nothing more is read from the socket."""
+"""With this many chunks unread, nothing more is read from the socket."""
 _MOST_BUFFERED_FOR_OTHERS = 100_000
-"""While requests wait for its permit. The reader itself may be waiting for one of them, and would do so for ever."""
+"""The bound while other requests wait for this one's permit. The reader may be waiting for one of them."""
 _STALL_SECONDS = 1
 
 
 class StreamPump:
-    """Belongs to the client's loop, except for `close`."""
+    """Runs a streamed request and buffers its chunks. It belongs to the client's loop, except for `close`."""
 
     def __init__(self, retrier: Retrier, call: InferenceCall) -> None:
         self._retrier = retrier
@@ -56,7 +56,7 @@ class StreamPump:
                 self._most = _MOST_BUFFERED_FOR_OTHERS
 
     async def take(self) -> list[Event]:
-        """All that has come, and nothing once the answer is whole."""
+        """Return the chunks that have come, waiting for one if need be. The list is empty at the end of the answer."""
         if self._task is None and not self._is_closed:
             self._task = asyncio.create_task(self._run())
             self._task.add_done_callback(lambda _: _settle(self._news))
@@ -84,7 +84,7 @@ class StreamPump:
             await asyncio.wait([self._task])
 
     async def _run(self) -> Exception | None:
-        """It returns its error, since no one may be left to take it."""
+        """Run the request. It returns its error instead of raising it, since no reader may be left to take it."""
         self._call.reader = self
         try:
             with tracing.span("vllm.stream") as attributes:
@@ -101,11 +101,11 @@ class StreamPump:
         return None
 
     async def _end(self) -> None:
-        """Called when the stream is whole. What it raises comes after the last chunk."""
+        """Let a subclass check the finished stream. What it raises reaches the reader after the last chunk."""
 
 
 class AnswerPump(StreamPump):
-    """Keeps thoughts apart from the text, and ends with an error if the stream has held no usable answer."""
+    """Also keeps reasoning apart from the text, and ends with an error if the stream held no usable answer."""
 
     reply: ChatReply | CompletionReply
 
@@ -129,7 +129,7 @@ def _settle(future: asyncio.Future[None] | None) -> None:
 
 
 class StreamBuffer:
-    """What a stream's reader has yet to take. It closes the request when no one holds it any more."""
+    """Holds the chunks that a reader has yet to take. It closes the request when nothing refers to it any more."""
 
     def __init__(self, pump: AnswerPump, *, shows_usage: bool) -> None:
         self.pump = pump
@@ -163,7 +163,7 @@ class StreamBuffer:
 
 
 class Stream:
-    """The request goes out at the first read. Leaving the loop, by any way, closes it."""
+    """A streamed reply. The request goes out at the first read, and leaving the loop in any way closes it."""
 
     def __init__(self, buffer: StreamBuffer, hop: AwaitOnLoop) -> None:
         self._buffer = buffer
@@ -194,7 +194,7 @@ class Stream:
         return chunk
 
     async def reply(self) -> ChatReply | CompletionReply:
-        """Read it all, and give the reply that the server would have sent whole."""
+        """Read the stream to its end, and return the reply that the server would have sent whole."""
         while True:
             self._buffer.skip()
             if self._buffer.is_over:
@@ -221,7 +221,7 @@ class Stream:
 
 
 class BlockingStream:
-    """`Stream` for code that cannot await."""
+    """Does what `Stream` does, for code that cannot await."""
 
     def __init__(self, buffer: StreamBuffer, run: BlockOnLoop) -> None:
         self._buffer = buffer

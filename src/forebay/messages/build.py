@@ -1,4 +1,4 @@
-"""Making a job's message without Celery, which is several times as fast."""
+"""Builds a job's message without Celery, which is several times as fast: anew, as a copy, or from a dead letter."""
 
 import base64
 import json
@@ -35,7 +35,7 @@ _SPENT_HEADERS = ("eta", "expires", "group", "group_index", "compression", DIGES
 def make_job(
     task: str, args: Sequence[Any], *, job_id: str, queue: str, lane: str, tenant: str, **headers: Any
 ) -> NewJob:
-    """A job made without a Celery app, for callers that enqueue many at once or from inside a script."""
+    """Return a new job, with no need for a Celery app."""
     message = {
         "body": base64.b64encode(celery_json.dumps([args, {}, _NO_CANVAS]).encode()).decode(),
         "content-encoding": "utf-8",
@@ -58,7 +58,7 @@ def make_job(
 
 
 def follow_up_job(task: str, args: Sequence[Any], job_id: str, job: RunningJob, request: Any) -> NewJob:
-    """One of Forebay's own jobs, which takes over where the leased one ends."""
+    """Return a job of Forebay's own, which finishes a chord or calls errbacks after `job` has ended."""
     headers = {"root_id": request.root_id, "parent_id": request.id, DEPTH_HEADER: job.depth}
     headers |= tracing.outgoing_headers()
     lease = job.lease
@@ -68,7 +68,7 @@ def follow_up_job(task: str, args: Sequence[Any], job_id: str, job: RunningJob, 
 
 
 class MessageTemplate:
-    """A job that has no canvas and no parent, from which others are made that differ in their ids and arguments."""
+    """A job with no canvas and no parent, from which others are copied with their own ids and arguments."""
 
     def __init__(self, message: Message, job: NewJob, enqueue_settings: EnqueueSettings) -> None:
         self._headers = message["headers"]
@@ -77,7 +77,7 @@ class MessageTemplate:
         self._rest = celery_json.dumps({name: part for name, part in message.items() if name != "body"})[1:]
 
     def copy(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> NewJob:
-        """It has a key if the pattern has one. Raises InvalidJob."""
+        """Return a copy with these arguments. Give a key only if the template has one. Raises InvalidJob."""
         first, task = self._job, self._headers["task"]
         job_id = str(uuid.uuid4()) if key is None else id_for(key, self._headers)
         try:
@@ -101,7 +101,7 @@ def not_json(task: str, error: Exception) -> InvalidJob:
 
 
 def message_of(letter: DeadLetter) -> Message:
-    """Raises InvalidJob."""
+    """Return a dead letter's message, or raise InvalidJob if it was not kept or cannot be read."""
     check_size(letter.size)
     if len(letter.message) < letter.size:
         raise InvalidJob("Its message was over half of dead_letters.max_bytes, and was not kept")
@@ -117,7 +117,7 @@ def message_of(letter: DeadLetter) -> Message:
 
 
 def job_from_dead_letter(letter: DeadLetter, enqueue_settings: EnqueueSettings) -> NewJob:
-    """It keeps its links, its errbacks and the rest of its chain. The chord that it was in has failed for good."""
+    """Return a new job for a dead letter. It keeps its links, errbacks and chain, but not its failed chord."""
     message = message_of(letter)
     args, kwargs, canvas = read_body(message)
     job_id = uuid.uuid4()

@@ -7,7 +7,7 @@ _LINKS = ("link", "link_error", "chain", "chord")
 
 
 def options_in(canvas: Mapping[str, Any], *, with_headers: bool) -> Iterator[dict[str, Any]]:
-    """The options of each signature, at any depth. `with_headers` takes in the headers of chords still to start."""
+    """Yield the options of each signature, at any depth. `with_headers` includes the parts of chords yet to start."""
     members = ("tasks", "body", "header") if with_headers else ("tasks", "body")
     pending = list(canvas.values())
     while pending:
@@ -22,13 +22,13 @@ def options_in(canvas: Mapping[str, Any], *, with_headers: bool) -> Iterator[dic
 
 
 def chords_of(group_id: Any, canvas: Mapping[str, Any]) -> list[Any]:
-    """The group ids of the chord that a job is a part of, and of those that it leads up to a part of."""
+    """Return the group ids of the chords that wait for this job, or for a later step that it leads to."""
     later = (options.get("group_id") for options in options_in(canvas, with_headers=False) if options.get("chord"))
     return [found for found in (canvas.get("chord") and group_id, *later) if found]
 
 
 def single_steps(steps: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A chain's steps, with the members of each group or inner chain, which then stand for it in a chord."""
+    """Yield a chain's steps and the members of its groups and inner chains, which take their place in a chord."""
     for step in steps:
         kind, options = step.get("subtask_type"), step.get("options") or {}
         members = step["kwargs"].get("tasks") if kind in ("group", "chain") else None
@@ -44,7 +44,7 @@ def single_steps(steps: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 
 def canvas_end_reasons(canvas: Mapping[str, Any]) -> tuple[str, ...]:
-    """As in Celery, a revoke calls no errback."""
+    """Return the early ends of a job that its canvas has to be told of. As in Celery, a revoke calls no errback."""
     if canvas.get("chain") or canvas.get("chord"):
         return "revoked", "killed"
     return ("killed",) if canvas.get("errbacks") else ()

@@ -1,4 +1,4 @@
-"""A job's `key`, which makes its id, and the digest by which the same key with other arguments is found out."""
+"""Makes a job's id from its `key`, and a digest that shows when the same key comes with other arguments."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The settings by which a message becomes a job, wherever that happens."""
+"""Reads a Celery task message (protocol 2, in kombu's envelope), checks it, and finds its place in the queue."""
 
 import base64
 import bz2
@@ -27,14 +27,14 @@ from forebay.task_context.job import current_job, fencing_job
 Message = dict[str, Any]
 
 HIDDEN = "(hidden)"
-"""Stands for a job's arguments in logs and events."""
+"""This stands for a job's arguments in logs and events."""
 DEPTH_HEADER = "job_depth"
 CHILD_HEADER = "job_child"
-"""The name that a child has in every run of its parent."""
+"""This header has the name that a child job gets in every run of its parent."""
 VERBATIM_HEADER = "job_verbatim"
-"""Set on a built-in job whose sender judges the reply itself, and so wants it as the server sent it."""
+"""This header marks a built-in job whose sender checks the reply itself, and wants it as the server sent it."""
 LARGEST_MESSAGE = 64 * 2**20
-"""In bytes. The envelope is base64, which leaves 48 MiB for the arguments: dozens of page images."""
+"""The limit on a message in bytes. It is base64, which leaves 48 MiB for the arguments: dozens of page images."""
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-gzip": zlib.decompressobj,
@@ -45,7 +45,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 
 @dataclass(frozen=True)
 class EnqueueSettings:
-    """Its fields are JSON, since it travels in the transport's options, which `celery inspect` shows."""
+    """The settings that turn a message into a job. They are plain JSON, since `celery inspect` shows them."""
 
     model_lanes: dict[str, str]
     capacity: dict[str, int]
@@ -131,7 +131,7 @@ def check_size(size: int) -> None:
 
 
 def check_values(body: Body) -> None:
-    """Raises InvalidParameters for what would break on the way to the server."""
+    """Raise InvalidParameters if the body has a value that would not survive the way through Celery."""
     unseen: list[Any] = [body]
     while unseen:
         value = unseen.pop()
@@ -143,7 +143,7 @@ def check_values(body: Body) -> None:
 
 
 def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
-    """The arguments, the keywords and the canvas. Raises InvalidJob."""
+    """Return a message's arguments, keywords and canvas. Raises InvalidJob."""
     if message.get("content-type") != "application/json":
         raise InvalidJob(f"Only JSON messages are accepted, and this one is {str(message.get('content-type'))[:80]}")
     try:
@@ -163,7 +163,7 @@ def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, An
 
 
 def _decompress(body: bytes, compression: str) -> bytes:
-    """A few kilobytes can unpack to gigabytes, so Python's own codecs are stopped at the limit."""
+    """Unpack a body, stopping at the size limit where the codec allows. A few kilobytes can unpack to gigabytes."""
     if compression in _DECOMPRESSORS:
         whole: bytes = _DECOMPRESSORS[compression]().decompress(body, LARGEST_MESSAGE + 1)
     else:
@@ -174,7 +174,7 @@ def _decompress(body: bytes, compression: str) -> bytes:
 
 
 def _check_numbers(headers: Mapping[str, Any]) -> None:
-    """Those that go to Redis or to a timer, where a bad one would trouble more than its own job."""
+    """Check the numbers that go to Redis or to a timer, where a bad one would harm other jobs too."""
     for name in ("retries", "group_index", DEPTH_HEADER):
         if not _is_absent_or(int, headers.get(name)):
             raise InvalidJob(f"A job's {name} is a whole number of 0 or more")
@@ -202,7 +202,7 @@ def need_of(task: str, args: Sequence[Any], kwargs: Mapping[str, Any], depth: in
 
 
 def _body_of(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Body:
-    """Empty for a request that is not valid, which is refused when the job runs."""
+    """Return the request in a job's arguments. An invalid one gives an empty body, and fails when the job runs."""
     fields = dict(kwargs)
     request = args[0] if args else fields.pop("request", None)
     if isinstance(request, dict) and not fields:
@@ -214,7 +214,7 @@ def _body_of(route: Route, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Bo
 
 
 def _seconds_until(headers: Mapping[str, Any], name: str) -> float | None:
-    """A span and not a time, because only Redis's clock may decide when a job is due."""
+    """Return the seconds until the time in a header. Redis gets a span, since only its clock says when a job is due."""
     if headers.get(name) is None:
         return None
     try:

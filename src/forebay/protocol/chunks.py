@@ -28,19 +28,20 @@ REPEATED_FIELDS = ("id", "object", "created", "model")
 class ChunkChoice(Open):
     index: int = 0
     delta: Message | None = None
-    """Set in a chat, where a completion has `text`."""
+    """A chat's chunk has this, where a completion's has `text`."""
     text: str | None = None
     finish_reason: str | None = None
     logprobs: dict[str, Any] | None = None
 
 
 class Chunk(Open):
-    """`text`, `reasoning` and `finish_reason` are those of the first choice. With `n`, read `choices`."""
+    """One chunk of a stream. `text`, `reasoning` and `finish_reason` are the first choice's; with `n`, read
+    `choices`."""
 
     choices: list[ChunkChoice] = Field(default_factory=list)
     usage: Usage | None = None
     restarted: bool = False
-    """Only from a job: all that came before is void, and the answer starts again."""
+    """In a job's stream, this says that all earlier chunks are void and the answer starts again."""
 
     @property
     def text(self) -> str:
@@ -83,7 +84,7 @@ class ChunkReader:
         return {"id": self._head.get("id"), "model": self._head.get("model"), "usage": self._usage, "choices": choices}
 
     def feed(self, piece: bytes) -> Iterator[Event]:
-        """A generator, so that the events in front of an error still get out."""
+        """Yield the events that `piece` completes. It is a generator so that those before an error still get out."""
         for data in self._sse.feed(piece):
             if self.is_done or not data or data.isspace():
                 continue
@@ -93,7 +94,8 @@ class ChunkReader:
                 yield self._read(data)
 
     def end(self) -> None:
-        """The body is over. Some servers send no [DONE], and then each choice has to have said that it is whole."""
+        """Raise unless the stream that has just ended was whole. Without a [DONE], each choice needs a finish
+        reason."""
         are_all_whole = len(self._reasons) >= self._expected and all(self._reasons.values())
         if self.is_done:
             # A server that names no finish reason at all is taken at its word.
@@ -163,7 +165,7 @@ def _framed(event: Event) -> bytes:
 
 
 def as_event(reply: dict[str, Any]) -> Event:
-    """A whole reply as a stream of one chunk."""
+    """Return a whole reply as the single chunk of a stream."""
     if not is_streamable(reply):
         raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, reply)
     choices = [
@@ -177,7 +179,7 @@ def as_event(reply: dict[str, Any]) -> Event:
 
 
 def gather(chunks: Iterable[Chunk]) -> ChatReply | CompletionReply:
-    """One reply from the chunks of a stream, with its reasoning, tool calls and log probabilities."""
+    """Join the chunks of a stream into one reply, with its reasoning, tool calls and log probabilities."""
     gatherer = Gatherer()
     for chunk in chunks:
         if chunk.restarted:

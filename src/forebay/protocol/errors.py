@@ -1,4 +1,4 @@
-"""The errors that a server's refusals stand for."""
+"""Turns a server's error replies into Forebay's exceptions."""
 
 import json
 import re
@@ -35,7 +35,7 @@ _ASKS_FOR_PATIENCE = ("busy", "overload", "queue is full", "aborted by a higher 
 
 
 def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = False) -> errors.InferenceError:
-    """The typed error for a reply that is no answer, carrying the server's own message."""
+    """Return the exception for a reply that is no answer, with the server's own message."""
     body: Any
     try:
         body = json.loads(content)
@@ -49,7 +49,7 @@ def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = Fal
 
 
 def error_from_event(event: dict[str, Any]) -> errors.InferenceError:
-    """An error inside a stream has the status in its body, since 200 went out before it."""
+    """Return the exception for an error inside a stream. Its status is in its body, since 200 has gone out already."""
     detail = event.get("error")
     code = (detail if isinstance(detail, dict) else event).get("code")
     status = code if isinstance(code, int) and 400 <= code < 600 else 500

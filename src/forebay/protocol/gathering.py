@@ -48,7 +48,7 @@ class AnswerGatherer(Gatherer):
 
 
 def _merge(into: dict[Any, Any], part: Event) -> None:
-    """It copies what it keeps, since the caller may still hold `part`."""
+    """Merge a part of a chunk into the reply. It copies what it keeps, since the caller may still hold `part`."""
     for name, value in part.items():
         known = into.get(name)
         if name == "tool_calls" and isinstance(value, list):

@@ -7,14 +7,14 @@ from forebay.protocol.prompts import as_text
 from forebay.protocol.requests import SALT, Body
 
 BLOCK = 256
-"""In characters: about 64 tokens."""
+"""The length of a block in characters, which is about 64 tokens."""
 _LONGEST_PREFIX = 256 * BLOCK
 MOST_BLOCKS = 32_768
-"""For each server: 2 million tokens, which is more than most caches hold, in about 4 MB."""
+"""The blocks remembered for each server: 2 million tokens, more than most caches hold, in about 4 MB."""
 
 
 def prefix_of(body: Body) -> str:
-    """The start of the prompt, in about the order in which a chat template lays it out."""
+    """Return the start of the prompt, in about the order in which a chat template lays it out."""
     prefix = ""
     for text in _texts(body):
         prefix += text[: _LONGEST_PREFIX - len(prefix)]
@@ -38,13 +38,13 @@ def _texts(body: Body) -> Iterator[str]:
 
 
 def blocks_of(text: str, size: int, model: str = "") -> list[int]:
-    """A hash for each whole block of `size` characters, which covers all that comes before the block too."""
+    """Return a hash for each whole block of `size` characters. Each hash also covers all the blocks before it."""
     chain = hash(model)
     return [chain := hash((chain, text[at : at + size])) for at in range(0, len(text) - size + 1, size)]
 
 
 class SeenBlocks:
-    """The least recently used go first."""
+    """A bounded set of blocks, which forgets the least recently used first."""
 
     def __init__(self) -> None:
         self._blocks: OrderedDict[int, None] = OrderedDict()

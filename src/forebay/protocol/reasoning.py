@@ -85,7 +85,7 @@ class StreamSplitter:
 class _ChoiceSplitter:
     state: str = "start"
     held: str = ""
-    """What may turn out to be the start of a tag."""
+    """Text that is held back, since it may turn out to be the start of a tag."""
 
     def feed(self, text: str, *, is_last: bool) -> tuple[str, str]:
         text, self.held, thoughts = self.held + text, "", ""

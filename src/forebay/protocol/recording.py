@@ -32,7 +32,7 @@ class RecordedCall(BaseModel):
     stream: bool = False
     inputs: Annotated[Count, Field(ge=1)] = 1
     prompt_tokens: Count
-    """The server's count. Where it gave none, a quarter of the characters."""
+    """The server's count, or a quarter of the characters if it gave none."""
     output_tokens: Count | None = None
     seconds: Seconds | None = None
     first_token_seconds: Seconds | None = None
@@ -42,7 +42,7 @@ class RecordedCall(BaseModel):
 
 
 def read_recording(path: Path) -> Iterator[RecordedCall]:
-    """In the order in which the calls ended."""
+    """Yield the calls of a recording, in the order in which they ended."""
     for number, text in TextFile(path).lines():
         place = f"{path}, line {number}"
         try:

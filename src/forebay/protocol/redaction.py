@@ -1,4 +1,4 @@
-"""Taking what looks like personal data out of a body. Patterns find forms, and never names or meaning."""
+"""Removes what looks like personal data from a body. Its patterns find forms such as emails, but not names."""
 
 import json
 import re
@@ -26,7 +26,7 @@ _PATTERNS = {
 _PERSONAL = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _PATTERNS.items()))
 _PART = 4096
 _GAP = re.compile(r"\n|[^\W\dA-Zr] |\u3002")
-"""No pattern goes on across one of these."""
+"""No pattern matches across one of these, so a text can be cut here."""
 
 # They spell the text out again, name a person, or are not text at all.
 _DROPPED = frozenset(
@@ -51,7 +51,7 @@ def _mark(found: re.Match[str]) -> str:
 
 
 def _parts(text: str) -> Iterator[str]:
-    """A search holds the GIL, and so would hold up the event loop for as long as a whole prompt takes."""
+    """Cut a text into parts. A search holds the GIL, and one over a whole prompt would hold up the event loop."""
     start = 0
     while gap := _GAP.search(text, start + _PART):
         yield text[start : gap.end()]
@@ -60,7 +60,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def redact(body: dict[str, Any]) -> dict[str, Any] | None:
-    """A request or a reply. None for a prompt in token ids, which cannot be searched."""
+    """Return a redacted request or reply. It returns None for a prompt in token ids, which cannot be searched."""
     content = body.get("prompt", body.get("input"))
     if isinstance(content, list) and not all(isinstance(item, str) for item in content):
         return None

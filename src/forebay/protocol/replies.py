@@ -45,7 +45,7 @@ class Generated(Reply):
         return self._parsed
 
     def parse_as(self, schema: type[BaseModel], texts: list[str]) -> None:
-        """Hold each of the reply's texts to the model. Raises InvalidOutput."""
+        """Parse each of the reply's texts as the model. Raises InvalidOutput."""
         try:
             self._parsed = next(iter([schema.model_validate_json(text) for text in texts]), None)
         except ValidationError as error:
@@ -58,7 +58,7 @@ class Generated(Reply):
 class Function(Open):
     name: str
     arguments: str
-    """JSON, as the model wrote it."""
+    """The arguments in JSON, as the model wrote them."""
 
 
 class ToolCall(Open):
@@ -131,7 +131,7 @@ class CompletionReply(Generated):
 
 class Embedding(Open):
     embedding: list[float] | str
-    """A string when the request asked for base64."""
+    """This is a string when the request asked for base64."""
 
 
 class EmbeddingReply(Reply):
@@ -140,12 +140,12 @@ class EmbeddingReply(Reply):
     _packing: tuple[str | None, str | None] = (None, None)
 
     def packed_as(self, request: dict[str, Any]) -> None:
-        """Only the request says how the numbers of a base64 vector are laid out."""
+        """Note how the numbers of a base64 vector are laid out, which only the request says."""
         self._packing = request.get("embed_dtype"), request.get("endianness")
 
     @property
     def vectors(self) -> list[list[float]]:
-        """One for each input, in order, and decoded if they came as base64."""
+        """One vector for each input, in order, and decoded if they came as base64."""
         return [self._unpack(item.embedding) for item in self.data]
 
     @property
@@ -186,11 +186,11 @@ def one_or_all(answers: list[Any]) -> Any:
 class ModelCard(Open):
     id: str
     parent: str | None = None
-    """Set for a LoRA adapter."""
+    """The base model, if this is a LoRA adapter."""
     root: str | None = None
     max_model_len: int | None = None
     servers: list[str] = []
-    """The URLs of those that offer it."""
+    """The URLs of the servers that offer it."""
 
 
 class ModelList(Open):

@@ -47,7 +47,7 @@ class Request(BaseModel):
     stream: bool | None = None
 
     def __json__(self) -> Body:
-        """The body as sent. Celery's serializer calls this too, so a request can be a task's argument."""
+        """Return the body as it is sent. Celery's serializer calls this, so a request can be a task's argument."""
         return self.body_from(self, may_stream=True)
 
     def _given(self) -> Body:
@@ -64,7 +64,7 @@ class Request(BaseModel):
     def read(
         cls, request: Any, fields: Body | None = None, *, may_stream: bool = False
     ) -> tuple[Body, type[BaseModel] | None]:
-        """The body, and the Pydantic model that the answer has to fit."""
+        """Return the checked body, and the Pydantic model that the answer has to fit, if there is one."""
         if isinstance(request, Request):
             body = request._given()
         elif isinstance(request, dict):
@@ -254,7 +254,7 @@ def has_tenants_salt(body: Body) -> bool:
 
 
 def image_part(image: Any) -> dict[str, Any]:
-    """A string is only ever a URL, so that text from a job or a row cannot make a worker read its own files."""
+    """Return a message part for an image. A string is only ever a URL, so a job cannot make a worker read its files."""
     if isinstance(image, str) and image.startswith(("http://", "https://", "data:")):
         url = image
     elif isinstance(image, bytes):

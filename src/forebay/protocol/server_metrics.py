@@ -14,20 +14,20 @@ _SAMPLE = re.compile(r"^([\w:]+)(\{.*\})? +(\S+)(?: +\S+)?\r?$", re.MULTILINE)
 
 @dataclass(frozen=True)
 class ServerMetrics:
-    """Each figure is over all the server's engines, and None if the server does not give it."""
+    """One reading of /metrics. Each figure is over all the server's engines, or None if the server does not give it."""
 
     running: float | None
     waiting: float | None
     kv_cache_use: float | None
-    """From 0 to 1, in the fullest engine."""
+    """The share of the KV cache that is in use, from 0 to 1, in the fullest engine."""
     prompt_tokens: float | None
     generated_tokens: float | None
     prefix_cache_queries: float | None
     prefix_cache_hits: float | None
-    """In tokens, as the queries are."""
+    """Hits and queries are both counted in tokens."""
     text: str = field(repr=False)
     is_asleep: bool = False
-    """vLLM has been put to sleep, and leaves requests waiting until it is woken."""
+    """Whether vLLM has been put to sleep, in which case it leaves requests waiting until it is woken."""
     started_at: float | None = None
     """When the server's process started, in seconds since 1970."""
 

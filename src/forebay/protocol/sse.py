@@ -5,11 +5,11 @@ from codecs import BOM_UTF8
 from forebay.errors import MalformedSse
 
 LARGEST_EVENT = 64 * 2**20
-"""In bytes. The log probabilities of a whole long prompt fit in it."""
+"""The limit on one event in bytes. The log probabilities of a whole long prompt fit in it."""
 
 
 class SseReader:
-    """Takes bytes cut at any place. It never decodes them, so a character that is cut in two does no harm."""
+    """Reads events from bytes that are cut anywhere. It never decodes them, so a character cut in two does no harm."""
 
     def __init__(self, largest_event: int = LARGEST_EVENT) -> None:
         self._largest = largest_event
@@ -23,7 +23,7 @@ class SseReader:
         return self._data is not None or bool(self._line)
 
     def feed(self, piece: bytes) -> list[bytes]:
-        """The data of each event that `piece` ends."""
+        """Return the data of each event that `piece` completes."""
         if not piece:
             return []
         if self._after_cr and piece.startswith(b"\n"):

@@ -1,4 +1,4 @@
-"""Constraints on an answer, in the form that today's vLLM obeys. It ignores the `guided_*` fields without a word."""
+"""Puts constraints on an answer in the form that today's vLLM obeys. It silently ignores the `guided_*` fields."""
 
 import json
 from contextlib import suppress
@@ -17,7 +17,7 @@ _RETRY_TEMPERATURE = 0.4
 
 
 def translate(body: dict[str, Any]) -> tuple[dict[str, Any], type[BaseModel] | None]:
-    """The body to send, and the Pydantic model if one was given as a schema."""
+    """Return the body with its constraints in today's form, and the Pydantic model if one was given as a schema."""
     if _FIELDS.isdisjoint(body):
         return body, None
     outputs = body.get("structured_outputs") or {}

@@ -1,1 +1,1 @@
-"""The queue in Redis: Lua scripts own every change of a job's state, and typed methods wrap them."""
+"""The queue in Redis. Lua scripts make every change of a job's state, and a typed function wraps each script."""

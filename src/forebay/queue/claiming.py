@@ -1,4 +1,4 @@
-"""The claim script's call and its reply."""
+"""Builds the call of the claim script, which leases jobs and grants permits, and parses its reply."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -22,7 +22,7 @@ RECONNECT_SECONDS = 0.5
 SOCKET_TIMEOUT_SECONDS = 10
 
 REDIS_ERRORS = (redis.RedisError, OSError)
-"""All that a call raises while Redis is away or cannot take it. An error inside a script is a ScriptFailed instead."""
+"""What a call raises while Redis is away or refuses writes. A fault inside a script is a ScriptFailed instead."""
 
 _SENTINEL_SECONDS = 1
 _REPLICA_WAIT_MS = 2000
@@ -59,13 +59,13 @@ class Redis(redis.Redis):
 
 
 class AsyncRedis(redis.asyncio.Redis):
-    """Times its commands itself. redis-py would use `asyncio.wait_for`, which in Python 3.11 can swallow a
-    cancellation, and a task that is never cancelled keeps a worker or a run from stopping."""
+    """An asyncio client that times its own commands. redis-py would use `asyncio.wait_for`, which in Python 3.11 can
+    swallow a cancellation and so keep a worker or a run from stopping."""
 
     wait_replicas = 0
     sentinels: redis.asyncio.Sentinel | None = None
     _kept: AbstractConnection | None = None
-    """Held out of the pool between scripts, since the pool's books cost more than a short script does."""
+    """A connection that is kept out of the pool between scripts, since the pool costs more than a short script does."""
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         try:
@@ -120,7 +120,7 @@ class AsyncRedis(redis.asyncio.Redis):
 
 
 async def _is_quiet(connection: AbstractConnection) -> bool:
-    """Not if Redis has closed it meanwhile. It reads only what has already come, and so lets no other task run."""
+    """Return whether the connection is open and has nothing to read. It does not wait, so no other task runs."""
     try:
         return connection.is_connected and not await connection.can_read()
     except REDIS_ERRORS:
@@ -162,7 +162,7 @@ def master_options(parts: RedisUrl) -> dict[str, Any]:
 
 
 def sentinel_options(parts: RedisUrl) -> dict[str, Any]:
-    """Impatient, since one Sentinel that does not answer only delays asking the next."""
+    """Return the options for reaching a Sentinel. The timeouts are short, as a silent one only delays the next."""
     return {
         "protocol": 2,
         "socket_timeout": _SENTINEL_SECONDS,
@@ -185,7 +185,7 @@ def _with_wait(pipeline: Any, command: Sequence[Any], replicas: int) -> Any:
 
 
 def _is_confirmed(replies: list[Any], replicas: int) -> bool:
-    """If not, this may no longer be the master, and only a new connection finds the one that is."""
+    """Return whether enough replicas have the write. If not, the master may have changed, so reconnect."""
     return isinstance(replies[-1], int) and replies[-1] >= replicas
 
 
@@ -255,7 +255,7 @@ def translate(url: str, error: BaseException) -> ForebayError:
 
 
 def server_info(client: Redis, section: str) -> dict[str, Any]:
-    """Empty for an ACL user who may not run INFO."""
+    """Return a section of INFO, which is empty for an ACL user who may not run that command."""
     try:
         return dict(client.info(section))
     except NoPermissionError:

@@ -30,11 +30,11 @@ class Renewal(NamedTuple):
     killers: list[str]
     """The jobs that have just failed for killing their workers."""
     was_miscounted: bool = False
-    """The stock did not match the permits, and has been counted again."""
+    """Whether the stock did not match the permits, and has been counted again."""
 
 
 def is_wake_for(worker: str, message: bytes) -> bool:
-    """Read a message of the wake channel: for all, for one worker, or for all but its sender."""
+    """Return whether a wake message is for this worker. One goes to all, to one worker, or to all but its sender."""
     is_named = message[1:].decode() == worker
     return is_named if message.startswith(b"+") else not is_named
 
@@ -48,7 +48,7 @@ def peek_inbox(inbox: str, largest: int) -> ScriptCall[list[InboxEntry]]:
 def adopt(
     inbox: str, queue: str, entries: Iterable[tuple[InboxEntry, NewJob | BadMessage]], ttl: int
 ) -> ScriptCall[list[int]]:
-    """`entries` pairs each entry, oldest first, with what it is to become."""
+    """Move entries from a Celery list into the queue. Each is paired, oldest first, with what it is to become."""
     blobs = Blobs()
     described: list[dict[str, Any]] = []
     for entry, end_reason in entries:
@@ -95,7 +95,7 @@ def join(
 
 
 def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: bytes = b"") -> ScriptCall[Renewal]:
-    """`was_away` says that Redis has only just come back."""
+    """Extend a worker's leases and permits. `was_away` says that Redis has only just come back."""
     blobs = Blobs()
     fields = {
         "worker": worker,
@@ -129,7 +129,7 @@ def parse_tokens(tokens: list[bytes]) -> set[str]:
 
 
 def policy_of(settings: Settings) -> dict[str, Any]:
-    """What a worker stores in Redis when it joins, so that it also holds for producers that have no settings."""
+    """Return the settings that a worker stores in Redis when it joins, so that they hold for all producers too."""
     scheduling, shares = settings.scheduling, settings.scheduling.shares.model_dump()
     policy = {
         "sizer": scheduling.sizer,

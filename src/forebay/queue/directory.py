@@ -10,17 +10,17 @@ from forebay.queue.scripts import ScriptCall
 _KEY = "forebay:v1:directory"
 
 Listing = Mapping[str, Mapping[str, str]]
-"""By tenant, each server's URL and its key."""
+"""For each tenant, the key of each of its servers by the server's URL."""
 
 
 async def publish(client: AsyncRedis, listing: Listing, models: Collection[str]) -> None:
-    """Jobs for these models wait from now on, where those for an unknown one fail."""
+    """Store the fleet's servers. Jobs for `models` wait from now on, where those for an unknown model would fail."""
     fields = {"listing": json.dumps(listing), "models": list(map(encode_name, models))}
     await ScriptCall("publish_servers", fields, bool).send(client)
 
 
 class Directory:
-    """Belongs to one event loop."""
+    """Reads the fleet's servers from Redis. It belongs to one event loop."""
 
     def __init__(self, redis_url: str) -> None:
         self._redis_url = redis_url
@@ -28,7 +28,7 @@ class Directory:
         self._listing: Listing = {}
 
     async def read(self) -> Listing:
-        """When Redis is away or has lost the list, the servers are still there, so the last list stands."""
+        """Return the list. If Redis is away or has lost it, the servers are still there, so the last list stands."""
         self._client = self._client or connect_async(self._redis_url)
         try:
             text = await self._client.get(_KEY)

@@ -20,7 +20,7 @@ def finish(
     segments: Iterable[StreamSegment] = (),
     ttl: int,
 ) -> ScriptCall[set[str]]:
-    """`notes` are states short of an outcome, such as STARTED."""
+    """Build the call. `notes` are states that come before an outcome, such as STARTED."""
     blobs = Blobs()
     fields = {
         "worker": worker,
@@ -40,7 +40,8 @@ def finish(
 
 
 def _growth(commits: Iterable[JobCommit]) -> dict[str, tuple[int, int]]:
-    """Return by need the bytes that the jobs of the lower lanes add to Redis by ending, and how many they are."""
+    """Return, for each need, the bytes that ending its jobs adds to Redis and their number. Critical jobs are left
+    out."""
     added: dict[Need, list[int]] = {}
     for commit in commits:
         if commit.lease.lane != "critical" and commit.again_in_seconds is None:

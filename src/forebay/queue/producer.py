@@ -1,4 +1,4 @@
-"""One typed function for each small script that producers and workers run. Its header says what it does."""
+"""The scripts that add jobs to the queue and read or forget their results. Each Lua file's header says more."""
 
 import json
 import math
@@ -19,7 +19,7 @@ RESULTS_A_CALL = 1000
 _RESULT_BYTES_A_CALL = 4 * 2**20
 
 EnqueueResult = Literal["accepted", "duplicate", "conflict"] | QueueFull | InvalidJob
-"""An error says that there was no room: for now, or for a job of this size ever."""
+"""An error says that there was no room: QueueFull for now, or InvalidJob for a job that can never fit."""
 
 KILLED_WORKER = "Workers kept dying while they ran this job, also when it was the only suspect"
 
@@ -42,11 +42,11 @@ def enqueue(
     fence: Mapping[str, str] | None = None,
     whole: Iterable[NewJob] = (),
 ) -> ScriptCall[list[EnqueueResult]]:
-    """`capacity` has the producer's own limits, which win over those of the workers.
+    """Add jobs to the queue. `capacity` has the producer's own limits, which win over those of the workers.
 
-    `fence` has the `id` of a gateway's batch and its `owner`, whom another may have replaced.
-    `whole` is the group that these jobs begin, which needs room for all of it.
-    The rest of such a group `is_exempt` from limits, and so is what a running job sends.
+    `fence` has the `id` and the `owner` of a gateway's batch, and refuses an owner who has been replaced. `whole` is a
+    group that these jobs begin, and all of it has to fit. `is_exempt` skips the limits, for the rest of such a group
+    and for what a running job sends.
     """
     blobs = Blobs()
     fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": is_exempt}
@@ -84,7 +84,7 @@ def store_result(job_id: str, payload: bytes, ttl: int) -> ScriptCall[None]:
 
 
 def read_segments(job_id: str, run: str, start: int) -> ScriptCall[tuple[str, list[bytes]]]:
-    """The run that the stored pieces are of, and some of them: from `start` if it is `run`, and else from the first."""
+    """Read a job's stream: which run wrote it, and its segments from `start`, or from the first if `run` is stale."""
     fields = {"id": job_id, "run": run, "start": start}
     return ScriptCall("read_segments", fields, lambda reply: (reply[0].decode(), reply[1]))
 

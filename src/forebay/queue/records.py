@@ -1,4 +1,4 @@
-"""What goes into the scripts and what comes out."""
+"""The records that go into the queue's scripts and come out of them."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from forebay.errors import InvalidJob
 DEFAULT_QUEUE = "forebay"
 DEFAULT_TENANT = "default"
 GATEWAY_PREFIX = "gateway-"
-"""Of the name under which a gateway holds its permits."""
+"""A gateway's name as a member of the queue starts with this."""
 LONGEST_NAME = 256
 DEEPEST = 32
 """Jobs that are nested deeper than this share one depth."""
@@ -31,7 +31,7 @@ def check_name(what: str, name: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def encode_name(name: str) -> str:
-    """A user's text as one part of a key: it can hold no separator, and no two texts share a form."""
+    """Encode a user's text as one part of a Redis key. It then holds no separator, and no two texts collide."""
     return quote(name, safe="", errors="surrogatepass")
 
 
@@ -42,12 +42,12 @@ def decode_name(part: bytes | str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """What a job waits for: a route and a model for a built-in task, or else only a slot for a task."""
+    """What a job needs in order to run: a server for a route and a model, or for a user's task only a slot."""
 
     kind: str
     name: str
     depth: int = 0
-    """How many ancestors may be waiting for the job. Those of one depth can never crowd out the next."""
+    """How many ancestors may be waiting for the job. Each depth waits apart, so parents cannot crowd out children."""
 
     @classmethod
     def of_task(cls, task_name: str, depth: int = 0) -> "Need":
@@ -55,7 +55,7 @@ class Need:
 
     @classmethod
     def of_follow_up(cls, task_name: str) -> "Need":
-        """For a job of Forebay's own that carries out part of another's ending, and that no purge may take."""
+        """Return the need of a follow-up job of Forebay's own, which is always met and which no purge may remove."""
         return cls(_OWN, task_name)
 
     @classmethod
@@ -68,7 +68,7 @@ class Need:
 
     @property
     def end_reason(self) -> str | None:
-        """How the job has ended, if it has its outcome and only its followers are yet to be told."""
+        """Why the job ended without running, if this entry exists only to tell its chain, chord or errbacks."""
         return self.name if self.kind == _SETTLED else None
 
     @property
@@ -90,7 +90,7 @@ class ServerSet(NamedTuple):
 
     servers: tuple[str, ...]
     pool: str = ""
-    """Needs of one pool share their servers, so a tenant has one virtual time for all of them."""
+    """Needs with the same pool share their servers, so a tenant has one fair share over all of them."""
 
 
 Rule = ServerSet | bool
@@ -98,16 +98,16 @@ Rule = ServerSet | bool
 
 
 class FreeSlots(NamedTuple):
-    """How many jobs a claim may take in all, by the kind of the one that it is about to take."""
+    """How many jobs a claim may take in all. Which bound applies depends on the kind of the next job."""
 
     free: int
     tasks: int
     critical: int
     guarded: int
-    """For a lower lane whose turn the starvation guard takes from the critical one."""
+    """The bound for a job of a lower lane that goes before critical ones so that its lane is not starved."""
     bytes: int = 2**53
     critical_bytes: int = 2**53
-    """The size of their messages, which the last one may pass."""
+    """This and `bytes` bound the total size of the messages. The last job may go over."""
 
 
 class Origin(NamedTuple):
@@ -115,9 +115,9 @@ class Origin(NamedTuple):
 
     parent: str
     name: str
-    """It is the same in every run."""
+    """The child's name, which is the same in every run of the parent."""
     ids: list[str]
-    """The job's own, and those of the steps that follow it."""
+    """The job's own id, and those of the steps that follow it."""
 
 
 @dataclass(slots=True)
@@ -126,25 +126,25 @@ class NewJob:
     message: bytes
     queue: str
     lane: str | None
-    """None leaves it to the default that the workers have for the job's model."""
+    """With None the job gets the default lane that the workers have for its model."""
     tenant: str
     need: Need
     size: Size | None = None
     delay_seconds: float = 0
     expires_in_seconds: float | None = None
     digest: str | None = None
-    """Of the arguments, for a job submitted under a key."""
+    """A digest of the arguments, for a job that was sent with a key."""
     followers: tuple[str, ...] = ()
-    """The fates that its chain, chord or errbacks have to be told of."""
+    """The reasons for an early end that its chain, chord or errbacks have to be told of."""
     chords: tuple[str, ...] = ()
     """The group ids of the chords that cannot end without it."""
     groups: tuple[str, ...] = ()
-    """The groups, or the `delay_many`, that have not ended while it is there. Its result is kept with the first."""
+    """The groups, or the `delay_many`, that it is part of. Its result is kept until the first of them has ended."""
     origin: Origin | None = None
     is_resent: bool = False
-    """It may have been sent and have run before, and have left no result to say so."""
+    """Whether it may have been sent before, and have run and left no result to say so."""
     notice: str | None = None
-    """Handed to the gateways when the job has ended, for a webhook."""
+    """The webhook that the gateways are to send when the job has ended."""
 
 
 WITHHELD = "text withheld; see `forebay dead show ID --prompt`, or set show_exception_text"
@@ -156,11 +156,11 @@ class Cause(NamedTuple):
     type: str
     message: str
     server_message: str | None = None
-    """Kept apart, since it may quote the prompt."""
+    """This is kept apart from `message`, since it may quote the prompt."""
     traceback: str | None = None
     text: str | None = None
     whole_traceback: str | None = None
-    """These two have the exception's text, which may quote the prompt. Format 1 had it in `message` and `traceback`."""
+    """This and `text` have the exception's text, which may quote the prompt. Format 1 had it in the public fields."""
 
     def encode(self) -> bytes:
         return json.dumps(self._asdict()).encode()
@@ -178,17 +178,17 @@ class Cause(NamedTuple):
 class InboxEntry(NamedTuple):
     size: int
     text: bytes
-    """Only the end, if the entry is over the size limit."""
+    """The message, or only its end if it is over the size limit."""
 
 
 @dataclass(slots=True)
 class BadMessage:
-    """An inbox entry that is no job. If it has an id, whoever waits on that gets the reason."""
+    """An entry of an inbox that cannot become a job. If it has an id, whoever waits on that id gets the reason."""
 
     reason: str
     id: str | None = None
     to_followers: NewJob | None = None
-    """Admitted to tell its chain, chord or errbacks."""
+    """A job that is queued in its place, to tell its chain, chord or errbacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,12 +196,12 @@ class Retention:
     """How long Redis keeps what has ended."""
 
     results: int
-    """Seconds, with 0 for ever."""
+    """The seconds for which a result is kept, with 0 for ever."""
     dead_seconds: float
     dead_jobs: int
     dead_bytes: int
     by_group: bool = False
-    """The time of a group's results starts when its last job ends."""
+    """Whether the time for a group's results starts only when its last job ends."""
 
 
 @dataclass(slots=True)
@@ -213,31 +213,31 @@ class Lease:
     tenant: str
     need: Need
     server: str | None
-    """Where the permit that came with the claim is good. The permit's name is the token."""
+    """The server of the permit that came with the claim, if one did. The permit's name is the token."""
     attempts: int
-    """Those already spent."""
+    """How many attempts it has spent already."""
     deaths: int
-    """Of workers and servers, that count against the job."""
+    """How many deaths of workers and servers count against the job."""
     is_suspect: bool
     waited_seconds: float
-    """Since the job was first due."""
+    """The time since the job was first due."""
     is_bypass: bool
-    """It got its permit at once, with nothing waiting."""
+    """Whether it got its permit at once, with nothing else waiting."""
     message: bytes
     sequence: int = 0
-    """It is the same in every run of the job, and new if the job's id is used again."""
+    """This number is the same in every run of the job, and new if the job's id is used again."""
 
 
 @dataclass(slots=True)
 class PermitRequest:
-    """A running job's place in line for a permit at any one server of its way."""
+    """Asks for a permit at any one server of a set, for a running task's request or a gateway's."""
 
     permit: str
     lane: str
     tenant: str
     server_set: ServerSet
     model: str = ""
-    """As requested."""
+    """The model's name as the caller gave it."""
     size: Size | None = None
     from_user_task: bool = False
     is_suspect: bool = False
@@ -254,27 +254,27 @@ class Grant(NamedTuple):
 class Release(NamedTuple):
     permit: str
     use: RequestUsage | None = None
-    """None if the server did no work under it, so that the tenant pays nothing."""
+    """This is None if the server did no work under the permit, so that the tenant pays nothing."""
 
 
 @dataclass(slots=True)
 class Claim:
     leases: list[Lease]
     grants: dict[str, Grant]
-    """For each permit that was asked for and is now out."""
+    """The permits that were asked for and are now granted, by name."""
     revoked: list[str]
     """The tokens of leases that a revoke has taken away."""
     needs: list[Need]
-    """Every need that waits, if one of them had no rule. Nothing was leased then."""
+    """If some waiting need had no rule, this has all that wait, and nothing was leased."""
     next_due_seconds: float | None
     starved: bool
-    """Something was left only because the stock is full, or its tenant is at its cap."""
+    """Whether something was left waiting only because its servers are full or its tenant is at its cap."""
     stranded: list[Need]
-    """Those that were left because their rule says not now."""
+    """The needs that were left waiting because their rule is False."""
     urgent: list[Need]
-    """Those of them that critical jobs have."""
+    """The stranded needs that critical jobs have."""
     is_short_of_memory: bool
-    """Something was left because Redis has no room for its result."""
+    """Whether something was left waiting because Redis has no room for its result."""
 
 
 class StreamSegment(NamedTuple):
@@ -282,7 +282,7 @@ class StreamSegment(NamedTuple):
 
     lease: Lease
     number: int
-    """From 0 in each run of the job."""
+    """Its place in the stream, counted from 0 in each run of the job."""
     payload: bytes
 
 
@@ -293,12 +293,12 @@ class ChordPart:
     index: str
     payload: bytes
     join: NewJob
-    """Admitted if this part is the last."""
+    """The job that sends the chord's body. It is queued if this part is the last."""
 
 
 @dataclass(slots=True)
 class JobCommit:
-    """How a lease ends, with all that the job leaves behind."""
+    """All that a job leaves behind. The finish script applies it in one step, if the lease is still valid."""
 
     lease: Lease
     results: dict[str, bytes] = field(default_factory=dict)
@@ -309,15 +309,15 @@ class JobCommit:
     joined_chord: str | None = None
     """The group id of a chord whose parts are no longer needed."""
     outcome: str | None = None
-    """The total that it counts in."""
+    """The total in which the job is counted, such as `success`."""
     cause: Cause | None = None
-    """If set the job leaves a dead letter."""
+    """If this is set, the job leaves a dead letter."""
     retries: int = 0
-    """Celery's own, for the dead letter."""
+    """Celery's own count of retries, for the dead letter."""
     moves: int = 0
     """Attempts that were spent within this run, and that Redis has not counted."""
     again_in_seconds: float | None = None
-    """If set the job returns to the queue, and nothing above is committed."""
+    """If this is set, the job returns to the queue and nothing above is committed."""
     attempt_spent: bool = False
     is_a_child: bool = False
     server_died: bool = False

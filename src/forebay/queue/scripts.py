@@ -28,7 +28,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 @cache
 def _load(name: str) -> tuple[str, str]:
-    """A script gets the shared parts that all have, and those that its `uses:` line names."""
+    """Return a script's source and SHA-1. It gets the common library files and those that its `uses:` line names."""
     script = _read(name)
     parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
     shared = "\n".join(_read(part) for part in parts)
@@ -38,7 +38,7 @@ def _load(name: str) -> tuple[str, str]:
 
 
 def _used_of(shared: str, script: str) -> str:
-    """Without the definitions that nothing uses. Lua allows 200 locals, and makes each anew at every call."""
+    """Return only the library definitions that the script uses. Lua allows 200 locals, and makes each at every call."""
     used, kept = _words_in(script), []
     for statement in reversed(_STATEMENT_START.split(shared)):
         defined = _DEFINITION.match(statement)
@@ -80,7 +80,7 @@ class Blobs(list[bytes]):
     """Messages and results, which travel beside a call's JSON."""
 
     def add(self, blob: bytes) -> int:
-        """Returns the blob's index in ARGV."""
+        """Add a blob, and return its index in ARGV."""
         self.append(blob)
         return len(self) + 1
 
@@ -94,7 +94,7 @@ class ScriptCall(Generic[T]):
     parse: Callable[[Any], T]
     blobs: Blobs = field(default_factory=Blobs)
     is_durable: bool = False
-    """Someone acts on the reply, so with `wait_replicas` it has to outlive a failover."""
+    """Whether someone acts on the reply, so that with `wait_replicas` the call has to outlive a failover."""
 
     def run(self, client: Redis) -> T:
         source, sha = _load(self.script)
@@ -121,7 +121,7 @@ class ScriptCall(Generic[T]):
             raise self._explained(error) from None
 
     def _explained(self, error: ResponseError) -> Exception:
-        """Tell a state of Redis that will pass from a fault that sending the call again cannot mend."""
+        """Return ScriptFailed for a fault that a retry cannot mend, or the error itself for a state that will pass."""
         _, is_marked, cause = str(error).partition("SCRIPTFAILED ")
         if not is_marked or is_transient(error):
             return error

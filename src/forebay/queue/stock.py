@@ -1,4 +1,4 @@
-"""The scripts by which workers look at a server and set its marks, and by which the levels are read."""
+"""The scripts that probe a server and store its limits, and the one that reads the queue's levels for metrics."""
 
 import json
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ from forebay.settings import AdmissionSettings
 
 class ProbeTurn(NamedTuple):
     seconds: float
-    """Until the next look is due."""
+    """The time until the next probe is due."""
     pressed_seconds: float
-    """The same, if something waits for the marks."""
+    """The same time, for when a job is waiting for the limit."""
     turn: tuple[LimitState, ServerSample] | None
 
 
 class ServerLevels(NamedTuple):
-    """A mark is None where nothing limits it."""
+    """One server's stock and limits. A limit is None where there is none."""
 
     stock: int
     size: int
@@ -31,23 +31,23 @@ class ServerLevels(NamedTuple):
     upper: int | None
     size_limit: int | None
     rate: float
-    """Replies a second, while it has work."""
+    """Its replies a second while it has work."""
 
 
 class LevelKey(NamedTuple):
     lane: str
     kind: str
-    """A route, `permit` for a running job's request, or what a need without a server has."""
+    """A route's name, `permit` for a running job's request, or the kind of a need that has no server."""
     name: str
 
 
 class LossEvent(NamedTuple):
     kind: str
-    """`refused` or `evicted`."""
+    """This is `refused` or `evicted`."""
     reason: str
     victims_lane: str
     subject: LevelKey
-    """The arrival's lane, with the need of the job that was lost."""
+    """The lane of the job that arrived, with the need of the job that was lost."""
 
 
 class Levels(NamedTuple):

@@ -1,4 +1,4 @@
-"""Hearing of results as they are stored, for any number of jobs over one connection."""
+"""Hears of results as they are stored, for any number of jobs over one connection."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -10,18 +10,18 @@ from forebay.queue.outages import wait_for_redis
 from forebay.queue.producer import RESULTS_A_CALL, read_results, result_key, segments_key
 
 Listener = Callable[[str, bytes], None]
-"""Takes a job's id and a result as stored. It may hear of one result twice."""
+"""Takes a job's id and its stored result. It may be called twice for one result."""
 
 _QUIET_SECONDS = 5
 
 
 class ResultWatcher:
-    """Belongs to one event loop, on which `run` has to be running."""
+    """Calls listeners when their jobs' results are stored. `run` has to be running on the loop that uses it."""
 
     _prefix = result_key("")
 
     def __init__(self, client: AsyncRedis, *, tells_expiry: bool = False) -> None:
-        """With `tells_expiry`, a job whose result has expired is heard of as one that failed for that."""
+        """With `tells_expiry`, a job whose result has expired is reported as failed with ResultExpired."""
         self.client = client
         self.has_room = asyncio.Event()
         """A listener clears this to hear no more until it has dealt with what it has."""
@@ -118,7 +118,7 @@ class ResultWatcher:
 
 
 class StreamWatcher(ResultWatcher):
-    """Tells that there may be more of a job's streamed answer, which the listener then reads for itself."""
+    """Tells a listener that a job's stream may have grown. The listener then reads it for itself."""
 
     _prefix = segments_key("")
 

@@ -14,7 +14,7 @@ from forebay.servers.recorder import Recorder
 from forebay.system.aio import wait_at_most
 
 _MOST_FREE_MOVES = 3
-"""After failures that the request itself may have caused, so that one request cannot bring down a whole fleet."""
+"""How often a request may move on for free after failures that it may have caused, lest it bring down every server."""
 
 
 class WaitPolicy(enum.Enum):
@@ -110,7 +110,7 @@ class Attempts:
 
 
 class Retrier:
-    """Belongs to the event loop of its servers."""
+    """Runs each call's attempts under one policy, and records it if asked. It belongs to its servers' loop."""
 
     def __init__(self, servers: ServerPool) -> None:
         self.servers = servers

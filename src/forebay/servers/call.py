@@ -1,4 +1,4 @@
-"""One request, as it goes from attempt to attempt."""
+"""One request as it goes from attempt to attempt, and the failures after which it is sent again."""
 
 import math
 import random
@@ -16,7 +16,7 @@ from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 
 DEATHS_OF_A_SUSPECT = 2
-"""Bystanders die with a killer, so from here on a server takes only one such request at a time."""
+"""After this many deaths a request is a suspect, and a server runs only one at a time. The Lua has the same number."""
 DEATHS_OF_A_KILLER = 4
 
 _JITTER = 0.25
@@ -27,7 +27,7 @@ class ChunkSink(Protocol):
     """Where the chunks of a streamed reply go."""
 
     def put(self, events: list[Event]) -> bool:
-        """True says that it is full, and no more is read from the server until it has room."""
+        """Take chunks, and return True when full. Nothing more is then read from the server until there is room."""
 
     async def until_room(self) -> None: ...
 
@@ -39,24 +39,24 @@ class InferenceCall:
     reader: ChunkSink | None = None
     is_urgent: bool = False
     may_restart: bool = False
-    """The reader can cope with a second answer after a part of the first."""
+    """Whether the reader can cope with a second answer after a part of the first."""
     was_let_in: bool = False
     attempts: int = 0
-    """Those that it has spent."""
+    """How many attempts it has spent."""
     deaths: int = 0
-    """Of servers and workers, that count against the request."""
+    """How many deaths of servers and workers count against it."""
     failed_at: set[str] = field(default_factory=set)
     """These servers get it again only if no other is ready."""
     doubts: dict[str, bool] = field(default_factory=dict)
-    """The servers whose failure may have been their own, and whether each would otherwise have cost an attempt."""
+    """The servers whose failure may have been their own fault, and whether each would otherwise cost an attempt."""
     verifiers: frozenset[str] = frozenset()
-    """The peers that are to show whether it was."""
+    """The other servers that should get it next, to show whose fault that failure was."""
     made_at: float = field(default_factory=time.monotonic)
     first_chunk_at: float | None = None
     chunks: int = 0
-    """That its reader has been given."""
+    """How many chunks its reader has been given."""
     use: RequestUsage | None = None
-    """Of the latest attempt, for the gate."""
+    """What the latest attempt used, which the gate reports with the permit."""
 
     @property
     def model(self) -> str | None:
@@ -76,10 +76,10 @@ class RetryableFailure(Exception):
         super().__init__(error)
         self.error = error
         self.spends_attempt = spends_attempt
-        """True only if the request failed on a server that is otherwise well. Waiting is not failing."""
+        """This is true only if the request failed on a server that is otherwise healthy."""
         self.retry_after = retry_after
         self.server_died = server_died
-        """The server had the request when it fell ill."""
+        """Whether the server went down while it had the request."""
 
 
 class ServerInDoubt(RetryableFailure):
@@ -95,7 +95,7 @@ def wait_after(
     waits: Sequence[float],
     uniform: Callable[[float, float], float] = random.uniform,
 ) -> float | None:
-    """Seconds until the next attempt, given those `spent` before this one. None when no retry is left."""
+    """Return the seconds until the next attempt, or None if no retry is left after those already `spent`."""
     if not retryable.spends_attempt:
         return retryable.retry_after
     if spent >= len(waits):
@@ -104,7 +104,7 @@ def wait_after(
 
 
 def parse_retry_after(header: str | None, now: datetime | None = None) -> float:
-    """Seconds, from either form of the header. One that is missing or makes no sense counts as 0."""
+    """Return the seconds in a Retry-After header of either form. One that is missing or makes no sense gives 0."""
     if not header:
         return 0
     try:

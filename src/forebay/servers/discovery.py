@@ -1,4 +1,4 @@
-"""What each server offers, and from that, which model and which servers a request gets."""
+"""Asks a server what it offers, and from that chooses a request's model and servers."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -38,7 +38,7 @@ class Catalog:
 class Placement(NamedTuple):
     model: str
     servers: tuple[str, ...]
-    """Those that offer the model, well or not. With none, the request waits for one to appear."""
+    """The servers that offer the model, healthy or not. With none, the request waits for one to appear."""
 
 
 def place(
@@ -98,7 +98,7 @@ def _only_base_model(route: Route, catalogs: Collection[Catalog]) -> str | None:
 
 
 async def discover(connection: ServerConnection) -> Catalog:
-    """Raises ServerUnreachable, or Unauthorized for a wrong key."""
+    """Return the server's routes and models. It raises ServerUnreachable, or Unauthorized for a wrong key."""
     url = connection.url
     paths = ["/v1/models", *(route.path for route in ROUTES.values())]
     asked = [connection.send(path, None, _TIMEOUT_SECONDS) for path in paths]

@@ -1,4 +1,4 @@
-"""Taking large replies one at a time, so that urgent work finds the event loop free between them."""
+"""Sends one request and reads its reply, whole or streamed. Whatever is not a whole answer is raised."""
 
 import asyncio
 import json
@@ -19,29 +19,29 @@ from forebay.servers.observation import Observation
 
 LARGE_BYTES = 128 * 2**10
 READ_AT_ONCE = 4
-"""From one server. The others wait in their sockets, where they take none of our memory."""
+"""How many large replies are read from one server at once. The rest wait in their sockets, and take no memory."""
 _GAP = 0.1
 _GAP_FOR_URGENT = 1
-"""The pause after each reply, as a share of the time for which it held the loop."""
+"""The two gaps are the pause after a large reply, as a share of the time for which it held the loop."""
 
 _STREAM_FACTOR = 4
-"""Most of a stream is the framing of its chunks, which is not kept."""
+"""A stream may be this many times as large as a reply, since most of it is framing that is not kept."""
 _LINGER_SECONDS = 0.05
-"""The end of the body follows [DONE] at once, and only a connection that was read to there can be used again."""
+"""How long to wait for the body's end after [DONE]. Only a connection that was read to there can be reused."""
 
 
 class LargeReplies:
-    """Belongs to one event loop. Parsing and storing a megabyte of vectors holds that for tens of milliseconds."""
+    """Spaces large replies out for urgent work. A megabyte of vectors holds the loop for tens of milliseconds."""
 
     def __init__(self, largest: int) -> None:
         self.largest = largest
-        """In bytes. A larger reply fails its request, which could otherwise take all the memory."""
+        """The limit on a reply in bytes. A larger one fails its request, since it could take all the memory."""
         self.urgent_work = 0
         """How many urgent requests and jobs are under way."""
         self._lock = asyncio.Lock()
 
     async def wait_for_turn(self) -> None:
-        """The turn lasts until the caller next waits for something."""
+        """Wait until the caller may process its reply. The turn lasts until the caller next awaits something."""
         await self._lock.acquire()
         asyncio.get_running_loop().call_soon(self._end_turn, time.monotonic())
 
@@ -60,7 +60,7 @@ class Exchange:
         self._large_reads = asyncio.Semaphore(READ_AT_ONCE)
 
     async def send(self, request: OpenRequest, content: bytes, seen: Observation) -> dict[str, Any]:
-        """Return the reply. That of a stream has no text, which has gone to the order's reader."""
+        """Send the request and return the reply. A stream's reply has no text, since that went to the call's reader."""
         call = request.call
         if call.reader:
             return await _stream(self._connection, request, content, seen, self._most_bytes)

@@ -1,4 +1,4 @@
-"""The right to send a request. A worker's gate asks the queue; a client that is used alone has its own limits."""
+"""Gates, which grant the right to send a request. That of a client used alone is here; the queue's is in `session`."""
 
 import asyncio
 import time
@@ -32,13 +32,13 @@ class Gate(Protocol):
         """Whether the code that is running does so for critical work."""
 
     def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AbstractAsyncContextManager[str]:
-        """Hold the right to one open request at one of `servers`, and yield which. A canary has no order."""
+        """Hold the right to one open request at one of `servers`, and yield which. `call` is None for a canary."""
 
     def take_queued_seconds(self) -> float:
-        """How long the caller waited before it began to run. Only its first request is told."""
+        """Return how long the caller's job waited in the queue. After its first request this is 0."""
 
     def slot_released(self, *, for_outage: bool) -> AbstractAsyncContextManager[None]:
-        """Wraps a wait in which the caller has nothing at any server."""
+        """Return a context for a wait with no request open, during which a job gives up its slot."""
 
 
 class LimitedGate:
@@ -50,7 +50,7 @@ class LimitedGate:
         self._tokens = float(self._limits.burst)
         self._filled_at = time.monotonic()
         self._lines: dict[_Key, _Line] = {}
-        """By urgency and servers, so that a request for a full model does not hold up those for another."""
+        """The waiting requests by urgency and servers, so that those for a full model do not hold up the others."""
         self._keys: dict[asyncio.Future[str], _Key] = {}
         self._waiting: Counter[bool] = Counter()
         self._timer: asyncio.TimerHandle | None = None
@@ -77,7 +77,7 @@ class LimitedGate:
         return bool(self._lines)
 
     def reroute(self, candidates: Callable[[InferenceCall], tuple[str, ...]]) -> None:
-        """The servers have changed, so those in line wait for the ones that are ready now."""
+        """Move the waiting requests to the servers that are ready now."""
         waiting = [(grant, call, key[1]) for key, line in self._lines.items() for grant, call in line.items()]
         found: dict[tuple[object, ...], tuple[str, ...]] = {}
         self._lines, self._waiting = {}, Counter()
@@ -178,7 +178,7 @@ class LimitedGate:
         return True
 
     def _fill(self, *, is_in_demand: bool = False) -> None:
-        """Timers fire late. Those in line are owed that time, or a high rate would never be reached."""
+        """Add the tokens that have accrued. Timers fire late, so waiting requests get a little over the burst."""
         now, rate = time.monotonic(), self._limits.requests_per_second or 0
         most = self._limits.burst + (min(rate * _LATEST_TIMER_SECONDS, self._waiting.total()) if is_in_demand else 0)
         self._tokens = min(self._tokens + (now - self._filled_at) * rate, most)

@@ -12,7 +12,7 @@ from forebay.telemetry.metrics import RequestMetrics
 
 
 class ClientCollector(Collector):
-    """All the series of a client that is used alone, for a registry of the user's."""
+    """Collects the series of a client that is used alone, for a registry that the user gives."""
 
     def __init__(self, servers: ServerPool, metrics: RequestMetrics) -> None:
         self._servers = servers

@@ -1,4 +1,4 @@
-"""The one seam to the network. Below it are httpx and aiohttp; above it, only Forebay's errors."""
+"""All HTTP to inference servers. It turns the errors of httpx and aiohttp into Forebay's own."""
 
 import asyncio
 import ipaddress
@@ -29,7 +29,7 @@ class HttpReply(NamedTuple):
 
 
 def body_of(reply: httpx.Response) -> AsyncIterable[bytes]:
-    """httpx's layers for decoding cost as much as parsing the answer, and no encoding is asked for."""
+    """Return a reply's body. It skips httpx's decoding where it can, as that costs as much as parsing the answer."""
     return reply.aiter_bytes() if "content-encoding" in reply.headers else cast(AsyncIterable[bytes], reply.stream)
 
 
@@ -47,7 +47,7 @@ class HttpPool:
         self._settings = settings
 
     def connection(self, url: str, api_key: SecretStr | None = None, *, named: str | None = None) -> "ServerConnection":
-        """`named` is the URL with the name that `url` is an address of, which NO_PROXY may list."""
+        """Return a connection to a server. If `url` is an address of a name, `named` has that name, for NO_PROXY."""
         return ServerConnection(self, self._settings, url, api_key, (url, named or url))
 
     def transport_for(self, urls: Sequence[str]) -> tuple[AiohttpTransport, str]:
@@ -73,7 +73,7 @@ class HttpPool:
 
 
 class ServerConnection:
-    """The way to one server. Nothing else holds its key, and no redirect is followed, so the key goes nowhere else."""
+    """Sends requests to one server. It alone holds the server's key, and follows no redirect that could leak it."""
 
     def __init__(
         self, http: HttpPool, settings: HttpSettings, url: str, api_key: SecretStr | None, names: Sequence[str]
@@ -132,7 +132,8 @@ class ServerConnection:
             raise unreachable(self.url, str(error), errors.DnsResolutionFailed) from None
 
     def without_key(self, content: bytes) -> bytes:
-        """Some gateways quote the key that they refuse, and an error's message is stored and shown."""
+        """Return the content with the key blanked out. Some gateways quote a key that they refuse, and errors are
+        stored."""
         return content.replace(self._key.encode(), b"[key]") if len(self._key) >= _SHORTEST_SECRET else content
 
     def _request(self, path: str, content: bytes | None, headers: Mapping[str, str], is_patient: bool) -> httpx.Request:

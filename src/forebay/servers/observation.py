@@ -23,7 +23,7 @@ _SERVER_TIME = re.compile(r"\btotal;dur=(\d{1,12}(?:\.\d+)?)")
 
 
 class Observation:
-    """With tracing and metrics both off it costs a few attribute reads."""
+    """Records the span, the metrics and the debug line of one request. With all of them off it costs almost nothing."""
 
     def __init__(
         self,
@@ -123,7 +123,8 @@ class Observation:
         }
 
     def _times(self, seconds: float) -> dict[str, Any]:
-        """The server's share is what our GPU container reports, or else all but a round trip measured earlier."""
+        """Split a request's time into network, queue and inference. Our GPU container reports it; otherwise it is
+        estimated."""
         reported = _SERVER_TIME.search(self.reply_headers.get("server-timing", ""))
         in_server = min(max(float(reported[1]) / 1000 if reported else seconds - self._round_trip, 0), seconds)
         in_queue = min(_number(_table(self.answer.get("metrics")).get("queue_time_ms")) / 1000, in_server)

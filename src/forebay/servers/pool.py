@@ -1,4 +1,4 @@
-"""All the servers together: following them, and one attempt at a request."""
+"""The pool of servers: keeps what is known of them fresh, and makes one attempt at a request."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ _LOAD_SECONDS = 5
 _WANTED_REFRESH_SECONDS = 2
 _ROUTINE_REFRESH_SECONDS = 30
 _VERDICT_SECONDS = 0.1
-"""How long a request that need not wait for its verdict does so all the same, since most come at once."""
+"""A request that could move on without a canary's verdict still waits this long for it, as most come at once."""
 _STRAGGLER_SECONDS = 0.5
 """How long a direct call waits for the last servers to say what they offer, when another could take it."""
 
@@ -171,7 +171,7 @@ class ServerPool(Readiness):
                 await wait_at_most(_WANTED_REFRESH_SECONDS, self._change.wait())
 
     def want(self, route: Route, requested: str | None) -> None:
-        """Something waits for a model that no ready server offers, so look for one."""
+        """Look for a server soon, since something waits for a model that no ready server offers."""
         self._is_wanted = True
         self._demand.set()
         with suppress(errors.InvalidModel):
@@ -182,7 +182,7 @@ class ServerPool(Readiness):
                 )
 
     def hurry(self, route: Route | None = None, requested: str | None = None) -> None:
-        """Probe the resting servers early, since urgent work waits and no other can take it. No route means all."""
+        """Probe servers with open breakers early, since urgent work waits for them. Without a route, probe all."""
         offering = self.offering(route, requested) if route else []
         for server in offering or self.all:
             server.breaker.hurry()
@@ -190,7 +190,7 @@ class ServerPool(Readiness):
             self.outliers.hurry(Target(route, self.place(route, requested).model))
 
     def want_room(self) -> None:
-        """Something waits because the servers are full, so a new one is worth a look."""
+        """Look for new servers at the next routine check, since something waits because the present ones are full."""
         self._is_used = True
 
     async def refresh(self) -> list[errors.InferenceError]:
@@ -232,7 +232,7 @@ class ServerPool(Readiness):
         await self.registry.close()
 
     def in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """It runs until it ends or the servers are closed."""
+        """Start a task that runs until it ends or the pool is closed."""
         task = asyncio.create_task(work, context=Context())
         self._background_tasks.add(task)
         task.add_done_callback(self._end_background_task)
@@ -244,7 +244,7 @@ class ServerPool(Readiness):
             self._on_crash(error)
 
     async def _judge(self, server: Server, failure: FailedAttempt, call: InferenceCall) -> Exception:
-        """A canary can queue for minutes. A request that cannot be sent again, or can go elsewhere, does not wait."""
+        """Judge a failure. A canary can queue for minutes, so a request with no need of its verdict does not wait."""
         has_way_out = call.is_past_retrying or (self.is_direct and self.has_another_for(call))
         if not (has_way_out and failure.error.retryable):
             return await server.judge(failure)
@@ -258,7 +258,7 @@ class ServerPool(Readiness):
             await self._demand.wait()
 
     async def find(self, route: Route, requested: str | None) -> Placement:
-        """Like `ready_for`, but it asks the servers if what is known may be stale, and raises NoServer for none."""
+        """Return what `ready_for` does, first asking the servers if that may be stale. It raises NoServer for none."""
         try:
             placement = self.ready_for(route, requested)
             is_stale = not placement.servers and all(server.catalog is None for server in self.registry.by_url.values())
@@ -301,7 +301,7 @@ class ServerPool(Readiness):
 
 
 async def probe_servers(settings: Settings) -> tuple[ServerPool, list[errors.InferenceError]]:
-    """Ask the servers once what they offer. They come back closed, with their problems: to read, not to send to."""
+    """Ask the servers once what they offer, and return their problems with a closed pool that can only be read."""
     servers = ServerPool(settings, LimitedGate(settings))
     try:
         return servers, await servers.refresh()

@@ -32,7 +32,7 @@ class NoServer(RetryableFailure):
 
 
 class Readiness:
-    """Answers from what is known of the servers, and sends them nothing."""
+    """Says which servers are ready, from what is already known. It sends them nothing."""
 
     def __init__(self, settings: Settings, registry: ServerRegistry, outliers: Outliers, *, is_direct: bool) -> None:
         self.settings = settings
@@ -44,7 +44,7 @@ class Readiness:
 
     @property
     def all(self) -> list[Server]:
-        """For any thread."""
+        """All the servers. Any thread may read this."""
         return list(self.registry.by_url.values())
 
     @property
@@ -67,7 +67,7 @@ class Readiness:
         return place(route, last if is_served else None, staying, self.settings, self._once_seen)
 
     def ready_for(self, route: Route, requested: str | None) -> Placement:
-        """The model, and the servers that can take it at this moment. Raises InvalidModel if none ever will."""
+        """Return the model, and the servers that can take it now. It raises InvalidModel if none ever will."""
         try:
             model, urls = self.place(route, requested)
         except errors.InvalidModel:
@@ -96,12 +96,12 @@ class Readiness:
         return self.outliers.problem_of(server)
 
     def pool_of(self, urls: Iterable[str]) -> str:
-        """A name for what these servers are, which the requests for their models and adapters have in common."""
+        """Return a name for this kind of server, which is the same for all its models and adapters."""
         catalogs = (server.catalog for url in urls if (server := self.registry.by_url.get(url)))
         return min((catalog.first_base for catalog in catalogs if catalog), default="")
 
     def candidates(self, call: InferenceCall) -> tuple[str, ...]:
-        """The ready servers at which the request has not failed, or else all that are ready."""
+        """Return the ready servers at which the request has not failed, or else all that are ready."""
         with suppress(errors.InvalidModel):
             urls = self.ready_for(call.route, call.model).servers
             verifiers = tuple(url for url in urls if url in call.verifiers)
@@ -142,7 +142,7 @@ class Readiness:
         )
 
     def _no_server(self, route: Route, requested: str | None) -> NoServer:
-        """Why none is ready, by those that offer the model, or by all if none is known to."""
+        """Return the reason why none of the servers that offer the model is ready."""
         offering = self.offering(route, requested)
         servers = [server for server in offering or self.all if not server.is_draining]
         if pauses := [server.pause_seconds for server in servers if server.is_healthy and not server.is_ready]:

@@ -23,7 +23,7 @@ from forebay.telemetry.logs import ThrottledLog
 _MOST_UNWRITTEN_BYTES = 64 * 2**20
 _LINE_BYTES = 1024
 _LARGEST_BODIES = 8 * 2**20
-"""In characters, after redaction. A line with more has only its sizes, so that every line can be read back."""
+"""The limit on a line's bodies, in characters. A line with more keeps only its sizes, so it can be read back."""
 _CHARACTERS_A_TOKEN = 4
 _CLOSE_SECONDS = 10
 
@@ -43,7 +43,7 @@ class Recorder:
         atexit.register(self.close)
 
     async def record(self, call: InferenceCall, send: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
-        """A call that is postponed has not ended, and leaves no line."""
+        """Run a call and record it. One that is postponed has not ended, and leaves no line."""
         tap = call.reader = _Tap(call.reader, gathers=self._has_bodies) if call.reader else None
         try:
             answer = await send()

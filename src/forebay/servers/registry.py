@@ -1,4 +1,4 @@
-"""Which servers there are, as entries come and go and names change their addresses."""
+"""Keeps the list of servers in step with the `servers` setting, with DNS, and with a fleet's directory."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class ServerRegistry:
         self._retired: list[Server] = []
         self._draining: set[str] = set()
         self.by_url: dict[str, Server] = {}
-        """Safe to read from any thread, since it is replaced and never changed."""
+        """The servers by URL. Any thread may read this, since it is replaced and never changed."""
         self._settle()
 
     async def follow_addresses(self) -> None:
@@ -37,7 +37,7 @@ class ServerRegistry:
             self._context.on_change()
 
     def named(self, url: str) -> list[Server]:
-        """A `dns+` entry stands for several."""
+        """Return the servers that a URL stands for. A `dns+` entry can stand for several."""
         url = load_server(url=url).url
         if url in self.by_url:
             return [self.by_url[url]]
@@ -47,7 +47,7 @@ class ServerRegistry:
         return [self.by_url[address] for address in self.addresses.urls_of(url)]
 
     async def add(self, url: str, **options: object) -> list[Server]:
-        """One that is there already takes requests again, and keeps the options that are not given."""
+        """Add an entry, and return its servers. One that is there already keeps the options that are not given."""
         entry = load_server(url=url, **options)
         if known := self.addresses.entry(entry.url):
             self.addresses.add(known.model_copy(update={name: getattr(entry, name) for name in options}))

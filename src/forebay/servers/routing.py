@@ -10,16 +10,16 @@ from forebay.protocol.requests import Body
 from forebay.settings import RoutingSettings
 
 _SLACK = 4
-"""Requests over its share that a server may always have. So few cost a GPU less than a cold cache does."""
+"""A server may always have this many requests over its share. So few cost a GPU less than a cold cache does."""
 
 
 class Router:
-    """It knows only the requests that went through it."""
+    """Chooses a server by the configured strategy. It knows only the requests that went through it."""
 
     def __init__(self, settings: RoutingSettings) -> None:
         self.strategy = settings.strategy
         self.weights: dict[str, float] = {}
-        """Of the servers whose weight is not 1."""
+        """The weights of the servers whose weight is not 1."""
         self.open: Counter[str] = Counter()
         self._load_factor = settings.load_factor
         self._turn = 0
@@ -58,7 +58,7 @@ class Router:
         return self._by_weight([server for server, load in zip(servers, loads, strict=True) if load == least])
 
     def _by_weight(self, servers: Sequence[str]) -> str:
-        """Smooth weighted round robin: the shares are exact, and no server gets its share in one burst."""
+        """Choose by smooth weighted round robin, so the shares are exact and no server gets its share in one burst."""
         if len(servers) == 1:
             return servers[0]
         for server in servers:
@@ -82,12 +82,12 @@ class Router:
         return server
 
     def _within_bound(self, servers: Sequence[str]) -> list[str]:
-        """Never empty, since some server has no more than its share."""
+        """Return the servers that are not far over their share of the load. There is always at least one."""
         for_each_weight = (sum(self.open[server] for server in servers) + 1) / sum(map(self._weight, servers))
         shares = {server: for_each_weight * self._weight(server) for server in servers}
         return [url for url, share in shares.items() if self.open[url] < max(share * self._load_factor, share + _SLACK)]
 
     def _claim(self, server: str, prefix: str) -> float:
-        """Weighted rendezvous hashing: when a server leaves, only its own openings move."""
+        """Return a server's score in weighted rendezvous hashing. When a server leaves, only its own prefixes move."""
         digest = hashlib.blake2b(f"{server} {prefix}".encode(errors="replace"), digest_size=6).digest()
         return -self._weight(server) / math.log((int.from_bytes(digest) + 0.5) / 2**48)

@@ -57,7 +57,7 @@ class Server(MonitoredServer):
             raise FailedAttempt(error, target, b"", epoch, incidents, time.monotonic(), 0) from None
 
     async def _watched(self, call: InferenceCall, target: Target, check: Awaitable[T]) -> T:
-        """Wait for a check as for a request, so that the order moves on if the server turns out to hang."""
+        """Wait for a check as if it were a request, so that the call moves on if the server turns out to hang."""
         request = self.progress.open(call, target)
         try:
             async with request.limit:
@@ -89,7 +89,7 @@ class Server(MonitoredServer):
             raise RetryableFailure(errors.CircuitOpen(f"The server at {self.url} is unhealthy"), spends_attempt=False)
 
     async def post(self, target: Target, call: InferenceCall, queued_seconds: float) -> dict[str, Any]:
-        """Send one request. A Failure is for `judge`, which is called once the permit is released."""
+        """Send one request. If it raises FailedAttempt, release the permit and then pass that to `judge`."""
         body = {**call.body, "model": target.model}
         if not has_tenants_salt(body):
             return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
@@ -103,7 +103,7 @@ class Server(MonitoredServer):
         return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
 
     async def _is_for_its_salt(self, failure: FailedAttempt, call: InferenceCall) -> bool:
-        """A canary decides, since an error can quote the request, and a tenant could so turn off everyone's salt."""
+        """Return whether the server refuses salts. A canary decides, since a tenant could fake the error's text."""
         error, target = failure.error, failure.target
         if self._refuses_salts is False or error.status not in (400, 422):
             return False

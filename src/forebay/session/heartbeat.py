@@ -1,4 +1,4 @@
-"""Renewing this worker's leases, and returning those of workers that have died."""
+"""The heartbeat, which renews this process's leases, takes back those of dead workers, and sends its report."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ from forebay.settings import Settings
 logger = logging.getLogger(__name__)
 
 MOST_SCRIPT_FAILURES = 3
-"""In a row, after which the process exits."""
+"""The process exits after this many failed scripts in a row."""
 _RENEWALS_A_LEASE = 4
 _CLOCK_GRAIN_SECONDS = 0.005
 
@@ -28,12 +28,12 @@ _LONGEST_VALUE = 200
 
 
 def hold_seconds(settings: Settings) -> float:
-    """A little under the lease, so that a dead worker's jobs are back in the queue by the time it is over."""
+    """Return how long a renewal holds: a little under the lease, so a dead worker's jobs are back when it is over."""
     return settings.lease_seconds - min(settings.lease_seconds / 10, 1)
 
 
 class Heartbeat(threading.Thread):
-    """A thread of its own: Celery's timers stop during a shutdown, and a task can block the job loop."""
+    """Beats on a thread of its own, since Celery's timers stop during a shutdown and a task can block the job loop."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class Heartbeat(threading.Thread):
                 self._has_news.wait(min(wait, self._hold / _RENEWALS_A_LEASE))
 
     def _beat(self, client: Redis) -> float:
-        """Returns the seconds until the next worker would lapse."""
+        """Renew the leases, and return the seconds until the next worker would lapse."""
         if self._was_away is None:
             # A worker that starts just after Redis did must not take the others for dead.
             self._was_away = server_info(client, "server").get("uptime_in_seconds", self._hold) < self._hold
@@ -121,7 +121,7 @@ def worker_report(
     rules: Mapping[Need, Rule],
     shared: dict[str, str],
 ) -> bytes:
-    """Safe to call from any thread."""
+    """Return what this process tells `forebay status` about itself, as JSON. Any thread may call this."""
     views = [
         ServerReport(
             url=server.url,

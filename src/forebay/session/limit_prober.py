@@ -1,4 +1,4 @@
-"""Looking at the servers that this worker has requests at, when it is its turn, and setting their marks."""
+"""Probes the servers at which this process has requests, and stores their limits. Processes take turns at it."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from forebay.servers.server import Server
 
 
 class LimitProber:
-    """Belongs to the job loop. It sends an idle server nothing."""
+    """Runs the search for each busy server's limit. It sends an idle server nothing, and belongs to one loop."""
 
     def __init__(self, servers: ServerPool, client: AsyncRedis) -> None:
         self._servers = servers
@@ -20,10 +20,10 @@ class LimitProber:
         self._watched: set[str] = set()
         self._used: set[str] = set()
         self.is_starved = False
-        """The latest claim left something for want of stock."""
+        """Whether the latest claim left something waiting because the servers were full."""
 
     def notice(self, url: str) -> None:
-        """A permit for the server has come."""
+        """Start probing a server, since a permit for it has been granted."""
         self._used.add(url)
         if url not in self._watched and (server := self._servers.registry.by_url.get(url)):
             self._watched.add(url)
@@ -42,7 +42,8 @@ class LimitProber:
             self._watched.discard(server.url)
 
     async def _look(self, server: Server) -> tuple[float, float]:
-        """Returns the seconds until the next look, if nothing waits and if something does."""
+        """Probe the server if it is our turn. Return the seconds until the next probe, without and with jobs
+        waiting."""
         look = await stock.take_probe_turn(server.url).send(self._client)
         if look.turn is None:
             # The worker whose turn it is sets a nearer time when it is done.

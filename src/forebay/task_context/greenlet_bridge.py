@@ -44,7 +44,7 @@ def in_greenlet(
 
 
 def can_finish() -> bool:
-    """Whether the caller is synchronous code under `in_greenlet`, and not a coroutine that could simply await."""
+    """Return whether the caller is synchronous code under `in_greenlet`, and not a coroutine that could await."""
     current = getcurrent()
     return isinstance(current, _Tracer) and not current.is_stepping
 

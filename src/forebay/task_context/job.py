@@ -12,7 +12,7 @@ from forebay.errors import InvalidJob
 from forebay.queue.records import JobCommit, Lease, NewJob
 
 MOST_SENT_WITH_COMMIT = 256 * 2**20
-"""In bytes. An ending is one call, and one that Redis cannot take would hold up all the worker's others."""
+"""The most bytes of new jobs in one commit. One that Redis cannot take would hold up all the worker's others."""
 
 
 class RunningJob:
@@ -22,38 +22,38 @@ class RunningJob:
         self.lease = lease
         self.commit = JobCommit(lease)
         self.note = note
-        """Stores a state short of an outcome. Any thread may call it."""
+        """Stores a state that comes before the outcome, such as STARTED. Any thread may call it."""
         self.permit_at = lease.server
         """The server of the permit that came with the claim, until that is used or released."""
         self.name = ""
         self.trace_id = ""
         self.eta: str | None = None
-        """Kept from Celery until the job starts, or it would wait again by its own clock."""
+        """The eta is hidden from Celery until the job starts, or Celery would wait for it again by its own clock."""
         self.depth = lease.need.depth
         """How many ancestors may be waiting for it."""
         self.outcome = "failure"
-        """For the metrics and totals: what it ends with, unless it runs again."""
+        """What the job counts as in the metrics and the totals, unless it runs again."""
         self.error: BaseException | None = None
         """What the task raised. Celery swaps an exception that it cannot pickle for another."""
         self.interrupt: Callable[[], None] | None = None
-        """Set once the pool has the job."""
+        """Stops the run. It is set once the pool has the job."""
         self.is_closed = False
-        """Its ending is decided. What it writes after that is dropped."""
+        """Whether its commit is decided. Whatever it writes after that is dropped."""
         self._sent_bytes = 0
         self._children: dict[str, Iterator[int]] = {}
         self._streams: set[asyncio.Task[Any]] = set()
         self.task: Any = None
         self.request: Any = None
-        """Celery finds these two by greenlet, which fails in a child asyncio task or a helper thread."""
+        """Celery finds the task and the request by greenlet, which fails in a child asyncio task or a helper thread."""
 
     def add_stream(self, stream: asyncio.Task[Any] | None) -> None:
-        """A stream runs beside the body, which may be busy with a chunk when the job is stopped."""
+        """Have a stream's task cancelled when the job closes. The job's own code may be busy and not notice."""
         if stream:
             self._streams.add(stream)
             stream.add_done_callback(self._streams.discard)
 
     def close(self) -> None:
-        """On the job loop."""
+        """Mark the commit as decided and cancel the job's streams. Call it on the job loop."""
         self.is_closed = True
         for stream in self._streams:
             stream.cancel()
@@ -88,14 +88,14 @@ class RunningJob:
 current_job: ContextVar[RunningJob | None] = ContextVar("forebay_job", default=None)
 
 in_body: ContextVar[bool] = ContextVar("forebay_in_body", default=False)
-"""True while the task's own code runs, as against Celery's code before and after it."""
+"""This is True while the task's own code runs, and False in Celery's code before and after it."""
 
 
 def fencing_job(job_id: str | None = None) -> RunningJob | None:
-    """The job whose ending has to carry a write that concerns `job_id`, or None if it is to be made at once.
+    """Return the job whose commit has to carry a write about `job_id`, or None if the write is made at once.
 
-    A body's children go at once, since it may wait for them. Its own id (a retry, a result) and all that
-    Celery sends around the body (links, chain steps, chord counts) wait for the fence.
+    A task's children are sent at once, since it may wait for them. Writes about its own id (a retry, a result) and all
+    that Celery sends around it (links, chain steps, chord counts) go with its commit.
     """
     job = current_job.get()
     return job if job and (job_id == job.lease.id or not in_body.get()) else None
@@ -103,7 +103,7 @@ def fencing_job(job_id: str | None = None) -> RunningJob | None:
 
 @contextmanager
 def behind_the_fence() -> Iterator[None]:
-    """Inside a body, send as Celery's own code does: with the job's ending."""
+    """Make the block's writes go with the job's commit, even inside the task's own code."""
     token = in_body.set(False)
     try:
         yield

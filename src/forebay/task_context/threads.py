@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class TaskThreads(concurrent.futures.Executor):
-    """Daemon threads, since one that is stuck must not hold up the exit as a ThreadPoolExecutor's would."""
+    """A pool of daemon threads. Unlike in a ThreadPoolExecutor, one that is stuck does not hold up the exit."""
 
     _local = threading.local()
 
@@ -36,13 +36,13 @@ class TaskThreads(concurrent.futures.Executor):
         return future
 
     def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
-        """From a loop, in a copy of the caller's context."""
+        """Run a function in a thread with a copy of the caller's context, and return a future for the caller's loop."""
         return asyncio.wrap_future(self.submit(copy_context().run, function))
 
     @classmethod
     @contextmanager
     def not_counting_this_thread(cls) -> Iterator[None]:
-        """While it waits for a job that may need a thread of the same pool."""
+        """Let the pool have one more thread during the block, in which this one waits for a job that may need it."""
         pool: TaskThreads = getattr(cls._local, "pool", None) or cls()
         pool._add_room(1)
         try:
@@ -103,12 +103,12 @@ class ThreadRun:
             future.cancel()
 
     def cancel_calls(self) -> None:
-        """Also those that are made later."""
+        """Cancel the run's open calls, and any that it makes later."""
         self._is_cancelled = True
         self._cancel_open_calls()
 
     def raise_in_body(self, kind: type[BaseException]) -> None:
-        """Python raises it at the thread's next bytecode, so a call that is blocked in C has to return first."""
+        """Raise an exception in the task's thread. It arrives at the next bytecode, so a call into C returns first."""
         with self._lock:
             if self._body_thread is None:
                 return
@@ -147,6 +147,6 @@ class ThreadRun:
 
 
 def shielded() -> AbstractContextManager[None]:
-    """Hold a time limit back until the block ends, since locks and connection pools do not survive one anywhere."""
+    """Hold a time limit back until the block ends, since one raised inside a lock or a connection pool breaks it."""
     run = ThreadRun.current.get()
     return run._shield() if run and run._body_thread == threading.get_ident() else nullcontext()

@@ -64,7 +64,7 @@ class Dispatcher(Session):
         super().look_for_work()
 
     def end(self, job: RunningJob) -> None:
-        """Close the job and send its ending. Only the first call counts."""
+        """Close the job and send its commit. Only the first call counts."""
         if job.is_closed:
             return
         self._close(job)
@@ -89,7 +89,8 @@ class Dispatcher(Session):
                 job.interrupt()
 
     def start_over(self, job: RunningJob) -> RunningJob:
-        """Close the job, and return one that has the same lease and an empty ending. Its run can write no more."""
+        """Close the job, and return a new one with the same lease and an empty commit. The old run can write no
+        more."""
         self._close(job)
         self.held[job.lease.token] = fresh = RunningJob(job.lease, job.note)
         fresh.name, fresh.trace_id, fresh.depth = job.name, job.trace_id, job.depth
@@ -200,7 +201,7 @@ class Dispatcher(Session):
             )
 
     def _stop_revoked(self, job: RunningJob | None) -> None:
-        """Redis has stored its outcome already, and the fence will turn its ending away."""
+        """Stop a revoked job. Redis has stored its outcome already, and will turn its commit away."""
         if job and not job.is_closed:
             job.outcome = "revoked"
             if self._metrics:

@@ -137,7 +137,7 @@ class Engine(WorkerHandle):
         self.jobs.stop()
 
     def _leave_without_the_loop(self) -> None:
-        """A task may be blocking it. In a thread, so that a frozen Redis cannot hold up the exit."""
+        """Leave the queue from a new thread, since a task may be blocking the loop and Redis may be frozen."""
 
         def leave() -> None:
             with connect(self.settings.shared_redis_url) as client:

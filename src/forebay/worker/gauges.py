@@ -1,4 +1,4 @@
-"""The series that are read when Prometheus asks: the state of the queue and of each server."""
+"""The series that a worker reads when Prometheus asks: the state of the queue, its lanes and each server."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,7 +23,7 @@ Labels = tuple[str, ...]
 
 
 class Gauges(Collector):
-    """The two readers give None when Redis does not answer."""
+    """Collects the gauges. Its two readers return None when Redis does not answer."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Gauges(Collector):
                 yield from LevelGauges(levels, servers, self._metrics).collect()
 
     def _queue(self, demand: Demand | None) -> Iterator[Gauge]:
-        """Every worker reports the same figures here, so take their max and not their sum."""
+        """Yield the queue's gauges. Every worker reports the same figures, so take their max and not their sum."""
         yield Gauge("forebay_redis_up", "Whether Redis answered this scrape", demand is not None)
         if demand is None:
             return
@@ -102,7 +102,7 @@ class LevelGauges:
         yield _summed(CounterMetricFamily, "forebay_evictions", text, ("victim_lane", *labels), evictions)
 
     def _limits(self) -> dict[Labels, float]:
-        """For each model that is offered or declared."""
+        """Return the limit for each lane of each model that is offered or declared."""
         offered = {model for server in self._servers.all for model in (server.catalog and server.catalog.models) or ()}
         limits: dict[Labels, float] = {}
         for model in sorted({*offered, *self._servers.settings.models}):
@@ -121,7 +121,7 @@ class LevelGauges:
 
 
 def _none_yet(models: Iterable[str]) -> Iterator[tuple[LossEvent, int]]:
-    """A series has to start at 0 for `rate` to see its first event."""
+    """Yield every event with a count of 0, since `rate` misses the first event of a series that starts later."""
     for model, lane in itertools.product(models, LANES):
         for limit in CapacitySettings.model_fields:
             yield LossEvent("refused", limit, "", LevelKey(lane, "permit", model)), 0
@@ -137,7 +137,7 @@ def _summed(
     labels: Sequence[str],
     samples: Iterable[tuple[Labels, float]],
 ) -> Metric:
-    """Several needs can come to one set of labels."""
+    """Return a metric with the samples that share labels added up. Several needs can have the same labels."""
     sums: dict[Labels, float] = {}
     for values, amount in samples:
         sums[values] = sums.get(values, 0) + amount

@@ -1,4 +1,4 @@
-"""When Python's collector of cycles runs. A collection stops every job, an urgent one too."""
+"""Tunes when Python's garbage collector runs. A collection stops every job, an urgent one too."""
 
 import gc
 
@@ -7,7 +7,7 @@ _BYTES_BETWEEN_COLLECTIONS = 128 * 2**20
 
 
 class GcTuner:
-    """A job's objects are freed at its end. Left to itself, Python would go through them several times before then."""
+    """Makes collections rarer. A job's objects are freed at its end, and Python would scan them several times first."""
 
     def __init__(self, concurrency: int) -> None:
         self._bytes = 0
@@ -18,7 +18,8 @@ class GcTuner:
             gc.set_threshold(max(threshold, _OBJECTS_A_JOB * concurrency))
 
     def count_ended(self, message_bytes: int) -> None:
-        """Python counts objects, and a few in a cycle can hold on to a job's images."""
+        """Collect after enough bytes have ended. Python counts objects, and a few in a cycle can hold a job's
+        images."""
         self._bytes += message_bytes
         if self._bytes >= _BYTES_BETWEEN_COLLECTIONS:
             self._bytes = 0

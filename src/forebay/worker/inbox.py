@@ -1,4 +1,4 @@
-"""What an idle worker blocks on: the wake channel, and the lists that plain Celery producers push to."""
+"""Adopts the messages that plain Celery producers push to their Redis lists, and turns them into jobs."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The threads around the job loop, and the ways across."""
+"""Passes calls from the job loop and the task threads to the main thread, where Celery runs."""
 
 import logging
 import select
@@ -14,9 +14,9 @@ T = TypeVar("T")
 
 
 class Mailbox:
-    """Calls that other threads leave for the main thread, which makes them in order.
+    """Queues calls for the main thread, which makes them in order.
 
-    The hub's own `call_soon` keeps no order, and stops working when a shutdown begins.
+    The `call_soon` of Celery's own loop keeps no order, and stops working when a shutdown begins.
     """
 
     def __init__(self) -> None:

@@ -52,7 +52,7 @@ class Monitor(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, name="forebay-monitor", daemon=True).start()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        """A prober that hangs up early is not worth a traceback."""
+        """Log nothing, since a prober that hangs up early is not worth a traceback."""
 
     def _read_demand(self) -> Demand | None:
         return self._read(read_demand(list(self._queues())))
@@ -75,7 +75,7 @@ class Monitor(socketserver.ThreadingTCPServer):
         return _json(200, demand=demand.total, depth=sum(queue.depth for queue in demand.queues.values()))
 
     def _health(self) -> Page:
-        """An outage of Redis or of a server is no reason to restart a worker. A job loop that is stuck is."""
+        """Fail only if the job loop is stuck. An outage of Redis or of a server is no reason to restart a worker."""
         engine = Engine.running
         if engine and not engine.is_stopping:
             has_turned = threading.Event()
@@ -105,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def log_message(self, *_: Any, **__: Any) -> None:
-        """Probes come every few seconds."""
+        """Log nothing, since probes come every few seconds."""
 
 
 def _json(code: int, **body: Any) -> Page:

@@ -1,4 +1,4 @@
-"""Which of the waiting jobs this worker can run at the moment."""
+"""Decides which of the waiting jobs this worker can run at the moment."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ _MOST_REMEMBERED = 64
 
 
 class ClaimRules:
-    """The claim script reports the needs that wait, and this says how each can be met."""
+    """Gives a rule for each need that the claim script has reported as waiting."""
 
     def __init__(self, servers: ServerPool, slots: Slots) -> None:
         self._servers = servers

@@ -1,4 +1,4 @@
-"""The worker's concurrency: how many jobs are at work, as against merely waiting for something."""
+"""The worker's slots, which bound how many jobs are at work. A job that is only waiting has none."""
 
 import asyncio
 from collections import Counter, deque
@@ -10,14 +10,14 @@ from forebay.task_context.job import RunningJob
 
 _LEAST_CRITICAL_EXTRA = 16
 MOST_SUSPENDED = 1000
-"""For one task and depth. A resting job has no slot, so without this a backlog of them would all end up in memory."""
+"""The most jobs of one task and depth that may wait without a slot. Otherwise a backlog of them could fill memory."""
 
 
 class Slots:
-    """Belongs to the job loop. A job that rests (for a retry, an outage or its children) gives up its slot."""
+    """Hands out slots. A job is suspended, with no slot, while it waits for a retry, a server or its children."""
 
     def __init__(self, limit: int, most_bytes: int, on_free: Callable[[], None]) -> None:
-        """`most_bytes` is for the messages of the jobs at work. Critical jobs may have half as much again."""
+        """`most_bytes` bounds the messages of the jobs at work. Critical jobs may have half as much again."""
         self._limit = limit
         self._most_bytes = most_bytes
         self._bytes = 0
@@ -31,7 +31,7 @@ class Slots:
         self._waits: Counter[RunningJob] = Counter()
         self.suspended: Counter[Need] = Counter()
         self.suspended_for_outage: Counter[str] = Counter()
-        """By task name."""
+        """How many jobs of each task are waiting for a server to come back."""
 
     @contextmanager
     def reserve(self, waiting_asks: int = 0) -> Iterator[FreeSlots]:
@@ -111,7 +111,7 @@ class Slots:
         await resumed
 
     def _resume_waiting(self) -> None:
-        """Jobs that come back go ahead of new ones."""
+        """Give free slots to the jobs that have finished waiting, which go ahead of new ones."""
         while self._returning and len(self._working) + self._reserved < self._limit:
             job, resumed = self._returning.popleft()
             if not resumed.done():
@@ -121,7 +121,8 @@ class Slots:
 
 
 class SuspectSlot:
-    """Belongs to the job loop. A suspect that rests gives the seat up, since it may be waiting for another suspect."""
+    """The one slot for a job that may kill its worker, so that Redis knows whom to blame. A suspended job gives it
+    up."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
         self._on_change = on_change
@@ -133,7 +134,7 @@ class SuspectSlot:
         self._holder = job
 
     def free(self, job: RunningJob) -> None:
-        """Also withdraws it from the line: another of its coroutines may rest while one waits for the seat."""
+        """Free the slot, and stop the job's waiting for it. Another of its coroutines may have been suspended."""
         if not job.lease.is_suspect:
             return
         for entry in [entry for entry in self._returning if entry[0] is job]:
@@ -144,14 +145,15 @@ class SuspectSlot:
         self._on_change()
 
     async def wait_for(self, job: RunningJob) -> None:
-        """Return once the job has the seat and Redis knows it."""
+        """Return once the job has the slot and Redis knows that."""
         is_known = asyncio.get_running_loop().create_future()
         self._returning.append((job, is_known))
         self._on_change()
         await is_known
 
     def before_claim(self) -> str | None:
-        """The token of the seated job. Jobs are seated only here, so that the claim cannot bring a second one."""
+        """Fill the slot, and return its holder's token. It is filled only here, so the claim cannot bring a second
+        job."""
         while self._returning and self._holder in (None, self._returning[0][0]):
             job, is_known = self._returning.popleft()
             self._to_resume.append(is_known)

@@ -15,11 +15,11 @@ from forebay.errors import ConfigurationError
 
 _STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT)
 _REST_SECONDS = 1
-"""Before a restart, so that a worker which dies at once does not take a core."""
+"""The pause before a restart, so that a worker which dies at once does not take a core."""
 
 
 class Supervisor:
-    """A worker that dies is replaced, since a job may have killed it. One that is shut down is not."""
+    """Runs the worker processes, and replaces one that dies, since a job may have killed it."""
 
     def __init__(self, work: Callable[[int], int], count: int) -> None:
         """`work` takes the worker's number, from 0, and returns its exit status."""
@@ -86,6 +86,6 @@ class Supervisor:
         sys.exit(self._work(number))
 
     def _stop_with_parent(self) -> None:
-        """The kernel closes the pipe's other end when the parent dies, even of SIGKILL."""
+        """Shut this worker down when the parent dies. The kernel closes the pipe's other end even after SIGKILL."""
         os.read(self._lifeline[0], 1)
         os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""Naming the task that blocks the job loop."""
+"""Warns when a task blocks the job loop, and names the task and the line."""
 
 import asyncio
 import logging
@@ -25,14 +25,14 @@ def asyncio_name(job: RunningJob) -> str:
 
 
 def named_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
-    """A task factory, by which the asyncio tasks that a job starts carry its name too."""
+    """Create an asyncio task that is named after the current job. It is the job loop's task factory."""
     if not options.get("name") and (job := current_job.get()):
         options["name"] = asyncio_name(job)
     return asyncio.Task(coroutine, loop=loop, **{name: value for name, value in options.items() if value is not None})
 
 
 class Watchdog(threading.Thread):
-    """It counts its own looks and not the clock, so a process that was frozen accuses nobody."""
+    """Checks that the job loop turns. It counts its checks and not the time, so a frozen process accuses no task."""
 
     def __init__(self, jobs: LoopThread) -> None:
         super().__init__(name="forebay-watchdog", daemon=True)

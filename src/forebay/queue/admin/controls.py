@@ -24,7 +24,7 @@ def pause(queue: str, *, is_paused: bool) -> ScriptCall[bool]:
 def revoke(
     client: Redis, job_ids: Sequence[str], *, reason: str = "revoked", spares_running: bool = False
 ) -> list[Stage]:
-    """Returns the stage that each job was in."""
+    """Revoke the jobs, and return the stage that each was in."""
     stages: list[Stage] = []
     for start in range(0, len(job_ids), _IDS_A_CALL):
         fields = {"ids": job_ids[start : start + _IDS_A_CALL], "reason": reason, "spares_running": spares_running}

@@ -20,7 +20,7 @@ class DeadLetter:
     id: str
     failed_at: datetime
     task: str | None
-    """None, like the tenant and the lane, for a message that never became a job."""
+    """This, the tenant and the lane are None for a message that never became a job."""
     queue: str
     tenant: str | None
     lane: str | None
@@ -29,11 +29,11 @@ class DeadLetter:
     cause: Cause
     size: int
     message: bytes
-    """Empty unless it was asked for, and if it was too large to keep."""
+    """This is empty unless it was asked for, and also if the message was too large to keep."""
 
 
 def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
-    """Newest first, without their messages."""
+    """Yield every dead letter without its message, newest first."""
     seen: set[str] = set()
     start = 0
     while letters := ScriptCall("read_dead_letters", {"start": start, "count": _LETTERS_A_CALL}, _parse).run(client):
@@ -44,7 +44,7 @@ def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
 
 
 def latest_dead_letters(tenant: str | None, most: int) -> ScriptCall[list[DeadLetter]]:
-    """A tenant's are looked for among the newest thousand."""
+    """Read the newest dead letters. One tenant's are looked for only among the newest thousand of all."""
     fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
     return ScriptCall("read_dead_letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
 

@@ -21,19 +21,19 @@ ReasonKind = Literal[
 ]
 
 _OPEN_ENDED = {"pause", "no_worker", "no_server", "memory"}
-"""Nothing in the queue says when these will end."""
+"""The reasons for which nothing in the queue says when they will end."""
 _NEARLY_FULL = 0.9
-"""A full server is refilled in a band, and so is seldom at its very mark."""
+"""A server counts as full from this share of its limit, since it is refilled in steps and seldom exactly full."""
 
 
 class Subqueue(BaseModel):
-    """One tenant's jobs of one need, which compete with the job."""
+    """One tenant's waiting jobs of one need. They compete with the job that is being explained."""
 
     lane: str
     tenant: str
     length: int
     cost: float
-    """The estimate for its first job, which stands for the rest."""
+    """The estimated cost of its first job, which stands for the rest."""
     weight: float
     is_own: bool
 
@@ -73,7 +73,7 @@ class Position(BaseModel):
 
     @property
     def weights(self) -> dict[str, float]:
-        """Of the tenants that wait in the job's lane, by their encoded names."""
+        """The weights of the tenants that wait in the job's lane, by their encoded names."""
         return {line.tenant: line.weight for line in self.lines if line.lane == self.lane}
 
     @property
@@ -81,7 +81,7 @@ class Position(BaseModel):
         return self.weights[encode_name(self.tenant)] / sum(self.weights.values())
 
     def ahead(self) -> Ahead:
-        """Each rival gets its weight's worth of the work that the job's tenant has to be given first."""
+        """Estimate the jobs that go first. Each other tenant gets work in proportion to its weight meanwhile."""
         own = next(line for line in self.lines if line.is_own)
         by_tenant: defaultdict[str, list[Subqueue]] = defaultdict(list)
         for line in self.lines:
@@ -104,13 +104,13 @@ class Position(BaseModel):
 
 
 def _served(lines: list[Subqueue], most_work: float) -> tuple[float, float]:
-    """The jobs and the work that go out of these lines, if they are given up to `most_work`."""
+    """Return how many jobs and how much work leave these subqueues, if they are given up to `most_work`."""
     jobs, work = sum(line.length for line in lines), sum(line.length * line.cost for line in lines)
     return (jobs * most_work / work, most_work) if work > most_work else (jobs, work)
 
 
 def read_position(job_id: str, rules: Mapping[str, Rule]) -> ScriptCall[Position | None]:
-    """`rules` are the workers', by encoded need."""
+    """Read where a job stands. `rules` are the workers' rules, by encoded need."""
     pools = {need: encode_name(rule.pool) for need, rule in rules.items() if isinstance(rule, ServerSet)}
     return ScriptCall(
         "read_position", {"id": job_id, "pools": pools}, lambda reply: reply and Position.model_validate_json(reply)
@@ -259,7 +259,7 @@ def _competition(found: Position) -> Iterator[Reason]:
 
 
 def _rate(status: Status, servers: list[ServerLevels]) -> float:
-    """Jobs a second. The servers' own figure leaves out the time in which they were idle."""
+    """Return the jobs finished a second. The servers' own figure is better, as it leaves out their idle time."""
     return sum(server.rate for server in servers) or sum(
         (status.rates or {}).get(k, 0) for k in ("succeeded", "failed")
     )

@@ -51,12 +51,12 @@ class WorkerReport(BaseModel):
     model: str | None = None
     servers: list[ServerReport] = []
     settings: dict[str, str] = {}
-    """Those that all workers of a queue should share, where they are not at their defaults."""
+    """The settings that all workers of a queue should share, where they are not at their defaults."""
 
 
 class WorkerStatus(WorkerReport):
     is_alive: bool
-    """If not its lease has lapsed, and the next heartbeat of any worker returns its jobs."""
+    """If this is false its lease has lapsed, and the next heartbeat of any worker returns its jobs to the queue."""
     jobs: int
 
 
@@ -78,7 +78,7 @@ class ServerStatus(BaseModel):
     url: str
     in_flight: int
     limit: int | None = None
-    """The most that there may be, with the headroom."""
+    """The most requests that may be in flight, including the headroom for critical jobs."""
     models: list[str]
     ready_for: int
     """How many workers can send to it."""
@@ -90,7 +90,7 @@ class Memory(BaseModel):
     used: int
     limit: int
     is_holding_jobs: bool
-    """Jobs below the critical lane wait, because their results would not fit."""
+    """Whether jobs below the critical lane are waiting because their results would not fit."""
 
     @property
     def in_words(self) -> str:
@@ -104,7 +104,7 @@ class Status(BaseModel):
     servers: list[ServerStatus]
     totals: dict[str, int]
     rates: dict[str, float] | None
-    """Jobs a second, over up to a minute. Workers take the samples, so it is None without one."""
+    """Jobs a second, over up to a minute. Workers take the samples, so this is None without a worker."""
     suspects: int
     dead_letters: int
     memory: Memory | None = None

@@ -1,4 +1,4 @@
-"""The terms that an operator sets for a tenant while the system runs."""
+"""The terms and the API keys that an operator sets for a tenant while the system runs."""
 
 import hashlib
 import json
@@ -20,20 +20,20 @@ _ID_LENGTH = 11
 
 
 class Tenant(TenantLimits):
-    """Its limits at the gateway are those that are stored, and not those of the settings."""
+    """A tenant as Redis has it. Its gateway limits are the stored ones, without those from the settings."""
 
     name: str
     weight: float
     max_in_flight: int | None = None
     max_backlog: int | None = None
     backlog: int
-    """Its jobs that have no outcome yet."""
+    """How many of its jobs have no outcome yet."""
     requests: int
     tasks: int
 
 
 def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = None) -> ScriptCall[list[Tenant]]:
-    """That tenant after `changes`, in which None unsets a term. Without a name, those that have terms or jobs."""
+    """Apply `changes` to a tenant and read it; None unsets a term. With no name, read all that have terms or jobs."""
     fields = {
         "tenant": name is not None and encode_name(name),
         "changes": {term: value or False for term, value in changes.items()} if changes else False,
@@ -42,7 +42,7 @@ def read_tenants(name: str | None = None, changes: Mapping[str, Any] | None = No
 
 
 def known_tenants(client: Redis, wanted: str) -> Iterator[str]:
-    """Yield each tenant that has left a trace, with repeats. The quick places come first."""
+    """Yield the name of each tenant that Redis knows of, with repeats. The places that are quick to read come first."""
     yield DEFAULT_TENANT
     # The list is a sample where there are many, so `wanted` is looked up by itself.
     (own,) = read_tenants(wanted).run(client)
@@ -76,7 +76,7 @@ class ApiKey(BaseModel):
 
 
 def key_digest(key: str) -> str:
-    """A made key is 256 random bits, so a slow hash would add nothing."""
+    """Return the digest under which a key is stored. A key is 256 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
 
 

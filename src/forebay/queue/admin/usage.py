@@ -52,7 +52,7 @@ def read_gpu_usage(client: Redis, first: date, last: date) -> Iterator[GpuUsage]
 
 
 async def write_gpu_usage(client: AsyncRedis, totals: Iterable[GpuUsage]) -> None:
-    """Each is a whole day's total so far, so writing it again counts nothing twice."""
+    """Store GPU usage. Each entry is a whole day's total so far, so writing it again counts nothing twice."""
     async with client.pipeline(transaction=False) as pipeline:
         for day, tenant, pool, tier, *amounts in totals:
             pipeline.hset(_gpu_key(day), f"{tenant}:{pool}:{tier}", json.dumps(amounts))

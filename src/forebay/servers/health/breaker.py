@@ -29,7 +29,7 @@ def _replay(succeeded: bool) -> None:
 
 
 class Breaker(pybreaker.CircuitBreakerListener):
-    """Closed lets jobs through. Otherwise only `probe` reaches the server, on a timer and one at a time."""
+    """While it is closed requests go through. Otherwise only `probe` reaches the server, on a timer."""
 
     def __init__(
         self, url: str, settings: BreakerSettings, probe: Callable[[], Awaitable[bool]], on_change: Callable[[], None]
@@ -47,7 +47,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
         self._is_hurried = asyncio.Event()
         self.is_closed = True
         self.epoch = 0
-        """Rises at each change of state. An outcome from an earlier epoch says nothing about this one."""
+        """This rises at each change of state. An outcome from an earlier epoch says nothing about the present one."""
 
     @property
     def state(self) -> str:
@@ -63,7 +63,7 @@ class Breaker(pybreaker.CircuitBreakerListener):
             self._count(succeeded)
 
     def hurry(self) -> None:
-        """End the present rest early, though not within a second of its start."""
+        """Probe now instead of waiting out the reset time, though not within a second of opening."""
         self._is_hurried.set()
 
     def open(self) -> None:

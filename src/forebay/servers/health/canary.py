@@ -1,4 +1,4 @@
-"""The one-token request that tells a bad job from a bad server. vLLM answers 500 to both, and /health can lie."""
+"""The canary: a one-token request that tells a bad job from a bad server. vLLM answers 500 to both."""
 
 import asyncio
 import enum
@@ -28,7 +28,7 @@ _MOST_TARGETS = 64
 class CanaryResult(enum.Enum):
     HEALTHY = enum.auto()
     BUSY = enum.auto()
-    """Alive, but it turned the canary away, so it says nothing about the job."""
+    """The server is alive but turned the canary away, which says nothing about the job."""
     UNHEALTHY = enum.auto()
 
 
@@ -43,12 +43,12 @@ class Canary:
         self._request_timeout = request_timeout
         self._look_seconds = min(_LOOK_SECONDS, request_timeout / 4)
         self.answers = 0
-        """Requests that the server has answered, which is progress that needs no metrics."""
+        """How many requests the server has answered. This shows progress without any metrics."""
         self.complaint: str | None = None
         """Why the last canary failed. Unlike a job's error, it can hold no one's prompt."""
 
     async def send(self, targets: Iterable[Target]) -> CanaryResult:
-        """Try each target until one fits the server: an embedding server cannot chat, nor can some base models."""
+        """Send a canary to each target until one suits the server. An embedding server cannot chat, for example."""
         for target in targets:
             if verdict := await self._try(target):
                 return verdict
@@ -60,7 +60,7 @@ class Canary:
         return await self._try(target) in (None, CanaryResult.UNHEALTHY)
 
     async def ignores_constraints(self, target: Target) -> bool:
-        """Send a constraint that makes no sense. A server that reads `structured_outputs` refuses it at no cost."""
+        """Return whether the server accepts a nonsense constraint. One that reads `structured_outputs` refuses it."""
         return await self._accepts(target, {"structured_outputs": {"choice": 0}})
 
     async def refuses_salts(self, target: Target) -> bool:
@@ -68,7 +68,8 @@ class Canary:
         return not await self._accepts(target, {SALT: "a"}) and await self._try(target) is CanaryResult.HEALTHY
 
     async def _accepts(self, target: Target, fields: Body) -> bool:
-        """Send the smallest request with these fields. Raise unless it is answered or refused as a bad request."""
+        """Return whether the smallest request is answered with these fields. It raises for any error but a 400 or
+        422."""
         content = target.route.encode({"model": target.model, **target.route.canary, **fields})
         reply = await self._connection.send(
             target.route.path, content, self._request_timeout, setting="request_timeout_seconds"

@@ -42,7 +42,7 @@ class FailedAttempt(Exception):
     seconds: float
     retry_after: float = 0
     was_queued: bool = False
-    """It timed out while the server was answering the requests that were ahead of it, and no later one."""
+    """Whether it timed out while the server was still answering the requests that were ahead of it."""
     number: int = 0
     """Its place among the requests that were sent to the server."""
 
@@ -75,13 +75,13 @@ class MonitoredServer:
         """Why the last discovery failed, if it did, or that the server is asleep."""
         self.is_asleep = False
         self.ignores_constraints: bool | None = None
-        """Whether it answers a request with `structured_outputs` as if that were not there. None until it is asked."""
+        """Whether it answers as if `structured_outputs` were not there. This is None until it has been asked."""
         self._refuses_salts: bool | None = None
         self.incidents = 0
         self.load: ServerMetrics | None = None
         self.is_draining = False
         self.is_retired = False
-        """It has left the set. Its open requests run on, and none of them is to blame if it fails."""
+        """Whether it has left the pool. Its open requests run on, and none of them is to blame if it fails."""
         self.breaker = Breaker(url, settings.breaker, self._probe, on_change)
         self._context = context
         self._timeout = settings.request_timeout_seconds
@@ -132,12 +132,13 @@ class MonitoredServer:
         return await self._discovery.result()
 
     async def come_back(self) -> None:
-        """Someone says that it is there, so an open breaker need not rest to its end."""
+        """Close the breaker at once if the server answers, since a user has said that it is back."""
         if await self.refresh() and not self.breaker.is_closed:
             self.breaker.close()
 
     async def read_load(self) -> None:
-        """Only from a server that has had work since the last reading, since polling would keep an idle one awake."""
+        """Read the metrics of a server that has had work since the last reading. Polling would keep an idle one
+        awake."""
         was_busy, self._was_busy = self._was_busy or self.open_requests, False
         self.load = await self.read_metrics() if was_busy else None
 
@@ -157,13 +158,13 @@ class MonitoredServer:
         return await self._canary_check.result()
 
     def give_up(self) -> None:
-        """Take the server as ill, without waiting for requests to fail there."""
+        """Open the breaker, without waiting for requests to fail there."""
         self._count_incident(self.breaker.epoch)
         if not self.is_retired:
             self.breaker.open()
 
     async def judge(self, failure: FailedAttempt) -> Exception:
-        """The error itself if it is final, or else a RetryableFailure that says whether an attempt is spent."""
+        """Return the error itself if it is final, or else a RetryableFailure that says whether an attempt is spent."""
         error = failure.error
         if isinstance(error, errors.ServerOverloaded):
             self._throttled_log.warn(
@@ -274,7 +275,7 @@ class MonitoredServer:
         return verdict
 
     def _canary_targets(self) -> list[Target]:
-        """What last worked comes first, so that one broken model or adapter does not condemn its server."""
+        """Return what a canary should ask for. What last worked comes first, so one broken model condemns no server."""
         assert self.catalog is not None
         catalog = self.catalog
         used = [

@@ -17,22 +17,22 @@ from forebay.settings import BreakerSettings
 logger = logging.getLogger(__name__)
 
 _CANARY_SECONDS = 2
-"""A refusal comes at once, so a canary that takes longer was accepted."""
+"""A canary that takes longer than this was accepted, since a refusal comes at once."""
 _ACCEPTED_SECONDS = 0.25
 _LONGEST_HOLD_SECONDS = 2
 _HOLD_STEP_SECONDS = 0.02
 _MOST_DOUBTS = 3
-"""On circumstantial evidence, so that a bad request does not tour a fleet."""
+"""Without proof against a server, a request is tried at no more than this many, so a bad one cannot tour them all."""
 _MOST_RESTS = 5
 _EARLY_TRIAL_SECONDS = 1
 _MOST_TARGETS = 1000
 _BURST_SHARE = 0.75
-"""Short of all, since requests that are sent together can reach a server in any order."""
+"""A burst is this share of the requests in a range, as those sent together can arrive in any order."""
 
 
 @dataclass(eq=False)
 class _Streak:
-    """Failures with no answer between them."""
+    """A run of failures at one server, with no answer between them."""
 
     started_at: float
     first_number: int
@@ -40,7 +40,7 @@ class _Streak:
     length: int = 0
     is_doubted: bool = False
     open_doubts: int = 0
-    """Its failures that were doubted, and that no peer has yet shown to be the request's own."""
+    """How many of them were sent on to a peer, and have not yet been shown to be the request's own fault."""
 
     def add(self, failure: FailedAttempt) -> None:
         self.length += 1
@@ -60,16 +60,16 @@ class _Record:
     youngest_answer_sent_at: float = -math.inf
     failed_at: float = -math.inf
     proven_through: int = -1
-    """The server's count of illnesses when it last proved well. After another it may have restarted differently."""
+    """The server's count of incidents when it last answered. After a new one it may have restarted differently."""
     streak: _Streak | None = None
     is_overloaded: bool = False
-    """It has turned a request away since its last answer."""
+    """Whether it has turned a request away since its last answer."""
     refuses_canary: bool = False
     is_proven_faulty: bool = False
-    """Since its last answer, a peer has answered a request that failed here."""
+    """Whether, since its last answer, a peer has answered a request that failed here."""
     tried_at: float = -math.inf
     trial_at: float = math.inf
-    """While it is out, when it may have one request."""
+    """While it is taken out, the time at which it may have one trial request."""
     rests: int = 0
 
     @property
@@ -78,7 +78,7 @@ class _Record:
 
 
 class Outliers:
-    """Belongs to the event loop of its servers. It goes by route and model, since a server can be bad at just one."""
+    """Takes out a server that fails what its peers answer. It judges each route and model apart."""
 
     def __init__(self, settings: BreakerSettings, on_change: Callable[[], None]) -> None:
         self._settings = settings
@@ -103,7 +103,8 @@ class Outliers:
         return time.monotonic() >= self._record(server, target).trial_at
 
     def take_trial(self, target: Target, call: InferenceCall, ready: Collection[str]) -> str | None:
-        """Return a server that has rested, if this request is to be its trial. `ready` are its other choices."""
+        """Return a server that was taken out and is due a trial, if this request suits. `ready` are its other
+        choices."""
         for server in self.ejected(target):
             record, now = self._record(server, target), time.monotonic()
             # An urgent request is put at stake only if no other has come along.
@@ -143,7 +144,7 @@ class Outliers:
     async def doubt(
         self, server: Server, failure: FailedAttempt, call: InferenceCall, offering: Sequence[Server]
     ) -> bool:
-        """Return whether the failure may be the server's own, in which case the order is set to go to a peer."""
+        """Return whether the failure may be the server's own fault, in which case the call is set to go to a peer."""
         target = failure.target
         record = self._record(server, target)
         record.failed_at = max(record.failed_at, failure.at)
@@ -276,7 +277,7 @@ class Outliers:
 async def _those_that_fare_better(
     peers: dict[Server, _Record], target: Target, streak: _Streak
 ) -> dict[Server, _Record]:
-    """If none is known to, wait briefly for what becomes of the requests that they have now."""
+    """Return the peers that are doing better. If none is known to, wait briefly for their present requests."""
     asked_at = time.monotonic()
     while True:
         now = time.monotonic()
@@ -297,7 +298,7 @@ def _has_done_better(theirs: _Record, streak: _Streak) -> bool:
 
 
 async def _accepts_others(server: Server, record: _Record, failure: FailedAttempt, peers: Collection[Server]) -> bool:
-    """Wait briefly to see whether the server answers, or at least keeps, a request that was sent after the failure."""
+    """Return whether the server answers, or at least keeps, a request sent after the failure. It waits briefly."""
     accepted_seconds = _ACCEPTED_SECONDS + 2 * failure.seconds
     deadline = time.monotonic() + min(2 * accepted_seconds, _LONGEST_HOLD_SECONDS)
     # A server error can come at any point of an answer, so only a whole answer speaks against one.

@@ -31,10 +31,10 @@ class Overload:
         self._next_pause = _FIRST_PAUSE_SECONDS
 
     def refused(self, request_hash: int, retry_after: float) -> float:
-        """How long this request has to wait.
+        """Note a refusal, and return how long this request has to wait.
 
-        A first refusal pauses the whole server, since the next request would fare no better. A request that is
-        refused again waits alone: it may be the only one, as when it is too large for a gateway's token limit.
+        A first refusal pauses the whole server, since the next request would fare no better. A request that is refused
+        again waits alone: it may be the only one, as when it is too large for a gateway's token limit.
         """
         now = time.monotonic()
         if last_wait := self._last_waits.pop(request_hash, None):

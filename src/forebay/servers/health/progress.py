@@ -1,4 +1,4 @@
-"""Whether a server is getting on with the requests that it has, and stopping those that it is not."""
+"""Watches whether a server makes progress on its requests, and stops those on which it makes none."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _CANARY_SECONDS = 5
 _STALL_SECONDS = 9
 _HANG_SECONDS = 40
 _SLOWEST_PREFILL = 25
-"""Tokens a second, as on a small CPU. The counters stand still while a prompt is read."""
+"""The slowest reading of a prompt, in tokens a second, as on a small CPU. The counters stand still meanwhile."""
 _MOST_PREFILL_TIMES = 1000
 _LONGEST_ANSWER_TOKENS = 2**16
 _TIMEOUTS_ON_TRUST = 12
@@ -39,9 +39,9 @@ class OpenRequest:
     target: Target
     sent_at: float
     heard_at: float
-    """When it last showed progress. Infinite while it is our side that waits."""
+    """When it last showed progress. This is infinite while it is our side that holds it up."""
     is_replying: bool = False
-    """Its reply has begun, and from then on only more of that is progress."""
+    """Whether its reply has begun. From then on only more of the reply counts as progress."""
     limit: asyncio.Timeout = field(default_factory=lambda: asyncio.timeout(None))
     error: errors.InferenceError | None = None
     """Why it was stopped."""
@@ -59,12 +59,12 @@ class OpenRequest:
 
 
 class PrefillTimes:
-    """Estimates how long a request may keep a well server silent, and how long it may take in all."""
+    """Estimates how long a request may keep a healthy server silent, and how long it may take in all."""
 
     def __init__(self, settings: Settings) -> None:
         self._sizer = Sizer("tokens", settings.scheduling.image_tokens)
         self._slowest: dict[tuple[Target, int], float] = {}
-        """The longest answer to a long prompt, by the power of two of its tokens."""
+        """The longest time that a long prompt has taken, by its target and the power of two of its tokens."""
 
     def note(self, request: OpenRequest, prompt_tokens: int, seconds: float) -> None:
         is_long = prompt_tokens > _HANG_SECONDS * _SLOWEST_PREFILL / 2
@@ -79,7 +79,7 @@ class PrefillTimes:
         return min(tokens / _SLOWEST_PREFILL, 2 * self._slowest.get((request.target, tokens.bit_length()), math.inf))
 
     def longest_answer(self, request: OpenRequest) -> float:
-        """Allow a second for each token that the request may generate."""
+        """Return the seconds that its answer may take, at one second for each token that it may generate."""
         return min(self._sizer.measure(request.call.route, request.call.body).most_output, _LONGEST_ANSWER_TOKENS)
 
 
@@ -108,11 +108,11 @@ class ProgressWatch:
         start: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]],
     ) -> None:
         self.requests: dict[OpenRequest, None] = {}
-        """Oldest first."""
+        """The open requests, oldest first."""
         self.is_stalled = False
-        """It has requests and shows no progress, so any other server is a better choice."""
+        """Whether it has requests and shows no progress, so that any other server is a better choice."""
         self.is_hung = False
-        """It is stalled, its counters say so, and it does not answer a canary."""
+        """Whether it is stalled, its counters say so, and it does not answer a canary."""
         self._server = server
         self._timeout = timeout
         self._quiet_seconds = min(_QUIET_SECONDS, timeout / 4)
@@ -246,7 +246,7 @@ class _Counters:
         self._is_discounted = False
 
     def discount_next(self) -> None:
-        """A canary moves the counters too, and that is no progress of any request."""
+        """Ignore the next change of the counters, since a canary has moved them and no request has."""
         self._is_discounted = True
 
     def follow(self, reading: ServerMetrics) -> bool:
