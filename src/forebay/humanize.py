@@ -1,4 +1,4 @@
-"""Numbers and names as a sentence has them."""
+"""Writes numbers and names for a sentence."""
 
 import re
 
@@ -15,5 +15,5 @@ def duration(seconds: float) -> str:
 
 
 def snake_case(name: str) -> str:
-    """`InvalidModel` is `invalid_model`."""
+    """Return a class's name as a code, such as `invalid_model` for `InvalidModel`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()

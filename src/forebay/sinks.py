@@ -25,11 +25,12 @@ class Embedded(NamedTuple):
 
 class Sink(Protocol):
     def write(self, records: Sequence[Embedded], /) -> Awaitable[object] | None:
-        """Called on the thread of whoever embeds, one call at a time. It may be `async def` for a `Client`."""
+        """Store vectors. It is called on the embedding thread, one call at a time, and may be `async def` for a
+        `Client`."""
 
 
 class ParquetSink:
-    """Columns: `id` (text), `vector` (float32) and `metadata` (JSON). The file appears when the sink is closed."""
+    """Writes the columns `id` (text), `vector` (float32) and `metadata` (JSON). The file appears when it is closed."""
 
     def __init__(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         require_extra("parquet", ("pyarrow",), "A ParquetSink needs pyarrow.")
@@ -82,7 +83,7 @@ class ParquetSink:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an error what was written is kept, but never in place of a file that may be whole."""
+        """Close the file. After an error what was written is kept, but never in place of a file that may be whole."""
         if kind and self._writer is None:
             self._file.close()
             self._partial.unlink(missing_ok=True)
@@ -119,7 +120,7 @@ class ParquetSink:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's values stay numbers, and dates and the like become their text."""
+    """Return a value for JSON. NumPy's values stay numbers, and dates and the like become their text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 

@@ -29,7 +29,7 @@ def dumps(value: Any, **options: Any) -> str:
 
 
 def dumps_as_written(value: Any, *, ensure_ascii: bool = True) -> str:
-    """Return the same as `dumps`, more slowly, with the digits of each `ExactNumber` number as they were."""
+    """Return the same as `dumps`, more slowly, but with the digits of each `ExactNumber` as they were written."""
     if isinstance(value, ExactNumber):
         return value.text
     if isinstance(value, dict):

@@ -24,10 +24,10 @@ class EarlyStop:
         self._held: list[Result] = []
         self._unended = TRIAL_ROWS
         self.failures: list[Result] = []
-        """Of the first rows."""
+        """The failures among the first rows."""
         self.has_failed = asyncio.Event()
         self.job_ids: list[str] = []
-        """Of all that was sent while the trial was open."""
+        """The ids of all jobs that were sent before it was decided."""
 
     def watch(self, work: Iterator[WorkItem | Result]) -> Iterator[WorkItem | Result]:
         sent = 0

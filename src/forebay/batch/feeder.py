@@ -24,10 +24,10 @@ T = TypeVar("T")
 WINDOW_ROWS = 4096
 WINDOW_BYTES = 64 * 2**20
 _MOST_ENDED_BYTES = 8 * 2**20
-"""Of results that wait to be recorded. Vectors take four times that once they are parsed."""
+"""The most bytes of results that wait to be recorded. Vectors take four times that once they are parsed."""
 _ROWS_A_CALL = 256
 _FEEDING_SECONDS = 0.25
-"""Large files are slow to read, and what has been read should not wait for them."""
+"""Rows that have been read are sent at least this often, since large files are slow to read."""
 _GATHER_SECONDS = 0.02
 """Outcomes gather for this long, so that many share one write to disk."""
 _SILENCE_SECONDS = 15
@@ -36,7 +36,7 @@ _UNREAD_HOLD_SECONDS = 60
 
 
 class ResultSink(Protocol):
-    """Where the results go: a journal in a file, or in segments."""
+    """Takes a batch's results. It is a journal in a file, or the gateway's in segments."""
 
     @property
     def noun(self) -> str: ...
@@ -45,7 +45,7 @@ class ResultSink(Protocol):
     def run_id(self) -> str: ...
 
     def append(self, results: Sequence[Result]) -> None:
-        """They are stored for good when it returns."""
+        """Store the results durably before returning."""
 
 
 class Feeder:
@@ -83,7 +83,7 @@ class Feeder:
         self._window: dict[str, tuple[WorkItem, NewJob]] = {}
         self._spare_bytes = window_bytes
         self._unsent: list[NewJob] = []
-        """In the window, and refused by a full queue or Redis. Only recording the other rows makes room in Redis."""
+        """Jobs in the window that a full queue or Redis has refused. Only recording other rows makes room in Redis."""
         self._unread = count
         self._is_read = False
         self._ended: dict[str, Result | WorkItem] = {}
@@ -128,7 +128,7 @@ class Feeder:
         return has_more and len(self._window) < WINDOW_ROWS and self._spare_bytes > 0
 
     def _is_time_to_record(self) -> bool:
-        """A quarter of the window does not wait, or the servers would run dry."""
+        """Return whether to write results now. A quarter of the window never waits, or the servers would run dry."""
         is_much = 4 * len(self._ended) >= len(self._window) or self._ended_bytes >= _MOST_ENDED_BYTES
         return is_much or time.monotonic() >= self._recorded_at + self._rest_seconds
 
@@ -160,7 +160,7 @@ class Feeder:
         return item
 
     async def _enqueue(self, jobs: Sequence[NewJob], first_size: int = _ROWS_A_CALL) -> None:
-        """A job that Redis already has, waiting or ended, is left as it is."""
+        """Send jobs to Redis. One that Redis already has, waiting or ended, is left as it is."""
         self._unsent = [job for job in jobs if job.id in self._window]
         size = first_size
         while self._unsent:
@@ -189,7 +189,7 @@ class Feeder:
         return "Redis is near its maxmemory" if is_for_memory else "The queue is at its capacity"
 
     def _refused(self, jobs: Sequence[NewJob], verdicts: Sequence[producer.EnqueueResult]) -> list[NewJob]:
-        """Those that may fit later. One that never will has ended."""
+        """Return the refused jobs that may fit later, and end those that never will."""
         for job, verdict in zip(jobs, verdicts, strict=True):
             if isinstance(verdict, InvalidJob):
                 self._ended[job.id] = _unfit(self._window[job.id][0], verdict)

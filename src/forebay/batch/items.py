@@ -1,4 +1,4 @@
-"""What the feeder asks of a row or a document, and what it tells it."""
+"""The interface between the feeder and its work items, which are rows or documents, and their jobs' outcomes."""
 
 import json
 from typing import Any, NamedTuple, Protocol
@@ -18,13 +18,13 @@ class Outcome(NamedTuple):
     """What the task returned, or what the server sent with its refusal."""
     error: dict[str, str] | None = None
     status: int | None = None
-    """Of the refusal."""
+    """The HTTP status of the refusal."""
     is_inherited: bool = False
     """Whether an earlier start of the batch had sent the job, perhaps with other limits."""
 
     @classmethod
     def of_stored(cls, job_id: str, stored: bytes) -> "Outcome | None":
-        """None if what is stored is only a state on the way, such as RETRY."""
+        """Return the outcome in a stored result, or None if that is only a state on the way, such as RETRY."""
         meta = json.loads(stored)
         if meta["status"] not in _FINAL_STATES:
             return None
@@ -49,10 +49,10 @@ class Outcome(NamedTuple):
 
 class WorkItem(Protocol):
     def job(self) -> NewJob:
-        """Called once. Raises InvalidJob."""
+        """Build the item's job. It is called once, and may raise InvalidJob."""
 
     def end(self, outcome: Outcome) -> "Result | WorkItem":
-        """What to record, or what to try next."""
+        """Return the result to record, or another item to try next."""
 
 
 def batch_job(task: str, argument: Any, job_id: str, lane: str = "batch", tenant: str = DEFAULT_TENANT) -> NewJob:

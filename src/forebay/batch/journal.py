@@ -29,7 +29,7 @@ Result = dict[str, Any]
 
 
 class Journal(ABC):
-    """Has one owner from entering the `with` block to leaving it."""
+    """A file of results. It is locked to one process from entering the `with` block to leaving it."""
 
     command: ClassVar[str]
     noun: ClassVar[str]
@@ -38,12 +38,12 @@ class Journal(ABC):
     own_faults: ClassVar[tuple[str, ...]] = ("invalid_job",)
     """The codes of failures that say nothing about the rest of the batch."""
     other_digest: ClassVar[str]
-    """What to say of a file with the results of other work."""
+    """The message for a file that holds the results of other work."""
 
     def __init__(
         self, path: Path, digest: str, *, takes_other_digests: bool = False, format_1_digest: str = ""
     ) -> None:
-        """A file that has `format_1_digest`, which stands for the same work, goes on with that."""
+        """A file that has `format_1_digest`, which is an older digest of the same work, keeps using that."""
         self._format_1_digest = format_1_digest[:20]
         self.path = path
         self._digest = digest[:20]
@@ -81,11 +81,11 @@ class Journal(ABC):
 
     @cached_property
     def run_id(self) -> str:
-        """The same at each resume, so that the jobs of an earlier start are found in a shared Redis."""
+        """An id that is the same at each resume, so that the jobs of an earlier start are found in a shared Redis."""
         return hashlib.sha256(self._digest.encode() + bytes(self.path.resolve())).hexdigest()[:20]
 
     def append(self, results: Sequence[Result]) -> None:
-        """On disk when it returns."""
+        """Write the results, which are on disk when this returns."""
         unwritten = memoryview(b"".join(map(self._line_of, results)))
         with writing_errors(self.path):
             while unwritten:
@@ -95,7 +95,7 @@ class Journal(ABC):
             self._count(self._key_of(result), result)
 
     def in_order(self) -> Iterator[Result]:
-        """One for each key, in the order of the input."""
+        """Yield one result for each key, in the order of the input."""
         with writing_errors(self.path), scratch_table() as index, self.path.open("rb") as file:
             offset = 0
             for number, line in enumerate(file, 1):
@@ -109,7 +109,7 @@ class Journal(ABC):
                 yield json.loads(file.readline())
 
     def rewrite(self, results: Iterable[Result]) -> None:
-        """All or nothing."""
+        """Replace the file's lines in one atomic step."""
         with atomic_write(self.path) as draft:
             draft.writelines(map(self._line_of, results))
             # The lock goes with the file, so it is taken before the file has its name.
@@ -139,14 +139,14 @@ class Journal(ABC):
 
     @abstractmethod
     def _note(self, key: str, result: Result) -> bool:
-        """False if it has the key already."""
+        """Note a result, and return False if its key was there already."""
 
     def _clear(self) -> None:
         self.answered = self.failed = 0
         self.has_other_digests = False
 
     def _line_of(self, result: Result) -> bytes:
-        """ASCII escapes keep each result on one line for any reader."""
+        """Return a result's line. It is all ASCII, so that no reader takes a character in it for a line break."""
         own = {"id": f"{self.mark}{FORMAT_VERSION}-{self._digest}-{self._key_of(result)}"}
         return self._encoded(own | result | own).encode() + b"\n"
 
@@ -210,7 +210,7 @@ class Journal(ABC):
         return key, result
 
     def _is_whole(self, key: str, result: Result) -> bool:
-        """A line that was edited by hand may lack what the rest of the code counts on."""
+        """Return whether a line has all the fields that the code needs. One that was edited by hand may not."""
         try:
             error = result["error"]
             is_named = isinstance(self.name_of(result), str) and self._key_of(result) == key

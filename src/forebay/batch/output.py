@@ -27,10 +27,10 @@ class Output:
         self.is_array = self.suffix == ".json"
         self.journal_path = path.with_name(f"{path.name}.journal") if self.is_table or self.is_array else path
         self._digests = path.with_name(f".{path.name}.written")
-        """Of the files that we wrote, by which someone's edit is told from them."""
+        """Digests of the files that we wrote, by which someone's edit is noticed."""
 
     def check(self) -> None:
-        """Raise InputError for what would otherwise show only after the night's run."""
+        """Raise InputError now for an output that could not be written at the end of the run."""
         if self.suffix in _NOT_WRITTEN:
             raise InputError(f"Cannot write {self.path}: the output is .jsonl, .json, .csv, .tsv, .xlsx or .parquet")
         if self.suffix == ".parquet":
@@ -62,7 +62,7 @@ class Output:
                 )
 
     def earlier_columns(self) -> list[str]:
-        """Return those of the table that is about to be replaced."""
+        """Return the columns of the table that is about to be replaced."""
         self.check()
         with writing_errors(self.path):
             return columns_of(self.path) if self.path.exists() and self.path.stat().st_size else []
@@ -103,7 +103,7 @@ class Output:
 
 
 def fields_of(value: Any, names: Sequence[str]) -> list[Any]:
-    """A structured answer, spread over columns."""
+    """Return the fields of a structured answer, each of which becomes a column."""
     return [value.get(name) if isinstance(value, dict) else None for name in names]
 
 

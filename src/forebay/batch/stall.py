@@ -11,14 +11,14 @@ from forebay.queue.connection import REDIS_ERRORS, Redis, connect
 
 _LOOK_SECONDS = 3
 _SLOW_LOOKS = 10
-"""An answer may well take this many looks, so a full or busy server is no news before."""
+"""A full or busy server is reported only after this many checks, since an answer may well take that long."""
 _ORDINARY = ("stock", "slots")
 
 
 async def watch(
     redis_url: str, progress: Callable[[], int], oldest_job_id: Callable[[], str | None], say: Callable[[str], None]
 ) -> None:
-    """Tell each new cause while `progress` stands still. It never returns."""
+    """Report each new cause while `progress` stands still. It never returns."""
     told: set[str] = set()
     done, looks = progress(), 0
     with connect(redis_url) as client:

@@ -65,7 +65,7 @@ def show(runs: Sequence[tuple[str, "ReplayRun"]], plot: Path | None, *, as_json:
 
 
 def check_writable(path: Path, *inputs: Path | None) -> None:
-    """Before a run that may take an hour."""
+    """Raise now if the file cannot be written, and not after a run that may take an hour."""
     if path.is_dir() or not all(os.access(each, os.W_OK) for each in (path.parent, *[path] * path.exists())):
         raise InputError(f"Cannot write {path}: it is a folder, its folder is missing, or it is not yours to write")
     if any(other and other.resolve() == path.resolve() for other in inputs):
@@ -94,7 +94,7 @@ def _row(label: str, values: list[float | None]) -> list[str]:
 
 
 def _changes(before: Any, after: Any) -> Any:
-    """As a share of `before`."""
+    """Return each change as a share of `before`."""
     if isinstance(before, dict):
         names = [name for name in before if name in (*_ROWS, *_TIMES)] or list(before)
         return {name: _changes(before[name], after[name]) for name in names}

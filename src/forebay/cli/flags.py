@@ -22,7 +22,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def joined(servers: list[str] | None) -> str | None:
-    """In the form of FOREBAY_SERVERS, so that a flag can hold a comma-separated list too."""
+    """Join a repeated flag as FOREBAY_SERVERS is written, so that one flag can hold a comma-separated list too."""
     return ",".join(servers) if servers else None
 
 

@@ -10,7 +10,7 @@ from forebay.errors import InputError
 
 
 def harmless(text: str, encoding: str | None = None) -> str:
-    """An id or an answer must not be able to send commands to the terminal."""
+    """Return the text with its control characters escaped, so that an answer cannot send commands to the terminal."""
     encoding = encoding or sys.stdout.encoding
     escaped = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
     return escaped.encode(encoding, "backslashreplace").decode(encoding)
@@ -21,17 +21,17 @@ def say(text: str) -> None:
 
 
 def note(text: str) -> None:
-    """On standard error, where a script that reads the output does not get it."""
+    """Print to standard error, where a script that reads the output does not get it."""
     print(harmless(text, sys.stderr.encoding), file=sys.stderr)
 
 
 def say_json(value: Any) -> None:
-    """On one line, so that a command that repeats gives JSON Lines."""
+    """Print JSON on one line, so that a command that repeats gives JSON Lines."""
     _print(strict_json.dumps(value))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, right_from: int | None = None) -> str:
-    """Plain columns that no terminal's width cuts short, since an id has to be copied whole. Numbers go right."""
+    """Return plain columns, with numbers on the right. Nothing is cut short, since an id has to be copied whole."""
     from rich.cells import cell_len
 
     values = [list(row) for row in rows]

@@ -1,4 +1,4 @@
-"""All the checks in turn. One that cannot be made does not stop the others."""
+"""Runs all the checks in turn. One that cannot be made does not stop the others."""
 
 from collections.abc import Iterator
 from typing import Any

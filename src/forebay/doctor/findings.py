@@ -20,5 +20,5 @@ def warning(check: str, found: str, advice: str) -> Finding:
 
 
 def problem(check: str, found: str, advice: str, exit_code: int = 1) -> Finding:
-    """Jobs can be lost, or cannot run."""
+    """Return a finding that means that jobs can be lost, or cannot run."""
     return Finding("problem", check, found, advice, exit_code)

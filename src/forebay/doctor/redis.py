@@ -1,4 +1,4 @@
-"""Whether this Redis can keep the promise."""
+"""Checks whether this Redis is set up so that it loses no accepted job."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -33,7 +33,7 @@ def check_redis_settings(client: Redis, url: str) -> Iterator[Finding]:
 
 
 def _config(client: Redis, name: str) -> str | None:
-    """Hosted services forbid or rename CONFIG."""
+    """Read a setting of Redis, if it allows that. Hosted services forbid or rename CONFIG."""
     try:
         return client.config_get(name).get(name)
     except redis.ResponseError:

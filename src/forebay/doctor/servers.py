@@ -15,7 +15,7 @@ _START_IT = "Start the server, or correct its URL in `servers`. Its jobs wait me
 
 
 def check_servers(settings: Settings, status: Status | None) -> Iterator[Finding]:
-    """Asks the servers itself if the settings name any. Otherwise it goes by what the workers say."""
+    """Check the servers that the settings name. If they name none, go by what the workers report."""
     if settings.servers and not settings.probe_on_demand:
         yield from _ask(settings)
     elif status and status.servers:

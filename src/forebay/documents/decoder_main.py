@@ -1,4 +1,4 @@
-"""All that an extraction does with a user's schema. A decoder runs it, since a schema can make it take for ever."""
+"""The process of a decoder. It draws pages, and also applies a user's schema, since either can take for ever."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""Decoding in processes of its own. It holds up no event loop, and a file that crashes a decoder fails alone."""
+"""Runs decoders in child processes, so they hold up no event loop and a file that crashes one fails alone."""
 
 from concurrent.futures import Future
 from pathlib import Path
@@ -12,19 +12,19 @@ from forebay.system.process_pool import ChildDied, Message, ProcessPool
 PAGE_SECONDS = 120
 _MOST_BY_DEFAULT = 8
 _LEAST_MEMORY, _MOST_MEMORY = 512 * 2**20, 4 * 2**30
-"""Of one decoder's address space."""
+"""The bounds on one decoder's address space."""
 _UNLIMITED = 2**60
 
 
 class Picture(NamedTuple):
     url: str
     pages: int
-    """In the whole document."""
+    """The number of pages in the whole document."""
     is_unchanged: bool
     other_turns: list[int]
-    """Those by which it may be upright instead."""
+    """Other rotations by which the page may be upright instead."""
     offsets: list[int]
-    """Of a TIFF file's pages, if the decoder has gone through them."""
+    """Where a TIFF file's pages are, if the decoder has gone through them."""
 
 
 def require_decoders() -> None:
@@ -32,7 +32,7 @@ def require_decoders() -> None:
 
 
 class Decoders:
-    """A process starts when there is work for it."""
+    """A pool of decoder processes, each of which starts when there is work for it."""
 
     def __init__(self, count: int | None = None, memory_bytes: int | None = None) -> None:
         """The decoders share half of `memory_bytes`, which is by default the container's limit."""
@@ -49,11 +49,11 @@ class Decoders:
         self._pool.close()
 
     def render(self, file: Path | bytes, wanted: Wanted) -> Future[Picture]:
-        """It fails with Unreadable."""
+        """Draw one page. The result fails with Unreadable if it cannot be drawn."""
         return self._pool.submit(self._render, file, wanted)
 
     def apply_schema(self, step: str, schema: dict[str, Any], *arguments: Any) -> Future[dict[str, Any]]:
-        """Run a step of `schema_work`. It fails with Unreadable."""
+        """Run one step of work with a schema in a decoder. The result fails with Unreadable if the decoder dies."""
         request = {"step": step, "schema": schema, "arguments": arguments}
         return self._pool.submit(lambda: self._ask(request, b"", "the schema")[0])
 

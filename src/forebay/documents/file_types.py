@@ -74,7 +74,7 @@ UNSUPPORTED = tuple(
         "p7m",
     ]
 )
-"""Of documents that cannot be read, and of archives that may hold some. Notes and data files are none."""
+"""The extensions of documents that cannot be read, and of archives that may hold some."""
 START_BYTES = 1024
 
 _IMAGE = re.compile(
@@ -89,5 +89,5 @@ def is_image(start: bytes) -> bool:
 
 
 def is_pdf(start: bytes) -> bool:
-    """Some programs write a few lines before the mark, and readers allow it."""
+    """Return whether the content is a PDF. Some programs write a few lines before its mark, and readers allow it."""
     return not is_image(start) and b"%PDF-" in start[:START_BYTES]

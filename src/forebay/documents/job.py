@@ -21,10 +21,10 @@ class Wanted(NamedTuple):
     """Which page a decoder is to draw, and how."""
 
     page: int
-    """From 0."""
+    """The page's number, counted from 0."""
     max_pixels: int
     turn: int | None = None
-    """In degrees against the clock, or None for the turn that seems to set it upright."""
+    """The rotation in degrees anticlockwise, or None for the one that seems to set it upright."""
     offset: int | None = None
     """Where in a TIFF file the page is. Without it, the decoder has to go through all pages."""
 
@@ -36,17 +36,17 @@ class DocumentType(BaseModel):
 
 class ExtractJob(BaseModel):
     path: str | None = None
-    """Below `documents.volume`, quoted as in a URL."""
+    """The file's path below `documents.volume`, quoted as in a URL."""
     size: int | None = None
-    """Of the file at that path, by which a worker tells that its volume is the same."""
+    """The size of the file at that path, by which a worker tells that its volume is the same one."""
     content: str | None = Field(default=None, repr=False)
-    """In base64, if there is no path."""
+    """The file in base64, if there is no path."""
     server_url: str | None = None
     """Where the server finds the same file."""
     types: list[DocumentType] = Field(min_length=1)
     prompt: str | None = None
     fields: dict[str, Any] = {}
-    """For the body of each request."""
+    """The fields to add to the body of each request."""
     max_pixels: int = Field(ge=1)
     attempts: int = Field(ge=1)
     keeps_pages: bool = False

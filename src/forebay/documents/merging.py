@@ -7,14 +7,14 @@ from typing import Any
 from forebay.schemas.checking import Json, Schema
 
 _OF_THE_WHOLE = ("minItems", "contains")
-"""What a list has to have in all, though not on each page."""
+"""The keywords of a list that hold for the whole document, but not for each page."""
 _DEEPEST = 6
-"""A schema may hold itself."""
+"""The depth at which to stop, since a schema may refer to itself."""
 _NULL = {"type": "null"}
 
 
 def for_one_page(schema: Schema) -> Schema:
-    """Any field may be null, or the model would have to invent on each page what only one of them says."""
+    """Return the schema with every field nullable, or the model would invent on each page what only one has."""
     relaxed = _relaxed(schema, schema.json, 0)
     if '"#/properties/' in (text := json.dumps(relaxed)):
         # What such a $ref points to has moved.
@@ -81,7 +81,7 @@ class Merger:
         return chosen
 
     def _merged_object(self, values: list[tuple[int, Json]], shape: Json, name: str, rule: str | None) -> Json | None:
-        """A null that only a page was allowed is taken out again."""
+        """Merge the pages' objects, and take out the nulls that only a single page was allowed."""
         merged = {}
         for key in {key: None for _, value in values for key in value}:
             part = shape.get("properties", {}).get(key, {})
@@ -119,6 +119,6 @@ def without_rules(schema: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """A letterhead has ACME LTD. where a footer has Acme Ltd."""
+    """Return a value in a form for comparing. A letterhead has ACME LTD. where a footer has Acme Ltd."""
     plain = "".join(value.casefold().split()).rstrip(".") if isinstance(value, str) else value
     return "" if plain in ("n/a", "-", "null") else plain

@@ -8,12 +8,12 @@ from PIL import Image, ImageChops, ImageFilter
 
 _LONGER_SIDE = 1200
 _COARSENESS = (2, 4, 8, 16)
-"""At one of these the letters of a page have run together into words, and the lines have not."""
+"""The scales to try. At one of them the letters have run together into words, and the lines have not."""
 _LEAST_CONTRAST = 40
 _LEAST_INK = 60
-"""In pixels. A page with less is blank but for specks."""
+"""A page with fewer pixels of ink than this is blank but for specks."""
 _LEAST_STROKES = 2.5
-"""A row through text crosses more, and one through a drawing seldom."""
+"""A row of pixels through text crosses more strokes than this, and one through a drawing seldom does."""
 _SHORTEST_RULE = 16
 _SURE_RATIO = 1.4
 _STRIPS = 8

@@ -11,7 +11,7 @@ _STANDSTILL_SECONDS = 5
 
 
 class PictureBudget:
-    """Belongs to the job loop. A page's size is known only once it is decoded, so a few may pass the bound."""
+    """Bounds the bytes of decoded pages. A page's size is known only once it is decoded, so a few may go over."""
 
     def __init__(
         self,

@@ -8,11 +8,11 @@ from forebay.tables.cells import as_text
 OTHER = "other"
 
 _DEEPEST = 4
-"""A schema may hold itself."""
+"""The depth at which to stop, since a schema may refer to itself."""
 
 
 def which_type(schemas: Sequence[Schema]) -> tuple[str, Schema]:
-    """The question, and the schema of its answer."""
+    """Return the question about a document's type, and the schema of its answer."""
     kinds = {schema.name: schema.json.get("description") or f"It has {', '.join(schema.fields)}" for schema in schemas}
     kinds |= {OTHER: "None of these"}
     listed = "\n".join(f"- {name}: {description}" for name, description in kinds.items())
@@ -31,7 +31,7 @@ def which_values(schema: Schema, prompt: str | None, page: int, pages: int) -> s
 
 
 def _outline(schema: Schema, shape: Json, depth: int) -> Iterator[str]:
-    """A line for each field. The schema itself would cost every page three times the tokens."""
+    """Describe the schema with a line for each field. The schema itself would take three times the tokens."""
     for name, given in schema.resolved(shape.get("items", shape)).get("properties", {}).items():
         part = schema.resolved(given)
         notes = [part.get("description"), f"One of {as_text(part['enum'])}" if "enum" in part else None]

@@ -25,7 +25,7 @@ Chat = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 """Sends a body, and returns the reply as it came."""
 
 _PAGES_AT_ONCE = 256
-"""In one worker. Past this each document has one page at work."""
+"""The most pages at work in one worker. Past this, each document has only one page at work."""
 
 
 class _Failed(Exception):
@@ -47,7 +47,7 @@ class DocumentReader:
         self._offsets: list[int] = []
 
     async def run(self) -> dict[str, Any]:
-        """A fault of the document, of the answers or of the server is in the record, and is not raised."""
+        """Read the document and return its record. A fault of the file, an answer or the server is in the record."""
         record: dict[str, Any] = {"usage": self._usage}
         try:
             self._file = await asyncio.to_thread(self._find_file)

@@ -14,7 +14,7 @@ from forebay.documents.job import MOST_PAGES, Unreadable, Wanted
 from forebay.documents.orientation import likely_turns
 
 MOST_PIXELS = 250_000_000
-"""Of a stored image. A phone's largest photo has 200 million."""
+"""The most pixels of a stored image. A phone's largest photo has 200 million."""
 
 _HIGHEST_DPI = 300
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "AVIF", "HEIF", "GIF", "BMP", "JPEG2000")
@@ -28,7 +28,7 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 
 class Page(NamedTuple):
     pages: int
-    """In the whole document, or 0 for a page that was wanted by its offset."""
+    """The number of pages in the document, or 0 if the page was asked for by its offset."""
     media_type: str
     content: bytes
     is_unchanged: bool = False
@@ -37,7 +37,7 @@ class Page(NamedTuple):
 
 
 def render(file: IO[bytes], wanted: Wanted) -> Page:
-    """Raises Unreadable."""
+    """Draw the page that is wanted, or raise Unreadable."""
     start = file.read(file_types.START_BYTES)
     file.seek(0)
     if not (file_types.is_pdf(start) or file_types.is_image(start)):
@@ -146,7 +146,7 @@ def _is_fit_to_send(image: Image.Image, max_pixels: int) -> bool:
 
 
 def _stretch_of(image: Image.Image) -> float:
-    """A fax has half as many lines to the inch as it has dots in a line."""
+    """Return how far to stretch the page. A fax has half as many lines to the inch as it has dots in a line."""
     across, down = image.info.get("dpi", (1, 1)) if image.format == "TIFF" else (1, 1)
     stretch = float(across) / float(down) if across and down else 1
     if not 0.25 <= stretch <= 4:
@@ -181,7 +181,7 @@ def _on_paper(layer: Image.Image, color: str) -> Image.Image:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion cuts off at 255, which leaves a white page. Scanners fill 10, 12 or 16 bits."""
+    """Scale a deep image to 8 bits. Pillow's own conversion cuts off at 255, which leaves a scan white."""
     values = image.convert("F") if image.mode in ("I", "F") else image.convert("I").convert("F")
     brightest = float(values.getextrema()[1])  # type: ignore[arg-type]
     white = 1 if brightest <= 1 else max(2 ** math.ceil(math.log2(brightest + 1)) - 1, 255)
@@ -202,7 +202,7 @@ def _size_within(size: tuple[int, int], max_pixels: int) -> tuple[int, int]:
 
 
 def _encoded(image: Image.Image, count: int, turns: list[int]) -> Page:
-    """PNG would take ten times as long to write, and for a photo five times the bytes."""
+    """Return the image as JPEG. PNG would take ten times as long to write, and for a photo five times the bytes."""
     content = io.BytesIO()
     image.rotate(turns[0], expand=True).save(content, "JPEG", quality=92, exif=b"", comment=b"")
     return Page(count, "image/jpeg", content.getvalue(), other_turns=turns[1:])

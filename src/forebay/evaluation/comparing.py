@@ -22,7 +22,7 @@ class Conventions:
 
 
 class Judge:
-    """Learns from all the pairs of a run how to read each of them.
+    """Decides whether extracted values are right. It learns how to read each field from all the pairs of a run.
 
     Extracted values have passed their schema, so they show its types: a number is a JSON number, and a date is ISO.
     """
@@ -49,7 +49,7 @@ class Judge:
         """For a field, why some of its values may count as wrong through no fault of the model."""
 
     def is_right(self, pair: Pair, file: str) -> bool:
-        """Raises InputError where that turns on something that the known values do not tell."""
+        """Return whether the pair matches. It raises InputError if that depends on a convention that is not known."""
         known, got, kind = pair.expected, pair.got, self._type_of(pair)
         if known is None or got is None:
             return False

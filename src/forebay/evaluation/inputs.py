@@ -32,7 +32,7 @@ class Known:
 class Truth:
     by_file: dict[str, Known]
     delimiter: str | None
-    """Of a CSV file."""
+    """The delimiter, if it is a CSV file."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class ExtractedRun:
 
     @property
     def documents_a_minute(self) -> float | None:
-        """Those that were answered, over the time for which the command ran, however often it was resumed."""
+        """Return the documents that were answered for each minute that the command ran, over all its resumes."""
         ends: defaultdict[float, list[float]] = defaultdict(list)
         answered = 0
         for record in self.records.values():
@@ -69,7 +69,7 @@ def read_truth(path: Path, encoding: str | None = None, sheet: str | None = None
 
 
 def _page_in(record: Record) -> Any:
-    """A table made with --keep-pages has a row for each page."""
+    """Return the page that a row is for. A table made with --keep-pages has a row for each page."""
     return value_of(record.fields, "page") if any(name.startswith("data.") for name in record.fields) else None
 
 
@@ -109,7 +109,7 @@ def _by_file(table: Table) -> Iterator[tuple[str, Record]]:
 
 
 def _known(record: Record) -> Known:
-    """A record like the command's own, a row of its table after a person has corrected it, or plain columns."""
+    """Return the known values in a record like the command's own, a corrected row of its table, or plain columns."""
     fields = {name: _unpacked(value) if record.text is None else value for name, value in record.fields.items()}
     kind = value_of(fields, "type") or None
     if isinstance(data := value_of(fields, "data"), dict | list):
@@ -124,7 +124,7 @@ def _known(record: Record) -> Known:
 
 
 def _unpacked(cell: Any) -> Any:
-    """A table holds a list as JSON."""
+    """Return a cell's value, parsing the JSON in which a table holds a list."""
     if not isinstance(cell, str):
         return cell
     if cell.startswith(("[", "{")) and not is_too_deep(cell):

@@ -13,21 +13,21 @@ from forebay.tables.cells import Typed, as_text
 from forebay.tables.records import value_of
 
 _COMMON = 50
-"""A value that more items share says little about which one is meant, and comparing them all would be quadratic."""
+"""A value that more items share than this is not used to pair them. It says little, and would be quadratic."""
 
 
 class Pair(NamedTuple):
     field: str
-    """Such as `total`, or `items[].amount`."""
+    """The field's path, such as `total` or `items[].amount`."""
     expected: Any
     got: Any
-    """Either is None if there is none."""
+    """This or the expected value is None if that side has none."""
     item: int = 0
     """Which item of the outermost list was extracted."""
 
 
 def pairs(expected: Any, got: Any, field: str = "", item: int | None = None) -> Iterator[Pair]:
-    """Only the fields that `expected` has are scored."""
+    """Pair the values of one document. Only the fields that `expected` has are scored."""
     if isinstance(expected, dict):
         for key, value in expected.items():
             yield from pairs(value, _part(got, key), f"{field}.{key}" if field else key, item)
@@ -42,7 +42,7 @@ def pairs(expected: Any, got: Any, field: str = "", item: int | None = None) -> 
 
 
 def _of_lists(expected: list[Any], got: list[Any], field: str, item: int | None) -> Iterator[Pair]:
-    """Items are paired by what they hold, so that one that is missed does not make all after it wrong."""
+    """Pair the items of two lists by their content, so that one missed item does not make all after it wrong."""
     holders: defaultdict[Any, list[int]] = defaultdict(list)
     for index, each in enumerate(got):
         for mark in _marks(each):
@@ -77,7 +77,7 @@ def _marks(value: Any, field: str = "") -> set[Any]:
 
 
 def _part(value: Any, key: str) -> Any:
-    """A table has `address.city` where a record has one object in another."""
+    """Return a field of an object. A table has a column `address.city` where a record nests its objects."""
     if not isinstance(value, dict):
         return None
     outer, dot, inner = key.partition(".")
@@ -101,7 +101,7 @@ def _or_none(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    """A sheet's number is one whatever its locale, and keeps its text for a field that is text."""
+    """Return a cell's value. A sheet's number is a number in any locale, and keeps its text for a text field."""
     if isinstance(value, Typed) and isinstance(value.value, Decimal) and not value.endswith("%"):
         return ExactNumber(str(value))
     return as_text(value) if isinstance(value, list | dict) else _or_none(value)

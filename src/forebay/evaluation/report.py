@@ -26,7 +26,7 @@ class Shown:
     file: str
     page: int
     mistakes: list[tuple[str, Pair]]
-    """Each with its run's name."""
+    """The wrong fields, each with the name of its run."""
     failures: list[tuple[str, str]]
     image: str = ""
     problem: str = ""
@@ -71,7 +71,7 @@ def _pages(scores: Sequence[Score]) -> Iterator[Shown]:
 
 
 def _page_of(pair: Pair, record: dict[str, Any]) -> int:
-    """Where the value was read. One that was missed has no page, and is shown with the first."""
+    """Return the page on which a value was read. One that was missed is shown with the first page."""
     if record.get("keeps_pages") and pair.field.startswith("[]"):
         return pair.item + 1
     try:
@@ -81,7 +81,7 @@ def _page_of(pair: Pair, record: dict[str, Any]) -> int:
 
 
 def _with_image(page: Shown, scores: Sequence[Score], folder: Path | None, decoders: Decoders) -> Shown:
-    """A copy, so that one image is in memory at a time."""
+    """Return a copy with the page's image, so that only one image is in memory at a time."""
     record = next((score.run.records[page.file] for score in scores if page.file in score.run.records), {})
     root = folder or (record or next(iter(scores[0].run.records.values()))).get("folder") or "."
     path = Path(str(root)) / str(record.get("file", page.file))

@@ -18,7 +18,7 @@ class Tally:
     expected: int = 0
     extracted: int = 0
     compared: int = 0
-    """The places where either has a value. That both have none counts for nothing."""
+    """The number of places where either side has a value. That both have none counts for nothing."""
 
     def add(self, pair: Pair, *, is_right: bool) -> None:
         self.right += is_right
@@ -27,7 +27,7 @@ class Tally:
         self.compared += 1
 
     def figures(self) -> dict[str, Any]:
-        """A share of nothing is None."""
+        """Return the figures to report. A share of nothing is None."""
         return {
             "precision": _share(self.right, self.extracted),
             "recall": _share(self.right, self.expected),
@@ -90,7 +90,7 @@ def score(run: ExtractedRun, truth: Truth, conventions: Conventions) -> Score:
 
 
 def _data_of(record: dict[str, Any], known: Known) -> Any:
-    """In the shape of the truth."""
+    """Return a document's extracted data in the same shape as its known values."""
     data = record.get("data")
     if record.get("keeps_pages") and isinstance(data, list) and isinstance(known.data, dict):
         data = Merger(Schema("", {})).merge(data)

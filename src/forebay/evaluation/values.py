@@ -57,14 +57,14 @@ _FILLERS = re.compile(r"(?<=\d)((st|nd|rd|th|er|o)\b|°)|\b(of|de)\b")
 _COMPACT_DATE = re.compile(r"((?:19|20)\d\d)(\d\d)(\d\d)")
 _DAY_NUMBER = re.compile(r"([1-7]\d{4})([.,]0+)?")
 _DAY_ZERO = date(1899, 12, 30)
-"""From which spreadsheets count."""
+"""The day from which spreadsheets count."""
 _DOTTED = re.compile(r"\d\d?\. ?\d\d?\.")
 _SCIENTIFIC = re.compile(r"-?\d([.,]\d+)?e[-+]\d{1,3}")
 _TRUTHS = dict.fromkeys(
     ["true", "yes", "y", "1", "wahr", "vrai", "verdadero", "vero", "ja", "oui"], True
 ) | dict.fromkeys(["false", "no", "n", "0", "falsch", "faux", "falso", "nein", "non"], False)
 _LONGEST = 48
-"""No date or amount is longer."""
+"""No date or amount is longer than this."""
 
 
 @lru_cache(maxsize=2**14, typed=True)
@@ -127,7 +127,7 @@ def plain(value: Any) -> str:
 
 
 def currencies_of(value: Any) -> set[str]:
-    """Those that an amount may be in. Empty if it does not say."""
+    """Return the currencies that an amount may be in. The set is empty if it does not say."""
     text = plain(value)
     if len(text) > _LONGEST or all(_amount(text, has_comma) is None for has_comma in (False, True)):
         return set()
@@ -136,7 +136,7 @@ def currencies_of(value: Any) -> set[str]:
 
 
 def _amount(text: str, has_comma: bool) -> Decimal | None:
-    """A leading zero makes it an id, and 007 is not 7."""
+    """Return the amount in a text. A leading zero makes it an id instead, since 007 is not 7."""
     text = _CURRENCY.sub("", text, 2).strip()
     negative = _NEGATIVE.fullmatch(text)
     unsigned = "".join(negative.groups("")) if negative else text.removeprefix("+")
@@ -174,6 +174,6 @@ def _date(text: str, day_first: bool) -> date | None:
 
 
 def _month(word: str) -> int:
-    """0 if it names none."""
+    """Return the number of the month that a word names, or 0."""
     named = (any(name.startswith(word) for name in names.split()) for names in _MONTHS)
     return next((number for number, is_it in enumerate(named, 1) if is_it and len(word) >= 3), 0)

@@ -9,7 +9,7 @@ from forebay.errors import InputError
 
 @contextmanager
 def scratch_table() -> Iterator[sqlite3.Connection]:
-    """It is called `scratch`, has the columns `key` and `value`, and outlives no crash."""
+    """Yield a temporary SQLite database with one table, `scratch`, which has the columns `key` and `value`."""
     try:
         with closing(sqlite3.connect("")) as database:
             database.execute("CREATE TABLE scratch (key PRIMARY KEY, value) WITHOUT ROWID")

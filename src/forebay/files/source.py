@@ -40,7 +40,8 @@ class Source:
     @classmethod
     @contextmanager
     def of(cls, path: Path) -> Iterator[Self]:
-        """Also takes a pipe, which is first copied to a file that has no name, and so outlives no crash."""
+        """Yield the source for a path or a pipe. A pipe is first copied to a file with no name, which no crash
+        leaves."""
         if path == STANDARD_INPUT or _is_pipe(path):
             with _copy_of(path) as copy:
                 yield cls(path, copy)
@@ -49,7 +50,7 @@ class Source:
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
-        """One at a time: those of a pipe's copy share their position."""
+        """Open the source. Open it only once at a time, since readers of a pipe's copy share one position."""
         with self._explained(), io.BufferedReader(_CheckedFile(self._place(), self._check_unchanged)) as file:
             file.seek(0)
             yield file
@@ -85,7 +86,7 @@ class Source:
 
 
 class _CheckedFile(io.FileIO):
-    """No byte gets out that was read after a change."""
+    """A file that checks after each read that it has not changed, so no byte from after a change gets out."""
 
     def __init__(self, file: Path | int, check: Callable[[], None]) -> None:
         super().__init__(file)
@@ -98,7 +99,7 @@ class _CheckedFile(io.FileIO):
 
 
 def names_a_file(given: str) -> bool:
-    """For a flag that takes either a text or a file that holds it."""
+    """Return whether a flag that takes either a text or a file was given a file."""
     try:
         return Path(given).is_file() or Path(given).is_fifo()
     except (OSError, ValueError):

@@ -15,7 +15,7 @@ from forebay.errors import ConfigurationError, InputError
 from forebay.files.source import Readable, Source, names_a_file
 
 LONGEST_LINE = 32 * 2**20
-"""In characters. Several page images fit in it."""
+"""The limit on a line in characters. Several page images fit in it."""
 
 SAVE_AS_UTF_8 = "Save it as UTF-8."
 PASS_ENCODING = "Save it as UTF-8, or name its encoding: --encoding {example}."
@@ -50,7 +50,7 @@ codecs.register_error("forebay.mark", lambda error: (_BAD_BYTES, cast(UnicodeDec
 
 
 class TextFile:
-    """Text in the Unicode form that its byte order mark names, or else in `encoding`, or else in UTF-8."""
+    """Reads text in the encoding that its byte order mark names, or else in `encoding`, or else in UTF-8."""
 
     def __init__(self, source: Path | Readable, encoding: str | None = None, *, advice: str = SAVE_AS_UTF_8) -> None:
         """`advice` ends the message for a file in another encoding, and may have a place for an `{example}`."""

@@ -1,4 +1,4 @@
-"""The one seam to a Kubernetes API server. Objects are plain JSON, and every failure is a KubeError."""
+"""All calls to a Kubernetes API server. Objects are plain JSON, and every failure is a KubeError."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from forebay.errors import ConfigurationError, ForebayError
 from forebay.fleet.resources.base import API_VERSION, Resource
 
 NAMESPACE = "forebay-fleet"
-"""Of the operator on the hub, and of the agent in each cluster."""
+"""The namespace of the operator on the hub, and of the agent in each cluster."""
 _TIMEOUT_SECONDS = 15
 _PAGE = 500
 _NAME = "([a-z0-9][-.a-z0-9]*(/(status|scale|log))?)?"
@@ -94,7 +94,7 @@ class Kube:
                 return items
 
     async def apply(self, body: Json, *, part: str = "", **options: str) -> Json:
-        """Makes the object have these fields, whoever has changed them, and drops those that it set before."""
+        """Make the object have these fields, whoever has changed them, and drop those that were set before."""
         kind, name, namespace = _place_of(body)
         return await self._json(
             "PATCH", kind, name + part, namespace, body, "apply-patch+yaml", force="true", **options
@@ -108,7 +108,7 @@ class Kube:
         return await self._json("POST", kind, "", namespace, body, "json", **options)
 
     async def swap(self, old: Json | None, new: Json) -> Json:
-        """Fails with 409 unless `old` is what the server still has, or it has none."""
+        """Write an object. It fails with 409 unless `old` is what the server still has, or it has none."""
         if old is None:
             return await self.create(new)
         version = {"resourceVersion": old["metadata"]["resourceVersion"]}
@@ -170,7 +170,7 @@ async def connect(manager: str, kubeconfig: Path | None = None, context: str | N
 
 
 async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R]:
-    """The oldest first."""
+    """Return all resources of a kind, the oldest first."""
     found = []
     for item in await kube.items(Kind.of(resource), namespace):
         try:
@@ -184,7 +184,7 @@ async def read_all(kube: Kube, resource: type[R], namespace: str = "") -> list[R
 
 
 def spelt_out(value: Any) -> Any:
-    """For a pod's words in a status. One such character in one object fails `kubectl get -o yaml` for the list."""
+    """Escape the odd characters in a pod's words. One in any object's status fails `kubectl get -o yaml` for all."""
     if isinstance(value, dict):
         return {key: spelt_out(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -193,7 +193,7 @@ def spelt_out(value: Any) -> Any:
 
 
 def _encoded(body: Json) -> str:
-    """An apply is read as YAML, which takes neither JSON's surrogate pairs nor some characters as they are."""
+    """Encode an object for an apply. That is read as YAML, which takes no surrogate pairs or control characters."""
     text = json.dumps(body, ensure_ascii=False)
     return _NOT_YAML.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 

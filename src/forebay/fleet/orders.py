@@ -8,7 +8,7 @@ from forebay.fleet.resources.endpoint import EndpointSpec
 from forebay.fleet.resources.pool import PoolSpec
 
 PORT = 8000
-"""Of every server."""
+"""The port of every server."""
 FIELD = "orders.json.gz"
 
 
@@ -20,7 +20,7 @@ class PoolOrder(ApiModel):
     name: str
     spec: PoolSpec
     gpus: int
-    """All that the pool has in this cluster."""
+    """All the GPUs that the pool has in this cluster."""
 
 
 class Limit(ApiModel):
@@ -41,7 +41,7 @@ class EndpointOrder(ApiModel):
     spec: EndpointSpec
     floor: int
     ceiling: int
-    """KEDA scales between these two."""
+    """KEDA scales between `floor` and this."""
     api_key: str = Field(repr=False)
     cache: str | None = None
     evict: list[str] = []
@@ -60,7 +60,7 @@ class CacheOrder(ApiModel):
 
 
 class Work(ApiModel):
-    """What decides the cluster's objects."""
+    """The part of the orders that decides the cluster's objects."""
 
     worker_cidrs: list[str] = []
     pools: list[PoolOrder] = []

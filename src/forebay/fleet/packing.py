@@ -1,4 +1,4 @@
-"""A model as one value of a ConfigMap or a Secret, which hold 1 MiB at most."""
+"""Packs a model into one value of a ConfigMap or a Secret, which hold 1 MiB at most."""
 
 import base64
 import gzip

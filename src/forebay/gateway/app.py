@@ -1,4 +1,4 @@
-"""The routes as one application, in which every error has OpenAI's shape."""
+"""Puts the routes together as one application, in which every error has OpenAI's shape."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -1,4 +1,4 @@
-"""Whose key it is, and what that tenant may do."""
+"""Finds the tenant that an API key belongs to, and enforces its budget, rates, lanes and models."""
 
 import json
 from contextlib import suppress
@@ -22,10 +22,10 @@ class Principal:
     tenant: str
     limits: TenantLimits
     spent_tokens: int
-    """In this month."""
+    """The tokens that the tenant has used in this month."""
     sender: TrustLevel
     headers: dict[str, str] = field(default_factory=dict)
-    """For the reply."""
+    """Headers to add to the reply."""
     charge: dict[str, Any] | None = None
     """The call that has counted this request's tokens against the tenant's rate."""
 
@@ -53,7 +53,8 @@ class Principal:
             raise ApiError(429, "insufficient_quota", f"The token budget is spent: {self.budget_warning}")
 
     def lane(self, asked: str | None, usual: str, highest: str) -> str:
-        """`highest` holds unless the tenant has a limit of its own."""
+        """Return the lane for a request, or refuse the one asked for. `highest` holds unless the tenant has its own
+        limit."""
         allowed = LANES[LANES.index(self.limits.max_lane or highest) :]
         if asked is None:
             return usual if usual in allowed else allowed[0]
@@ -67,11 +68,11 @@ class Principal:
         return self.limits.models is None or model in self.limits.models
 
     def allowed_body(self, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
-        """Return a checked body as this caller may send it to a server, or raise a ApiError."""
+        """Return a checked body as this caller may send it to a server, or raise an ApiError."""
         return isolated(self.with_model(body), self.tenant, self.sender, settings)
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
-        """A tenant that is held to some models does not get the default one by naming none."""
+        """Return the body with a model that the tenant may use. One held to some models does not get the default."""
         models, named = self.limits.models, body.get("model")
         if models is None or named in models:
             return body
@@ -135,14 +136,14 @@ class Authenticator:
         principal.charge = fields if tokens and most["tokens"] else None
 
     async def refund(self, principal: Principal) -> None:
-        """Or a caller that waits for a GPU to start would use its tokens up on refusals."""
+        """Return a refused request's tokens to the rate, or waiting for a GPU to start would use them all up."""
         if principal.charge:
             with suppress(*REDIS_ERRORS):
                 await ScriptCall("rate_limit", principal.charge | {"is_refund": True}, list).send(self._client)
 
 
 def configured_keys(settings: Settings) -> dict[str, str | None]:
-    """The tenant for each key's digest, and None for the operator's."""
+    """Return the tenant for the digest of each key in the settings, with None for the operator's."""
     keys = {None: settings.gateway.operator_key} | {name: own.api_key for name, own in settings.tenants.items()}
     tenants: dict[str, str | None] = {}
     for name, key in keys.items():

@@ -16,9 +16,9 @@ from forebay.tables.json_records import DEEPEST_NESTING, is_too_deep
 M = TypeVar("M", bound=BaseModel)
 
 MOST_VALUES = 1_000_000
-"""A body of tiny values takes a hundred times its size in memory, and seconds to check."""
+"""The most values in a body. One of tiny values takes a hundred times its size in memory, and seconds to check."""
 SMALL_BODY_BYTES = 2**16
-"""Holds any body that has no prompt."""
+"""This is enough for any body that has no prompt."""
 
 
 async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def too_large(most_bytes: int) -> ApiError:
 
 
 def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, which can carry any text that a caller or a model has made."""
+    """Return a JSON response. It is written in ASCII, which can carry any text that a caller or a model has made."""
     content = strict_json.dumps(body.model_dump() if isinstance(body, BaseModel) else body, separators=(",", ":"))
     return Response(content, status, headers, "application/json")
 

@@ -15,7 +15,7 @@ _SLOWEST_BYTES_A_SECOND = 4096
 
 
 class BodyBudget:
-    """Belongs to the gateway's loop. A body counts from before it is read until its request has been answered."""
+    """Counts each body from before it is read until its request is answered. It belongs to the gateway's loop."""
 
     def __init__(self, settings: Settings) -> None:
         # A gateway keeps fewer copies of a body than a worker does of a job.
@@ -25,7 +25,7 @@ class BodyBudget:
         self._is_freed = asyncio.Event()
 
     async def reserve(self, request: Request, tenant: str, size: int) -> None:
-        """Wait for room, and leave the body unread meanwhile. Raises a ApiError after `gateway.wait_seconds`."""
+        """Wait for room, and leave the body unread meanwhile. It raises an ApiError after `gateway.wait_seconds`."""
         try:
             async with asyncio.timeout(self._wait_seconds):
                 while not self._has_room(tenant, size):
@@ -57,7 +57,7 @@ class BodyBudget:
 
 
 async def stream_body(request: Request, stall_seconds: float) -> AsyncIterator[bytes]:
-    """Yield the body as it comes, and raise a ApiError if its sender stalls or only trickles."""
+    """Yield the body as it comes, and raise an ApiError if its sender stalls or only trickles."""
     clock, patience, pieces = asyncio.get_running_loop().time, stall_seconds, request.stream()
     while True:
         started = clock()

@@ -1,4 +1,4 @@
-"""What routes ask for, and how they describe the bodies that they read themselves."""
+"""Helpers that the routes share: authorization, paging, and describing the bodies that they read themselves."""
 
 import ipaddress
 from typing import Annotated, Any
@@ -40,7 +40,7 @@ Authorized = Annotated[Principal, Depends(authorize)]
 
 
 def _is_from_this_machine(request: Request) -> bool:
-    """Any page in a browser can send to loopback, and read the reply too once its name has been pointed there."""
+    """Return whether a request is really local. A page from any site can make a browser send to loopback."""
     headers = request.headers
     host = headers.get("host", "localhost")
     if "x-forwarded-for" in headers or "forwarded" in headers:
@@ -54,7 +54,7 @@ def _is_from_this_machine(request: Request) -> bool:
 
 
 def json_body(model: type[BaseModel]) -> dict[str, Any]:
-    """FastAPI would read a body that it knows of whole, and before it has asked for the key."""
+    """Describe a body for OpenAPI only. FastAPI would read a declared body whole, before it had asked for the key."""
     described[model.__name__] = model
     schema = {"$ref": f"#/components/schemas/{model.__name__}"}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
@@ -67,6 +67,6 @@ async def check_count(state: GatewayState, principal: Principal, kind: str, noun
 
 
 def paging(found: list[Item], limit: int) -> dict[str, Any]:
-    """`found` has one more than the limit if there are more."""
+    """Return the paging fields of a list. `found` has one more item than the limit if there are more."""
     ids: list[str | None] = [item.id for item in found[:limit]] or [None]
     return {"first_id": ids[0], "last_id": ids[-1], "has_more": len(found) > limit}

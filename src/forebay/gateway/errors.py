@@ -45,7 +45,7 @@ def invalid_value(param: str | None, message: str) -> ApiError:
 
 
 def not_found(noun: str, name: str, param: str | None = None) -> ApiError:
-    """Also for what is another tenant's, so that its existence is not given away."""
+    """Return a 404. It is also for what belongs to another tenant, so that its existence is not given away."""
     return ApiError(404, f"{noun}_not_found", f"No such {noun}: {name[:100]!r}", param=param)
 
 
@@ -54,7 +54,7 @@ def unavailable(code: str, message: str) -> ApiError:
 
 
 def without_addresses(message: str) -> str:
-    """Where the servers are is for the operator to know."""
+    """Return the message without the servers' addresses, which only the operator may know."""
     return _ADDRESS.sub("a server", message)
 
 

@@ -1,4 +1,4 @@
-"""What a tenant's request may not do at a server: go past its share or limits, read another's caches, or fetch."""
+"""Screens a tenant's request, so that it cannot pass its limits, read another's caches, or make a server fetch URLs."""
 
 import enum
 import re
@@ -19,7 +19,7 @@ class TrustLevel(enum.StrEnum):
 
 
 DROPPED = frozenset(("priority", "request_id"))
-"""The answer is the same without these. A server that splits prefill from decoding reads addresses in the second."""
+"""These fields are dropped, as the answer is the same without them. Some servers read addresses in the second."""
 REFUSED = {
     "kv_transfer_params": "it can replace the prompt, or name another machine's cache",
     "ec_transfer_params": "it can name another machine's cache",
@@ -45,7 +45,7 @@ _WEB_URL = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?
 
 
 def isolated(body: Body, tenant: str, sender: TrustLevel, settings: Settings) -> Body:
-    """Return the body as it goes to a server, or raise a ApiError."""
+    """Return the body as it goes to a server, or raise an ApiError."""
     if sender is TrustLevel.TENANT:
         body = _Screen(tenant, settings).body(body)
     if sender is TrustLevel.KEYLESS or settings.gateway.share_prefix_cache:

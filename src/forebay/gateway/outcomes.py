@@ -27,7 +27,7 @@ def status_of(outcome: Outcome) -> JobStatus:
 
 
 def response_or_error(outcome: Outcome) -> dict[str, Any]:
-    """One of `response` and `error`. A request that is at fault gets the reply that a live one would get."""
+    """Return an outcome as `response` or `error`. A request that is at fault gets the reply that a live one would."""
     error = outcome.error
     if error is None:
         return replied(outcome.job_id, 200, outcome.value)

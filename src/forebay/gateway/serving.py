@@ -33,7 +33,7 @@ from forebay.telemetry.logs import set_up_logs
 logger = logging.getLogger(__name__)
 
 _KEEPALIVE_SECONDS = 75
-"""Longer than clients and load balancers keep an idle connection, so that it is they who close it."""
+"""This is longer than clients and load balancers keep an idle connection, so that it is they who close it."""
 _FEEDING_STOP_SECONDS = 3
 _LAST_WORDS_SECONDS = 1
 
@@ -41,7 +41,8 @@ _LAST_WORDS_SECONDS = 1
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Uvicorn's own raises the signal again at its end, which would skip the release of the permits."""
+        """Handle the stop signals. Uvicorn's own raises them again at its end, which would skip releasing the
+        permits."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self.handle_exit, number, None)

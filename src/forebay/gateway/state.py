@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 class GatewayState:
-    """Belongs to the gateway's loop."""
+    """Holds the connections, the store and the services of one gateway. It belongs to the gateway's loop."""
 
     def __init__(self, settings: Settings, store: Store, *, is_on_loopback: bool) -> None:
         self.settings = settings
@@ -29,7 +29,7 @@ class GatewayState:
         self.enqueue_settings = EnqueueSettings.of(settings)
         self.client = connect_async(settings.shared_redis_url)
         self.blocking_client = connect(settings.shared_redis_url)
-        """For what runs in a thread."""
+        """The client for code that runs in a thread."""
         self.auth = Authenticator(settings, self.client, is_on_loopback=is_on_loopback)
         self.metrics = GatewayMetrics()
         self.bodies = BodyBudget(settings)
@@ -43,7 +43,7 @@ class GatewayState:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
-        """Yields the services, none of which ends unless it crashes."""
+        """Start the background services and yield their tasks, none of which ends unless it crashes."""
         services = list(map(asyncio.create_task, (self.session.serve(), self.demand.run(), self.watcher.run())))
         try:
             yield services

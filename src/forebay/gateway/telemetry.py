@@ -46,7 +46,7 @@ class GatewayMetrics(Metrics):
         )
 
     def count_request(self, *facts: Any, **named: Any) -> None:
-        """Once the reply, for which someone waits, has gone out."""
+        """Count a request once its reply, for which someone waits, has gone out."""
         asyncio.get_running_loop().call_soon(partial(super().count_request, *facts, **named))
 
     def count_reply(self, method: str, route: str, status: int, seconds: float) -> None:

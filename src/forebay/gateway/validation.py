@@ -1,4 +1,4 @@
-"""What is checked of a request for a model, whether it is live, a job or a row."""
+"""Checks a request for a model, whether it is live, a job or a row."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ MOST_MODELS = 256
 
 
 def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) -> Body:
-    """Raises a Refusal. Check the model only after this, which lifts the fields of `extra_body` to the top."""
+    """Return the checked body, or raise an ApiError. Check the model only after this, which lifts `extra_body`."""
     try:
         body = route.request.body_from(given, may_stream=is_live and route.can_stream)
     except InvalidParameters as error:

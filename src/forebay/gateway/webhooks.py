@@ -25,7 +25,7 @@ from forebay.webhooks import send_webhook
 logger = logging.getLogger(__name__)
 
 WAITS = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
-"""Seconds before each retry."""
+"""The seconds before each retry."""
 _HOLD_SECONDS = 30
 _MOST_AT_ONCE = 100
 _LOOK_SECONDS = 0.25
@@ -33,7 +33,7 @@ _LOOK_SECONDS = 0.25
 
 class PendingWebhook(NamedTuple):
     id: str
-    """Of the batch or the job."""
+    """The id of the batch or the job."""
     tenant: str
     url: str
 
@@ -42,7 +42,7 @@ class PendingWebhook(NamedTuple):
 
 
 def check_url(settings: Settings, tenant: str, text: str) -> URL:
-    """Raises a ApiError. The URL is read by the parser that will send to it, so the two cannot disagree."""
+    """Return an allowed webhook URL, or raise an ApiError. It uses the sender's parser, so the two cannot disagree."""
     try:
         url = URL(text)
         is_sound = url.scheme in ("http", "https") and url.raw_host and url.port and text.isprintable()
@@ -64,7 +64,7 @@ def _secret_of(settings: Settings, tenant: str) -> SecretStr | None:
 
 
 class WebhookSender:
-    """Each notice waits in Redis until it is taken, so it arrives at least once."""
+    """Sends the webhooks that are due. Each stays in Redis until its receiver takes it, so it arrives at least once."""
 
     def __init__(self, settings: Settings, client: AsyncRedis) -> None:
         self._settings = settings
@@ -96,7 +96,7 @@ class WebhookSender:
         self._under_way -= 1
 
     async def _kind_of(self, notice: PendingWebhook) -> str | None:
-        """None if what it tells of is not kept any more."""
+        """Return the event's type, or None if the batch or the job is not kept any more."""
         if records.BATCH_ID.fullmatch(notice.id):
             batch = await records.read(notice.tenant, notice.id).send(self._client)
             return f"batch.{batch.fields['status']}" if batch else None
@@ -105,7 +105,7 @@ class WebhookSender:
         return f"job.{status_of(outcome)}" if outcome else None
 
     async def _send(self, notice: PendingWebhook, kind: str | None) -> str | None:
-        """Returns the problem, if there is one."""
+        """Send one webhook, and return the problem if there is one."""
         if kind is None:
             return None
         try:

@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with_guard() -> None:
-    """Linux can also cover the case in which the guard is killed along with the starter."""
+    """Have Linux kill the program with the guard, for the case that the guard is killed along with the starter."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -29,14 +29,14 @@ class Child:
         self._is_ready = asyncio.Event()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         self.ended = asyncio.create_task(self._follow(output))
-        """Gives the exit status."""
+        """This task's result is the exit status."""
 
     @property
     def last_words(self) -> str:
         return "\n".join(self._lines)
 
     async def until_ready(self) -> bool:
-        """False if it ends first."""
+        """Wait until the process is ready, and return False if it ends first."""
         await self._is_ready.wait()
         return not self.ended.done()
 

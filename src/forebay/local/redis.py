@@ -22,7 +22,7 @@ _PORT_TRIES = 3
 
 @asynccontextmanager
 async def private_redis() -> AsyncIterator[tuple[str, Child]]:
-    """Yields its URL. It has a password, since other users of the machine can reach the port."""
+    """Start a disposable Redis and yield its URL. It has a password, since other users can reach the port."""
     program = await find_redis()
     password = secrets.token_hex(16)
     # Another program can take the port between our finding it free and Redis's binding it.
@@ -38,7 +38,7 @@ async def private_redis() -> AsyncIterator[tuple[str, Child]]:
 
 
 async def find_redis() -> str:
-    """The program on PATH, or else Valkey from conda-forge, which is fetched once."""
+    """Return the path of Redis on PATH, or else of Valkey, which is fetched once from conda-forge."""
     if found := shutil.which("redis-server") or shutil.which("valkey-server"):
         return str(Path(found).absolute())
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "forebay"

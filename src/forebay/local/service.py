@@ -13,7 +13,7 @@ from forebay.local.process import Child
 logger = logging.getLogger(__name__)
 
 STOP_SECONDS = 5
-"""What a service has to end in, beyond any time for its running work."""
+"""The time that a service gets to stop, beyond any for its running work."""
 _FIRST_REST_SECONDS = 0.5
 _LONGEST_REST_SECONDS = 30
 

@@ -1,4 +1,4 @@
-"""The process of the worker or the gateway that `forebay serve` starts. Its order comes on standard input."""
+"""The process of the worker or the gateway that `forebay serve` starts. Its options come on standard input."""
 
 import json
 import math

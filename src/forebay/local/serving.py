@@ -29,7 +29,7 @@ class ServeOptions:
     """The settings that came from flags, which win over those in the worker's app."""
     folder: Path
     redis_port: int | None
-    """That of the Redis to start, or None to use the one at `redis_url`."""
+    """The port of the Redis to start, or None to use the one at `redis_url`."""
     host: str
     port: int
     app: str | None

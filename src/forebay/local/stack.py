@@ -1,4 +1,4 @@
-"""All that a batch needs when there is no shared Redis."""
+"""Starts the private Redis, worker and model that a batch needs when there is no shared Redis."""
 
 import asyncio
 import logging
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONCURRENCY = 2
-"""It answers one request at a time, so more would only wait there and run into the timeout."""
+"""The local model answers one request at a time, so more would only wait there and run into the timeout."""
 
 
 class StackStopped(QueueError):
@@ -65,7 +65,7 @@ async def run_privately(
 
 
 async def _check_model(settings: Settings) -> None:
-    """A mistyped --model would otherwise fail every row."""
+    """Raise if no server offers the model, since a mistyped --model would otherwise fail every row."""
     servers, _ = await probe_servers(settings)
     problems = []
     for route in ROUTES.values():
@@ -97,7 +97,7 @@ async def _start_worker(stack: AsyncExitStack, settings: Settings, concurrency: 
 
 @asynccontextmanager
 async def _local_model(model: str) -> AsyncIterator[tuple[str, Child]]:
-    """Yields the server's URL."""
+    """Serve a small real model on the CPU, for a first run without a GPU, and yield its URL."""
     require_extra("local-model", ("transformers", "torch", "uvicorn"), "--local-model needs transformers and torch.")
     logger.warning("Starting %s on the CPU. The first start downloads it.", model)
     port = free_port()

@@ -42,9 +42,9 @@ class Schema:
     name: str
     json: Json
     model: type[BaseModel] | None = None
-    """Its validators can say more than JSON Schema can."""
+    """The Pydantic model, if there is one. Its validators can check more than JSON Schema can."""
     first_json: Json | None = None
-    """What stands for `json` in a journal's digest, if that has changed in ways that leave earlier answers good."""
+    """An older form of `json` to use in a journal's digest, so that earlier answers still count."""
 
     @property
     def fields(self) -> list[str]:
@@ -52,7 +52,7 @@ class Schema:
 
     @cached_property
     def constraint(self) -> Json:
-        """Without the keys that are for Forebay alone."""
+        """The schema to send to a server, without the keys that are for Forebay alone."""
         return {key: value for key, value in self.json.items() if not key.startswith("x-") and key != "$schema"}
 
     @property
@@ -64,7 +64,7 @@ class Schema:
         return self.checked(json.loads(text))
 
     def checked(self, value: Any) -> Any:
-        """The value, as the Pydantic model leaves it if there is one. Raises SchemaMismatch."""
+        """Return the value as the Pydantic model leaves it, if there is one. Raises SchemaMismatch."""
         try:
             with cpu_time_limit(CHECK_SECONDS):
                 return _by_model(self.model, value) if self.model else self._by_json_schema(value)
@@ -83,11 +83,11 @@ class Schema:
         return value
 
     def allows_null(self, shape: Any) -> bool:
-        """`shape` is a part of this schema."""
+        """Return whether `shape`, which is a part of this schema, allows null."""
         return bool(self._validator.evolve(schema=shape).is_valid(None))
 
     def resolved(self, shape: Any) -> Json:
-        """A part of this schema, without the $ref or the choice of null that is wrapped around it."""
+        """Return a part of this schema without the $ref or the choice of null that is wrapped around it."""
         for _ in range(_LONGEST_CHAIN):
             if not isinstance(shape, dict):
                 return {}
@@ -111,7 +111,7 @@ class Schema:
 
 
 def mismatch_of(schema: Json, texts: list[str]) -> SchemaMismatch | None:
-    """Hold answers to a request's own schema. One that cannot be checked here is left to the server that took it."""
+    """Return why answers do not fit a request's own schema. One that cannot be checked here is left to the server."""
     held = Schema("", schema)
     try:
         for text in texts:

@@ -1,4 +1,4 @@
-"""From the value of --schema to a schema."""
+"""Loads the schema that --schema gives: a file, a Pydantic model, a shipped name or a list of fields."""
 
 import copy
 import difflib
@@ -46,7 +46,7 @@ _AROUND_A_NAME = " \t\u00a0\ufeff\"'`*\u2018\u2019\u201c\u201d\u201e"
 
 
 def load_schema(given: str) -> Schema:
-    """Raises InputError."""
+    """Return the schema, or raise InputError."""
     name, given = named.groups() if (named := _NAMED.fullmatch(given)) and not names_a_file(given) else (None, given)
     if given.lstrip().startswith(("{", "[")):
         return Schema(name or "document", _of_text(given, "--schema"))

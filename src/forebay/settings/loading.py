@@ -42,7 +42,7 @@ def load_settings(**overrides: Any) -> Settings:
 
 
 def load_client_settings(**overrides: Any) -> Settings:
-    """Likewise, but the overrides win over flags: a task's own client is for the servers that it names."""
+    """Read the settings with the overrides above the flags, since a task's own client is for the servers it names."""
     return _load(_flags, overrides)
 
 
@@ -59,7 +59,7 @@ def _load(*layers: dict[str, Any]) -> Settings:
 
 
 def load_server(**fields: Any) -> ServerSettings:
-    """Check one more server."""
+    """Check and return the settings of one more server."""
     try:
         return Settings.model_validate({"servers": [fields]}).servers[0]
     except ValidationError as error:
@@ -133,7 +133,7 @@ def _holds(values: Any, path: list[str]) -> bool:
 
 
 def every_setting(section: type[Section] = Settings, prefix: str = "") -> dict[str, tuple[type[Section], str]]:
-    """The section and the field of each, by its dotted name, with NAME for a model or a tenant."""
+    """Return the section and the field of each setting by its dotted name, with NAME for a model or a tenant."""
     found: dict[str, tuple[type[Section], str]] = {}
     for name, field in section.model_fields.items():
         kind = field.annotation
@@ -147,6 +147,6 @@ def every_setting(section: type[Section] = Settings, prefix: str = "") -> dict[s
 
 
 def default_data_folder() -> Path:
-    """Return the same folder wherever the command is run."""
+    """Return the folder for a user's data, which is the same wherever the command is run."""
     chosen = Path(os.environ.get("XDG_DATA_HOME", ""))
     return (chosen if chosen.is_absolute() else Path.home() / ".local" / "share") / "forebay"

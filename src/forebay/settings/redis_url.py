@@ -16,17 +16,17 @@ class RedisUrl:
     is_tls: bool
     hosts: tuple[tuple[str, int], ...]
     master_name: str | None
-    """Set if the hosts are Sentinels."""
+    """This is set if the hosts are Sentinels."""
     db: int
     wait_replicas: int
     login: str = field(repr=False)
-    """As it stands in the URL, with its @."""
+    """The user and password as they stand in the URL, with the @."""
     options: dict[str, str] = field(repr=False)
-    """Those that are redis-py's."""
+    """The options that are passed to redis-py."""
     sentinel_login: dict[str, str] = field(repr=False)
 
     def of_each_host(self, scheme: str) -> list[str]:
-        """Without the options."""
+        """Return a URL for each host, without the options."""
         return [
             f"{scheme}://{self.login}{f'[{host}]' if ':' in host else host}:{port}/{self.db}"
             for host, port in self.hosts
@@ -39,7 +39,7 @@ class RedisUrl:
 
 @lru_cache(maxsize=64)
 def parse_redis_url(url: str) -> RedisUrl:
-    """Raises ValueError, in words that never quote the URL, since it may hold a password."""
+    """Take the URL apart, or raise ValueError. The error never quotes the URL, since that may hold a password."""
     scheme, _, rest = url.partition("://")
     rest, _, query = rest.partition("?")
     place, _, path = rest.partition("/")
@@ -69,7 +69,7 @@ def parse_redis_url(url: str) -> RedisUrl:
 
 
 def public_url(url: str) -> str:
-    """The URL without its user, password and options."""
+    """Return the URL without its user, password and options."""
     scheme, _, rest = url.partition("?")[0].partition("://")
     return f"{scheme}://{rest.rpartition('@')[2]}"
 

@@ -47,23 +47,23 @@ class Section(BaseModel):
 class ServerSettings(Section):
     url: ServerUrl
     weight: Weight = 1
-    """Its share of the requests. With `dns+`, that of each address."""
+    """This server's share of the requests. With `dns+`, each address gets this weight."""
     api_key: Key | None = None
-    """In place of `server_api_key`. Empty sends none."""
+    """This server's own key, in place of `server_api_key`. An empty one sends none."""
 
 
 class RoutingSettings(Section):
     strategy: Strategy = "least_loaded"
-    """`least_loaded`, `round_robin`, `weighted` or `prefix_affinity`."""
+    """How a server is chosen: `least_loaded`, `round_robin`, `weighted` or `prefix_affinity`."""
     load_factor: Annotated[float, Field(ge=1, le=100)] = 1.25
     """How far over its share prefix affinity may load a server. Higher hits the cache more, and queues more."""
 
 
 class HttpSettings(Section):
     connect_seconds: PositiveSeconds = 3
-    """To connect, TLS included."""
+    """The longest wait for a connection, TLS included."""
     read_seconds: PositiveSeconds | None = None
-    """The longest silence. A server is silent while a request queues, and to the end unless it streams."""
+    """The longest that a server may be silent. It is so while a request queues, and to the end unless it streams."""
     keepalive_seconds: Seconds = 2
     """How long an idle connection is kept. vLLM closes it after 5 s, and reusing it then fails the request."""
     ca_file: Path | None = None
@@ -71,22 +71,22 @@ class HttpSettings(Section):
     cert_file: Path | None = None
     """A PEM certificate to show to servers."""
     key_file: Path | None = None
-    """Its key, with no password, if that is not in `cert_file`."""
+    """The certificate's key, with no password, if that is not in `cert_file`."""
     verify: bool = True
-    """False trusts any certificate."""
+    """Whether to check a server's certificate. False trusts any."""
 
 
 class LimitSettings(Section):
     requests_per_second: Annotated[float, Field(ge=0.001, le=10**6)] | None = None
-    """Over all servers, retries included. All `limits` are for a `Client` alone; workers have `admission`."""
+    """The rate over all servers, retries included. `limits` are for a `Client` alone; workers have `admission`."""
     burst: Count = 1
-    """Requests that may go at once after a quiet time."""
+    """How many requests may go at once after a quiet time."""
     max_connections: Count | None = None
-    """At each server. An open request has a connection to itself."""
+    """The most connections to each server. An open request has one to itself."""
     max_waiting: Annotated[int, Field(ge=0, le=10**7)] = 10_000
-    """Requests that may wait for those limits, and as many urgent ones."""
+    """How many requests may wait for these limits. As many urgent ones may wait too."""
     wait_seconds: PositiveSeconds | None = None
-    """How long each may wait."""
+    """How long a request may wait for these limits."""
 
 
 class RecordSettings(Section):
@@ -103,11 +103,11 @@ class RetrySettings(Section):
 
 class BreakerSettings(Section):
     failures: Count = 5
-    """Failures in a row that open a server's breaker. Only those that a canary confirms are counted.
-    As many that its peers do not share take a server out."""
+    """How many failures in a row open a server's breaker. Only those that a canary confirms are counted. A server is
+    also taken out after as many that its peers do not share."""
     reset_seconds: PositiveSeconds = 60
-    """Rest before each probe, unless critical work waits. Shorter resumes work sooner after an outage, and knocks more
-    often during one."""
+    """The wait before each probe of a server whose breaker is open, unless critical work waits. A shorter one resumes
+    work sooner after an outage, and sends more probes during one."""
     successes: Count = 2
     """Probes in a row that must succeed to close the breaker."""
 
@@ -117,117 +117,119 @@ class AdmissionSettings(Section):
     """Hard cap on the requests in flight at each server, over all workers and lanes, canaries included. A request
     counts once for each of its prompts and answers, and one with over half of the cap may pass it."""
     max_size: Amount | None = None
-    """The same for their size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
+    """A hard cap on their total size, in the sizer's units. Critical jobs may pass it, and a larger job runs alone."""
     find_limit: bool = True
-    """Find what each server runs at once, and hold the rest back. Off, only the two caps and concurrency limit it."""
+    """Whether to find what each server runs at once, and hold the rest back. If not, only the caps limit it."""
     headroom: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    """Requests at each server that only critical jobs may use. More absorbs their bursts, and idles that many slots.
-    Unset, a tenth of the limit up to 3, then a 100th, and at least 1 of 3."""
+    """The slots at each server that only critical jobs may use. More absorb their bursts, and stand idle otherwise. By
+    default it is 1 slot of 8, 3 of 32 or 256, and 10 of 1,024."""
 
 
 class ShareSettings(Section):
     default: Share = 0.05
-    """The lane's part of the work while higher lanes could take it all, up to 0.25. At 0 it may wait for ever."""
+    """The share of the work that this lane gets while higher ones could take it all, up to 0.25. At 0 it may starve."""
     batch: Share = 0.02
-    """Likewise."""
+    """The same share for the `batch` lane."""
     sheddable: Share = 0.01
-    """Likewise."""
+    """The same share for the `sheddable` lane."""
 
 
 class SchedulingSettings(Section):
     sizer: SizerName = "tokens"
-    """`tokens`, `bytes`, `requests`, or `MODULE:FUNCTION`, which is given a request's body and returns a number."""
+    """How a request is measured: `tokens`, `bytes`, `requests`, or a `MODULE:FUNCTION` from its body to a number."""
     image_tokens: Count = 1000
-    """The first estimate for an image, a sound or a video."""
+    """The first estimate of the tokens in an image, a sound or a video."""
     prompt_token_cost: Cost = 1
     """What a tenant is charged for each token of a prompt, up to 1,000."""
     output_token_cost: Cost = 1
-    """Likewise, of an answer."""
+    """What a tenant is charged for each token of an answer, up to 1,000."""
     shares: ShareSettings = ShareSettings()
 
 
 class CapacitySettings(Section):
-    """For the jobs that have no outcome yet. A flow is one tenant in one lane."""
+    """Limits on the jobs that have no outcome yet. A flow is one tenant in one lane."""
 
     jobs: Amount | None = None
-    """Jobs that have no outcome yet."""
+    """The most jobs that may be without an outcome."""
     bytes: Amount | None = None
-    """The size of their messages."""
+    """The most bytes that their messages may take."""
     flow_jobs: Amount | None = None
-    """As `jobs`, for each tenant in each lane."""
+    """The same limit as `jobs`, for each tenant in each lane."""
     flow_bytes: Amount | None = None
-    """As `bytes`, for each tenant in each lane."""
+    """The same limit as `bytes`, for each tenant in each lane."""
 
 
 class DeadLetterSettings(Section):
     keep_seconds: PositiveSeconds = 7 * 86_400
-    """How long a failed job, and so its prompt, is kept. The newest worker decides these three."""
+    """How long a failed job, and so its prompt, is kept. The newest worker's `dead_letters` settings hold for all."""
     max_jobs: Annotated[int, Field(ge=0, le=10**6)] = 10_000
-    """The oldest go first; 0 keeps none."""
+    """The most dead letters to keep. The oldest go first, and 0 keeps none."""
     max_bytes: Annotated[int, Field(ge=2**16, le=2**40)] = 256 * 2**20
-    """For all together. A message of over half of this is recorded without its text, and cannot be retried."""
+    """The most bytes of all together. A message of over half of this is kept without its text, and cannot be
+    retried."""
 
 
 class DocumentSettings(Section):
     volume: Annotated[str, Field(min_length=1)] | None = None
     """Where this process sees a folder that commands and workers share. Files in it are not copied through Redis."""
     decoders: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """A worker's processes for decoding pages. Unset, one for each core up to 8, within a container's limits."""
+    """How many processes a worker has for decoding pages. By default it is one for each core, up to 8."""
 
 
 class GatewaySettings(Section):
     files_url: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
-    """A folder or an fsspec URL that all replicas share. Unset, `forebay/files` in the user's data folder."""
+    """A folder or an fsspec URL that all replicas share. By default it is `forebay/files` in the user's data folder."""
     keep_seconds: Annotated[int, Field(ge=1, le=10**9)] = 30 * 86_400
     """How long a file is kept, and a batch after its end."""
     operator_key: CallersKey | None = None
-    """Opens the whole status page, and `/metrics`."""
+    """The key that opens the whole status page, and `/metrics`."""
     wait_seconds: PositiveSeconds = 10
     """A live request's longest wait for a server. Longer refuses fewer, and keeps callers from trying elsewhere."""
     stall_seconds: PositiveSeconds = 20
     """How long a body may pause before its sender is cut off. One slower than 4 KiB a second uses this up too."""
     max_body_bytes: Annotated[int, Field(ge=1024, le=2**27)] = 32 * 2**20
-    """Of a live request or a job, up to 128 MiB."""
+    """The largest body of a live request or a job, up to 128 MiB."""
     max_file_bytes: Amount = 5 * 2**30
-    """Of an upload."""
+    """The largest file that may be uploaded."""
     max_rows: Annotated[int, Field(ge=1, le=10**8)] = 5_000_000
-    """Of a batch."""
+    """The most rows in a batch."""
     max_items: Amount = 100_000
-    """Uploads that one tenant may keep, and as many batches. Redis has a record of each, however small."""
+    """How many uploads one tenant may keep, and as many batches. Redis has a record of each, however small."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
-    """Batches that one replica feeds at once. Each keeps up to 4,096 rows or 64 MiB in its memory and in Redis."""
+    """How many batches one replica feeds at once. Each keeps up to 4,096 rows or 64 MiB in memory and in Redis."""
     media_hosts: Hosts = ()
-    """`HOST` or `HOST:PORT`, from which a tenant may have the server fetch media. Otherwise it sends data URLs."""
+    """The hosts, as `HOST` or `HOST:PORT`, from which a tenant may have a server fetch media. Data URLs always work."""
     allowed_fields: Names | None = None
     """Fields of a request that tenants may send although they can get round a limit, such as `priority`."""
     share_prefix_cache: bool = False
     """Give requests no `cache_salt` of their tenant. Common prompts are then cached once, and one tenant can tell by
     the time of an answer what another has asked."""
     webhook_hosts: Hosts = ()
-    """`HOST` or `HOST:PORT`, the only ones that webhooks go to."""
+    """The only hosts that webhooks may go to, as `HOST` or `HOST:PORT`."""
     webhook_secret: WebhookSecret | None = None
-    """Signs them: any text of 8 characters or more, or `whsec_` and base64."""
+    """The secret that signs webhooks: any text of 8 characters or more, or `whsec_` and base64."""
     metrics_port: Port | None = None
     """A second port, on `metrics_host`, where the metrics need no key."""
 
 
 class FleetSettings(Section):
     interval_seconds: Annotated[float, Field(ge=0.1, le=600)] = 5
-    """Between an agent's heartbeats, and between the operator's passes. Shorter reacts sooner, and loads the hub."""
+    """The time between an agent's heartbeats, and between the operator's passes. Less reacts sooner, and loads the
+    hub."""
     lost_seconds: PositiveSeconds = 90
-    """Silence after which the operator moves a cluster's endpoints. Each move loads its model again."""
+    """How long a cluster may be silent before its endpoints are moved. Each move loads its model again."""
     unscheduled_seconds: PositiveSeconds = 300
     """A replica's longest wait for a node, before it tries another cluster. A preempted pod takes 105 s to go."""
     image: Image = "forebay-vllm:0.1.0"
     """The GPU image that an agent runs."""
     dcgm_namespace: Name = "gpu-operator"
-    """Where an agent looks for DCGM's exporters."""
+    """The namespace in which an agent looks for DCGM's exporters."""
     billing_url: WebhookUrl | None = Field(default=None, repr=False)
-    """Gets the statements and the budget alerts."""
+    """The URL that gets the statements and the budget alerts."""
     billing_secret: WebhookSecret | None = None
-    """Signs them, as `gateway.webhook_secret` does the gateway's webhooks."""
+    """The secret that signs them, in the same form as `gateway.webhook_secret`."""
     billing_seconds: PositiveSeconds = 3600
-    """Between statements."""
+    """The time between statements."""
 
 
 class ModelSettings(Section):
@@ -236,35 +238,35 @@ class ModelSettings(Section):
     lane: Lane | None = None
     """The lane of jobs that ask for this model and name no lane."""
     input_price: Price | None = None
-    """Of a million tokens, in any one currency. A model with no price takes that of an alias for it."""
+    """The price of a million input tokens, in any one currency. A model with none takes that of an alias for it."""
     output_price: Price | None = None
-    """Likewise."""
+    """The price of a million output tokens."""
 
 
 class TenantLimits(Section):
     """What a tenant may do at the gateway. None is no limit."""
 
     max_lane: Lane | None = None
-    """Its highest lane at the gateway. Unset, its live requests may be `critical`, and its jobs `default`."""
+    """The tenant's highest lane at the gateway. By default live requests may be `critical`, and jobs `default`."""
     models: Names | None = None
-    """The names that it may ask the gateway for."""
+    """The models that the tenant may ask the gateway for."""
     requests_per_minute: Amount | None = None
-    """Live requests and jobs at the gateway."""
+    """The limit on the tenant's live requests and jobs at the gateway."""
     tokens_per_minute: Amount | None = None
-    """In the two highest lanes."""
+    """The limit on the tenant's tokens in the two highest lanes."""
     max_stored_bytes: Amount | None = None
-    """The size of all its files."""
+    """The limit on the size of all the tenant's files."""
     token_budget: Amount | None = None
-    """Its tokens in a calendar month, in UTC, after which the gateway refuses it."""
+    """The tokens that the tenant may use in a calendar month, in UTC. After that the gateway refuses it."""
 
 
 class TenantSettings(TenantLimits):
     weight: Weight = 1
     """This tenant's share of the tokens in a lane, against the other tenants that have work."""
     api_key: CallersKey | None = None
-    """Its key for the gateway, of at least 8 characters."""
+    """The tenant's key for the gateway, of at least 8 characters."""
     webhook_secret: WebhookSecret | None = None
-    """Signs its webhooks in place of the gateway's, with which any tenant that knows it can sign."""
+    """The tenant's own secret for webhooks. With the gateway's, any tenant that knows it can sign for another."""
 
 
 class Settings(Section):
@@ -282,7 +284,7 @@ class Settings(Section):
     server_api_key: Key | None = None
     """The bearer token of every server that has no `api_key`."""
     model: Name | None = None
-    """For requests that name none. Unset, it is the only base model that serves the request's route."""
+    """The model for requests that name none. By default it is the only base model that serves the request's route."""
     models: dict[Name, ModelSettings] = {}
     """Declared models and aliases. Their jobs wait for a server, where those of an unknown model fail."""
     tenants: dict[Name, TenantSettings] = {}
@@ -317,9 +319,9 @@ class Settings(Section):
     metrics_port: Port | None = None
     """A worker's port for metrics, probes and demand. With `--processes`, the first of as many."""
     metrics_host: Name = "127.0.0.1"
-    """The address of that port."""
+    """The address on which `metrics_port` listens."""
     log_format: Literal["auto", "json", "text"] = "auto"
-    """`json` or `text`. `auto` is text on a terminal and JSON elsewhere."""
+    """The form of log lines, `json` or `text`. `auto` is text on a terminal and JSON elsewhere."""
     show_exception_text: bool = False
     """Put the text of a task's exception into logs, events, spans and `forebay dead`. It may quote a prompt."""
 
@@ -329,7 +331,7 @@ class Settings(Section):
 
     @property
     def usable_memory(self) -> int:
-        """The bytes of memory that a process goes by: the setting, or its container's limit, or a modest guess."""
+        """The bytes of memory that a process plans with: the setting, or its container's limit, or a modest guess."""
         return self.memory_bytes or memory_limit() or _ASSUMED_MEMORY
 
     @property
@@ -344,11 +346,11 @@ class Settings(Section):
         return lanes | ({"": lanes[self.model]} if self.model in lanes else {})
 
     def target_of(self, model: str) -> str:
-        """The name that the servers know, which differs if `model` is an alias."""
+        """Return the name that the servers know, which differs if `model` is an alias."""
         return (model in self.models and self.models[model].target) or model
 
     def cost_of(self, model: str, input_tokens: int, output_tokens: int) -> float | None:
-        """Return None if some of the tokens have no price, by the model as the servers know it or by an alias."""
+        """Return the cost of the tokens by the price of the model or of an alias, or None if some have no price."""
         for entry in (self.models.get(model), *(entry for entry in self.models.values() if entry.target == model)):
             if entry and (entry.input_price, entry.output_price) != (None, None):
                 parts = (input_tokens, entry.input_price), (output_tokens, entry.output_price)
@@ -357,14 +359,14 @@ class Settings(Section):
         return None
 
     def limits_of(self, tenant: str, stored: Mapping[str, Any]) -> TenantLimits:
-        """`stored` is what `forebay tenant` has set, which wins."""
+        """Return a tenant's limits. `stored` is what `forebay tenant` has set, which wins over the settings."""
         own = self.tenants.get(tenant)
         return TenantLimits.model_construct(
             **{name: stored.get(name, getattr(own, name, None)) for name in TenantLimits.model_fields}
         )
 
     def with_secrets(self) -> dict[str, Any]:
-        """As JSON values, to hand to another process."""
+        """Return the settings as JSON values with their secrets, to hand to another process."""
         return self.model_dump(mode="json", context=WITH_SECRETS)
 
     def require_servers(self) -> None:

@@ -31,7 +31,7 @@ def _split_commas(value: Any) -> Any:
 
 
 def server_entries(value: Any) -> Any:
-    """URLs and tables, in a list or in a variable's text: JSON, or URLs with commas between them."""
+    """Read the servers from a list, or from a variable that has JSON or URLs with commas between them."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
             value = json.loads(value)
@@ -115,7 +115,7 @@ def _webhook_secret(secret: SecretStr) -> SecretStr:
 
 
 def signing_key(secret: SecretStr) -> bytes:
-    """As OpenAI's SDK reads a webhook's secret."""
+    """Return the bytes of a webhook's secret, read as OpenAI's SDK reads it."""
     text = secret.get_secret_value()
     return base64.b64decode(text[6:], validate=True) if text.startswith("whsec_") else text.encode()
 

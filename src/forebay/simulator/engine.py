@@ -1,4 +1,4 @@
-"""Slots, time and counters."""
+"""The simulated engine: its slots, its timing, its prefix cache and its metrics."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ class Generation:
     finish_reason: str
     text: str = ""
     extra_seconds: float = 0
-    """Before the first token, on top of the option's."""
+    """A delay before the first token, on top of the option's."""
     arrived_at: float = 0
     started_at: float = 0
 
@@ -69,7 +69,8 @@ class SimulatedEngine:
 
     @property
     def generated_tokens(self) -> int:
-        """Those of running requests count too, since that is how a caller sees a busy server make progress."""
+        """The tokens generated so far. Those of running requests count too, as that is how a busy server shows
+        progress."""
         return self._generated_tokens + sum(map(self._tokens_so_far, self.running))
 
     @asynccontextmanager
@@ -160,7 +161,7 @@ class PrefixCache:
         self.hits = 0
 
     def use(self, text: str, size_tokens: int) -> int:
-        """How many of the text's tokens were there already."""
+        """Add a text to the cache, and return how many of its tokens were there already."""
         if not size_tokens:
             return 0
         blocks = blocks_of(text, _BLOCK)

@@ -1,4 +1,4 @@
-"""An answer that fits the request's JSON Schema, as a real server's would. Patterns are beyond it."""
+"""Makes an answer that fits the request's JSON Schema, as a real server's would. It cannot match a pattern."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ _OF_FORMAT = {"date": "2000-01-01", "date-time": "2000-01-01T00:00:00Z", "time":
 
 
 def constrained_answer(body: dict[str, Any]) -> str | None:
-    """Return None if the request has no constraint, or one that makes no sense."""
+    """Return the answer's text, or None if the request has no constraint or one that makes no sense."""
     if texts := allowed_texts(body):
         return str(texts[0])
     try:

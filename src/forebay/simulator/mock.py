@@ -41,7 +41,7 @@ _HANG_UPS = (errors.ConnectionLost, errors.StreamInterrupted)
 
 
 class Mock(Simulator):
-    """It answers for any model. What fits nothing in its script gets the simulator's answer."""
+    """A server that answers for any model by a script. A request that fits nothing gets the simulator's answer."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"any_model": True} | options)
@@ -57,7 +57,7 @@ class Mock(Simulator):
 
     @property
     def requests(self) -> list[Received]:
-        """Without the client's canaries."""
+        """The requests that it has had, without the client's canaries."""
         return [seen for seen in super().requests if not is_canary(ROUTE_OF_PATH[seen.path], seen.body)]
 
     def reply(
@@ -72,7 +72,8 @@ class Mock(Simulator):
         times: int | None = None,
         seconds: float = 0,
     ) -> None:
-        """A model or a dict is sent as JSON. `tool_calls` are names with their arguments. `vector` is for `embed`."""
+        """Script an answer. A model or a dict is sent as JSON, `tool_calls` are names and arguments, `vector` is for
+        `embed`."""
         scripted = ScriptedReply(self._fits(when), times, seconds, finish_reason=finish_reason)
         if vector is not None:
             scripted.vector = list(vector)
@@ -155,7 +156,7 @@ class Mock(Simulator):
 
 
 def _key(route: Route, parsed: ParsedRequest) -> tuple[Any, ...]:
-    """The recording's prompts are redacted, so the same is done to those that come."""
+    """Return the key under which a prompt's answer is found. It is redacted, as the recording's prompts are."""
     return (route, *map(redact_text, parsed.texts))
 
 

@@ -8,7 +8,7 @@ Fault = Literal["none", "closed", "hang", "error", "dead", "overloaded", "rate_l
 
 
 class Options(BaseModel):
-    """All of these can change while it runs."""
+    """The simulator's options, all of which can change while it runs."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -20,17 +20,17 @@ class Options(BaseModel):
     kind: Literal["generate", "embed", "both"] = "both"
     """Which routes exist. A real vLLM is never `both`."""
     slots: int = Field(default=256, ge=1)
-    """Sequences that run at once; the others queue. A request has one for each prompt and each of its `n` answers."""
+    """How many sequences run at once. A request has one for each prompt and each of its `n` answers."""
     memory_tokens: int | None = Field(default=None, ge=1)
     """The prompts and answers that fit its memory at once. A request queues until there is room for it."""
     max_waiting: int | None = Field(default=None, ge=0)
-    """Requests that may queue; any more draw a 429."""
+    """How many requests may queue. Any more draw a 429."""
     metrics: bool = True
     """Whether it has /metrics."""
     first_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
     prefill_token_seconds: float = Field(default=0, ge=0, allow_inf_nan=False)
-    """Added before the first token, for each token of the prompt that is not in the cache."""
+    """The time added before the first token for each token of the prompt that is not in the cache."""
     cache_tokens: int = Field(default=0, ge=0)
     """The size of the prefix cache."""
     output_tokens: int = Field(default=16, ge=1)

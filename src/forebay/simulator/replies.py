@@ -40,7 +40,7 @@ def model_list(options: Options, adapter_paths: dict[str, str]) -> Json:
 
 
 def tokens_of(prompt: str, count: int) -> list[str]:
-    """An answer that cannot be taken for a model's, and by which a test can tell which prompt it is for."""
+    """Return an answer that cannot be taken for a model's, and by which a test can tell which prompt it is for."""
     words = ["[simulated]", *prompt.split(maxsplit=count)[: count - 1]]
     words += ["."] * (count - len(words))
     return [words[0], *(f" {word}" for word in words[1:])]

@@ -24,7 +24,7 @@ class ErrorReply(Exception):
 class ParsedRequest:
     body: dict[str, Any]
     texts: list[str]
-    """One for each message or input."""
+    """The text of each message or input."""
 
     @property
     def prompt(self) -> str:

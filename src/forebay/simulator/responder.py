@@ -35,7 +35,7 @@ class Responder:
 
     @property
     def _usage(self) -> replies.Json:
-        """A scripted answer that was cut off has used up its limit, however few its words."""
+        """The usage to report. A scripted answer that was cut off has used up its limit, however few its words."""
         tokens = self.generation.output_tokens
         if self.scripted and self.scripted.finish_reason == "length":
             tokens = self.route.max_tokens(self.parsed.body) or tokens
@@ -43,7 +43,7 @@ class Responder:
 
     @property
     def _prompts(self) -> list[str]:
-        """One for each choice of the reply."""
+        """The prompt for each choice of the reply."""
         asked = self.parsed.body.get("n")
         count = max(asked, 1) if isinstance(asked, int) else 1
         prompts = [self.parsed.prompt] if self.route.takes_messages else self.parsed.texts

@@ -17,7 +17,7 @@ class ScriptedReply:
     times: int | None = None
     seconds: float = 0
     message: dict[str, Any] = field(default_factory=dict)
-    """`content`, `reasoning` and `tool_calls`."""
+    """The answer's `content`, `reasoning` and `tool_calls`."""
     vector: list[float] | None = None
     finish_reason: str | None = None
     refusal: Callable[[], ErrorReply] | None = None
@@ -40,7 +40,7 @@ class ScriptedReply:
 
 
 class Script:
-    """Scenes with a count are played first, in the order given. Of the others, the last given that fits is."""
+    """Chooses a scripted reply. Those with a count go first, in order. Of the others, the last one that fits wins."""
 
     def __init__(self) -> None:
         self.scripted_replies: list[ScriptedReply] = []

@@ -41,15 +41,15 @@ class Received:
     """The last message or input."""
     body: dict[str, Any]
     headers: dict[str, str]
-    """With their names in lower case."""
+    """The headers, with their names in lower case."""
     at: float
-    """On the clock of `time.monotonic`."""
+    """When it arrived, on the clock of `time.monotonic`."""
     status: int | None = None
-    """None until it is answered, and for good if the caller hung up."""
+    """This is None until it is answered, and for good if the caller hung up."""
 
 
 class SimulatorServer:
-    """Belongs to one event loop."""
+    """Serves the simulator's routes. It belongs to one event loop."""
 
     def __init__(self, options: Options, host: str, port: int, *, keeps_requests: bool = False) -> None:
         self.engine = SimulatedEngine(options)
@@ -83,7 +83,7 @@ class SimulatorServer:
         }
 
     async def configure(self, **changes: Any) -> None:
-        """Also opens the port, unless the fault is `closed`."""
+        """Apply the options, and open the port unless the fault is `closed`."""
         options = Options.model_validate(self.engine.options.model_dump() | changes)
         # First, or a request that hung would be answered while the port closes.
         if options.fault == "closed":
@@ -118,7 +118,7 @@ class SimulatorServer:
                 connection.transport.abort()
 
     def _keep_port(self, addresses: list[tuple[socket.AddressFamily, Any]]) -> None:
-        """Or the kernel may give it to another server, such as the simulator of a test that runs alongside."""
+        """Keep the port bound while it is closed, or the kernel may give it to another test's server."""
         # Linux refuses a connection to a bound port where nothing listens. The BSDs leave it waiting.
         if sys.platform == "linux":
             for family, address in addresses:

@@ -42,7 +42,7 @@ class Simulator:
 
     @property
     def hits(self) -> int:
-        """All HTTP requests, those for models, health and metrics too."""
+        """The number of all HTTP requests, including those for models, health and metrics."""
         return self._server.hits
 
     @property

@@ -26,15 +26,15 @@ class LoopThread:
         self.thread_id = self._thread.ident or 0
 
     def call(self, function: Callable[..., object], *args: Any) -> None:
-        """From any thread. The caller's context stays behind, so that one job's does not leak into another."""
+        """Schedule a call from any thread. It gets a new context, so that one job's does not leak into another."""
         self.loop.call_soon_threadsafe(function, *args, context=Context())
 
     def submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        """From any thread, in a copy of the caller's context."""
+        """Start a coroutine from any thread, in a copy of the caller's context."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
-        """For work that never ends. Held by anything but the thread, it is freed at exit and asyncio warns of it."""
+        """Start work that never ends. The thread holds it, or it would be freed at exit with a warning from asyncio."""
         self._kept.append(Context().run(self.submit, work))
 
     def stop(self) -> None:
@@ -49,7 +49,7 @@ class LoopThread:
                 self.loop.run_forever()
 
     def close(self) -> None:
-        """Stop, and free the loop. For another thread."""
+        """Stop and free the loop. Call it from another thread."""
         self.stop()
         self._thread.join()
         self.loop.close()

@@ -1,4 +1,4 @@
-"""The message for a missing extra."""
+"""Checks that an optional extra is installed, and says how to install it."""
 
 from importlib.util import find_spec
 

@@ -52,7 +52,7 @@ def _read(path: Path) -> str:
 
 
 def raise_open_file_limit() -> None:
-    """The usual soft limit is 1,024, or 256 on macOS, which also refuses more than 10,240."""
+    """Allow more open files, since each request is one. The usual limit is 1,024; macOS refuses more than 10,240."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for limit in (65_536, 10_240):
         wanted = limit if hard == resource.RLIM_INFINITY else min(limit, hard)
@@ -63,7 +63,7 @@ def raise_open_file_limit() -> None:
 
 
 class OutOfTime(BaseException):
-    """It is no Exception, so that the code which it stops cannot swallow it."""
+    """The CPU time is used up. It is no Exception, so that the code which it stops cannot swallow it."""
 
 
 def _stop(*_: object) -> None:

@@ -84,7 +84,7 @@ class ProcessPool:
 
 
 def serve(answer: Callable[[dict[str, Any], bytes], Message]) -> None:
-    """Be one of a pool's processes."""
+    """Answer a pool's requests until standard input ends. A child process calls this."""
     # What a library prints must not be taken for a reply.
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

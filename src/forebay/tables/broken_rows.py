@@ -7,7 +7,7 @@ from typing import NamedTuple
 from forebay.tables.records import Record
 
 _KEY = re.compile(r"\S*\d\S*( [\d:.]+)?")
-"""An id, a number or a time, which starts many a row and hardly any line of prose."""
+"""This matches an id, a number or a time, which starts many a row and hardly any line of prose."""
 _LETTER = re.compile(r"[^\W\d]")
 _LONGEST_KEY = 200
 
@@ -16,7 +16,7 @@ class Split(NamedTuple):
     record: Record
     cells: list[str]
     width: int
-    """Of its header."""
+    """The number of cells in its header."""
     starts_quoted: bool
     ends_quoted: bool
 

@@ -1,4 +1,4 @@
-"""A cell's value, as text and as JSON."""
+"""A cell's value as text and as JSON, and the apostrophe that keeps a spreadsheet from running it as a formula."""
 
 import re
 from collections.abc import Collection

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _MARKS = "\ufeff\x1a"
 _LOOKED_AT = 2**22
-"""Characters in which the header is sought."""
+"""The header is looked for in this many characters."""
 _LONGEST_JOINED_HEADER = 2**16
 _NO_QUOTES = "If quotes are plain text in this file, pass --no-quotes."
 
@@ -76,12 +76,12 @@ class _Reading:
         self._file, self._layout, self._header, self._titles = file, layout, header, titles
         self._is_own = is_own_header(header.names)
         self._endings: dict[int, str] = {}
-        """Of the present row's lines, where they have a carriage return that belongs to a cell."""
+        """The line endings of the present row, where they have a carriage return that belongs to a cell."""
         lines = map(self._noted, file.whole_lines(keeps_endings=True)) if self._is_own else file.whole_lines()
         self._lines = islice(lines, header.last_line, None)
         self._put_back: deque[Line] = deque()
         self._spare = 4 * LONGEST_LINE
-        """Characters that may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
+        """How many characters may yet be read twice. It keeps a file full of stray quotes from taking for ever."""
         self.left_out = self.first_left_out = 0
 
     def __iter__(self) -> Iterator[Split]:
@@ -144,7 +144,7 @@ class _Reading:
         return line
 
     def _header_in(self, text: str, *, has_mark: bool) -> Header | None:
-        """Joined files repeat their header, and may have other columns or another order."""
+        """Return the header that a row is, if it is one. Joined files repeat theirs, perhaps with other columns."""
         if len(text) > _LONGEST_JOINED_HEADER:
             return None
         # Most rows are ruled out by this, which is far quicker than splitting them in every way.
@@ -182,7 +182,7 @@ class _Reading:
         return cells, None
 
     def _from(self, first: str, further: list[Line]) -> Iterator[str]:
-        """The lines of one row, for as long as the csv module asks for more."""
+        """Yield the lines of one row, for as long as the csv module asks for more."""
         yield first
         size = len(first)
         while size <= LONGEST_LINE and (line := self._next_line()):
@@ -191,7 +191,7 @@ class _Reading:
             yield line[1]
 
     def _with_stray_quote(self, number: int, text: str, further: list[Line]) -> tuple[list[str], str | None]:
-        """The row fails alone only if the lines that its quote swallowed are plainly rows of their own."""
+        """Fail a row that has a stray quote. It fails alone only if the lines that it swallowed are plainly rows."""
         width, size = len(self._header.cells), sum(len(each) for _, each in further)
         self._spare -= size
         widths = (len(next(self._reader([each]))) for _, each in further if each.strip())

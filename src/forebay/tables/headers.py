@@ -21,7 +21,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE)
 _LONGEST_HEADER = 2**20
 _MOST_ROW_LIKE_TITLES = 3
 _LONGEST_TITLE = 8
-"""In lines."""
+"""The most lines of title that may stand above the header."""
 
 Line = tuple[int, str]
 
@@ -32,11 +32,11 @@ class Header:
     delimiter: str
     line: int = 0
     last_line: int = 0
-    """A name may have a line break in it."""
+    """The line on which the header ends, since a name may have a line break in it."""
 
     @cached_property
     def names(self) -> list[str]:
-        """No two are the same. A column with no name is `column_N`."""
+        """The names of the columns, no two the same. A column with no name is `column_N`."""
         seen: Counter[str] = Counter()
         names = []
         for number, cell in enumerate(self.cells, 1):
@@ -60,7 +60,7 @@ class Header:
 
     @cached_property
     def is_spaced(self) -> bool:
-        """As in `id, prompt`, where the space belongs to the delimiter."""
+        """Whether a space belongs to the delimiter, as in `id, prompt`."""
         return len(self.cells) > 1 and [cell[:1] == " " for cell in self.cells] == [False] + [True] * (
             len(self.cells) - 1
         )
@@ -69,14 +69,14 @@ class Header:
         return all(plain_name(name) in self.plain_names for name in layout.required)
 
     def is_table_like(self, layout: Layout) -> bool:
-        """It has several names, and is not prose such as "Be brief, prompt"."""
+        """Whether it has several names, and is not prose such as "Be brief, prompt"."""
         return len(self.plain_names) > 1 and (not self.is_spaced or self.has_optional(layout))
 
     def has_optional(self, layout: Layout) -> bool:
         return not self.plain_names.isdisjoint(map(plain_name, layout.optional))
 
     def goes_on_from(self, earlier: "Header", layout: Layout) -> bool:
-        """Whether it heads a file that was joined to that one. One name in common may be a row's value."""
+        """Return whether it heads a file that was joined to that one. One name in common may be a row's value."""
         shared = len(self.plain_names & earlier.plain_names)
         # With one column, only a header that no row is likely to equal.
         return self.fits(layout) and (shared > 1 or self.plain_names == earlier.plain_names == {"prompt"})
@@ -86,13 +86,13 @@ class Header:
 
 
 def separator_of(line: str) -> str | None:
-    """Excel takes `sep=;` on the first line."""
+    """Return the delimiter that a first line such as `sep=;` names for Excel."""
     found = _SEPARATOR_LINE.match(line) if len(line) < 1000 else None
     return found[1] if found and found[1] != '"' else None
 
 
 def readings(lines: Sequence[Line], delimiters: Iterable[str]) -> list[Header]:
-    """The first line as a header by each delimiter, the widest first."""
+    """Return the first line read as a header by each delimiter, the widest first."""
     number, found = lines[0][0], {}
     for delimiter in delimiters:
         reader = csv.reader((text[:_LONGEST_HEADER] for _, text in lines), delimiter=delimiter)
@@ -106,13 +106,13 @@ def readings(lines: Sequence[Line], delimiters: Iterable[str]) -> list[Header]:
 
 
 def fitting(head: Sequence[Line], layout: Layout) -> Iterator[Header]:
-    """The lines that have every required column, each by its widest reading."""
+    """Return the lines that have every required column, each by its widest reading."""
     for headers in _candidates(head, layout):
         yield from islice((header for header in headers if header.fits(layout)), 1)
 
 
 def _choose(name: str, head: Sequence[Line], layout: Layout) -> Header:
-    """The first line that fits, unless it is a title that happens to hold a column's name."""
+    """Return the first line that fits, unless it is a title that happens to hold a column's name."""
     others = fitting(head, layout)
     if (first := next(others, None)) is None:
         raise _not_found(name, head, layout)
@@ -141,7 +141,7 @@ def _row_starts(head: Sequence[Line], header: Header) -> set[int]:
 
 
 def find_header(name: str, head: Sequence[Line], layout: Layout) -> Header:
-    """Raises InputError if there is none, or if there is more than one way to read the file."""
+    """Return the header. It raises InputError if there is none, or if there is more than one way to read the file."""
     header = _choose(name, head, layout)
     place = f"{name}, line {header.line}"
     rivals = readings([line for line in head if line[0] >= header.line], _delimiters(head, layout))
@@ -175,7 +175,7 @@ def _delimiters(head: Sequence[Line], layout: Layout) -> str:
 
 
 def _unquoted(cell: str) -> str:
-    """The csv module sees no quote that comes after a space."""
+    """Take off quotes that come after a space, which the csv module does not see as quotes."""
     bare = cell.strip()
     return cell.replace(bare, bare[1:-1]) if len(bare) > 1 and bare[0] == bare[-1] == '"' else cell
 

@@ -42,7 +42,7 @@ def read_lines(file: TextFile, most_values: int | None = None) -> Iterator[Recor
 
 
 def _objects_in(line: str) -> Iterator[str]:
-    """Several, where a file with no last line break was joined to the next."""
+    """Split a line into its objects. It has several where a file with no last line break was joined to the next."""
     start = 0
     with suppress(ValueError):
         while _JOINT.search(line, start):
@@ -55,7 +55,7 @@ def _objects_in(line: str) -> Iterator[str]:
 
 
 def read_values(file: TextFile) -> Iterator[Record]:
-    """Each item of an array is a record, and a string stands for a prompt."""
+    """Yield a record for each item of an array. A string stands for a prompt."""
     for number, (line, text) in zip(count(1), _Values(file)):
         record = Record(number, f"item {number} (line {line})", f"row-{number}")
         yield _filled(record, text, takes_strings=True)
@@ -130,7 +130,7 @@ class _Values:
                 return self._text[self._at : self._at + 1]
 
     def _end_of_value(self) -> int | None:
-        """None if it may go on past what has been read."""
+        """Return where the value ends, or None if it may go on past what has been read."""
         if scalar := _SCALAR.match(self._text, self._at):
             return scalar.end() if scalar.end() < len(self._text) else None
         unclosed: list[str] = []
@@ -147,7 +147,7 @@ class _Values:
         return None
 
     def _read_more(self) -> bool:
-        """As much again as is held, since a value is scanned from its start each time."""
+        """Read as much again as is held, since a value is scanned from its start each time."""
         held = self._text[self._at :]
         if len(held) > LONGEST_LINE:
             raise self._file.too_long(self._line)

@@ -16,7 +16,7 @@ _GROUP_ROWS = 4096
 _GROUP_SIZE = 2**23
 _DEEPEST = 12
 _MOST_FIELDS = 256
-"""Objects with more keys among them are maps, and would make a struct that is nearly all nulls."""
+"""Objects with more keys than this among them are maps. As a struct they would be nearly all nulls."""
 _MOST_DIGITS = 38
 _PLAIN_TYPES = {
     bool: pyarrow.bool_(),
@@ -134,7 +134,7 @@ class _Numbers:
         self._has_zeros_to_keep |= scale > 1 and exact.as_tuple().digits[-1] == 0
 
     def type(self) -> Any:
-        """Return None if only text holds them all."""
+        """Return the type that holds all the values, or None if only text does."""
         if self._are_whole:
             return pyarrow.int64()
         scale = max(self._scales, default=0)

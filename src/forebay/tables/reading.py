@@ -29,7 +29,7 @@ _NAME = re.compile(r'("?)\w+( \w+){0,2}\1')
 
 
 class Table:
-    """It can be read again and again, and holds one record in memory at a time."""
+    """A file of records. It can be read again and again, and holds one record in memory at a time."""
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.name = source.name

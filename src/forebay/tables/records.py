@@ -13,15 +13,15 @@ _LISTED_COLUMNS = 12
 @dataclass(slots=True)
 class Record:
     line: int
-    """Rises through the file. It is the line on which the record starts, or its number where lines say nothing."""
+    """The line on which the record starts, or its number in a format without lines. It rises through the file."""
     place: str
-    """As a message names it."""
+    """Its place in the file, in the words that a message uses."""
     default_id: str
     fields: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
     code: str = "invalid_row"
     text: str | None = None
-    """As it was written, if it is JSON."""
+    """The record as it was written, if it is JSON."""
 
     first_content: bytes | None = None
 
@@ -43,7 +43,7 @@ class Layout:
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    """The columns tell a header from a title."""
+    """Columns that may be there. With the required ones, they tell a header from a title."""
     format: str | None = None
     encoding: str | None = None
     delimiter: str | None = None
@@ -59,12 +59,12 @@ class Layout:
 
 @lru_cache(maxsize=1024)
 def plain_name(name: str) -> str:
-    """`Customer Name ` is `customer_name`."""
+    """Return a column's name in a form for comparing, such as `customer_name` for `Customer Name `."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFKC", name).replace("\ufeff", "").strip().casefold())
 
 
 def find(fields: Mapping[str, Any], name: str) -> str | None:
-    """The key for `name`. An exact one wins."""
+    """Return the key that stands for `name`. An exact match wins."""
     return name if name in fields else _plain_names(tuple(fields)).get(plain_name(name))
 
 

@@ -23,7 +23,7 @@ Row = tuple[int, list[str | None]]
 
 
 class Sheet:
-    """Parsing is slow, and merged cells are listed last. So the rows are parsed once, into a file with no name."""
+    """Reads one sheet. Parsing is slow and merged cells are listed last, so the rows go once into a temporary file."""
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self._layout = layout = replace(layout, format="xlsx", delimiter=",")

@@ -50,7 +50,7 @@ class Unknown(NamedTuple):
 
 class Merged(NamedTuple):
     column: int
-    """From 0."""
+    """The column's number, counted from 0."""
     first_row: int
     last_row: int
 
@@ -170,7 +170,7 @@ class Book:
 
 @contextmanager
 def opened(source: Source) -> Iterator[Book]:
-    """Raises InputError, also for damage that shows only while the rows are read."""
+    """Open a workbook. It raises InputError, also for damage that shows only while the rows are read."""
     with source.opened() as file, scratch_table() as strings:
         try:
             with warnings.catch_warnings(action="ignore"):

@@ -16,7 +16,7 @@ from forebay.tables.cells import Typed, as_json, as_text
 from forebay.tables.xlsx import MOST_COLUMNS, MOST_ROWS, continuation_of
 
 _LONGEST_CELL = 32_767
-"""In UTF-16 units. Excel takes a file with a longer cell for damaged."""
+"""The limit on a cell in UTF-16 units. Excel takes a file with a longer one for damaged."""
 _MOST_DIGITS = 15
 _FIRST_DAY = "1900-03-01"
 _NOT_FOR_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
@@ -49,7 +49,8 @@ def _cells(sheet: Any, value: Any, width: int) -> list[Any]:
 
 
 def _typed_cell(sheet: Any, given: Any) -> Any:
-    """Return None for what Excel would change: it keeps 15 digits, and knows no day before 1900."""
+    """Return a value as a number or a date, or None if Excel would change it: it has 15 digits, and no day before
+    1900."""
     value = given.value if isinstance(given, Typed) else given
     if isinstance(value, bool | time | timedelta) or (isinstance(value, date) and str(value) >= _FIRST_DAY):
         return value

@@ -17,7 +17,7 @@ _MOST_REMEMBERED = 1000
 
 
 class Formatter(logging.Formatter):
-    """`fields` gives what is known of the running job."""
+    """Formats a log record. `fields` returns what is known of the running job."""
 
     def __init__(self, fields: Callable[[], dict[str, str]], *, as_json: bool) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class Formatter(logging.Formatter):
 
 
 def set_up_logs(log_format: str, level: str) -> None:
-    """For a process that is no worker."""
+    """Set up logging in a process that is no worker."""
     as_json = log_format == "json" or (log_format == "auto" and not sys.stderr.isatty())
     handler = logging.StreamHandler()
     handler.setFormatter(Formatter(dict, as_json=as_json))

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 OUTCOMES = ("success", "failure", "revoked")
 BY_LANE_AND_MODEL = ("lane", "model", "target_model")
 MOST_MODELS = 50
-"""Callers choose the model's name, and a server can have any number of adapters. Later ones count as `other`."""
+"""The most models that get their own label, since callers choose the names. Later ones count as `other`."""
 MOST_TENANTS = 200
 
 _WAIT_SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600, 3600, 14_400, 86_400)
@@ -69,14 +69,14 @@ class RequestMetrics:
             self._series(self._tokens, server, model, direction).inc(count)
 
     def forget_server(self, server: str) -> None:
-        """Replicas come and go under new addresses."""
+        """Drop a server's series, since replicas come and go under new addresses."""
         for metric in (self._requests, self._seconds, self._tokens, self._chunks, self._inputs):
             metric.remove_by_labels({"server": server})
         self._series.cache_clear()
 
 
 class Metrics(RequestMetrics):
-    """A worker's."""
+    """Adds the series of jobs and tenants to those of requests."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -108,7 +108,7 @@ class Metrics(RequestMetrics):
             self._series(self._tenant_tokens, _bounded(tenant, self._tenants, MOST_TENANTS), direction).inc(count)
 
     def expect_task(self, task: str) -> None:
-        """A series has to start at 0 for `rate` to see its first event."""
+        """Start a task's series at 0, since `rate` misses the first event of one that starts later."""
         for outcome in OUTCOMES:
             self._jobs.labels(task, outcome)
 

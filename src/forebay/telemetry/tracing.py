@@ -16,7 +16,7 @@ tracer = trace.get_tracer("forebay")
 
 
 def is_on() -> bool:
-    """Whether anyone has set a provider that records."""
+    """Return whether anyone has set a provider that records spans."""
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 
@@ -28,7 +28,7 @@ def service_name() -> str:
 
 @contextmanager
 def span(name: str, **attributes: Any) -> Iterator[dict[str, Any]]:
-    """Yields the attributes, to add to. Of an error it keeps only the type, since a message can quote the prompt."""
+    """Open a span and yield its attributes. Of an error it keeps only the type, as a message can quote the prompt."""
     if not is_on():
         yield attributes
         return
@@ -44,7 +44,7 @@ def span(name: str, **attributes: Any) -> Iterator[dict[str, Any]]:
 
 
 def outgoing_headers() -> dict[str, str]:
-    """`traceparent` and `tracestate`, or nothing outside a trace."""
+    """Return `traceparent` and `tracestate`, or nothing outside a trace."""
     headers: dict[str, str] = {}
     if trace.get_current_span().get_span_context().is_valid:
         propagate.inject(headers)
@@ -59,7 +59,7 @@ def pass_through(headers: Mapping[str, Any]) -> None:
 
 
 def exporter_names() -> list[str]:
-    """Those that the standard variables ask for. Unlike the standard, with none set nothing is exported."""
+    """Return the exporters that the `OTEL_*` variables ask for. Unlike the standard, there is none by default."""
     variable = os.environ.get
     if variable("OTEL_SDK_DISABLED", "").lower() == "true":
         return []
@@ -71,7 +71,7 @@ def exporter_names() -> list[str]:
 
 
 def set_up_from_environment() -> None:
-    """For Forebay's own processes. A provider that the user's code has set is left in charge."""
+    """Set up tracing in one of Forebay's own processes, unless the user's code has set a provider."""
     names = exporter_names()
     if not names or is_on():
         return

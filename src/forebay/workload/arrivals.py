@@ -23,7 +23,7 @@ _WORDS = (
 @dataclass(slots=True)
 class Arrival:
     at: float
-    """Seconds after the first."""
+    """The seconds after the first request."""
     prompt_tokens: int
     output_tokens: int
     kind: str = "chat"
@@ -36,7 +36,7 @@ class Arrival:
 
 
 def body_of(arrival: Arrival, salt: str, number: int, scale: float) -> Body:
-    """`salt` keeps one run from meeting the cache that another has warmed."""
+    """Return the body to send. `salt` keeps one run from meeting the cache that another has warmed."""
     if arrival.request:
         return {name: value for name, value in arrival.request.items() if name not in ("stream", "stream_options")}
     size = _scaled(arrival.prompt_tokens / arrival.inputs, scale)

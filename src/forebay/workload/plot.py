@@ -71,5 +71,5 @@ def _throughput(axes: Any, run: ReplayRun, color: str) -> None:
 
 
 def _thinned(points: list[Any]) -> list[Any]:
-    """From the end, so that the slowest is among them."""
+    """Return fewer values to draw, counted from the end so that the slowest is among them."""
     return points[:: -(len(points) // _MOST_POINTS + 1)][::-1]

@@ -19,7 +19,7 @@ CLIENT_SETTINGS = {
     "limits": {"requests_per_second": None, "max_connections": None},
     "record": {"path": None},
 }
-"""A retry or a limit would change the load, and a replay is no traffic to record."""
+"""Retries and limits are off, since they would change the load, and a replay is not recorded."""
 
 
 @dataclass
@@ -28,12 +28,12 @@ class Replay:
     speed: float = 1
     scale: float = 1
     model: str | None = None
-    """In place of each request's own."""
+    """The model to use in place of each request's own."""
     streams: bool = True
     samples: list[Sample] = field(default_factory=list)
-    """They are kept when `play` is cancelled."""
+    """The finished requests, which are kept when `play` is cancelled."""
     messages: dict[str, str] = field(default_factory=dict)
-    """The first of each kind of error."""
+    """The first message of each kind of error."""
     cache_hit_rate: float | None = None
     lost: list[str] = field(default_factory=list)
     """The servers that were not ready at the end."""

@@ -19,7 +19,7 @@ PERCENTILES = (50, 90, 95, 99)
 
 
 class Sample(NamedTuple):
-    """Its times count from when it was due, so that a late start cannot hide a delay."""
+    """One request's times. They count from when it was due, so that a late start cannot hide a delay."""
 
     due: Seconds
     lag: Seconds
@@ -38,7 +38,7 @@ class ReplayRun(BaseModel):
     strategy: str
     servers: list[str]
     cache_hit_rate: float | None
-    """By the servers' own counters, which take in other clients' requests too."""
+    """The rate by the servers' own counters, which take in other clients' requests too."""
     samples: list[Sample]
 
     def summary(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class ReplayRun(BaseModel):
 
 
 def percentiles(values: Sequence[float]) -> dict[str, float | None]:
-    """By nearest rank, so that each is a time that some request took."""
+    """Return percentiles by nearest rank, so that each is a time that some request took."""
     ranked = sorted(values)
     shares = {f"p{share}": share for share in PERCENTILES} | {"max": 100}
     return {

@@ -13,7 +13,7 @@ Draw = Callable[[random.Random], float]
 def synthesize(
     count: int, rate: float, arrivals: str, prompt_tokens: str, output_tokens: str, seed: int
 ) -> list[Arrival]:
-    """Each of the three has its own generator, so that a change to one leaves the others as they were."""
+    """Make a workload. Times, prompts and answers each have their own generator, so changing one leaves the rest."""
     gap = _gaps(arrivals, rate)
     prompt, output = _sizes(prompt_tokens, "--prompt-tokens"), _sizes(output_tokens, "--output-tokens")
     for_gaps, for_prompts, for_outputs = (random.Random(f"{seed} {part}") for part in range(3))

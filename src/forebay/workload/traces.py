@@ -21,7 +21,7 @@ _UNKNOWN_OUTPUT_TOKENS = 16
 
 
 def read_workload(path: Path, limit: int | None = None) -> list[Arrival]:
-    """In order of time, from 0. `limit` takes the first so many of the file."""
+    """Return the requests in order of time, from 0. `limit` takes only the first so many of the file."""
     with closing(cast(Any, TextFile(path).lines())) as lines:
         _, first = next(lines, (0, ""))
     if not first:

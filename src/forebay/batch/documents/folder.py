@@ -21,13 +21,14 @@ class Document(NamedTuple):
 
 
 class Folder:
-    """Hidden files are passed over. A single file stands for a folder with only that in it."""
+    """Lists the documents in a folder, skipping hidden files. A single file stands for a folder with only that in
+    it."""
 
     def __init__(self, path: Path, output: Path | None = None) -> None:
         self._output = output and output.resolve()
         self.documents: list[Document] = []
         self.others: Counter[str] = Counter()
-        """The files that are no documents, by their ending."""
+        """The files that are not documents, by their extension."""
         try:
             if path.is_file():
                 self.root = path.absolute().parent.resolve()

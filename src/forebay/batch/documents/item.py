@@ -21,7 +21,7 @@ from forebay.queue.records import NewJob
 from forebay.schemas.checking import SchemaMismatch
 
 LARGEST_COPY = 26 * 2**20
-"""Of a file that goes through Redis. Twice in base64, it just fits in a job."""
+"""The largest file that is copied through Redis. It is put in base64 twice, and then just fits in a job."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,8 @@ class DocumentItem:
         return self.record(**found) if found.get("error") else self._checked(found)
 
     def _checked(self, found: dict[str, Any]) -> Result | WorkItem:
-        """The worker has checked each page. Only here are the whole and the Pydantic model at hand."""
+        """Check the merged record. The worker has checked each page, but has neither the whole nor the Pydantic
+        model."""
         options, data = self.run.options, found["data"]
         schema = next(schema for schema in options.schemas if schema.name == found["type"])
         try:

@@ -40,7 +40,7 @@ class DocumentJournal(Journal):
         return tokens
 
     def job_id(self, name: str, sha256: str | None, attempt: int) -> str:
-        """A file that has changed gets another job."""
+        """Return the id of a document's job. A file that has changed gets another one."""
         return f"doc-{self.run_id}-{_key(f'{name} {sha256}')}-{attempt}"
 
     def _key_of(self, result: Result) -> str:

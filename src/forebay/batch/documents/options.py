@@ -17,12 +17,12 @@ class ExtractOptions:
     schemas: list[Schema]
     prompt: str | None
     fields: dict[str, Any]
-    """For the body of each request."""
+    """The fields to add to the body of each request."""
     max_pixels: int
     attempts: int
     keeps_pages: bool
     volume: Path | None
-    """What the workers can read by path."""
+    """The folder whose files the workers can read by path."""
     server_folder: Path | None
     turns_pages: bool = True
 
@@ -38,7 +38,7 @@ class ExtractOptions:
 
     @property
     def digest(self) -> str:
-        """The limits and the rules for merging are left out, since others may be what a failed document needs."""
+        """Return a digest of what is asked. It leaves out limits and merge rules, which may be changed for a retry."""
         return self._digest_with([without_rules(schema.json) for schema in self.schemas])
 
     @property
@@ -52,7 +52,7 @@ class ExtractOptions:
 
     @cached_property
     def order(self) -> dict[str, Any]:
-        """The part that is the same for every document."""
+        """Return the part of the job that is the same for every document."""
         return {
             "types": [{"name": schema.name, "json_schema": schema.json} for schema in self.schemas],
             "prompt": self.prompt,

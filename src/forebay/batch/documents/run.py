@@ -20,7 +20,7 @@ from forebay.documents.merging import has_rule
 from forebay.errors import InputError
 
 WINDOW_BYTES = 512 * 2**20
-"""Where files go through Redis, a few hundred have to be there to keep the servers full."""
+"""The window has to hold a few hundred files to keep the servers full, where files are copied through Redis."""
 
 
 class DocumentBatch:
@@ -91,7 +91,7 @@ class DocumentBatch:
         return new_names
 
     def _check_folder(self, same: set[str], changed: set[str]) -> None:
-        """Scanners use the same names again, so another folder's files would pass for changed ones."""
+        """Refuse a journal from another folder. Scanners reuse names, so its files would pass for changed ones."""
         recorded, root = self._journal.recorded, str(self._folder.root)
         is_related = same or any(each.folder == root for each in recorded.values())
         foreign = [name for name in (changed if is_related else recorded) if recorded[name].folder != root]
@@ -140,7 +140,8 @@ class DocumentBatch:
         output.write_table([*named, *([f"data.{name}" for name in fields] if is_spread else ["data"]), "error"], rows)
 
     def _has_changed(self, document: Document) -> bool:
-        """Copying a folder changes the stamps, and must not cost a second run."""
+        """Return whether the file's content has changed. Copying a folder changes only the stamps, which must not
+        count."""
         recorded = self._journal.recorded[document.name]
         if document.stamp == recorded.stamp or document.stamp is None:
             return False

@@ -13,7 +13,7 @@ from forebay.files.source import names_a_file
 from forebay.tables.cells import Typed
 
 _NUMBER_LIKE = re.compile(r"\W{0,3}([A-Z]{3} ?)?\d[\d\s.,']{0,40}\W{0,2}([^\W\d]{1,8}\W?)?")
-"""With a currency or a unit, too."""
+"""This also matches a number with a currency or a unit."""
 _ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
 
 _ENDING = re.compile(r"\.(png|jpe?g|gif|webp|bmp|tiff?|heic|heif|avif)([?#]\S*)?$", re.IGNORECASE)
@@ -39,7 +39,7 @@ def _arithmetic(operation: Callable[[Any, Any], Any], *, is_reflected: bool = Fa
 
 
 class Cell(str):
-    """A text that fails its row, and gives no wrong result, where it is used as a number that it is not."""
+    """A cell's text. Used as a number when it is none, it fails its row instead of giving a wrong result."""
 
     column: str
     value: int | float | bool | None
@@ -174,7 +174,7 @@ class Cell(str):
 @numbers.Number.register
 class Number(Cell):
     def lower(self) -> str:
-        """Stay a number. Jinja's `max`, `min` and `sort` compare what this returns."""
+        """Keep the cell a number. Jinja's `max`, `min` and `sort` compare what this returns."""
         return self
 
 
@@ -196,7 +196,7 @@ class Lookup(dict[Any, Any]):
 
 
 def picture_in(value: Any) -> str | None:
-    """Say what the value is, if it is a picture or holds one."""
+    """Return words for the picture that the value is or holds. Sent its name or bytes, a model would make things up."""
     if isinstance(value, dict) and "bytes" in value and value.keys() <= {"bytes", "path"}:
         return "a dataset's image"
     if isinstance(value, dict | list):

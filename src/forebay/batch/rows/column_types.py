@@ -9,7 +9,7 @@ from typing import Any, Literal
 from forebay.tables.records import plain_name
 
 ColumnType = Literal["point", "comma", "boolean", "mixed"]
-"""Numbers with a decimal point or a decimal comma, booleans, or too much of a mix to tell. Any other column is text."""
+"""A column has numbers with a point or a comma, booleans, or too much of a mix to tell. Any other is text."""
 
 NO_TYPES: Mapping[str, ColumnType] = MappingProxyType({})
 
@@ -61,7 +61,7 @@ class ColumnTypes:
         return {name: kind for name, counts in self._counts.items() if (kind := self._type_of(counts, marks))}
 
     def _type_of(self, counts: Counter[str], marks: set[str]) -> ColumnType | None:
-        """`marks` are the decimal marks of the columns that show theirs."""
+        """Return a column's type. `marks` are the decimal marks that other columns clearly use."""
         kinds: tuple[ColumnType, ...] = ("point", "comma", "boolean")
         # Among other letters, or with no T or Y beside it, F is a sex or a grade, and N a direction.
         if counts["letters"] > counts["boolean"] or (counts["letters"] and not counts["true"] and counts["F"]):
@@ -83,7 +83,7 @@ def is_missing(cell: str) -> bool:
 
 
 def value_of(cell: str, kind: str) -> int | float | bool | None:
-    """Return None if the cell is not of that type."""
+    """Return the cell's value by its column's type, or None if the cell is not of that type."""
     if len(cell) > _LONGEST:
         return None
     text = cell.strip()

@@ -26,7 +26,7 @@ _NOT_ASKED_AGAIN = (TOO_SLOW, "refused_output", "unexpected_format")
 class RowItem:
     row: Row
     job_id: str
-    """Of the first attempt."""
+    """The id of the first attempt's job."""
     sizer: Sizer
     options: RowOptions
     attempt: int = 0

@@ -16,7 +16,7 @@ class RowOptions:
     template: Template | None = None
     system: str | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
-    """For requests that do not set them themselves."""
+    """Sampling fields for the requests that do not set them themselves."""
     schema: Schema | None = None
     embeds: bool = False
     id_column: str | None = None
@@ -48,7 +48,7 @@ class RowOptions:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Answers to another recipe are not to be mixed in. A higher `max_tokens` may be what a failed row needs."""
+        """A digest of these options, so that answers to other ones are not mixed in. `max_tokens` is left out."""
         parts = {
             "template": self.template and self.template.text,
             # Format 1 sent the braces of a template as they were.

@@ -31,7 +31,7 @@ class Row:
     route: Route = CHAT
     body: Body | None = None
     problem: tuple[str, str] | None = None
-    """Its code and message, if the row cannot be sent."""
+    """The code and the message of the error, if the row cannot be sent."""
 
 
 def read_rows(
@@ -40,7 +40,7 @@ def read_rows(
     types: Mapping[str, ColumnType] = NO_TYPES,
     done: Container[int] = (),
 ) -> Iterator[Row]:
-    """One for each record that is not done. Of those that share an id, the first runs and the others fail."""
+    """Yield a row for each record that is not done. Of those that share an id, the first runs and the others fail."""
     with scratch_table() as ids:
         for record in records:
             row = _named(record, options)
@@ -148,7 +148,7 @@ def _prompt(fields: dict[str, Any]) -> Any:
 
 
 def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
-    """What a row says itself wins over the flags."""
+    """Return the body with the flags' values filled in. What a row sets itself wins."""
     defaults = {"model": options.model} if options.model else {}
     if route.generates:
         defaults |= options.sampling

@@ -27,7 +27,7 @@ class RowJournal(Journal):
     )
 
     _not_longer = 0
-    """The reopened rows that failed, and so keep the answers that they had."""
+    """How many reopened rows failed, and so keep the cut-off answers that they had."""
 
     def __contains__(self, line: object) -> bool:
         return (
@@ -83,7 +83,7 @@ class RowJournal(Journal):
         return name
 
     def tokens_of(self, result: Result) -> int:
-        """The tokens that the server generated, or for an embedding those that it read."""
+        """Return the tokens that the server generated, or for an embedding those that it read."""
         tokens = in_reply(result, "usage", "completion_tokens") or in_reply(result, "usage", "prompt_tokens")
         return tokens if isinstance(tokens, int) else 0
 
@@ -114,11 +114,11 @@ class RowJournal(Journal):
         self._recorded = bytearray()
         """One bit for each line of the input."""
         self._reopened = array("q")
-        """In order."""
+        """The lines of the reopened rows, in order."""
         self._has_replacements = False
         self.cut_off = 0
         self.optional_fields: set[str] = set()
-        """Those that some line has."""
+        """The optional fields that at least one line has."""
 
 
 def result_of(row: Row, answer: Any = None, response: Any = None, error: Any = None) -> Result:
@@ -154,7 +154,7 @@ def has_failed(result: Result) -> bool:
 
 
 def in_reply(result: Result, *path: str | int) -> Any:
-    """None where the server's reply has no such thing."""
+    """Return the value at a path in the server's reply, or None if there is none."""
     value: Any = result
     try:
         for step in ("response", "body", *path):

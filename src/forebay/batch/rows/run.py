@@ -156,7 +156,7 @@ def _spread(answer: Any, fields: list[str]) -> list[Any]:
 
 
 def _paired(results: Iterable[Result], rows: Iterator[R]) -> Iterator[tuple[Result, R | None]]:
-    """Both come in the order of their lines."""
+    """Pair each result with its record. Both come in the order of their lines."""
     row = next(rows, None)
     for result in results:
         while row and row.line < result["line"]:
@@ -165,7 +165,7 @@ def _paired(results: Iterable[Result], rows: Iterator[R]) -> Iterator[tuple[Resu
 
 
 def _apart_from(own: list[str], kept: list[str]) -> Iterator[str]:
-    """An input often has a column `answer` of its own."""
+    """Return the input's column names, renamed where they clash with ours. An input often has its own `answer`."""
     ours = set(map(plain_name, own))
     taken = ours | set(map(plain_name, kept))
     for name in kept:

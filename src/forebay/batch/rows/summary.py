@@ -13,21 +13,21 @@ from forebay.tables.records import Record, find, missing_columns
 logger = logging.getLogger(__name__)
 
 MOST_COLUMNS = 16_384
-"""As many as a spreadsheet has."""
+"""This is as many columns as a spreadsheet has."""
 
 
 @dataclass(frozen=True)
 class InputSummary:
     count: int
     last_line: int
-    """These two are of the rows within the limit."""
+    """This and `count` cover only the rows within `--limit`."""
     digest: str
     columns: list[str]
     types: dict[str, ColumnType]
 
 
 def summarize_input(table: Table, options: RowOptions, limit: int | None = None) -> InputSummary:
-    """The digest is of the whole, so that a run with no limit goes on from a trial."""
+    """Read the whole file once and check it. The digest ignores the limit, so a full run resumes a limited one."""
     digest = hashlib.sha256()
     count = last_line = 0
     columns: dict[str, None] = {}
@@ -81,7 +81,7 @@ def _check_columns(table: Table, options: RowOptions, columns: dict[str, None]) 
 
 
 def _holds_a_table(record: Record, options: RowOptions) -> bool:
-    """Pandas writes an object for each column by default, and many services wrap their rows in one."""
+    """Return whether the one record wraps a whole table, as pandas and many services write by default."""
     values = record.fields.values()
     if values and all(isinstance(value, dict) and "0" in value for value in values):
         return True

@@ -27,7 +27,7 @@ _MOST_SECONDS = 1
 _MOST_BYTES = 256 * 2**20
 _OVER_BOUNDS = f"needs more than {_MOST_SECONDS} s or {_MOST_BYTES // 2**20} MiB"
 _INSERTING = (nodes.Output, nodes.TemplateData, nodes.Name, nodes.Getattr, nodes.Getitem, nodes.Const)
-"""A template of only these cannot run away, and the bounds would double the time that it takes."""
+"""A template of only these nodes cannot run away, so it skips the limits, which would double its time."""
 _TEXT_FILTERS = (
     "trim",
     "lower",
@@ -94,7 +94,7 @@ class Template:
         return template
 
     def render(self, fields: dict[str, Any], types: Mapping[str, ColumnType] = NO_TYPES) -> str:
-        """Raises TemplateFailed."""
+        """Return the text for a row, or raise TemplateFailed."""
         row = _Row(fields, types)
         values = {name: row[name] for name in self._variables if name in row}
         # A column may be called `row` too.
@@ -122,7 +122,7 @@ class Template:
 
 
 class _Row(Mapping[str, Any]):
-    """A null is an empty cell, as it would be in CSV."""
+    """A row as a template sees it. A null is an empty cell, as it would be in CSV."""
 
     def __init__(self, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> None:
         self._fields, self._types = fields, types
@@ -153,7 +153,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             tests[name] = partial(_tested, tests[name])
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`order.items` means the value, and not the method."""
+        """Look up a key before an attribute, so that `order.items` is the value and not the method."""
         if isinstance(obj, Cell) and not hasattr(obj, attribute):
             advice = f'A column with a dot in its name is written row["{obj.column}.{attribute}"]'
             return self.undefined(f"{obj.column!r} is text, and has no {attribute!r}. {advice}")
@@ -237,5 +237,5 @@ def _tested(test: Callable[[Any], bool], value: Any) -> bool:
 
 
 def _as_json(value: Any, indent: int | None = None) -> str:
-    """Jinja's own escapes for HTML, and takes no row."""
+    """Return a value as JSON. Jinja's own filter escapes for HTML, and cannot take a row."""
     return strict_json.dumps(value, ensure_ascii=False, indent=indent, default=dict)

@@ -166,7 +166,7 @@ def purge(
 
 
 def _matching(letters: Iterable["DeadLetter"], *wanted: str | None) -> list["DeadLetter"]:
-    """`wanted` is a tenant, a task and an error, with None for any."""
+    """Return the letters that match `wanted`, which is a tenant, a task and an error, with None for any."""
     return [
         letter
         for letter in letters

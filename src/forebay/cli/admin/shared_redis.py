@@ -1,4 +1,4 @@
-"""The Redis that an operator's command acts on."""
+"""Connects an operator's command to the shared Redis."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def shared_redis(redis_url: str | None) -> Iterator["Redis"]:
 
 
 def checked(what: str, name: str) -> str:
-    """A name that no job could have is bad usage."""
+    """Return a name from the command line, or refuse it as bad usage if no job could have it."""
     from forebay.queue.records import check_name
 
     try:

@@ -58,7 +58,7 @@ def _read(redis_url: str | None) -> "Status":
 
 
 def _watch(as_json: bool, redis_url: str | None) -> None:
-    """An outage is when one most wants to go on watching."""
+    """Show the status again and again, also through an outage of Redis."""
     before = _CLEAR_SCREEN if sys.stdout.isatty() and not as_json else ""
     try:
         while True:

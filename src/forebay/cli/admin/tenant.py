@@ -74,7 +74,7 @@ def set_(
 
 
 def _doubt_about(client: "Redis", name: str) -> str | None:
-    """Return what to say of a tenant that was never seen."""
+    """Return a warning about a tenant that was never seen, whose name may be mistyped."""
     from forebay.queue.admin.tenants import known_tenants
     from forebay.settings import load_settings
 

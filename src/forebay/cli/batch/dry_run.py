@@ -14,7 +14,7 @@ _SHOWN_FAILURES = 20
 
 
 def preview(rows: Iterable[Row], sizer: Sizer, *, is_limited: bool) -> int:
-    """The number of rows that would fail. A terminal gets only the first requests, unless a limit says how many."""
+    """Print the requests, and return how many rows would fail. A terminal gets only the first few, unless limited."""
     shows_all = is_limited or not sys.stdout.isatty()
     sent = failed = tokens = most_output = largest = 0
     is_output_bounded = True

@@ -70,7 +70,7 @@ class ProgressDisplay(logging.Handler):
             self._live.start()
 
     def hear(self, results: Sequence[Result]) -> None:
-        """Take results as they end, which for a failure may be before it is recorded. Show the first of each kind."""
+        """Show the first failure of each kind as it ends, which may be before it is recorded."""
         self.heard += len(results)
         for result in results:
             if error := result["error"]:
@@ -82,7 +82,7 @@ class ProgressDisplay(logging.Handler):
         self._sample()
 
     def retry(self, error: dict[str, str]) -> None:
-        """Show the first error of each kind after which a request is sent again. Its row would tell only later."""
+        """Show the first error of each kind that leads to a retry, since its row would report it only later."""
         if error["code"] not in self._shown_retries:
             self._shown_retries.add(error["code"])
             self.say(f"A request failed, and is tried again ({error['code']}): {error['message'][:400]}")
@@ -130,7 +130,8 @@ class ProgressDisplay(logging.Handler):
         return self._journal.done
 
     def _status(self) -> str:
-        """Rates are over the last half minute, so that the time left follows the servers' present speed."""
+        """Return the status line. Its rates are over the last half minute, so the time left follows the present
+        speed."""
         since, done, tokens = self._samples[0]
         seconds = max(time.monotonic() - since, 1e-3)
         rate = (self._done - done) / seconds

@@ -35,7 +35,7 @@ class Runner:
     concurrency: int
     has_server_flag: bool
     local_model: bool | None = None
-    """None for a command that has no such flag."""
+    """This is None for a command that has no such flag."""
     window_bytes: int = WINDOW_BYTES
     keeps_going: bool = False
     """Whether to go on when the first rows all fail alike."""
@@ -48,7 +48,8 @@ class Runner:
             raise ConfigurationError("--local-model needs a private Redis, so redis_url has to be unset")
 
     def forget(self, job_ids: Iterable[str]) -> None:
-        """A crash can leave a job's outcome in a shared Redis, where the next try would find it."""
+        """Remove these jobs' outcomes from a shared Redis, where a crash may have left them for the next try to
+        find."""
         if url := self.settings.redis_url:
             ids = iter(job_ids)
             with translated_errors(url), connect(url) as client:

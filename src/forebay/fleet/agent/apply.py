@@ -14,7 +14,7 @@ from forebay.fleet.kube import Json, Kind, Kube, KubeError
 from forebay.fleet.orders import EndpointOrder, TenantOrder, Work
 
 CLUSTER = ""
-"""Whose a problem is, when it is no endpoint's."""
+"""The owner of a problem that belongs to no endpoint."""
 _SECRET_SECONDS = 60
 """The agent cannot list Secrets, so it writes them again this often."""
 
@@ -30,7 +30,7 @@ class Applier:
         self._wanted: set[_Place] = set()
         self._found: dict[_Place, Json] = {}
         self.problems: dict[str, str] = {}
-        """By endpoint, the first of the last round. One object's problem holds up no other's."""
+        """The first problem of each endpoint in the last round. One object's problem holds up no other."""
 
     def found(self, kind: Kind) -> list[Json]:
         return [item for place, item in self._found.items() if place[0] == kind]
@@ -49,7 +49,7 @@ class Applier:
         self._secrets = {order.key: self._secrets[order.key] for order in work.endpoints if order.key in self._secrets}
 
     async def _look_for(self, kind: Kind) -> None:
-        """A missing CRD holds up only its own objects. Any other failure ends the round, which would act blind."""
+        """List one kind of object. A missing CRD holds up only that kind, but any other failure ends the round."""
         try:
             items = await self._kube.items(kind, labelSelector=names.selector(names.MANAGED))
         except KubeError as error:
@@ -62,7 +62,8 @@ class Applier:
             }
 
     async def _make_namespaces(self, tenants: Iterable[TenantOrder]) -> None:
-        """They are never deleted, since they hold the tenants' own Secrets and volumes."""
+        """Create the tenants' namespaces. They are never deleted, since they hold the tenants' own Secrets and
+        volumes."""
         found = {
             each["metadata"]["name"]: each["metadata"]["labels"] for each in await self._kube.items(names.NAMESPACES)
         }
@@ -108,7 +109,7 @@ class Applier:
             await self._kube.merge(names.DEPLOYMENT, scale, order.namespace, {"spec": {"replicas": bounded}})
 
     async def _apply(self, whose: str, body: Json) -> Json | None:
-        """Unless nobody has touched it since it was last applied. Returns the object, or None after a problem."""
+        """Apply an object unless it is unchanged since the last time. Return it, or None after a problem."""
         place = _place(Kind.named(body["apiVersion"], body["kind"]), body)
         self._wanted.add(place)
         found = self._found.get(place)

@@ -1,4 +1,4 @@
-"""A model cache as a claim and a Job for each model, and its state from those Jobs."""
+"""Builds a volume claim and a download Job for each cached model, and reads the cache's state from those Jobs."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -48,7 +48,7 @@ def cached_models(caches: Iterable[CacheOrder], jobs: Iterable[Json]) -> list[Ca
 
 
 def _job_name(cache: CacheOrder, model: WantedModel) -> str:
-    """A Job cannot be changed, so another wish is another Job."""
+    """Return a name that changes with the Job's content, since Kubernetes does not let a Job be changed."""
     digest = hashlib.sha256(f"{model.name} {model.revision} {model.secret_ref}".encode()).hexdigest()
     return f"{own_name(cache.name)}-{digest[:8]}"
 

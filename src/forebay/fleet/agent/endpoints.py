@@ -1,4 +1,4 @@
-"""The objects that an endpoint becomes."""
+"""Builds the Kubernetes objects that an endpoint becomes."""
 
 import base64
 
@@ -28,7 +28,7 @@ _NAMESPACE_NAME = "kubernetes.io/metadata.name"
 
 
 def endpoint_objects(order: EndpointOrder, work: Work, image: str) -> list[Json]:
-    """The Deployment comes last, so that no pod runs before its network policies."""
+    """Return an endpoint's objects. The Deployment comes last, so that no pod runs before its network policies."""
     name, namespace, own = own_name(order.name), order.namespace, {ENDPOINT: order.name}
     pods = {"matchLabels": own}
     objects = [
@@ -44,7 +44,7 @@ def endpoint_objects(order: EndpointOrder, work: Work, image: str) -> list[Json]
 
 
 def key_secret(order: EndpointOrder, deployment: Json) -> Json:
-    """Its Deployment owns it, so the agent needs no right to list or delete Secrets."""
+    """Return the Secret with the server's key. Its Deployment owns it, so the agent needs no right to delete it."""
     owner = {key: deployment["metadata"][key] for key in ("name", "uid")}
     data = {"api-key": base64.b64encode(order.api_key.encode()).decode()}
     secret = made(SECRET, key_name(order), order.namespace, data=data)
@@ -106,7 +106,7 @@ def _scaling(order: EndpointOrder) -> Json:
 
 
 def _route(order: EndpointOrder, listener: str, prefix: str) -> Json:
-    """Only /v1, since vLLM's key guards nothing else."""
+    """Return the endpoint's route. It exposes only /v1, since vLLM's key guards nothing else."""
     rule: Json = {
         "matches": [{"path": {"type": "PathPrefix", "value": f"{prefix}/v1"}}],
         "backendRefs": [{"name": own_name(order.name), "port": PORT}],
@@ -130,7 +130,7 @@ def _way_in(work: Work) -> Json:
 
 
 def _way_out() -> Json:
-    """Allow names, and public addresses over TLS. vLLM fetches the media that a request names, from wherever it can."""
+    """Return the egress rules: DNS, and public addresses over TLS. vLLM fetches any media that a request names."""
     names = {"ports": [{"port": 53, "protocol": "UDP"}, {"port": 53, "protocol": "TCP"}]}
     public = [{"ipBlock": {"cidr": "0.0.0.0/0", "except": list(_PRIVATE)}}, {"ipBlock": {"cidr": "2000::/3"}}]
     downloads = {"ports": [{"port": 443, "protocol": "TCP"}], "to": public}

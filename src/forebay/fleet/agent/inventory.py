@@ -25,7 +25,7 @@ _FAILING = {"CrashLoopBackOff", "ImagePullBackOff", "ErrImagePull", "CreateConta
 class Inspected(NamedTuple):
     report: NodeReport
     faults: dict[str, str]
-    """By NAMESPACE/NAME, why a pod has to leave."""
+    """Why each pod has to leave, by NAMESPACE/NAME."""
 
 
 def full_name(item: Json) -> str:
@@ -38,7 +38,7 @@ def endpoint_of(pod: Json) -> str | None:
 
 
 def steadied(node: Json, pods: Iterable[Json], before: Json | None) -> Json:
-    """While a kubelet restarts its node has no GPUs, and while NVIDIA's labeller does, no product. The pods run on."""
+    """Return the node with the GPUs and product that it had, while a restart of its kubelet or labeller hides them."""
     held = _devices(node["status"].get("capacity", {})) | sum(map(_requests, pods), Counter[str]())
     known = {name: value for name, value in (before or node)["metadata"].get("labels", {}).items() if name == _PRODUCT}
     return node | {
@@ -48,12 +48,13 @@ def steadied(node: Json, pods: Iterable[Json], before: Json | None) -> Json:
 
 
 def is_short_of_gpus(node: Json) -> bool:
-    """The device plugin takes a GPU that it finds unhealthy out of what is allocatable."""
+    """Return whether the node has lost GPUs. The device plugin takes an unhealthy one out of what is allocatable."""
     return _devices(node["status"].get("allocatable", {})) != _devices(node["status"].get("capacity", {}))
 
 
 def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, has_long_been_short: bool) -> Inspected:
-    """`pods` are those on it. A node is short of GPUs for a moment whenever its kubelet or device plugin restarts."""
+    """Return the report on a node and the `pods` on it. It is short of GPUs for a moment at each restart of its
+    kubelet."""
     name, held = node["metadata"]["name"], {full_name(pod): _requests(pod) for pod in pods}
     totals, allocatable = (_devices(node["status"].get(part, {})) for part in ("capacity", "allocatable"))
     sick = [gpu for gpu in gpus if gpu.fault]
@@ -94,7 +95,7 @@ def inspect_node(node: Json, pods: Collection[Json], gpus: Collection[Gpu], *, h
 
 
 def pod_reports(pods: Iterable[Json], faults: Mapping[str, str]) -> list[PodReport]:
-    """Of those that have a node, the oldest first."""
+    """Return a report on each pod that has a node, the oldest first."""
     reports = [
         PodReport(
             name=pod["metadata"]["name"],

@@ -69,7 +69,8 @@ class Agent:
         self._problems: dict[str, str] = {}
 
     async def run(self, seconds: float) -> None:
-        """While the hub is away it keeps to its last orders. Without any, it changes nothing."""
+        """Apply the orders and report, round after round. While the hub is away the last orders stand, if there are
+        any."""
         while True:
             await self._try("fetch its orders", self._fetch())
             if await self._try("look at its cluster", self._look()):
@@ -78,7 +79,7 @@ class Agent:
             await asyncio.sleep(seconds)
 
     async def scaling(self, request: web.Request) -> web.Response:
-        """An error and not 0 when it does not know, so that KEDA keeps the replicas."""
+        """Answer KEDA. When the demand is not known it is an error and not 0, so that KEDA keeps the replicas."""
         key = "{namespace}/{name}".format_map(request.match_info)
         if not self._view:
             return web.json_response({"status": "not in touch with the cluster yet"}, status=503)
@@ -158,7 +159,7 @@ class Agent:
         await self._hub.apply(Kind.of(GPUCluster).new(self._cluster, status=status), part="/status")
 
     def _endpoint_problems(self) -> dict[str, str]:
-        """A pod that the API server refuses shows only in its Deployment."""
+        """Return each endpoint's problem. A pod that the API server refuses shows only in its Deployment."""
         refused = {
             f"{each['metadata']['namespace']}/{each['metadata']['labels'].get(ENDPOINT)}": condition["message"][:500]
             for each in self._applier.found(DEPLOYMENT)

@@ -7,15 +7,15 @@ from forebay.fleet.orders import EndpointOrder
 from forebay.fleet.resources.report import GPU
 
 PREFIX = "forebay-"
-"""The cluster's admission policy lets the agent write nothing whose name lacks it."""
+"""Every name starts with this. The cluster's admission policy lets the agent write nothing else."""
 MANAGED = {"app.kubernetes.io/managed-by": "forebay-agent"}
 TENANT = "forebay.dev/tenant"
 ENDPOINT = "forebay.dev/endpoint"
 POOL_PREFIX = "pool.forebay.dev/"
-"""With a pool's name, on the nodes that may take its replicas."""
+"""Followed by a pool's name, this labels the nodes that may take that pool's replicas."""
 QUEUE = "kueue.x-k8s.io/queue-name"
 SHAPE = "forebay.dev/shape"
-"""On a Deployment. When it changes, all the pods are replaced at once."""
+"""This marks a Deployment. When its value changes, all the pods are replaced at once."""
 TOLERATED = (GPU, "cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
 """The taints of GPU nodes and of spot nodes."""
 
@@ -41,12 +41,12 @@ KEPT_KINDS = (
 
 
 def key_name(order: EndpointOrder) -> str:
-    """A new key is a new Secret, so no pod can start with the old one."""
+    """Return the name of a key's Secret. A new key gets a new name, so no pod can start with the old one."""
     return own_name(order.name, hashlib.sha256(order.api_key.encode()).hexdigest()[:8])
 
 
 def own_name(*parts: str) -> str:
-    """No part can hold a dot, so two names never meet."""
+    """Join the parts into a name. No part can hold a dot, so two names never collide."""
     return PREFIX + ".".join(parts)
 
 

@@ -20,7 +20,7 @@ _DCGM_PORT = 9400
 _PAGE_BYTES = 4 * 2**20
 _LOG_LINES = 200
 _LOG_CHARACTERS = 200_000
-"""For all tails together, as a heartbeat has to fit one object."""
+"""The limit on all tails of logs together, as a heartbeat has to fit in one object."""
 
 
 class ClusterView(NamedTuple):
@@ -28,7 +28,7 @@ class ClusterView(NamedTuple):
     nodes: list[NodeReport]
     endpoints: dict[str, EndpointReport]
     labels: dict[str, set[str]]
-    """By node, its pools' labels."""
+    """The pools' labels for each node."""
 
 
 class Observer:
@@ -92,7 +92,7 @@ class Observer:
         return ClusterView(now, reports, endpoints, labels)
 
     async def label_nodes(self, view: ClusterView, pools: Collection[PoolOrder]) -> None:
-        """Pods select their pool's label, so taking it off a sick node keeps new pods away and restarts none."""
+        """Put the pools' labels on the nodes. Taking one off a faulty node keeps new pods away and restarts none."""
         open_nodes = {node.node_name: node for node in view.nodes if not node.problem}
         for name, has in view.labels.items():
             node = open_nodes.get(name)

@@ -82,7 +82,7 @@ def server_pod(order: EndpointOrder, image: str, resource: str) -> Json:
 
 
 def _weights(model: ModelSource, cache: str | None) -> tuple[str, list[str], Json | None]:
-    """Where vLLM is to load them from, the flags for that, and the volume that has them."""
+    """Return where vLLM is to load the weights from, the flags for that, and the volume that has them."""
     if model.source == "huggingface":
         return model.name, [f"--revision={model.revision}"], _claim(own_name(cache)) if cache else None
     if model.source == "s3":

@@ -25,11 +25,11 @@ _VLLM_SERIES = (
 
 @dataclass
 class Gpu:
-    """Or one MIG instance."""
+    """One GPU or one MIG instance."""
 
     index: str
     pod: str | None = None
-    """NAMESPACE/NAME."""
+    """The pod that uses it, as NAMESPACE/NAME."""
     values: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -74,7 +74,7 @@ def read_server(text: str) -> dict[str, float]:
 
 
 def traffic(pages: list[tuple[dict[str, float] | None, dict[str, float]]], seconds: float, gpus: list[Gpu]) -> Traffic:
-    """`pages` has each server's last reading but one, and its last."""
+    """Return an endpoint's traffic. `pages` has the last two readings of each of its servers."""
 
     def level(name: str) -> float:
         return sum(now.get(name, 0) for _, now in pages)
@@ -101,7 +101,7 @@ def mean(values: list[float | None]) -> float | None:
 
 
 def _samples(page: str) -> Iterator[Sample]:
-    """A page that cannot be read says nothing."""
+    """Return a page's samples, or none if it cannot be parsed."""
     try:
         samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     except (ValueError, IndexError, OverflowError):

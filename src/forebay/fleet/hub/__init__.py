@@ -1,1 +1,1 @@
-"""The operator. Each pass reads the world, commits its decisions to the ledger in one write, and then acts."""
+"""The operator. Each pass reads a snapshot, commits its decisions to the ledger in one write, and then acts."""

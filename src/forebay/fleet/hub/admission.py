@@ -22,7 +22,7 @@ class Rejection(Exception):
 class Admitted(NamedTuple):
     entries: dict[str, Entry]
     refusals: dict[str, Rejection]
-    """An endpoint that is in both runs as it was before its last change."""
+    """Why endpoints are refused. One that is also admitted runs as it was before its last change."""
 
 
 def admit(
@@ -32,7 +32,7 @@ def admit(
     over_budget: Collection[str],
     requester_of: Callable[[InferenceEndpoint], Requester | None],
 ) -> Admitted:
-    """Those that run are checked again first, so a new one or a change never takes their quota."""
+    """Decide which endpoints may run. Running ones are checked first, so a new one never takes their quota."""
     desk, refusals = _Desk(snapshot, policy), {}
     uids = {endpoint.key: endpoint.metadata.uid for endpoint in snapshot.endpoints}
     for key, entry in ledger.entries.items():
@@ -110,7 +110,7 @@ class _Desk:
         self.entries[key] = entry
 
     def checked(self, key: str, entry: Entry, *, is_running: bool) -> Entry:
-        """Returns it with its tenant, price and regions as they are now. Raises a Rejection."""
+        """Return the entry with its tenant, price and regions as they are now, or raise a Rejection."""
         namespace, spec, wanted = key.partition("/")[0], entry.spec, entry.spec.resources
         quota = self._snapshot.owner.get(namespace)
         if quota is None:

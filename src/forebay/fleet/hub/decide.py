@@ -1,4 +1,4 @@
-"""From the world and the last ledger to the next: admission, then placement. Nothing here calls a cluster."""
+"""Makes the next ledger from the last and a snapshot: admission, then placement. Nothing here calls a cluster."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -51,7 +51,7 @@ def decide(
 
 
 def _with_bars(snapshot: Snapshot, key: str, entry: Entry, now: datetime, patience: float) -> Entry:
-    """The plan counts only GPUs. A cluster's scheduler also wants CPUs, memory and volumes."""
+    """Bar the clusters in which a pod found no node. The plan counts only GPUs, and a scheduler counts more."""
     barred = dict(entry.barred_until)
     for cluster, share in entry.shares.items():
         seen = snapshot.sighting(key, cluster)

@@ -22,7 +22,7 @@ _LABEL = "forebay.dev/orders-for"
 def orders_for(
     snapshot: Snapshot, ledger: Ledger, keys: Keys, backlog: Backlog, logs: Collection[str]
 ) -> dict[str, order.Orders]:
-    """`logs` are the endpoints whose logs are wanted."""
+    """Return each cluster's orders. `logs` are the endpoints whose logs are wanted."""
     endpoints: defaultdict[str, list[order.EndpointOrder]] = defaultdict(list)
     parts: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for key, entry in ledger.entries.items():
@@ -85,7 +85,7 @@ async def read_sent(kube: Kube) -> dict[str, Json]:
 
 
 async def send(kube: Kube, sent: Mapping[str, Json], orders: Mapping[str, order.Orders]) -> None:
-    """`sent` was read before the ledger was committed, so an operator that has been overtaken overwrites nothing.
+    """Write the orders that differ from `sent`, which was read before the commit so that a stale operator fails.
 
     A cluster that is no longer registered is told to run nothing. An agent that finds no orders changes nothing.
     """

@@ -18,7 +18,7 @@ def users_of(subject: GPUPool | GPUTenantQuota, snapshot: Snapshot, ledger: Ledg
 
 
 async def hold(kube: Kube, snapshot: Snapshot, ledger: Ledger) -> None:
-    """Call this before the ledger is committed, so that nothing runs under what can still be deleted at once."""
+    """Add the finalizers. Call it before the ledger is committed, so nothing runs under what can be deleted at once."""
     for subject in _subjects(snapshot):
         metadata = subject.metadata
         # Kubernetes adds no finalizer to an object that is being deleted.
@@ -41,6 +41,6 @@ def _subjects(snapshot: Snapshot) -> list[GPUPool | GPUTenantQuota]:
 
 
 async def _write(kube: Kube, subject: GPUPool | GPUTenantQuota, finalizers: list[str]) -> None:
-    """The version makes it fail, and the pass start again, if another writer has changed the list meanwhile."""
+    """Write the finalizers. If another writer has changed them meanwhile, this fails and the pass starts again."""
     metadata = {"finalizers": finalizers, "resourceVersion": subject.metadata.resource_version}
     await kube.merge(Kind.of(type(subject)), subject.name, "", {"metadata": metadata})

@@ -18,7 +18,7 @@ SIGNATURE = "forebay.dev/requester-signature"
 
 
 def stamp(keys: Keys, user: Mapping[str, Any], old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> dict[str, Any]:
-    """The annotations that a write must end with. One that leaves the spec alone lends the endpoint no identity."""
+    """Return the annotations that a write must end with. One that leaves the spec alone keeps the old requester."""
     if old and old["spec"] == new.get("spec"):
         return {name: old["metadata"].get("annotations", {}).get(name) for name in (REQUESTER, SIGNATURE)}
     text = Requester(username=user.get("username", ""), groups=user.get("groups", ())).model_dump_json()
@@ -26,7 +26,7 @@ def stamp(keys: Keys, user: Mapping[str, Any], old: Mapping[str, Any] | None, ne
 
 
 def requester_of(endpoint: InferenceEndpoint, keys: Keys | None) -> Requester | None:
-    """A dry run has no keys, and takes the stamp on trust."""
+    """Return who last changed the endpoint. A dry run has no keys, and takes the stamp on trust."""
     text, signature = (endpoint.metadata.annotations.get(name, "") for name in (REQUESTER, SIGNATURE))
     expected = keys.derive("requester", endpoint.metadata.namespace, text) if keys else signature
     if not hmac.compare_digest(signature.encode(), expected.encode()):

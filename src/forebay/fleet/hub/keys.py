@@ -27,12 +27,13 @@ class Keys(NamedTuple):
         return hmac.digest(self.root, "\n".join(parts).encode(), "sha256").hex()
 
     def server_key(self, endpoint_uid: str) -> str:
-        """Each endpoint has its own, so a tenant that reads its pods' variables can call no other's."""
+        """Return an endpoint's key. Each has its own, so a tenant that reads its pods' variables can call no
+        other's."""
         return self.derive("server", endpoint_uid)
 
 
 async def load_keys(kube: Kube) -> Keys:
-    """Makes them at the first start."""
+    """Read the keys, and make them at the first start."""
     found = await kube.get(SECRET, _NAME, NAMESPACE)
     if found is None:
         made = Keys(secrets.token_bytes(32), *_certificate())
@@ -45,7 +46,8 @@ async def load_keys(kube: Kube) -> Keys:
 
 
 def _certificate() -> tuple[bytes, bytes]:
-    """Only the hub's API server trusts it, and nothing would renew it, so it outlasts the hub."""
+    """Make the webhook's certificate. Only the hub's API server trusts it and nothing renews it, so it is
+    long-lived."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _HOST)])
     hosts = x509.SubjectAlternativeName([x509.DNSName(_HOST), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])

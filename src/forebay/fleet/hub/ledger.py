@@ -15,11 +15,11 @@ from forebay.fleet.resources.endpoint import EndpointSpec, Move
 _NAME = "ledger"
 _FIELD = "ledger.json.gz"
 _MOST_BYTES = 800_000
-"""Of a ConfigMap's 1 MiB. The rest is for the charges and moves of those that are admitted."""
+"""No endpoint is admitted past this part of a ConfigMap's 1 MiB. The rest is for charges and moves."""
 
 
 class Requester(ApiModel):
-    """As the API server knew them when they last changed an endpoint's spec."""
+    """A user as the API server knew them when they last changed an endpoint's spec."""
 
     username: str
     groups: tuple[str, ...] = ()
@@ -69,7 +69,7 @@ class Charge(NamedTuple):
 
 
 class BillingEvent(ApiModel):
-    """For the billing webhook."""
+    """An event that is waiting to be sent to the billing webhook."""
 
     id: str
     type: str
@@ -79,17 +79,17 @@ class BillingEvent(ApiModel):
 
 class Ledger(ApiModel):
     entries: dict[str, Entry] = {}
-    """By NAMESPACE/NAME, in the order of their admission."""
+    """The admitted endpoints by NAMESPACE/NAME, in the order of their admission."""
     lost: dict[str, datetime] = {}
     """Each lost cluster's last heartbeat."""
     metered_until: dict[str, datetime] = {}
-    """By cluster."""
+    """The time up to which each cluster has been charged for."""
     days: list[Charge] = []
-    """Of this month and the last."""
+    """The daily charges of this month and the last."""
     unbilled: list[Charge] = []
     billed_at: datetime | None = None
     alerts: dict[str, list[int]] = {}
-    """The thresholds that have been told of, by YYYY-MM/TENANT."""
+    """The budget thresholds that have been reported, by YYYY-MM/TENANT."""
     letters: list[BillingEvent] = []
 
 

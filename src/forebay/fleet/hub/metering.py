@@ -1,4 +1,4 @@
-"""GPU-hours and their cost. A replica is charged for from when it has a node, up to its agent's last heartbeat."""
+"""Charges for GPU-hours, from when a replica has a node up to its agent's last heartbeat, and sends the bills."""
 
 import asyncio
 import hashlib
@@ -23,7 +23,7 @@ _LONGEST_WAIT_SECONDS = 600
 
 
 def meter(snapshot: Snapshot, ledger: Ledger, now: datetime, *, is_billed: bool) -> Ledger:
-    """The charges and the times that they reach to are committed together, so no hour is counted twice."""
+    """Add the new charges. They are committed with the times that they reach to, so no hour is counted twice."""
     until = {
         cluster.name: max(min(cluster.report.time, now), ledger.metered_until.get(cluster.name, _LONG_AGO))
         for cluster in snapshot.clusters
@@ -74,7 +74,7 @@ def over_budget(snapshot: Snapshot, ledger: Ledger, now: datetime) -> set[str]:
 
 
 def write_billing_events(snapshot: Snapshot, ledger: Ledger, now: datetime, period: timedelta) -> Ledger:
-    """One statement is out at a time, so an outage of the receiver adds to sums and not to a list."""
+    """Add the statements and alerts that are due. Only one statement is out at a time, so an outage grows no list."""
     letters, alerts, spend = list(ledger.letters), {}, spend_by_tenant(ledger, now)
     for name, quota in snapshot.tenant.items():
         key = f"{now:%Y-%m}/{name}"
@@ -117,7 +117,7 @@ def _summed(charges: Iterable[Charge]) -> list[Charge]:
 
 
 class BillingSender:
-    """A letter leaves the ledger at the pass after it was taken. A crash in between sends it again."""
+    """Sends each event until it is taken. It leaves the ledger at the next pass, so a crash may send it again."""
 
     def __init__(self, url: str, secret: SecretStr) -> None:
         self._url = url
@@ -129,7 +129,7 @@ class BillingSender:
         return bool(sending and sending.done() and not sending.cancelled() and not sending.exception())
 
     def carry(self, letters: list[BillingEvent]) -> None:
-        """Takes all the letters of a ledger that has been committed."""
+        """Start sending the events of a ledger that has been committed, and stop sending those that have left it."""
         for gone in self._sending.keys() - {event.id for event in letters}:
             self._sending.pop(gone).cancel()
         for event in letters:

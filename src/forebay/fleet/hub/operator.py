@@ -30,7 +30,7 @@ _WEBHOOK = "forebay-requester"
 
 
 async def operate(kube: Kube, settings: Settings, host: str, port: int) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Run the operator until SIGTERM or SIGINT."""
     if settings.fleet.billing_url and not settings.fleet.billing_secret:
         raise ConfigurationError("fleet.billing_url needs fleet.billing_secret to sign with")
     keys = await load_keys(kube)
@@ -104,7 +104,7 @@ def _handlers(kube: Kube, keys: Keys, reconciler: Reconciler) -> kopf.OperatorRe
         )
 
     async def notice(event: Mapping[str, Any], memo: Any, **_: Any) -> None:
-        """A change of status waits for the next pass, or every heartbeat would start one."""
+        """Start a pass when a resource changes. A change of status waits, or every heartbeat would start one."""
         generation = event["object"]["metadata"].get("generation")
         if event["type"] == "DELETED" or memo.get("generation") != generation:
             memo["generation"] = generation

@@ -57,18 +57,18 @@ class PolicyRequest(NamedTuple):
 
 class PolicyDecision(NamedTuple):
     regions: list[str]
-    """Those that are allowed. With none, the endpoint is refused."""
+    """The regions that are allowed. With none, the endpoint is refused."""
     rules: list[str]
     """The rules that decided, by their @id."""
 
 
 class Policy:
     def __init__(self, texts: Mapping[str, str]) -> None:
-        """`texts` are by file name."""
+        """`texts` are the policies by file name."""
         self.texts = texts
         self.problem = next(filter(None, map(_problem, texts, texts.values())), "") if texts else "there is no policy"
         self.answers: dict[PolicyRequest, PolicyDecision] = {}
-        """Each answer since the last `turn_page`."""
+        """Each decision since the last `turn_page`."""
         self._earlier: dict[PolicyRequest, PolicyDecision] = {}
         self._rules = cedarpy.PolicySet.from_str("" if self.problem else "\n".join(texts.values()))
 
@@ -77,7 +77,7 @@ class Policy:
         return self.answers[question]
 
     def turn_page(self) -> dict[PolicyRequest, PolicyDecision]:
-        """Returns the answers that are new since the page before, and forgets those that nobody asks for."""
+        """Return the decisions that are new since the last call, and forget those that nobody has asked for again."""
         fresh = {question: answer for question, answer in self.answers.items() if question not in self._earlier}
         self._earlier, self.answers = self.answers, {}
         return fresh

@@ -45,7 +45,7 @@ class Reconciler:
         self._asks_for_logs: dict[tuple[str, str], float] = {}
         self.metrics = FleetMetrics()
         self.is_wanted = asyncio.Event()
-        """Brings the next pass forward."""
+        """Setting this brings the next pass forward."""
 
     async def run(self) -> None:
         last_problem = ""
@@ -130,7 +130,8 @@ class Reconciler:
         return decision
 
     def _wanted_logs(self, snapshot: Snapshot) -> set[str]:
-        """Each new value of the annotation counts for a while, whatever the clock of whoever wrote it."""
+        """Return the endpoints whose logs are wanted. Each new value of the annotation counts for a while, by our
+        clock."""
         now = time.monotonic()
         asks = [
             (each.key, value)

@@ -1,4 +1,4 @@
-"""The operator's dealings with the workers' Redis."""
+"""Publishes servers and GPU usage to the workers' Redis, and reads the backlog from it."""
 
 import time
 from collections import Counter
@@ -12,12 +12,12 @@ from forebay.queue.connection import connect_async
 from forebay.settings import Settings
 
 _REWRITE_SECONDS = 300
-"""Redis may have lost its data, and the ledger still has two months."""
+"""All usage is written again this often, since Redis may have lost it and the ledger still has two months."""
 
 
 class Backlog(NamedTuple):
     jobs: dict[str, int]
-    """By endpoint, those that wait for its model."""
+    """For each endpoint, the jobs that wait for its model."""
     minute: int
 
 

@@ -1,4 +1,4 @@
-"""All the resources on the hub, at one pass."""
+"""A snapshot of all the resources on the hub for one pass, and which clusters have fallen silent."""
 
 import asyncio
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ POLICIES = "policies"
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Each list has the oldest first."""
+    """The hub's resources at one moment. Each list has the oldest first."""
 
     clusters: list[GPUCluster] = field(default_factory=list)
     pools: list[GPUPool] = field(default_factory=list)
@@ -28,9 +28,9 @@ class Snapshot:
     endpoints: list[InferenceEndpoint] = field(default_factory=list)
     caches: list[ModelCache] = field(default_factory=list)
     policies: dict[str, str] = field(default_factory=dict)
-    """By file name."""
+    """The Cedar policies by file name."""
     holders: dict[str, str] = field(default_factory=dict)
-    """By namespace, the tenant whose endpoints run there."""
+    """For each namespace, the tenant whose endpoints run there."""
 
     @cached_property
     def cluster(self) -> dict[str, GPUCluster]:
@@ -42,7 +42,7 @@ class Snapshot:
 
     @cached_property
     def members(self) -> dict[str, list[GPUCluster]]:
-        """By pool."""
+        """The clusters of each pool."""
         return {
             pool.name: [each for each in self.clusters if pool.spec.cluster_selector.matches(each.metadata.labels)]
             for pool in self.pools
@@ -58,12 +58,12 @@ class Snapshot:
 
     @cached_property
     def quota(self) -> dict[str, GPUTenantQuota]:
-        """By tenant. Of two, the older counts."""
+        """Each tenant's quota. If it has two, the older counts."""
         return {quota.spec.tenant: quota for quota in reversed(self.quotas)}
 
     @cached_property
     def tenant(self) -> dict[str, QuotaSpec]:
-        """A namespace that two claim stays with the one that runs endpoints in it, or else goes to the older."""
+        """A namespace's tenant. Of two that claim it, this is the one with endpoints there, or else the older."""
         specs = [quota.spec for quota in self.quotas if self.quota[quota.spec.tenant] is quota]
         owners: dict[str, str] = {}
         for spec in specs:
@@ -77,12 +77,12 @@ class Snapshot:
 
     @cached_property
     def owner(self) -> dict[str, QuotaSpec]:
-        """By namespace."""
+        """The tenant that owns each namespace."""
         return {namespace: quota for quota in self.tenant.values() for namespace in quota.namespaces}
 
     @cached_property
     def sightings(self) -> dict[str, dict[str, EndpointReport]]:
-        """By endpoint and then by cluster."""
+        """The agents' reports, by endpoint and then by cluster."""
         found: dict[str, dict[str, EndpointReport]] = {}
         for cluster in self.clusters:
             for each in cluster.report.endpoints if cluster.report else ():
@@ -100,7 +100,7 @@ class Snapshot:
         return found
 
     def caches_of(self, namespace: str, model: ModelSource) -> dict[str, str]:
-        """By cluster, a cache that has the model."""
+        """Return, for each cluster, a cache that has the model."""
         return (
             self._ready_copies.get((namespace, model.name, model.revision), {}) if model.source == "huggingface" else {}
         )
@@ -146,14 +146,14 @@ class Liveness:
         self._changes: dict[str, tuple[datetime, float]] = {}
         self._lost_at: dict[str, float] = {}
         self.doubtful: set[str] = set()
-        """Late, or only just back. When all agents lose the hub they fall silent and return one by one."""
+        """The clusters that are late or only just back. When all agents lose the hub they go and return one by one."""
 
     def start_again(self) -> None:
-        """While the operator could not reach the hub, the agents probably could not either."""
+        """Start the clocks again. While the operator could not reach the hub, the agents probably could not either."""
         self._changes = {}
 
     def lost(self, clusters: Iterable[GPUCluster], before: Mapping[str, datetime], now: float) -> dict[str, datetime]:
-        """Each with its last heartbeat. One that was lost `before` stays so until it sends another."""
+        """Return each lost cluster's last heartbeat. One that was lost `before` stays so until it sends another."""
         changes = {}
         for cluster in clusters:
             if cluster.report:

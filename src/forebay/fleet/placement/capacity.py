@@ -1,4 +1,4 @@
-"""The GPUs of each node, and the replicas that sit on them while a plan is made."""
+"""The GPUs of each node, and the replicas that are assigned to them while a plan is made."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from forebay.fleet.placement.models import Cluster, GpuRequest, Node
 
 @dataclass(slots=True, eq=False)
 class Replica:
-    """One replica. With no pod, its node is only a proof that it fits: the cluster's scheduler chooses."""
+    """One replica. Until it has a pod, its node only proves that it fits, since the cluster's scheduler chooses."""
 
     claim: GpuRequest
     cluster: str
@@ -29,9 +29,9 @@ class FleetCapacity:
     def __init__(self, sites: Iterable[Cluster]) -> None:
         self.sites = {site.name: site for site in sorted(sites, key=lambda site: site.name)}
         self.hosts: defaultdict[tuple[str, str], dict[str, NodeCapacity]] = defaultdict(dict)
-        """By cluster and pool, and then by node. Pools that overlap share their benches."""
+        """The nodes, by cluster and pool and then by name. Pools that overlap share the same objects."""
         self.replicas: defaultdict[str, list[Replica]] = defaultdict(list)
-        """By claim."""
+        """The replicas of each request."""
         self.cleared_for: dict[str, tuple[int, int]] = {}
         """By cluster, the highest rank that has preempted there and has no pod yet."""
         for site in self.sites.values():
@@ -47,7 +47,7 @@ class FleetCapacity:
         self.cleared_for[cluster] = max(self.cleared_for.get(cluster, claim.rank), claim.rank)
 
     def why_closed(self, cluster: str, claim: GpuRequest) -> str | None:
-        """Why it takes no new replica of the claim for now."""
+        """Return why the cluster takes no new replica of this request for now, or None."""
         if self.sites[cluster].is_doubtful:
             return "its agent's heartbeat is not steady"
         # The scheduler might put a lower replica on the very GPUs that were freed.

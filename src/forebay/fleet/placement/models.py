@@ -10,15 +10,13 @@ class Node(NamedTuple):
     name: str
     resource: str
     gpus: int
-    """Those that the fleet may use."""
+    """The GPUs that the fleet may use."""
     pools: Collection[str]
     is_open: bool = True
-    """A closed one keeps its replicas, and takes no more."""
+    """A node that is not open keeps its replicas, and takes no more."""
 
 
 class Cluster(NamedTuple):
-    """A cluster."""
-
     name: str
     nodes: Sequence[Node]
     pools: Collection[str]
@@ -26,7 +24,7 @@ class Cluster(NamedTuple):
     cost: float = 1
     is_lost: bool = False
     is_doubtful: bool = False
-    """It may be about to be lost, so it keeps its replicas and takes no more."""
+    """Whether it may be about to be lost, in which case it keeps its replicas and takes no more."""
 
 
 class ScoreParts(NamedTuple):
@@ -53,7 +51,7 @@ class Allocation(NamedTuple):
     ceiling: int
     pods: Sequence[Pod] = ()
     has_preempted: bool = False
-    """And still waits for those GPUs."""
+    """Whether it has preempted others there, and still waits for their GPUs."""
 
 
 class GpuRequest(NamedTuple):
@@ -62,14 +60,14 @@ class GpuRequest(NamedTuple):
     key: str
     pool: str
     account: str
-    """Claims with the same one share a quota."""
+    """Requests with the same account share a quota."""
     gpus: int
     needed: int
     most: int
     weights: ScoreParts
     held: Mapping[str, Allocation]
     regions: Collection[str]
-    """Those that the policy allows."""
+    """The regions that the policy allows."""
     rank: tuple[int, int] = (0, 0)
     is_preemptible: bool = False
     may_preempt: bool = True
@@ -77,7 +75,7 @@ class GpuRequest(NamedTuple):
     cached_at: Collection[str] = ()
     barred_at: Collection[str] = ()
     failed_at: Collection[str] = ()
-    """Where a pod of it once found no node. It preempts nobody there, or it could do so for ever and never run."""
+    """The clusters where its pod once found no node. It preempts nobody there, or it could do so for ever."""
 
 
 class ClusterScore(NamedTuple):
@@ -98,7 +96,7 @@ class ReplicaRange(NamedTuple):
     floor: int
     """Replicas that the endpoint needs, and has room for here."""
     ceiling: int
-    """With those that KEDA has added, and spare room for more. The ceilings together fit the nodes and the quotas."""
+    """The floor, plus those that KEDA has added and spare room for more. All ceilings together fit nodes and quotas."""
 
 
 class EndpointPlan(NamedTuple):
@@ -107,5 +105,5 @@ class EndpointPlan(NamedTuple):
     gains: list[str]
     """A cluster for each replica that is newly placed."""
     verdicts: list[ClusterScore]
-    """For the first of those, or for the one that found no room."""
+    """The clusters' scores for the first of those, or for the replica that found no room."""
     preempted_at: set[str]

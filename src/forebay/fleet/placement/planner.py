@@ -9,7 +9,8 @@ from forebay.fleet.placement.scoring import LOST, STUCK, choose_victims, exclusi
 
 
 def plan(sites: Iterable[Cluster], claims: Sequence[GpuRequest], quotas: Mapping[str, int]) -> dict[str, EndpointPlan]:
-    """`claims` are in the order of their admission, and `quotas` are GPUs by account. What runs well is not moved."""
+    """Place all endpoints without moving what runs well. `claims` are in order of admission; `quotas` are by
+    account."""
     planner = _Planner(FleetCapacity(sites), claims, quotas)
     by_rank = sorted(claims, key=lambda claim: claim.rank, reverse=True)
     # Pods are facts, so they come before any replica that is still a promise.
@@ -35,7 +36,7 @@ class _Planner:
             self._quota_left[claim.account] -= claim.needed * claim.gpus
 
     def assign_pods(self, claim: GpuRequest) -> list[str]:
-        """Returns a cluster for each replica that was granted and has no pod yet."""
+        """Assign the running pods to their nodes, and return a cluster for each granted replica that has no pod yet."""
         capacity, losses = self._capacity, self._outcomes[claim.key].losses
         promised, unmet, extras = [], claim.needed, claim.most - claim.needed
         for cluster, held in claim.held.items():
@@ -78,7 +79,8 @@ class _Planner:
                 return
 
     def add_spare(self, claim: GpuRequest) -> bool:
-        """Only where it has a floor, since KEDA there sees no reason to start a first pod."""
+        """Add room for one more replica where the endpoint has a floor. Elsewhere KEDA would never start a first
+        pod."""
         replicas = self._capacity.replicas[claim.key]
         if len(replicas) >= claim.most:
             return False

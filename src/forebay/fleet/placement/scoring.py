@@ -17,7 +17,7 @@ class Exclusion(NamedTuple):
 
 
 def exclusion_of(site: Cluster | None, claim: GpuRequest) -> Exclusion | None:
-    """What keeps a claim from a cluster, however much room it has."""
+    """Return what keeps a request from a cluster however much room that has, or None."""
     if site is None or claim.pool not in site.pools:
         return Exclusion("LeftPool", f"it is not in the pool {claim.pool}")
     if site.region not in claim.regions:
@@ -30,7 +30,7 @@ def exclusion_of(site: Cluster | None, claim: GpuRequest) -> Exclusion | None:
 
 
 def score_clusters(capacity: FleetCapacity, claim: GpuRequest) -> list[ClusterScore]:
-    """The best first, and those that are ruled out last."""
+    """Return each cluster's score, with the best first and those that are ruled out last."""
     ruled_out, fitting = [], []
     for site in capacity.sites.values():
         if excluded := exclusion_of(site, claim):
@@ -61,7 +61,7 @@ def score_clusters(capacity: FleetCapacity, claim: GpuRequest) -> list[ClusterSc
 
 
 def choose_victims(capacity: FleetCapacity, claim: GpuRequest) -> tuple[NodeCapacity, list[Replica]] | None:
-    """The node to preempt on, and whom: the lowest rank, then the fewest needed replicas, then the fewest GPUs."""
+    """Return the node and the replicas to preempt: the lowest rank, then the fewest needed, then the fewest GPUs."""
     best: tuple[NodeCapacity, list[Replica]] | None = None
     least = (claim.rank, 0, 0)
     for site in capacity.sites.values() if claim.may_preempt else ():

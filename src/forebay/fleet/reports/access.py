@@ -23,7 +23,7 @@ def _account(cluster: str) -> str:
 
 
 def manifests(cluster: str) -> list[Json]:
-    """It may read its own orders and write its own cluster's status, and nothing else."""
+    """Return the objects that let an agent read its own orders and write its own cluster's status, and nothing else."""
     account = _account(cluster)
     read = {"apiGroups": [""], "resources": ["secrets"], "resourceNames": [secret_name(cluster)], "verbs": ["get"]}
     write = {"apiGroups": [GROUP], "resources": ["gpuclusters/status"], "resourceNames": [cluster], "verbs": ["patch"]}

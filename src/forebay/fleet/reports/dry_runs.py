@@ -27,7 +27,7 @@ _stamped = partial(requester_of, keys=None)
 
 
 async def placement(kube: Kube, namespace: str, name: str | None, file: Path | None) -> dict[str, Any]:
-    """As if the endpoint had no place yet, and all else stayed where it is."""
+    """Return the clusters' scores as if the endpoint had no place yet, and all else stayed where it is."""
     ledger = (await read_ledger(kube)).ledger
     snapshot = await read_snapshot(kube, ledger)
     if file:
@@ -71,7 +71,7 @@ async def placement(kube: Kube, namespace: str, name: str | None, file: Path | N
 
 
 async def policy(kube: Kube, files: list[Path]) -> list[dict[str, Any]]:
-    """Each endpoint's fate under the hub's policies, and under these in their place."""
+    """Return whether each endpoint is admitted under the hub's policies, and under these in their place."""
     proposed = Policy({str(path): _read(path) for path in files})
     if proposed.problem:
         raise InputError(f"Bad policy in {proposed.problem}")
@@ -99,7 +99,7 @@ def _read(path: Path) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """A date stays text, as JSON has no other form for it. An alias could blow a small file up."""
+    """Reads YAML with dates as text, since JSON has no other form, and without aliases, which can blow a file up."""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):

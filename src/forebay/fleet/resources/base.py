@@ -48,13 +48,13 @@ def _camel_case(name: str) -> str:
 
 
 def rules(*checks: tuple[str, str]) -> ConfigDict:
-    """Each is an expression in CEL, which the API server checks, and its message."""
+    """Return validation rules. Each is an expression in CEL, which the API server checks, and its message."""
     listed: list[Any] = [{"rule": rule, "message": message} for rule, message in checks]
     return ConfigDict(json_schema_extra={"x-kubernetes-validations": listed})
 
 
 def keyed_by(key: str, *, least: int = 0, most: int = 64) -> Any:
-    """For a list in which the API server lets no key stand twice."""
+    """Mark a list in which the API server lets no key stand twice."""
     extra: dict[str, Any] = {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
     return Field(min_length=least or None, max_length=most, json_schema_extra=extra)
 

@@ -1,4 +1,4 @@
-"""ModelCache."""
+"""The ModelCache resource."""
 
 from typing import Annotated, ClassVar, Literal
 

@@ -1,4 +1,4 @@
-"""GPUCluster."""
+"""The GPUCluster resource."""
 
 from typing import Annotated, ClassVar, Literal
 

@@ -59,7 +59,7 @@ def crd(resource: type[Resource]) -> Schema:
 
 
 def _structural(schema: Schema, definitions: dict[str, Schema]) -> Schema:
-    """Kubernetes takes no references and no nulls, and one kind of union."""
+    """Return a schema as Kubernetes takes it: with no references, no nulls, and one kind of union."""
     schema = {key: value for key, value in schema.items() if key != "title" and value not in (None, [])}
     if reference := schema.pop("$ref", None):
         return _structural(definitions[reference.rpartition("/")[2]] | schema, definitions)

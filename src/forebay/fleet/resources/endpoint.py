@@ -1,4 +1,4 @@
-"""InferenceEndpoint."""
+"""The InferenceEndpoint resource."""
 
 from datetime import datetime
 from typing import Annotated, ClassVar, Literal
@@ -48,14 +48,14 @@ class ModelSource(ApiModel):
 
     source: Literal["huggingface", "s3", "oci", "local"]
     name: ModelName
-    """What jobs ask for."""
+    """The name by which jobs ask for the model."""
     revision: Revision = "main"
     uri: ModelName | None = None
     """s3://BUCKET/PATH, an image, or pvc://CLAIM/PATH. Unset, s3://NAME, the image NAME, or pvc://models/NAME."""
     secret_ref: ObjectName | None = None
     """A Secret beside the pods, with variables such as HF_TOKEN or AWS_ACCESS_KEY_ID. For oci, the pull secret."""
     weights_size: Size | None = None
-    """Of the weights in the GPUs' memory, such as 35Gi. Unset, it is worked out from a name such as Llama-70B-AWQ."""
+    """The size of the weights in GPU memory, such as 35Gi. Unset, it is worked out from a name like Llama-70B-AWQ."""
 
 
 class Engine(ApiModel):
@@ -73,12 +73,12 @@ class Engine(ApiModel):
 class Resources(ApiModel):
     gpu_pool: Name
     gpu_count: Annotated[int, Field(ge=1, le=72)]
-    """For each replica, all on one node."""
+    """The GPUs of each replica, which are all on one node."""
     tier: Tier
     memory: Size | None = None
-    """Unset, 32Gi for each GPU."""
+    """The memory of each replica. Unset, it is 32Gi for each GPU."""
     cpu: Cores | None = None
-    """Unset, 4 for each GPU."""
+    """The cores of each replica. Unset, there are 4 for each GPU."""
 
 
 class Metric(ApiModel):
@@ -109,7 +109,7 @@ class Scaling(ApiModel):
 
     min_replicas: Annotated[int, Field(ge=0, le=1000)] = 1
     max_replicas: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Unset, as many as minReplicas."""
+    """The most replicas. Unset, it is the same as minReplicas."""
     metrics: Annotated[list[Metric], keyed_by("type", most=3)] = []
     scale_down_delay: Duration = "5m"
     scale_to_zero: bool = False
@@ -130,11 +130,11 @@ class Routing(ApiModel):
     )
 
     strategy: Literal["least-loaded", "round-robin", "sticky"] = "least-loaded"
-    """Only least-loaded, which is the default of the workers' own setting routing.strategy."""
+    """Only least-loaded is allowed, which is the default of the workers' own setting routing.strategy."""
     max_concurrent_requests: Annotated[int, Field(ge=1, le=10**5)] = 256
-    """What each replica runs at once."""
+    """How many requests each replica runs at once."""
     timeout: Duration = "300s"
-    """Of a request through a route."""
+    """The time limit of a request that comes through a route."""
 
 
 class RateLimit(ApiModel):
@@ -143,7 +143,7 @@ class RateLimit(ApiModel):
 
 class Auth(ApiModel):
     type: Literal["bearer", "api-key"] = "bearer"
-    """Either way, callers send `Authorization: Bearer KEY`."""
+    """With either type, callers send `Authorization: Bearer KEY`."""
     secret_ref: ObjectName
     """A Secret beside the pods, with the key as `api-key`."""
 
@@ -158,7 +158,7 @@ class Ingress(ApiModel):
     hostname: Hostname | None = None
     tls: bool = True
     rate_limit: RateLimit | None = None
-    """Refused, since the Gateway API has no rate limits."""
+    """This is refused, since the Gateway API has no rate limits."""
     auth: Auth | None = None
 
 
@@ -187,7 +187,7 @@ class EndpointSpec(ApiModel):
 class PlacedOn(ApiModel):
     cluster: str
     replicas: int
-    """Those that have a node, or a place held for them."""
+    """The replicas that have a node, or a place held for them."""
     ready_replicas: int = 0
     max_replicas: int
     """How far KEDA may go there."""
@@ -211,9 +211,9 @@ class EndpointStatus(ApiModel):
     model_loaded: bool = False
     traffic: Traffic | None = None
     moves: list[Move] = []
-    """The last ten."""
+    """The last ten moves between clusters."""
     logs: list[LogTail] | None = None
-    """Only while `forebay fleet logs` asks."""
+    """The ends of the logs, which are here only while `forebay fleet logs` asks for them."""
     conditions: Conditions = []
 
 

@@ -1,4 +1,4 @@
-"""GPUPool."""
+"""The GPUPool resource."""
 
 import re
 from typing import Annotated, ClassVar, Literal
@@ -28,20 +28,21 @@ Weight = Annotated[float, Field(ge=0, le=1000)]
 
 class Hardware(ApiModel):
     gpu_model: Text
-    """Such as H100 or A100-80GB. Each of its words with a digit has to be in a node's nvidia.com/gpu.product."""
+    """The GPU's name, such as A100-80GB. Each of its words with a digit has to be in a node's
+    nvidia.com/gpu.product."""
     interconnect: Literal["nvlink", "pcie"] | None = None
-    """For people to read."""
+    """A note for people to read. Nothing acts on it."""
     gpu_memory: Size | None = None
-    """Of each GPU, for nodes that have no label nvidia.com/gpu.memory."""
+    """The memory of each GPU, for nodes that have no label nvidia.com/gpu.memory."""
     mig_profile: Annotated[str, Field(pattern=r"^[0-9]+g\.[0-9]+gb$", max_length=20)] | None = None
-    """Such as 3g.40gb. The pool then hands out these instances in place of whole GPUs."""
+    """A MIG profile such as 3g.40gb. The pool then hands out these instances in place of whole GPUs."""
 
     @property
     def resource(self) -> str:
         return MIG + self.mig_profile if self.mig_profile else GPU
 
     def matches(self, product: str) -> bool:
-        """H100-SXM-80GB is what NVIDIA's label calls NVIDIA-H100-80GB-HBM3."""
+        """Return whether a node's product is this GPU. NVIDIA's label for H100-SXM-80GB is NVIDIA-H100-80GB-HBM3."""
         wanted, found = (set(re.findall("[a-z0-9]+", text.lower())) for text in (self.gpu_model, product))
         return ({word for word in wanted if not word.isalpha()} or wanted) <= found
 
@@ -57,7 +58,7 @@ class FairSharing(ApiModel):
     )
 
     weight: Annotated[int, Field(ge=0, le=1000)] = 1
-    """Only 1, since one weight for all the tenants of a pool would change nothing."""
+    """Only 1 is allowed, since one weight for all the tenants of a pool would change nothing."""
 
 
 class Scheduling(ApiModel):
@@ -68,7 +69,7 @@ class Scheduling(ApiModel):
 
 
 class Weights(ApiModel):
-    """Of the parts of a cluster's score, each of which is from 0 to 1."""
+    """The weights of the parts of a cluster's score, each of which is from 0 to 1."""
 
     headroom: Weight = 1
     cache_hit: Weight = 2
@@ -81,15 +82,15 @@ class Weights(ApiModel):
 class PoolPlacement(ApiModel):
     weights: Weights = Weights()
     preferred_regions: Annotated[list[Region], Field(max_length=64)] = []
-    """For endpoints that name none. Usually the workers' region."""
+    """The regions for endpoints that name none, which is usually the workers' region."""
 
 
 class PoolTier(ApiModel):
     name: Tier
     priority: Annotated[int, Field(ge=0, le=10**6)] | None = None
-    """Unset, 1000 for reserved, 100 for on-demand and 10 for spot."""
+    """Unset, it is 1000 for reserved, 100 for on-demand and 10 for spot."""
     preemptible: bool | None = None
-    """Unset, all but reserved are."""
+    """Unset, every tier but reserved is preemptible."""
     price_per_gpu_hour: Money = "0"
 
     @property
@@ -123,7 +124,7 @@ class PoolStatus(ApiModel):
     total_gpus: int = 0
     allocated_gpus: int = 0
     available_gpus: int = 0
-    """Healthy, and neither in use nor held for a replica."""
+    """The GPUs that are healthy, and neither in use nor held for a replica."""
     clusters: list[PoolCluster] = []
     conditions: Conditions = []
 

@@ -1,4 +1,4 @@
-"""GPUTenantQuota."""
+"""The GPUTenantQuota resource."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -21,13 +21,13 @@ from forebay.fleet.resources.base import (
 class Reserved(ApiModel):
     gpus: Gpus = 0
     price_per_gpu_hour: Money | None = None
-    """In place of the pool's."""
+    """This tenant's price, in place of the pool's."""
 
 
 class Burst(ApiModel):
     max_gpus: Gpus = 0
     price_per_gpu_hour: Money | None = None
-    """In place of the pool's."""
+    """This tenant's price, in place of the pool's."""
 
 
 class PoolQuota(ApiModel):
@@ -41,12 +41,12 @@ class Threshold(ApiModel):
     percent: Annotated[int, Field(ge=1, le=1000)]
     action: Literal["alert-only", "block"] = "alert-only"
     notify_email: Text | None = None
-    """Passed to the billing webhook. Forebay sends no mail."""
+    """An address that is passed to the billing webhook. Forebay sends no mail."""
 
 
 class Budget(ApiModel):
     max_monthly_spend: Money
-    """For a calendar month, in UTC."""
+    """The budget for a calendar month, in UTC."""
     alert_thresholds: Annotated[list[Threshold], keyed_by("percent", least=1, most=16)] = [
         Threshold(percent=80),
         Threshold(percent=100, action="block"),
@@ -60,7 +60,7 @@ class QuotaSpec(ApiModel):
     tenant: Name
     namespaces: Annotated[list[NamespaceName], Field(min_length=1, max_length=256)]
     groups: Annotated[list[Text], Field(max_length=64)] = []
-    """Whose members act for the tenant, besides forebay:tenant:TENANT and its namespaces' service accounts."""
+    """The groups whose members act for the tenant, besides forebay:tenant:TENANT and its service accounts."""
     pools: Annotated[list[PoolQuota], keyed_by("poolRef")] = []
     budget: Budget | None = None
     priority: Annotated[int, Field(ge=0, le=10**6)] = 0
@@ -95,7 +95,7 @@ class QuotaStatus(ApiModel):
     """By pool: what the tenant's endpoints need, or run if that is more."""
     current_month_spend: str = "0.00"
     projected_month_spend: str = "0.00"
-    """If the replicas that run now go on to the end of the month."""
+    """The month's spend if the replicas that run now go on to its end."""
     conditions: Conditions = []
 
 

@@ -20,7 +20,7 @@ class Devices(ApiModel):
     healthy: Gpus
     allocated: Gpus = 0
     foreign: Gpus = 0
-    """Those of the allocated that pods outside the fleet hold."""
+    """The allocated devices that pods outside the fleet hold."""
 
 
 class MigInstance(ApiModel):
@@ -33,7 +33,7 @@ class NodeReport(ApiModel):
     node_name: str
     gpu_model: str = ""
     gpu_memory_bytes: int | None = None
-    """Of each GPU, by NVIDIA's label."""
+    """The memory of each GPU, by NVIDIA's label."""
     devices: list[Devices] = []
     mig_instances: list[MigInstance] = []
     problem: str | None = None
@@ -70,13 +70,13 @@ class Traffic(ApiModel):
 class LogTail(ApiModel):
     pod: str
     lines: list[str] = []
-    """Each starts with its time."""
+    """The lines, each of which starts with its time."""
     problem: str | None = None
 
 
 class EndpointReport(ApiModel):
     key: str
-    """NAMESPACE/NAME."""
+    """The endpoint, as NAMESPACE/NAME."""
     pods: list[PodReport] = []
     unscheduled_seconds: float = 0
     """The longest that a pod has been waiting for a node."""
@@ -99,7 +99,7 @@ class Report(ApiModel):
     model_config = ConfigDict(json_schema_extra={"x-kubernetes-map-type": "atomic"})
 
     time: AwareDatetime
-    """By the agent's clock."""
+    """When it was sent, by the agent's clock."""
     nodes: list[NodeReport] = []
     endpoints: list[EndpointReport] = []
     cached_models: list[CachedModel] = []
@@ -108,5 +108,5 @@ class Report(ApiModel):
     problems: list[str] = []
 
     def count(self, field: Literal["total", "healthy", "allocated"]) -> int:
-        """Of whole GPUs."""
+        """Return a count over whole GPUs, leaving out MIG instances."""
         return sum(getattr(each, field) for node in self.nodes for each in node.devices if each.resource == GPU)

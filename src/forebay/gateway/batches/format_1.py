@@ -21,7 +21,7 @@ def text_of(file: StoredFile, *, is_windows_1252: bool) -> TextFile:
 
 
 class _Windows1252(TextFile):
-    """A line with plain signs of UTF-8 was read as that."""
+    """Reads a file that format 1 took for Windows-1252, in which a line with clear signs of UTF-8 was read as that."""
 
     def __init__(self, file: StoredFile) -> None:
         super().__init__(file)

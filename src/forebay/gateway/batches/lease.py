@@ -1,4 +1,4 @@
-"""One owner's hold on a batch: what its thread may write, and what it is told from outside."""
+"""A gateway's lease on a batch. It fences the batch's writes, and tells its thread when to stop."""
 
 import time
 from typing import TypeVar
@@ -29,7 +29,7 @@ class Fenced(Exception):
 class BatchLease:
     def __init__(self, held: HeldBatch, settings: Settings, client: Redis) -> None:
         self.batch: Item = held.batch
-        """As it was when it was taken."""
+        """The batch as it was when it was taken."""
         self.fence = Fence(held.batch.id, held.batch.fields["owner"])
         self.settings = settings
         self.client = client
@@ -38,7 +38,7 @@ class BatchLease:
         self.renew(held)
 
     def renew(self, held: HeldBatch) -> None:
-        """For the keeper's thread."""
+        """Take in the batch's latest state. The thread that renews the leases calls this."""
         tenant, fields = held.batch.tenant, held.batch.fields
         # A batch of format 1 names no sender, and its rows go to the server as they were accepted.
         sender = TrustLevel(fields.get("sender", TrustLevel.KEYLESS))

@@ -1,4 +1,7 @@
-"""Taking batches, holding them while they run, and sweeping away what has lapsed."""
+"""The gateway's second process, which takes batches, runs each in a thread, and sweeps away what has lapsed.
+
+It is a process of its own since reading a large file would hold the interpreter's lock against live requests.
+"""
 
 import asyncio
 import logging
@@ -27,7 +30,7 @@ logger = logging.getLogger(__name__)
 _LOOK_SECONDS = 0.25
 _SWEEP_SECONDS = 2
 _REST_SECONDS = 5
-"""Before a batch that met trouble is taken up again."""
+"""The pause before a batch that met an error is taken up again."""
 _RELEASE_SECONDS = 2
 
 
@@ -59,14 +62,14 @@ class BatchOwner:
             await asyncio.sleep(0 if lapsed else _SWEEP_SECONDS)
 
     async def let_go(self) -> None:
-        """So that another replica need not wait for the holds to lapse. The fence stops the threads' writes."""
+        """Release all batches, so another replica need not wait for the leases. The fence stops the threads' writes."""
         with suppress(*REDIS_ERRORS):
             async with asyncio.timeout(_RELEASE_SECONDS):
                 for lease in self._threads:
                     await records.release_batch(lease.fence, 0).send(self._client)
 
     async def _hold(self) -> bool:
-        """Says whether it has taken a new batch."""
+        """Renew the leases and perhaps take one more batch. Return whether it took one."""
         self._threads = {lease: thread for lease, thread in self._threads.items() if thread.is_alive()}
         leases = {lease.fence: lease for lease in self._threads if not lease.is_lost}
         most = self._settings.gateway.max_batches
@@ -100,7 +103,7 @@ class BatchOwner:
 
 
 def start_feeding(settings: Settings) -> BaseProcess:
-    """It forks, so call it before there is a thread, a connection or a listening socket."""
+    """Start the process. It forks, so call it before there is a thread, a connection or a listening socket."""
     process = multiprocessing.get_context("fork").Process(target=_main, args=[settings], daemon=True)
     process.start()
     return process

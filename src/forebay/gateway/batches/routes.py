@@ -20,7 +20,7 @@ from forebay.gateway.webhooks import check_url
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
 _RETRY_SECONDS = 900
-"""Longer than OpenAI's SDK waits for a reply."""
+"""How long a request is remembered for its retries, which is longer than OpenAI's SDK waits for a reply."""
 _IDEMPOTENCY_SECONDS = 86_400
 
 

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 class RowJobs:
-    """A row is known by its number among the file's rows, from 0."""
+    """Makes the jobs and results of one batch. A row is known by its number among the file's rows, from 0."""
 
     def __init__(self, lease: BatchLease) -> None:
         self._lease = lease
@@ -30,7 +30,7 @@ class RowJobs:
         self._sizer: Sizer = EnqueueSettings.of(lease.settings).sizer
 
     def job_id(self, row: int) -> str:
-        """The same for every owner, so that a new one finds the jobs of the last."""
+        """Return a row's job id. It is the same for every owner, so that a new one finds the jobs of the last."""
         return f"{self._lease.batch.id}-{row}"
 
     def item(self, row: int, record: Record) -> "_RowItem | Result":
@@ -45,7 +45,7 @@ class RowJobs:
         return _RowItem(self, row, custom_id, body)
 
     def unfit(self, row: int, error: Exception) -> InvalidJob:
-        """For an error that nobody foresaw. It would come again at each try, and so stop the batch for good."""
+        """Return the failure of a row that met an unforeseen error. Raised, it would stop the batch at every try."""
         logger.error("Row %s fails for %s", self.job_id(row), type(error).__name__)
         return InvalidJob(f"The gateway cannot make a job of this request: {type(error).__name__}")
 

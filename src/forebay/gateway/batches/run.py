@@ -46,7 +46,7 @@ class BatchRun:
         self._losses: list[LineError] = []
 
     def run(self) -> None:
-        """Raises Fenced, or whatever may pass, after which the batch can be taken up again."""
+        """Run the batch to its end. After any error but Fenced, the batch can be taken up again."""
         with self._unless_gone():
             if not self._total and not self._validate():
                 return
@@ -56,7 +56,7 @@ class BatchRun:
 
     @contextmanager
     def _unless_gone(self) -> Iterator[None]:
-        """A batch that has to end does so with what is left of it."""
+        """Let a batch that has to stop do so even if some of its files are gone from the store."""
         try:
             yield
         except Gone as error:
@@ -81,7 +81,7 @@ class BatchRun:
         return files
 
     def _validate(self) -> bool:
-        """False if that has ended the batch."""
+        """Check the input file, and return False if that has ended the batch."""
         lease = self._lease
 
         def goes_on() -> bool:
@@ -98,7 +98,7 @@ class BatchRun:
         return True
 
     async def _feed(self, stop: str | None) -> bool:
-        """Until every row is recorded, or with False until the reason to stop is another than `stop`."""
+        """Feed the unrecorded rows. Return True when all are recorded, or False if the stop reason changes first."""
         lease = self._lease
         progress = lease.run(advance_batch(lease.fence, "in_progress"))
         left = self._total - int.from_bytes(progress.done).bit_count()
@@ -130,7 +130,7 @@ class BatchRun:
         return not feeding.cancelled()
 
     def _revoke(self, job_ids: list[str], stop: str | None) -> list[str]:
-        """Returns those that run on. A tenant who did not ask for the stop would pay for answers that were dropped."""
+        """Revoke jobs, and return those left running. At a spent budget they finish, since the tenant pays for them."""
         spares = stop == OVER_BUDGET
         stages = controls.revoke(self._lease.client, job_ids, reason=stop or "", spares_running=spares)
         return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if spares and stage == "running"]
@@ -163,7 +163,7 @@ class BatchRun:
         return WrittenFile(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
 
     def _abandon(self, file_id: str) -> None:
-        """Has it swept away soon, or each try would leave a copy for a day, perhaps on a disk that is full."""
+        """Have a half-written file swept away soon. Otherwise each try would leave a copy, perhaps on a full disk."""
         with suppress(*REDIS_ERRORS):
             delete_file(file_id).run(self._lease.client)
 

@@ -32,10 +32,10 @@ class SegmentJournal:
         self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
         self._commits = 0
         self._marks = deque([(time.monotonic(), 0)])
-        """When, and how many rows this owner had recorded by then."""
+        """Recent times, each with how many rows this owner had recorded by then."""
 
     def append(self, results: Sequence[Result]) -> None:
-        """Each result has its `row`, which is left out of the line."""
+        """Write the results as new segments and commit them. Each has its `row`, which is left out of the line."""
         self._lease.check()
         self._commits += 1
         lines: dict[str, list[bytes]] = {}
@@ -58,7 +58,7 @@ class SegmentJournal:
         self._lease.run(records.commit_rows(self._lease.fence, self._commits, rows, names, counts, self._rate(rows)))
 
     def contents(self, names: Sequence[str]) -> Iterator[bytes]:
-        """Small ones are fetched many at a time."""
+        """Yield the content of each segment. Small ones are fetched many at a time."""
         for group in in_batches(names, _size_in_name, BLOCK_BYTES, _MOST_READ_AT_ONCE):
             self._lease.check()
             yield from self._store.read_all(list(map(self._path, group)))
@@ -67,7 +67,7 @@ class SegmentJournal:
         return f"{content_of(self.run_id)}/{name}"
 
     def _rate(self, rows: Sequence[int]) -> float:
-        """Rows a second, over about a minute."""
+        """Note these rows, and return the rows recorded a second over about the last minute."""
         now, marks = time.monotonic(), self._marks
         marks.append((now, marks[-1][1] + len(rows)))
         while len(marks) > 2 and marks[1][0] < now - _RATE_SECONDS:

@@ -12,7 +12,7 @@ from forebay.queue.records import decode_name, encode_name
 from forebay.queue.scripts import ScriptCall
 
 _UPLOAD_HOLD_SECONDS = 300
-"""Longer than the slowest sender that is allowed takes from one write to the next."""
+"""How long a reservation lasts, which is longer than the slowest allowed sender takes between two writes."""
 EVERYONE = "*"
 BATCH_KIND = "batch_job"
 FILE_ID = re.compile(r"file-[0-9a-f]{28}")
@@ -23,7 +23,7 @@ BATCH_ID = re.compile(r"batch_[0-9a-f]{28}")
 class Item:
     id: str
     fields: dict[str, str]
-    """As items.lua describes them."""
+    """The item's hash in Redis, as `records.lua` describes it."""
 
     @classmethod
     def parse(cls, reply: list[Any]) -> "Item":

@@ -126,7 +126,7 @@ async def own_file(state: GatewayState, principal: Principal, file_id: str, para
 
 
 def _room(state: GatewayState, principal: Principal, stored: int) -> tuple[int, ApiError]:
-    """The most that this file may be, and what to say if it is more."""
+    """Return the most bytes that this file may have, and the error to raise if it has more."""
     most, quota = state.settings.gateway.max_file_bytes, principal.limits.max_stored_bytes
     if quota is not None and quota - stored < most:
         return quota - stored, _over_quota(principal)

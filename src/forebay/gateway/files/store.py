@@ -21,12 +21,12 @@ from forebay.settings.loading import default_data_folder
 from forebay.system.extras import require_extra
 
 BLOCK_BYTES = 8 * 2**20
-"""Of one request to an object store. S3 takes 10,000 of them for one object."""
+"""The size of one request to an object store. S3 takes at most 10,000 of them for one object."""
 _FORMAT = "v1"
 
 
 class StoreFailed(Exception):
-    """It may pass. Not an OSError, which would be taken for trouble with Redis."""
+    """The store failed, perhaps only for now. It is no OSError, which would be taken for trouble with Redis."""
 
 
 class Gone(StoreFailed):
@@ -85,7 +85,7 @@ class Store:
             return self._fs.cat_file(self._path(name), start=start, end=end) if start < end else b""
 
     def read_all(self, names: Sequence[str]) -> list[bytes]:
-        """An object store is asked for them side by side."""
+        """Return the content of several objects. An object store is asked for them side by side."""
         paths = list(map(self._path, names))
         with _translated():
             found = self._fs.cat(paths)
@@ -100,7 +100,7 @@ class Store:
 
 
 class Writer:
-    """The object is whole, and outlives a power cut, once `close` has returned."""
+    """Writes one object, which is whole and outlives a power cut once `close` has returned."""
 
     def __init__(self, file: Any, folder: Path | None) -> None:
         self._file = file
@@ -130,7 +130,7 @@ class Writer:
                     sync_folder(folder)
 
     def discard(self) -> None:
-        """What is left of it is for the caller to remove."""
+        """Stop writing. The caller has to remove whatever is left of the object."""
         with suppress(StoreFailed), _translated():
             if self._folder:
                 self._file.close()
@@ -140,13 +140,13 @@ class Writer:
 
 
 def content_of(item_id: str) -> str:
-    """The name of a file's object, or of the folder with a batch's journal."""
+    """Return the name in the store of a file's content, or of the folder with a batch's journal."""
     return f"{'files' if item_id.startswith('file-') else 'journals'}/{item_id}"
 
 
 @dataclass(frozen=True)
 class StoredFile:
-    """As the readers of text want it."""
+    """A file in the store, with the interface that `TextFile` reads."""
 
     store: Store
     name: str
@@ -169,7 +169,7 @@ class StoredFile:
 
 
 class _Ranges(io.RawIOBase):
-    """A request for each block, since a batch takes a night to read and no connection would last."""
+    """Reads a stored file with one request for each block, since no connection would last through a night's batch."""
 
     def __init__(self, file: StoredFile) -> None:
         self._file = file

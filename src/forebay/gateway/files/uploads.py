@@ -16,7 +16,7 @@ from forebay.gateway.errors import ApiError, invalid_value
 from forebay.gateway.files.store import Writer
 
 FORM_BYTES = 2**16
-"""All of a form but the file's content."""
+"""The limit on all of a form but the file's content."""
 _WRITE_BYTES = 2**20
 _LONGEST_FILENAME = 255
 _CHARSETS = {name for name in aliases.values() if not name.endswith("_codec")} - {"rot_13", "mbcs", "utf_7"} | {
@@ -31,10 +31,10 @@ class Form:
     fields: dict[str, str] = field(default_factory=dict)
     filename: str | None = None
     file_charset: str | None = None
-    """From the file's own Content-Type."""
+    """The charset in the file's own Content-Type."""
 
     def charset(self) -> str | None:
-        """Return the encoding that the upload names for its file. Raises a ApiError."""
+        """Return the encoding that the upload names for its file, or raise an ApiError if it is unknown."""
         if not (given := self.fields.get("charset") or self.file_charset):
             return None
         # Python also has codecs that unpack, run in quadratic time or read escapes. None of those is listed.
@@ -47,7 +47,7 @@ class Form:
 async def receive_form(
     request: Request, writer: Writer, most_bytes: int, too_large: ApiError, reserve: Callable[[int], Awaitable[None]]
 ) -> Form:
-    """`reserve` is given the file's size so far before each write, and raises if the tenant has no room for that."""
+    """Read the form, and write its file to `writer`. `reserve` gets the size so far, and raises if there is no room."""
     stall_seconds = request.scope["gateway"].settings.gateway.stall_seconds
     kind, options = parse_options_header(request.headers.get("content-type", ""))
     if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):

@@ -1,4 +1,4 @@
-"""Live requests as demand, so that a scaler starts GPUs for them. They are in no queue, where it would see them."""
+"""Reports live requests as demand, so that a scaler starts GPUs for them although they are in no queue."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 _NOTE_SECONDS = 1
 _HOLD_SECONDS = 10
 _LINGER_SECONDS = 120
-"""A scaler looks only now and then, and would miss one short request, or one that was turned away."""
+"""Demand lasts this long after a request, since a scaler looks only now and then and would miss a short one."""
 
 
 class LiveDemand:
@@ -27,7 +27,7 @@ class LiveDemand:
 
     @property
     def count(self) -> int:
-        """For any thread."""
+        """The present demand. Any thread may read this."""
         now = time.monotonic()
         return max(self._open + len(self._turned_away_at), int(now < self._last_at + _LINGER_SECONDS))
 

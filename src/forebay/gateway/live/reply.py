@@ -28,7 +28,7 @@ _STREAM_HEADERS = [
 
 
 class LiveReply(Response):
-    """Calls the server while it is being sent, since only then can it hear the caller hang up."""
+    """A response that calls the server while it is being sent, since only then can it hear the caller hang up."""
 
     def __init__(self, retrier: Retrier, demand: LiveDemand, call: InferenceCall, context: LiveContext) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class LiveReply(Response):
 
 @asynccontextmanager
 async def while_connected(receive: Receive) -> AsyncIterator[None]:
-    """Cancels the block, and raises ClientDisconnect, when the caller hangs up. Read the body first."""
+    """Cancel the block and raise ClientDisconnect if the caller hangs up. Read the body first."""
 
     async def listen() -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -43,7 +43,7 @@ async def live(request: Request) -> Response:
 
 
 def _describe(route: Route) -> None:
-    """For the OpenAPI document, and the answer to another method. The requests themselves get to `live` sooner."""
+    """Register a route for the OpenAPI document and for other methods. Its requests reach `live` by the fast path."""
     lane = {"name": _LANE_HEADER, "in": "header", "required": False, "schema": {"type": "string", "enum": LANES}}
     kinds = ["application/json"] + ["text/event-stream"] * route.can_stream
     router.post(
@@ -68,7 +68,7 @@ async def list_models(request: Request, principal: Authorized) -> Response:
 
 @router.get("/v1/models/{model:path}", response_model=models.Model)
 async def retrieve_model(request: Request, principal: Authorized, model: str) -> Response:
-    """Describe one of them."""
+    """Describe one model."""
     if model not in await _models(state_of(request), principal):
         raise not_found("model", model)
     return respond(models.Model(id=model))

@@ -1,4 +1,4 @@
-"""What the status page shows to one caller. It blocks."""
+"""Reads what the status page shows to one caller. Its calls block."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ class WaitingGroup(BaseModel):
     tenant: str
     waiting: int
     last_job: str | None
-    """To ask why it waits: the first will have started by then. None if only requests wait, and no job."""
+    """The newest job, for asking why it waits. It is None if only live or tasks' requests wait."""
     oldest_seconds: float
 
 
@@ -36,7 +36,7 @@ class BatchProgress(BaseModel):
     tenant: str
     status: BatchStatus
     label: str
-    """Its metadata."""
+    """The batch's metadata as one line."""
     total: int
     completed: int
     failed: int
@@ -54,13 +54,13 @@ class DeadLetterSummary(BaseModel):
 
 class Overview(BaseModel):
     tenant: str | None
-    """None for the operator."""
+    """This is None for the operator."""
     warnings: list[str]
     lanes: dict[str, int]
     lines: list[WaitingGroup]
     step_seconds: float
     tokens_a_second: list[float]
-    """For each step, oldest first."""
+    """The rate in each step, oldest first."""
     spent_tokens: int
     token_budget: int | None
     stored_bytes: int
@@ -68,7 +68,7 @@ class Overview(BaseModel):
     dead_letters: list[DeadLetterSummary]
     workers: int | None
     servers: list[ServerStatus] | None
-    """These two are for the operator alone."""
+    """This and `workers` are for the operator alone."""
 
 
 def read_overview(client: Redis, principal: Principal) -> Overview:
@@ -100,7 +100,7 @@ def read_overview(client: Redis, principal: Principal) -> Overview:
 
 
 def _lines(rows: list[Any]) -> list[WaitingGroup]:
-    """A tenant has one line in Redis for each queue and model."""
+    """Group what waits by lane and tenant. Redis has a separate list for each queue and model."""
     merged: dict[tuple[bytes, bytes], WaitingGroup] = {}
     for lane, tenant, length, last, waited_ms in rows:
         empty = WaitingGroup(lane=lane.decode(), tenant=decode_name(tenant), waiting=0, last_job=None, oldest_seconds=0)

@@ -30,7 +30,7 @@ class ProbeReply(BaseModel):
 
 @router.get("/status/overview", response_model=Overview)
 async def overview(request: Request, principal: Authorized) -> Response:
-    """All that the status page shows: everything to the operator, and to a tenant its own. Its fields may change."""
+    """Return what the status page shows: all to the operator, and its own to a tenant. The fields may change."""
     return respond(await asyncio.to_thread(read_overview, state_of(request).blocking_client, principal))
 
 
@@ -49,7 +49,7 @@ async def why(request: Request, principal: Authorized, job: Annotated[str, Query
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics(request: Request, principal: Authorized) -> Response:
-    """For Prometheus, with the operator's key."""
+    """Return the metrics for Prometheus. It needs the operator's key."""
     if not principal.is_operator:
         raise ApiError(403, "operator_only", "The metrics name every tenant, so they need gateway.operator_key")
     return Response(generate_latest(state_of(request).metrics.registry), media_type=_METRICS_TYPE)
@@ -57,12 +57,12 @@ async def metrics(request: Request, principal: Authorized) -> Response:
 
 @router.get("/healthz", response_model=ProbeReply, openapi_extra={"security": []})
 async def health() -> Response:
-    """The process answers. An outage of Redis or of a server is no reason to restart it."""
+    """Say that the process answers. An outage of Redis or of a server is no reason to restart it."""
     return respond(ProbeReply(status="alive"))
 
 
 @router.get("/readyz", response_model=ProbeReply, openapi_extra={"security": []})
 async def readiness(request: Request) -> Response:
-    """Redis answers. The gateway is ready with no server, since its requests are what starts one."""
+    """Say that Redis answers. The gateway is ready with no server, since its requests are what starts one."""
     await state_of(request).client.execute_command("PING")
     return respond(ProbeReply(status="ready"))

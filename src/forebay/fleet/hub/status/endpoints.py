@@ -105,7 +105,8 @@ class EndpointStatuses:
 
 
 def _applied(spec: EndpointSpec) -> Fact:
-    """The API server refuses these fields, but an endpoint that was stored under format 1 can have them."""
+    """Say whether all of the spec is applied. An endpoint stored under format 1 can have fields that are now
+    refused."""
     ignored = ["ingress.rateLimit, which needs a policy of your Gateway's own"] * bool(spec.ingress.rate_limit)
     ignored += ["routing.strategy, which is the workers' setting"] * (spec.routing.strategy != "least-loaded")
     if ignored:
