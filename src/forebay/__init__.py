@@ -4,25 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from forebay.celery_app.app import create_app
-    from forebay.celery_app.flower import create_flower_app
-    from forebay.client.blocking import BlockingClient
-    from forebay.client.client import Client
-    from forebay.protocol.chunks import gather
-    from forebay.protocol.requests import ChatRequest, CompletionRequest, EmbeddingRequest
-    from forebay.task_context.worker import current_client
-
-__all__ = [
-    "BlockingClient",
-    "ChatRequest",
-    "Client",
-    "CompletionRequest",
-    "EmbeddingRequest",
-    "create_app",
-    "create_flower_app",
-    "current_client",
-    "gather",
-]
+    from forebay.celery_app.app import create_app as create_app
+    from forebay.celery_app.flower import create_flower_app as create_flower_app
+    from forebay.client.blocking import BlockingClient as BlockingClient
+    from forebay.client.client import Client as Client
+    from forebay.protocol.chunks import gather as gather
+    from forebay.protocol.requests import ChatRequest as ChatRequest
+    from forebay.protocol.requests import CompletionRequest as CompletionRequest
+    from forebay.protocol.requests import EmbeddingRequest as EmbeddingRequest
+    from forebay.task_context.worker import current_client as current_client
 
 # Names load on first use, so that the command line starts without Celery or httpx.
 _HOMES = {
@@ -38,6 +28,7 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -17,10 +17,9 @@ from forebay.fleet.hub.snapshot import Liveness
 from forebay.fleet.packing import pack, unpack
 from forebay.fleet.resources import crds
 from forebay.fleet.resources.cache import ModelCache
-from forebay.fleet.resources.cluster import GPUCluster
+from forebay.fleet.resources.cluster import CachedModel, GPUCluster
 from forebay.fleet.resources.pool import Hardware
 from forebay.fleet.resources.quota import GPUTenantQuota
-from forebay.fleet.resources.report import CachedModel
 from tests.fleet.hubs import KEYS, SHIPPED, START, Hub, cluster, endpoint, quota
 from tests.support.processes import ROOT
 

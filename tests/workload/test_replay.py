@@ -9,10 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from forebay import BlockingClient, Client, errors
-from forebay.workload.arrivals import Arrival, body_of
+from forebay.workload.arrivals import Arrival, body_of, synthesize
 from forebay.workload.replay import CLIENT_SETTINGS, Replay
 from forebay.workload.runs import percentiles, read_run
-from forebay.workload.synthetic import synthesize
 from forebay.workload.traces import read_workload
 from tests.support.processes import FOREBAY, SHARED, Process, run
 from tests.support.raw_server import until

@@ -127,7 +127,7 @@ spec:
                 description: The agent's latest heartbeat.
                 properties:
                   time:
-                    description: By the agent's clock.
+                    description: When it was sent, by the agent's clock.
                     format: date-time
                     type: string
                   nodes:
@@ -140,7 +140,7 @@ spec:
                           type: string
                         gpuMemoryBytes:
                           type: integer
-                          description: Of each GPU, by NVIDIA's label.
+                          description: The memory of each GPU, by NVIDIA's label.
                         devices:
                           items:
                             description: A node's whole GPUs, or its MIG instances of one profile.
@@ -162,7 +162,7 @@ spec:
                                 type: integer
                               foreign:
                                 default: 0
-                                description: Those of the allocated that pods outside the fleet hold.
+                                description: The allocated devices that pods outside the fleet hold.
                                 maximum: 1000000
                                 minimum: 0
                                 type: integer
@@ -205,7 +205,7 @@ spec:
                     items:
                       properties:
                         key:
-                          description: NAMESPACE/NAME.
+                          description: The endpoint, as NAMESPACE/NAME.
                           type: string
                         pods:
                           items:
@@ -278,7 +278,7 @@ spec:
                               pod:
                                 type: string
                               lines:
-                                description: Each starts with its time.
+                                description: The lines, each of which starts with its time.
                                 items:
                                   type: string
                                 type: array

@@ -77,7 +77,9 @@ spec:
               hardware:
                 properties:
                   gpuModel:
-                    description: Such as H100 or A100-80GB. Each of its words with a digit has to be in a node's nvidia.com/gpu.product.
+                    description: 'The GPU''s name, such as A100-80GB. Each of its words with a digit has to be in a node''s
+
+                      nvidia.com/gpu.product.'
                     maxLength: 256
                     minLength: 1
                     type: string
@@ -86,16 +88,17 @@ spec:
                     - nvlink
                     - pcie
                     type: string
-                    description: For people to read.
+                    description: A note for people to read. Nothing acts on it.
                   gpuMemory:
                     pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
                     type: string
-                    description: Of each GPU, for nodes that have no label nvidia.com/gpu.memory.
+                    description: The memory of each GPU, for nodes that have no label nvidia.com/gpu.memory.
                   migProfile:
                     maxLength: 20
                     pattern: ^[0-9]+g\.[0-9]+gb$
                     type: string
-                    description: Such as 3g.40gb. The pool then hands out these instances in place of whole GPUs.
+                    description: A MIG profile such as 3g.40gb. The pool then hands out these instances in place of whole
+                      GPUs.
                 required:
                 - gpuModel
                 type: object
@@ -129,7 +132,7 @@ spec:
                     properties:
                       weight:
                         default: 1
-                        description: Only 1, since one weight for all the tenants of a pool would change nothing.
+                        description: Only 1 is allowed, since one weight for all the tenants of a pool would change nothing.
                         maximum: 1000
                         minimum: 0
                         type: integer
@@ -150,7 +153,7 @@ spec:
               placement:
                 properties:
                   weights:
-                    description: Of the parts of a cluster's score, each of which is from 0 to 1.
+                    description: The weights of the parts of a cluster's score, each of which is from 0 to 1.
                     properties:
                       headroom:
                         default: 1
@@ -191,7 +194,7 @@ spec:
                       cost: 1.0
                       spread: 5.0
                   preferredRegions:
-                    description: For endpoints that name none. Usually the workers' region.
+                    description: The regions for endpoints that name none, which is usually the workers' region.
                     items:
                       maxLength: 63
                       type: string
@@ -219,10 +222,10 @@ spec:
                       maximum: 1000000
                       minimum: 0
                       type: integer
-                      description: Unset, 1000 for reserved, 100 for on-demand and 10 for spot.
+                      description: Unset, it is 1000 for reserved, 100 for on-demand and 10 for spot.
                     preemptible:
                       type: boolean
-                      description: Unset, all but reserved are.
+                      description: Unset, every tier but reserved is preemptible.
                     pricePerGPUHour:
                       default: '0'
                       pattern: ^[0-9]{1,12}(\.[0-9]{1,6})?$
@@ -250,7 +253,7 @@ spec:
                 type: integer
               availableGPUs:
                 default: 0
-                description: Healthy, and neither in use nor held for a replica.
+                description: The GPUs that are healthy, and neither in use nor held for a replica.
                 type: integer
               clusters:
                 items:

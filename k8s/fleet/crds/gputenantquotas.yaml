@@ -55,7 +55,7 @@ spec:
                 minItems: 1
                 type: array
               groups:
-                description: Whose members act for the tenant, besides forebay:tenant:TENANT and its namespaces' service accounts.
+                description: The groups whose members act for the tenant, besides forebay:tenant:TENANT and its service accounts.
                 items:
                   maxLength: 256
                   minLength: 1
@@ -79,7 +79,7 @@ spec:
                         pricePerGPUHour:
                           pattern: ^[0-9]{1,12}(\.[0-9]{1,6})?$
                           type: string
-                          description: In place of the pool's.
+                          description: This tenant's price, in place of the pool's.
                       type: object
                       default:
                         gpus: 0
@@ -93,7 +93,7 @@ spec:
                         pricePerGPUHour:
                           pattern: ^[0-9]{1,12}(\.[0-9]{1,6})?$
                           type: string
-                          description: In place of the pool's.
+                          description: This tenant's price, in place of the pool's.
                       type: object
                       default:
                         maxGPUs: 0
@@ -107,7 +107,7 @@ spec:
                         pricePerGPUHour:
                           pattern: ^[0-9]{1,12}(\.[0-9]{1,6})?$
                           type: string
-                          description: In place of the pool's.
+                          description: This tenant's price, in place of the pool's.
                       type: object
                       default:
                         maxGPUs: 0
@@ -122,7 +122,7 @@ spec:
               budget:
                 properties:
                   maxMonthlySpend:
-                    description: For a calendar month, in UTC.
+                    description: The budget for a calendar month, in UTC.
                     pattern: ^[0-9]{1,12}(\.[0-9]{1,6})?$
                     type: string
                   alertThresholds:
@@ -147,7 +147,7 @@ spec:
                           maxLength: 256
                           minLength: 1
                           type: string
-                          description: Passed to the billing webhook. Forebay sends no mail.
+                          description: An address that is passed to the billing webhook. Forebay sends no mail.
                       required:
                       - percent
                       type: object
@@ -192,7 +192,7 @@ spec:
                 type: string
               projectedMonthSpend:
                 default: '0.00'
-                description: If the replicas that run now go on to the end of the month.
+                description: The month's spend if the replicas that run now go on to its end.
                 type: string
               conditions:
                 items:

@@ -52,7 +52,7 @@ spec:
                     - local
                     type: string
                   name:
-                    description: What jobs ask for.
+                    description: The name by which jobs ask for the model.
                     maxLength: 256
                     pattern: ^[a-zA-Z0-9][-a-zA-Z0-9_./:@]*$
                     type: string
@@ -75,8 +75,8 @@ spec:
                   weightsSize:
                     pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
                     type: string
-                    description: Of the weights in the GPUs' memory, such as 35Gi. Unset, it is worked out from a name such
-                      as Llama-70B-AWQ.
+                    description: The size of the weights in GPU memory, such as 35Gi. Unset, it is worked out from a name
+                      like Llama-70B-AWQ.
                 required:
                 - source
                 - name
@@ -119,7 +119,7 @@ spec:
                     pattern: ^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$
                     type: string
                   gpuCount:
-                    description: For each replica, all on one node.
+                    description: The GPUs of each replica, which are all on one node.
                     maximum: 72
                     minimum: 1
                     type: integer
@@ -132,9 +132,9 @@ spec:
                   memory:
                     pattern: ^[1-9][0-9]{0,8}(\.[0-9]{1,3})?(M|G|T|Mi|Gi|Ti)$
                     type: string
-                    description: Unset, 32Gi for each GPU.
+                    description: The memory of each replica. Unset, it is 32Gi for each GPU.
                   cpu:
-                    description: Unset, 4 for each GPU.
+                    description: The cores of each replica. Unset, there are 4 for each GPU.
                     minimum: 1
                     pattern: ^([1-9][0-9]{0,6}m|[1-9][0-9]{0,3}(\.[0-9]{1,3})?)$
                     x-kubernetes-int-or-string: true
@@ -154,7 +154,7 @@ spec:
                     maximum: 1000
                     minimum: 1
                     type: integer
-                    description: Unset, as many as minReplicas.
+                    description: The most replicas. Unset, it is the same as minReplicas.
                   metrics:
                     items:
                       properties:
@@ -205,7 +205,7 @@ spec:
                 properties:
                   strategy:
                     default: least-loaded
-                    description: Only least-loaded, which is the default of the workers' own setting routing.strategy.
+                    description: Only least-loaded is allowed, which is the default of the workers' own setting routing.strategy.
                     enum:
                     - least-loaded
                     - round-robin
@@ -213,13 +213,13 @@ spec:
                     type: string
                   maxConcurrentRequests:
                     default: 256
-                    description: What each replica runs at once.
+                    description: How many requests each replica runs at once.
                     maximum: 100000
                     minimum: 1
                     type: integer
                   timeout:
                     default: 300s
-                    description: Of a request through a route.
+                    description: The time limit of a request that comes through a route.
                     pattern: ^[1-9][0-9]{0,4}(ms|s|m|h)$
                     type: string
                 type: object
@@ -251,12 +251,12 @@ spec:
                     required:
                     - requestsPerMinute
                     type: object
-                    description: Refused, since the Gateway API has no rate limits.
+                    description: This is refused, since the Gateway API has no rate limits.
                   auth:
                     properties:
                       type:
                         default: bearer
-                        description: 'Either way, callers send `Authorization: Bearer KEY`.'
+                        description: 'With either type, callers send `Authorization: Bearer KEY`.'
                         enum:
                         - bearer
                         - api-key
@@ -317,7 +317,7 @@ spec:
                     cluster:
                       type: string
                     replicas:
-                      description: Those that have a node, or a place held for them.
+                      description: The replicas that have a node, or a place held for them.
                       type: integer
                     readyReplicas:
                       default: 0
@@ -362,7 +362,7 @@ spec:
                     type: number
                 type: object
               moves:
-                description: The last ten.
+                description: The last ten moves between clusters.
                 items:
                   properties:
                     time:
@@ -384,7 +384,7 @@ spec:
                     pod:
                       type: string
                     lines:
-                      description: Each starts with its time.
+                      description: The lines, each of which starts with its time.
                       items:
                         type: string
                       type: array
@@ -394,7 +394,7 @@ spec:
                   - pod
                   type: object
                 type: array
-                description: Only while `forebay fleet logs` asks.
+                description: The ends of the logs, which are here only while `forebay fleet logs` asks for them.
               conditions:
                 items:
                   properties:

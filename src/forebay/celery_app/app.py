@@ -5,9 +5,10 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from dataclasses import asdict
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar, cast, overload
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, overload
 
 from celery import Celery, current_app
 from celery.local import Proxy
@@ -20,7 +21,6 @@ from forebay.celery_app.canvas import ERRBACKS_TASK, JOIN_TASK, call_errbacks, j
 from forebay.celery_app.groups import sent_together
 from forebay.celery_app.result import Job
 from forebay.celery_app.task import Task, as_body
-from forebay.celery_app.tracing import in_callers_trace
 from forebay.errors import InvalidJob
 from forebay.messages.build import not_json
 from forebay.messages.canvas import later_tasks
@@ -33,11 +33,20 @@ from forebay.settings import Settings, load_settings
 from forebay.settings.redis_url import parse_redis_url
 from forebay.task_context.job import RunningJob, current_job, fencing_job
 from forebay.task_context.worker import retry_while_redis_is_down
+from forebay.telemetry import tracing
 
 if TYPE_CHECKING:
     from forebay.telemetry.metrics import Metrics
 
 DEFAULT_CONCURRENCY = 256
+
+
+_default_lock = threading.Lock()
+
+T = TypeVar("T")
+
+_instrumenting = threading.Lock()
+_is_instrumented = threading.Event()
 
 
 class App(Celery):
@@ -67,7 +76,7 @@ class App(Celery):
             broker_channel_error_retry=True,
             broker_connection_max_retries=None,
             task_default_queue=DEFAULT_QUEUE,
-            # A job is leased until it ends, whatever this says; it only keeps Celery's own books true.
+            # A job is leased until it ends, whatever this says; it only keeps Celery's own counts right.
             task_acks_late=True,
             worker_pool="forebay.celery_worker.pool:Pool",
             worker_consumer="forebay.celery_worker.consumer:Consumer",
@@ -176,9 +185,6 @@ def create_app(name: str = "forebay", **settings: Any) -> App:
     return App(name, load_settings(**settings))
 
 
-_default_lock = threading.Lock()
-
-
 def builtin_task(route: Route) -> InferenceTask:
     def find() -> Any:
         app = current_app._get_current_object()
@@ -203,3 +209,25 @@ def _depth_below(sender: RunningJob, job_id: str) -> int:
     """Return a new job's depth. One sent by a task's body is one deeper, since the task may wait for it. Links and
     chain steps start when their sender has ended, so they keep its depth."""
     return sender.depth + (fencing_job(job_id) is None)
+
+
+def instrument_celery() -> None:
+    if _is_instrumented.is_set():
+        return
+    from opentelemetry.instrumentation.celery import CeleryInstrumentor
+
+    with _instrumenting:
+        instrumentor = CeleryInstrumentor()  # type: ignore[no-untyped-call]
+        if not instrumentor.is_instrumented_by_opentelemetry:
+            instrumentor.instrument()
+        _is_instrumented.set()
+
+
+def in_callers_trace(send: Callable[[], T], headers: dict[str, Any]) -> T:
+    """Send a job so that it continues the current trace. Setting a provider is all that a producer has to do."""
+    if not tracing.is_on():
+        headers.update(tracing.outgoing_headers())
+        return send()
+    instrument_celery()
+    # The instrumentation leaves its span current if the send fails.
+    return copy_context().run(send)

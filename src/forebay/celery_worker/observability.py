@@ -10,8 +10,8 @@ from billiard.einfo import ExceptionInfo
 from celery import signals
 from celery.app.defaults import DEFAULT_PROCESS_LOG_FMT
 
+from forebay.celery_app.app import instrument_celery
 from forebay.celery_app.exceptions import frames_of, without_text
-from forebay.celery_app.tracing import instrument_celery
 from forebay.task_context.job import current_job
 from forebay.telemetry import tracing
 from forebay.telemetry.logs import Formatter

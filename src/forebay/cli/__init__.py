@@ -11,10 +11,9 @@ import typer
 from forebay.cli.admin.controls import cancel, pause, resume
 from forebay.cli.admin.dead import dead
 from forebay.cli.admin.doctor import doctor
-from forebay.cli.admin.status import status
+from forebay.cli.admin.status import status, why
 from forebay.cli.admin.tenant import tenant
 from forebay.cli.admin.usage import usage
-from forebay.cli.admin.why import why
 from forebay.cli.batch.evaluate import evaluate
 from forebay.cli.batch.extract import extract
 from forebay.cli.batch.run import run

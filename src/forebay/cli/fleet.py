@@ -136,7 +136,7 @@ def logs(
     as_json: flags.Json = False,
 ) -> None:
     """Show the last 200 lines of each of an endpoint's servers. They take a few heartbeats to come."""
-    from forebay.fleet.reports.logs import lines
+    from forebay.fleet.reports.listings import lines
 
     async def show(kube: "Kube") -> None:
         async for each in lines(kube, namespace or kube.namespace, name, follow=follow):

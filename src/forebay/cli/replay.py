@@ -111,7 +111,7 @@ def _workload(
     output_tokens: str | None,
     seed: int,
 ) -> list["Arrival"]:
-    from forebay.workload.synthetic import synthesize
+    from forebay.workload.arrivals import synthesize
     from forebay.workload.traces import read_workload
 
     if file and (rate or arrivals or prompt_tokens or output_tokens):

@@ -20,8 +20,7 @@ def worker(
         ),
     ] = None,
     processes: Annotated[
-        int,
-        typer.Option("--processes", min=1, max=256, metavar="N", help="Workers to run, each on a core of its own."),
+        int, typer.Option("--processes", min=1, max=256, metavar="N", help="Workers to run, each on a core of its own.")
     ] = 1,
     server: flags.Servers = None,
     redis_url: flags.RedisUrl = None,

@@ -16,14 +16,7 @@ from forebay.client.embedding import EmbeddingReport, EmbeddingRun
 from forebay.client.streams import AnswerPump, AwaitOnLoop, Stream, StreamBuffer
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidOutput, InvalidParameters
 from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens
-from forebay.protocol.requests import (
-    Body,
-    ChatRequest,
-    CompletionRequest,
-    EmbeddingRequest,
-    encode,
-    table_advice,
-)
+from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, encode, table_advice
 from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
 from forebay.protocol.structured import is_model
 from forebay.servers.attempts import Retrier

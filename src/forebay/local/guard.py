@@ -27,11 +27,7 @@ def _die_with_guard() -> None:
 def main() -> None:
     order = json.loads(sys.stdin.buffer.readline())
     program = subprocess.Popen(
-        order["command"],
-        stdin=subprocess.PIPE,
-        pass_fds=order["locks"],
-        process_group=0,
-        preexec_fn=_die_with_guard,
+        order["command"], stdin=subprocess.PIPE, pass_fds=order["locks"], process_group=0, preexec_fn=_die_with_guard
     )
 
     def end() -> None:

@@ -48,12 +48,7 @@ def make_job(
         },
     }
     return NewJob(
-        job_id,
-        json.dumps(message).encode(),
-        queue,
-        lane,
-        tenant,
-        need_of(task, args, {}, headers.get(DEPTH_HEADER, 0)),
+        job_id, json.dumps(message).encode(), queue, lane, tenant, need_of(task, args, {}, headers.get(DEPTH_HEADER, 0))
     )
 
 

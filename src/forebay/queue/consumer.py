@@ -10,15 +10,7 @@ from forebay.admission.watermarks import FIRST_LEVEL, allowed_by, up_to
 from forebay.errors import InvalidJob, KilledWorker
 from forebay.queue import producer
 from forebay.queue.producer import job_fields, parse_words, to_ms
-from forebay.queue.records import (
-    BadMessage,
-    Cause,
-    InboxEntry,
-    NewJob,
-    Retention,
-    decode_name,
-    encode_name,
-)
+from forebay.queue.records import BadMessage, Cause, InboxEntry, NewJob, Retention, decode_name, encode_name
 from forebay.queue.scripts import Blobs, ScriptCall
 from forebay.settings import AdmissionSettings, Settings
 

@@ -40,8 +40,7 @@ def finish(
 
 
 def _growth(commits: Iterable[JobCommit]) -> dict[str, tuple[int, int]]:
-    """Return, for each need, the bytes that ending its jobs adds to Redis and their number. Critical jobs are left
-    out."""
+    """Return for each need the bytes that its finished jobs add to Redis, and their number, less critical ones."""
     added: dict[Need, list[int]] = {}
     for commit in commits:
         if commit.lease.lane != "critical" and commit.again_in_seconds is None:

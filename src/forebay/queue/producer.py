@@ -7,11 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from forebay.errors import InvalidJob, QueueFull, ResultExpired
-from forebay.queue.records import (
-    Need,
-    NewJob,
-    encode_name,
-)
+from forebay.queue.records import Need, NewJob, encode_name
 from forebay.queue.scripts import Blobs, ScriptCall
 
 TALLY_STEP = 10

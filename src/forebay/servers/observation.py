@@ -73,13 +73,7 @@ class Observation:
         )
         if self._metrics:
             self._metrics.count_request(
-                self._url,
-                model,
-                status,
-                seconds,
-                self._call.route.count_inputs(self._call.body),
-                tokens,
-                self.chunks,
+                self._url, model, status, seconds, self._call.route.count_inputs(self._call.body), tokens, self.chunks
             )
         if self._span:
             if self._span.is_recording():

@@ -6,13 +6,7 @@ import re
 from typing import Annotated, Any, Literal, get_args
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    SecretStr,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, SecretStr
 
 from forebay.settings.redis_url import parse_redis_url
 

@@ -1,4 +1,4 @@
-"""Reading a request, and refusing it where vLLM would."""
+"""Reads a request, and refuses it where vLLM would. It also answers the routes that need no engine."""
 
 import json
 from dataclasses import dataclass
@@ -124,3 +124,33 @@ def _invalid(place: str, kind: str, message: str) -> ErrorReply:
 
 def _bad(message: str, param: str | None = None) -> ErrorReply:
     return ErrorReply(400, message, "BadRequestError", param)
+
+
+def tokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:
+    """A token is four bytes of the text, so that `detokenize` can give it back."""
+    check_model(body, options)
+    text = body.get("prompt") or "".join(text_of(part.get("content")) for part in body.get("messages", ()))
+    data = text.encode(errors="replace")
+    steps = range(0, len(data), CHARACTERS_A_TOKEN)
+    tokens = [int.from_bytes(b"\1" + data[at : at + CHARACTERS_A_TOKEN]) for at in steps]
+    return {"count": len(tokens), "max_model_len": options.max_model_len, "tokens": tokens, "token_strs": None}
+
+
+def detokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:
+    check_model(body, options)
+    data = b"".join(token.to_bytes((token.bit_length() + 7) // 8)[1:] for token in body["tokens"])
+    return {"prompt": data.decode(errors="replace")}
+
+
+def with_adapter(body: dict[str, Any], options: Options) -> tuple[str, ...]:
+    name = body["lora_name"]
+    if name in options.adapters and not body.get("load_inplace"):
+        raise ErrorReply(400, f"The lora adapter '{name}' has already been loaded.", "InvalidUserInput")
+    return tuple(dict.fromkeys((*options.adapters, name)))
+
+
+def without_adapter(body: dict[str, Any], options: Options) -> tuple[str, ...]:
+    name = body["lora_name"]
+    if name not in options.adapters:
+        raise ErrorReply(404, f"The lora adapter '{name}' cannot be found.", "NotFoundError")
+    return tuple(other for other in options.adapters if other != name)

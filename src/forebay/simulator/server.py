@@ -14,7 +14,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from forebay.protocol.routes import ROUTE_OF_PATH, Route
-from forebay.simulator import engine, extra_routes, replies, requests
+from forebay.simulator import engine, replies, requests
 from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.options import Options
 from forebay.simulator.responder import Responder
@@ -25,11 +25,8 @@ _LARGEST_BODY = 2**27
 _MOST_SEQUENCES = 4096
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
-_TOKENIZER = {"/tokenize": extra_routes.tokenize, "/detokenize": extra_routes.detokenize}
-_ADAPTERS = {
-    "/v1/load_lora_adapter": extra_routes.with_adapter,
-    "/v1/unload_lora_adapter": extra_routes.without_adapter,
-}
+_TOKENIZER = {"/tokenize": requests.tokenize, "/detokenize": requests.detokenize}
+_ADAPTERS = {"/v1/load_lora_adapter": requests.with_adapter, "/v1/unload_lora_adapter": requests.without_adapter}
 
 
 @dataclass

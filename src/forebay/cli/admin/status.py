@@ -1,4 +1,4 @@
-"""`forebay status`."""
+"""`forebay status` and `forebay why`."""
 
 import sys
 import time
@@ -161,3 +161,21 @@ def _servers(state: "Status") -> Iterator[str]:
                 for server in state.servers
             ),
         )
+
+
+def why(
+    job_id: Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")],
+    as_json: flags.Json = False,
+    redis_url: flags.RedisUrl = None,
+) -> None:
+    """Say why a job is waiting, what is ahead of it, and about when it will start."""
+    from forebay.queue.admin.explain import explain
+
+    checked("id", job_id)
+    with shared_redis(redis_url) as client:
+        found = explain(client, job_id)
+    if as_json:
+        say_json(found.model_dump())
+    else:
+        say("\n".join(found.in_words()))
+    raise typer.Exit(found.stage == "unknown")

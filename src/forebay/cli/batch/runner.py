@@ -7,11 +7,11 @@ from itertools import islice
 
 import typer
 
-from forebay.batch import stall
 from forebay.batch.early_stop import TRIAL_ROWS, EarlyStop
 from forebay.batch.feeder import WINDOW_BYTES, Feeder
 from forebay.batch.items import WorkItem
 from forebay.batch.journal import Journal, Result
+from forebay.cli.batch import progress
 from forebay.cli.batch.progress import ProgressDisplay
 from forebay.cli.interrupts import INTERRUPTED, Interrupts
 from forebay.cli.output import harmless
@@ -74,7 +74,7 @@ class Runner:
             feeder = Feeder(
                 url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes, on_retry=report.retry
             )
-            watching = stall.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
+            watching = progress.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
             await until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
 
         interrupts = Interrupts()

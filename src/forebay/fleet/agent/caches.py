@@ -8,7 +8,7 @@ from forebay.fleet.agent.pods import MODELS, restricted_pod
 from forebay.fleet.kube import Json
 from forebay.fleet.orders import CacheOrder
 from forebay.fleet.resources.cache import WantedModel
-from forebay.fleet.resources.report import CachedModel, CacheState
+from forebay.fleet.resources.cluster import CachedModel, CacheState
 
 
 def cache_objects(cache: CacheOrder, image: str) -> Iterator[Json]:

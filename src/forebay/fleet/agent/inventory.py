@@ -8,7 +8,7 @@ from typing import NamedTuple
 from forebay.fleet.agent.names import ENDPOINT, TOLERATED
 from forebay.fleet.agent.scrape import Gpu, mean
 from forebay.fleet.kube import Json
-from forebay.fleet.resources.report import GPU, MIG, Devices, MigInstance, NodeReport, PodReport
+from forebay.fleet.resources.cluster import GPU, MIG, Devices, MigInstance, NodeReport, PodReport
 
 # What clouds and node autoscalers put on a node that has a minute or two left.
 _LAST_NOTICES = {

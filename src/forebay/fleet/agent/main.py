@@ -21,8 +21,7 @@ from forebay.fleet.agent.observe import ClusterView, Observer
 from forebay.fleet.kube import NAMESPACE, SECRET, Kind, Kube, KubeError, connect, spelt_out
 from forebay.fleet.orders import FIELD, Orders, secret_name
 from forebay.fleet.packing import unpack
-from forebay.fleet.resources.cluster import GPUCluster
-from forebay.fleet.resources.report import EndpointReport, Report, Traffic
+from forebay.fleet.resources.cluster import EndpointReport, GPUCluster, Report, Traffic
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)

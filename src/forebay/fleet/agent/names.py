@@ -4,7 +4,7 @@ import hashlib
 
 from forebay.fleet.kube import Json, Kind
 from forebay.fleet.orders import EndpointOrder
-from forebay.fleet.resources.report import GPU
+from forebay.fleet.resources.cluster import GPU
 
 PREFIX = "forebay-"
 """Every name starts with this. The cluster's admission policy lets the agent write nothing else."""

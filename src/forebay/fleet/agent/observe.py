@@ -13,7 +13,7 @@ from forebay.fleet.agent import inventory, scrape
 from forebay.fleet.agent.names import NODE, POD, POOL_PREFIX
 from forebay.fleet.kube import Json, Kube, KubeError, spelt_out
 from forebay.fleet.orders import PORT, PoolOrder
-from forebay.fleet.resources.report import EndpointReport, LogTail, NodeReport
+from forebay.fleet.resources.cluster import EndpointReport, LogTail, NodeReport
 from forebay.settings import FleetSettings
 
 _DCGM_PORT = 9400

@@ -7,7 +7,7 @@ from statistics import fmean
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from forebay.fleet.resources.report import Traffic
+from forebay.fleet.resources.cluster import Traffic
 from forebay.protocol.chunks import CUT_SHORT
 from forebay.protocol.server_metrics import MetricsPage
 

@@ -9,7 +9,7 @@ from forebay.fleet.hub.ledger import Account
 from forebay.fleet.hub.metering import this_month
 from forebay.fleet.hub.status.resources import Statuses
 from forebay.fleet.resources.base import TIERS
-from forebay.fleet.resources.report import GPU
+from forebay.fleet.resources.cluster import GPU
 
 _NODE = ("cluster", "node")
 # Not `namespace` and `endpoint`, which the Prometheus Operator puts on every series.

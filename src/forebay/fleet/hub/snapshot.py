@@ -9,11 +9,10 @@ from functools import cached_property
 from forebay.fleet.hub.ledger import Ledger
 from forebay.fleet.kube import CONFIG_MAP, NAMESPACE, Kube, read_all
 from forebay.fleet.resources.cache import ModelCache
-from forebay.fleet.resources.cluster import GPUCluster
+from forebay.fleet.resources.cluster import Devices, EndpointReport, GPUCluster, NodeReport
 from forebay.fleet.resources.endpoint import InferenceEndpoint, ModelSource
 from forebay.fleet.resources.pool import GPUPool
 from forebay.fleet.resources.quota import GPUTenantQuota, QuotaSpec
-from forebay.fleet.resources.report import Devices, EndpointReport, NodeReport
 
 POLICIES = "policies"
 

@@ -14,8 +14,8 @@ from forebay.fleet.resources.base import (
     Size,
     condition_column,
 )
+from forebay.fleet.resources.cluster import CacheState
 from forebay.fleet.resources.endpoint import ModelName, Revision
-from forebay.fleet.resources.report import CacheState
 
 
 class WantedModel(ApiModel):

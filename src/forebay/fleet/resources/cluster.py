@@ -1,14 +1,118 @@
-"""The GPUCluster resource."""
+"""The GPUCluster resource, whose status has the heartbeat of its agent: all that the hub knows of the cluster."""
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, ConfigDict, Field
 
-from forebay.fleet.resources.base import ApiModel, Conditions, Resource, condition_column
-from forebay.fleet.resources.report import Report
+from forebay.fleet.resources.base import ApiModel, Conditions, Gpus, Resource, condition_column
+
+GPU = "nvidia.com/gpu"
+MIG = "nvidia.com/mig-"
+
+CacheState = Literal["Pending", "Downloading", "Ready", "Failed"]
 
 Region = Annotated[str, Field(max_length=63)]
 Cidr = Annotated[str, Field(pattern="^[0-9a-fA-F.:]+/[0-9]{1,3}$", max_length=43)]
+
+
+class Devices(ApiModel):
+    """A node's whole GPUs, or its MIG instances of one profile."""
+
+    resource: str
+    total: Gpus
+    healthy: Gpus
+    allocated: Gpus = 0
+    foreign: Gpus = 0
+    """The allocated devices that pods outside the fleet hold."""
+
+
+class MigInstance(ApiModel):
+    profile: str
+    allocated: bool = False
+    allocated_to: str | None = None
+
+
+class NodeReport(ApiModel):
+    node_name: str
+    gpu_model: str = ""
+    gpu_memory_bytes: int | None = None
+    """The memory of each GPU, by NVIDIA's label."""
+    devices: list[Devices] = []
+    mig_instances: list[MigInstance] = []
+    problem: str | None = None
+    """Why it takes no new replica."""
+    avg_utilization: float | None = None
+    avg_memory_used: float | None = None
+    avg_temperature: float | None = None
+    ecc_errors: int | None = None
+
+
+class PodReport(ApiModel):
+    """A replica that has a node."""
+
+    name: str
+    node: str
+    gpus: Gpus
+    since: AwareDatetime
+    ready: bool = False
+    address: Annotated[str, Field(pattern="^[0-9a-fA-F.:]+$")] | None = None
+    fault: str | None = None
+    """Why it has to leave its node."""
+
+
+class Traffic(ApiModel):
+    running: float = 0
+    waiting: float = 0
+    requests_per_second: float = 0
+    errors_per_second: float = 0
+    tokens_per_second: float = 0
+    first_token_seconds: float | None = None
+    gpu_utilization: float | None = None
+
+
+class LogTail(ApiModel):
+    pod: str
+    lines: list[str] = []
+    """The lines, each of which starts with its time."""
+    problem: str | None = None
+
+
+class EndpointReport(ApiModel):
+    key: str
+    """The endpoint, as NAMESPACE/NAME."""
+    pods: list[PodReport] = []
+    unscheduled_seconds: float = 0
+    """The longest that a pod has been waiting for a node."""
+    problem: str | None = None
+    traffic: Traffic = Traffic()
+    logs: list[LogTail] | None = None
+
+
+class CachedModel(ApiModel):
+    cache: str
+    namespace: str
+    name: str
+    revision: str
+    state: CacheState
+
+
+class Report(ApiModel):
+    """The agent's latest heartbeat."""
+
+    model_config = ConfigDict(json_schema_extra={"x-kubernetes-map-type": "atomic"})
+
+    time: AwareDatetime
+    """When it was sent, by the agent's clock."""
+    nodes: list[NodeReport] = []
+    endpoints: list[EndpointReport] = []
+    cached_models: list[CachedModel] = []
+    pending_workloads: int = 0
+    admitted_workloads: int = 0
+    problems: list[str] = []
+
+    def count(self, field: Literal["total", "healthy", "allocated"]) -> int:
+        """Return a count over whole GPUs, leaving out MIG instances."""
+        return sum(getattr(each, field) for node in self.nodes for each in node.devices if each.resource == GPU)
 
 
 class ClusterSpec(ApiModel):

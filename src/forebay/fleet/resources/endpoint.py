@@ -19,8 +19,7 @@ from forebay.fleet.resources.base import (
     rules,
     seconds,
 )
-from forebay.fleet.resources.cluster import Region
-from forebay.fleet.resources.report import LogTail, Traffic
+from forebay.fleet.resources.cluster import LogTail, Region, Traffic
 
 LOGS_ANNOTATION = "forebay.dev/logs-asked-at"
 
@@ -126,7 +125,7 @@ class Scaling(ApiModel):
 
 class Routing(ApiModel):
     model_config = rules(
-        ("self.strategy == 'least-loaded'", "strategy is not for an endpoint: set routing.strategy on the workers"),
+        ("self.strategy == 'least-loaded'", "strategy is not for an endpoint: set routing.strategy on the workers")
     )
 
     strategy: Literal["least-loaded", "round-robin", "sticky"] = "least-loaded"

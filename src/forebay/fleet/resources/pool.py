@@ -18,8 +18,7 @@ from forebay.fleet.resources.base import (
     keyed_by,
     rules,
 )
-from forebay.fleet.resources.cluster import Region
-from forebay.fleet.resources.report import GPU, MIG
+from forebay.fleet.resources.cluster import GPU, MIG, Region
 
 _PRIORITIES: dict[Tier, int] = {"reserved": 1000, "on-demand": 100, "spot": 10}
 

@@ -1,6 +1,7 @@
 -- The gateway's files and batches. Their content is in its store, and what is known of them is here.
 --
--- An item is a hash with tenant, kind, facts (JSON that only Python reads), created_at and, once it is known, lapses_at.
+-- An item is a hash with tenant, kind, facts (JSON that only Python reads), created_at and, once it is known,
+-- lapses_at.
 -- Times are in seconds. A file has bytes, is_hidden (while it is written, and once deleted) and readers (the batches
 -- that have not ended). A batch has input, input_bytes, input_facts, status, expires_at, the time of each status, its
 -- counts and usage, and while it runs, owner (the fence), commits (the latest) and rate (rows a second, as of rate_at).
@@ -39,7 +40,7 @@ local function set_lapse(id, at)
   redis.call('ZADD', LAPSING, at, id)
 end
 
--- Whether the tenant has it, and may still see it.
+-- Returns whether the item is the tenant's, and has been neither deleted nor hidden.
 local function is_shown(id, tenant)
   local item = redis.call('HMGET', item_key(id), 'tenant', 'is_hidden', 'lapses_at')
   return item[1] and (item[1] == tenant or tenant == '*') and not item[2] and (tonumber(item[3]) or math.huge) > now_s()

@@ -1,4 +1,4 @@
--- settle_webhook: a webhook is done with, or is to be tried again after `call.delay_ms`.
+-- settle_webhook: removes a webhook, or sets it to be tried again after `call.delay_ms`.
 
 allow_oom()
 if call.delay_ms then

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from forebay.queue.producer import to_ms
-from forebay.queue.records import (
-    DEFAULT_QUEUE,
-    encode_name,
-)
+from forebay.queue.records import DEFAULT_QUEUE, encode_name
 from forebay.queue.scripts import ScriptCall
 
 

@@ -205,7 +205,7 @@ class MonitoredServer:
             return self._blame_server(failure, died=True)
         if verdict is CanaryResult.BUSY:
             return self._back_off(failure)
-        # A request that was out while the server was ill is not to blame, though the server has recovered since.
+        # A request that was out while the server was down is not to blame, though the server has recovered since.
         had_incident = failure.incidents != self.incidents
         if not (had_incident or error.retryable):
             return error

@@ -7,8 +7,8 @@ from forebay.fleet.hub.decide import Decision
 from forebay.fleet.hub.ledger import Entry
 from forebay.fleet.hub.snapshot import Snapshot
 from forebay.fleet.hub.status.conditions import Fact, conditions_of
+from forebay.fleet.resources.cluster import Traffic
 from forebay.fleet.resources.endpoint import EndpointSpec, EndpointStatus, InferenceEndpoint, Phase, PlacedOn
-from forebay.fleet.resources.report import Traffic
 from forebay.humanize import counted
 
 _CLUSTERS_NAMED = 10

@@ -14,11 +14,10 @@ from forebay.fleet.hub.status.conditions import Fact, Subject, conditions_of
 from forebay.fleet.hub.status.endpoints import EndpointStatuses
 from forebay.fleet.resources.base import TIERS
 from forebay.fleet.resources.cache import CacheCopy, CacheStatus, ModelCache
-from forebay.fleet.resources.cluster import ClusterStatus, GPUCluster
+from forebay.fleet.resources.cluster import CacheState, ClusterStatus, GPUCluster
 from forebay.fleet.resources.endpoint import EndpointStatus
 from forebay.fleet.resources.pool import GPUPool, PoolCluster, PoolStatus
 from forebay.fleet.resources.quota import GPUTenantQuota, PoolUsage, QuotaStatus
-from forebay.fleet.resources.report import CacheState
 from forebay.humanize import counted
 
 Status = ClusterStatus | PoolStatus | EndpointStatus | CacheStatus | QuotaStatus

@@ -16,7 +16,7 @@ for id, owner in pairs(call.held) do
   if redis.call('HGET', item_key(id), 'owner') == owner then hold(id) end
 end
 
--- The oldest of the tenant that has the fewest under way.
+-- Returns the oldest waiting batch of the tenant that has the fewest under way.
 local function next_in_line()
   local best, least = nil, call.most_of_a_tenant
   for _, tenant in ipairs(redis.call('HKEYS', IN_LINE)) do
@@ -37,7 +37,8 @@ end
 
 -- One that only has to be ended needs no turn, and may take the places that are kept for that.
 local id = call.has_room and first_until(OWNED, now)
-  or call.has_room_to_end and (first_orphan_to_end() or first_until(UNSTARTED, now_s())) or call.has_room and next_in_line()
+  or call.has_room_to_end and (first_orphan_to_end() or first_until(UNSTARTED, now_s())) or call.has_room
+    and next_in_line()
 if id then
   local tenant = redis.call('HGET', item_key(id), 'tenant')
   if redis.call('ZREM', UNSTARTED, id) == 1 then

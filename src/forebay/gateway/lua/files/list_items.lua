@@ -1,4 +1,4 @@
--- list_items: up to `call.limit` of a tenant's items, from behind `call.after`, which need not exist any more.
+-- list_items: reads up to `call.limit` of a tenant's items after `call.after`, which need not exist any more.
 -- uses: records
 
 local key, items, after = list_key(call.tenant, call.kind), {}, call.after

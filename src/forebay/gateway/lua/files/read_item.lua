@@ -1,4 +1,4 @@
--- read_item: one of a tenant's items, or nil.
+-- read_item: reads one of a tenant's items, or nil.
 -- uses: records
 
 return is_shown(call.id, call.tenant) and shown(call.id) or nil

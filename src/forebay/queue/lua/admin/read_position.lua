@@ -1,4 +1,4 @@
--- read_position: reads where a job stands, for `forebay why`. Its shape is that which `places.py` parses.
+-- read_position: reads where a job stands, for `forebay why`. Its shape is that which `explain.py` parses.
 -- `call.pools` has the pool of each need that the workers can meet with a server.
 -- uses: reading accounts
 

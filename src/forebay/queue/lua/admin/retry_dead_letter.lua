@@ -1,4 +1,4 @@
--- retry_dead_letter: dead -> waiting, as a new job, since the old one's outcome stands. Returns nil if the letter is gone.
+-- retry_dead_letter: dead -> waiting, as a new job, since the old outcome stands. Returns nil if the letter is gone.
 -- uses: dead_letters
 
 if not redis.call('ZSCORE', DEAD, call.id) then return nil end

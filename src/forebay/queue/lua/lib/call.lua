@@ -49,8 +49,8 @@ local function append(list, first, second)
   list[size + 1], list[size + 2] = first, second
 end
 
--- One command for many fields costs a fraction of one for each. Lua can pass only some thousands of values at once.
--- For HMGET it returns the values by their fields.
+-- Runs one command for many fields, in parts of the few thousand values that Lua can pass at once. That costs a
+-- fraction of a command for each. For HMGET it returns the values by their fields.
 local function call_for_all(command, key, values)
   local replies = {}
   for start = 1, #values, 1000 do
@@ -62,8 +62,8 @@ local function call_for_all(command, key, values)
   return replies
 end
 
--- At `maxmemory` Redis refuses a script only if its first write could take memory. Whatever moves
--- accepted jobs along starts with a write that cannot. (The flag for this, allow-oom, needs Redis 7.)
+-- Lets the script run at `maxmemory`, where Redis refuses one only if its first write allocates. This deletes a dummy
+-- key first, so accepted jobs keep moving. (The flag for this, allow-oom, needs Redis 7.)
 local function allow_oom() redis.call('DEL', NOTHING) end
 
 local keeping = memoize(function()
@@ -72,7 +72,7 @@ local keeping = memoize(function()
     .. ' "dead_jobs": 10000, "dead_bytes": 268435456}')
 end)
 
--- In seconds, with 0 for ever. A command knows no Celery app, and so goes by what the workers said.
+-- Returns the seconds to keep a result, with 0 for ever. A command has no Celery app, so the workers' value holds.
 local function result_ttl() return call.ttl or keeping().results end
 
 -- Waking. Flags keep a busy system quiet: nothing is published while no worker is waiting for it.

@@ -60,7 +60,8 @@ local HOLDING = PREFIX .. 'holding'   -- flag, for some seconds: jobs are being 
 local IN_DOUBT = PREFIX .. 'in_doubt' -- flag: a script has failed, so the stock is to be counted again
 local TOTALS = PREFIX .. 'totals'     -- hash: 'accepted' or an outcome -> how many so far
 local SAMPLES = PREFIX .. 'samples'   -- list: JSON [ms, TOTALS], newest first, from which rates are taken
-local RETENTION = PREFIX .. 'keeping'   -- string: JSON, how long results and dead letters are kept, by the newest worker
+-- string: JSON, how long results and dead letters are kept, by the newest worker
+local RETENTION = PREFIX .. 'keeping'
 local DEAD = PREFIX .. 'dead'         -- zset: dead letter -> when it failed, ms
 local DEAD_FACTS = DEAD .. ':facts'   -- hash: dead letter -> JSON
 local DEAD_MESSAGES = DEAD .. ':messages' -- hash: dead letter -> its message
@@ -90,7 +91,7 @@ local function trace_key(id) return PREFIX .. 'trace:' .. id end
 local function growth_key(need) return PREFIX .. 'growth:' .. need end
 -- list: the ended jobs of a group, whose results have no expiry yet
 local function members_key(group) return PREFIX .. 'members:' .. group end
--- list: the worker and token of the run that streams the job's answer, and then its pieces. Also a channel
+-- list: the worker and token of the run that streams the job's answer, and then its segments. Also a channel
 local function segments_key(id) return PREFIX .. 'pieces:' .. id end
 -- zset: need -> its last turn; holds the needs that have waiting jobs
 local function needs_key(queue, lane) return PREFIX .. 'needs:' .. queue .. ':' .. lane end

@@ -16,8 +16,8 @@ local FIRST_GUESS_OF_OUTPUT = 16
 -- Most of what a short prompt has beyond its estimate is the chat template, which does not grow with a long one.
 local SCALED_UP_TO = 4
 
--- What a request takes of a server's stock, and what its tenant is charged. `size` is as in a job's record.
--- `seen` is what earlier replies have shown, as means: the prompts' `guessed` and `used` tokens, and the `output`.
+-- Returns what a request takes of a server's stock, and what its tenant is charged. `size` is as in a job's record.
+-- `seen` has the means of earlier replies: the prompts' `guessed` and `used` tokens, and the `output`.
 local function estimate(size, seen)
   local sizer = policy().sizer
   if not size or sizer == 'requests' then return 1, 1 end

@@ -29,7 +29,7 @@ local function inbox_length(queue)
   return length
 end
 
--- 'waiting', 'delayed', or 'running' and the worker. Nil for a job that the queue does not have.
+-- Returns 'waiting', 'delayed', or 'running' and the worker. It is nil for a job that the queue does not have.
 local function stage_of(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant')
   if not job[1] then return nil end

@@ -7,7 +7,7 @@ local this_months_key = memoize(function() return spent_key(string.sub(today(), 
 local this_steps_key = memoize(function() return pace_key(math.floor(now_ms() / PACE_STEP_MS)) end)
 local function spent_by(tenant) return counted(this_months_key(), tenant) end
 
--- A bucket that leaks: `requests` and `tokens` are what is in it, and each drains by its `most_` in a minute.
+-- Returns a tenant's leaky bucket, which holds `requests` and `tokens`. Each drains by its `most_` in a minute.
 local function bucket_of(tenant)
   local bucket = record(rate_key(tenant), RATE_SECONDS)
   if bucket.at then

@@ -16,7 +16,7 @@ local function counter(key, field)
   return entry
 end
 
--- With `seconds` the hash is kept for that long from this change on.
+-- Adds to a counter. With `seconds`, its hash is kept for that long from this change on.
 local function count(key, field, by, seconds)
   if seconds then lifetimes[key] = seconds end
   local entry = counter(key, field)
@@ -31,14 +31,14 @@ end
 
 local stored_sequence, last_sequence
 
--- The first is written at once, which is where a full Redis refuses a new job.
+-- Returns the next sequence number. The first is written at once, which is where a full Redis refuses a new job.
 local function next_sequence()
   stored_sequence = stored_sequence or redis.call('INCR', SEQUENCE)
   last_sequence = last_sequence and last_sequence + 1 or stored_sequence
   return last_sequence
 end
 
--- A hash as a table. Once changed it is kept for `seconds`, or for good.
+-- Returns a hash as a table. Once changed it is kept for `seconds`, or for good.
 local function record(key, seconds)
   if not records[key] then
     local stored, fields, flat = {}, {}, redis.call('HGETALL', key)
@@ -51,7 +51,7 @@ local function record(key, seconds)
   return records[key].fields
 end
 
--- A counter that comes to 0 is removed.
+-- Writes the counters, and removes each that has come to 0.
 local function write_counters(key, entries)
   local changed = {}
   for field, entry in pairs(entries) do
@@ -84,7 +84,7 @@ local function write_record(key, entry)
   if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
 end
 
--- `attempt` calls a function, so that one key that cannot be written does not keep the others from it.
+-- Writes all that is cached. `attempt` calls a function, so that one bad key does not stop the other writes.
 local function flush_writes(attempt)
   if last_sequence ~= stored_sequence then attempt(redis.call, 'INCRBY', SEQUENCE, last_sequence - stored_sequence) end
   for key, entries in pairs(counters) do

@@ -1,7 +1,8 @@
 -- enqueue: new -> waiting or delayed. Returns 'accepted', 'duplicate', 'conflict' or a refusal for each job.
 --
 -- What a running job sends is refused neither for capacity nor by a full Redis: that job has to be able to end.
--- `call.whole` says that the jobs are a group, or its first part: there is room for all of it, or one refusal comes back.
+-- `call.whole` says that the jobs are a group, or its first part: there is room for all of it, or one refusal comes
+-- back.
 -- uses: end_unrun memory capacity records reruns
 
 if call.is_exempt or memory() then allow_oom() end

@@ -1,4 +1,4 @@
--- read_segments: reads on in a job's streamed answer. Returns the run that it is from, and some pieces.
+-- read_segments: reads on in a job's streamed answer. Returns the run that it is from, and some segments.
 
 local MOST = 256
 

@@ -18,7 +18,7 @@ end
 
 local function refusal_of(job, lane) return refusal_for_capacity({arrival_of(job, lane)}) end
 
--- Its sender has gone on, so a refusal for capacity becomes its outcome.
+-- Admits one entry. Its sender has gone on, so a refusal for capacity becomes its outcome.
 local function adopt(job)
   local reason = string.match(admit(job, refusal_of), '^%a+: (.*)')
   if not reason then return end

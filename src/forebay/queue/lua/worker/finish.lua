@@ -28,7 +28,7 @@ for _, note in ipairs(call.notes) do
   if holds(note) then store_result(note.id, ARGV[note.payload]) end
 end
 
--- A piece is stored only right after the one before it, so neither a call sent twice nor a lost write garbles a text.
+-- Stores a segment, but only right after the one before it, so neither a repeated call nor a lost write garbles a text.
 local function add_segment(piece)
   local key, run = segments_key(piece.id), worker .. '/' .. piece.token
   if piece.number == 0 and redis.call('LINDEX', key, 0) ~= run then
@@ -46,7 +46,7 @@ for _, piece in ipairs(call.pieces) do
   if holds(piece) then add_segment(piece) end
 end
 
--- The keys and their format are Celery's own, which the chord's producer and its join both rely on.
+-- Counts a chord's part. The keys and their format are Celery's own, which its producer and its join both rely on.
 local function count_chord_part(part)
   if redis.call('SADD', chord_key(part.group, '.d'), part.member) == 0 then return end
   redis.call('ZADD', chord_key(part.group, '.j'), part.index, ARGV[part.payload])

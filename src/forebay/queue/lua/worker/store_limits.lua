@@ -1,4 +1,4 @@
--- store_limits: stores what a look at a server has found.
+-- store_limits: stores the limits that a probe of a server has found.
 -- uses: accounts usage stock
 
 allow_oom()

@@ -1,6 +1,5 @@
--- take_probe_turn: gives one worker at a time the turn to look at a server and set its marks.
--- Returns the ms until the next look is due, the same for when something waits, and, if it is this caller's turn,
--- the server's record as JSON.
+-- take_probe_turn: gives one worker at a time the turn to probe a server and set its limits. Returns the ms until the
+-- next probe is due, the same for when something waits, and, if it is this caller's turn, the server's record as JSON.
 -- uses: accounts usage stock
 
 -- Longer than a reading of the server's metrics may take.

@@ -2,15 +2,15 @@
 
 local MOST_EVICTED = 100
 
--- A producer's own settings count too, since it may be at work before any worker is.
+-- Returns a limit on capacity. A producer's own settings count too, since it may start before any worker.
 local function capacity(name) return call.capacity and call.capacity[name] or policy().capacity[name] end
 
--- An "arrival" is one job, or those of a group that have one flow and need.
+-- Describes a job as an "arrival", which is one job, or those of a group that have the same flow and need.
 local function arrival_of(job, lane)
   return {lane = lane, tenant = job.tenant, need = job.need, jobs = 1, bytes = #ARGV[job.message]}
 end
 
--- What the arrivals add to each flow, with '*' for all, and the flows in order.
+-- Returns what the arrivals add to each flow, with '*' for all, and the flows in order.
 local function added_by(arrivals)
   local added, flows = {}, {}
   for _, arrival in ipairs(arrivals) do
@@ -31,13 +31,13 @@ local function limit_of(added, unit)
   return 'flow_' .. unit, unit == 'jobs' and terms_of(added.first.tenant).max_backlog or capacity('flow_' .. unit)
 end
 
--- How far over its limit a flow would be, in 'jobs' or in 'bytes'.
+-- Returns how far over its limit a flow would be, in 'jobs' or in 'bytes'.
 local function excess(added, unit)
   local _, most = limit_of(added, unit)
   return most and counted(unit == 'jobs' and FLOWS or FLOW_BYTES, added.flow) + added[unit] - most or 0
 end
 
--- The jobs that would finish last, as many as make the room. Nil if MOST_EVICTED would not. It changes nothing.
+-- Returns the jobs to evict, which are those that would finish last, or nil if MOST_EVICTED would not make the room.
 local function victims_for(jobs, bytes)
   local ranked, tenants, victims = redis.call('ZRANGE', SHED, 0, MOST_EVICTED - 1, 'REV', 'WITHSCORES'), {}, {}
   for i = 1, #ranked, 2 do tenants[#tenants + 1] = {name = ranked[i], finish = tonumber(ranked[i + 1]), taken = 0} end
@@ -60,7 +60,7 @@ local function victims_for(jobs, bytes)
   return victims
 end
 
--- A refusal that starts with 'large: ', if the arrivals would not fit even an empty queue.
+-- Returns a refusal that starts with 'large: ' if the arrivals would not fit even an empty queue.
 local function refusal_for_size(flows)
   for i = #flows, 1, -1 do
     local added, is_group = flows[i], flows[#flows].jobs > 1
@@ -83,13 +83,14 @@ local function first_without_room(flows)
   end
 end
 
--- Running jobs' children can take the total past its capacity. An arrival makes room for itself, not for those.
+-- Evicts jobs to make room for an arrival, but not for running jobs' children, which can take the total over.
 local function evict_for(total, arrivals, limit)
   for _, arrival in ipairs(arrivals) do
     if arrival.lane == 'sheddable' then return false end
   end
   local lane = total.first.lane
-  local victims = victims_for(math.min(excess(total, 'jobs'), total.jobs), math.min(excess(total, 'bytes'), total.bytes))
+  local victims = victims_for(math.min(excess(total, 'jobs'), total.jobs), math.min(excess(total, 'bytes'),
+    total.bytes))
   for _, victim in ipairs(victims or {}) do
     stop_waiting(victim.id)
     count_event('evicted', limit, lane, 'sheddable', victim.need)
@@ -100,9 +101,10 @@ end
 
 local has_expired_jobs = false
 
--- A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason in words.
+-- Returns nil if there is room. A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason.
 local function refusal_for_capacity(arrivals)
-  if not (next(call.capacity or {}) or next(policy().capacity) or arrivals[2] or terms_of(arrivals[1].tenant).max_backlog)
+  if not (next(call.capacity or {}) or next(policy().capacity) or arrivals[2]
+    or terms_of(arrivals[1].tenant).max_backlog)
     then return nil end
   local flows = added_by(arrivals)
   local refusal = refusal_for_size(flows)

@@ -37,7 +37,7 @@ local function add_letter(id, facts, message)
   trim_letters()
 end
 
--- `error` is JSON that only Python reads. `attempts` are those beyond what the job's record has.
+-- Adds a job's dead letter. `error` is JSON that only Python reads, and `attempts` add to those in the job's record.
 local function add_letter_of_job(id, error, attempts, deaths)
   local job = redis.call('HMGET', job_key(id), 'message', 'queue', 'lane', 'tenant', 'need', 'attempts', 'deaths')
   if not job[1] then return end

@@ -1,6 +1,7 @@
 -- Ending a job without running it.
 
--- By fate: the outcome, the exception's module and name, and the word among a job's `followers` that calls for telling
+-- By end reason: the outcome, the exception's module and name, and the word among a job's `followers` that calls for
+-- telling
 -- them.
 local END_REASONS = {
   revoked = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
@@ -26,8 +27,8 @@ end
 
 local function has_ended_unrun(need) return string.find(need, '^settled:') or string.find(need, '^suspect:settled:') end
 
--- For a job that is in no line and under no lease. Its caller has the outcome at once. Only Celery can
--- tell its chain, chord and errbacks, so a job that has those goes to a worker one more time.
+-- Ends a job that is in no line and under no lease, so that its caller has the outcome at once. Only Celery can tell
+-- its chain, chord and errbacks, so a job that has those goes to a worker one more time.
 local function end_unrun(id, end_reason, reason)
   store_end_reason(id, end_reason, reason)
   count(TOTALS, END_REASONS[end_reason][1] == 'REVOKED' and 'revoked' or 'failure', 1)
@@ -41,7 +42,7 @@ end
 
 local MOST_KINDS_OF_EVENT = 1000
 
--- Callers choose a model's name, so there is a limit to how many are told apart.
+-- Counts a refusal or an eviction. Callers choose a model's name, so only so many kinds are told apart.
 local function count_event(event, reason, lane, victims_lane, need)
   local start = table.concat({event, reason, lane, victims_lane, ''}, ':')
   local field = start .. subject_of(need)
@@ -53,7 +54,7 @@ end
 
 local MOST_EXPIRED = 1000
 
--- One that is running is left to end. If it comes back to wait, it is among those that expire again.
+-- Ends the jobs that are past their expiry. A running one is left to end, and expires if it comes back to wait.
 local function expire_jobs()
   for _, id in ipairs(redis.call('ZRANGE', EXPIRING, '-inf', now_ms(), 'BYSCORE', 'LIMIT', 0, MOST_EXPIRED)) do
     redis.call('ZREM', EXPIRING, id)

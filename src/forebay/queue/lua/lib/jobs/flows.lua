@@ -14,7 +14,7 @@ local is_follow_up = memoize(function(need)
   return kind == 'settled' or kind == 'own'
 end)
 
--- Tenants that wait have about the same virtual time, so this orders them by when their last job would finish.
+-- Ranks a tenant by when its last sheddable job would finish. Waiting tenants have about the same virtual time.
 local function rank_for_eviction(tenant)
   local size = counted(SHED_SIZES, tenant)
   if size > 0 then
@@ -39,7 +39,7 @@ local function spare_from_eviction(id, tenant)
   rank_for_eviction(tenant)
 end
 
--- For a job that has its outcome. It may stay a while to tell its followers, and takes no room meanwhile.
+-- Stops counting a job that has its outcome, though it may stay a while to tell its chain or chord.
 local function leave_flow(id, lane, tenant, bytes, expires)
   if bytes then count_in_flow(lane, tenant, bytes, -1) end
   if expires then redis.call('ZREM', EXPIRING, id) end

@@ -1,6 +1,6 @@
 -- A job's start and its end.
 
--- A chord's keys start to expire only when none of its jobs is left, however long the backlog ahead of them.
+-- Keeps a chord's keys. They start to expire only when none of its jobs is left, however long the backlog.
 local function keep_chord(group)
   local is_needed = counted(CHORDS, group) > 0
   for _, suffix in ipairs({'', '.s', '.t', '.j', '.d'}) do
@@ -20,7 +20,7 @@ end
 
 local function lane_of(job) return job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default' end
 
--- `refusal_of` is given the job and its lane, and returns a verdict if there is no room for it.
+-- Adds a job to the queue. `refusal_of` is given the job and its lane, and returns a refusal if there is no room.
 local function admit(job, refusal_of)
   local known = job.digest and redis.call('GET', digest_key(job.id))
   if known and known ~= job.digest then return 'conflict' end
@@ -66,7 +66,7 @@ local function admit(job, refusal_of)
   return 'accepted'
 end
 
--- A job's key is remembered for as long as its result.
+-- Removes a job's record. Its idempotency key is remembered for as long as its result.
 local function remove_job(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
     'notice', 'groups')

@@ -18,18 +18,19 @@ local memory = memoize(function()
   return {limit = field('maxmemory'), used = field('used_memory') - field('mem_not_counted_for_evict')}
 end)
 
--- The answers that were in flight can take Redis past its limit, and critical work has some room even then.
+-- Returns whether critical work still has room, which it has even when answers in flight took Redis past its limit.
 local function is_within_overdraft()
   redis.call('SET', OVERDRAWN, memory().used, 'NX')
   return memory().used < redis.call('GET', OVERDRAWN) + SHARES.overdraft * memory().limit
 end
 
--- A refusal for `admit` if Redis has no memory for a new job of that lane.
+-- Returns a refusal for `admit` if Redis has no memory for a new job of that lane.
 local function refusal_for_memory(lane)
   if not memory() then return nil end
   local used, limit = memory().used, memory().limit
   if used < limit then redis.call('DEL', OVERDRAWN) end
-  if used < SHARES.new_jobs * limit or (lane == 'critical' and (used < limit or is_within_overdraft())) then return nil end
+  if used < SHARES.new_jobs * limit or (lane == 'critical' and (used < limit or is_within_overdraft())) then
+    return nil end
   return string.format('full: Redis uses %d%% of its maxmemory, and takes no new job in the lane %s. Room comes back '
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end
@@ -46,8 +47,8 @@ end
 
 local function spare_memory() return SHARES.running * memory().limit - memory().used end
 
--- A backlog alone can take Redis past the mark, and only running it frees that memory. So what is forgotten there may
--- be used again.
+-- Notes freed memory that may be used again. A backlog alone can take Redis past the mark, and only running it frees
+-- that memory.
 local function note_forgotten(bytes)
   if bytes == 0 or not memory() or spare_memory() > 0 then return end
   local freed = record(FREED, 3600)
@@ -62,13 +63,13 @@ local jobs_running = memoize(function()
   return running
 end)
 
--- The bytes that the end of such a job is expected to add, or 0 if that is too little to matter.
+-- Returns the bytes that the end of such a job is expected to add, or 0 if that is too little to matter.
 local function expected_growth(need)
   local growth = memory() and growth_of(need) or {}
   return (growth.lately or 0) >= GROWING_BYTES and math.max(growth.each, 0) or 0
 end
 
--- For a job of a lower lane. `started` are those that this claim has taken so far.
+-- Returns whether a job of a lower lane may start. `started` are those that this claim has taken so far.
 local function has_room_for_result(need, started)
   local each = expected_growth(need)
   if each == 0 or (jobs_running() + started + 1) * each <= spare_memory() then return true end
@@ -80,7 +81,7 @@ local function has_room_for_result(need, started)
   return jobs_running() == 0 or (out + 1) * each <= spare_memory() or (out == 0 and each < GROWING_BYTES)
 end
 
--- A reader that takes results in order frees nothing until a job that later ones have overtaken has ended too.
+-- Returns whether an overtaken job may run again. A reader that takes results in order frees nothing until it ends.
 local function has_room_to_run_again(id, need, started)
   return redis.call('HEXISTS', job_key(id), 'has_run') == 1
     and (jobs_running() + started + 1) * expected_growth(need) <= SHARES.rerun * memory().limit - memory().used

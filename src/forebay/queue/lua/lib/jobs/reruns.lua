@@ -10,7 +10,7 @@ local function add_alias(id, alias)
   redis.call('EXPIRE', ALIASES, 30 * 86400)
 end
 
--- `job.origin` has the `parent`'s id, the `name` that this child has in every run, and its `ids` with its later steps'.
+-- Returns whether an earlier run of the parent sent this job, by the name that `job.origin` has in every run.
 local function was_sent_before(job)
   local origin = job.origin
   if not origin or redis.call('EXISTS', job_key(origin.parent)) == 0 then return false end

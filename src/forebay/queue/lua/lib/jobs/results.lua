@@ -11,7 +11,7 @@ local function outcome_in(payload) return FINAL[string.match(payload, '^{"status
 
 local function outcome_of(id) return outcome_in(redis.call('GETRANGE', result_key(id), 0, 23)) end
 
--- The trace outlives the result, so that a reader can tell one that has expired from one that is yet to come.
+-- Leaves a mark that outlives the result, so that a reader can tell one that has expired from one yet to come.
 local function leave_trace(id, seconds, ttl)
   redis.call('SET', trace_key(id), '', 'EX', seconds + math.max(ttl, LEAST_TRACE_SECONDS))
 end
@@ -22,7 +22,7 @@ end
 
 local has_aliases = memoize(function() return redis.call('EXISTS', ALIASES) == 1 end)
 
--- An outcome, once stored, never changes.
+-- Stores a job's state or outcome, unless it has an outcome already. That never changes.
 local function store_result(id, payload)
   if outcome_of(id) then return end
   local key, ttl, is_final = result_key(id), held_results[id] and 0 or result_ttl(), outcome_in(payload)
@@ -37,7 +37,7 @@ local function store_result(id, payload)
   end
 end
 
--- For a job that has ended. Returns whether its result now waits for the rest of its group.
+-- Takes an ended job out of its groups, and returns whether its result now waits for the rest of its group.
 local function leave_groups(id, groups)
   for _, group in ipairs(groups) do
     count(GROUPS, group, -1)

@@ -1,4 +1,4 @@
--- waiting: the lines, the delayed jobs, and the tallies that Flower reads.
+-- Waiting jobs: each tenant's line, the delayed jobs, and the tallies that Flower reads.
 
 local tally_changes = {}
 
@@ -45,7 +45,7 @@ local function leave_line(member, queue, lane, need, tenant)
   if redis.call('EXISTS', tenants_key(group)) == 0 then redis.call('ZREM', needs_key(queue, lane), need) end
 end
 
--- A tenant that was at its cap comes back as one that was idle does.
+-- Lets a tenant that was at its cap take turns again, as if it had been idle.
 local function unpark(tenant)
   for _, group in ipairs(redis.call('SMEMBERS', parked_key(tenant))) do
     redis.call('ZADD', tenants_key(group), 'XX', JUST_JOINED, tenant)
@@ -65,14 +65,14 @@ local function make_waiting(id, queue, lane, need, tenant, sequence, delay_ms)
   must_wake = must_wake or lane == 'critical'
 end
 
--- A job keeps its sequence, so it returns to the front of its line.
+-- Returns a job to the queue. It keeps its sequence, and so goes to the front of its line.
 local function put_back(id, delay_ms)
   local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant', 'sequence', 'expires')
   if job[6] then redis.call('ZADD', EXPIRING, job[6], id) end
   if job[1] then make_waiting(id, job[1], job[2], job[3], job[4], job[5], delay_ms) end
 end
 
--- For a job that was leased and has not ended.
+-- Returns a job to the queue that was leased and has not ended.
 local function put_back_after_run(id, delay_ms)
   if redis.call('EXISTS', job_key(id)) == 1 then redis.call('HSET', job_key(id), 'has_run', 1) end
   put_back(id, delay_ms)

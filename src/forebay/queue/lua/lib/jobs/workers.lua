@@ -36,8 +36,8 @@ local function end_lease(worker, id)
   uncount_task(id)
 end
 
--- For a leased job. Bystanders die with a killer, so a death counts against a suspect only if no other was at work.
--- Returns the deaths that count against the job.
+-- Notes that a leased job's worker or server died, and returns the deaths that count against the job. Innocent jobs die
+-- with a killer, so a death counts against a suspect only if no other was at work.
 local function note_death(id, was_only_suspect)
   local job = redis.call('HMGET', job_key(id), 'need', 'deaths')
   local deaths = tonumber(job[2] or 0)
@@ -66,7 +66,7 @@ local function take_back(worker, kept)
   redis.call('DEL', grants_key(worker), stops_key(worker))
 end
 
--- The newest worker decides. A limit, a lane or a weight that it does not set stands while any other worker sets it.
+-- Merges the workers' settings. The newest decides, but a term that it does not set stands while another sets it.
 local function merge_policies()
   local all = {}
   for i, text in ipairs(redis.call('HVALS', POLICIES)) do all[i] = cjson.decode(text) end
@@ -74,7 +74,8 @@ local function merge_policies()
   table.sort(all, function(one, other) return one.joined < other.joined end)
   local newest, capacity, lanes, weights = all[#all], {}, {}, {}
   for _, each in ipairs(all) do
-    for merged, own in pairs({[capacity] = each.policy.capacity, [lanes] = each.policy.lanes, [weights] = each.weights}) do
+    for merged, own in pairs({[capacity] = each.policy.capacity, [lanes] = each.policy.lanes,
+      [weights] = each.weights}) do
       for name, value in pairs(own) do merged[name] = value end
     end
   end
@@ -96,8 +97,8 @@ local function remove_worker(worker)
   if redis.call('HDEL', POLICIES, worker) == 1 then merge_policies() end
 end
 
--- A worker numbers its calls. A gap means that its leases lapsed or that Redis lost writes,
--- and a repeat that a reply was lost; either way the worker has to join again.
+-- Checks the number of a worker's call. A gap means that its leases lapsed or that Redis lost writes, and a repeat that
+-- a reply was lost. Either way the worker has to join again.
 local function take_step()
   if tonumber(redis.call('HGET', STEPS, call.worker)) ~= call.step - 1 then return false end
   redis.call('HSET', STEPS, call.worker, call.step)

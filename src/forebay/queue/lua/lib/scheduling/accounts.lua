@@ -45,7 +45,7 @@ local function enter(account, pool, lane, tenant)
   state['top:' .. lane] = math.max(state['top:' .. lane] or 0, account.clock)
 end
 
--- For tenants that bring their virtual times from another pool, as when the servers change their model.
+-- Moves a pool's clock up to tenants that bring their virtual times from another, as when servers change their model.
 local function catch_up(pool, lane, time)
   local state = record(pool_key(pool))
   if time > (state['top:' .. lane] or 0) then
@@ -55,7 +55,7 @@ end
 
 local function place_among_own(account, label) return math.max(account['at:' .. label] or 0, account.level or 0) end
 
--- `bid` is as in turns.lua. While no other tenant waits nobody gains or loses by an estimate, so nothing is owed.
+-- Charges a tenant for a candidate of turns.lua. While no other tenant waits, an error in the estimate is not owed.
 local function charge(candidate)
   local account, subqueue, cost = candidate.head.account, candidate.subqueue, candidate.cost
   local state, lane, weight = record(pool_key(subqueue.pool)), subqueue.lane, terms_of(candidate.head.tenant).weight
@@ -83,7 +83,7 @@ local function learn(account, field, value)
   account[field] = account[field] and account[field] + (value - account[field]) * LEARNING_RATE or value
 end
 
--- The clock goes back at once, as far as a new tenant's. The rest is credit, if a rival had turns for it.
+-- Refunds an overcharge. The clock goes back as far as a new tenant's, and the rest is credit if a rival had turns.
 local function refund(account, permit)
   local weight, entry = terms_of(permit.tenant).weight, record(pool_key(permit.pool))['entry:' .. permit.lane] or 0
   local back = math.min(permit.cost / weight, math.max((account.clock or 0) - entry, 0))
@@ -95,7 +95,7 @@ local function refund(account, permit)
   if permit.had_rival then account.owed = (account.owed or 0) - (permit.cost - back * weight) end
 end
 
--- `use` is nil if the server did no work for the request, and has no tokens if the reply gave none.
+-- Corrects a charge from the reply. `use` is nil if the server did no work, and has no tokens if the reply gave none.
 local function correct_charge(permit, use)
   local account, cost = account_of(permit.pool, permit.lane, permit.tenant), permit.cost
   if not use then return refund(account, permit) end

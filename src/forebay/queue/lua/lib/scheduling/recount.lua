@@ -12,7 +12,7 @@ local function is_miscounted(workers)
   return permits ~= sum_of(STOCK_LANES) or permits ~= sum_of(STOCK) - sum_of(STOCK_EXTRA)
 end
 
--- It has to come before anything else in the script counts. Returns whether the stock was wrong.
+-- Counts the stock again, and returns whether it was wrong. Call it before anything else in the script counts.
 local function recount_stock()
   local workers = redis.call('ZRANGE', WORKERS, 0, -1)
   local was_wrong = is_miscounted(workers)

@@ -15,20 +15,21 @@ local marks_of = memoize(function(server)
   return marks
 end)
 
--- A job that is larger than the whole limit fits once only critical ones are left.
+-- Returns whether a request's size fits. One larger than the whole limit fits once only critical ones are left.
 local function fits(server, units, share)
   return counted(STOCK_PLAIN, server.name) == 0
     or counted(STOCK_SIZES, server.name) + units <= server.size_limit * share
 end
 
--- A request waits for no more than half of the slots. One long answer would else keep all the others idle.
+-- Returns whether enough slots are free. A request waits for at most half, or one long answer would idle the rest.
 local function has_slots_for(server, sequences)
   if sequences == 1 or counted(STOCK_PLAIN, server.name) == 0 then return true end
   server.is_too_narrow = counted(STOCK, server.name) + math.min(sequences, server.upper / 2) > server.upper
   return not server.is_too_narrow
 end
 
--- Such a request takes the headroom too, and critical ones must not wait for its end.
+-- Returns whether critical jobs have room. A request with many sequences takes the headroom too, and they must not
+-- wait.
 local function has_headroom(server)
   local stock = counted(STOCK, server.name)
   if stock < server.limit then return true end
@@ -46,7 +47,7 @@ local function is_within_band(server, skips_band)
   return skips_band or not state.is_closed
 end
 
--- The starvation guard may use the headroom only where critical jobs have crowded the rest out.
+-- Returns whether critical jobs have crowded the others out. Only then may the starvation guard use the headroom.
 local function is_crowded(server)
   return counted(STOCK_PLAIN, server.name) < math.max(server.limit * policy().guarded, 1)
 end
@@ -60,11 +61,11 @@ local function is_open(server, subqueue, is_guarded)
   return is_within_band(server, subqueue.may_bypass)
 end
 
--- With the request that it is about to get, so that of two idle servers the heavier comes first.
+-- Returns a server's load with the next request counted in, so that of two idle servers the heavier comes first.
 local function load_of(server) return (counted(STOCK, server.name) + 1) / (call.server_weights[server.name] or 1) end
 
--- The preferred server if the request fits there, and else the least loaded at which it does.
--- If it is too large for every one that is open, the second value is the one that is nearest to having room.
+-- Returns the preferred server if the request fits there, and else the least loaded one at which it does. If it is too
+-- large for every open one, the second value is the one that is nearest to having room.
 local function least_loaded(subqueue, units, sequences, is_guarded)
   local best, emptiest
   for _, name in ipairs(subqueue.servers) do

@@ -1,10 +1,11 @@
--- What waits and could go: each need in each lane is an offer, and the offers of one lane and pool are a contender.
+-- What waits and could go. Each need in each lane is a subqueue, and those of one lane and pool are a lane pool.
 
 local MOST_PLACED = 200
 local WANT_MS = 2000
 
--- The field of IN_FLIGHT that the offer's members count in, without the tenant.
-local function cap_of(subqueue) return subqueue.servers and 'requests:' or is_capped_task(subqueue.need) and 'tasks:' end
+-- Returns the field of IN_FLIGHT that the subqueue's members count in, without the tenant.
+local function cap_of(subqueue) return subqueue.servers and 'requests:' or is_capped_task(subqueue.need)
+  and 'tasks:' end
 
 local function is_at_cap(subqueue, tenant)
   local most = cap_of(subqueue) and terms_of(tenant).max_in_flight
@@ -26,8 +27,8 @@ local function make_head(subqueue, tenant, account, has_rival)
   return head
 end
 
--- The first in line of the tenant with the least virtual time. A tenant's score here may lag behind its clock, since
--- its other needs move that too. It is brought up to date when it comes to the front, once for each turn that it had.
+-- Returns the first job of the tenant with the least virtual time. A tenant's score here may lag behind its clock,
+-- since its other needs move that too. It is brought up to date when it comes to the front, once for each turn it had.
 local function head_of(subqueue)
   local head, tenants = subqueue.head, tenants_key(subqueue.group)
   if head and head.clock == head.account.clock and not is_at_cap(subqueue, head.tenant) then return head end
@@ -65,7 +66,7 @@ local function rule_of_ask(need)
   return rule
 end
 
--- The rules by which other workers wait for stock, for the queues that this one does not serve.
+-- Returns the rules by which other workers wait for stock, for the queues that this one does not serve.
 local function others_wants(own)
   local wants = {}
   for _, text in ipairs(redis.call('HVALS', WANTS)) do
@@ -80,7 +81,7 @@ local function others_wants(own)
   return wants
 end
 
--- Returns the contenders in the order of their lanes, the needs that wait, those that the worker cannot meet now, and
+-- Returns the lane pools in the order of their lanes, the needs that wait, those that the worker cannot meet now, and
 -- how many of those, at the front, are of critical jobs.
 local function read_subqueues()
   local own = set_of(call.queues)
@@ -108,7 +109,8 @@ local function read_subqueues()
             subqueue.pool, subqueue.servers, subqueue.preferred = '+' .. rule.pool, rule.servers, rule.preferred
           end
           if not by_pool[subqueue.pool] then
-            by_pool[subqueue.pool] = {lane = lane, rank = rank, pool = subqueue.pool, state = record(pool_key(subqueue.pool)),
+            by_pool[subqueue.pool] = {lane = lane, rank = rank, pool = subqueue.pool,
+              state = record(pool_key(subqueue.pool)),
               subqueues = {}}
             lane_pools[#lane_pools + 1] = by_pool[subqueue.pool]
           end

@@ -1,4 +1,4 @@
--- Whose turn it is. A "bid" is the request that a contender would send next, with the server that it would go to.
+-- Whose turn it is. A "candidate" is the request that a lane pool would send next, with the server that it would go to.
 
 -- In turns. A request whose preferred server has room goes ahead of its tenant's others, but not for ever.
 local WARM_HEAD_START = 512
@@ -8,7 +8,7 @@ local function turn_of(subqueue)
   return subqueue.turn - (server and is_open(server, subqueue) and WARM_HEAD_START or 0)
 end
 
--- Tenants go by virtual time, and one tenant's models by the tokens that each has had.
+-- Returns whether one job goes before another. Tenants go by virtual time, and a tenant's models by their tokens.
 local function goes_first(subqueue, other)
   local head, others = subqueue.head, other.head
   if head.clock ~= others.clock then return head.clock < others.clock end
@@ -18,8 +18,8 @@ local function goes_first(subqueue, other)
   return turn_of(subqueue) < turn_of(other)
 end
 
--- `has_slot(offer, is_guarded)` says whether the worker could take the job. `against` is a critical bid that this one
--- would go in place of, and so with some of its rights. Room only shrinks in a claim, so what is blocked stays so.
+-- Returns a lane pool's candidate. `has_slot(subqueue, is_guarded)` says whether the worker could take the job.
+-- `against` is a critical candidate that this one would replace. Room only shrinks in a claim, so a block lasts.
 local function candidate_of(lane_pool, has_slot, against)
   local blocked = against and 'blocked_against' .. against.subqueue.pool or 'is_blocked'
   while true do
@@ -54,7 +54,7 @@ local function best_candidate(lane_pools, has_slot)
   return best
 end
 
--- The bid of the highest lane, unless the starvation guard owes a lower one a turn. Also returns those passed over.
+-- Returns the highest lane's candidate, unless the starvation guard owes a lower one a turn, and those passed over.
 local function next_candidate(lane_pools, has_slot)
   local best, passed = best_candidate(lane_pools, has_slot), {}
   for _, lane_pool in ipairs(best and lane_pools or {}) do
@@ -69,24 +69,26 @@ local function next_candidate(lane_pools, has_slot)
   return best, passed
 end
 
--- A lane earns its share of each turn that it could have had. Pools have no common unit, so between them turns count.
+-- Credits each lane its share of a turn that it could have had. Pools have no common unit, so across them turns count.
 local function settle_guard(candidate, passed)
   local state, credit = candidate.subqueue.lane_pool.state, 'credit:' .. candidate.subqueue.lane
   state[credit] = candidate.is_guarded and state[credit] - candidate.cost or nil
   for _, other in ipairs(passed) do
-    local lane, earned = other.subqueue.lane, other.subqueue.pool == candidate.subqueue.pool and candidate.cost or other.cost
+    local lane, earned = other.subqueue.lane, other.subqueue.pool == candidate.subqueue.pool and candidate.cost
+      or other.cost
     state, credit = other.subqueue.lane_pool.state, 'credit:' .. lane
     state[credit] = (state[credit] or 0) + earned * policy().shares[lane] / (1 - policy().guarded)
   end
 end
 
--- Takes the bid's member out of its line, and charges for it.
+-- Takes the candidate out of its line, and charges for it.
 local function take_turn(candidate, passed)
   local subqueue, head = candidate.subqueue, candidate.head
   charge(candidate)
   settle_guard(candidate, passed)
   if head.has_more then
-    tally(subqueue.queue, subqueue.lane, subqueue.need, -redis.call('ZREM', line_key(subqueue.group, head.tenant), head.member))
+    tally(subqueue.queue, subqueue.lane, subqueue.need, -redis.call('ZREM', line_key(subqueue.group, head.tenant),
+      head.member))
     redis.call('ZADD', tenants_key(subqueue.group), head.account.clock, head.tenant)
   else
     leave_line(head.member, subqueue.queue, subqueue.lane, subqueue.need, head.tenant)
