@@ -18,7 +18,8 @@ for kind, amount in pairs(wanted) do
   bucket[kind], bucket['most_' .. kind] = most > 0 and bucket[kind] or 0, most
   local excess = bucket[kind] + amount - most
   if most > 0 and amount > 0 and excess > 0 and excess / most * 60000 > wait_ms then
-    refusal, wait_ms = kind, excess / most * 60000 end
+    refusal, wait_ms = kind, excess / most * 60000
+  end
 end
 
 local left = {}

@@ -11,8 +11,8 @@ for field, file in pairs(call.files) do
   redis.call('HSET', key, field, file.id)
 end
 if call.errors then redis.call('HSET', key, 'errors', call.errors) end
-set_status(id, status == 'cancelling' and 'cancelled' or call.errors and 'failed' or expired and 'expired'
-  or 'completed')
+set_status(id,
+  status == 'cancelling' and 'cancelled' or call.errors and 'failed' or expired and 'expired' or 'completed')
 set_lapse(id, now_s() + call.keep_seconds)
 
 redis.call('HDEL', key, 'owner', 'commits', 'rate', 'rate_at')

@@ -37,8 +37,8 @@ end
 
 -- One that only has to be ended needs no turn, and may take the places that are kept for that.
 local id = call.has_room and first_until(OWNED, now)
-  or call.has_room_to_end and (first_orphan_to_end() or first_until(UNSTARTED, now_s())) or call.has_room
-    and next_in_line()
+  or call.has_room_to_end and (first_orphan_to_end() or first_until(UNSTARTED, now_s()))
+  or call.has_room and next_in_line()
 if id then
   local tenant = redis.call('HGET', item_key(id), 'tenant')
   if redis.call('ZREM', UNSTARTED, id) == 1 then

@@ -52,13 +52,10 @@ end
 local function give_permit(owner, name, candidate)
   local subqueue, head, server = candidate.subqueue, candidate.head, candidate.server
   local permit = {server = server.name, lane = subqueue.lane, tenant = head.tenant, pool = subqueue.pool,
-    label = subqueue.label,
-    subject = subject_of(subqueue.need), units = candidate.units, cost = candidate.cost, tokens = head.size
-      and head.size[1] or nil,
-    is_suspect = subqueue.is_suspect or nil, is_a_tasks = head.is_a_tasks or nil, had_rival = candidate.has_rival
-      or nil,
-    finish = head.account.clock, is_guarded = candidate.is_guarded, stock = counted(STOCK,
-      server.name) + candidate.sequences,
+    label = subqueue.label, subject = subject_of(subqueue.need), units = candidate.units, cost = candidate.cost,
+    tokens = head.size and head.size[1] or nil, is_suspect = subqueue.is_suspect or nil,
+    is_a_tasks = head.is_a_tasks or nil, had_rival = candidate.has_rival or nil, finish = head.account.clock,
+    is_guarded = candidate.is_guarded, stock = counted(STOCK, server.name) + candidate.sequences,
     round = server.state.round or 0, sequences = candidate.sequences > 1 and candidate.sequences or nil}
   count_permit(permit, 1)
   new_permits[owner] = new_permits[owner] or {}
@@ -94,8 +91,8 @@ local function lease(candidate)
   if candidate.server then give_permit(worker, token, candidate) end
   if is_capped_task(subqueue.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end
   if subqueue.is_suspect then seat = token end
-  leased[#leased + 1] = {id, token, subqueue.queue, subqueue.lane, tenant, subqueue.need, candidate.server
-    and candidate.server.name or '',
+  leased[#leased + 1] = {id, token, subqueue.queue, subqueue.lane, tenant, subqueue.need,
+    candidate.server and candidate.server.name or '',
     job[2] or 0, job[4] or 0, now - job[3], is_bypass(subqueue, job[3]), job[5], job[1]}
 end
 

@@ -89,8 +89,8 @@ local function evict_for(total, arrivals, limit)
     if arrival.lane == 'sheddable' then return false end
   end
   local lane = total.first.lane
-  local victims = victims_for(math.min(excess(total, 'jobs'), total.jobs), math.min(excess(total, 'bytes'),
-    total.bytes))
+  local victims = victims_for(math.min(excess(total, 'jobs'), total.jobs),
+    math.min(excess(total, 'bytes'), total.bytes))
   for _, victim in ipairs(victims or {}) do
     stop_waiting(victim.id)
     count_event('evicted', limit, lane, 'sheddable', victim.need)
@@ -104,8 +104,7 @@ local has_expired_jobs = false
 -- Returns nil if there is room. A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason.
 local function refusal_for_capacity(arrivals)
   if not (next(call.capacity or {}) or next(policy().capacity) or arrivals[2]
-    or terms_of(arrivals[1].tenant).max_backlog)
-    then return nil end
+    or terms_of(arrivals[1].tenant).max_backlog) then return nil end
   local flows = added_by(arrivals)
   local refusal = refusal_for_size(flows)
   if refusal then return refusal end

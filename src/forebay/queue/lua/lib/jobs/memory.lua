@@ -30,7 +30,8 @@ local function refusal_for_memory(lane)
   local used, limit = memory().used, memory().limit
   if used < limit then redis.call('DEL', OVERDRAWN) end
   if used < SHARES.new_jobs * limit or (lane == 'critical' and (used < limit or is_within_overdraft())) then
-    return nil end
+    return nil
+  end
   return string.format('full: Redis uses %d%% of its maxmemory, and takes no new job in the lane %s. Room comes back '
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end

@@ -74,8 +74,8 @@ local function merge_policies()
   table.sort(all, function(one, other) return one.joined < other.joined end)
   local newest, capacity, lanes, weights = all[#all], {}, {}, {}
   for _, each in ipairs(all) do
-    for merged, own in pairs({[capacity] = each.policy.capacity, [lanes] = each.policy.lanes,
-      [weights] = each.weights}) do
+    local sources = {[capacity] = each.policy.capacity, [lanes] = each.policy.lanes, [weights] = each.weights}
+    for merged, own in pairs(sources) do
       for name, value in pairs(own) do merged[name] = value end
     end
   end

@@ -4,8 +4,9 @@ local MOST_PLACED = 200
 local WANT_MS = 2000
 
 -- Returns the field of IN_FLIGHT that the subqueue's members count in, without the tenant.
-local function cap_of(subqueue) return subqueue.servers and 'requests:' or is_capped_task(subqueue.need)
-  and 'tasks:' end
+local function cap_of(subqueue)
+  return subqueue.servers and 'requests:' or is_capped_task(subqueue.need) and 'tasks:'
+end
 
 local function is_at_cap(subqueue, tenant)
   local most = cap_of(subqueue) and terms_of(tenant).max_in_flight
@@ -110,8 +111,7 @@ local function read_subqueues()
           end
           if not by_pool[subqueue.pool] then
             by_pool[subqueue.pool] = {lane = lane, rank = rank, pool = subqueue.pool,
-              state = record(pool_key(subqueue.pool)),
-              subqueues = {}}
+              state = record(pool_key(subqueue.pool)), subqueues = {}}
             lane_pools[#lane_pools + 1] = by_pool[subqueue.pool]
           end
           subqueue.lane_pool = by_pool[subqueue.pool]

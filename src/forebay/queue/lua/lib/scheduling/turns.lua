@@ -74,8 +74,8 @@ local function settle_guard(candidate, passed)
   local state, credit = candidate.subqueue.lane_pool.state, 'credit:' .. candidate.subqueue.lane
   state[credit] = candidate.is_guarded and state[credit] - candidate.cost or nil
   for _, other in ipairs(passed) do
-    local lane, earned = other.subqueue.lane, other.subqueue.pool == candidate.subqueue.pool and candidate.cost
-      or other.cost
+    local lane = other.subqueue.lane
+    local earned = other.subqueue.pool == candidate.subqueue.pool and candidate.cost or other.cost
     state, credit = other.subqueue.lane_pool.state, 'credit:' .. lane
     state[credit] = (state[credit] or 0) + earned * policy().shares[lane] / (1 - policy().guarded)
   end
@@ -87,8 +87,8 @@ local function take_turn(candidate, passed)
   charge(candidate)
   settle_guard(candidate, passed)
   if head.has_more then
-    tally(subqueue.queue, subqueue.lane, subqueue.need, -redis.call('ZREM', line_key(subqueue.group, head.tenant),
-      head.member))
+    tally(subqueue.queue, subqueue.lane, subqueue.need,
+      -redis.call('ZREM', line_key(subqueue.group, head.tenant), head.member))
     redis.call('ZADD', tenants_key(subqueue.group), head.account.clock, head.tenant)
   else
     leave_line(head.member, subqueue.queue, subqueue.lane, subqueue.need, head.tenant)
