@@ -78,7 +78,7 @@ def test_the_links_between_the_pages_lead_somewhere():
 
 def test_the_tests_that_the_docs_name_exist():
     written = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = re.findall(r"`(test_\w+)`", doc("docs/reliability.md"))
+    named = re.findall(r"`(test_\w+)`", doc("docs/contributing.md"))
 
     assert len(named) > 17
     assert [name for name in named if f"def {name}(" not in written] == []
