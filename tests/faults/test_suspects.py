@@ -27,7 +27,7 @@ def test_a_job_that_kills_its_worker_fails_alone(cell):
     killer = cell.task("kills_its_worker", "killer").set(link_error=[cell.task("note_error", mark="errback")])
     killer_id = killer.freeze().id
     body = chord([killer, cell.task("add", 1, 1)], cell.task("shared_total")).delay()
-    # A suspect that waits for the killer must neither keep it from the seat nor be blamed for it.
+    # A suspect that waits for the killer must neither keep it from the suspect slot nor be blamed for it.
     parent = cell.task("waits_for", killer_id).delay()
 
     deaths = supervise(cell, until=lambda: not cell.leftovers())

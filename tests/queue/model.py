@@ -40,7 +40,7 @@ class Model:
         self.letters = []
         self.permits = {}
         """By worker and token: the server, and whether it is a suspect's."""
-        self.seats = {}
+        self.suspect_slots = {}
         self.is_paused = False
         self.admitted = 0
 
@@ -76,7 +76,7 @@ class Model:
             for job in self.jobs.values()
             if job.stage == "waiting"
             and not self.is_paused
-            and not (job.is_suspect and self.seats.get(worker))
+            and not (job.is_suspect and self.suspect_slots.get(worker))
             and (not job.needs_server or self.open_servers(job))
         ]
         lane = min((job.new.lane for job in able), key=LANES.index, default=None)
@@ -92,7 +92,7 @@ class Model:
         if server:
             self.permits[worker, token] = server, job.is_suspect
         if job.is_suspect:
-            self.seats[worker] = token
+            self.suspect_slots[worker] = token
 
     def holds(self, worker, job_id, token):
         job = self.jobs.get(job_id)
@@ -100,8 +100,8 @@ class Model:
 
     def release(self, worker, token):
         self.permits.pop((worker, token), None)
-        if self.seats.get(worker) == token:
-            del self.seats[worker]
+        if self.suspect_slots.get(worker) == token:
+            del self.suspect_slots[worker]
 
     def end(self, job_id, outcome, has_letter=False):
         del self.jobs[job_id]
@@ -120,14 +120,14 @@ class Model:
             if (job.stage, job.worker) != ("running", worker):
                 continue
             job.stage = "waiting"
-            job.deaths += counts_death and (not job.is_suspect or self.seats.get(worker) == job.token)
+            job.deaths += counts_death and (not job.is_suspect or self.suspect_slots.get(worker) == job.token)
             if counts_death and job.deaths >= 4 and job.end_reason:
                 del self.jobs[job_id]
             elif counts_death and job.deaths >= 4:
                 self.letters.append(job_id)
                 self._settle(job_id, "killed", "FAILURE")
         self.permits = {key: permit for key, permit in self.permits.items() if key[0] != worker}
-        self.seats.pop(worker, None)
+        self.suspect_slots.pop(worker, None)
 
     def revoke(self, job_id):
         if job_id in self.outcomes:

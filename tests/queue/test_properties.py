@@ -82,7 +82,7 @@ class Queue(RuleBasedStateMachine):
     @rule(name=workers, slots=st.integers(0, 5))
     def claim(self, name, slots):
         model = self.model
-        claim = self.workers[name].claim(slots, rules=RULES, cap=CAP, suspect_slot=model.seats.get(name))
+        claim = self.workers[name].claim(slots, rules=RULES, cap=CAP, suspect_slot=model.suspect_slots.get(name))
         for lease in claim.leases:
             assert lease.id in model.claimable(name)
             known = model.jobs[lease.id]

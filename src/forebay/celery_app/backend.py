@@ -138,7 +138,7 @@ class Backend(RedisBackend):
     def _store_result(
         self, task_id: str, result: Any, state: str, traceback: Any = None, request: Any = None, **kwargs: Any
     ) -> Any:
-        # Also refuses an id that is empty or not text, which would otherwise fail a whole batch of endings.
+        # Also refuses an id that is empty or not text, which would otherwise fail a whole batch of commits.
         job_id = self.get_key_for_task(task_id).removeprefix(self.task_keyprefix).decode()
         meta = self._get_result_meta(result=result, state=state, traceback=traceback, request=request)
         payload = self.encode(meta | {"task_id": job_id}).encode()

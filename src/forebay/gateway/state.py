@@ -50,9 +50,9 @@ class GatewayState:
         finally:
             for service in services:
                 service.cancel()
-            for ending in await asyncio.gather(*services, return_exceptions=True):
-                if isinstance(ending, Exception):
-                    logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=ending)
+            for result in await asyncio.gather(*services, return_exceptions=True):
+                if isinstance(result, Exception):
+                    logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=result)
             await self.session.leave()
             await self.retrier.close()
             await self.client.aclose()

@@ -28,7 +28,7 @@ WAITS = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 """The seconds before each retry."""
 _HOLD_SECONDS = 30
 _MOST_AT_ONCE = 100
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 
 class PendingWebhook(NamedTuple):
@@ -81,7 +81,7 @@ class WebhookSender:
                 self._under_way += len(taken)
                 for text, tries in taken:
                     group.create_task(self._try(text.decode(), tries))
-                await asyncio.sleep(_LOOK_SECONDS / 10 if taken else _LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS / 10 if taken else _LOOK_SECONDS)
 
     async def _try(self, text: str, tries: int) -> None:
         notice = PendingWebhook(**json.loads(text))

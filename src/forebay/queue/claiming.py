@@ -39,7 +39,7 @@ def claim(
         "step": step,
         "queues": [encode_name(queue) for queue in queues],
         "slots": slots._asdict(),
-        "seat": suspect_slot or False,
+        "suspect_slot": suspect_slot or False,
         "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
         "rules": {need.encode(): _rule(rule) for need, rule in (rules or {}).items()},
         "asks": list(map(_ask, asks)),

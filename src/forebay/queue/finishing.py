@@ -34,7 +34,7 @@ def finish(
             {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}
             for lease, number, payload in segments
         ],
-        "endings": [_commit(commit, blobs) for commit in commits],
+        "commits": [_commit(commit, blobs) for commit in commits],
     }
     return ScriptCall("finish", fields, parse_tokens, blobs)
 

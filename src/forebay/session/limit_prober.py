@@ -44,11 +44,11 @@ class LimitProber:
     async def _look(self, server: Server) -> tuple[float, float]:
         """Probe the server if it is our turn. Return the seconds until the next probe, without and with jobs
         waiting."""
-        look = await stock.take_probe_turn(server.url).send(self._client)
-        if look.turn is None:
+        probe = await stock.take_probe_turn(server.url).send(self._client)
+        if probe.turn is None:
             # The worker whose turn it is sets a nearer time when it is done.
-            return min(look.seconds, 0.5), min(look.pressed_seconds, 0.5)
-        state, sample = look.turn
+            return min(probe.seconds, 0.5), min(probe.pressed_seconds, 0.5)
+        state, sample = probe.turn
         admission = self._servers.settings.admission
         search.update_rate(state, sample)
         if admission.find_limit:

@@ -35,7 +35,7 @@ from forebay.worker.watchdog import Watchdog, named_task
 logger = logging.getLogger(__name__)
 
 _LEAVE_SECONDS = 2
-_DRAIN_LOOK_SECONDS = 0.05
+_DRAIN_POLL_SECONDS = 0.05
 _BYTES_A_BATCH = 2**20
 _SEND_THREADS = 8
 _HELPER_THREADS = 32
@@ -127,7 +127,7 @@ class Engine(WorkerHandle):
             self.stop_consuming(queue)
         deadline = time.monotonic() + (0 if self._has_crashed else drain_seconds)
         while self.dispatcher.held and time.monotonic() < deadline and not self._host.is_terminating:
-            self.mailbox.empty(_DRAIN_LOOK_SECONDS)
+            self.mailbox.empty(_DRAIN_POLL_SECONDS)
         try:
             self.jobs.submit(self._leave()).result(_LEAVE_SECONDS)
         except (*REDIS_ERRORS, ScriptFailed):

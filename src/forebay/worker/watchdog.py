@@ -13,9 +13,9 @@ from forebay.task_context.job import RunningJob, current_job
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.5
-_LOOKS_UNTIL_WARNING = 2
-_LOOKS_BETWEEN_WARNINGS = 120
+_CHECK_SECONDS = 0.5
+_CHECKS_UNTIL_WARNING = 2
+_CHECKS_BETWEEN_WARNINGS = 120
 _JOB = "Task "
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
@@ -45,17 +45,17 @@ class Watchdog(threading.Thread):
     def run(self) -> None:
         has_turned = threading.Event()
         has_turned.set()
-        looks, last_seen = 0, None
-        while not self._is_stopping.wait(_LOOK_SECONDS):
+        checks, last_seen = 0, None
+        while not self._is_stopping.wait(_CHECK_SECONDS):
             if has_turned.is_set():
                 has_turned.clear()
                 self._jobs.call(has_turned.set)
-                looks = 0
+                checks = 0
             running = asyncio.current_task(self._jobs.loop)
             # A loop that is merely busy is at another task each time.
-            looks, last_seen = looks + 1 if running is last_seen else 1, running
-            if running and looks % _LOOKS_BETWEEN_WARNINGS == _LOOKS_UNTIL_WARNING + 1:
-                self._warn(running.get_name(), (looks - 1) * _LOOK_SECONDS)
+            checks, last_seen = checks + 1 if running is last_seen else 1, running
+            if running and checks % _CHECKS_BETWEEN_WARNINGS == _CHECKS_UNTIL_WARNING + 1:
+                self._warn(running.get_name(), (checks - 1) * _CHECK_SECONDS)
 
     def _warn(self, name: str, seconds: float) -> None:
         frame = sys._current_frames().get(self._jobs.thread_id)

@@ -30,8 +30,8 @@ _RATE_SECONDS = 30
 _PLAIN_LINE_SECONDS = 10
 _SHOWN_FAILURES = 3
 
-_LOOK_SECONDS = 3
-_SLOW_LOOKS = 10
+_CHECK_SECONDS = 3
+_SLOW_CHECKS = 10
 """A full or busy server is reported only after this many checks, since an answer may well take that long."""
 _ORDINARY = ("stock", "slots")
 
@@ -178,19 +178,19 @@ async def watch(
 ) -> None:
     """Report each new cause while `progress` stands still. It never returns."""
     told: set[str] = set()
-    done, looks = progress(), 0
+    done, checks = progress(), 0
     with connect(redis_url) as client:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            looks, done = looks + 1 if progress() == done else 0, progress()
-            if not looks:
+            await asyncio.sleep(_CHECK_SECONDS)
+            checks, done = checks + 1 if progress() == done else 0, progress()
+            if not checks:
                 told &= {"slow"}
             elif job_id := oldest_job_id():
                 # The feeder says when Redis is away.
                 with suppress(*REDIS_ERRORS):
-                    causes = await asyncio.to_thread(_causes, client, job_id, is_long=looks >= _SLOW_LOOKS)
+                    causes = await asyncio.to_thread(_causes, client, job_id, is_long=checks >= _SLOW_CHECKS)
                     if news := [text for cause, text in causes.items() if cause not in told]:
-                        say(f"Nothing has ended for {looks * _LOOK_SECONDS} s. {' '.join(news)}")
+                        say(f"Nothing has ended for {checks * _CHECK_SECONDS} s. {' '.join(news)}")
                     told |= causes.keys()
 
 

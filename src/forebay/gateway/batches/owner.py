@@ -27,7 +27,7 @@ from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_LOOK_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _SWEEP_SECONDS = 2
 _REST_SECONDS = 5
 """The pause before a batch that met an error is taken up again."""
@@ -43,10 +43,10 @@ class BatchOwner:
         self._threads: dict[BatchLease, threading.Thread] = {}
 
     async def keep_batches(self) -> None:
-        rest = min(_LOOK_SECONDS, self._settings.lease_seconds / 4)
+        interval = min(_CHECK_SECONDS, self._settings.lease_seconds / 4)
         while True:
             has_taken = await wait_for_redis(self._hold, log_as=self._settings.shared_redis_url)
-            await asyncio.sleep(0 if has_taken else rest)
+            await asyncio.sleep(0 if has_taken else interval)
 
     async def sweep(self) -> None:
         while True:

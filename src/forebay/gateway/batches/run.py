@@ -27,7 +27,7 @@ from forebay.queue.connection import REDIS_ERRORS
 logger = logging.getLogger(__name__)
 
 _SEGMENT_SECONDS = 1
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _REVOKE_SECONDS = 0.5
 
 
@@ -119,7 +119,7 @@ class BatchRun:
         )
         feeding = asyncio.create_task(feeder.run())
         while not (feeding.done() or lease.is_lost or lease.stop != stop):
-            await asyncio.wait([feeding], timeout=_REVOKE_SECONDS if spared else _LOOK_SECONDS)
+            await asyncio.wait([feeding], timeout=_REVOKE_SECONDS if spared else _POLL_SECONDS)
             # One may have gone back to wait, for a retry or a server.
             with suppress(*REDIS_ERRORS):
                 spared = self._revoke(spared, stop)

@@ -216,7 +216,7 @@ def _obstacles(found: Position, status: Status, rules: list[Rule]) -> Iterator[R
         )
     elif not any(rules):
         model = f"the model {need.name}" if need.name else "the default model"
-        text = f"No server is ready for {model}. One that has failed is tried again after its breaker's rest."
+        text = f"No server is ready for {model}. One that has failed is tried again after `breaker.reset_seconds`."
         yield Reason(cause="no_server", text=f"{text} `forebay status` shows each.")
     if status.memory and status.memory.is_holding_jobs and found.lane != "critical":
         text = f"{status.memory.in_words}, which is near its maxmemory, so there is no room for more results."

@@ -5,7 +5,7 @@
 -- A "need" says what a job waits for:
 --   'chat:MODEL'                a server, and likewise for the other routes
 --   'task:NAME[:DEPTH]'         a slot for a user's task, which DEPTH ancestors may be waiting for
---   'own:NAME'                  a slot for one of Forebay's own jobs, which carry out part of another's ending
+--   'own:NAME'                  a slot for one of Forebay's own jobs, which carry out part of another's commit
 --   'settled:FATE'              a worker to tell its chain, chord or errbacks how it has ended without a run
 --   'permit:MODEL:POOL:A,B'     a permit at server A or B, for a running job. Such asks wait in the queue named ''.
 --                               A '*' in front of a server says that it is preferred

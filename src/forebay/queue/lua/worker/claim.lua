@@ -2,8 +2,8 @@
 --
 -- `call.rules` says how this worker can meet each need: with a permit for one of some servers, true (with none),
 -- or false (not now). Any worker grants any worker's asks, so that all wait in one order.
--- A suspect also needs the worker's one suspect slot, which `call.seat` says is taken, and a server with no other
--- suspect.
+-- A suspect also needs the worker's one suspect slot, which `call.suspect_slot` says is taken, and a server with no
+-- other suspect.
 -- uses: end_unrun memory accounts usage stock workers server_choice subqueues turns
 
 local MOST_PROMOTED = 1000
@@ -15,7 +15,7 @@ local HOLDING_MS = 3000
 
 allow_oom()
 if not take_step() then return nil end
-local worker, now, seat, slots = call.worker, now_ms(), call.seat, call.slots
+local worker, now, suspect_slot, slots = call.worker, now_ms(), call.suspect_slot, call.slots
 
 expire_jobs()
 for _, id in ipairs(redis.call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST_PROMOTED)) do
@@ -41,7 +41,7 @@ local function has_slot(subqueue, is_guarded)
   local most = is_critical and slots.critical or is_guarded and slots.guarded
     or string.find(subqueue.need, '^task:') and slots.tasks or slots.free
   local most_bytes = math.min(is_critical and slots.critical_bytes or slots.bytes, MOST_BYTES)
-  if #leased >= most or bytes >= most_bytes or (subqueue.is_suspect and seat) then return false end
+  if #leased >= most or bytes >= most_bytes or (subqueue.is_suspect and suspect_slot) then return false end
   if is_critical or is_follow_up(subqueue.need) or has_room_for_result(subqueue.need, #leased) then return true end
   local head = head_of(subqueue)
   if head and has_room_to_run_again(head.member, subqueue.need, #leased) then return true end
@@ -90,7 +90,7 @@ local function lease(candidate)
   append(new_leases, id, token)
   if candidate.server then give_permit(worker, token, candidate) end
   if is_capped_task(subqueue.need) then count(IN_FLIGHT, 'tasks:' .. tenant, 1) end
-  if subqueue.is_suspect then seat = token end
+  if subqueue.is_suspect then suspect_slot = token end
   leased[#leased + 1] = {id, token, subqueue.queue, subqueue.lane, tenant, subqueue.need,
     candidate.server and candidate.server.name or '',
     job[2] or 0, job[4] or 0, now - job[3], is_bypass(subqueue, job[3]), job[5], job[1]}
@@ -172,7 +172,8 @@ end
 local starved = note_the_rest(lane_pools)
 if is_short_of_memory then redis.call('SET', HOLDING, 1, 'PX', HOLDING_MS) end
 
-if seat then redis.call('HSET', SUSPECT_SLOTS, worker, seat) else redis.call('HDEL', SUSPECT_SLOTS, worker) end
+if suspect_slot then redis.call('HSET', SUSPECT_SLOTS, worker, suspect_slot)
+else redis.call('HDEL', SUSPECT_SLOTS, worker) end
 for owner in pairs(to_tell) do redis.call('PUBLISH', WAKE, '+' .. owner) end
 wake_workers(worker)
 if #leased < slots.free then redis.call('SET', IDLE_WORKERS, 1) end

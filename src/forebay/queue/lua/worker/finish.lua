@@ -15,7 +15,7 @@ take_step()
 local worker, leases = call.worker, leases_key(call.worker)
 
 local named = {}
-for _, list in ipairs({call.notes, call.pieces, call.endings}) do
+for _, list in ipairs({call.notes, call.pieces, call.commits}) do
   for _, lease in ipairs(list) do named[#named + 1] = lease.id end
 end
 local tokens = call_for_all('HMGET', leases, named)
@@ -55,57 +55,57 @@ local function count_chord_part(part)
   keep_chord(part.group)
 end
 
-local function commit(ending)
-  local id = ending.id
-  if ending.error then add_letter_of_job(id, ARGV[ending.error], ending.attempts, ending.deaths) end
-  if ending.outcome then count(TOTALS, ending.outcome, 1) end
-  for _, group in ipairs(ending.chord_additions or NONE) do redis.call('INCR', chord_key(group, '.t')) end
-  for _, suffix in ipairs(ending.joined_chord and {'.s', '.t', '.j', '.d'} or NONE) do
-    redis.call('UNLINK', chord_key(ending.joined_chord, suffix))
+local function apply(commit)
+  local id = commit.id
+  if commit.error then add_letter_of_job(id, ARGV[commit.error], commit.attempts, commit.deaths) end
+  if commit.outcome then count(TOTALS, commit.outcome, 1) end
+  for _, group in ipairs(commit.chord_additions or NONE) do redis.call('INCR', chord_key(group, '.t')) end
+  for _, suffix in ipairs(commit.joined_chord and {'.s', '.t', '.j', '.d'} or NONE) do
+    redis.call('UNLINK', chord_key(commit.joined_chord, suffix))
   end
-  for _, job in ipairs(ending.jobs or NONE) do
+  for _, job in ipairs(commit.jobs or NONE) do
     -- The message does not name a delay_many, and a retry belongs to it too.
     local groups = job.id == id and not job.groups and redis.call('HGET', job_key(id), 'groups')
     if groups then job.groups = cjson.decode(groups) end
   end
   -- Removed first, because a retry or a replacement is admitted under the same id.
   remove_job(id)
-  for whose, payload in pairs(ending.others_results or NONE) do store_result(whose, ARGV[payload]) end
-  if ending.result then
-    store_result(id, ARGV[ending.result])
+  for whose, payload in pairs(commit.others_results or NONE) do store_result(whose, ARGV[payload]) end
+  if commit.result then
+    store_result(id, ARGV[commit.result])
   else
-    local most = ending.is_a_child and CHILD_ENDED_SECONDS or ENDED_SECONDS
+    local most = commit.is_a_child and CHILD_ENDED_SECONDS or ENDED_SECONDS
     local seconds = result_ttl() > 0 and math.min(result_ttl(), most) or most
-    redis.call('SET', ended_key(id), ending.outcome or '', 'EX', seconds)
+    redis.call('SET', ended_key(id), commit.outcome or '', 'EX', seconds)
   end
-  for _, job in ipairs(ending.jobs or NONE) do
+  for _, job in ipairs(commit.jobs or NONE) do
     if admit(job) == 'accepted' and job.id == id then redis.call('PERSIST', digest_key(id)) end
   end
-  for _, part in ipairs(ending.chord_parts or NONE) do count_chord_part(part) end
+  for _, part in ipairs(commit.chord_parts or NONE) do count_chord_part(part) end
 end
 
 local fenced, ended = {}, {}
 
-local function end_job(ending)
-  if not holds(ending) then
-    fenced[#fenced + 1] = ending.token
+local function end_job(commit)
+  if not holds(commit) then
+    fenced[#fenced + 1] = commit.token
   else
-    tokens[ending.id] = nil
-    if ending.is_a_task then uncount_task(ending.id) end
-    if ending.delay_ms then
-      if ending.attempts > 0 then redis.call('HSET', job_key(ending.id), 'attempts', ending.attempts) end
-      if ending.deaths > 0 then note_death(ending.id, true) end
-      put_back_after_run(ending.id, ending.delay_ms)
+    tokens[commit.id] = nil
+    if commit.is_a_task then uncount_task(commit.id) end
+    if commit.delay_ms then
+      if commit.attempts > 0 then redis.call('HSET', job_key(commit.id), 'attempts', commit.attempts) end
+      if commit.deaths > 0 then note_death(commit.id, true) end
+      put_back_after_run(commit.id, commit.delay_ms)
     else
-      commit(ending)
+      apply(commit)
     end
-    ended[#ended + 1] = ending.id
+    ended[#ended + 1] = commit.id
   end
 end
 
--- If one ending fails, those before it must not be committed a second time.
+-- If one commit fails, those before it must not be applied a second time.
 local is_done, failure = pcall(function()
-  for _, ending in ipairs(call.endings) do end_job(ending) end
+  for _, commit in ipairs(call.commits) do end_job(commit) end
 end)
 call_for_all('HDEL', leases, ended)
 if not is_done then error(failure, 0) end

@@ -4,8 +4,8 @@
 -- uses: accounts usage stock workers recount dead_letters end_unrun
 
 local DEATHS_OF_A_KILLER = 4
--- A suspect that rests is not to blame, unless each of its runs sends a new killer. This ends that loop.
-local MOST_DEATHS_AT_REST = 20
+-- A suspended suspect is not to blame, unless each of its runs sends a new killer. This ends that loop.
+local MOST_DEATHS_WHILE_SUSPENDED = 20
 local SAMPLE_MS, KEPT_SAMPLES = 2000, 32
 
 allow_oom()
@@ -28,13 +28,13 @@ end
 local killers = {}
 
 local function count_deaths(worker)
-  local leases, seat = redis.call('HGETALL', leases_key(worker)), redis.call('HGET', SUSPECT_SLOTS, worker)
+  local leases, suspect_slot = redis.call('HGETALL', leases_key(worker)), redis.call('HGET', SUSPECT_SLOTS, worker)
   for i = 1, #leases, 2 do
-    local id, is_seated = leases[i], leases[i + 1] == seat
-    local deaths = note_death(id, is_seated)
-    local at_rest = deaths >= DEATHS_OF_A_SUSPECT and not is_seated
+    local id, was_running = leases[i], leases[i + 1] == suspect_slot
+    local deaths = note_death(id, was_running)
+    local suspended_deaths = deaths >= DEATHS_OF_A_SUSPECT and not was_running
       and redis.call('HINCRBY', job_key(id), 'deaths_at_rest', 1) or 0
-    if deaths >= DEATHS_OF_A_KILLER or at_rest >= MOST_DEATHS_AT_REST then
+    if deaths >= DEATHS_OF_A_KILLER or suspended_deaths >= MOST_DEATHS_WHILE_SUSPENDED then
       end_lease(worker, id)
       if has_ended_unrun(redis.call('HGET', job_key(id), 'need')) then
         remove_job(id)

@@ -3,7 +3,7 @@
 
 allow_oom()
 local state, now = server_record(call.server), now_ms()
--- A look that outlasted its turn has been overtaken.
+-- This probe outlasted its turn, and a later one has already been stored.
 if (state.looked_at or 0) > call.looked_at then return end
 
 local function has_risen(mark)

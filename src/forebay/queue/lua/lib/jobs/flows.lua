@@ -8,7 +8,7 @@ local function count_in_flow(lane, tenant, bytes, by)
   count(FLOW_BYTES, flow, by * bytes)
 end
 
--- Those that carry out part of an ending. Callers would wait for ever without them.
+-- These jobs carry out part of another job's commit. Callers would wait for ever without them.
 local is_follow_up = memoize(function(need)
   local kind = string.match(need, '^suspect:(%a+)') or string.match(need, '^%a+')
   return kind == 'settled' or kind == 'own'

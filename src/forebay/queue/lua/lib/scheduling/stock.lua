@@ -1,14 +1,14 @@
 -- The stock: the sequences that are out at each server. A permit is for one request, which may have several.
 --
--- A server's record has what the worker that looked at it last has found:
---   limit, upper, lower   in sequences: for critical ones, and the band for the rest
+-- A server's record holds what the last probe of that server found:
+--   limit, upper, lower   the limit for critical work and the watermarks for the rest, in sequences
 --   size_limit            in the sizer's units
 --   rate                  replies a second
---   belief, round, looked_at, look_at, pressed_look_at   the state of that search, and when it is to go on
--- and what the scripts note for the next look:
+--   belief, round, looked_at, look_at, pressed_look_at   the search's state as JSON, and the times of its probes
+-- and what the scripts note for the next probe:
 --   is_closed   the stock has reached the upper mark, and not been down to the lower one since
---   pressed     something waited for the marks: 1 more than the slots that its worker had left
---   is_short    something had room here, and waited for a slot
+--   pressed     set if work waited for room here. Its value is 1 more than the free slots of that worker
+--   is_short    set if work had room here, but waited for a worker's slot
 --   accepted    the least stock that was left after the server had refused a request
 --   answered    replies so far, and as answered_extra their sequences beyond the first of each
 --   round:*, calm:*   count, ms, work and stock, summed over the replies of this round, and of a nearly idle server
