@@ -69,9 +69,9 @@ def test_each_canary_fits_its_server(chat_server, embedding_server):
     def verdict(url, model, route):
         return with_http(lambda link_to: Canary(link_to(url), 30)._try(Target(route, model)))
 
-    assert verdict(chat_server, CHAT_MODEL, CHAT) is CanaryResult.WELL
-    assert verdict(chat_server, CHAT_MODEL, COMPLETE) is CanaryResult.WELL
-    assert verdict(embedding_server, EMBEDDING_MODEL, EMBED) is CanaryResult.WELL
+    assert verdict(chat_server, CHAT_MODEL, CHAT) is CanaryResult.HEALTHY
+    assert verdict(chat_server, CHAT_MODEL, COMPLETE) is CanaryResult.HEALTHY
+    assert verdict(embedding_server, EMBEDDING_MODEL, EMBED) is CanaryResult.HEALTHY
     assert verdict(embedding_server, EMBEDDING_MODEL, CHAT) is None
 
 
@@ -89,4 +89,4 @@ def test_a_canary_that_queues_behind_a_long_answer_finds_the_server_well(chat_se
 
     verdict, had_queued, _ = with_http(work)
 
-    assert (verdict, had_queued) == (CanaryResult.WELL, True)
+    assert (verdict, had_queued) == (CanaryResult.HEALTHY, True)

@@ -81,7 +81,7 @@ class WebhookSender:
                 self._under_way += len(taken)
                 for text, tries in taken:
                     group.create_task(self._try(text.decode(), tries))
-                await asyncio.sleep(_POLL_SECONDS / 10 if taken else _LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS / 10 if taken else _POLL_SECONDS)
 
     async def _try(self, text: str, tries: int) -> None:
         notice = PendingWebhook(**json.loads(text))
