@@ -61,7 +61,8 @@ test-vllm: .venv/installed
 
 # Status 5 says that ARGS chose no test there.
 # pip and vLLM keep one core busy each, so those two groups run side by side. The rest need the whole machine.
-test-all: test test-slow
+test-all: .venv/installed
+	$(BIN)/pytest -m 'not heavy' --numprocesses 4 --dist worksteal $(ARGS) || [ $$? = 5 ]
 	$(BIN)/pytest -m 'heavy and xdist_group' --numprocesses 2 --dist loadgroup $(ARGS) || [ $$? = 5 ]
 	$(BIN)/pytest -m 'heavy and not xdist_group' $(ARGS) || [ $$? = 5 ]
 

@@ -8,6 +8,7 @@ import pytest
 from inference_server.command import plan
 from tests.support.ports import free_port
 from tests.support.processes import ROOT, SHARED, Process, eventually
+from tests.support.programs import skip_without
 from tests.support.stand_ins import stand_in_gpus
 from tests.support.telemetry import OtlpReceiver, status_of
 
@@ -22,7 +23,7 @@ needs_vllm = [
     pytest.mark.heavy,
     pytest.mark.xdist_group("vllm"),
     pytest.mark.timeout(900),
-    pytest.mark.skipif(not LAUNCHER.exists(), reason="needs the launcher of vLLM's CPU build in ../shared"),
+    skip_without(LAUNCHER, "the launcher of vLLM's CPU build in ../shared"),
 ]
 
 

@@ -12,12 +12,13 @@ import yaml
 
 from tests.support.ports import free_ports
 from tests.support.processes import ROOT, SHARED
+from tests.support.programs import skip_without
 
 LAUNCHER = SHARED / "bin" / "kube-lab"
 NEEDS_LAB = [
     pytest.mark.heavy,
     pytest.mark.timeout(600),
-    pytest.mark.skipif(not LAUNCHER.exists(), reason="needs the launcher of a Kubernetes control plane in ../shared"),
+    skip_without(LAUNCHER, "the launcher of a Kubernetes control plane in ../shared"),
 ]
 
 

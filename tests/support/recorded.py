@@ -2,15 +2,14 @@
 
 import json
 
-import pytest
-
 from tests.support.processes import SHARED
+from tests.support.programs import lacking
 
 
 def recorded_text(name):
     path = SHARED / "data" / "vllm-replies" / name
     if not path.exists():
-        pytest.skip("needs the recorded vLLM replies in ../shared")
+        lacking("the recorded vLLM replies in ../shared")
     return path.read_text()
 
 

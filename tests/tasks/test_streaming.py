@@ -42,10 +42,10 @@ def test_a_caller_reads_a_jobs_tokens_while_it_runs(cell):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["worker", "server"])
+@pytest.mark.parametrize("victim", ["worker", "shutdown", "server"])
 def test_a_caller_is_told_when_a_crash_restarts_the_answer(cell, victim):
     cell.simulator.set(output_tokens=30_000, token_seconds=0.02)
-    settings = {"lease_seconds": 1, "breaker__reset_seconds": 0.1}
+    settings = {"lease_seconds": 1, "breaker__reset_seconds": 0.1, "drain_seconds": 0}
     worker = cell.start_worker(**settings)
     job = chat.delay("again", stream=True)
     stream = iter(job.stream(timeout=60))
@@ -54,6 +54,9 @@ def test_a_caller_is_told_when_a_crash_restarts_the_answer(cell, victim):
     if victim == "worker":
         worker.signal(signal.SIGKILL)
         cell.start_worker(**settings)
+    elif victim == "shutdown":
+        worker.signal(signal.SIGTERM)
+        cell.start_worker(**settings)
     else:
         cell.simulator.set(fault="closed")
         cell.simulator.set(fault="none")
@@ -61,6 +64,9 @@ def test_a_caller_is_told_when_a_crash_restarts_the_answer(cell, victim):
 
     assert [chunk.restarted for chunk in chunks].count(True) == 1
     assert gather(chunks).text == job.get()["choices"][0]["message"]["content"] == "[simulated] again . . ."
+    cell.until_idle()
+    (usage,) = read_usage(cell.redis.client, date.min, date.max)
+    assert (usage.requests, usage.output_tokens) == (1, 5)
 
 
 @pytest.mark.slow

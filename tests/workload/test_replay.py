@@ -14,6 +14,7 @@ from forebay.workload.replay import CLIENT_SETTINGS, Replay
 from forebay.workload.runs import percentiles, read_run
 from forebay.workload.traces import read_workload
 from tests.support.processes import FOREBAY, SHARED, Process, run
+from tests.support.programs import lacking
 from tests.support.raw_server import until
 
 AZURE = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:48.1805900,30,4\n2023-11-16 18:15:46.6805900,20,3\n"
@@ -79,7 +80,7 @@ def test_a_damaged_trace_is_read_or_refused(tmp_path, text, place, damage):
 def test_the_public_traces_are_read(name, count):
     path = SHARED / "data" / "traces" / name
     if not path.exists():
-        pytest.skip("needs the traces in ../shared")
+        lacking("the traces in ../shared")
     assert (len(read_workload(path)), len(read_workload(path, 7))) == (count, 7)
 
 

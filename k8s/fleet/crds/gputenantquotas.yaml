@@ -55,7 +55,8 @@ spec:
                 minItems: 1
                 type: array
               groups:
-                description: The groups whose members act for the tenant, besides forebay:tenant:TENANT and its service accounts.
+                description: The groups that act for the tenant, besides forebay:tenant:TENANT and its namespaces' service
+                  accounts.
                 items:
                   maxLength: 256
                   minLength: 1

@@ -45,6 +45,7 @@ class RequestUsage(NamedTuple):
     is_refused: bool = False
     model: str = ""
     """The name by which the server knows the model."""
+    has_failed: bool = False
 
 
 @dataclass(frozen=True)

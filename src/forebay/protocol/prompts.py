@@ -19,9 +19,9 @@ def template_parts(body: Body) -> Iterator[str]:
     return (as_text(body[field]) for field in _FOR_THE_TEMPLATE if body.get(field))
 
 
-def content_parts(body: Body) -> Iterator[PromptPart]:
-    """Yield the parts of the request's messages, prompts or inputs."""
-    for field in ("messages", "prompt", "input"):
+def content_parts(body: Body, own_field: str) -> Iterator[PromptPart]:
+    """Yield the parts of the request's messages, prompts or inputs. Its route has them in `own_field`."""
+    for field in dict.fromkeys(("messages", "prompt", "input", own_field)):
         for each in as_list(body.get(field)):
             for part in as_list(each):
                 if isinstance(part, dict):

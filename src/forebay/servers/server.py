@@ -29,7 +29,7 @@ def _use_of(failure: FailedAttempt, seen: Observation) -> RequestUsage | None:
     has_run_too_long = (
         isinstance(failure.error, errors.GenerationTimeout | errors.ReadTimeout) and not failure.was_queued
     )
-    return RequestUsage(model=failure.target.model) if has_run_too_long or seen.chunks else None
+    return RequestUsage(model=failure.target.model, has_failed=True) if has_run_too_long or seen.chunks else None
 
 
 class Server(MonitoredServer):

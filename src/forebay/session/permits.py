@@ -129,9 +129,13 @@ class PermitClient(ABC):
             self.count_wait(ask.lane, "permit", ask.model, grant.waited_seconds, is_bypass=grant.is_bypass)
         return Permit(ask.permit, grant.server, ask.tenant)
 
+    def _charges_for_chunks(self, usage: RequestUsage) -> bool:
+        """Return whether the tenant pays for the chunks of a stream that ended without its usage."""
+        return True
+
     def _take_usage(self, call: InferenceCall) -> RequestUsage | None:
         usage, call.use = call.use, None
-        if usage and not usage.tokens and call.chunks:
+        if usage and not usage.tokens and call.chunks and self._charges_for_chunks(usage):
             # Only a stream's last chunk has the usage, and hanging up just before it must not make an answer free.
             return usage._replace(tokens=(self._sizer.prompt_size(call.route, call.body)[0], call.chunks))
         return usage

@@ -173,7 +173,7 @@ class DocumentSettings(Section):
     volume: Annotated[str, Field(min_length=1)] | None = None
     """Where this process sees a folder that commands and workers share. Files in it are not copied through Redis."""
     decoders: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """How many processes a worker has for decoding pages. By default it is one for each core, up to 8."""
+    """How many processes decode pages in a worker. By default one a core, up to 8, within a container's limits."""
 
 
 class GatewaySettings(Section):

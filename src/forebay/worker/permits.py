@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 
+from forebay.admission.sizes import RequestUsage
 from forebay.servers.call import InferenceCall
 from forebay.session.permits import Permit, PermitClient
 from forebay.settings import Settings
@@ -39,6 +40,11 @@ class WorkerPermits(PermitClient):
         if job.permit_at is not None:
             job.permit_at = None
             self._release(job.lease.token)
+
+    def _charges_for_chunks(self, usage: RequestUsage) -> bool:
+        # A tenant does not pay for the start of an answer that its server broke off, or that this worker handed back.
+        job = current_job.get()
+        return not usage.has_failed and not (job and job.will_run_again)
 
     async def _obtain(self, servers: Sequence[str], preferred: str | None, call: InferenceCall | None) -> Permit:
         job = current_job.get() if call else None

@@ -33,21 +33,21 @@ def admit(
     requester_of: Callable[[InferenceEndpoint], Requester | None],
 ) -> Admitted:
     """Decide which endpoints may run. Running ones are checked first, so a new one never takes their quota."""
-    desk, refusals = _Desk(snapshot, policy), {}
+    admitter, refusals = _Admitter(snapshot, policy), {}
     uids = {endpoint.key: endpoint.metadata.uid for endpoint in snapshot.endpoints}
     for key, entry in ledger.entries.items():
         if uids.get(key) == entry.uid:
             try:
-                desk.enter(key, desk.checked(key, entry, is_running=True))
+                admitter.enter(key, admitter.checked(key, entry, is_running=True))
             except Rejection as refusal:
                 refusals[key] = refusal
     room: int | None = None
     for endpoint in snapshot.endpoints:
-        key, running = endpoint.key, desk.entries.get(endpoint.key)
+        key, running = endpoint.key, admitter.entries.get(endpoint.key)
         if running and running.generation == endpoint.metadata.generation:
             continue
         try:
-            entry = desk.checked(key, _wanted(endpoint, running, requester_of(endpoint)), is_running=False)
+            entry = admitter.checked(key, _wanted(endpoint, running, requester_of(endpoint)), is_running=False)
             _check_new(snapshot, entry, running)
             if entry.tenant in over_budget and (running is None or _may_cost_more(entry, running)):
                 raise Rejection("BudgetExceeded", f"The tenant {entry.tenant} has spent its budget for this month")
@@ -59,8 +59,8 @@ def admit(
             refusals[key] = refusal
         else:
             refusals.pop(key, None)
-            desk.enter(key, entry)
-    return Admitted(desk.entries, refusals)
+            admitter.enter(key, entry)
+    return Admitted(admitter.entries, refusals)
 
 
 def _wanted(endpoint: InferenceEndpoint, running: Entry | None, requester: Requester | None) -> Entry:
@@ -93,7 +93,9 @@ def _may_cost_more(new: Entry, old: Entry) -> bool:
     return any(now > then for now, then in zip(hourly(new), hourly(old), strict=True))
 
 
-class _Desk:
+class _Admitter:
+    """Checks each endpoint against the policy, and against the quota that those before it have left."""
+
     def __init__(self, snapshot: Snapshot, policy: Policy) -> None:
         self._snapshot = snapshot
         self._policy = policy

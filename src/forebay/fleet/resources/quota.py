@@ -60,7 +60,7 @@ class QuotaSpec(ApiModel):
     tenant: Name
     namespaces: Annotated[list[NamespaceName], Field(min_length=1, max_length=256)]
     groups: Annotated[list[Text], Field(max_length=64)] = []
-    """The groups whose members act for the tenant, besides forebay:tenant:TENANT and its service accounts."""
+    """The groups that act for the tenant, besides forebay:tenant:TENANT and its namespaces' service accounts."""
     pools: Annotated[list[PoolQuota], keyed_by("poolRef")] = []
     budget: Budget | None = None
     priority: Annotated[int, Field(ge=0, le=10**6)] = 0

@@ -71,11 +71,11 @@ class Route:
 
     def prompt_parts(self, body: Body) -> Iterator[PromptPart]:
         """Yield all that the server reads as the prompt. `body` need not be valid."""
-        yield from content_parts(body)
+        yield from content_parts(body, self.request.content_field)
         yield from template_parts(body)
 
     def has_prompt(self, body: Body) -> bool:
-        return any(part != "" for part in content_parts(body))
+        return any(part != "" for part in content_parts(body, self.request.content_field))
 
     def count_inputs(self, body: Body) -> int:
         """Return how many prompts or inputs a request has. A list of messages or of token ids is one."""
