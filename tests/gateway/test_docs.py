@@ -25,3 +25,11 @@ def test_the_examples_run(site, me):
 
     assert (status, output.count("[simulated]")) == (0, 3)
     assert me.job(me.http.post("/v1/jobs", content=body).json()["id"], wait=30)["status"] == "completed"
+
+
+def test_the_bodies_that_the_api_page_offers_are_accepted(me):
+    paths = me.http.get("/openapi.json").json()["paths"]
+
+    for path in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/jobs"):
+        example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
+        assert me.http.post(path, json=example).is_success, path

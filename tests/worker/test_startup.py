@@ -87,6 +87,7 @@ def test_one_reachable_server_is_enough_and_the_other_joins_later(cell):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
+        ([*FOREBAY, "worker", "--app", "tasks.py"], "leave out the .py"),
         ([*FOREBAY, "worker", "--app", "nowhere"], "no module named 'nowhere'"),
         ([*FOREBAY, "worker", "--app", "json"], "found no app there"),
         ([*CELERY, "-A", "workers.app", "worker", "--pool", "threads"], "brings its own pool"),

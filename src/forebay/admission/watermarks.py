@@ -1,4 +1,4 @@
-"""The three marks that bound a server's stock, which is the number of requests that are in flight there."""
+"""Computes the three marks that bound a server's stock, which is the number of sequences in flight there."""
 
 from typing import NamedTuple
 

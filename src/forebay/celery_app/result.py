@@ -1,4 +1,4 @@
-"""The `Job` that `delay` returns."""
+"""Defines the `Job` that `delay` returns, with which a caller waits for, streams or revokes a job."""
 
 import asyncio
 from contextlib import suppress

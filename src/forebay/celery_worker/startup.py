@@ -104,7 +104,8 @@ def load_app(name: str | None) -> App:
     except ModuleNotFoundError as error:
         if not error.name or not name.startswith(error.name):
             raise
-        raise ConfigurationError(f"--app {name}: no module named {error.name!r} here or on the import path") from None
+        hint = "; leave out the .py" if name.endswith(".py") else " here or on the import path"
+        raise ConfigurationError(f"--app {name}: no module named {error.name!r}{hint}") from None
     except AttributeError as error:
         if error.name not in ("app", "celery", name.rpartition(":")[2]):
             raise

@@ -1,4 +1,4 @@
-"""`forebay fleet`."""
+"""`forebay fleet` runs the operator or an agent, and shows the state of the GPU clusters."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`forebay gateway`."""
+"""`forebay gateway` serves OpenAI's API in front of the queue."""
 
 from typing import Annotated
 

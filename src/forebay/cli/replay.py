@@ -1,4 +1,4 @@
-"""`forebay replay`."""
+"""`forebay replay` sends recorded traffic to servers, and reports how they took it."""
 
 import math
 import sys

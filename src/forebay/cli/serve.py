@@ -1,4 +1,4 @@
-"""`forebay serve`."""
+"""`forebay serve` runs a durable Redis, a worker and the gateway together."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""`forebay simulate`."""
+"""`forebay simulate` serves a stand-in for vLLM."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,4 +1,4 @@
-"""`forebay worker`."""
+"""`forebay worker` starts a worker, which takes jobs from Redis and calls the servers."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""Checks a reply against all that its request asked for, before a caller or a job gets it."""
+"""Checks that a reply holds a usable answer which fits the request's schema, before a caller or a job gets it."""
 
 from typing import Any
 

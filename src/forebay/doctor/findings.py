@@ -1,4 +1,4 @@
-"""What a check finds."""
+"""Defines what one of the doctor's checks reports."""
 
 from typing import Literal, NamedTuple
 

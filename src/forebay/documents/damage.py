@@ -76,7 +76,7 @@ def check_pictures(page: Any, what: str) -> None:
 
 
 def check_streams(pdf: bytes) -> None:
-    """Raise Unreadable if a compressed part of a PDF, such as a page's text, does not unpack to its end."""
+    """Raise Unreadable if the file is several PDFs joined, or a compressed part of it does not unpack to its end."""
     if _JOINT.search(pdf):
         raise Unreadable("corrupt", "it is several PDF files joined byte for byte, of which only one would be read")
     # Those of an encrypted file cannot be unpacked here.

@@ -1,4 +1,4 @@
-"""Which files are documents."""
+"""Decides which files are documents, and of which kind."""
 
 import re
 

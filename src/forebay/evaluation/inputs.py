@@ -124,7 +124,7 @@ def _known(record: Record) -> Known:
 
 
 def _unpacked(cell: Any) -> Any:
-    """Return a cell's value, parsing the JSON in which a table holds a list."""
+    """Return the cell, parsed if it is the text of a JSON list or object."""
     if not isinstance(cell, str):
         return cell
     if cell.startswith(("[", "{")) and not is_too_deep(cell):

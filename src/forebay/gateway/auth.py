@@ -72,7 +72,7 @@ class Principal:
         return isolated(self.with_model(body), self.tenant, self.sender, settings)
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Return the body with a model that the tenant may use. One held to some models does not get the default."""
+        """Return the body if the tenant may use its model, and else raise. A tenant's only model is its default."""
         models, named = self.limits.models, body.get("model")
         if models is None or named in models:
             return body

@@ -53,11 +53,11 @@ def _is_from_this_machine(request: Request) -> bool:
         return False
 
 
-def json_body(model: type[BaseModel]) -> dict[str, Any]:
+def json_body(model: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
     """Describe a body for OpenAPI only. FastAPI would read a declared body whole, before it had asked for the key."""
     described[model.__name__] = model
     schema = {"$ref": f"#/components/schemas/{model.__name__}"}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema, "example": example}}}}
 
 
 async def check_count(state: GatewayState, principal: Principal, kind: str, nouns: str) -> None:

@@ -23,7 +23,7 @@ from forebay.gateway.validation import MOST_MODELS, checked_body
 from forebay.gateway.webhooks import PendingWebhook, check_url
 from forebay.messages.build import make_job
 from forebay.messages.parse import VERBATIM_HEADER, check_size
-from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.protocol.routes import CHAT, ROUTE_OF_PATH
 from forebay.queue import producer
 from forebay.queue.admin import controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
@@ -36,7 +36,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
 _JOB_ID = re.compile(r"job_([0-9a-f]{24})[0-9a-f]{32}")
 
 
-@router.post("", response_model=models.Job, openapi_extra=json_body(models.NewJob))
+@router.post("", response_model=models.Job, openapi_extra=json_body(models.NewJob, {"body": CHAT.canary}))
 async def submit_job(
     request: Request, principal: Authorized, idempotency_key: Annotated[str, Header(max_length=256)] = ""
 ) -> Response:

@@ -1,4 +1,4 @@
-"""The private worker's process."""
+"""Runs the private worker that `forebay run` and `forebay extract` start."""
 
 import json
 import logging

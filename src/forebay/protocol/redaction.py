@@ -51,7 +51,7 @@ def _mark(found: re.Match[str]) -> str:
 
 
 def _parts(text: str) -> Iterator[str]:
-    """Cut a text into parts. A search holds the GIL, and one over a whole prompt would hold up the event loop."""
+    """Cut a text into parts, since a regular expression over a whole prompt would hold the GIL for too long."""
     start = 0
     while gap := _GAP.search(text, start + _PART):
         yield text[start : gap.end()]

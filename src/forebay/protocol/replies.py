@@ -1,4 +1,4 @@
-"""Reply bodies."""
+"""Defines the models of the replies that an inference server sends."""
 
 import base64
 import struct

@@ -1,4 +1,4 @@
-"""Request bodies."""
+"""Defines the models of the requests that an inference server takes."""
 
 import base64
 import hashlib

@@ -53,13 +53,13 @@ def _words_in(code: str) -> set[str]:
 
 
 def _read(name: str) -> str:
-    return _lua_files()[name].read_text(encoding="utf-8")
+    return _lua_files()[name]
 
 
 @cache
-def _lua_files() -> dict[str, Path]:
-    """Return every Lua file by its name. The queue and the gateway each keep theirs in a folder called `lua`."""
-    return {path.stem: path for path in Path(__file__).parents[1].glob("*/lua/**/*.lua")}
+def _lua_files() -> dict[str, str]:
+    """Return each Lua file's text by its name. All are read at once, or an upgrade could mix old and new ones."""
+    return {path.stem: path.read_text(encoding="utf-8") for path in Path(__file__).parents[1].glob("*/lua/**/*.lua")}
 
 
 def in_batches(

@@ -104,7 +104,7 @@ def wait_after(
 
 
 def parse_retry_after(header: str | None, now: datetime | None = None) -> float:
-    """Return the seconds in a Retry-After header of either form. One that is missing or makes no sense gives 0."""
+    """Return the wait that Retry-After asks for, in seconds or as a date, up to an hour. A bad or missing one is 0."""
     if not header:
         return 0
     try:

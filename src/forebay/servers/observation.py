@@ -1,4 +1,4 @@
-"""One request's span and metrics."""
+"""Records the span and the metrics of one request."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""The simulator's HTTP side."""
+"""Serves the simulator's routes over HTTP."""
 
 import asyncio
 import socket

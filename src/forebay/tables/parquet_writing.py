@@ -28,7 +28,7 @@ _PLAIN_TYPES = {
 
 
 def write_parquet(file: IO[bytes], columns: Sequence[str], rows: Callable[[], Iterator[Sequence[Any]]]) -> None:
-    """Write the rows. A cell may be an Arrow array of one value, which is stored as it is."""
+    """Write the rows, which are read twice: first for the columns' types. An Arrow cell is stored as it is."""
     shapes = [_Shape() for _ in columns]
     for row in rows():
         for shape, value in zip(shapes, row, strict=True):

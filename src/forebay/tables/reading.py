@@ -44,7 +44,7 @@ class Table:
             self.records = partial(parquet.read_parquet, source)
         elif self.format == "xlsx":
             # Imported here, since openpyxl takes a quarter of a second.
-            from forebay.tables.sheets import Sheet
+            from forebay.tables.xlsx_sheet import Sheet
 
             self.records = Sheet(source, layout)
         else:

@@ -1,4 +1,4 @@
-"""`forebay dead`."""
+"""`forebay dead` lists, shows, retries and purges the dead letters of failed jobs."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any

@@ -1,4 +1,4 @@
-"""`forebay doctor`."""
+"""`forebay doctor` checks Redis, the servers and the workers, and prints what to mend."""
 
 import typer
 

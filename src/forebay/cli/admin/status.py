@@ -1,4 +1,4 @@
-"""`forebay status` and `forebay why`."""
+"""`forebay status` shows the queues, workers and servers, and `forebay why` says what holds one job back."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""`forebay tenant`."""
+"""`forebay tenant` lists tenants, and changes their limits and keys."""
 
 import difflib
 from typing import TYPE_CHECKING, Annotated, Any

@@ -1,4 +1,4 @@
-"""`forebay usage`."""
+"""`forebay usage` adds up the tokens and GPU-hours that were used, and their cost."""
 
 import sys
 from datetime import date

@@ -1,4 +1,4 @@
-"""`forebay evaluate`."""
+"""`forebay evaluate` scores extracted records against known values."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`forebay extract`."""
+"""`forebay extract` turns a folder of documents into records."""
 
 from functools import partial
 from pathlib import Path

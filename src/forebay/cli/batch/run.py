@@ -1,4 +1,4 @@
-"""`forebay run`."""
+"""`forebay run` answers each row of a file of prompts."""
 
 from enum import StrEnum
 from functools import partial

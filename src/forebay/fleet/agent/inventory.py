@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
-from forebay.fleet.agent.names import ENDPOINT, TOLERATED
+from forebay.fleet.agent.names import ENDPOINT
+from forebay.fleet.agent.pods import TOLERATED
 from forebay.fleet.agent.scrape import Gpu, mean
 from forebay.fleet.kube import Json
 from forebay.fleet.resources.cluster import GPU, MIG, Devices, MigInstance, NodeReport, PodReport

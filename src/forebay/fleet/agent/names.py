@@ -4,7 +4,6 @@ import hashlib
 
 from forebay.fleet.kube import Json, Kind
 from forebay.fleet.orders import EndpointOrder
-from forebay.fleet.resources.cluster import GPU
 
 PREFIX = "forebay-"
 """Every name starts with this. The cluster's admission policy lets the agent write nothing else."""
@@ -16,8 +15,6 @@ POOL_PREFIX = "pool.forebay.dev/"
 QUEUE = "kueue.x-k8s.io/queue-name"
 SHAPE = "forebay.dev/shape"
 """This marks a Deployment. When its value changes, all the pods are replaced at once."""
-TOLERATED = (GPU, "cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
-"""The taints of GPU nodes and of spot nodes."""
 
 NAMESPACES = Kind.named("v1", "Namespace")
 NODE = Kind.named("v1", "Node")

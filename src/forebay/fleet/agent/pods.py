@@ -1,11 +1,14 @@
 """The pods of endpoints and caches, which pass Pod Security's `restricted`."""
 
-from forebay.fleet.agent.names import POOL_PREFIX, TOLERATED, key_name, own_name
+from forebay.fleet.agent.names import POOL_PREFIX, key_name, own_name
 from forebay.fleet.kube import Json
 from forebay.fleet.orders import PORT, EndpointOrder
+from forebay.fleet.resources.cluster import GPU
 from forebay.fleet.resources.endpoint import ModelSource
 
 MODELS = "/models"
+TOLERATED = (GPU, "cloud.google.com/gke-spot", "kubernetes.azure.com/scalesetpriority")
+"""The taints of GPU nodes and of spot nodes. A node with any other taint is left out of the inventory."""
 
 
 def restricted_pod(container: Json, volumes: list[Json]) -> Json:

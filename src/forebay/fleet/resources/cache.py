@@ -1,4 +1,4 @@
-"""The ModelCache resource."""
+"""Defines the ModelCache resource, which names models for clusters to fetch ahead."""
 
 from typing import Annotated, ClassVar, Literal
 

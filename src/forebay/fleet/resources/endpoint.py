@@ -1,4 +1,4 @@
-"""The InferenceEndpoint resource."""
+"""Defines the InferenceEndpoint resource, with which a tenant asks for a model to be served."""
 
 from datetime import datetime
 from typing import Annotated, ClassVar, Literal

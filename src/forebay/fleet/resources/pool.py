@@ -1,4 +1,4 @@
-"""The GPUPool resource."""
+"""Defines the GPUPool resource, which groups the GPUs of one kind over several clusters."""
 
 import re
 from typing import Annotated, ClassVar, Literal

@@ -1,4 +1,4 @@
-"""The GPUTenantQuota resource."""
+"""Defines the GPUTenantQuota resource, which holds a tenant's limits and budget."""
 
 from typing import Annotated, ClassVar, Literal
 

@@ -1,4 +1,4 @@
-"""OpenAI's Batches routes."""
+"""Serves OpenAI's routes for creating, reading, listing and cancelling batches."""
 
 import asyncio
 import hashlib
@@ -16,15 +16,17 @@ from forebay.gateway.files.records import BATCH_ID, BATCH_KIND
 from forebay.gateway.files.routes import own_file
 from forebay.gateway.files.store import StoredFile
 from forebay.gateway.webhooks import check_url
+from forebay.protocol.routes import CHAT
 
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
 _RETRY_SECONDS = 900
 """How long a request is remembered for its retries, which is longer than OpenAI's SDK waits for a reply."""
 _IDEMPOTENCY_SECONDS = 86_400
+_EXAMPLE = {"input_file_id": "file-ID", "endpoint": CHAT.path}
 
 
-@router.post("", response_model=models.Batch, openapi_extra=json_body(models.NewBatch))
+@router.post("", response_model=models.Batch, openapi_extra=json_body(models.NewBatch, _EXAMPLE))
 async def create_batch(
     request: Request, principal: Authorized, idempotency_key: Annotated[str, Header(max_length=256)] = ""
 ) -> Response:

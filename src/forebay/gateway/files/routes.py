@@ -1,4 +1,4 @@
-"""OpenAI's Files routes."""
+"""Serves OpenAI's routes for uploading, reading, listing and deleting files."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -50,7 +50,7 @@ def _describe(route: Route) -> None:
         route.path,
         name=route.name,
         description=route.summary,
-        openapi_extra=json_body(route.request) | {"parameters": [lane]},
+        openapi_extra=json_body(route.request, route.canary) | {"parameters": [lane]},
         responses={200: {"description": "The server's reply", "content": {kind: {} for kind in kinds}}},
     )(live)
 

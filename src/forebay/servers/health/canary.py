@@ -108,7 +108,7 @@ class Canary:
     async def _judge_while_queued(self, request: asyncio.Task[object]) -> CanaryResult | None:
         """Wait for the reply and return None, or judge the server by its progress if none comes.
 
-        One long prefill can hold every counter still, so a standstill is a hang only once any request would be overdue.
+        Reading one long prompt can hold every counter still, so that is a hang only after `request_timeout_seconds`.
         """
         started = moved_at = time.monotonic()
         answers, counters = self.answers, None

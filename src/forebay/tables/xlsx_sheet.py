@@ -1,4 +1,4 @@
-"""A workbook's sheet as a table: which sheet, where its header is, and its records."""
+"""Reads one sheet of an Excel workbook as a table: chooses the sheet, finds its header, and yields its records."""
 
 import csv
 import io
