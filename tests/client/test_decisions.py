@@ -36,6 +36,7 @@ def test_retry_after_takes_seconds_or_a_date():
     assert parse_retry_after("Thu, 01 Jan 2026 00:00:30 GMT", now) == 30
 
 
+@pytest.mark.slow
 @given(st.text() | st.floats().map(str))
 def test_no_retry_after_can_stop_a_worker(header):
     assert 0 <= parse_retry_after(header) <= 3600

@@ -179,6 +179,7 @@ def test_a_pydantic_models_own_validators_have_their_say(scans):
     assert (scans.records()["never.png"]["raw"], len(scans.server.requests)) == ('{"total": 3}', 4)
 
 
+@pytest.mark.slow
 def test_pages_are_merged_or_kept_apart(scans):
     scans.add("two.pdf", saved(page(RED), "PDF", page(BLUE)))
     scans.server.reply({"name": None, "lines": ["b"]})

@@ -101,6 +101,7 @@ def test_an_unknown_task_fails_its_chain_and_its_chord(cell):
         body.get(timeout=10, follow_parents=False)
 
 
+@pytest.mark.slow
 def test_a_refused_message_fails_its_chain_and_calls_its_errback(cell):
     later = cell.task("add", 1)
     later_result = later.freeze()

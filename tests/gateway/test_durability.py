@@ -137,6 +137,7 @@ def test_a_gateway_exits_if_its_feeding_process_dies(gateways):
     assert "The process that feeds batches ended" in gateway.process.output
 
 
+@pytest.mark.slow
 def test_a_commit_whose_reply_is_lost_counts_once(cell, gateways, slowly):
     with Relay(cell.redis) as relay:
         is_lost = relay.lose("commit_rows")

@@ -21,6 +21,7 @@ def test_async_and_plain_tasks_call_the_model(cell):
     assert "temperature must be non-negative" in cell.task("catch_refusal").delay().get(timeout=10)
 
 
+@pytest.mark.slow
 def test_the_worked_example_runs(cell):
     cell.start_worker([*CELERY, "-A", "workers.app", "worker"], concurrency=1)
     script = "from tasks.reviews import digest; print(digest.delay(['Loud.', 'Cheap.']).get(timeout=20))"
@@ -49,6 +50,7 @@ def test_every_way_to_define_a_task_works_with_async_def(cell):
     assert group([cell.task("limited")] * 4).delay().get(timeout=10) == ["ran"] * 4
 
 
+@pytest.mark.slow
 def test_interleaved_jobs_each_see_their_own_request(cell):
     cell.start_worker(concurrency=100)
     jobs = [cell.task("whoami").delay() for _ in range(200)]

@@ -77,6 +77,7 @@ def test_a_worker_holds_only_so_many_bytes_of_jobs_and_has_room_for_a_critical_o
     assert all(job.get(timeout=60) for job in jobs)
 
 
+@pytest.mark.slow
 def test_a_reply_that_could_take_the_workers_memory_fails_its_job_alone(cell):
     cell.simulator.set(dimensions=65536)
     worker = cell.start_worker(memory_bytes=128 * MIB)

@@ -125,6 +125,7 @@ def test_a_full_redis_refuses_a_job_clearly(tmp_path):
         kombu.pools.reset()
 
 
+@pytest.mark.slow
 def test_redis_over_tls_with_a_password(tmp_path, forebay_simulator):
     certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
