@@ -42,6 +42,14 @@ local function add_reply(state, sums, permit, use)
   add_to(state, sums .. 'stock', kept, permit.stock)
 end
 
+-- A permit that was out at a refusal, and then comes back unused, was counted as accepted although it was never sent.
+local function note_unused(permit)
+  local state = server_record(permit.server)
+  if not state.accepted then return end
+  state.accepted = math.min(state.accepted,
+    math.max(state.accepted - (permit.sequences or 1), counted(STOCK, permit.server)))
+end
+
 local function note_use(permit, use)
   local state = server_record(permit.server)
   if use.is_refused then state.accepted = math.min(state.accepted or math.huge, counted(STOCK, permit.server)) end
@@ -59,7 +67,7 @@ end
 local function return_permit(permit, use)
   count_permit(permit, -1)
   unpark_if_capped(permit.tenant)
-  if use then note_use(permit, use) end
+  if use then note_use(permit, use) else note_unused(permit) end
   if use and use.prompt then meter(permit, use) end
   correct_charge(permit, use and not use.is_refused and use or nil)
   has_free_stock = true
