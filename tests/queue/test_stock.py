@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from forebay.admission.sizes import Size
+import pytest
+
+from forebay.admission.sizes import RequestUsage, Size
 from forebay.admission.state import LimitState
 from forebay.queue import consumer, stock
-from forebay.queue.records import Need, PermitRequest, ServerSet
+from forebay.queue.records import Need, PermitRequest, Release, ServerSet
 from forebay.settings import AdmissionSettings
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
 
@@ -15,8 +17,8 @@ def many(prefix, count, lane="batch", **more):
 
 
 def find(client, server, slots):
-    _, sight = stock.take_probe_turn(server).run(client).turn
-    stock.store_limits(server, LimitState(phase="holding", level=slots), sight, 0).run(client)
+    _, sample = stock.take_probe_turn(server).run(client).turn
+    stock.store_limits(server, LimitState(phase="holding", level=slots), sample, 0).run(client)
 
 
 def test_claiming_stops_at_the_upper_mark_and_resumes_at_the_lower(client):
@@ -149,3 +151,15 @@ def test_a_job_that_is_too_large_drains_one_server_and_the_others_go_on(client):
     worker.answer(*(lease for lease in first if lease.server != busy))
 
     assert worker.ids(**options) == ["large"]
+
+
+@pytest.mark.parametrize(("later", "accepted"), [(None, 6), (RequestUsage((1, 1), 0.1), 7)])
+def test_a_permit_that_was_never_used_does_not_count_as_accepted_by_a_server_that_refused(client, later, accepted):
+    worker = Worker(client, "one")
+    enqueue(client, *many("j", 8))
+    refused, other, *_ = worker.claim().leases
+
+    worker.finish(releases=[Release(refused.token, RequestUsage(is_refused=True)), Release(other.token, later)])
+
+    _, sample = stock.take_probe_turn(refused.server).run(client).turn
+    assert sample.accepted == accepted
