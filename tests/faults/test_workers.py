@@ -61,6 +61,8 @@ def test_a_chord_whose_join_is_killed_or_that_a_killed_part_added_to_runs_its_bo
 
     assert job.get(timeout=20) == 2 + 1 + 20
     cell.until_idle()
+    # The result can reach this thread before the worker's log does.
+    third.wait_for(rf"\[{job.id}\] succeeded")
     assert third.output.count(f"[{job.id}] received") == 1
 
 
