@@ -26,6 +26,7 @@ from forebay.gateway.telemetry import GatewayMetrics
 from forebay.protocol import chunks, replies, server_metrics
 from forebay.protocol.routes import ROUTES
 from forebay.queue.admin.demand import Demand
+from forebay.queue.batches.reports import BatchCounts
 from forebay.queue.stock import Levels
 from forebay.servers.gauges import server_gauges
 from forebay.settings import Settings
@@ -193,7 +194,9 @@ def _series() -> Iterator[tuple[str, str]]:
     counted: list[Any] = [value for value in vars(metrics).values() if hasattr(value, "_labelnames")]
     metrics.watch(servers, lambda: 0)
     families: list[Any] = [
-        *Gauges(metrics, lambda: Demand(0, {}), lambda _: None).collect(),
+        *Gauges(
+            metrics, lambda: Demand(0, {}), lambda _: None, lambda: BatchCounts(states={}, stalled=0, late=0)
+        ).collect(),
         *LevelGauges(Levels({}, {}, {}, {}), servers, metrics).collect(),
         *metrics.collect(),
         *server_gauges([]),

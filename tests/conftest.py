@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def no_outside_settings(monkeypatch):
+def no_outside_settings(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data"))
     for name in os.environ:
         if name.startswith(("FOREBAY_", "CELERY_", "OTEL_")):
             monkeypatch.delenv(name)

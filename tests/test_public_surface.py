@@ -46,13 +46,11 @@ def test_the_loss_of_a_name_of_any_kind_is_noticed(promised):
     assert make_reference.promises(written) - make_reference.promises(renamed)
 
 
-@pytest.mark.parametrize("changed", ["(items, /, *, keys, **kwargs)", "(items, more, /, *, keys=, **kwargs)"])
+@pytest.mark.parametrize("changed", ["(items, /, *, keys,", "(items, more, /, *, keys=,"])
 def test_a_parameter_that_becomes_required_is_noticed(changed):
     written = make_reference.PAGE.read_text()
 
-    assert make_reference.promises(written) - make_reference.promises(
-        written.replace("(items, /, *, keys=, **kwargs)", changed)
-    )
+    assert make_reference.promises(written) - make_reference.promises(written.replace("(items, /, *, keys=,", changed))
 
 
 def test_the_manual_explains_each_public_name_and_series():

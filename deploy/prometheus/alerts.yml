@@ -34,6 +34,13 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "Jobs are waiting and none has ended for 15 minutes."}
 
+      # The wait lets a forecast settle after a change of pace.
+      - alert: ForebayBatchLate
+        expr: max(forebay_batches_late) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "A batch has missed its deadline, or will. `forebay batch list` names it."}
+
       - alert: ForebayJobsFailing
         expr: sum(rate(forebay_jobs_total{outcome="failure"}[10m])) / sum(rate(forebay_jobs_total[10m])) > 0.05
         for: 10m

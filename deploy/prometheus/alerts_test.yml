@@ -168,3 +168,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "More than 5% of the gateway's replies are 5xx."}
+
+  - name: a batch falls behind its deadline
+    interval: 1m
+    input_series:
+      - {series: 'forebay_batches_late', values: 0x10 1x10}
+    alert_rule_test:
+      - {alertname: ForebayBatchLate, eval_time: 10m, exp_alerts: []}
+      - alertname: ForebayBatchLate
+        eval_time: 13m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A batch has missed its deadline, or will. `forebay batch list` names it."}

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from forebay.batch.feeder import Feeder
+from forebay.batch.feeder import FedBatch, Feeder, Pacing
+from forebay.batch.link import QueueLink
 from forebay.batch.rows.templates import Template, TemplateFailed
 from forebay.errors import InputError
 from forebay.messages.build import make_job
@@ -96,9 +97,13 @@ async def test_a_resume_records_the_large_results_that_await_it_a_few_at_a_time(
         return SimpleNamespace(job=lambda: made, end=lambda outcome: {"id": outcome.job_id})
 
     work, writes = [errand(f"row-{n}") for n in range(100)], []
-    journal = SimpleNamespace(noun="row", run_id="run", append=lambda results: writes.append(len(results)))
+    journal = SimpleNamespace(noun="row", append=lambda results: writes.append(len(results)))
 
-    await Feeder(redis_server.url, {}, iter(work), 100, journal, lambda _: None, rest_seconds=600).run()
+    class Restful(Pacing):
+        rest_seconds = 600
+
+    link = QueueLink(redis_server.url, {})
+    await link.while_listening(Feeder(link, FedBatch("none", "default"), iter(work), journal, Restful()).run())
 
     assert sum(writes) == 100
     assert max(writes) <= 12

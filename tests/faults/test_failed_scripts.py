@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from forebay import create_app, errors
-from forebay.batch.feeder import Feeder
+from forebay.batch.feeder import FedBatch, Feeder, Pacing
+from forebay.batch.link import QueueLink
 from forebay.celery_app import waiting
 from forebay.messages.build import make_job
 from forebay.queue import consumer, producer
@@ -16,10 +17,8 @@ from forebay.queue.watcher import ResultWatcher
 from forebay.session.heartbeat import Heartbeat
 from forebay.settings import Settings
 from forebay.tasks import chat
-from tests.queue.support import Worker, enqueue, job
+from tests.queue.support import STOCK, Worker, enqueue, job
 from tests.support.cell import Cell, leftovers
-
-STOCK = "forebay:v1:stock"
 
 
 def spoil(client, key):
@@ -38,10 +37,10 @@ def test_the_stock_heals_after_a_finish_that_failed_midway(redis_server):
     with pytest.raises(errors.ScriptFailed, match=r"'finish' failed in Redis.*WRONGTYPE"):
         worker.answer(*leases)
     client.delete("forebay:v1:tenants")
-    assert client.exists(STOCK)
+    assert client.hexists(*STOCK)
 
     assert consumer.renew("w", 60).run(client).was_miscounted
-    assert not client.exists(STOCK)
+    assert not client.hexists(*STOCK)
     worker.answer(*leases)
     assert leftovers(redis_server) == []
 
@@ -51,8 +50,7 @@ def test_a_stock_that_is_wrong_for_any_reason_is_counted_again(redis_server):
     worker = Worker(client, "w")
     enqueue(client, job("a"), job("b"))
     worker.claim(1)
-    (server,) = client.hkeys(STOCK)
-    client.hincrby(STOCK, server, 5)
+    client.hincrby(*STOCK, 5)
     assert not worker.ids(cap=3)
 
     assert consumer.renew("w", 60).run(client).was_miscounted
@@ -64,11 +62,11 @@ def test_a_claim_that_fails_midway_loses_no_job(redis_server):
     client = redis_server.client
     worker = Worker(client, "w")
     enqueue(client, job("a"), job("b", lane="sheddable"))
-    spoil(client, "forebay:v1:evictable:default")
+    spoil(client, "forebay:v2:evictable:default")
 
     with pytest.raises(errors.ScriptFailed):
         worker.claim()
-    client.delete("forebay:v1:evictable:default")
+    client.delete("forebay:v2:evictable:default")
 
     worker.join()
     assert [lease.id for lease in worker.work(2)] == ["a", "b"]
@@ -81,12 +79,12 @@ def test_a_worker_whose_script_keeps_failing_says_so_and_exits_and_its_jobs_are_
         worker = cell.start_worker(drain_seconds=0)
         held = chat.delay("a")
         forebay_simulator.wait_until(lambda: forebay_simulator.in_flight)
-        spoil(redis_server.client, "forebay:v1:delayed")
+        spoil(redis_server.client, "forebay:v2:delayed")
 
         assert worker.wait() == 1
         assert "The queue's script 'claim' failed in Redis" in worker.output
         assert "Trying again until it answers" not in worker.output
-        redis_server.client.delete("forebay:v1:delayed")
+        redis_server.client.delete("forebay:v2:delayed")
         forebay_simulator.set(fault="none")
         cell.start_worker()
         assert held.get(timeout=10)
@@ -100,14 +98,17 @@ async def test_a_feeder_whose_watcher_dies_raises_the_cause(redis_server):
     made = make_job("any", [], job_id="row", queue="forebay", lane="batch", tenant="default")
     producer.store_result("row", b'{"status": "SUCCESS", "result": 1}', 60).run(redis_server.client)
     work = iter([SimpleNamespace(job=lambda: made, end=end)])
-    journal = SimpleNamespace(noun="row", run_id="run", append=lambda _: None)
+    journal = SimpleNamespace(noun="row", append=lambda _: None)
+    link = QueueLink(redis_server.url, {})
 
     with pytest.raises(ZeroDivisionError):
-        await asyncio.wait_for(Feeder(redis_server.url, {}, work, 1, journal, lambda _: None).run(), 10)
+        await asyncio.wait_for(
+            link.while_listening(Feeder(link, FedBatch("none", "a"), work, journal, Pacing()).run()), 10
+        )
 
 
 def test_a_heartbeat_whose_script_keeps_failing_reports_its_crash(redis_server):
-    spoil(redis_server.client, "forebay:v1:workers")
+    spoil(redis_server.client, "forebay:v2:workers")
     crashes = queue.SimpleQueue()
     heartbeat = Heartbeat(Settings(redis_url=redis_server.url), "w", bytes, threading.Event(), crashes.put)
 

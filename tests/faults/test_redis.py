@@ -52,7 +52,7 @@ def test_jobs_that_end_or_send_while_redis_is_away_do_not_fail_and_no_lease_is_l
         (chat.s("before a chord") | chord([chat.si("part")], cell.task("note", "body"))).delay(),
     ]
     cell.simulator.wait_until(lambda: cell.simulator.in_flight == 5)
-    lapsed_at = max(score for _, score in cell.redis.client.zrange("forebay:v1:workers", 0, -1, withscores=True))
+    lapsed_at = max(score for _, score in cell.redis.client.zrange("forebay:v2:workers", 0, -1, withscores=True))
 
     cell.redis.kill()
     cell.simulator.set(fault="none")

@@ -97,7 +97,7 @@ def test_one_outage_that_many_workers_run_into_is_one_death(cell):
     for worker in cell.workers:
         worker.wait_for("breaker OPENED")
 
-    assert cell.redis.client.hget(f"forebay:v1:job:{unlucky.id}", "deaths") == b"1"
+    assert cell.redis.client.hget(f"forebay:v2:job:{unlucky.id}", "deaths") == b"1"
     cell.simulator.set(fault="none")
     assert unlucky.get(timeout=20)
 
@@ -110,7 +110,7 @@ def test_a_suspect_whose_every_run_ends_in_a_death_at_rest_does_not_return_for_e
         worker = Worker(client, "w")
         assert worker.ids() == ["parent"]
         worker.claim(suspect_slot=None)
-        client.zadd("forebay:v1:workers", {"w": 1})
+        client.zadd("forebay:v2:workers", {"w": 1})
         if consumer.renew("other", 60).run(client).killers:
             break
 

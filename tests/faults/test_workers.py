@@ -82,7 +82,7 @@ def test_sigterm_claims_no_more_and_spends_no_attempt_and_no_death(cell):
     assert not cell.sent("late")
     for job in (*running, stuck, late):
         assert job.locate() == "waiting"
-        attempts, deaths = cell.redis.client.hmget(f"forebay:v1:job:{job.id}", "attempts", "deaths")
+        attempts, deaths = cell.redis.client.hmget(f"forebay:v2:job:{job.id}", "attempts", "deaths")
         assert (attempts, deaths) == (None, None)
     cell.simulator.set(fault="none")
     cell.start_worker(retry__waits=",")

@@ -13,7 +13,6 @@ SETTINGS = {
     "gateway__max_body_bytes": 4_000_000,
     "gateway__max_file_bytes": 40_000_000,
     "gateway__max_rows": 6000,
-    "gateway__max_batches": 8,
     "gateway__wait_seconds": 1,
     "gateway__webhook_secret": SECRET,
     "tenants__acme__api_key": "the-key-of-acme",

@@ -174,17 +174,16 @@ def test_a_batch_expires(site, me):
         me.sdk.batches.cancel(batch.id)
 
 
-def test_one_tenants_many_batches_hold_up_no_other_and_can_be_cancelled_in_line(site, me):
-    me.set(max_in_flight=1)
+def test_four_tenants_with_eight_batches_each_hold_up_no_fifth(site, me):
     site.cell.simulator.set(token_seconds=0.01)
-    many = [me.start_batch(rows(1, min_tokens=9000)) for _ in range(10)]
+    others = [site.tenant(max_in_flight=1) for _ in range(4)]
+    many = [(other, other.start_batch(rows(1, min_tokens=9000))) for other in others for _ in range(8)]
 
-    assert site.tenant().run_batch(rows(1)).status == "completed"
-    assert [batch.status for batch in me.sdk.batches.list()] == ["validating"] * 8 + ["in_progress"] * 2
-    for batch in reversed(many):
-        me.sdk.batches.cancel(batch.id)
-        assert batch is not many[-1] or me.ended(batch).status == "cancelled"
-    assert {me.ended(batch).status for batch in many} == {"cancelled"}
+    assert me.run_batch(rows(1)).status == "completed"
+    for other, batch in many:
+        other.until(batch, lambda now: now.status == "in_progress")
+        other.sdk.batches.cancel(batch.id)
+    assert {other.ended(batch).status for other, batch in many} == {"cancelled"}
 
 
 def test_a_lost_reply_does_not_double_a_batch(me):

@@ -71,7 +71,7 @@ def test_a_replaced_owner_can_send_no_row(cell):
     assert not cell.leftovers()
 
 
-def test_a_batch_without_an_owner_can_be_cancelled_while_every_replica_is_full(cell, gateways):
+def test_a_replica_takes_over_any_number_of_batches(cell, gateways):
     first = gateways(gateway__max_batches=1)
     ann = first.tenant()
     orphan = ann.until(ann.start_batch(rows(3)), lambda now: now.in_progress_at)
@@ -177,7 +177,7 @@ def test_a_killed_gateways_permits_come_back(cell, gateways):
     first, second = gateways(lease_seconds=1), gateways(lease_seconds=1)
     cell.simulator.set(token_seconds=0.05, output_tokens=9000)
     with first.caller().http.stream("POST", "/v1/completions", json={"prompt": "x", "stream": True}):
-        assert "stock" in cell.leftovers()
+        assert "counts" in cell.leftovers()
         first.process.kill()
 
     assert second.url

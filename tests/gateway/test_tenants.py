@@ -17,17 +17,19 @@ OPEN_TO_ALL = {"/healthz", "/readyz"}
 def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(site, me):
     site.cell.simulator.set(fault="hang")
     batch, job_id = me.start_batch(rows(1)), me.submit().json()["id"]
-    ids = {"file_id": batch.input_file_id, "batch_id": batch.id, "job_id": job_id, "model": "small"}
+    ids = {"file_id": batch.input_file_id, "batch_id": batch.id, "batch": batch.id, "job_id": job_id, "model": "small"}
     body = {"input_file_id": batch.input_file_id, "endpoint": CHAT}
     other = site.tenant(models=["simulator"])
     paths = other.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN_TO_ALL for method in paths[path]]
 
-    assert len(routes) == 20
+    assert len(routes) == 28
     for method, path in routes:
 
         def send(authorization, method=method, path=path):
-            request = other.http.build_request(method, path.format(**ids), json=body, params={"job": job_id})
+            request = other.http.build_request(
+                method, path.format(**ids), json={} if method == "patch" else body, params={"job": job_id}
+            )
             del request.headers["authorization"]
             request.headers.update({"authorization": authorization} if authorization else {})
             return other.http.send(request)
@@ -159,33 +161,29 @@ def test_a_budget_warns_and_then_blocks(site):
     assert me.chat().status_code == 200
 
 
-def test_a_batch_stops_when_the_budget_is_spent_and_keeps_every_answer_that_was_begun(site):
+def test_a_spent_budget_holds_a_batch_until_it_is_raised(site):
     site.cell.simulator.set(slots=2, first_token_seconds=0.05)
     me, before = site.tenant(token_budget=200), len(site.cell.simulator.requests)
+    batch = me.start_batch(rows(300))
 
-    batch = me.run_batch(rows(1000))
+    held = eventually(lambda: (now := me.show(batch))["state"] == "held" and now)
+    assert "budget is spent" in held["forecast"]
+    assert me.sdk.batches.retrieve(batch.id).status == "in_progress"
+    site.cell.simulator.set(slots=256, first_token_seconds=0)
+    me.set(token_budget=None)
 
-    assert batch.request_counts.completed == len(site.cell.simulator.requests) - before
-    assert 0 < batch.request_counts.completed < 500
-    assert [row["error"]["code"] for row in me.lines(batch.error_file_id)] == ["insufficient_quota"] * (
-        1000 - batch.request_counts.completed
-    )
+    assert me.ended(batch).request_counts.model_dump() == {"total": 300, "completed": 300, "failed": 0}
+    assert len(site.cell.simulator.requests) - before == 300
 
 
-def test_a_row_that_a_spent_budget_let_run_is_not_tried_again(cell, gateways):
-    cell.start_worker()
-    me = gateways().tenant()
-    me.chat()
-    cell.simulator.set(fault="hang")
-    me.set(max_in_flight=2)
-    batch = me.start_batch(rows(5))
-    cell.simulator.wait_until(lambda: cell.simulator.in_flight == 2)
+def test_a_batch_that_a_spent_budget_holds_expires_with_its_window(site):
+    me = site.tenant(max_in_flight=1, token_budget=1)
+    site.cell.simulator.set(first_token_seconds=0.05)
 
-    me.set(token_budget=1)
-    me.until(batch, lambda now: now.request_counts.failed == 3)
-    cell.simulator.set(fault="closed")
+    batch = me.run_batch(rows(500), window="2s")
 
-    assert [row["error"]["code"] for row in me.lines(me.ended(batch, 20).error_file_id)] == ["insufficient_quota"] * 5
+    assert (batch.status, 0 < batch.request_counts.completed < 20) == ("expired", True)
+    assert {row["error"]["code"] for row in me.lines(batch.error_file_id)} == {"batch_expired"}
 
 
 @pytest.mark.slow

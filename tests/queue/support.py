@@ -11,6 +11,7 @@ from forebay.settings import AdmissionSettings, Settings
 CHAT = Need("chat", "")
 TASK = Need.of_task("mine")
 GPU = "http://gpu:8000"
+STOCK = "forebay:v2:counts", "stock:http%3A%2F%2Fgpu%3A8000"
 WAY = ServerSet((GPU,))
 
 

@@ -139,7 +139,7 @@ def cancel(client, worker, ids):
 
 
 def expire(client, worker, ids):
-    client.zadd("forebay:v1:expiring", dict.fromkeys(ids, 1))
+    client.zadd("forebay:v2:expiring", dict.fromkeys(ids, 1))
     worker.claim(0)
 
 

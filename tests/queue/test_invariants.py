@@ -117,7 +117,7 @@ class Queue(RuleBasedStateMachine):
         job_id = sorted(self.open)[pick % len(self.open)]
         is_running = any(lease.id == job_id for _, lease in self.leases)
         if expires:
-            self.client.zadd("forebay:v1:expiring", {job_id: 1})
+            self.client.zadd("forebay:v2:expiring", {job_id: 1})
             self.claim("one", 0, None)
         else:
             controls.revoke(self.client, [job_id])
@@ -143,8 +143,8 @@ class Queue(RuleBasedStateMachine):
         while self.asked:
             self.release(0, None)
         while self.open or self.leases:
-            for job_id in self.client.zrange("forebay:v1:delayed", 0, -1):
-                self.client.zadd("forebay:v1:delayed", {job_id: 1})
+            for job_id in self.client.zrange("forebay:v2:delayed", 0, -1):
+                self.client.zadd("forebay:v2:delayed", {job_id: 1})
             self.claim("one", 4, None)
             assert self.leases
             self.finish(0, None, None)

@@ -159,7 +159,7 @@ class Queue(RuleBasedStateMachine):
             self.lose_worker(name, "dies")
 
     def lapse(self, name, **options):
-        self.client.zadd("forebay:v1:workers", {name: 1})
+        self.client.zadd("forebay:v2:workers", {name: 1})
         return consumer.renew("bystander", 60, **options).run(self.client)
 
     @precondition(lambda self: self.sent)
@@ -181,7 +181,7 @@ class Queue(RuleBasedStateMachine):
     @rule(pick=picks)
     def come_due(self, pick):
         job_id = one_of(self.model.ids("delayed"), pick)
-        self.client.zadd("forebay:v1:delayed", {job_id: 1})
+        self.client.zadd("forebay:v2:delayed", {job_id: 1})
         self.model.jobs[job_id].stage = "waiting"
         self.claim("one", 0)
 
@@ -205,7 +205,7 @@ class Queue(RuleBasedStateMachine):
             len(model.ids(stage)) for stage in ("waiting", "delayed", "running")
         )
         assert sum(queue.lanes.values()) == queue.waiting
-        assert client.zcard("forebay:v1:delayed") == queue.delayed
+        assert client.zcard("forebay:v2:delayed") == queue.delayed
         assert {server.url: server.in_flight for server in status.servers} == model.stock()
         keys = client.keys("celery-task-meta-*")
         stored = {

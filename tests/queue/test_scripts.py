@@ -4,7 +4,7 @@ from collections import Counter
 
 from forebay.queue import consumer, producer
 from forebay.queue.records import BadMessage, ChordPart, JobCommit, Need, PermitRequest, Release
-from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, outcome, stored
+from tests.queue.support import CHAT, GPU, STOCK, TASK, WAY, Worker, enqueue, job, outcome, stored
 from tests.support.processes import eventually
 
 
@@ -87,7 +87,7 @@ def test_the_fence_turns_away_all_that_a_lapsed_worker_sends(client):
     assert frozen.finish(late, notes=[(old, outcome(None, "STARTED"))]) == {old.token}
 
     assert client.get(producer.result_key("a")) is None
-    assert client.hgetall("forebay:v1:stock") == {b"http%3A%2F%2Fgpu%3A8000": b"1"}
+    assert client.hget(*STOCK) == b"1"
     assert frozen.claim() is None
     assert successor.finish(JobCommit(new, {"a": outcome("first")})) == set()
     assert (stored(client, "a"), successor.ids()) == ("first", [])
@@ -104,7 +104,7 @@ def test_a_finish_sent_twice_counts_once(client):
     worker.finish(commit)
 
     assert worker.ids() == []
-    assert list(client.hgetall("forebay:v1:stock").values()) == [b"1"]
+    assert client.hget(*STOCK) == b"1"
 
 
 def test_an_outcome_never_changes(client):

@@ -118,7 +118,7 @@ def test_a_task_takes_stock_only_for_its_requests_and_a_dead_worker_gives_it_all
     assert (len(worker.ids()), levels()) == (2, (1, 100))
     worker.claim(asks=[PermitRequest("p", "default", "default", WAY, size=Size(30, 0, 0))])
     assert levels() == (2, 130)
-    client.zadd("forebay:v1:workers", {"w": 1})
+    client.zadd("forebay:v2:workers", {"w": 1})
     consumer.renew("bystander", 60).run(client)
     assert levels() == (0, 0)
 

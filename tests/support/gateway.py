@@ -100,6 +100,9 @@ class Caller:
     def ended(self, batch, timeout=60):
         return self.until(batch, lambda now: now.status in _ENDS, timeout)
 
+    def show(self, batch):
+        return self.http.get(f"/batches/{batch.id}").json()
+
     def run_batch(self, content, **options):
         return self.ended(self.start_batch(content, **options))
 

@@ -175,4 +175,4 @@ class RedisServer:
         self._process.signal(number)
 
     def queue_keys(self):
-        return sorted(key.decode().removeprefix("forebay:v1:") for key in self.client.scan_iter("forebay*"))
+        return sorted(re.sub(r"^forebay:v\d:", "", key.decode()) for key in self.client.scan_iter("forebay*"))

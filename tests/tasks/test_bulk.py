@@ -14,7 +14,7 @@ from tests.support.relay import Relay
 
 
 def stored(cell, job):
-    fields = cell.redis.client.hgetall(f"forebay:v1:job:{job.id}")
+    fields = cell.redis.client.hgetall(f"forebay:v2:job:{job.id}")
     return {name.decode(): value.decode() for name, value in fields.items()}
 
 
@@ -39,7 +39,7 @@ def test_a_copy_is_stored_as_celery_would_have_stored_it(cell):
     as_sent = stored(cell, sent)
     cell.app.control.purge()
 
-    del as_copy["groups"]
+    del as_copy["groups"], as_copy["batch"]
     for fields in (as_copy, as_sent):
         fields["message"] = json.loads(fields["message"])
         del fields["since"], fields["sequence"], fields["message"]["properties"]["delivery_tag"]
@@ -130,7 +130,7 @@ def test_a_lost_reply_doubles_no_job(cell):
 
 def test_the_jobs_of_a_slow_source_do_not_wait_for_its_end(cell):
     def source():
-        while not cell.redis.client.hget("forebay:v1:backlog", "forebay"):
+        while not cell.redis.client.hget("forebay:v2:counts", "backlog:forebay"):
             yield "a"
             time.sleep(0.05)
 

@@ -179,7 +179,7 @@ def test_a_chord_outlasts_result_expires(cell):
     # Then the join waits too, for longer than results are kept.
     controls.pause("forebay", is_paused=True).run(cell.redis.client)
     cell.let_go("a")
-    eventually(lambda: cell.redis.client.keys("forebay:v1:line:*") and not cell.redis.client.keys("celery-task-meta-*"))
+    eventually(lambda: cell.redis.client.keys("forebay:v2:line:*") and not cell.redis.client.keys("celery-task-meta-*"))
     controls.pause("forebay", is_paused=False).run(cell.redis.client)
 
     assert job.get(timeout=10, follow_parents=False) == 2 + worker.pid
@@ -223,7 +223,7 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
 
     eventually(lambda: keys() <= few, timeout=15)
     assert not any(key.startswith(("celery-task", "forebay:v1:digest", "forebay:v1:ended")) for key in few)
-    assert (len(cell.letters()), client.zcard("forebay:v1:workers"), client.hlen("forebay:v1:reports")) == (3, 1, 1)
+    assert (len(cell.letters()), client.zcard("forebay:v2:workers"), client.hlen("forebay:v2:reports")) == (3, 1, 1)
 
 
 @pytest.mark.parametrize("pool", ["threads", "solo"])

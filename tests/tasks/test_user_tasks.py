@@ -169,7 +169,7 @@ def test_a_delayed_job_waits_in_redis(cell):
     cell.start_worker(concurrency=1)
     later = chat.apply_async(["later"], countdown=1)
 
-    assert cell.redis.client.zrange("forebay:v1:delayed", 0, -1) == [later.id.encode()]
+    assert cell.redis.client.zrange("forebay:v2:delayed", 0, -1) == [later.id.encode()]
     chat.delay("now").get(timeout=10)
     later.get(timeout=10)
     assert [request.prompt for request in cell.simulator.requests] == ["now", "later"]

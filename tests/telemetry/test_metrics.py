@@ -112,12 +112,13 @@ def test_a_worker_that_waits_for_its_server_is_alive_not_ready_and_reports_all_d
     rows = WINDOW_ROWS + 904
     (tmp_path / "in").write_text((json.dumps({"prompt": "x"}) + "\n") * rows)
     with Process([*FOREBAY, "run", "in", "-o", "out", "--redis-url", cell.redis.url], cwd=tmp_path):
-        eventually(lambda: Scrape(url)("forebay_queue_depth") == WINDOW_ROWS + 3)
-        eventually(lambda: get(f"{url}/demand").json() == {"demand": rows + 3, "depth": WINDOW_ROWS + 3})
+        eventually(lambda: cell.redis.client.hget("forebay:v2:counts", "waiting:forebay") == b"%d" % (WINDOW_ROWS + 1))
+        assert Scrape(url)("forebay_queue_depth") == rows + 3
+        assert get(f"{url}/demand").json() == {"demand": rows + 3, "depth": rows + 3}
+        assert (Scrape(url)("forebay_batches", state="running"), Scrape(url)("forebay_batches_stalled")) == (1, 1)
 
-    assert cell.app.control.purge() == WINDOW_ROWS + 4
-    # The feeder was killed, so its count lapses.
-    cell.redis.client.zadd("forebay:v1:batches", dict.fromkeys(cell.redis.client.hkeys("forebay:v1:unread"), 1))
+    assert cell.command("batch", "cancel", "out")[0] == 0
+    assert cell.app.control.purge() == 4
     assert get(f"{url}/demand").json() == {"demand": 0, "depth": 0}
     cell.simulator.set(fault="none")
     eventually(lambda: status_of(f"{url}/readyz") == 200)

@@ -19,11 +19,11 @@ def test_a_killed_workers_jobs_finish_on_another(cell):
     doomed = cell.start_worker(**settings)
     jobs = [chat.delay(f"job {n}") for n in range(50)]
     cell.simulator.wait_until(lambda: cell.simulator.in_flight == 20)
-    ((doomed_id, _),) = cell.redis.client.zrange("forebay:v1:workers", 0, -1, withscores=True)
+    ((doomed_id, _),) = cell.redis.client.zrange("forebay:v2:workers", 0, -1, withscores=True)
     cell.start_worker(**settings)
 
     doomed.kill()
-    lapses_at = cell.redis.client.zscore("forebay:v1:workers", doomed_id) / 1000
+    lapses_at = cell.redis.client.zscore("forebay:v2:workers", doomed_id) / 1000
     assert lapses_at < time.time() + 2
     cell.simulator.set(fault="none")
 

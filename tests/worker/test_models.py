@@ -82,7 +82,7 @@ def test_a_model_can_have_a_default_lane(cell, monkeypatch):
     with create_app() as app:
         jobs = [chat.delay("x", model="bulk"), chat.delay("x", model="bulk", lane="critical"), chat.delay("x")]
 
-        assert [cell.redis.client.hget(f"forebay:v1:job:{job.id}", "lane") for job in jobs] == [
+        assert [cell.redis.client.hget(f"forebay:v2:job:{job.id}", "lane") for job in jobs] == [
             b"batch",
             b"critical",
             b"default",

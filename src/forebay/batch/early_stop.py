@@ -19,7 +19,7 @@ class EarlyStop:
     """
 
     def __init__(self, journal: Journal, on_recorded: Callable[[Sequence[Result]], None], *, is_on: bool) -> None:
-        self.noun, self.run_id = journal.noun, journal.run_id
+        self.noun = journal.noun
         self._journal, self._on_recorded, self.is_open = journal, on_recorded, is_on
         self._held: list[Result] = []
         self._unended = TRIAL_ROWS
@@ -87,11 +87,18 @@ class _WatchedItem:
     is_first: bool
     is_repeat: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.item.name
+
+    @property
+    def job_id(self) -> str:
+        return self.item.job_id
+
     def job(self) -> NewJob:
         job = self.item.job()
-        if self.is_first and self.is_repeat and self.trial.is_open:
-            # Or it would wait behind thousands of rows that may all be in vain.
-            job.lane = "default"
+        # Or it would wait behind thousands of rows that may all be in vain.
+        job.goes_first = self.is_first and self.is_repeat and self.trial.is_open
         self.trial.note_job(job.id)
         return job
 

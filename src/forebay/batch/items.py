@@ -48,6 +48,13 @@ class Outcome(NamedTuple):
 
 
 class WorkItem(Protocol):
+    @property
+    def name(self) -> str:
+        """What a person knows the item by."""
+
+    @property
+    def job_id(self) -> str: ...
+
     def job(self) -> NewJob:
         """Build the item's job. It is called once, and may raise InvalidJob."""
 
@@ -55,10 +62,10 @@ class WorkItem(Protocol):
         """Return the result to record, or another item to try next."""
 
 
-def batch_job(task: str, argument: Any, job_id: str, lane: str = "batch", tenant: str = DEFAULT_TENANT) -> NewJob:
-    """Return a job whose result is the server's reply as it came. Raises InvalidJob."""
+def batch_job(task: str, argument: Any, job_id: str) -> NewJob:
+    """Return a job whose result is the server's reply as it came. It gets its lane and tenant from its batch."""
     headers = {VERBATIM_HEADER: True}
-    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
+    job = make_job(task, [argument], job_id=job_id, queue=DEFAULT_QUEUE, lane="batch", tenant=DEFAULT_TENANT, **headers)
     check_size(len(job.message))
     return job
 

@@ -20,8 +20,10 @@ from forebay import strict_json
 from forebay.errors import InputError
 from forebay.files.atomic import atomic_write, sync_folder, writing_errors
 from forebay.files.scratch import scratch_table
+from forebay.queue.batches.failures import FailureTally
 
 FORMAT_VERSION = 1
+JOURNAL_STARTS = (b'{"id": "fb1-', b'{"id": "fx1-')
 REPLACES = "replaces_earlier"
 """The field of a line that stands in place of an earlier one with its key."""
 
@@ -143,6 +145,7 @@ class Journal(ABC):
 
     def _clear(self) -> None:
         self.answered = self.failed = 0
+        self.failures = FailureTally()
         self.has_other_digests = False
 
     def _line_of(self, result: Result) -> bytes:
@@ -157,6 +160,8 @@ class Journal(ABC):
         if self._note(key, result):
             self.failed += result.get("error") is not None
             self.answered += result.get("error") is None
+            if error := result.get("error"):
+                self.failures.add(error.get("code"), self.name_of(result), error["message"])
 
     def _lock(self, file: IO[bytes]) -> None:
         try:

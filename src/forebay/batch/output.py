@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from forebay.batch.journal import JOURNAL_STARTS
 from forebay.errors import InputError
 from forebay.files.atomic import atomic_write, writing_errors
 from forebay.system.extras import require_extra
 from forebay.tables.writing import SUFFIXES, Rows, columns_of, write_table
 
 _NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".gz", ".zip")
-_JOURNAL_STARTS = (b'{"id": "fb1-', b'{"id": "fx1-')
 
 
 class Output:
@@ -94,7 +94,7 @@ class Output:
     def _adopt_lines(self) -> bool:
         """Make a journal of a .json file of format 1, which held JSON Lines, and return whether it is one."""
         with self.path.open("rb") as lines:
-            if not (self.is_array and lines.peek().startswith(_JOURNAL_STARTS)):
+            if not (self.is_array and lines.peek().startswith(JOURNAL_STARTS)):
                 return False
             self._note_as_own(self.path)
             with atomic_write(self.journal_path) as journal:

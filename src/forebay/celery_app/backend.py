@@ -200,7 +200,7 @@ class Backend(RedisBackend):
         return result
 
     def wait_for_pending(self, result: Any, callback: Any = None, propagate: bool = True, **options: Any) -> Any:
-        for _, meta in self._outcomes([result.id], **options):
+        for _, meta in self.outcomes([result.id], **options):
             result._maybe_set_cache(meta)
         # As in Celery, where this makes a chord raise its part's own error and not the ChordError of its body.
         _look_at_parents(options.get("on_interval"))
@@ -215,7 +215,7 @@ class Backend(RedisBackend):
                 yield node.id, node._cache
             else:
                 nodes.setdefault(node.id, []).append(node)
-        with closing(self._outcomes(nodes, **options)) as outcomes:
+        with closing(self.outcomes(nodes, **options)) as outcomes:
             for job_id, meta in outcomes:
                 for node in nodes[job_id]:
                     yield job_id, node._maybe_set_cache(dict(meta))
@@ -227,7 +227,7 @@ class Backend(RedisBackend):
                 if meta["status"] in states.READY_STATES:
                     return meta
 
-    def _outcomes(
+    def outcomes(
         self,
         job_ids: Collection[str],
         *,

@@ -4,6 +4,7 @@ Celery makes the first message of each call, with all its options, routes and si
 their own ids and arguments, which is several times as fast.
 """
 
+import hashlib
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from functools import partial
 from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
+from forebay.celery_app.job_list import Batch, JobList
 from forebay.celery_app.result import Job
 from forebay.errors import InvalidJob, RedisUnreachable
 from forebay.messages.build import MessageTemplate
@@ -45,7 +47,11 @@ gathered: ContextVar[list[BuiltJob] | None] = ContextVar("forebay_gathered", def
 
 
 class BulkSender:
-    def __init__(self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool) -> None:
+    def __init__(
+        self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool, name: str
+    ) -> None:
+        self._name = name
+        self._batch_id: str | None = None
         self._is_in_a_job = current_job.get() is not None
         self._task = task
         self._options = options
@@ -56,16 +62,19 @@ class BulkSender:
         self._unsent: list[tuple[NewJob, Job]] = []
         self._unsent_bytes = 0
         self._send_at = time.monotonic() + _GATHER_SECONDS
-        self._accepted: list[Job] = []
+        self._accepted = JobList()
         self._groups = (str(uuid.uuid4()),)
 
-    def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> list[Job]:
+    def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> JobList:
         try:
             try:
                 for item, key in zip(items, repeat(None)) if keys is None else _paired(items, keys):
                     self._add(item, key)
-            finally:
-                self._flush()
+            except BaseException as error:
+                if self._unsent or not isinstance(error, RedisUnreachable):
+                    self._flush(is_last=True)
+                raise
+            self._flush(is_last=True)
         except Exception as error:
             setattr(error, ACCEPTED, self._accepted)
             error.add_note(f"delay_many stopped at index {len(self._accepted)}. The jobs before it are in `accepted`.")
@@ -107,26 +116,38 @@ class BulkSender:
         self._enqueue([each.job for each in made if each.job.id != job.id], lambda _: None)
         return job, next((each for each in made if each.job.id == job.id), None)
 
-    def _flush(self) -> None:
+    def _flush(self, *, is_last: bool = False) -> None:
         unsent, self._unsent, self._unsent_bytes, self._pattern = self._unsent, [], 0, None
-        self._enqueue([new for new, _ in unsent], lambda place: self._accepted.append(unsent[place][1]))
+        jobs, is_first = [new for new, _ in unsent], self._batch_id is None
+        if is_first and jobs:
+            # So a call that is repeated with the same keys finds its batch again.
+            self._batch_id = f"batch_{hashlib.sha256(jobs[0].id.encode()).hexdigest()[:28]}"
+            self._accepted.batch = Batch(self._batch_id, self._task.app)
+        for job in jobs:
+            job.batch = self._batch_id
+        if self._batch_id and (jobs or is_last):
+            part = producer.BatchPart(self._batch_id, self._name, is_first, is_last)
+            self._enqueue(jobs, lambda place: self._accepted.append(unsent[place][1]), part)
         self._send_at = time.monotonic() + _GATHER_SECONDS
 
-    def _enqueue(self, jobs: list[NewJob], on_accepted: Callable[[int], None]) -> None:
-        for place, verdict in enumerate(self._verdicts(jobs) if jobs else ()):
+    def _enqueue(
+        self, jobs: list[NewJob], on_accepted: Callable[[int], None], part: producer.BatchPart | None = None
+    ) -> None:
+        for place, verdict in enumerate(self._verdicts(jobs, part) if jobs or part else ()):
             if isinstance(verdict, Exception):
                 raise verdict
             if verdict == "conflict":
                 raise conflict_of(jobs[place].id)
             on_accepted(place)
 
-    def _verdicts(self, jobs: list[NewJob]) -> list[producer.EnqueueResult]:
+    def _verdicts(self, jobs: list[NewJob], part: producer.BatchPart | None) -> list[producer.EnqueueResult]:
         enqueue = partial(
             producer.enqueue,
             jobs,
             capacity=self._enqueue_settings.capacity,
             is_exempt=self._is_in_a_job,
             stops_at_refusal=True,
+            sender=part,
         )
         return send_or_resend(self._task.backend, enqueue)
 

@@ -10,6 +10,8 @@ from forebay.celery_app.result_stream import JobStream
 from forebay.celery_app.waiting import WaitTimeout
 from forebay.errors import ResultExpired
 from forebay.queue.admin.controls import Stage
+from forebay.queue.connection import translated_errors
+from forebay.queue.producer import find_retries
 from forebay.task_context.worker import slot_released
 
 
@@ -38,6 +40,12 @@ class Job(AsyncResult):
     def stream(self, timeout: float | None = None) -> JobStream:
         """Return the chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
         return JobStream(self, timeout)
+
+    def latest(self) -> "Job":
+        """Return the job that has last run this one again from its dead letter, or this one if none has."""
+        with translated_errors(self.backend.url):
+            (latest,) = find_retries([self.id]).run(self.backend.client)
+        return self if latest == self.id else type(self)(latest, backend=self.backend, app=self.app)
 
     def locate(self) -> Stage:
         """Return `waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING until it ends."""

@@ -14,9 +14,11 @@ from celery.app.routes import MapRoute
 
 from forebay.celery_app.bulk import BulkSender
 from forebay.celery_app.exceptions import withhold_prompts
+from forebay.celery_app.job_list import JobList
 from forebay.celery_app.result import Job
 from forebay.errors import InvalidJob
 from forebay.protocol.requests import table_advice
+from forebay.queue.records import check_name
 from forebay.task_context import greenlet_bridge
 from forebay.task_context.job import behind_the_fence, current_job, in_body
 from forebay.task_context.threads import ThreadRun
@@ -120,8 +122,16 @@ class Task(celery.Task):
         worker = WorkerHandle.running
         return await (worker.send_threads.run(send) if worker else asyncio.to_thread(send))
 
-    def delay_many(self, items: Iterable[Any], /, *, keys: Iterable[str] | None = None, **kwargs: Any) -> list[Job]:
-        """Send a job for each item, with the item as its first argument. Keywords are as for `submit`.
+    def delay_many(
+        self,
+        items: Iterable[Any],
+        /,
+        *,
+        keys: Iterable[str] | None = None,
+        batch_name: str | None = None,
+        **kwargs: Any,
+    ) -> JobList:
+        """Send a job for each item, with the item as its first argument, as one batch. Keywords are as for `submit`.
 
         It stops at the first item that is refused. The error's `accepted` has the jobs of the items before that one.
         """
@@ -130,9 +140,11 @@ class Task(celery.Task):
             raise InvalidJob("delay_many takes a list of items, and as `keys` a list with a key for each")
         if advice := table_advice(items):
             raise InvalidJob(f"delay_many takes a list of items, {advice}")
-        return BulkSender(self, options, lambda item: self._arguments(item, kwargs), may_copy=self._sends_alike()).send(
-            items, keys
-        )
+        if batch_name is not None and "batch_name" in inspect.signature(self.run).parameters:
+            kwargs["batch_name"], batch_name = batch_name, None
+        name = self.name if batch_name is None else check_name("batch_name", batch_name)
+        arguments_of = functools.partial(self._arguments, kwargs=kwargs)
+        return BulkSender(self, options, arguments_of, may_copy=self._sends_alike(), name=name).send(items, keys)
 
     def _arguments(self, item: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return [item], kwargs

@@ -18,11 +18,12 @@ from forebay.celery_worker.pool import Pool
 from forebay.errors import ConfigurationError, ForebayError, RedisUnreachable, ServerUnreachable, Unauthorized
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.admin.durability import warn_unless_durable
-from forebay.queue.connection import check_redis
+from forebay.queue.connection import check_redis, connect, translated_errors
+from forebay.queue.shared_servers import read_shared, with_shared
 from forebay.servers.http import check_tls_files
 from forebay.servers.pool import probe_servers
 from forebay.servers.recorder import open_recording
-from forebay.settings import Settings
+from forebay.settings import ServerSettings, Settings
 from forebay.system.limits import raise_open_file_limit
 
 logger = logging.getLogger(__name__)
@@ -55,11 +56,13 @@ def wait_until_reachable(settings: Settings, *, needs_server: bool = True) -> No
     reported = ""
     while True:
         try:
-            check_redis(settings.shared_redis_url)
-            if not settings.probe_on_demand:
-                asyncio.run(_check_servers(settings, needs_server))
+            servers = _servers_of(settings)
+            if servers and not settings.probe_on_demand:
+                asyncio.run(_check_servers(settings.model_copy(update={"servers": servers}), needs_server))
         except (RedisUnreachable, ServerUnreachable) as error:
             if time.monotonic() >= deadline:
+                if isinstance(error, RedisUnreachable):
+                    settings.require_servers()
                 raise
             if str(error) != reported:
                 reported = str(error)
@@ -69,8 +72,18 @@ def wait_until_reachable(settings: Settings, *, needs_server: bool = True) -> No
             return
 
 
+def _servers_of(settings: Settings) -> tuple[ServerSettings, ...]:
+    """Check Redis, and return the worker's servers with the shared ones. There are none if all have been removed."""
+    url = settings.shared_redis_url
+    check_redis(url)
+    with translated_errors(url), connect(url) as client:
+        shared = read_shared(client)
+    if not any(server.is_added for server in shared.values()):
+        settings.require_servers()
+    return with_shared(settings.servers, shared)
+
+
 def _check_worker(worker: Any) -> None:
-    worker.app.settings.require_servers()
     if worker.app.settings.record.path:
         os.close(open_recording(worker.app.settings.record))
     check_tls_files(worker.app.settings.http)

@@ -8,9 +8,11 @@ from typing import Annotated
 
 import typer
 
+from forebay.cli.admin.batch import batch
 from forebay.cli.admin.controls import cancel, pause, resume
 from forebay.cli.admin.dead import dead
 from forebay.cli.admin.doctor import doctor
+from forebay.cli.admin.server import server
 from forebay.cli.admin.status import status, why
 from forebay.cli.admin.tenant import tenant
 from forebay.cli.admin.usage import usage
@@ -36,6 +38,8 @@ app = typer.Typer(
 _WORK = (run, extract, evaluate, serve, worker, gateway, simulate)
 for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
+app.add_typer(batch, name="batch")
+app.add_typer(server, name="server")
 app.add_typer(dead, name="dead")
 app.add_typer(tenant, name="tenant")
 app.add_typer(fleet, name="fleet")

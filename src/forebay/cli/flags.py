@@ -54,3 +54,14 @@ Attempts = Annotated[
     int, typer.Option("--attempts", min=1, max=10, metavar="N", help="How often to ask for an answer that fits.")
 ]
 KeepGoing = Annotated[bool, typer.Option("--keep-going", help="Go on though the first ones all fail alike.")]
+BatchName = Annotated[str | None, typer.Option("--name", metavar="NAME", help="The batch's; its output's if unset.")]
+BatchTenant = Annotated[str | None, typer.Option("--tenant", metavar="NAME", help="Who is charged for the batch.")]
+BatchLane = Annotated[
+    str | None, typer.Option("--lane", metavar="LANE", help="critical, default, batch or sheddable; batch at first.")
+]
+Deadline = Annotated[
+    str | None, typer.Option("--deadline", metavar="WHEN", help="When it should be done, such as 8h or 08:00.")
+]
+Detach = Annotated[
+    bool, typer.Option("--detach", help="Hand the batch to the gateway. The same command, later, writes the output.")
+]

@@ -55,6 +55,5 @@ def worker(
         celery_app.settings = celery_app.settings.model_copy(update={"memory_bytes": limit // processes})
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     # Or each process would say what is wrong, and an outage at the start would be waited out for ever.
-    celery_app.settings.require_servers()
     wait_until_reachable(celery_app.settings)
     raise typer.Exit(Supervisor(work, processes).run())

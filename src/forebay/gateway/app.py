@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.errors import ForebayError
 from forebay.gateway import dependencies, jobs, models
+from forebay.gateway.batches import control_routes
 from forebay.gateway.batches import routes as batches
 from forebay.gateway.bodies import bad_field, respond
 from forebay.gateway.errors import RETRY_SECONDS, ApiError, api_error_of, shutting_down, unavailable
@@ -105,7 +106,7 @@ def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> 
         responses={kind: {"model": models.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )
-    for group in (live, files, batches, jobs, status, pages):
+    for group in (live, files, batches, control_routes, jobs, status, pages):
         app.include_router(group.router)
     for kind in (*_EXPECTED, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

@@ -28,6 +28,12 @@ class Principal:
     """Headers to add to the reply."""
     charge: dict[str, Any] | None = None
     """The call that has counted this request's tokens against the tenant's rate."""
+    is_paused: bool = False
+
+    @property
+    def scope(self) -> str | None:
+        """The tenant whose batches the caller may see and control, or None for all."""
+        return None if self.is_operator else self.tenant
 
     @property
     def is_operator(self) -> bool:
@@ -109,7 +115,9 @@ class Authenticator:
             sender = TrustLevel.KEYLESS
         elif digest in self._tenants and configured is None:
             sender = TrustLevel.OPERATOR
-        principal = Principal(tenant, self._settings.limits_of(tenant, json.loads(terms)), spent, sender)
+        terms = json.loads(terms)
+        principal = Principal(tenant, self._settings.limits_of(tenant, terms), spent, sender)
+        principal.is_paused = "is_paused" in terms
         if principal.budget_warning:
             principal.headers["x-forebay-warning"] = principal.budget_warning
         return principal

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import re
 import secrets
 from typing import Annotated, Any
 
@@ -21,7 +20,7 @@ from forebay.gateway.outcomes import response_or_error, status_of
 from forebay.gateway.state import GatewayState
 from forebay.gateway.validation import MOST_MODELS, checked_body
 from forebay.gateway.webhooks import PendingWebhook, check_url
-from forebay.messages.build import make_job
+from forebay.messages.build import GATEWAY_JOB_ID, make_job
 from forebay.messages.parse import VERBATIM_HEADER, check_size
 from forebay.protocol.routes import CHAT, ROUTE_OF_PATH
 from forebay.queue import producer
@@ -32,8 +31,6 @@ from forebay.system.aio import wait_at_most
 from forebay.telemetry import tracing
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"])
-
-_JOB_ID = re.compile(r"job_([0-9a-f]{24})[0-9a-f]{32}")
 
 
 @router.post("", response_model=models.Job, openapi_extra=json_body(models.NewJob, {"body": CHAT.canary}))
@@ -68,7 +65,7 @@ async def retrieve_job(
     job = await _read(state, _own(principal, job_id))
     if wait and job.status in ("queued", "in_progress"):
         async with while_connected(request.receive):
-            await _wait_for_end(state, job_id, wait)
+            await _wait_for_end(state, job.retried_as or job_id, wait)
         job = await _read(state, job_id)
     return respond(job)
 
@@ -77,13 +74,13 @@ async def retrieve_job(
 async def cancel_job(request: Request, principal: Authorized, job_id: str) -> Response:
     """Stop a job that waits or runs. One that has ended keeps its outcome."""
     state = state_of(request)
-    await _read(state, _own(principal, job_id))
-    await asyncio.to_thread(controls.revoke, state.blocking_client, [job_id], reason="cancelled")
+    job = await _read(state, _own(principal, job_id))
+    await asyncio.to_thread(controls.revoke, state.blocking_client, [job.retried_as or job_id], reason="cancelled")
     return respond(await _read(state, job_id))
 
 
 def is_own_job(principal: Principal, job_id: str) -> bool:
-    found = _JOB_ID.fullmatch(job_id)
+    found = GATEWAY_JOB_ID.fullmatch(job_id)
     return found is not None and found[1] == _digest(principal.tenant)[:24]
 
 
@@ -130,13 +127,16 @@ async def _check_model(state: GatewayState, model: str) -> None:
 
 
 async def _read(state: GatewayState, job_id: str) -> models.Job:
-    stage, _ = await controls.locate(job_id).send(state.client)
+    """Read a job. If the operator has run its dead letter again, the status and the answer are those of that run."""
+    (latest,) = await producer.find_retries([job_id]).send(state.client)
+    named: dict[str, Any] = {"id": job_id, "retried_as": latest if latest != job_id else None}
+    stage, _ = await controls.locate(latest).send(state.client)
     if stage not in ("ended", "unknown"):
-        return models.Job(id=job_id, status="in_progress" if stage == "running" else "queued")
-    stored = await state.client.durably("GET", producer.result_key(job_id))
-    if not (outcome := stored and Outcome.of_stored(job_id, stored)):
+        return models.Job(**named, status="in_progress" if stage == "running" else "queued")
+    stored = await state.client.durably("GET", producer.result_key(latest))
+    if not (outcome := stored and Outcome.of_stored(latest, stored)):
         raise not_found("job", job_id)
-    return models.Job(id=job_id, status=status_of(outcome), **response_or_error(outcome))
+    return models.Job(**named, status=status_of(outcome), **response_or_error(outcome))
 
 
 async def _wait_for_end(state: GatewayState, job_id: str, seconds: float) -> None:

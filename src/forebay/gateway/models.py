@@ -189,3 +189,4 @@ class Job(BaseModel):
     status: JobStatus
     response: Reply | None = Field(default=None, description="The answer, or the refusal of the request.")
     error: Failure | None = Field(default=None, description="Why it has neither.")
+    retried_as: str | None = Field(default=None, description="The job that runs it again, whose status this then is.")

@@ -152,7 +152,7 @@ def _check(settings: Settings, host: str, is_on_loopback: bool, *, expects_worke
     if expects_worker and not workers:
         logger.warning("No worker is running. Batches and jobs wait until `forebay worker` starts.")
     if not settings.servers:
-        logger.warning("No --server is set, so live requests are refused.")
+        logger.warning("No --server is set, so live requests are refused unless `forebay server add` gives one.")
 
 
 def _address_of(host: str, port: int) -> tuple[socket.AddressFamily, tuple[str, int]]:

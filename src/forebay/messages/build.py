@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from forebay.queue.records import Need, NewJob
 from forebay.task_context.job import RunningJob
 from forebay.telemetry import tracing
 
+GATEWAY_JOB_ID = re.compile(r"job_([0-9a-f]{24})[0-9a-f]{32}")
 _NO_CANVAS = {"callbacks": None, "errbacks": None, "chain": None, "chord": None}
 
 _SPENT_HEADERS = ("eta", "expires", "group", "group_index", "compression", DIGEST_HEADER)
@@ -124,9 +126,14 @@ def job_from_dead_letter(letter: DeadLetter, enqueue_settings: EnqueueSettings) 
                 options[name] = str(uuid.uuid5(job_id, ascii(options[name])))
 
     headers = {name: value for name, value in message["headers"].items() if name not in _SPENT_HEADERS}
-    headers |= {"id": str(job_id), "retries": 0, "retry_of": letter.id}
+    # The id of a gateway's job starts with a digest of its tenant, which lets that tenant fetch it.
+    owned = GATEWAY_JOB_ID.fullmatch(letter.id)
+    new_id = f"job_{owned[1]}{job_id.hex}" if owned else str(job_id)
+    headers |= {"id": new_id, "retries": 0, "retry_of": letter.id}
     headers |= {"tenant": letter.tenant, "lane": letter.lane} if letter.lane else {}
     message["headers"] = headers
-    message["properties"] |= {"correlation_id": str(job_id), "body_encoding": "base64"}
+    message["properties"] |= {"correlation_id": new_id, "body_encoding": "base64"}
     message["body"] = base64.b64encode(celery_json.dumps([args, kwargs, canvas]).encode()).decode()
-    return parse_job(message, json.dumps(message).encode(), letter.queue, enqueue_settings)
+    job = parse_job(message, json.dumps(message).encode(), letter.queue, enqueue_settings)
+    job.notice = letter.notice and json.dumps(json.loads(letter.notice) | {"id": new_id})
+    return job

@@ -63,6 +63,7 @@ def _ask(ask: PermitRequest) -> dict[str, Any]:
         + f"permit:{encode_name(ask.model)}:{encode_name(ask.server_set.pool)}:{servers}",
         "size": ask.size.encode() if ask.size else False,
         "is_a_tasks": ask.from_user_task,
+        "job": ask.job_id or False,
     }
 
 

@@ -14,7 +14,7 @@ from forebay.queue.records import BadMessage, Cause, InboxEntry, NewJob, Retenti
 from forebay.queue.scripts import Blobs, ScriptCall
 from forebay.settings import AdmissionSettings, Settings
 
-WAKE_CHANNEL = "forebay:v1:wake"
+WAKE_CHANNEL = "forebay:v2:wake"
 
 
 class Renewal(NamedTuple):
@@ -104,6 +104,11 @@ def renew(worker: str, hold_seconds: float, *, was_away: bool = False, report: b
 
 def leave(worker: str) -> ScriptCall[None]:
     return ScriptCall("leave", {"worker": worker}, lambda _: None)
+
+
+def take_over() -> ScriptCall[int | None]:
+    """Move some jobs of format 1 into the queue, and return how many. None says that nothing of format 1 is left."""
+    return ScriptCall("take_over", {}, lambda moved: moved)
 
 
 def share_models(seen: Iterable[str]) -> ScriptCall[set[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from forebay.admission.sizes import RequestUsage
+from forebay.humanize import snake_case
 from forebay.queue.consumer import parse_tokens
 from forebay.queue.producer import job_fields, to_ms
 from forebay.queue.records import LONGEST_NAME, ChordPart, JobCommit, Lease, Need, Release, StreamSegment, encode_name
@@ -89,7 +90,7 @@ def _commit(commit: JobCommit, blobs: Blobs) -> dict[str, Any]:
         fields["chord_additions"] = commit.chord_additions
     if commit.cause:
         fields |= {"error": blobs.add(commit.cause.encode()), "attempts": 1 + commit.retries + commit.moves}
-        fields["deaths"] = +commit.server_died
+        fields |= {"deaths": +commit.server_died, "cause": encode_name(snake_case(commit.cause.type))}
     return fields
 
 

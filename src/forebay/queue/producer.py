@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from forebay.errors import InvalidJob, QueueFull, ResultExpired
 from forebay.queue.records import Need, NewJob, encode_name
@@ -18,6 +18,15 @@ EnqueueResult = Literal["accepted", "duplicate", "conflict"] | QueueFull | Inval
 """An error says that there was no room: QueueFull for now, or InvalidJob for a job that can never fit."""
 
 KILLED_WORKER = "Workers kept dying while they ran this job, also when it was the only suspect"
+
+
+class BatchPart(NamedTuple):
+    """Says of which `delay_many` the jobs of one call are a part."""
+
+    batch: str
+    name: str
+    is_first: bool
+    is_last: bool
 
 
 def result_key(job_id: str) -> str:
@@ -37,6 +46,7 @@ def enqueue(
     stops_at_refusal: bool = False,
     fence: Mapping[str, str] | None = None,
     whole: Iterable[NewJob] = (),
+    sender: BatchPart | None = None,
 ) -> ScriptCall[list[EnqueueResult]]:
     """Add jobs to the queue. `capacity` has the producer's own limits, which win over those of the workers.
 
@@ -47,6 +57,9 @@ def enqueue(
     blobs = Blobs()
     fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": is_exempt}
     fields |= {"is_resent": is_resent, "whole": _arrivals(whole) or False}
+    if sender:
+        fields["sender"] = sender._asdict() | {"facts": {"name": encode_name(sender.name), "source": "delay_many"}}
+        del fields["sender"]["name"]
     terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
     return ScriptCall("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
 
@@ -72,6 +85,11 @@ def read_results(job_ids: Sequence[str], *, tells_expiry: bool) -> ScriptCall[li
 
     fields = {"ids": job_ids, "bytes": _RESULT_BYTES_A_CALL, "tells_expiry": tells_expiry}
     return ScriptCall("read_results", fields, parse, is_durable=True)
+
+
+def find_retries(job_ids: Sequence[str]) -> ScriptCall[list[str]]:
+    """Read for each job the latest one that runs its dead letter again, or its own id if there is none."""
+    return ScriptCall("find_retries", {"ids": job_ids}, parse_words)
 
 
 def store_result(job_id: str, payload: bytes, ttl: int) -> ScriptCall[None]:
@@ -125,6 +143,10 @@ def job_fields(job: NewJob, blobs: Blobs) -> dict[str, Any]:
         fields["origin"] = job.origin._asdict()
     if job.is_resent:
         fields["is_resent"] = True
+    if job.batch:
+        fields["batch"] = job.batch
+    if job.goes_first:
+        fields["goes_first"] = True
     return fields
 
 

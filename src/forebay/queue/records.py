@@ -145,6 +145,9 @@ class NewJob:
     """Whether it may have been sent before, and have run and left no result to say so."""
     notice: str | None = None
     """The webhook that the gateways are to send when the job has ended."""
+    batch: str | None = None
+    goes_first: bool = False
+    """Whether it goes to the front of its line."""
 
 
 WITHHELD = "text withheld; see `forebay dead show ID --prompt`, or set show_exception_text"
@@ -243,6 +246,8 @@ class PermitRequest:
     is_suspect: bool = False
     preferred: str | None = None
     """The server that it gets, unless that is full."""
+    job_id: str | None = None
+    """The job that asks, whose batch is charged."""
 
 
 class Grant(NamedTuple):

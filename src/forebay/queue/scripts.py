@@ -20,9 +20,11 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_IN_EVERY_SCRIPT = ("keys", "call", "write_cache", "policy", "flows", "waiting", "results", "jobs")
+_IN_EVERY_SCRIPT = ("keys", "call", "write_cache", "policy", "flows", "batches", "waiting", "results", "jobs", "terms")
 _STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
 _DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
+_KEY = re.compile(r"^local ([A-Z][A-Z0-9_]*) = ((?:[A-Z0-9_]+ \.\. )?'[^']*')", re.MULTILINE)
+_NAME_OR_TEXT = re.compile(r"-- .*|'[^'\n]*'|\w+")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -33,7 +35,7 @@ def _load(name: str) -> tuple[str, str]:
     parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
     shared = "\n".join(_read(part) for part in parts)
     own = f"local function script()\n{script}\nend\n{_read('epilogue')}"
-    source = _used_of(shared, own) + own
+    source = _with_keys_written_out(_used_of(shared, own) + own)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
@@ -46,6 +48,15 @@ def _used_of(shared: str, script: str) -> str:
             used |= _words_in(statement)
             kept.append(statement)
     return "".join(reversed(kept))
+
+
+def _with_keys_written_out(source: str) -> str:
+    """Put each key's name in place of its constant. Those would use up too many of Lua's 200 locals."""
+    keys: dict[str, str] = {}
+    for name, parts in _KEY.findall(_read("keys")):
+        keys[name] = "".join(keys.get(part) or part.strip("'") for part in parts.split(" .. "))
+    code = _KEY.sub(lambda found: "" if found[1] in keys else found[0], source)
+    return _NAME_OR_TEXT.sub(lambda found: f"'{keys[found[0]]}'" if found[0] in keys else found[0], code)
 
 
 def _words_in(code: str) -> set[str]:

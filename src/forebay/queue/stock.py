@@ -1,6 +1,7 @@
 """The scripts that probe a server and store its limits, and the one that reads the queue's levels for metrics."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -82,8 +83,11 @@ def read_levels(servers: Sequence[str], admission: AdmissionSettings) -> ScriptC
             [(field.decode().split(":"), int(count)) for field, count in zip(flat[::2], flat[1::2], strict=True)]
             for flat in reply[:3]
         )
+        waiting: Counter[LevelKey] = Counter()
+        for parts, count in depths:
+            waiting[_subject(*parts)] += count
         return Levels(
-            {_subject(*parts): count for parts, count in depths},
+            waiting,
             {_subject(*parts): count for parts, count in stock},
             {LossEvent(kind, why, victim, _subject(lane, *need)): n for (kind, why, lane, victim, *need), n in events},
             {url: ServerLevels._make([*each[:5], float(each[5])]) for url, each in zip(servers, reply[3], strict=True)},

@@ -54,6 +54,12 @@ class Readiness:
     def place(self, route: Route, requested: str | None) -> Placement:
         catalogs = {url: server.catalog for url, server in self.registry.by_url.items()}
         catalogs |= dict.fromkeys(self.registry.addresses.empty_names)
+        if (
+            not requested
+            and route in self.registry.removed_routes
+            and not any(catalog and route in catalog.routes for catalog in catalogs.values())
+        ):
+            return Placement("", ())
         is_any_away = any(server.problem or not server.is_healthy for server in self.registry.by_url.values())
         try:
             return place(route, requested, catalogs, self.settings, self._once_seen, is_any_away=is_any_away)

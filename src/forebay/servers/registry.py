@@ -1,14 +1,17 @@
-"""Keeps the list of servers in step with the `servers` setting, with DNS, and with a fleet's directory."""
+"""Keeps the list of servers in step with the `servers` setting, the shared servers, DNS and a fleet's directory."""
 
 import asyncio
 import logging
 import socket
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from forebay import errors
+from forebay.protocol.routes import Route
 from forebay.queue.directory import Directory
+from forebay.queue.shared_servers import SharedServers, with_shared
 from forebay.servers.health.monitor import PoolContext
 from forebay.servers.http import HttpPool
 from forebay.servers.server import Server
@@ -27,6 +30,9 @@ class ServerRegistry:
         self.addresses = Addresses(context.settings)
         self._retired: list[Server] = []
         self._draining: set[str] = set()
+        self._shared: SharedServers = {}
+        self.removed_routes: set[Route] = set()
+        """The routes of the servers that the operator has removed. Their jobs wait for another server."""
         self.by_url: dict[str, Server] = {}
         """The servers by URL. Any thread may read this, since it is replaced and never changed."""
         self._settle()
@@ -35,6 +41,24 @@ class ServerRegistry:
         await self.addresses.look_up()
         if self._settle():
             self._context.on_change()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.by_url or self.addresses.empty_names)
+
+    def follow_shared(self, shared: SharedServers) -> bool:
+        """Take in what the operator has set for all, and return whether that has changed."""
+        if shared == self._shared:
+            return False
+        self._shared = shared
+        self.addresses.replace(with_shared(self._context.settings.servers, shared))
+        self._draining = {url for url, server in shared.items() if server.state != "active"}
+        for server in self.by_url.values():
+            if server.url not in self.addresses.urls and server.catalog:
+                self.removed_routes.update(server.catalog.routes)
+        self._settle()
+        self._context.on_change()
+        return True
 
     def named(self, url: str) -> list[Server]:
         """Return the servers that a URL stands for. A `dns+` entry can stand for several."""
@@ -142,6 +166,12 @@ class Addresses:
     def add(self, entry: ServerSettings) -> None:
         self._entries[entry.url] = entry
         self._urls.setdefault(entry.url, [] if entry.url.startswith((DNS_PREFIX, FLEET_PREFIX)) else [entry.url])
+
+    def replace(self, entries: Sequence[ServerSettings]) -> None:
+        for name in self._entries.keys() - {entry.url for entry in entries}:
+            self.remove(name)
+        for entry in entries:
+            self.add(entry)
 
     def remove(self, name: str) -> None:
         del self._entries[name], self._urls[name]

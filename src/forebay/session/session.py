@@ -15,6 +15,7 @@ from forebay.queue import claiming, consumer, finishing
 from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, SOCKET_TIMEOUT_SECONDS, AsyncRedis
 from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import Claim, FreeSlots
+from forebay.queue.shared_servers import read_shared_async
 from forebay.servers.pool import ServerPool
 from forebay.session.heartbeat import MOST_SCRIPT_FAILURES, Heartbeat, hold_seconds
 from forebay.session.limit_prober import LimitProber
@@ -25,6 +26,7 @@ BLOCK_SECONDS = SOCKET_TIMEOUT_SECONDS - 2
 """The longest that a blocking command waits, which has to be less than the connection's own timeout."""
 _BACKSTOP_SECONDS = 1.0
 """A message from Redis says when there is something to claim. A session also looks this often, in case one was lost."""
+_SERVERS_SECONDS = 1
 _NO_SLOTS = FreeSlots(0, 0, 0, 0)
 
 
@@ -73,7 +75,12 @@ class Session:
 
     def services(self) -> list[Coroutine[Any, Any, None]]:
         """Return the coroutines that have to run for as long as the session lasts. One that ends has crashed."""
-        return [self.run(), wait_for_redis(self._listen_for_wakes), self.servers.keep_fresh()]
+        return [
+            self.run(),
+            wait_for_redis(self._listen_for_wakes),
+            self.servers.keep_fresh(),
+            self._keep_following_servers(),
+        ]
 
     def start_heartbeat(self, report: Callable[[], bytes]) -> Heartbeat:
         heartbeat = Heartbeat(self._settings, self.name, report, self.report_is_stale, self._on_crash)
@@ -138,6 +145,8 @@ class Session:
 
     async def _send_join(self, **about_jobs: Any) -> set[str]:
         """Tell Redis what this process holds, and return the tokens of the leases that Redis confirms."""
+        # First, so that no request goes to a server that has been removed.
+        await self._follow_servers()
         hold = hold_seconds(self._settings)
         call = consumer.join(self.name, self._next_step(), hold_seconds=hold, permits=self.permits.held, **about_jobs)
         confirmed = await call.send(self._client)
@@ -191,6 +200,16 @@ class Session:
     def _on_servers_change(self) -> None:
         self.look_for_work()
         self.report_is_stale.set()
+
+    async def _follow_servers(self) -> None:
+        has_changed = self.servers.registry.follow_shared(await read_shared_async(self._client))
+        if has_changed and not self._settings.probe_on_demand:
+            self.servers.in_background(self.servers.refresh())
+
+    async def _keep_following_servers(self) -> None:
+        while True:
+            await asyncio.sleep(_SERVERS_SECONDS)
+            await wait_for_redis(self._follow_servers)
 
     async def _share_models(self, seen: Collection[str]) -> Collection[str]:
         call = consumer.share_models(seen)

@@ -196,7 +196,7 @@ class GatewaySettings(Section):
     max_items: Amount = 100_000
     """How many uploads one tenant may keep, and as many batches. Redis has a record of each, however small."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
-    """How many batches one replica feeds at once. Each keeps up to 4,096 rows or 64 MiB in memory and in Redis."""
+    """For how many batches at once one replica reads or writes its store. It feeds all open batches, in turns."""
     media_hosts: Hosts = ()
     """The hosts, as `HOST` or `HOST:PORT`, from which a tenant may have a server fetch media. Data URLs always work."""
     allowed_fields: Names | None = None

@@ -30,6 +30,7 @@ from forebay.worker.dispatcher import Dispatcher
 from forebay.worker.gc_tuning import GcTuner
 from forebay.worker.inbox import adopt_from
 from forebay.worker.mailbox import Mailbox
+from forebay.worker.upkeep import Upkeep
 from forebay.worker.watchdog import Watchdog, named_task
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,8 @@ class Engine(WorkerHandle):
         self._heartbeat = dispatcher.start_heartbeat(
             lambda: worker_report(name, concurrency, dispatcher.queues, dispatcher.servers, dispatcher.rules, shared)
         )
+        self._upkeep = Upkeep(settings.shared_redis_url, dispatcher.name, self._exit_for)
+        self._upkeep.start()
         self._watchdog = Watchdog(self.jobs)
         self._watchdog.start()
         WorkerHandle.running = self
@@ -123,6 +126,7 @@ class Engine(WorkerHandle):
         if self.is_stopping:
             return
         self.is_stopping = True
+        self._upkeep.stop()
         for queue in list(self._consumers):
             self.stop_consuming(queue)
         deadline = time.monotonic() + (0 if self._has_crashed else drain_seconds)

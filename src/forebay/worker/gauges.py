@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from forebay.errors import InvalidModel
 from forebay.protocol.routes import ROUTES
 from forebay.queue.admin.demand import Demand
+from forebay.queue.batches.reports import OPEN_STATES, BatchCounts
 from forebay.queue.stock import LevelKey, Levels, LossEvent
 from forebay.servers.gauges import server_gauges
 from forebay.servers.pool import ServerPool
@@ -23,14 +24,16 @@ Labels = tuple[str, ...]
 
 
 class Gauges(Collector):
-    """Collects the gauges. Its two readers return None when Redis does not answer."""
+    """Collects the gauges. Its readers return None when Redis does not answer."""
 
     def __init__(
         self,
         metrics: Metrics,
         read_demand: Callable[[], Demand | None],
         read_levels: Callable[[Sequence[str]], Levels | None],
+        count_batches: Callable[[], BatchCounts | None],
     ) -> None:
+        self._count_batches = count_batches
         self._metrics = metrics
         self._read_demand = read_demand
         self._read_levels = read_levels
@@ -38,6 +41,8 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         demand = self._read_demand()
         yield from self._queue(demand)
+        if demand and (batches := self._count_batches()):
+            yield from _batch_gauges(batches)
         yield from self._servers()
         if demand and (engine := Engine.running):
             servers = engine.dispatcher.servers
@@ -49,8 +54,10 @@ class Gauges(Collector):
         yield Gauge("forebay_redis_up", "Whether Redis answered this scrape", demand is not None)
         if demand is None:
             return
-        yield Gauge("forebay_demand", "Jobs in an inbox, waiting or leased, and batches' unread rows", demand.total)
-        depth = Gauge("forebay_queue_depth", "Jobs in the inbox or waiting", labels=["queue"])
+        yield Gauge(
+            "forebay_demand", "Jobs and rows that wait or run, less those that are held or not due", demand.total
+        )
+        depth = Gauge("forebay_queue_depth", "Jobs and rows that wait", labels=["queue"])
         age = Gauge("forebay_queue_oldest_age_seconds", "The longest wait among waiting jobs", labels=["queue"])
         for name, queue in demand.queues.items():
             depth.add_metric([name], queue.depth)
@@ -64,6 +71,15 @@ class Gauges(Collector):
         yield from server_gauges(servers)
 
 
+def _batch_gauges(batches: BatchCounts) -> Iterator[Gauge]:
+    by_state = Gauge("forebay_batches", "Batches that have not ended", labels=["state"])
+    for state in OPEN_STATES:
+        by_state.add_metric([state], batches.states.get(state, 0))
+    yield by_state
+    yield Gauge("forebay_batches_stalled", "Those of them that nothing holds, and that stand still", batches.stalled)
+    yield Gauge("forebay_batches_late", "Those of them that have missed their deadline, or will", batches.late)
+
+
 class LevelGauges:
     def __init__(self, levels: Levels, servers: ServerPool, metrics: Metrics) -> None:
         self._levels = levels
@@ -73,7 +89,7 @@ class LevelGauges:
     def collect(self) -> Iterator[Metric]:
         limits = self._limits()
         for name, text, counts in (
-            ("forebay_lane_depth", "Jobs, and tasks' requests, that wait", self._levels.depths),
+            ("forebay_lane_depth", "Jobs, rows and tasks' requests that wait", self._levels.depths),
             ("forebay_stock", "Requests in flight", self._levels.stock),
         ):
             samples = [*((labels, 0) for labels in limits), *((self._labels(of), n) for of, n in counts.items())]

@@ -16,8 +16,8 @@ from forebay import strict_json
 from forebay.errors import ConfigurationError
 from forebay.queue import stock
 from forebay.queue.admin.demand import Demand, read_demand
-from forebay.queue.connection import REDIS_ERRORS, connect
-from forebay.queue.scripts import ScriptCall
+from forebay.queue.batches.reports import count_open
+from forebay.queue.connection import REDIS_ERRORS, Redis, connect
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
 from forebay.worker.engine import Engine
@@ -47,7 +47,12 @@ class Monitor(socketserver.ThreadingTCPServer):
         self._registry = metrics.registry
         self.pages = dict(zip(PATHS, (self._metrics, self._health, self._readiness, self._demand), strict=True))
         metrics.registry.register(
-            Gauges(metrics, self._read_demand, lambda urls: self._read(stock.read_levels(urls, settings.admission)))
+            Gauges(
+                metrics,
+                self._read_demand,
+                lambda urls: self._read(stock.read_levels(urls, settings.admission).run),
+                lambda: self._read(count_open),
+            )
         )
         threading.Thread(target=self.serve_forever, name="forebay-monitor", daemon=True).start()
 
@@ -55,12 +60,12 @@ class Monitor(socketserver.ThreadingTCPServer):
         """Log nothing, since a prober that hangs up early is not worth a traceback."""
 
     def _read_demand(self) -> Demand | None:
-        return self._read(read_demand(list(self._queues())))
+        return self._read(read_demand(list(self._queues())).run)
 
-    def _read(self, call: ScriptCall[T]) -> T | None:
+    def _read(self, read: Callable[[Redis], T]) -> T | None:
         try:
             with connect(self._redis_url) as client:
-                return call.run(client)
+                return read(client)
         except REDIS_ERRORS:
             return None
 

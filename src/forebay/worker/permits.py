@@ -56,6 +56,7 @@ class WorkerPermits(PermitClient):
         ask = self._request_for(servers, preferred, call)
         if job:
             ask.lane, ask.tenant, ask.from_user_task = job.lease.lane, job.lease.tenant, job.lease.need.is_task
+            ask.job_id = job.lease.id
             self.release_unused(job)
         # The wait of a built-in job was counted when it was claimed.
         return await self._ask(ask, counts_wait=ask.from_user_task)

@@ -42,6 +42,14 @@ class DocumentItem:
     type: str | None = None
     earlier_usage: dict[str, int] | None = None
 
+    @property
+    def name(self) -> str:
+        return self.document.name
+
+    @property
+    def job_id(self) -> str:
+        return self.run.journal.job_id(self.name, self.sha256, self.attempt)
+
     def job(self) -> NewJob:
         options, name = self.run.options, self.document.name
         order: dict[str, Any] = options.order | self._file() | {"complaint": self.complaint}
@@ -50,7 +58,7 @@ class DocumentItem:
         if self.complaint:
             # The type is settled.
             order["types"] = [each for each in order["types"] if each["name"] == self.type]
-        return batch_job(TASK, order, self.run.journal.job_id(name, self.sha256, self.attempt))
+        return batch_job(TASK, order, self.job_id)
 
     def end(self, outcome: Outcome) -> Result | WorkItem:
         if outcome.error:

@@ -25,18 +25,25 @@ _NOT_ASKED_AGAIN = (TOO_SLOW, "refused_output", "unexpected_format")
 @dataclass(slots=True)
 class RowItem:
     row: Row
-    job_id: str
-    """The id of the first attempt's job."""
+    first_job_id: str
     sizer: Sizer
     options: RowOptions
     attempt: int = 0
     complaint: str | None = None
     """Why the last answer could not be used."""
 
+    @property
+    def name(self) -> str:
+        return self.row.custom_id
+
+    @property
+    def job_id(self) -> str:
+        return id_of_attempt(self.first_job_id, self.attempt)
+
     def job(self) -> NewJob:
         route, body = self.row.route, self._body
         sent = asked_again(body, self.complaint) if self.complaint else body
-        job = batch_job(route.task_name, sent, id_of_attempt(self.job_id, self.attempt))
+        job = batch_job(route.task_name, sent, self.job_id)
         job.size = self.sizer.measure(route, sent)
         return job
 

@@ -25,7 +25,7 @@ Queue = Annotated[str, typer.Argument(metavar="QUEUE", help="A Celery queue.")]
 def cancel(
     job_ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Jobs, waiting or running.")] = None,
     tenant: Annotated[
-        str | None, typer.Option("--tenant", metavar="NAME", help="All of this tenant's jobs that have not started.")
+        str | None, typer.Option("--tenant", metavar="NAME", help="Its batches, and its jobs that have not started.")
     ] = None,
     queue: Annotated[
         str | None, typer.Option("--queue", metavar="NAME", help="With --tenant: in this queue only.")
@@ -58,18 +58,21 @@ def _cancel_jobs(job_ids: list[str], as_json: bool, redis_url: str | None) -> No
 def _cancel_backlog(tenant: str, only: str | None, as_json: bool, redis_url: str | None) -> None:
     from forebay.queue.admin import controls
     from forebay.queue.admin.status import read_status
+    from forebay.queue.batches.controls import cancel_all_of
 
     with shared_redis(redis_url) as client:
         queues = [queue for queue in read_status(client).queues if only in (None, queue.name)]
         if not queues:
             raise QueueError(f"The queue {only} has no job and no worker. `forebay status` lists the queues.")
-        cancelled = sum(controls.purge(client, queue.name, tenant=tenant, reason=_REASON) for queue in queues)
+        batches, cancelled = cancel_all_of(client, tenant, only)
+        cancelled += sum(controls.purge(client, queue.name, tenant=tenant, reason=_REASON) for queue in queues)
         left = sum(queue.tenants.get(tenant, 0) for queue in read_status(client).queues if only in (None, queue.name))
     unsorted = sum(queue.inbox for queue in queues)
     if as_json:
-        say_json({"cancelled": cancelled, "inbox": unsorted})
+        say_json({"cancelled": cancelled, "batches": batches, "inbox": unsorted})
         return
-    say(f"Cancelled {counted(cancelled, 'job')} of {tenant}. Running jobs go on.")
+    with_batches = f", with {batches:,} {'batch' if batches == 1 else 'batches'}" if batches else ""
+    say(f"Cancelled {counted(cancelled, 'job')} of {tenant}{with_batches}. Running jobs go on.")
     if left:
         say(f"Still waiting: {left:,}. They need a worker of their queue, to tell their chains and chords.")
     if unsorted:

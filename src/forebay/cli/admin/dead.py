@@ -13,7 +13,6 @@ from forebay.errors import ConfigurationError, InvalidJob, QueueError
 from forebay.humanize import counted
 
 if TYPE_CHECKING:
-    from forebay.messages.parse import EnqueueSettings
     from forebay.queue.admin.dead_letters import DeadLetter
     from forebay.queue.connection import Redis
 
@@ -117,6 +116,7 @@ def retry(
 ) -> None:
     """Turn dead letters back into jobs, oldest first. An outcome never changes, so each gets a new id."""
     from forebay.messages.parse import EnqueueSettings
+    from forebay.messages.retries import retry_letter
     from forebay.settings import load_settings
 
     intake = EnqueueSettings.of(load_settings(redis_url=redis_url))
@@ -128,7 +128,7 @@ def retry(
         try:
             for letter_id in chosen:
                 try:
-                    retried[letter_id] = _retry(client, letter_id, intake)
+                    retried[letter_id] = retry_letter(client, letter_id, intake)
                 except InvalidJob as problem:
                     skipped[letter_id] = str(problem)
         finally:
@@ -184,16 +184,6 @@ def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wa
     if letter_ids:
         return [checked("id", letter_id) for letter_id in dict.fromkeys(letter_ids)]
     return [letter.id for letter in reversed(_matching(all_dead_letters(client), *wanted))]
-
-
-def _retry(client: "Redis", letter_id: str, intake: "EnqueueSettings") -> str:
-    from forebay.messages.build import job_from_dead_letter
-    from forebay.queue.admin.dead_letters import read_dead_letter, revive
-
-    letter = read_dead_letter(client, letter_id)
-    if letter is None or not revive(letter_id, job := job_from_dead_letter(letter, intake)).run(client):
-        raise InvalidJob("There is no such dead letter")
-    return job.id
 
 
 def _row(letter: "DeadLetter") -> tuple[Any, ...]:

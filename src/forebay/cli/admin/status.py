@@ -9,15 +9,18 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
+from forebay.cli.batch.watching import batch_table
 from forebay.cli.output import say, say_json, table
 from forebay.errors import ConfigurationError, RedisUnreachable
 from forebay.humanize import counted, duration
 
 if TYPE_CHECKING:
     from forebay.queue.admin.status import Status
+    from forebay.queue.batches.reports import BatchReport
 
 _WATCH_SECONDS = 2
-_TENANTS_SHOWN = 5
+_NAMES_SHOWN = 5
+_BATCHES_SHOWN = 10
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
@@ -27,7 +30,7 @@ def status(
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
-    """Show the backlog, the rates, the workers, and the servers as the workers see them."""
+    """Show the backlog, the open batches, the rates, the workers, and the servers as the workers see them."""
     if job is not None:
         if watch:
             raise ConfigurationError("--watch is for the whole queue, and does not go with --job")
@@ -35,7 +38,7 @@ def status(
     elif watch:
         _watch(as_json, redis_url)
     else:
-        _show(_read(redis_url), as_json)
+        _show(*_read(redis_url), as_json)
 
 
 def _show_job(job_id: str, as_json: bool, redis_url: str | None) -> None:
@@ -50,11 +53,16 @@ def _show_job(job_id: str, as_json: bool, redis_url: str | None) -> None:
     raise typer.Exit(stage == "unknown")
 
 
-def _read(redis_url: str | None) -> "Status":
+def _read(redis_url: str | None) -> "tuple[Status, list[BatchReport]]":
     from forebay.queue.admin.status import read_status
+    from forebay.queue.batches.records import all_batches
+    from forebay.queue.batches.reports import report_of
+    from forebay.settings import load_settings
 
+    settings = load_settings(redis_url=redis_url)
     with shared_redis(redis_url) as client:
-        return read_status(client)
+        state, batches = read_status(client), all_batches(client, only_open=True, with_report=True)
+        return state, [report_of(batch, state, settings) for batch in batches]
 
 
 def _watch(as_json: bool, redis_url: str | None) -> None:
@@ -63,9 +71,9 @@ def _watch(as_json: bool, redis_url: str | None) -> None:
     try:
         while True:
             try:
-                state = _read(redis_url)
+                state, batches = _read(redis_url)
                 print(end=before)
-                _show(state, as_json)
+                _show(state, batches, as_json)
                 print(end="" if as_json else "\n", flush=True)
             except RedisUnreachable as error:
                 print(end=before, flush=True)
@@ -75,12 +83,25 @@ def _watch(as_json: bool, redis_url: str | None) -> None:
         pass
 
 
-def _show(state: "Status", as_json: bool) -> None:
+def _show(state: "Status", batches: "list[BatchReport]", as_json: bool) -> None:
     if as_json:
-        say_json(state.model_dump(exclude={"workers": {"__all__": {"rules", "settings"}}}))
+        shown = state.model_dump(exclude={"workers": {"__all__": {"rules", "settings"}}})
+        say_json(shown | {"batches": [batch.model_dump(mode="json") for batch in batches]})
     else:
-        parts = ["\n".join(_queues(state)), "\n".join(_flow(state)), _workers(state), *_gateways(state)]
-        say("\n\n".join([*parts, *_servers(state), *filter(None, ["\n".join(_troubles(state))])]))
+        parts = ["\n".join(_queues(state)), *_batches(batches), "\n".join(_flow(state)), _workers(state)]
+        say("\n\n".join([*parts, *_gateways(state), *_servers(state), *filter(None, ["\n".join(_troubles(state))])]))
+
+
+def _batches(batches: "list[BatchReport]") -> Iterator[str]:
+    if batches:
+        shown = sorted(batches, key=lambda batch: not (batch.is_late or batch.is_stalled))[:_BATCHES_SHOWN]
+        more = f"\n{len(batches):,} batches are open. `forebay batch list` lists them." * (len(batches) > len(shown))
+        yield batch_table(shown) + more
+
+
+def _largest(counts: dict[str, int]) -> str:
+    named = [f"{name or 'the default model'} {count:,}" for name, count in counts.items()]
+    return ", ".join(named[:_NAMES_SHOWN] + [f"and {len(named) - _NAMES_SHOWN:,} more"] * (len(named) > _NAMES_SHOWN))
 
 
 def _queues(state: "Status") -> Iterator[str]:
@@ -100,10 +121,12 @@ def _queues(state: "Status") -> Iterator[str]:
     )
     for queue in state.queues:
         if queue.waiting:
-            tenants = [f"{tenant} {count:,}" for tenant, count in queue.tenants.items()]
-            more = [f"and {len(tenants) - _TENANTS_SHOWN:,} more"] * (len(tenants) > _TENANTS_SHOWN)
             lanes = ", ".join(f"{lane} {count:,}" for lane, count in queue.lanes.items() if count)
-            yield f"Waiting in {queue.name}, by lane: {lanes}. By tenant: {', '.join(tenants[:_TENANTS_SHOWN] + more)}"
+            yield f"Waiting in {queue.name}, by lane: {lanes}. By tenant: {_largest(queue.tenants)}"
+            if queue.models:
+                yield f"By model: {_largest(queue.models)}"
+            if queue.held:
+                yield f"Held, with their batch or their tenant: {queue.held:,}"
 
 
 def _flow(state: "Status") -> Iterator[str]:
@@ -164,7 +187,7 @@ def _servers(state: "Status") -> Iterator[str]:
 
 
 def why(
-    job_id: Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")],
+    job_id: Annotated[str, typer.Argument(metavar="JOB", help="The job's id, or a batch's id or name.")],
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:

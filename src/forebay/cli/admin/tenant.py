@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from forebay.queue.admin.tenants import Tenant
     from forebay.queue.connection import Redis
 
-tenant = typer.Typer(no_args_is_help=True, help="Show the tenants, and change their weights, limits and keys.")
+tenant = typer.Typer(
+    no_args_is_help=True, help="Show and pause the tenants, and change their weights, limits and keys."
+)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="The tenant.")]
 _UNSET = "none"
@@ -71,6 +73,27 @@ def set_(
         if not new and (doubt := _doubt_about(client, name)):
             raise ConfigurationError(f"{doubt} Nothing was set. For a new tenant, add --new.")
         _show(call.run(client), as_json)
+
+
+@tenant.command()
+def pause(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
+    """Start no more of a tenant's jobs and rows, and refuse its live requests. New jobs and batches are accepted."""
+    _set_paused(name, as_json, redis_url, is_paused=True)
+
+
+@tenant.command()
+def resume(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
+    """End a tenant's pause."""
+    _set_paused(name, as_json, redis_url, is_paused=False)
+
+
+def _set_paused(name: str, as_json: bool, redis_url: str | None, *, is_paused: bool) -> None:
+    from forebay.queue.admin.tenants import read_tenants
+
+    with shared_redis(redis_url) as client:
+        if doubt := _doubt_about(client, checked("tenant", name)):
+            raise ConfigurationError(f"{doubt} Nothing was changed.")
+        _show(read_tenants(name, {"is_paused": is_paused}).run(client), as_json)
 
 
 def _doubt_about(client: "Redis", name: str) -> str | None:
@@ -165,6 +188,8 @@ def _show(tenants: "list[Tenant]", as_json: bool) -> None:
         )
         say(table(header, rows, right_from=1))
         for each in tenants:
+            if each.is_paused:
+                say(f"The tenant {each.name} is paused, until `forebay tenant resume`.")
             if limits := _limits_of(each):
                 say(f"At the gateway, {each.name} has {limits}.")
     else:

@@ -27,19 +27,21 @@ def usage(
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="DATE", help="The last day; today if unset.")] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="Only this tenant.")] = None,
-    by: Annotated[str, typer.Option(metavar="NAMES", help="What makes a row.")] = ",".join(_GROUPS),
+    by: Annotated[str, typer.Option(metavar="NAMES", help="What makes a row; also batch.")] = ",".join(_GROUPS),
     as_csv: Annotated[bool, typer.Option("--csv", help="Print the tokens as CSV.")] = False,
     gpus: Annotated[bool, typer.Option("--gpus", help="With --csv, print a fleet's GPU-hours instead.")] = False,
     as_json: flags.Json = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Report tokens by tenant, model and day, and a fleet's GPU-hours by pool and tier, with costs. Days are in UTC."""
-    from forebay.queue.admin.usage import read_gpu_usage, read_usage, today
+    from forebay.queue.admin.usage import read_gpu_usage, read_usage, split_by_batch, today
     from forebay.settings import load_settings
 
     groups = list(dict.fromkeys(name.strip() for name in by.split(",")))
-    if not set(groups) <= set(_GROUPS):
-        raise ConfigurationError(f"Bad flag --by: it takes some of {', '.join(_GROUPS)}, with commas between them")
+    if not set(groups) <= {*_GROUPS, "batch"}:
+        raise ConfigurationError(
+            f"Bad flag --by: it takes some of {', '.join(_GROUPS)} and batch, with commas between them"
+        )
     if as_csv and as_json:
         raise ConfigurationError("Give --csv or --json, not both")
     first, last = _day("since", since), _day("until", until)
@@ -49,14 +51,19 @@ def usage(
         first = first or last.replace(day=1)
         if first > last:
             raise ConfigurationError(f"Bad flag --since: {first} is after {last}")
+        whole = read_usage(client, first, last)
+        parts = split_by_batch(client, whole) if "batch" in groups else ((each, "", "") for each in whole)
         used = [
-            each._asdict() | {"cost": settings.cost_of(each.model, each.input_tokens, each.output_tokens)}
-            for each in read_usage(client, first, last)
+            each._asdict()
+            | {"batch": batch, "batch_name": name}
+            | {"cost": settings.cost_of(each.model, each.input_tokens, each.output_tokens)}
+            for each, batch, name in parts
             if tenant in (None, each.tenant)
         ]
         held = [each._asdict() for each in read_gpu_usage(client, first, last) if tenant in (None, each.tenant)]
-    tokens = _sums(used, [name for name in groups if name not in ("pool", "tier")], _TOKEN_AMOUNTS)
-    hours = _sums(held, [name for name in groups if name != "model"], ("gpu_hours", "cost"))
+    of_tokens = [name for name in groups if name not in ("pool", "tier")] + ["batch_name"] * ("batch" in groups)
+    tokens = _sums(used, of_tokens, _TOKEN_AMOUNTS)
+    hours = _sums(held, [name for name in groups if name not in ("model", "batch")], ("gpu_hours", "cost"))
     if as_json:
         period = {"since": str(first), "until": str(last)}
         say_json(period | {"usage": tokens.rows, "total": tokens.total, "gpus": hours.rows, "gpu_total": hours.total})

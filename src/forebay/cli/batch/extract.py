@@ -47,6 +47,11 @@ def extract(
     limit: Annotated[int | None, Option("--limit", min=1, metavar="N", help="Only the first N documents.")] = None,
     retry_failed: flags.RetryFailed = False,
     keep_going: flags.KeepGoing = False,
+    name: flags.BatchName = None,
+    tenant: flags.BatchTenant = None,
+    lane: flags.BatchLane = None,
+    deadline: flags.Deadline = None,
+    detach: flags.Detach = False,
 ) -> None:
     """Turn a folder of documents into records that fit a schema, with a vision model.
 
@@ -57,6 +62,7 @@ def extract(
     from forebay.batch.documents.options import ExtractOptions
     from forebay.batch.documents.run import WINDOW_BYTES, DocumentBatch
     from forebay.batch.output import Output
+    from forebay.batch.tracking import BatchTerms
     from forebay.cli.batch.progress import ProgressDisplay
     from forebay.cli.batch.runner import Runner
     from forebay.cli.output import note
@@ -68,6 +74,7 @@ def extract(
     from forebay.settings import load_settings
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
+    terms = BatchTerms(name, tenant, lane, deadline)
     schemas = [load_schema(each) for each in schema]
     target = Output(output)
     target.check()
@@ -81,7 +88,15 @@ def extract(
         require_decoders()
         # The private worker is this user's own, and can read whatever a link in the folder leads to.
         settings = settings.model_copy(update={"documents": settings.documents.model_copy(update={"volume": "/"})})
-    runner = Runner(settings, concurrency, bool(server), window_bytes=WINDOW_BYTES, keeps_going=keep_going)
+    runner = Runner(
+        settings,
+        concurrency,
+        bool(server),
+        window_bytes=WINDOW_BYTES,
+        keeps_going=keep_going,
+        terms=terms,
+        detaches=detach,
+    )
     given = {"model": settings.model, "max_tokens": max_tokens, "temperature": temperature}
     fields = {name: value for name, value in given.items() if value is not None}
     volume = Path(settings.documents.volume).resolve() if settings.documents.volume else None

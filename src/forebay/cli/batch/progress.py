@@ -42,8 +42,8 @@ class ProgressDisplay(logging.Handler):
     def __init__(self, journal: Journal, total: int, output: Path, *, show_answers: bool = False) -> None:
         super().__init__(logging.WARNING)
         self._journal = journal
-        self._total = total
-        self._output = output
+        self.total = total
+        self.output = output
         self._nouns = f"{journal.noun}s"
         self._show_answers = show_answers
         self._console = Console(stderr=True, soft_wrap=True)
@@ -73,7 +73,7 @@ class ProgressDisplay(logging.Handler):
     def start(self) -> None:
         if self._earlier:
             self.say(
-                f"Resuming: {self._earlier:,} of {self._total:,} {self._nouns} are already in {self._journal.path}."
+                f"Resuming: {self._earlier:,} of {self.total:,} {self._nouns} are already in {self._journal.path}."
             )
         self._started_at = self._printed_at = time.monotonic()
         self._samples[0] = (self._started_at, self._done, 0)
@@ -124,13 +124,13 @@ class ProgressDisplay(logging.Handler):
         journal = self._journal
         counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
         if is_stopped:
-            self.say(f"Stopped at {self._done:,} of {self._total:,} {self._nouns}: {counts}. The same command resumes.")
+            self.say(f"Stopped at {self._done:,} of {self.total:,} {self._nouns}: {counts}. The same command resumes.")
         elif self._done == self._earlier:
-            self.say(f"Nothing is left to run: {counts}. Results are in {self._output}.")
+            self.say(f"Nothing is left to run: {counts}. Results are in {self.output}.")
         else:
             seconds = time.monotonic() - self._started_at
             speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
-            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self._output}.")
+            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self.output}.")
         for remark in journal.remarks():
             self.say(remark)
         if journal.failed and not is_stopped:
@@ -146,10 +146,10 @@ class ProgressDisplay(logging.Handler):
         since, done, tokens = self._samples[0]
         seconds = max(time.monotonic() - since, 1e-3)
         rate = (self._done - done) / seconds
-        left = timedelta(seconds=round((self._total - self._done) / rate)) if rate else "-:--:--"
+        left = timedelta(seconds=round((self.total - self._done) / rate)) if rate else "-:--:--"
         failed = f", {self._journal.failed:,} failed" if self._journal.failed else ""
         speed = f"{self._pace(rate)}  {(self._tokens - tokens) / seconds:,.0f} tokens/s"
-        return f"{self._done:,}/{self._total:,} {self._nouns}{failed}  {speed}  {left} left"
+        return f"{self._done:,}/{self.total:,} {self._nouns}{failed}  {speed}  {left} left"
 
     def _pace(self, rate: float) -> str:
         return f"{rate * 60:,.1f} {self._nouns}/min" if 0 < rate < 1 else f"{rate:,.1f} {self._nouns}/s"
@@ -158,7 +158,7 @@ class ProgressDisplay(logging.Handler):
         row = Table.grid(padding=(0, 1))
         row.add_column()
         row.add_column(no_wrap=True)
-        row.add_row(ProgressBar(self._total, self._done, width=20), Text(self._status()))
+        row.add_row(ProgressBar(self.total, self._done, width=20), Text(self._status()))
         return row
 
 

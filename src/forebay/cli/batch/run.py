@@ -73,6 +73,11 @@ def run(
     keep_columns: Annotated[bool, Option("--keep-columns", help="Also add the input's columns to them.")] = False,
     retry_failed: flags.RetryFailed = False,
     keep_going: flags.KeepGoing = False,
+    name: flags.BatchName = None,
+    tenant: flags.BatchTenant = None,
+    lane: flags.BatchLane = None,
+    deadline: flags.Deadline = None,
+    detach: flags.Detach = False,
     id_column: Annotated[
         str | None, Option("--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id.")
     ] = None,
@@ -105,6 +110,7 @@ def run(
     from forebay.batch.rows.run import RowBatch
     from forebay.batch.rows.summary import summarize_input
     from forebay.batch.rows.templates import Template
+    from forebay.batch.tracking import BatchTerms
     from forebay.cli.batch.dry_run import preview
     from forebay.cli.batch.progress import ProgressDisplay
     from forebay.cli.batch.runner import Runner
@@ -117,6 +123,7 @@ def run(
     from forebay.tables.records import Layout
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
+    terms = BatchTerms(name, tenant, lane, deadline)
     sizer = EnqueueSettings.of(settings).sizer
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop or None}
     sampling = {name: value for name, value in given.items() if value is not None}
@@ -155,7 +162,9 @@ def run(
             raise typer.Exit(1 if preview(rows, sizer, is_limited=limit is not None) else 0)
     if output is None:
         raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
-    runner = Runner(settings, concurrency, bool(server), local_model, keeps_going=keep_going)
+    runner = Runner(
+        settings, concurrency, bool(server), local_model, keeps_going=keep_going, terms=terms, detaches=detach
+    )
     target = Output(output)
     with Source.of(source) as file:
         if file.is_at(target.path) or file.is_at(target.journal_path):

@@ -2,29 +2,39 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from itertools import islice
 
 import typer
 
+from forebay.batch import handover
 from forebay.batch.early_stop import TRIAL_ROWS, EarlyStop
-from forebay.batch.feeder import WINDOW_BYTES, Feeder
-from forebay.batch.items import WorkItem
-from forebay.batch.journal import Journal, Result
+from forebay.batch.feeder import WINDOW_BYTES, Feeder, Pacing
+from forebay.batch.handover import Work
+from forebay.batch.journal import Journal
+from forebay.batch.link import QueueLink
+from forebay.batch.remote_store import require_gateway
+from forebay.batch.tracking import BatchTerms, TrackedBatch
 from forebay.cli.batch import progress
+from forebay.cli.batch.commands import remember_command
 from forebay.cli.batch.progress import ProgressDisplay
+from forebay.cli.batch.watching import follow, progress_line
 from forebay.cli.interrupts import INTERRUPTED, Interrupts
 from forebay.cli.output import harmless
-from forebay.errors import ConfigurationError, InputError
+from forebay.errors import ConfigurationError, InputError, RedisUnreachable
+from forebay.humanize import counted
 from forebay.local.stack import run_privately
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue import producer
-from forebay.queue.admin import controls, demand
-from forebay.queue.connection import check_redis, connect, translated_errors
+from forebay.queue.admin import demand
+from forebay.queue.batches.controls import stop_jobs
+from forebay.queue.batches.failures import FailureTally
+from forebay.queue.connection import REDIS_ERRORS, Redis, check_redis, connect, translated_errors
+from forebay.queue.outages import wait_for_redis_blocking
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.settings import Settings
 from forebay.settings.redis_url import public_url
-from forebay.system.aio import until_one_ends
 
 _IDS_A_CALL = 500
 
@@ -39,8 +49,15 @@ class Runner:
     window_bytes: int = WINDOW_BYTES
     keeps_going: bool = False
     """Whether to go on when the first rows all fail alike."""
+    terms: BatchTerms = field(default_factory=BatchTerms)
+    detaches: bool = False
 
     def __post_init__(self) -> None:
+        if self.detaches and not self.settings.redis_url:
+            raise ConfigurationError(
+                "--detach hands the batch to a gateway, so it needs the Redis of one. Pass --redis-url, "
+                "which for `forebay serve` is redis://localhost:6379/0."
+            )
         if not (self.settings.redis_url or self.settings.servers or self.local_model):
             other = "" if self.local_model is None else ", or --local-model to try a small one"
             raise ConfigurationError(f"No inference server is set. Pass --server URL{other}.")
@@ -52,71 +69,186 @@ class Runner:
         find."""
         if url := self.settings.redis_url:
             ids = iter(job_ids)
-            with translated_errors(url), connect(url) as client:
+            with _connected(url) as client:
                 while some := list(islice(ids, _IDS_A_CALL)):
                     producer.forget(some).run(client)
 
     def run(
-        self,
-        journal: Journal,
-        work: Iterator[WorkItem | Result],
-        count: int,
-        report: ProgressDisplay,
-        finish: Callable[[], None],
+        self, journal: Journal, work: Work, count: int, report: ProgressDisplay, finish: Callable[[], None]
     ) -> None:
         """Do the `count` items of work, and raise the command's exit."""
-        settings = self.settings
-        trial = EarlyStop(journal, report.add, is_on=not self.keeps_going and count > TRIAL_ROWS)
-
-        async def feed(url: str) -> None:
-            report.start()
-            capacity = EnqueueSettings.of(settings).capacity
-            feeder = Feeder(
-                url, capacity, trial.watch(work), count, trial, report.hear, self.window_bytes, on_retry=report.retry
-            )
-            watching = progress.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
-            await until_one_ends(feeder.run(), trial.has_failed.wait(), watching)
-
-        interrupts = Interrupts()
+        run = _Run(self, journal, report, count)
         with report:
             try:
-                if count and settings.redis_url:
-                    self._check_shared(report, journal.noun)
-                    interrupts.run(feed(settings.redis_url))
+                if self.settings.redis_url:
+                    run.on_shared_redis(self.settings.redis_url, work)
                 elif count:
-                    has_own_model = bool(self.local_model) and not settings.servers
-                    interrupts.run(run_privately(settings, self.concurrency, feed, local_model=has_own_model))
-                if trial.has_failed.is_set():
-                    self._withdraw(trial)
-                    raise _stopped_by(trial)
-                trial.close()
+                    run.privately(work)
                 finish()
             except KeyboardInterrupt:
                 report.summarize(is_stopped=True)
-                if settings.redis_url:
-                    report.say(f"The workers go on with the queued {journal.noun}s, and a resume collects them.")
                 raise typer.Exit(INTERRUPTED) from None
             report.summarize()
         raise typer.Exit(1 if journal.failed else 0)
 
-    def _withdraw(self, trial: EarlyStop) -> None:
-        """Take the batch's jobs out of a shared Redis, where they would go on failing and a resume would find them."""
-        if url := self.settings.redis_url:
-            with translated_errors(url), connect(url) as client:
-                controls.revoke(client, trial.job_ids, reason="withdrawn")
-                demand.note_unread_rows(trial.run_id, 0, 0).run(client)
-            self.forget(trial.job_ids)
 
-    def _check_shared(self, report: ProgressDisplay, noun: str) -> None:
-        url = self.settings.shared_redis_url
+class _Run:
+    """One start of a command. It returns once the journal has every row, and otherwise raises."""
+
+    def __init__(self, runner: Runner, journal: Journal, report: ProgressDisplay, count: int) -> None:
+        self._runner = runner
+        self._journal = journal
+        self._report = report
+        self._count = count
+        self._batch = TrackedBatch(runner.terms, journal, report.total, report.output.name)
+        self._trial = EarlyStop(journal, report.add, is_on=not runner.keeps_going and count > TRIAL_ROWS)
+        self._interrupts = Interrupts()
+
+    def privately(self, work: Work) -> None:
+        async def feed(url: str) -> None:
+            with _connected(url) as client:
+                self._batch.open(client)
+            await self._feed(url, work)
+
+        runner = self._runner
+        has_own_model = bool(runner.local_model) and not runner.settings.servers
+        self._interrupts.run(run_privately(runner.settings, runner.concurrency, feed, local_model=has_own_model))
+        if self._trial.has_failed.is_set():
+            raise _stopped_by(self._trial)
+        self._trial.close()
+
+    def on_shared_redis(self, url: str, work: Work) -> None:
+        if not self._count:
+            # All is in the journal, so the output is written whether or not Redis answers.
+            with suppress(RedisUnreachable), _connected(url) as client:
+                self._close_what_is_left(client)
+            return
         check_redis(url)
-        if self.has_server_flag:
-            report.say(f"--server is not used: the workers on {public_url(url)} call their own servers.")
-        with translated_errors(url), connect(url) as client:
-            if not demand.count_jobs(DEFAULT_QUEUE).run(client).workers:
-                report.say(
-                    f"No worker is running on {public_url(url)}. The {noun}s wait until `forebay worker` starts."
-                )
+        with _connected(url) as client, ExitStack() as stack:
+            earlier = self._batch.find_earlier(client)
+            if earlier and handover.has_results(client, earlier.id):
+                was_stopped = self._follow(client, earlier.id)
+                work = stack.enter_context(handover.collecting(client, earlier.id, work))
+                self._trial.close()
+                if was_stopped:
+                    self._collect_only(client, earlier.id, work)
+                self._batch.open(client, has_results_elsewhere=True)
+            else:
+                if self._runner.detaches:
+                    require_gateway(client, "--detach hands the batch to a gateway")
+                self._batch.open(client)
+                self._say_what_is_missing(client, url)
+                if self._runner.detaches:
+                    self._detach(client, work)
+            with self._leaving_at_an_error(client):
+                self._interrupts.run(self._feed(url, work))
+            self._end(client)
+
+    async def _feed(self, url: str, work: Work) -> None:
+        report, trial, runner = self._report, self._trial, self._runner
+        report.start()
+        link = QueueLink(url, EnqueueSettings.of(runner.settings).capacity)
+        pacing = Pacing(runner.window_bytes)
+        feeder = Feeder(link, self._batch.fed, trial.watch(work), trial, pacing, report.hear, report.retry)
+        watching = progress.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
+        tracking = self._batch.keep_feeding(link, report.say)
+        await link.while_listening(feeder.run(), tracking, trial.has_failed.wait(), watching)
+
+    @contextmanager
+    def _leaving_at_an_error(self, client: Redis) -> Iterator[None]:
+        """Hold the queued rows at once if the command ends early. If Redis is away, they are held within seconds."""
+        try:
+            yield
+        except BaseException as error:
+            with suppress(*REDIS_ERRORS):
+                self._batch.call("leave").run(client)
+            if isinstance(error, KeyboardInterrupt):
+                nouns = f"{self._journal.noun}s"
+                self._report.say(f"The queued {nouns} are held. To drop them: forebay batch cancel {self._batch.id}")
+            raise
+
+    def _end(self, client: Redis) -> None:
+        batch, trial, journal = self._batch, self._trial, self._journal
+        if trial.has_failed.is_set():
+            failures = FailureTally()
+            for result in trial.failures:
+                failures.add(result["error"]["code"], journal.name_of(result), result["error"]["message"])
+            batch.call("fail", failures=failures).run(client)
+            # Or they would go on failing, and a resume would find them.
+            stop_jobs(client)
+            self._runner.forget(trial.job_ids)
+            raise _stopped_by(trial)
+        trial.close()
+        is_whole = journal.done >= self._report.total or not batch.stop
+        wait_for_redis_blocking(lambda: batch.call("end" if is_whole else "leave").run(client))
+        remember_command(batch.id, has_failed_rows=bool(journal.failed) or not is_whole)
+        if not is_whole:
+            raise self._cancelled(batch.id)
+        wait_for_redis_blocking(lambda: handover.take_back(client, batch.id))
+
+    def _cancelled(self, batch_id: str) -> typer.Exit:
+        self._report.say(f"The batch {batch_id} was cancelled.")
+        self._report.summarize(is_stopped=True)
+        return typer.Exit(1)
+
+    def _close_what_is_left(self, client: Redis) -> None:
+        """End the batch of a start that died after its last row."""
+        earlier = self._batch.find_earlier(client)
+        if earlier and earlier.feeder == "command" and not earlier.has_ended and earlier["total"] <= self._journal.done:
+            self._batch.open(client)
+            self._end(client)
+
+    def _detach(self, client: Redis, work: Work) -> None:
+        batch = self._batch
+        with self._leaving_at_an_error(client):
+            rows = handover.hand_over(client, batch.id, work, self._journal, lambda: batch.call("feed").run(client))
+        if rows:
+            self._report.say(
+                f"Handed {counted(rows, self._journal.noun)} to the gateway, as the batch below. "
+                f"The same command follows it, and writes {self._report.output}."
+            )
+            print(batch.id)
+            raise typer.Exit
+
+    def _follow(self, client: Redis, batch_id: str) -> bool:
+        """Wait for the end of a batch that was handed over, and return whether it was stopped."""
+        self._report.say(f"Following {batch_id}, which the gateway feeds. Ctrl-C leaves it running.")
+        self._batch.id = batch_id
+        self._batch.call("follow").run(client)
+        try:
+            ended = follow(
+                client, batch_id, self._runner.settings, lambda report: self._report.say(progress_line(report))
+            )
+        except KeyboardInterrupt:
+            self._report.say("The batch goes on, and the same command follows it again.")
+            raise typer.Exit(INTERRUPTED) from None
+        require_gateway(client, "The results are in a gateway's store")
+        return ended.state != "completed"
+
+    def _collect_only(self, client: Redis, batch_id: str, work: Work) -> None:
+        """Record the outcomes that a cancelled batch has, send nothing more, and raise the command's exit."""
+        results = (item for item in work if isinstance(item, dict))
+        while some := list(islice(results, _IDS_A_CALL)):
+            self._journal.append(some)
+            self._report.add(some)
+        self._batch.open(client, has_results_elsewhere=True)
+        self._batch.call("cancel").run(client)
+        handover.take_back(client, batch_id)
+        remember_command(batch_id, has_failed_rows=True)
+        raise self._cancelled(batch_id)
+
+    def _say_what_is_missing(self, client: Redis, url: str) -> None:
+        say, noun = self._report.say, self._journal.noun
+        if self._runner.has_server_flag:
+            say(f"--server is not used: the workers on {public_url(url)} call their own servers.")
+        if not demand.count_jobs(DEFAULT_QUEUE).run(client).workers:
+            say(f"No worker is running on {public_url(url)}. The {noun}s wait until `forebay worker` starts.")
+
+
+@contextmanager
+def _connected(url: str) -> Iterator[Redis]:
+    with translated_errors(url), connect(url) as client:
+        yield client
 
 
 def _stopped_by(trial: EarlyStop) -> InputError:

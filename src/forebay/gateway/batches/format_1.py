@@ -1,18 +1,42 @@
-"""Reading the file of a batch that was begun under format 1, which guessed encodings.
+"""Takes over the batches that were made under format 1, which had no record of a batch and guessed encodings."""
 
-Its rows are known by their numbers, and some have been answered, so the rest have to be read as those were.
-"""
-
+import json
 import re
 from collections.abc import Iterator
 
 from forebay.files.text import TextFile
+from forebay.gateway.files.records import Item, batch_terms, read
 from forebay.gateway.files.store import StoredFile
+from forebay.queue.admin.tenants import read_tenants
+from forebay.queue.connection import AsyncRedis
+from forebay.queue.records import encode_name
+from forebay.queue.scripts import ScriptCall
+from forebay.settings import Settings
 
 _SURELY_UTF_8 = re.compile("[\xa0-\u017f\u1e00-\u2bff\ufeff\U00010000-\U0001ffff]|[^\x00-\x7f\udc80-\udcff]{2}")
 
 
+async def record_batches(client: AsyncRedis, settings: Settings) -> None:
+    """Give each batch that has none its record. It can be cut off and run again at any point."""
+    after = ""
+    while True:
+        last, found = await ScriptCall("list_unrecorded", {"after": after}, list).send(client)
+        batches = {}
+        for batch in map(Item.parse, found):
+            (stored,) = await read_tenants(batch.tenant).send(client)
+            highest = stored.max_lane or settings.limits_of(batch.tenant, {}).max_lane
+            file = await read(None, batch.fields["input"]).send(client)
+            lane = "sheddable" if highest == "sheddable" else "batch"
+            terms = batch_terms(batch.tenant, lane, batch.request, file.as_file().filename if file else "")
+            batches[batch.id] = terms | {"model": encode_name(json.loads(batch.fields.get("model", "null")) or "")}
+        await ScriptCall("record_batches", {"batches": batches}, bool).send(client)
+        if last is None:
+            return
+        after = last.decode()
+
+
 def text_of(file: StoredFile, *, is_windows_1252: bool) -> TextFile:
+    """Return a begun batch's text. Its rows are known by their numbers, so the rest are read as the first were."""
     if is_windows_1252:
         return _Windows1252(file)
     # The file has passed for JSON, so a zero byte near its start is half of a character.

@@ -1,10 +1,11 @@
-"""A gateway's lease on a batch. It fences the batch's writes, and tells its thread when to stop."""
+"""A gateway's lease on a batch. It fences the batch's writes, and has the latest state of the batch's record."""
 
-import time
-from typing import TypeVar
+import asyncio
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from forebay.gateway.auth import Principal
-from forebay.gateway.files.records import Fence, HeldBatch, Item
+from forebay.gateway.files.records import BatchState, Fence, Item
 from forebay.gateway.isolation import TrustLevel
 from forebay.queue.connection import Redis
 from forebay.queue.outages import wait_for_redis_blocking
@@ -13,51 +14,51 @@ from forebay.settings import Settings
 
 T = TypeVar("T")
 
-CANCELLED, EXPIRED, OVER_BUDGET = "batch_cancelled", "batch_expired", "insufficient_quota"
-STOPS = {
-    CANCELLED: "The batch was cancelled before this request had an answer",
-    EXPIRED: "The completion window ended before this request had an answer",
-    OVER_BUDGET: "The token budget was spent before this request had an answer",
-}
-"""Why a batch ends early, as the code and message of the rows that are left."""
-
 
 class Fenced(Exception):
     """Another gateway has the batch now, or it has ended."""
 
 
 class BatchLease:
-    def __init__(self, held: HeldBatch, settings: Settings, client: Redis) -> None:
-        self.batch: Item = held.batch
+    """The owner's loop renews it, and the threads that read and write for the batch may look at it."""
+
+    def __init__(
+        self, batch: Item, state: BatchState, terms: dict[str, Any], settings: Settings, client: Redis
+    ) -> None:
+        self.batch = batch
         """The batch as it was when it was taken."""
-        self.fence = Fence(held.batch.id, held.batch.fields["owner"])
+        self.fence = Fence(batch.id, batch.fields["owner"])
         self.settings = settings
         self.client = client
-        self.stop: str | None = None
+        self.state = state
         self.is_lost = False
-        self.renew(held)
+        self.on_renewal: Callable[[], None] = lambda: None
+        self.principal = self._principal_with(terms)
+        self._has_news = asyncio.Event()
 
-    def renew(self, held: HeldBatch) -> None:
-        """Take in the batch's latest state. The thread that renews the leases calls this."""
-        tenant, fields = held.batch.tenant, held.batch.fields
+    def _principal_with(self, terms: dict[str, Any]) -> Principal:
+        self._terms = terms
         # A batch of format 1 names no sender, and its rows go to the server as they were accepted.
-        sender = TrustLevel(fields.get("sender", TrustLevel.KEYLESS))
-        self.principal = Principal(tenant, self.settings.limits_of(tenant, held.terms), held.spent_tokens, sender)
-        self._expires_at = time.monotonic() + int(fields["expires_at"]) - held.now
-        if fields["status"] == "cancelling":
-            self.stop = CANCELLED
-        elif self.seconds_left <= 0:
-            self.stop = EXPIRED
-        elif self.principal.is_over_budget:
-            self.stop = self.stop or OVER_BUDGET
+        sender, tenant = TrustLevel(self.batch.fields.get("sender", TrustLevel.KEYLESS)), self.batch.tenant
+        return Principal(tenant, self.settings.limits_of(tenant, terms), 0, sender)
 
-    @property
-    def seconds_left(self) -> float:
-        return self._expires_at - time.monotonic()
+    def renew(self, state: BatchState | None, terms: dict[str, Any]) -> None:
+        """Take in the batch's latest state, which is None if the lease is lost."""
+        self.state, self.is_lost = state or self.state, state is None
+        if state and terms != self._terms:
+            self.principal = self._principal_with(terms)
+        self._has_news.set()
+        self.on_renewal()
 
     def check(self) -> None:
         if self.is_lost:
             raise Fenced
+
+    async def until(self, condition: Callable[[BatchState], object]) -> None:
+        while not (self.is_lost or condition(self.state)):
+            self._has_news.clear()
+            await self._has_news.wait()
+        self.check()
 
     def run(self, call: ScriptCall[T | None]) -> T:
         """Run a script, waiting out any outage of Redis. It raises Fenced for None, which a stale owner gets."""

@@ -1,4 +1,4 @@
-"""The gateway's second process, which takes batches, runs each in a thread, and sweeps away what has lapsed.
+"""The gateway's second process, which takes batches, feeds them all on one loop, and sweeps away what has lapsed.
 
 It is a process of its own since reading a large file would hold the interpreter's lock against live requests.
 """
@@ -8,26 +8,31 @@ import logging
 import multiprocessing
 import os
 import signal
-import threading
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 import uvloop
 
+from forebay.batch.link import QueueLink
 from forebay.errors import ConfigurationError, InputError
+from forebay.gateway.batches import format_1
 from forebay.gateway.batches.lease import BatchLease, Fenced
 from forebay.gateway.batches.run import BatchRun
+from forebay.gateway.batches.sharing import Shares
 from forebay.gateway.files import records
 from forebay.gateway.files.store import Store, StoreFailed, content_of
+from forebay.gateway.files.store_requests import serve_store_requests
 from forebay.gateway.webhooks import WebhookSender
-from forebay.queue.connection import REDIS_ERRORS, AsyncRedis, connect, connect_async
+from forebay.messages.parse import EnqueueSettings
+from forebay.queue.batches import controls
+from forebay.queue.connection import REDIS_ERRORS, connect
 from forebay.queue.outages import wait_for_redis
 from forebay.session.heartbeat import hold_seconds
 from forebay.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS, _CHECK_SECONDS_A_BATCH = 0.25, 0.0005
 _SWEEP_SECONDS = 2
 _REST_SECONDS = 5
 """The pause before a batch that met an error is taken up again."""
@@ -35,18 +40,23 @@ _RELEASE_SECONDS = 2
 
 
 class BatchOwner:
-    def __init__(self, settings: Settings, client: AsyncRedis, store: Store) -> None:
+    def __init__(self, settings: Settings, link: QueueLink, store: Store) -> None:
         self._settings = settings
-        self._client = client
+        self._link = link
+        self._client = link.client
         self._blocking_client = connect(settings.shared_redis_url)
         self._store = store
-        self._threads: dict[BatchLease, threading.Thread] = {}
+        self._shares = Shares(settings.gateway.max_batches)
+        self._budgets = {name: own.token_budget for name, own in settings.tenants.items() if own.token_budget}
+        self._runs: dict[BatchLease, asyncio.Task[None]] = {}
 
     async def keep_batches(self) -> None:
-        interval = min(_CHECK_SECONDS, self._settings.lease_seconds / 4)
+        url = self._settings.shared_redis_url
+        await wait_for_redis(lambda: format_1.record_batches(self._client, self._settings), log_as=url)
         while True:
-            has_taken = await wait_for_redis(self._hold, log_as=self._settings.shared_redis_url)
-            await asyncio.sleep(0 if has_taken else interval)
+            has_more = await wait_for_redis(self._hold, log_as=url)
+            interval = _CHECK_SECONDS + _CHECK_SECONDS_A_BATCH * len(self._runs)
+            await asyncio.sleep(0 if has_more else min(interval, self._settings.lease_seconds / 4))
 
     async def sweep(self) -> None:
         while True:
@@ -62,35 +72,31 @@ class BatchOwner:
             await asyncio.sleep(0 if lapsed else _SWEEP_SECONDS)
 
     async def let_go(self) -> None:
-        """Release all batches, so another replica need not wait for the leases. The fence stops the threads' writes."""
+        """Release all batches, so another replica need not wait for the leases. The fence stops any later write."""
         with suppress(*REDIS_ERRORS):
             async with asyncio.timeout(_RELEASE_SECONDS):
-                for lease in self._threads:
+                for lease in self._runs:
                     await records.release_batch(lease.fence, 0).send(self._client)
 
     async def _hold(self) -> bool:
-        """Renew the leases and perhaps take one more batch. Return whether it took one."""
-        self._threads = {lease: thread for lease, thread in self._threads.items() if thread.is_alive()}
-        leases = {lease.fence: lease for lease in self._threads if not lease.is_lost}
-        most = self._settings.gateway.max_batches
-        call = records.hold_batches(list(leases), hold_seconds(self._settings), running=len(self._threads), most=most)
-        has_taken = False
-        for held in await call.send(self._client):
-            if known := leases.pop(records.Fence(held.batch.id, held.batch.fields["owner"]), None):
-                known.renew(held)
-            else:
-                lease, has_taken = BatchLease(held, self._settings, self._blocking_client), True
-                self._threads[lease] = threading.Thread(target=self._run, args=[lease], daemon=True)
-                self._threads[lease].start()
-        for lease in leases.values():
-            lease.is_lost = True
-        return has_taken
+        """Renew the leases and take some more batches. Return whether there may be more to do at once."""
+        has_more, _ = await controls.tend().send(self._client)
+        leases = [lease for lease in self._runs if not lease.is_lost]
+        call = records.hold_batches([lease.fence for lease in leases], hold_seconds(self._settings), self._budgets)
+        states, taken, terms = await call.send(self._client)
+        self._shares.batches = len(states)
+        for lease in leases:
+            lease.renew(states.get(lease.batch.id), terms.get(lease.batch.tenant, {}))
+        for batch in taken:
+            lease = BatchLease(batch, states[batch.id], terms[batch.tenant], self._settings, self._blocking_client)
+            self._runs[lease] = asyncio.create_task(self._run(lease))
+        return has_more or bool(taken)
 
-    def _run(self, lease: BatchLease) -> None:
+    async def _run(self, lease: BatchLease) -> None:
         batch_id = lease.batch.id
         logger.info("Batch %s is taken, as %s", batch_id, lease.batch.fields["status"])
         try:
-            BatchRun(lease, self._store).run()
+            await BatchRun(lease, self._store, self._link, self._shares).run()
         except Fenced:
             logger.info("Batch %s is no longer this gateway's", batch_id)
         except Exception as error:
@@ -99,7 +105,9 @@ class BatchOwner:
                 "Batch %s stops, and goes on in %d s: %s", batch_id, _REST_SECONDS, error, exc_info=not is_expected
             )
             with suppress(*REDIS_ERRORS):
-                records.release_batch(lease.fence, _REST_SECONDS).run(lease.client)
+                await records.release_batch(lease.fence, _REST_SECONDS).send(self._client)
+        finally:
+            del self._runs[lease]
 
 
 def start_feeding(settings: Settings) -> BaseProcess:
@@ -127,11 +135,14 @@ async def _serve(settings: Settings) -> None:
     assert parent is not None
     loop.add_signal_handler(signal.SIGTERM, is_stopping.set)
     loop.add_reader(parent.sentinel, is_stopping.set)
-    client = connect_async(settings.shared_redis_url)
-    batch_owner = BatchOwner(settings, client, Store(settings.gateway.files_url))
+    link = QueueLink(settings.shared_redis_url, EnqueueSettings.of(settings).capacity, logs_outages=False)
+    client, store = link.client, Store(settings.gateway.files_url)
+    batch_owner = BatchOwner(settings, link, store)
     async with asyncio.TaskGroup() as group:
         keeping = group.create_task(batch_owner.keep_batches())
         group.create_task(batch_owner.sweep())
+        group.create_task(link.watcher.run())
+        group.create_task(serve_store_requests(client, store))
         group.create_task(WebhookSender(settings, client).run())
         await is_stopping.wait()
         loop.remove_reader(parent.sentinel)

@@ -8,11 +8,12 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 
 from forebay.gateway import models
+from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, check_count, json_body, paging, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found
 from forebay.gateway.files import records
-from forebay.gateway.files.records import BATCH_ID, BATCH_KIND
+from forebay.gateway.files.records import BATCH_ID, BATCH_KIND, Item
 from forebay.gateway.files.routes import own_file
 from forebay.gateway.files.store import StoredFile
 from forebay.gateway.webhooks import check_url
@@ -48,8 +49,9 @@ async def create_batch(
         principal.check_budget()
         await check_count(state, principal, BATCH_KIND, "batches")
         seconds = _IDEMPOTENCY_SECONDS if idempotency_key else _RETRY_SECONDS
+        terms = records.batch_terms(principal.tenant, principal.lane(None, "batch", "batch"), asked, file.filename)
         call = records.create_batch(
-            principal.tenant, principal.sender, asked, digest, may_be_made=may_be_made, remember_seconds=seconds
+            principal.sender, asked, terms, digest, may_be_made=may_be_made, remember_seconds=seconds
         )
         batch = await call.send(state.client)
     if batch is None:
@@ -73,22 +75,26 @@ async def list_batches(
 @router.get("/{batch_id}", response_model=models.Batch)
 async def retrieve_batch(request: Request, principal: Authorized, batch_id: str) -> Response:
     """Say how far a batch has come."""
-    batch = BATCH_ID.fullmatch(batch_id) and await records.read(principal.tenant, batch_id).send(
-        state_of(request).client
-    )
-    if not batch:
-        raise not_found("batch", batch_id)
-    return respond(batch.as_batch())
+    return respond((await _own_batch(request, principal, batch_id)).as_batch())
 
 
 @router.post("/{batch_id}/cancel", response_model=models.Batch)
 async def cancel_batch(request: Request, principal: Authorized, batch_id: str) -> Response:
     """Stop a batch. Its answers so far go to the output file, and the other rows to the error file."""
     client = state_of(request).client
-    found = BATCH_ID.fullmatch(batch_id) and await records.cancel_batch(principal.tenant, batch_id).send(client)
+    await _own_batch(request, principal, batch_id)
+    found = await records.cancel_batch(principal.scope, batch_id).send(client)
     if not found:
         raise not_found("batch", batch_id)
     batch = found.as_batch()
     if batch.status not in ("cancelling", "cancelled"):
         raise ApiError(409, "batch_not_cancellable", f"The batch is {batch.status}, and so cannot be cancelled")
     return respond(batch)
+
+
+async def _own_batch(request: Request, principal: Principal, batch_id: str) -> Item:
+    client = state_of(request).client
+    batch = BATCH_ID.fullmatch(batch_id) and await records.read(principal.scope, batch_id).send(client)
+    if not batch or batch.is_handed:
+        raise not_found("batch", batch_id)
+    return batch

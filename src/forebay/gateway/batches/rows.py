@@ -1,91 +1,165 @@
-"""From a line of a batch's file to a job, and from its outcome to a line of the results."""
+"""From a line of a batch's input to a job, and from its outcome to a line of the results."""
 
+import json
 import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from forebay.admission.sizes import Sizer
+from forebay.batch import handover
+from forebay.batch.downloads import lines_in
 from forebay.batch.items import Outcome, batch_job
 from forebay.batch.journal import Result
+from forebay.batch.remote_store import PART_BYTES, Range
 from forebay.errors import InvalidJob
-from forebay.gateway.batches.lease import EXPIRED, STOPS, BatchLease
+from forebay.files.text import TextFile
+from forebay.gateway.batches import format_1
+from forebay.gateway.batches.lease import BatchLease
+from forebay.gateway.batches.validation import records_of, text_of
 from forebay.gateway.errors import ApiError
+from forebay.gateway.files.store import Store, StoredFile
 from forebay.gateway.outcomes import replied, response_or_error, revoke_reason, unanswered
 from forebay.gateway.validation import checked_body
 from forebay.messages.parse import EnqueueSettings
-from forebay.protocol.requests import Body
 from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.queue.records import NewJob
-from forebay.tables.records import Record
 
 logger = logging.getLogger(__name__)
 
+EXPIRED = "batch_expired"
+_STOPS = {
+    "cancelled": ("batch_cancelled", "The batch was cancelled before this request had an answer"),
+    "expired": (EXPIRED, "The completion window ended before this request had an answer"),
+}
+"""The code and the message of the rows that are left when a batch ends early."""
 
-class RowJobs:
-    """Makes the jobs and results of one batch. A row is known by its number among the file's rows, from 0."""
+Fields = dict[str, Any]
 
-    def __init__(self, lease: BatchLease) -> None:
+
+class Rows(ABC):
+    """Makes the jobs and results of one batch. A row is known by its number among the input's rows, from 0."""
+
+    def __init__(self, lease: BatchLease, store: Store, read_bytes: Callable[[], int]) -> None:
         self._lease = lease
-        self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
-        self._sizer: Sizer = EnqueueSettings.of(lease.settings).sizer
+        self._store = store
+        self._read_bytes = read_bytes
+        self._size = int(lease.batch.fields["input_bytes"])
 
-    def job_id(self, row: int) -> str:
+    @abstractmethod
+    def lines(self) -> Iterator[Fields]:
+        """Yield the fields of each row, which include its `custom_id`."""
+
+    @abstractmethod
+    def job_id(self, row: int, fields: Fields) -> str:
         """Return a row's job id. It is the same for every owner, so that a new one finds the jobs of the last."""
-        return f"{self._lease.batch.id}-{row}"
 
-    def item(self, row: int, record: Record) -> "_RowItem | Result":
-        custom_id = str(record.fields["custom_id"])
-        try:
-            checked = checked_body(self._route, record.fields["body"])
-            body = self._lease.principal.allowed_body(checked, self._lease.settings)
-        except ApiError as api_error:
-            return self.result(row, custom_id, replied(self.job_id(row), api_error.status, api_error.body))
-        except Exception as error:
-            return self.result(row, custom_id, unanswered("invalid_job", str(self.unfit(row, error))))
-        return _RowItem(self, row, custom_id, body)
+    @abstractmethod
+    def item(self, row: int, fields: Fields) -> "RowItem | Result": ...
 
-    def unfit(self, row: int, error: Exception) -> InvalidJob:
-        """Return the failure of a row that met an unforeseen error. Raised, it would stop the batch at every try."""
-        logger.error("Row %s fails for %s", self.job_id(row), type(error).__name__)
-        return InvalidJob(f"The gateway cannot make a job of this request: {type(error).__name__}")
+    @abstractmethod
+    def response_of(self, outcome: Outcome) -> Fields: ...
 
-    def job(self, row: int, body: Body) -> NewJob:
-        principal = self._lease.principal
-        lane = principal.lane(None, "batch", "batch")
-        job = batch_job(self._route.task_name, body, self.job_id(row), lane, principal.tenant)
-        job.size = self._sizer.measure(self._route, body)
-        # Or with every gateway down, the rows in Redis would run past the window.
-        job.expires_in_seconds = max(self._lease.seconds_left, 0)
-        return job
+    def unrun(self, row: int, name: str, stop: str) -> Result:
+        return self.result(row, name, unanswered(*_STOPS[stop]))
 
-    def unrun(self, row: int, custom_id: str, stop: str) -> Result:
-        return self.result(row, custom_id, unanswered(stop, STOPS[stop]))
-
-    def result(self, row: int, custom_id: str, outcome: dict[str, Any]) -> Result:
-        line_id = self.job_id(row).replace("batch_", "batch_req_")
-        return {"row": row, "id": line_id, "custom_id": custom_id} | outcome
+    def result(self, row: int, name: str, outcome: Fields) -> Result:
+        line_id = f"{self._lease.batch.id}-{row}".replace("batch_", "batch_req_")
+        return {"row": row, "id": line_id, "custom_id": name} | outcome
 
 
 @dataclass(slots=True)
-class _RowItem:
-    rows: RowJobs
+class RowItem:
+    rows: Rows
     row: int
-    custom_id: str
-    body: Body
+    name: str
+    job_id: str
+    make_job: Callable[[], NewJob] | None
 
     def job(self) -> NewJob:
-        # The message has it from here on.
-        body, self.body = self.body, {}
+        # The message has the row from here on.
+        make_job, self.make_job = self.make_job, None
+        assert make_job is not None
+        return make_job()
+
+    def end(self, outcome: Outcome) -> Result:
+        return self.rows.result(self.row, self.name, self.rows.response_of(outcome))
+
+
+class UploadedRows(Rows):
+    """The rows of a file of the Batch API."""
+
+    def __init__(self, lease: BatchLease, store: Store, read_bytes: Callable[[], int]) -> None:
+        super().__init__(lease, store, read_bytes)
+        self.file = StoredFile(store, lease.batch.request.input_file_id, self._size, read_bytes)
+        self.charset: str | None = json.loads(lease.batch.fields.get("input_facts", "{}")).get("charset")
+        self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
+        self._sizer = EnqueueSettings.of(lease.settings).sizer
+
+    def lines(self) -> Iterator[Fields]:
+        return (record.fields for record in records_of(self._text()))
+
+    def job_id(self, row: int, fields: Fields) -> str:
+        return f"{self._lease.batch.id}-{row}"
+
+    def item(self, row: int, fields: Fields) -> RowItem | Result:
+        name, job_id = str(fields["custom_id"]), self.job_id(row, fields)
         try:
-            return self.rows.job(self.row, body)
+            body = self._lease.principal.allowed_body(checked_body(self._route, fields["body"]), self._lease.settings)
+        except ApiError as api_error:
+            return self.result(row, name, replied(job_id, api_error.status, api_error.body))
+        except Exception as error:
+            return self.result(row, name, unanswered("invalid_job", str(_unfit(job_id, error))))
+        return RowItem(self, row, name, job_id, lambda: self._job(job_id, body))
+
+    def response_of(self, outcome: Outcome) -> Fields:
+        # A job of format 1 has an expiry of its own, and was revoked with its batch's code.
+        reason = revoke_reason(outcome) or ""
+        stop = reason.removeprefix("batch_") if reason != "cancelled" else None
+        return unanswered(*_STOPS[stop]) if stop and stop in _STOPS else response_or_error(outcome)
+
+    def _job(self, job_id: str, body: Fields) -> NewJob:
+        try:
+            job = batch_job(self._route.task_name, body, job_id)
+            job.size = self._sizer.measure(self._route, body)
         except InvalidJob:
             raise
         except Exception as error:
-            raise self.rows.unfit(self.row, error) from None
+            raise _unfit(job_id, error) from None
+        return job
 
-    def end(self, outcome: Outcome) -> Result:
-        reason = revoke_reason(outcome)
-        stop = EXPIRED if reason == "expired" else reason
-        if stop in STOPS:
-            return self.rows.unrun(self.row, self.custom_id, stop)
-        return self.rows.result(self.row, self.custom_id, response_or_error(outcome))
+    def _text(self) -> TextFile:
+        if guess := self._lease.batch.fields.get("is_windows_1252"):
+            return format_1.text_of(self.file, is_windows_1252=guess == "1")
+        return text_of(self.file, self.charset)
+
+
+class HandedRows(Rows):
+    """The jobs that a command has handed over."""
+
+    def lines(self) -> Iterator[Fields]:
+        return map(json.loads, lines_in(self._pieces()))
+
+    def job_id(self, row: int, fields: Fields) -> str:
+        return str(fields["job_id"])
+
+    def item(self, row: int, fields: Fields) -> RowItem:
+        return RowItem(self, row, fields["custom_id"], fields["job_id"], lambda: handover.job_in(fields))
+
+    def response_of(self, outcome: Outcome) -> Fields:
+        return handover.response_of(outcome)
+
+    def _pieces(self) -> Iterator[bytes]:
+        batch, at = self._lease.batch, 0
+        while at < self._size:
+            number, start = divmod(at, PART_BYTES)
+            size = min(self._read_bytes(), PART_BYTES - start, self._size - at)
+            name = handover.part_name(batch.id, batch.fields["upload"], number)
+            yield self._store.read_ranges([Range(name, start, start + size)])
+            at += size
+
+
+def _unfit(job_id: str, error: Exception) -> InvalidJob:
+    """Return the failure of a row that met an unforeseen error. Raised, it would stop the batch at every try."""
+    logger.error("Row %s fails for %s", job_id, type(error).__name__)
+    return InvalidJob(f"The gateway cannot make a job of this request: {type(error).__name__}")

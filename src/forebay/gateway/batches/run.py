@@ -1,58 +1,67 @@
-"""One batch, from wherever its last owner left it to its end. It has a thread to itself."""
+"""One batch, from wherever its last owner left it to its end. All that blocks is done on shared threads."""
 
-import asyncio
-import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
+from typing import TypeVar
 
-from forebay.batch.feeder import WINDOW_ROWS, Feeder
-from forebay.batch.items import WorkItem
-from forebay.batch.journal import Result
-from forebay.files.text import TextFile
-from forebay.gateway.batches import format_1
-from forebay.gateway.batches.lease import CANCELLED, OVER_BUDGET, BatchLease
-from forebay.gateway.batches.rows import RowJobs
-from forebay.gateway.batches.segments import ERROR, OUTPUT, SegmentJournal
-from forebay.gateway.batches.validation import records_of, text_of, validate
+from forebay.batch.downloads import ERROR, OUTPUT
+from forebay.batch.feeder import WINDOW_ROWS, FedBatch, Feeder
+from forebay.batch.items import Outcome
+from forebay.batch.link import QueueLink
+from forebay.gateway.batches.lease import BatchLease
+from forebay.gateway.batches.rows import Fields, HandedRows, UploadedRows
+from forebay.gateway.batches.segments import SegmentJournal
+from forebay.gateway.batches.sharing import SharedPacing, Shares
+from forebay.gateway.batches.validation import validate
 from forebay.gateway.files.records import RecordedRows, WrittenFile, advance_batch, begin_file, delete_file, end_batch
-from forebay.gateway.files.store import Gone, Store, StoredFile, StoreFailed, content_of
+from forebay.gateway.files.store import Gone, Store, StoreFailed, content_of
 from forebay.gateway.models import LineError, LineErrors
 from forebay.gateway.webhooks import PendingWebhook
-from forebay.messages.parse import EnqueueSettings
-from forebay.queue.admin import controls, demand
+from forebay.queue import producer
 from forebay.queue.connection import REDIS_ERRORS
+from forebay.strict_json import dumps
 
 logger = logging.getLogger(__name__)
 
-_SEGMENT_SECONDS = 1
-_POLL_SECONDS = 0.05
-_REVOKE_SECONDS = 0.5
+T = TypeVar("T")
+
+_UNRUN_A_WRITE = 4096
 
 
 class BatchRun:
-    def __init__(self, lease: BatchLease, store: Store) -> None:
+    def __init__(self, lease: BatchLease, store: Store, link: QueueLink, shares: Shares) -> None:
         self._lease = lease
         self._store = store
+        self._link = link
+        self._shares = shares
         self._batch = lease.batch
-        self._request = lease.batch.request
-        self._input = StoredFile(store, self._request.input_file_id, int(self._batch.fields["input_bytes"]))
-        self._rows = RowJobs(lease)
+        self._rows = (HandedRows if lease.batch.is_handed else UploadedRows)(lease, store, shares.read_bytes)
         self._journal = SegmentJournal(lease, store)
         self._keep_seconds = lease.settings.gateway.keep_seconds
         self._total = int(lease.batch.fields.get("total", 0))
-        self._charset = json.loads(self._batch.fields.get("input_facts", "{}")).get("charset")
         self._losses: list[LineError] = []
 
-    def run(self) -> None:
+    async def run(self) -> None:
         """Run the batch to its end. After any error but Fenced, the batch can be taken up again."""
+        lease = self._lease
         with self._unless_gone():
-            if not self._total and not self._validate():
+            if "is_retried" in self._batch.fields:
+                await self._on_the_file(lambda: self._journal.reopen(self._total))
+            if not self._total and not await self._on_the_file(self._validate):
                 return
-            while not asyncio.run(self._feed(self._lease.stop)):
-                logger.info("Batch %s is stopping: %s", self._batch.id, self._lease.stop)
-        self._end(self._finalize(), self._losses)
+            while not lease.state.stop and not await self._feed():
+                await lease.until(lambda state: state.stop or not state.is_held)
+        if stop := lease.state.stop:
+            logger.info("Batch %s is stopping: %s", self._batch.id, stop)
+            await lease.until(lambda state: not state.jobs)
+            with self._unless_gone():
+                await self._on_the_file(lambda: self._record_the_rest(stop))
+        await self._on_the_file(lambda: self._end(self._finalize(), self._losses))
+
+    async def _on_the_file(self, work: Callable[[], T]) -> T:
+        return await self._shares.run_long(self._batch.tenant, int(self._batch.fields["input_bytes"]), work)
 
     @contextmanager
     def _unless_gone(self) -> Iterator[None]:
@@ -61,104 +70,104 @@ class BatchRun:
             yield
         except Gone as error:
             # Until its window ends, another replica may have it, or the operator may put it back.
-            if not self._lease.stop:
+            if not self._lease.state.stop:
                 raise
             logger.error("Batch %s ends without all of its rows: %s", self._batch.id, error)
             self._losses = [LineError(code="file_not_found", message="Part of the batch is gone from the store")]
+
+    def _validate(self) -> bool:
+        """Check the input file, and return False if that has ended the batch."""
+        lease, rows = self._lease, self._rows
+        assert isinstance(rows, UploadedRows)
+
+        def goes_on() -> bool:
+            return not lease.is_lost and lease.state.stop != "cancelled"
+
+        most_rows = lease.settings.gateway.max_rows
+        found = validate(rows.file, rows.charset, self._batch.request.endpoint, lease.principal, most_rows, goes_on)
+        if found.errors or not goes_on():
+            self._end({}, found.errors)
+            return False
+        self._total = found.total
+        model = dumps(found.models.pop() if len(found.models) == 1 else None)
+        lease.run(advance_batch(lease.fence, "in_progress", total=found.total, model=model))
+        return True
+
+    async def _feed(self) -> bool:
+        """Feed the unrecorded rows. Return True when all are recorded, or False if the batch stops or rests first."""
+        lease, shares = self._lease, self._shares
+        progress = await shares.run_short(self._progress)
+        work = (self._rows.item(row, fields) for row, fields in self._undone(progress))
+        pacing = SharedPacing(lease, shares)
+        fed = FedBatch(self._batch.id, self._batch.tenant, lease.fence._asdict())
+        feeder = Feeder(self._link, fed, work, self._journal, pacing)
+
+        def follow_the_record() -> None:
+            pacing.note_progress()
+            if lease.is_lost or lease.state.stop or shares.may_rest(lease.state):
+                feeder.stop()
+            feeder.review()
+
+        lease.on_renewal = follow_the_record
+        try:
+            return await feeder.run()
+        finally:
+            lease.on_renewal = lambda: None
+
+    def _progress(self) -> RecordedRows:
+        return self._lease.run(advance_batch(self._lease.fence, "in_progress"))
+
+    def _undone(self, progress: RecordedRows) -> Iterator[tuple[int, Fields]]:
+        if int.from_bytes(progress.done).bit_count() < self._total:
+            yield from ((row, fields) for row, fields in enumerate(self._rows.lines()) if not progress.has(row))
+
+    def _record_the_rest(self, stop: str) -> None:
+        """Record the rows that a stop has left: with its outcome each one that has one, and the others as not run."""
+        rows, client = self._rows, self._lease.client
+        if not self._total or self._losses:
+            return
+        undone = (
+            (row, str(fields["custom_id"]), rows.job_id(row, fields)) for row, fields in self._undone(self._progress())
+        )
+        # Rows go in by their order, so only these can have been in Redis.
+        window = list(islice(undone, WINDOW_ROWS))
+        while window:
+            found = producer.read_results([job_id for *_, job_id in window], tells_expiry=False).run(client)
+            read, window, results = window[: len(found)], window[len(found) :], []
+            for (row, name, job_id), stored in zip(read, found, strict=True):
+                outcome = stored and Outcome.of_stored(job_id, stored)
+                results.append(
+                    rows.result(row, name, rows.response_of(outcome)) if outcome else rows.unrun(row, name, stop)
+                )
+            self._journal.append(results)
+            producer.forget(job_id for *_, job_id in read).run(client)
+        while some := [rows.unrun(row, name, stop) for row, name, _ in islice(undone, _UNRUN_A_WRITE)]:
+            self._journal.append(some)
 
     def _finalize(self) -> dict[str, WrittenFile]:
         segments = self._lease.run(advance_batch(self._lease.fence, "finalizing")).segments
         files: dict[str, WrittenFile] = {}
         try:
-            for kind in (OUTPUT, ERROR):
-                if names := [name for name in segments if name.endswith(kind)]:
+            for kind in () if self._batch.is_handed else (OUTPUT, ERROR):
+                if any(name.endswith(kind) for name in segments):
                     with self._unless_gone():
-                        files[f"{kind}_file_id"] = self._join(kind, names)
+                        files[f"{kind}_file_id"] = self._join(kind)
         except Exception:
             for file in files.values():
                 self._abandon(file.id)
             raise
         return files
 
-    def _validate(self) -> bool:
-        """Check the input file, and return False if that has ended the batch."""
-        lease = self._lease
-
-        def goes_on() -> bool:
-            return not lease.is_lost and lease.stop != CANCELLED
-
-        most_rows = lease.settings.gateway.max_rows
-        found = validate(self._input, self._charset, self._request.endpoint, lease.principal, most_rows, goes_on)
-        if found.errors or not goes_on():
-            self._end({}, found.errors)
-            return False
-        self._total = found.total
-        model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
-        lease.run(advance_batch(lease.fence, "in_progress", total=found.total, model=model))
-        return True
-
-    async def _feed(self, stop: str | None) -> bool:
-        """Feed the unrecorded rows. Return True when all are recorded, or False if the stop reason changes first."""
-        lease = self._lease
-        progress = lease.run(advance_batch(lease.fence, "in_progress"))
-        left = self._total - int.from_bytes(progress.done).bit_count()
-        if not left:
-            return True
-        # Rows go in by their order, so only these can be in Redis. Revoked, each has an outcome to collect.
-        window = islice((row for row in range(self._total) if not progress.has(row)), WINDOW_ROWS if stop else 0)
-        spared = self._revoke(list(map(self._rows.job_id, window)), stop)
-        feeder = Feeder(
-            lease.settings.shared_redis_url,
-            EnqueueSettings.of(lease.settings).capacity,
-            self._work(progress, stop),
-            0 if stop else left,
-            self._journal,
-            lambda _: None,
-            rest_seconds=_SEGMENT_SECONDS,
-            fence=lease.fence._asdict(),
-        )
-        feeding = asyncio.create_task(feeder.run())
-        while not (feeding.done() or lease.is_lost or lease.stop != stop):
-            await asyncio.wait([feeding], timeout=_REVOKE_SECONDS if spared else _POLL_SECONDS)
-            # One may have gone back to wait, for a retry or a server.
-            with suppress(*REDIS_ERRORS):
-                spared = self._revoke(spared, stop)
-        feeding.cancel()
-        with suppress(asyncio.CancelledError):
-            await feeding
-        lease.check()
-        return not feeding.cancelled()
-
-    def _revoke(self, job_ids: list[str], stop: str | None) -> list[str]:
-        """Revoke jobs, and return those left running. At a spent budget they finish, since the tenant pays for them."""
-        spares = stop == OVER_BUDGET
-        stages = controls.revoke(self._lease.client, job_ids, reason=stop or "", spares_running=spares)
-        return [job_id for job_id, stage in zip(job_ids, stages, strict=True) if spares and stage == "running"]
-
-    def _work(self, progress: RecordedRows, stop: str | None) -> Iterator[WorkItem | Result]:
-        records = records_of(self._text())
-        undone = ((row, record) for row, record in enumerate(records) if not progress.has(row))
-        for count, (row, record) in enumerate(undone):
-            if stop and count >= WINDOW_ROWS:
-                yield self._rows.unrun(row, str(record.fields["custom_id"]), stop)
-            else:
-                yield self._rows.item(row, record)
-
-    def _text(self) -> TextFile:
-        if guess := self._batch.fields.get("is_windows_1252"):
-            return format_1.text_of(self._input, is_windows_1252=guess == "1")
-        return text_of(self._input, self._charset)
-
-    def _join(self, kind: str, segments: list[str]) -> WrittenFile:
+    def _join(self, kind: str) -> WrittenFile:
         file_id, _ = begin_file(self._batch.tenant, "batch_output").run(self._lease.client)
         try:
             with self._store.writer(content_of(file_id)) as writer:
-                for content in self._journal.contents(segments):
+                for content in self._journal.contents(kind):
                     writer.write(content)
         except Exception:
             self._abandon(file_id)
             raise
-        asked = self._request.output_expires_after
+        asked = self._batch.request.output_expires_after
         keep_seconds = min(asked.seconds, self._keep_seconds) if asked else self._keep_seconds
         return WrittenFile(file_id, writer.size, f"{self._batch.id}_{kind}.jsonl", keep_seconds)
 
@@ -168,11 +177,15 @@ class BatchRun:
             delete_file(file_id).run(self._lease.client)
 
     def _end(self, files: dict[str, WrittenFile], errors: list[LineError]) -> None:
-        batch, url = self._batch, self._request.webhook_url
+        batch = self._batch
+        url = None if batch.is_handed else batch.request.webhook_url
         notice = PendingWebhook(batch.id, batch.tenant, url).encode() if url else None
         listed = LineErrors(data=errors) if errors else None
-        demand.note_unread_rows(batch.id, 0, 0).run(self._lease.client)
-        self._lease.run(end_batch(self._lease.fence, files, listed, self._keep_seconds, notice))
+        journal: list[str] = []
         # If this fails, the journal goes when the batch lapses.
         with suppress(StoreFailed):
-            self._store.remove(content_of(batch.id))
+            # Listed before the end, after which a retry may write new segments at once.
+            journal = [] if batch.is_handed else self._store.names_in(content_of(batch.id))
+        self._lease.run(end_batch(self._lease.fence, files, listed, self._keep_seconds, notice))
+        with suppress(StoreFailed):
+            self._store.remove_from(content_of(batch.id), journal)

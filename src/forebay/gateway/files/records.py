@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from forebay.gateway import models
+from forebay.queue.batches.failures import FailureTally
+from forebay.queue.batches.records import as_name
 from forebay.queue.records import decode_name, encode_name
-from forebay.queue.scripts import ScriptCall
+from forebay.queue.scripts import Blobs, ScriptCall
 
 _UPLOAD_HOLD_SECONDS = 300
 """How long a reservation lasts, which is longer than the slowest allowed sender takes between two writes."""
@@ -35,6 +37,11 @@ class Item:
         return decode_name(self.fields["tenant"])
 
     @property
+    def is_handed(self) -> bool:
+        """Whether it is a batch that a command has handed over, and so is no part of OpenAI's API."""
+        return self.fields["kind"] == "handed"
+
+    @property
     def request(self) -> models.NewBatch:
         return models.NewBatch.model_validate(json.loads(self.fields["facts"]))
 
@@ -53,11 +60,31 @@ class Item:
         return models.Batch.model_validate(fields | nested | decoded | json.loads(fields["facts"]))
 
 
-class HeldBatch(NamedTuple):
-    batch: Item
-    terms: dict[str, Any]
-    spent_tokens: int
-    now: int
+class BatchState(NamedTuple):
+    """What a feeder has to know of its batch's record."""
+
+    stop: str | None
+    is_held: bool
+    jobs: int
+    queued: int
+    delayed: int
+    ended: int
+
+
+class HeldBatches(NamedTuple):
+    states: dict[str, BatchState]
+    taken: list[Item]
+    terms: dict[str, dict[str, Any]]
+    """What `forebay tenant` has set for each of their tenants."""
+
+    @classmethod
+    def parse(cls, reply: list[Any]) -> "HeldBatches":
+        states, taken, terms = reply
+        return cls(
+            {name.decode(): BatchState(stop.decode() or None, bool(held), *rest) for name, stop, held, *rest in states},
+            list(map(Item.parse, taken)),
+            {decode_name(tenant): json.loads(text) for tenant, text in json.loads(terms).items()},
+        )
 
 
 class RecordedRows(NamedTuple):
@@ -107,8 +134,8 @@ def publish_file(file: WrittenFile, most_bytes: int | None) -> ScriptCall[Item |
     return ScriptCall("publish_file", file.encode() | {"most_bytes": most_bytes or False}, _item, is_durable=True)
 
 
-def read(tenant: str, item_id: str) -> ScriptCall[Item | None]:
-    return ScriptCall("read_item", {"tenant": encode_name(tenant), "id": item_id}, _item)
+def read(tenant: str | None, item_id: str) -> ScriptCall[Item | None]:
+    return ScriptCall("read_item", {"tenant": scope_of(tenant), "id": item_id}, _item)
 
 
 def page(
@@ -136,11 +163,18 @@ def drop(item_id: str) -> ScriptCall[None]:
     return ScriptCall("drop_item", {"id": item_id}, lambda _: None)
 
 
+def batch_terms(tenant: str, lane: str, asked: models.NewBatch, filename: str) -> dict[str, Any]:
+    """Return the terms of a batch's record. Its name is that in its metadata, or else its file's."""
+    name = as_name((asked.metadata or {}).get("name") or filename or asked.input_file_id)
+    return {"lane": lane, "facts": {"name": encode_name(name), "tenant": encode_name(tenant), "source": "gateway"}}
+
+
 def create_batch(
-    tenant: str, sender: str, asked: models.NewBatch, digest: str, *, may_be_made: bool, remember_seconds: int
+    sender: str, asked: models.NewBatch, terms: dict[str, Any], digest: str, *, may_be_made: bool, remember_seconds: int
 ) -> ScriptCall[Item | None]:
     fields = {
-        "tenant": encode_name(tenant),
+        "tenant": terms["facts"]["tenant"],
+        "terms": terms,
         "sender": sender,
         "input": asked.input_file_id,
         "facts": json.dumps(asked.model_dump()),
@@ -157,24 +191,18 @@ def made_batch(tenant: str, digest: str) -> ScriptCall[Item | None]:
     return ScriptCall("find_batch", {"tenant": encode_name(tenant), "digest": digest}, _item, is_durable=True)
 
 
-def cancel_batch(tenant: str, batch_id: str) -> ScriptCall[Item | None]:
-    return ScriptCall("cancel_batch", {"tenant": encode_name(tenant), "id": batch_id}, _item, is_durable=True)
+def cancel_batch(tenant: str | None, batch_id: str) -> ScriptCall[Item | None]:
+    return ScriptCall("cancel_batch", {"tenant": scope_of(tenant), "id": batch_id}, _item, is_durable=True)
 
 
-def hold_batches(held: Sequence[Fence], hold_seconds: float, *, running: int, most: int) -> ScriptCall[list[HeldBatch]]:
+def hold_batches(held: Sequence[Fence], hold_seconds: float, budgets: Mapping[str, int]) -> ScriptCall[HeldBatches]:
     fields = {
         "held": dict(held),
         "hold_ms": round(hold_seconds * 1000),
         "owner": secrets.token_hex(8),
-        "has_room": running < most,
-        "has_room_to_end": running < most + 2,
-        "most_of_a_tenant": max(most // 4, 1),
+        "budgets": {encode_name(tenant): budget for tenant, budget in budgets.items()},
     }
-    return ScriptCall(
-        "hold_batches",
-        fields,
-        lambda rows: [HeldBatch(Item.parse(batch), json.loads(terms), spent, now) for batch, terms, spent, now in rows],
-    )
+    return ScriptCall("hold_batches", fields, HeldBatches.parse)
 
 
 def release_batch(fence: Fence, delay_seconds: float) -> ScriptCall[None]:
@@ -190,12 +218,23 @@ def advance_batch(fence: Fence, status: models.BatchStatus, **fields: Any) -> Sc
 
 
 def commit_rows(
-    fence: Fence, number: int, rows: Sequence[int], segments: Sequence[str], counts: Mapping[str, int], rate: float
+    fence: Fence,
+    number: int,
+    rows: Sequence[int],
+    segments: Sequence[str],
+    counts: Mapping[str, int],
+    failures: FailureTally,
 ) -> ScriptCall[int | None]:
     # As text, since Lua would write a large number with an exponent.
     amounts = {name: str(amount) for name, amount in counts.items() if amount}
-    fields = {"number": number, "rows": rows, "segments": segments, "counts": amounts, "rate": round(rate, 3)}
+    fields = {"number": number, "rows": rows, "segments": segments, "counts": amounts, "failures": failures.encode()}
     return ScriptCall("commit_rows", fence._asdict() | fields, lambda reply: reply, is_durable=True)
+
+
+def reopen_rows(fence: Fence, done: bytes, segments: Sequence[str]) -> ScriptCall[int | None]:
+    blobs = Blobs()
+    fields = fence._asdict() | {"done": blobs.add(done), "segments": segments}
+    return ScriptCall("reopen_rows", fields, lambda reply: reply, blobs, is_durable=True)
 
 
 def end_batch(
@@ -205,7 +244,11 @@ def end_batch(
     keep_seconds: int,
     notice: str | None,
 ) -> ScriptCall[int | None]:
+    failures = FailureTally()
+    for error in errors.data if errors else ():
+        failures.add(error.code, f"line {error.line}" if error.line else "the file", error.message)
     fields = {
+        "failures": failures.encode(),
         "files": {field: file.encode() for field, file in files.items()},
         "errors": json.dumps(errors.model_dump()) if errors else False,
         "keep_seconds": keep_seconds,

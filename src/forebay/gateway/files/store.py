@@ -6,7 +6,7 @@ Names are made by the gateway, and an object never changes once it is whole.
 import io
 import os
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import IO, Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from forebay.batch.remote_store import Range
 from forebay.errors import ConfigurationError
 from forebay.files.atomic import sync_folder
 from forebay.settings.loading import default_data_folder
@@ -22,6 +23,7 @@ from forebay.system.extras import require_extra
 
 BLOCK_BYTES = 8 * 2**20
 """The size of one request to an object store. S3 takes at most 10,000 of them for one object."""
+READ_BYTES = BLOCK_BYTES // 4
 _FORMAT = "v1"
 
 
@@ -80,20 +82,35 @@ class Store:
         with self.writer(name) as writer:
             writer.write(content)
 
-    def read(self, name: str, start: int, end: int) -> bytes:
+    def read_ranges(self, ranges: Sequence[Range]) -> bytes:
+        """Return some parts of objects, joined. An object store is asked for them side by side."""
+        wanted = [part for part in ranges if part.start < part.end]
+        paths = [self._path(part.name) for part in wanted]
+        starts, ends = [part.start for part in wanted], [part.end for part in wanted]
         with _translated():
-            return self._fs.cat_file(self._path(name), start=start, end=end) if start < end else b""
-
-    def read_all(self, names: Sequence[str]) -> list[bytes]:
-        """Return the content of several objects. An object store is asked for them side by side."""
-        paths = list(map(self._path, names))
-        with _translated():
-            found = self._fs.cat(paths)
-            return [found[path] for path in paths]
+            pieces = self._fs.cat_ranges(paths, starts, ends, on_error="return") if wanted else []
+            for part, piece in zip(wanted, pieces, strict=True):
+                if isinstance(piece, Exception):
+                    raise piece
+                if len(piece) < part.end - part.start:
+                    raise Gone(f"{part.name} is shorter in gateway.files_url than it was")
+        return b"".join(pieces)
 
     def remove(self, name: str) -> None:
         with suppress(Gone), _translated():
             self._fs.rm(self._path(name), recursive=True)
+
+    def names_in(self, folder: str) -> list[str]:
+        with _translated():
+            return [path.rpartition("/")[2] for path in self._fs.ls(self._path(folder), detail=False)]
+
+    def remove_from(self, folder: str, names: Sequence[str]) -> None:
+        """Remove some objects, and their folder if that leaves it empty."""
+        with _translated():
+            if names:
+                self._fs.rm([self._path(f"{folder}/{name}") for name in names])
+            if names and self._is_local:
+                self._fs.rmdir(self._path(folder))
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"
@@ -151,6 +168,8 @@ class StoredFile:
     store: Store
     name: str
     size: int
+    read_bytes: Callable[[], int] = lambda: READ_BYTES
+    """Says how much to read ahead."""
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
@@ -162,10 +181,7 @@ class StoredFile:
 
     def part(self, start: int, size: int) -> bytes:
         end = min(start + size, self.size)
-        content = self.store.read(content_of(self.name), start, end)
-        if len(content) < end - start:
-            raise Gone(f"{self.name} is shorter in gateway.files_url than it was")
-        return content
+        return self.store.read_ranges([Range(content_of(self.name), start, end)])
 
 
 class _Ranges(io.RawIOBase):
@@ -181,7 +197,7 @@ class _Ranges(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if not self._block:
-            self._block = memoryview(self._file.part(self._at, BLOCK_BYTES // 4))
+            self._block = memoryview(self._file.part(self._at, self._file.read_bytes()))
             self._at += len(self._block)
         piece, self._block = self._block[: len(buffer)], self._block[len(buffer) :]
         buffer[: len(piece)] = piece

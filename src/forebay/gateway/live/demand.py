@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from forebay.gateway.errors import RETRY_SECONDS
-from forebay.queue.admin import demand
 from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
+from forebay.queue.scripts import ScriptCall
 
 _NOTE_SECONDS = 1
 _HOLD_SECONDS = 10
@@ -52,6 +52,7 @@ class LiveDemand:
                 self._turned_away_at.popleft()
             if not (count := self.count):
                 self._has_news.clear()
+            note = {"gateway": self._name, "requests": count, "hold_ms": _HOLD_SECONDS * 1000}
             with suppress(*REDIS_ERRORS):
-                await demand.note_unread_rows(self._name, count, _HOLD_SECONDS).send(self._client)
+                await ScriptCall("note_live_demand", note, bool).send(self._client)
             await asyncio.sleep(_NOTE_SECONDS)

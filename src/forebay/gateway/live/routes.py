@@ -30,8 +30,12 @@ async def live(request: Request) -> Response:
     body = principal.allowed_body(checked_body(route, given, is_live=True), state.settings)
     usual = state.enqueue_settings.model_lanes.get(body.get("model") or "", "critical")
     lane = principal.lane(request.headers.get(_LANE_HEADER), usual, "critical")
-    if not state.settings.servers:
-        raise ApiError(503, "no_server", "The gateway was started without --server, and so takes only batches and jobs")
+    if principal.is_paused:
+        raise ApiError(
+            429, "tenant_paused", "The operator has paused this tenant. Jobs and batches are kept until it goes on."
+        )
+    if state.session.servers.registry.is_empty:
+        raise ApiError(503, "no_server", "The gateway has no server. Give it --server, or run `forebay server add`.")
     has_token_limit = principal.limits.tokens_per_minute is not None
     await state.auth.admit(
         principal, lane, state.enqueue_settings.sizer.measure(route, body).tokens if has_token_limit else 0

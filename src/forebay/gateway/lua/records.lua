@@ -4,20 +4,19 @@
 -- lapses_at.
 -- Times are in seconds. A file has bytes, is_hidden (while it is written, and once deleted) and readers (the batches
 -- that have not ended). A batch has input, input_bytes, input_facts, status, expires_at, the time of each status, its
--- counts and usage, and while it runs, owner (the fence), commits (the latest) and rate (rows a second, as of rate_at).
+-- counts and usage, is_retried (until its owner has reopened the failed rows), and while it runs, owner (the fence) and
+-- commits (the latest). That is what its feeder and OpenAI's API need beside the batch's own record, which has the same id.
 -- Its sender says how far its rows are trusted. One that was begun under format 1 has no sender, and has
--- is_windows_1252 in place of input_facts.
+-- is_windows_1252 in place of input_facts. One that a command has handed over has the kind 'handed', is in no list, and
+-- has the name of its upload in place of an input file.
 
-local GATEWAY = PREFIX .. 'gateway:'
+local GATEWAY = V1 .. 'gateway:'
 local LAPSING = GATEWAY .. 'lapsing' -- zset: item -> when its content is to be removed
 local STORED = GATEWAY .. 'stored'   -- hash: tenant -> the size of its files
-local OWNED = GATEWAY .. 'owned'     -- zset: batch that has started -> when its owner's hold lapses, ms
-local FED = GATEWAY .. 'fed'         -- hash: tenant -> how many of those are its
-local UNSTARTED = GATEWAY .. 'unstarted' -- zset: batch -> when it has to be ended, though it has had no turn
-local IN_LINE = GATEWAY .. 'in_line' -- hash: tenant -> how many of those are its
+local OWNED = GATEWAY .. 'owned'     -- zset: batch that has not ended -> when its owner's hold lapses, ms
 
 local function item_key(id) return GATEWAY .. 'item:' .. id end
--- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose, 'batch_job', or 'unstarted'.
+-- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose or 'batch_job'.
 -- The tenant '*' has every tenant's batches
 local function list_key(tenant, kind) return GATEWAY .. 'list:' .. kind .. ':' .. tenant end
 -- hash: a file that is being uploaded -> JSON [the bytes that it has reserved, until when]
@@ -69,4 +68,18 @@ local function is_owner() return redis.call('HGET', item_key(call.id), 'owner') 
 local function set_status(id, status)
   redis.call('HSET', item_key(id), 'status', status)
   redis.call('HSETNX', item_key(id), status .. '_at', now_s())
+end
+
+local function add_reader(file, by)
+  if file and redis.call('HINCRBY', item_key(file), 'readers', by) == 0 then
+    redis.call('ZADD', LAPSING, redis.call('HGET', item_key(file), 'lapses_at'), file)
+  end
+end
+
+-- Leaves a batch to the gateways, the first of which to look takes it.
+local function offer(batch)
+  batch.feeder, batch.is_unfed = 'gateway', nil
+  redis.call('ZADD', FED_BATCHES, 'inf', batch.id)
+  redis.call('ZADD', OWNED, 'NX', 0, batch.id)
+  review_hold(batch)
 end

@@ -1,5 +1,6 @@
 """Reads what the status page shows to one caller. Its calls block."""
 
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
@@ -7,19 +8,18 @@ from pydantic import BaseModel
 from forebay.gateway.auth import Principal
 from forebay.gateway.errors import without_addresses
 from forebay.gateway.files import records
-from forebay.gateway.files.records import BATCH_KIND, Item
-from forebay.gateway.models import BatchStatus
 from forebay.queue.admin import demand
 from forebay.queue.admin.dead_letters import DeadLetter, latest_dead_letters
 from forebay.queue.admin.status import ServerStatus, read_status
+from forebay.queue.batches.records import all_batches
+from forebay.queue.batches.reports import BatchReport, report_of
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_QUEUE, decode_name
 from forebay.queue.scripts import ScriptCall
-from forebay.settings import LANES
+from forebay.settings import LANES, Settings
 
 _MOST_LINES = 100
 _LATEST = 20
-_STALE_RATE_SECONDS = 120
 
 
 class WaitingGroup(BaseModel):
@@ -34,14 +34,14 @@ class WaitingGroup(BaseModel):
 class BatchProgress(BaseModel):
     id: str
     tenant: str
-    status: BatchStatus
+    status: str
     label: str
-    """The batch's metadata as one line."""
+    """The batch's name."""
     total: int
     completed: int
     failed: int
     age_seconds: int
-    seconds_left: float | None
+    forecast: str | None
 
 
 class DeadLetterSummary(BaseModel):
@@ -71,13 +71,14 @@ class Overview(BaseModel):
     """This and `workers` are for the operator alone."""
 
 
-def read_overview(client: Redis, principal: Principal) -> Overview:
-    tenant = None if principal.is_operator else principal.tenant
+def read_overview(client: Redis, principal: Principal, settings: Settings) -> Overview:
+    tenant, status = principal.scope, read_status(client)
     call = ScriptCall("overview", {"tenant": records.scope_of(tenant)}, list)
-    now, raw_lines, pace, step_ms, stored, under_way = call.run(client)
+    now, raw_lines, pace, step_ms, stored = call.run(client)
     lines = _lines(raw_lines)
-    latest = records.page(tenant, BATCH_KIND, None, _LATEST).run(client)
-    batches = {batch.id: batch for batch in (*map(Item.parse, reversed(under_way)), *latest)}
+    under_way = islice(all_batches(client, tenant=tenant, only_open=True), _MOST_LINES)
+    latest = islice(all_batches(client, tenant=tenant, a_call=_LATEST), _LATEST)
+    batches = {batch.id: report_of(batch, status, settings) for batch in (*under_way, *latest)}
     workers = demand.count_jobs(DEFAULT_QUEUE).run(client).workers
     warnings = [] if workers else ["No worker is running, so jobs and batches wait."]
     if principal.budget_warning:
@@ -95,7 +96,7 @@ def read_overview(client: Redis, principal: Principal) -> Overview:
         batches=[_progress(batch, now) for batch in batches.values()],
         dead_letters=[_letter(letter, now, principal) for letter in latest_dead_letters(tenant, _LATEST).run(client)],
         workers=workers if principal.is_operator else None,
-        servers=read_status(client).servers if principal.is_operator else None,
+        servers=status.servers if principal.is_operator else None,
     )
 
 
@@ -111,19 +112,9 @@ def _lines(rows: list[Any]) -> list[WaitingGroup]:
     return sorted(merged.values(), key=lambda line: (LANES.index(line.lane), -line.waiting))
 
 
-def _progress(item: Item, now: int) -> BatchProgress:
-    batch, rate = item.as_batch(), float(item.fields.get("rate", 0))
-    counts = batch.request_counts
-    is_moving = batch.status == "in_progress" and rate > 0 and now - int(item.fields["rate_at"]) < _STALE_RATE_SECONDS
-    return BatchProgress(
-        id=batch.id,
-        tenant=item.tenant,
-        status=batch.status,
-        label=", ".join(f"{name}: {value}" for name, value in (batch.metadata or {}).items())[:120],
-        age_seconds=now - batch.created_at,
-        seconds_left=(counts.total - counts.completed - counts.failed) / rate if is_moving else None,
-        **counts.model_dump(),
-    )
+def _progress(batch: BatchReport, now: int) -> BatchProgress:
+    age = now - int(batch.created_at.timestamp())
+    return BatchProgress.model_validate(dict(batch) | {"status": batch.state, "label": batch.name, "age_seconds": age})
 
 
 def _letter(letter: DeadLetter, now: int, principal: Principal) -> DeadLetterSummary:

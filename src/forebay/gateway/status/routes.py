@@ -31,7 +31,8 @@ class ProbeReply(BaseModel):
 @router.get("/status/overview", response_model=Overview)
 async def overview(request: Request, principal: Authorized) -> Response:
     """Return what the status page shows: all to the operator, and its own to a tenant. The fields may change."""
-    return respond(await asyncio.to_thread(read_overview, state_of(request).blocking_client, principal))
+    state = state_of(request)
+    return respond(await asyncio.to_thread(read_overview, state.blocking_client, principal, state.settings))
 
 
 @router.get("/status/why", response_model=Why)
@@ -39,7 +40,7 @@ async def why(request: Request, principal: Authorized, job: Annotated[str, Query
     """Say why a job is waiting."""
     if len(job) > LONGEST_NAME or not job.isprintable():
         raise not_found("job", job)
-    found = await asyncio.to_thread(explain, state_of(request).blocking_client, job)
+    found = await asyncio.to_thread(explain, state_of(request).blocking_client, job, principal.scope)
     if found.stage == "unknown" or not (
         principal.is_operator or found.tenant == principal.tenant or is_own_job(principal, job)
     ):

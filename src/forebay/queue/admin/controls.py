@@ -21,13 +21,11 @@ def pause(queue: str, *, is_paused: bool) -> ScriptCall[bool]:
     return ScriptCall("pause", {"queue": encode_name(queue), "is_paused": is_paused}, bool, is_durable=True)
 
 
-def revoke(
-    client: Redis, job_ids: Sequence[str], *, reason: str = "revoked", spares_running: bool = False
-) -> list[Stage]:
+def revoke(client: Redis, job_ids: Sequence[str], *, reason: str = "revoked") -> list[Stage]:
     """Revoke the jobs, and return the stage that each was in."""
     stages: list[Stage] = []
     for start in range(0, len(job_ids), _IDS_A_CALL):
-        fields = {"ids": job_ids[start : start + _IDS_A_CALL], "reason": reason, "spares_running": spares_running}
+        fields = {"ids": job_ids[start : start + _IDS_A_CALL], "reason": reason}
         stages += ScriptCall("revoke", fields, parse_words, is_durable=True).run(client)
     return stages
 

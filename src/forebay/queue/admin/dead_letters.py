@@ -30,6 +30,9 @@ class DeadLetter:
     size: int
     message: bytes
     """This is empty unless it was asked for, and also if the message was too large to keep."""
+    batch: str | None = None
+    notice: str | None = None
+    """The webhook of a gateway's job."""
 
 
 def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
@@ -47,6 +50,11 @@ def latest_dead_letters(tenant: str | None, most: int) -> ScriptCall[list[DeadLe
     """Read the newest dead letters. One tenant's are looked for only among the newest thousand of all."""
     fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
     return ScriptCall("read_dead_letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
+
+
+def read_dead_letters(client: Redis, letter_ids: Sequence[str]) -> list[DeadLetter]:
+    """Return those of these dead letters that are kept, without their messages."""
+    return ScriptCall("read_dead_letters", {"ids": letter_ids}, _parse).run(client)
 
 
 def read_dead_letter(client: Redis, letter_id: str) -> DeadLetter | None:
@@ -89,4 +97,6 @@ def _letter(letter_id: bytes, failed_ms: bytes, encoded: bytes, message: bytes) 
         cause=Cause.decode(facts["error"]),
         size=facts["size"],
         message=message,
+        batch=facts.get("batch"),
+        notice=facts.get("notice"),
     )

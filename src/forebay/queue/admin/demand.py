@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from forebay.queue.producer import to_ms
-from forebay.queue.records import DEFAULT_QUEUE, encode_name
+from forebay.queue.records import encode_name
 from forebay.queue.scripts import ScriptCall
 
 
@@ -32,12 +31,4 @@ def read_demand(queues: Sequence[str]) -> ScriptCall[Demand]:
         states = (QueueState(depth, oldest_ms / 1000) for depth, oldest_ms in reply[1])
         return Demand(reply[0], dict(zip(queues, states, strict=True)))
 
-    return ScriptCall(
-        "read_demand", {"queues": [encode_name(queue) for queue in queues], "batch_queue": DEFAULT_QUEUE}, parse
-    )
-
-
-def note_unread_rows(batch: str, rows: int, hold_seconds: float) -> ScriptCall[None]:
-    return ScriptCall(
-        "note_unread_rows", {"batch": batch, "rows": rows, "hold_ms": to_ms(hold_seconds)}, lambda _: None
-    )
+    return ScriptCall("read_demand", {"queues": [encode_name(queue) for queue in queues]}, parse)

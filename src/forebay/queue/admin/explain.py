@@ -1,5 +1,6 @@
 """Explains why a job waits: where it stands in the queue, what is ahead of it, and what holds it back."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
@@ -10,24 +11,40 @@ from forebay.humanize import counted, duration
 from forebay.queue.admin import controls
 from forebay.queue.admin.controls import Stage
 from forebay.queue.admin.status import Status, WorkerStatus, read_status
+from forebay.queue.batches.records import BatchRecord, find_batch, read_batch
+from forebay.queue.batches.reports import hold_of, report_of
 from forebay.queue.connection import Redis
 from forebay.queue.records import SUSPECT_PREFIX, Rule, ServerSet, decode_name, decode_need, encode_name
 from forebay.queue.scripts import ScriptCall
 from forebay.queue.stock import ServerLevels, read_levels
-from forebay.settings import LANES
+from forebay.settings import LANES, Settings
 
 ReasonKind = Literal[
-    "delay", "retry", "pause", "no_worker", "no_server", "memory", "cap", "suspect", "stock", "slots", "lane", "share"
+    "delay",
+    "retry",
+    "pause",
+    "no_worker",
+    "no_server",
+    "memory",
+    "cap",
+    "suspect",
+    "stock",
+    "slots",
+    "lane",
+    "share",
+    "hold",
+    "deadline",
+    "batch",
 ]
 
-_OPEN_ENDED = {"pause", "no_worker", "no_server", "memory"}
+_OPEN_ENDED = {"pause", "hold", "no_worker", "no_server", "memory"}
 """The reasons for which nothing in the queue says when they will end."""
 _NEARLY_FULL = 0.9
 """A server counts as full from this share of its limit, since it is refilled in steps and seldom exactly full."""
 
 
 class Subqueue(BaseModel):
-    """One tenant's waiting jobs of one need. They compete with the job that is being explained."""
+    """One tenant's waiting jobs of one need and batch. They compete with the job that is being explained."""
 
     lane: str
     tenant: str
@@ -36,6 +53,8 @@ class Subqueue(BaseModel):
     """The estimated cost of its first job, which stands for the rest."""
     weight: float
     is_own: bool
+    due: float = math.inf
+    """Its place among the tenant's batches that go ahead for their deadlines."""
 
 
 class Ahead(NamedTuple):
@@ -59,6 +78,8 @@ class Position(BaseModel):
     lines: list[Subqueue]
     shares: dict[str, float]
     cap_reached: int | None = None
+    batch: str
+    is_tenant_paused: bool = False
 
     @field_validator("queue", "tenant")
     @classmethod
@@ -80,15 +101,23 @@ class Position(BaseModel):
     def share(self) -> float:
         return self.weights[encode_name(self.tenant)] / sum(self.weights.values())
 
+    @property
+    def own(self) -> Subqueue:
+        return next(line for line in self.lines if line.is_own)
+
     def ahead(self) -> Ahead:
         """Estimate the jobs that go first. Each other tenant gets work in proportion to its weight meanwhile."""
-        own = next(line for line in self.lines if line.is_own)
+        own = self.own
         by_tenant: defaultdict[str, list[Subqueue]] = defaultdict(list)
         for line in self.lines:
             if line.lane == self.lane and not line.is_own:
                 by_tenant[line.tenant].append(line)
         in_line = self.rank * own.cost
-        siblings = [_served([line], in_line) for line in by_tenant.pop(own.tenant, [])]
+        siblings = [
+            _served([line], math.inf if line.due < own.due else in_line)
+            for line in by_tenant.pop(own.tenant, [])
+            if line.due <= own.due
+        ]
         of_own = in_line + own.cost + sum(work for _, work in siblings)
         rivals = [_served(lines, of_own * lines[0].weight / own.weight) for lines in by_tenant.values()]
 
@@ -128,6 +157,7 @@ class Explanation(BaseModel):
     outcome: str | None = None
     lane: str | None = None
     tenant: str | None = None
+    batch: str | None = None
     waited_seconds: float | None = None
     reasons: list[Reason] = []
     ahead: dict[str, int] | None = None
@@ -143,8 +173,10 @@ class Explanation(BaseModel):
             yield f"{self.id} has ended" + (f" as {self.outcome}." if self.outcome else ".")
         else:
             state = {"running": "is running", "delayed": "is not due yet"}.get(self.stage)
-            state = state or f"has waited {duration(self.waited_seconds or 0)}"
-            yield f"{self.id} {state}, in the lane {self.lane} for the tenant {self.tenant}."
+            state = state or ("waits" if self.waited_seconds is None else f"has waited {duration(self.waited_seconds)}")
+            part = f", as a row of {self.batch}" if self.batch not in (None, self.id) else ""
+            place = f", in the lane {self.lane} for the tenant {self.tenant}" if self.lane else ""
+            yield f"{self.id} {state}{place}{part}."
         yield from (f"- {reason.text}" for reason in self.reasons)
         if self.ahead is not None:
             kinds = {"higher_lanes": "in higher lanes", "own_tenant": "of its own tenant"}
@@ -156,18 +188,24 @@ class Explanation(BaseModel):
             yield f"It should start {when}, unless more urgent work arrives."
         elif any(reason.cause in _OPEN_ENDED for reason in self.reasons):
             yield "It cannot start until that changes."
-        elif self.stage == "waiting":
+        elif self.stage == "waiting" and self.ahead is not None:
             yield "No job has ended lately, so there is no rate to tell its start by."
 
 
-def explain(client: Redis, job_id: str) -> Explanation:
+def explain(client: Redis, job_id: str, tenant: str | None = None) -> Explanation:
+    """Explain a job, or a batch by its id or its name. With `tenant`, a name is only looked for among its batches."""
     status = read_status(client)
     alive = [worker for worker in status.workers if worker.is_alive]
     found = read_position(job_id, {need: rule for w in alive for need, rule in w.rules.items() if rule}).run(client)
     stage, outcome = controls.locate(job_id).run(client)
+    if stage == "unknown" and (batch := _batch_named_in(client, job_id, tenant)):
+        return _of_a_batch(job_id, batch, status)
+    if stage == "waiting" and not found:
+        text = "The last release queued it, and no worker of this one has taken it over yet."
+        return Explanation(id=job_id, stage=stage, reasons=[Reason(cause="no_worker", text=text)])
     if not found or stage in ("ended", "unknown"):
         return Explanation(id=job_id, stage=stage, outcome=outcome)
-    said = Explanation(id=job_id, stage=found.stage, lane=found.lane, tenant=found.tenant)
+    said = Explanation(id=job_id, stage=found.stage, lane=found.lane, tenant=found.tenant, batch=found.batch or None)
     if found.stage == "running":
         if found.asks and decode_need(found.need).is_task:
             text = f"Its tenant's tasks have {counted(found.asks, 'request')} waiting for a server, perhaps its own."
@@ -176,7 +214,7 @@ def explain(client: Redis, job_id: str) -> Explanation:
 
     workers = [worker for worker in alive if found.queue in worker.queues]
     rules = [worker.rules.get(found.need.removeprefix(SUSPECT_PREFIX), True) for worker in workers]
-    said.reasons = list(_obstacles(found, status, rules))
+    said.reasons = [*_holds(client, found), *_obstacles(found, status, rules)]
     if found.stage == "delayed":
         seconds = max(found.due_ms or 0, 0) / 1000
         said.starts_in_seconds = None if said.reasons else seconds
@@ -194,6 +232,37 @@ def explain(client: Redis, job_id: str) -> Explanation:
         said.starts_in_seconds = round((sum(ahead) + 1) / rate, 1)
     said.reasons += [*_fullness(found, workers, servers), *_competition(found)]
     return said
+
+
+def _batch_named_in(client: Redis, text: str, tenant: str | None) -> BatchRecord | None:
+    """Return the batch that has this id or name, or the gateway's batch that has yet to send the row with this id."""
+    batch_id, _, row = text.rpartition("-")
+    if (batch := read_batch(client, batch_id)) and row.isdecimal() and int(row) < batch["total"]:
+        is_unsent = int(row) >= batch["completed"] + batch["failed"] and not batch.has_ended
+        return batch if is_unsent else None
+    return find_batch(client, text, tenant, only_open=True)
+
+
+def _of_a_batch(asked: str, batch: BatchRecord, status: Status) -> Explanation:
+    report = report_of(batch, status, Settings())
+    if batch.has_ended:
+        return Explanation(id=asked, stage="ended", outcome=report.state, tenant=report.tenant, batch=batch.id)
+    text = (
+        f"The batch has {report.waiting:,} of {counted(report.total, 'row')} to go: {report.forecast or report.state}."
+    )
+    reasons = [Reason(cause="hold" if hold_of(batch) else "batch", text=text)]
+    named = asked if asked.startswith(f"{batch.id}-") else batch.id
+    return Explanation(
+        id=named, stage="waiting", lane=report.lane, tenant=report.tenant, batch=batch.id, reasons=reasons
+    )
+
+
+def _holds(client: Redis, found: Position) -> Iterator[Reason]:
+    batch = read_batch(client, found.batch) if found.batch else None
+    if batch and (hold := hold_of(batch)):
+        yield Reason(cause="hold", text=f"Its batch is held: {hold}.")
+    elif found.is_tenant_paused:
+        yield Reason(cause="hold", text="Its tenant is paused. `forebay tenant resume` ends that.")
 
 
 def _delay(found: Position, seconds: float) -> Reason:
@@ -251,6 +320,12 @@ def _competition(found: Position) -> Iterator[Reason]:
         share = found.shares.get(found.lane)
         meanwhile = f"gets {share:.0%} of the work" if share else "gets nothing"
         yield Reason(cause="lane", text=f"Higher lanes have jobs waiting. Until they are done, its lane {meanwhile}.")
+    own = found.own
+    if rows := sum(
+        each.length for each in found.lines if (each.lane, each.tenant) == (own.lane, own.tenant) and each.due < own.due
+    ):
+        text = f"Batches of its tenant go ahead with {counted(rows, 'row')}, to meet their deadlines."
+        yield Reason(cause="deadline", text=text)
     if others := len(found.weights) - 1:
         text = (
             f"Its tenant shares the lane with {counted(others, 'other')}, and by weight gets {found.share:.1%} of it."

@@ -64,14 +64,20 @@ class QueueStatus(BaseModel):
     name: str
     is_paused: bool
     inbox: int
-    """Messages from plain Celery that no worker has adopted yet."""
+    """Messages from plain Celery, and jobs of format 1, that no worker has taken in yet."""
     waiting: int
+    """The jobs that are in a line, and the rows of batches that are still to be sent."""
+    held: int
+    """Those of them that wait because their batch or their tenant is held."""
     delayed: int
     running: int
     oldest_wait_seconds: float
     lanes: dict[str, int]
     tenants: dict[str, int]
+    models: dict[str, int]
+    """What waits for each model. The default model has no name, and a user's task has no model."""
     needs: dict[str, int] = Field(default={}, exclude=True)
+    """What waits and is not held, by need."""
 
 
 class ServerStatus(BaseModel):
@@ -192,25 +198,40 @@ def _differing_settings(workers: list[WorkerStatus]) -> dict[str, dict[str, list
 
 
 def _queue(
-    name: bytes, is_paused: int, backlog: bytes, inbox: int, waiting: int, running: int, oldest_ms: int, lines: Any
+    name: bytes,
+    is_paused: int,
+    backlog: int,
+    inbox: int,
+    queued: int,
+    unsent: int,
+    running: int,
+    oldest_ms: int,
+    backlogs: bytes,
 ) -> QueueStatus:
     lanes: Counter[str] = Counter(dict.fromkeys(LANES, 0))
     tenants: Counter[str] = Counter()
+    models: Counter[str] = Counter()
     needs: Counter[str] = Counter()
-    for lane, tenant, length, need in lines:
-        needs[need.decode().removeprefix(SUSPECT_PREFIX)] += length
-        lanes[lane.decode()] += length
+    for place, length in json.loads(backlogs).items():
+        is_held, lane, tenant, need = place.split(":", 3)
+        lanes[lane] += length
         tenants[decode_name(tenant)] += length
+        if decode_need(need).kind in ROUTES:
+            models[decode_need(need).name] += length
+        if is_held == "0":
+            needs[need.removeprefix(SUSPECT_PREFIX)] += length
     return QueueStatus(
         name=decode_name(name),
         is_paused=bool(is_paused),
         inbox=inbox,
-        waiting=waiting,
-        delayed=int(backlog) - waiting - running,
+        waiting=queued + unsent,
+        held=lanes.total() - needs.total(),
+        delayed=backlog - queued - running,
         running=running,
         oldest_wait_seconds=oldest_ms / 1000,
         lanes=lanes,
         tenants=dict(tenants.most_common()),
+        models=dict(models.most_common()),
         needs=needs,
     )
 

@@ -5,11 +5,13 @@ import json
 import secrets
 from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime
+from itertools import islice
 from typing import Any
 
 from pydantic import BaseModel
 
 from forebay.queue.admin.usage import read_usage
+from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
 from forebay.queue.scripts import ScriptCall
@@ -26,8 +28,9 @@ class Tenant(TenantLimits):
     weight: float
     max_in_flight: int | None = None
     max_backlog: int | None = None
+    is_paused: bool = False
     backlog: int
-    """How many of its jobs have no outcome yet."""
+    """How many of its jobs and rows have no outcome yet."""
     requests: int
     tasks: int
 
@@ -49,6 +52,7 @@ def known_tenants(client: Redis, wanted: str) -> Iterator[str]:
     if own.backlog or own.model_fields_set - {"name", "weight", "backlog", "requests", "tasks"} or own.weight != 1:
         yield wanted
     yield from (tenant.name for tenant in read_tenants().run(client))
+    yield from (batch.tenant for batch in islice(all_batches(client, tenant=wanted), 1))
     yield from (key.tenant for key in list_keys(client))
     yield from (usage.tenant for usage in read_usage(client, date.min, date.max))
 

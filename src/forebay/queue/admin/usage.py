@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, date, datetime, timedelta
 from typing import NamedTuple
 
+from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import AsyncRedis, Redis
 from forebay.queue.records import decode_name
 
@@ -41,7 +42,27 @@ def read_usage(client: Redis, first: date, last: date) -> Iterator[TokenUsage]:
             tenant, model, kind = field.decode().split(":")
             counts[decode_name(tenant), decode_name(model)][kind] = int(amount)
         for whose, amounts in sorted(counts.items()):
-            yield TokenUsage(day, *whose, *(amounts.get(kind, 0) for kind in ("requests", "input", "output")))
+            requests, prompts, answers = (amounts.get(kind, 0) for kind in ("requests", "input", "output"))
+            yield TokenUsage(day, *whose, requests, prompts, answers)
+
+
+def split_by_batch(client: Redis, usage: Iterable[TokenUsage]) -> Iterator[tuple[TokenUsage, str, str]]:
+    """Yield each batch's part with its id and name, and then the rest: that of loose jobs and of forgotten batches."""
+    # The batches are read first, or one that runs would seem to have used more than its tenant.
+    parts = [
+        (batch.id, batch.fact("name"), batch.tenant, batch.tokens) for batch in all_batches(client, with_report=True)
+    ]
+    rest = {(str(each.day), each.tenant, each.model): each for each in usage}
+    for batch_id, name, tenant, counts in parts:
+        for day, model, requests, prompts, answers in counts:
+            if whole := rest.get((day, tenant, model)):
+                yield TokenUsage(whole.day, tenant, model, requests, prompts, answers), batch_id, name
+                rest[day, tenant, model] = whole._replace(
+                    requests=whole.requests - requests,
+                    input_tokens=whole.input_tokens - prompts,
+                    output_tokens=whole.output_tokens - answers,
+                )
+    yield from ((each, "", "") for each in rest.values() if each.requests)
 
 
 def read_gpu_usage(client: Redis, first: date, last: date) -> Iterator[GpuUsage]:

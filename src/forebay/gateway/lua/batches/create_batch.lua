@@ -1,4 +1,4 @@
--- create_batch: new -> unstarted. Returns the batch, or nil if the tenant has no such file.
+-- create_batch: new -> validating. Returns the batch, or nil if the tenant has no such file.
 -- With `call.may_be_made` it returns the batch that the same request has made already, if there is one.
 -- uses: records
 
@@ -11,12 +11,11 @@ redis.call('HSET', item_key(id), 'tenant', call.tenant, 'kind', 'batch_job', 'fa
   'created_at', now_s(), 'expires_at', expires_at, 'status', 'validating', 'sender', call.sender,
   'input_bytes', redis.call('HGET', item_key(call.input), 'bytes'),
   'input_facts', redis.call('HGET', item_key(call.input), 'facts'))
-redis.call('HINCRBY', item_key(call.input), 'readers', 1)
-for _, key in ipairs({list_key(call.tenant, 'batch_job'), list_key('*', 'batch_job'),
-    list_key(call.tenant, 'unstarted')}) do
-  redis.call('ZADD', key, 0, id)
-end
-redis.call('ZADD', UNSTARTED, expires_at, id)
-count(IN_LINE, call.tenant, 1)
+add_reader(call.input, 1)
+for _, tenant in ipairs({call.tenant, '*'}) do redis.call('ZADD', list_key(tenant, 'batch_job'), 0, id) end
+local batch = make_batch(id, call.terms)
+batch.expires = 1
+set_deadline(batch, now_ms() + 1000 * call.window_seconds)
+offer(batch)
 redis.call('SET', made_key(call.digest), id, 'EX', call.remember_seconds)
 return shown(id)

@@ -91,7 +91,7 @@ function show(view) {
     Tenant: tenant,
     Status: (batch) => toned(batch.status),
     Rows: progress,
-    "Time left": (batch) => short(batch.seconds_left === null ? "" : `about ${duration(batch.seconds_left)}`),
+    "Time left": (batch) => span("", batch.forecast ?? ""),
     Created: (batch) => short(`${duration(batch.age_seconds)} ago`),
   }, "No batches.");
   $("servers-card").hidden = view.servers === null;

@@ -4,4 +4,4 @@ local workers = 0
 for _, name in ipairs(redis.call('ZRANGE', WORKERS, now_ms(), '+inf', 'BYSCORE')) do
   if not string.find(name, '^gateway%-') then workers = workers + 1 end
 end
-return {tonumber(redis.call('HGET', BACKLOG, call.queue)) or 0, workers}
+return {counted(BACKLOG, call.queue) + counted(V1_BACKLOG, call.queue), workers}

@@ -4,8 +4,8 @@
 
 local stage = stage_of(call.id)
 if not stage then return nil end
-local job = redis.call('HMGET', job_key(call.id), 'queue', 'lane', 'need', 'tenant', 'since', 'attempts')
-local queue, lane, need, tenant = unpack(job)
+local own, job = place_of(call.id), redis.call('HMGET', job_key(call.id), 'since', 'attempts')
+local queue, lane, need, tenant = own.queue, own.lane, own.need, own.tenant
 
 local function pool_of(of)
   local name = string.gsub(of, '^suspect:', '')
@@ -14,34 +14,33 @@ local function pool_of(of)
 end
 local pool = pool_of(need)
 
--- Each line that competes with the job: lane, tenant, whether it is the job's own, length, weight, and a job's cost.
-local lines, group, has_own = {}, group_of(queue, lane, need), false
-local function add_line(its_queue, its_lane, its_tenant, line, its_need)
-  local its_pool, name = pool_of(its_need)
-  if its_pool ~= pool then return end
-  local size = redis.call('HGET', job_key(redis.call('ZRANGE', line, 0, 0)[1]), 'size')
-  local seen = seen_of(account_of(pool, its_lane, its_tenant), its_queue .. ':' .. name, pool, its_lane)
+-- Each line that competes with the job: lane, tenant, whether it is the job's own, length, weight, a job's cost, and
+-- its place among the batches that go ahead.
+local lines, has_own, paused = {}, false, set_of(redis.call('SMEMBERS', PAUSED))
+local function add_line(place)
+  local its_pool, name = pool_of(place.need)
+  local is_served = place.queue == queue or (pool ~= SLOTS_POOL and place.queue ~= '' and not paused[place.queue])
+  local is_own, batch = place.line == own.line, batch_of(place.batch)
+  if its_pool ~= pool or not is_served or (terms_of(place.tenant).is_paused and not is_own) then return end
+  local size = redis.call('HGET', job_key(redis.call('ZRANGE', place.line, 0, 0)[1]), 'size')
+  local seen = seen_of(account_of(pool, place.lane, place.tenant), place.queue .. ':' .. name, pool, place.lane)
   local _, cost = estimate(size and cjson.decode(size), seen)
-  lines[#lines + 1] = {lane = its_lane, tenant = its_tenant, length = redis.call('ZCARD', line), cost = cost,
-    weight = terms_of(its_tenant).weight, is_own = line == line_key(group, tenant)}
-  has_own = has_own or lines[#lines].is_own
+  local unsent = batch and batch.label == place.queue .. ':' .. place.need and unsent_rows(batch) or 0
+  lines[#lines + 1] = {lane = place.lane, tenant = place.tenant, length = redis.call('ZCARD', place.line) + unsent,
+    cost = cost, weight = terms_of(place.tenant).weight, is_own = is_own, due = batch and batch.due}
+  has_own = has_own or is_own
 end
 
-for _, each in ipairs(stage == 'waiting' and redis.call('HKEYS', BACKLOG) or {}) do
-  if each == queue or (pool ~= SLOTS_POOL and redis.call('SISMEMBER', PAUSED, each) == 0) then
-    each_line(each, function(...) add_line(each, ...) end)
-  end
-end
--- Of very many tenants only the first are read.
-if stage == 'waiting' and not has_own then add_line(queue, lane, tenant, line_key(group, tenant), need) end
+if stage == 'waiting' then each_line(add_line) end
+-- Its line may be held, and of very many tenants only the first are read.
+if stage == 'waiting' and not has_own then add_line(own) end
 
 local asks = 0
-for _, ask in ipairs(redis.call('ZRANGE', needs_key('', lane), 0, -1)) do
-  asks = asks + redis.call('ZCARD', line_key(group_of('', lane, ask), tenant))
-end
+each_line(function(place) asks = asks + (place.lane == lane and redis.call('ZCARD', place.line) or 0) end, '', tenant)
 
-local due = redis.call('ZSCORE', DELAYED, call.id)
+local due, terms = redis.call('ZSCORE', DELAYED, call.id), terms_of(tenant)
+local is_parked = redis.call('SISMEMBER', parked_key(tenant), own.group) == 1
 return cjson.encode({stage = stage, queue = queue, lane = lane, need = need, tenant = tenant, asks = asks,
-  waited_ms = now_ms() - job[5], attempts = tonumber(job[6]) or 0, due_ms = due and due - now_ms() or nil,
-  rank = redis.call('ZRANK', line_key(group, tenant), call.id) or 0, lines = lines, shares = policy().shares,
-  cap_reached = redis.call('SISMEMBER', parked_key(tenant), group) == 1 and terms_of(tenant).max_in_flight or nil})
+  waited_ms = now_ms() - job[1], attempts = tonumber(job[2]) or 0, due_ms = due and due - now_ms() or nil,
+  rank = redis.call('ZRANK', own.line, call.id) or 0, lines = lines, shares = policy().shares, batch = own.batch,
+  is_tenant_paused = terms.is_paused, cap_reached = is_parked and not terms.is_paused and terms.max_in_flight or nil})

@@ -9,12 +9,8 @@ local function revoke(id)
   local stage, worker = stage_of(id)
   if outcome_of(id) or (stage and has_ended_unrun(redis.call('HGET', job_key(id), 'need'))) then return 'ended' end
   if not stage and (redis.call('STRLEN', ended_key(id)) > 0 or has_expired(id)) then return 'ended' end
-  if stage == 'running' and call.spares_running then return stage end
   if stage == 'running' then
-    -- Without its lease the job is fenced. Its permit stays out until the worker has closed the request.
-    redis.call('RPUSH', stops_key(worker), redis.call('HGET', leases_key(worker), id))
-    end_lease(worker, id)
-    redis.call('PUBLISH', WAKE, '+' .. worker)
+    stop_running(worker, id)
   elseif not stop_waiting(id) then
     store_end_reason(id, 'revoked', call.reason)
     return 'unknown'

@@ -5,7 +5,8 @@ local now = now_ms()
 local names = set_of(call.queues)
 local paused = set_of(redis.call('SMEMBERS', PAUSED))
 for queue in pairs(paused) do names[queue] = true end
-for _, queue in ipairs(redis.call('HKEYS', BACKLOG)) do names[queue] = true end
+for queue in pairs((counts_in(BACKLOG))) do names[queue] = true end
+for _, queue in ipairs(redis.call('HKEYS', V1_BACKLOG)) do names[queue] = true end
 
 local workers, running, suspects = {}, {}, 0
 local deadlines = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
@@ -22,21 +23,23 @@ for i = 1, #deadlines, 2 do
     redis.call('HGET', REPORTS, deadlines[i]) or ''}
 end
 
+local backlogs = {}
+each_backlog(function(place, length, is_held)
+  if place.queue == '' then return end
+  names[place.queue], backlogs[place.queue] = true, backlogs[place.queue] or {}
+  add(backlogs[place.queue], table.concat({is_held and 1 or 0, place.lane, place.tenant, place.need}, ':'), length)
+  if string.find(place.need, '^suspect:') then suspects = suspects + length end
+end)
+local unsent = {}
+each_unsent(function(place, rows) add(unsent, place.queue, rows) end)
+
 local queues = {}
 for queue in pairs(names) do
-  local lines = {}
-  each_line(queue, function(lane, tenant, line, need)
-    local length = redis.call('ZCARD', line)
-    lines[#lines + 1] = {lane, tenant, length, need}
-    if string.find(line, line_key(group_of(queue, lane, 'suspect'), ''), 1, true) == 1 then
-      suspects = suspects + length
-    end
-  end)
-  queues[#queues + 1] = {queue, paused[queue] and 1 or 0, redis.call('HGET', BACKLOG, queue) or 0, inbox_length(queue),
-    redis.call('LLEN', tally_key(queue)), running[queue] or 0, oldest_wait(queue), lines}
+  queues[#queues + 1] = {queue, paused[queue] and 1 or 0, counted(BACKLOG, queue), inbox_length(queue),
+    waiting_in(queue), unsent[queue] or 0, running[queue] or 0, oldest_wait(queue), cjson.encode(backlogs[queue] or {})}
 end
 
-return {now, queues, workers, redis.call('HGETALL', STOCK), redis.call('HGETALL', TOTALS),
+return {now, queues, workers, select(2, counts_in(STOCK)), redis.call('HGETALL', TOTALS),
   redis.call('LRANGE', SAMPLES, 0, -1), suspects,
   redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf'),
   memory() and {memory().used, memory().limit, redis.call('EXISTS', HOLDING)} or {}}

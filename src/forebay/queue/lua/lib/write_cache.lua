@@ -1,6 +1,12 @@
--- Counters and small records. A script changes them many times, so they are kept here and written once, at its end.
+-- Counters, sets and small records. A script changes them many times, so they are written once, at its end.
 
-local counters, records, lifetimes = {}, {}, {}
+local counters, records, lifetimes, sets = {}, {}, {}, {}
+
+-- Returns the hash and the field of a counter. `key` is a hash of its own, or a section of COUNTS.
+local function address_of(key, field)
+  if string.byte(key, -1) == string.byte(':') then return COUNTS, key .. field end
+  return key, field
+end
 
 local function counter(key, field)
   local fields = counters[key]
@@ -19,14 +25,35 @@ end
 -- Adds to a counter. With `seconds`, its hash is kept for that long from this change on.
 local function count(key, field, by, seconds)
   if seconds then lifetimes[key] = seconds end
-  local entry = counter(key, field)
+  local entry = counter(address_of(key, field))
   entry.change = entry.change + by
 end
 
 local function counted(key, field)
+  key, field = address_of(key, field)
   local entry = counter(key, field)
   entry.stored = entry.stored or tonumber(redis.call('HGET', key, field)) or 0
   return entry.stored + entry.change
+end
+
+local all_counts = memoize(function() return redis.call('HGETALL', COUNTS) end)
+
+-- Returns a section of COUNTS as it was before this script, by field and as a list of fields and counts.
+local function counts_in(section)
+  local all, counts, flat = all_counts(), {}, {}
+  for i = 1, #all, 2 do
+    local field = string.sub(all[i], 1, #section) == section and string.sub(all[i], #section + 1)
+    if field and field ~= '*' then
+      counts[field] = tonumber(all[i + 1])
+      append(flat, field, all[i + 1])
+    end
+  end
+  return counts, flat
+end
+
+local function set_member(key, member, is_in)
+  sets[key] = sets[key] or {}
+  sets[key][member] = is_in
 end
 
 local stored_sequence, last_sequence
@@ -50,6 +77,8 @@ local function record(key, seconds)
   end
   return records[key].fields
 end
+
+local function add(fields, name, by) fields[name] = (fields[name] or 0) + by end
 
 -- Writes the counters, and removes each that has come to 0.
 local function write_counters(key, entries)
@@ -84,6 +113,13 @@ local function write_record(key, entry)
   if changed[1] and entry.seconds then redis.call('EXPIRE', key, entry.seconds) end
 end
 
+local function write_set(key, members)
+  local added, removed = {}, {}
+  for member, is_in in pairs(members) do table.insert(is_in and added or removed, member) end
+  call_for_all('SADD', key, added)
+  call_for_all('SREM', key, removed)
+end
+
 -- Writes all that is cached. `attempt` calls a function, so that one bad key does not stop the other writes.
 local function flush_writes(attempt)
   if last_sequence ~= stored_sequence then attempt(redis.call, 'INCRBY', SEQUENCE, last_sequence - stored_sequence) end
@@ -92,4 +128,5 @@ local function flush_writes(attempt)
     if lifetimes[key] then attempt(redis.call, 'EXPIRE', key, lifetimes[key]) end
   end
   for key, entry in pairs(records) do attempt(write_record, key, entry) end
+  for key, members in pairs(sets) do attempt(write_set, key, members) end
 end

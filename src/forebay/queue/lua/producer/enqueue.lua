@@ -2,7 +2,7 @@
 --
 -- What a running job sends is refused neither for capacity nor by a full Redis: that job has to be able to end.
 -- `call.whole` says that the jobs are a group, or its first part: there is room for all of it, or one refusal comes
--- back.
+-- back. `call.sender` says that they are part of a delay_many, whose batch is made with the first of them.
 -- uses: end_unrun memory capacity records reruns
 
 if call.is_exempt or memory() then allow_oom() end
@@ -36,11 +36,59 @@ local check = not (call.is_exempt or call.whole) and function(job, lane)
   return refusal_of_arrivals({arrival_of(job, lane)})
 end
 
+local SENDING_MS = 60000
+
+local sender = call.sender
+local sent = sender and batch_of(sender.batch)
+if sender and not sent and call.jobs[1] then
+  sender.facts.tenant, sender.lane = call.jobs[1].tenant, lane_of(call.jobs[1])
+  sent = make_batch(sender.batch, sender)
+end
+
+-- Makes a job that was sent with no batch, as by format 1, a row of the batch that now sends it again.
+local function adopt_row(batch, id)
+  local place = place_of(id)
+  if not place then
+    return redis.call('EXISTS', v1_job_key(id)) == 1 and redis.call('HSET', v1_job_key(id), 'batch', batch.id)
+  end
+  if place.batch ~= '' or place.tenant ~= batch.tenant or is_follow_up(place.need) then return end
+  local due = redis.call('ZSCORE', DELAYED, id)
+  local was_waiting = stop_waiting(id)
+  redis.call('HSET', job_key(id), 'batch', batch.id)
+  redis.call('HDEL', job_key(id), 'expires')
+  redis.call('ZREM', EXPIRING, id)
+  count_in_batch(batch, place.queue, place.need)
+  set_member(started_key(batch.id), id, true)
+  if was_waiting then put_back(id, due and due - now_ms() or 0) end
+end
+
+local function admit_row(job)
+  local batch = batch_for(job)
+  -- Its feeder is about to hear of the stop.
+  if batch and batch.feeder and batch.stop then return 'duplicate' end
+  local verdict = admit(job, check)
+  if verdict == 'duplicate' and batch and batch.feeder then adopt_row(batch, job.id) end
+  return verdict
+end
+
 -- The new owner of a batch has taken these rows over, and may have recorded and forgotten them.
-local verdicts, is_replaced = {}, call.owner and not is_owner()
+local verdicts, new_rows, is_replaced = {}, {}, call.owner and not is_owner()
 for i, job in ipairs(call.jobs) do
-  verdicts[i] = (is_replaced or has_run(job) or was_sent_before(job)) and 'duplicate' or admit(job, check)
+  verdicts[i] = (is_replaced or has_run(job) or was_sent_before(job)) and 'duplicate' or admit_row(job)
+  if sent and verdicts[i] == 'accepted' and batch_for(job) then new_rows[#new_rows + 1] = job.id end
   if call.stops_at_refusal and verdicts[i] ~= 'accepted' and verdicts[i] ~= 'duplicate' then break end
+end
+
+if sent then
+  local stop = not sender.is_first and sent.stop
+  if new_rows[1] then reopen_batch(sent) end
+  call_for_all('RPUSH', rows_key(sent.id), new_rows)
+  sent.total, sent.is_sending = sent.total + #new_rows, not (sender.is_last or sent.ended_at) and 1 or nil
+  if sent.is_sending then redis.call('ZADD', FED_BATCHES, now_ms() + SENDING_MS, sent.id) end
+  if not sent.is_sending then redis.call('ZREM', FED_BATCHES, sent.id) end
+  -- A cancel holds for the part of the delay_many that was still to come.
+  if stop then stop_batch(sent, stop) end
+  close_if_done(sent)
 end
 wake_workers()
 return verdicts

@@ -19,15 +19,17 @@ local worker, now, suspect_slot, slots = call.worker, now_ms(), call.suspect_slo
 
 expire_jobs()
 for _, id in ipairs(redis.call('ZRANGE', DELAYED, '-inf', now, 'BYSCORE', 'LIMIT', 0, MOST_PROMOTED)) do
-  redis.call('ZREM', DELAYED, id)
+  stop_waiting(id)
   put_back(id, 0)
 end
 
 if call.asks[1] and string.find(worker, '^gateway%-') then redis.call('SET', ASKING, 1, 'PX', ASKING_MS) end
 for _, ask in ipairs(call.asks) do
+  local job = ask.job and place_of(ask.job)
+  local place = place_at('', job and job.lane or ask.lane, ask.need, ask.tenant, job and job.batch)
   redis.call('HSET', asks_key(worker), ask.permit,
-    cjson.encode({ask.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks}))
-  join_line(worker .. '/' .. ask.permit, '', ask.lane, ask.need, ask.tenant, next_sequence())
+    cjson.encode({place.lane, ask.need, ask.tenant, ask.size, now, ask.is_a_tasks, place.batch}))
+  join_line(worker .. '/' .. ask.permit, place, next_sequence())
 end
 
 local leased, bytes, to_tell = {}, 0, {}
@@ -56,7 +58,9 @@ local function give_permit(owner, name, candidate)
     tokens = head.size and head.size[1] or nil, is_suspect = subqueue.is_suspect or nil,
     is_a_tasks = head.is_a_tasks or nil, had_rival = candidate.has_rival or nil, finish = head.account.clock,
     is_guarded = candidate.is_guarded, stock = counted(STOCK, server.name) + candidate.sequences,
-    round = server.state.round or 0, sequences = candidate.sequences > 1 and candidate.sequences or nil}
+    round = server.state.round or 0, sequences = candidate.sequences > 1 and candidate.sequences or nil,
+    batch = head.place.batch ~= '' and head.place.batch or nil,
+    lines = candidate.is_line_charged and lines_key(subqueue.group, head.tenant) or nil}
   count_permit(permit, 1)
   new_permits[owner] = new_permits[owner] or {}
   append(new_permits[owner], name, cjson.encode(permit))
@@ -77,12 +81,14 @@ end
 
 local function lease(candidate)
   local subqueue, id, tenant = candidate.subqueue, candidate.head.member, candidate.head.tenant
-  if subqueue.lane == 'sheddable' then spare_from_eviction(id, tenant) end
-  local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since', 'deaths', 'sequence')
+  local job = redis.call('HMGET', job_key(id), 'message', 'attempts', 'since', 'deaths', 'sequence', 'lane')
+  if (job[6] or subqueue.lane) == 'sheddable' then spare_from_eviction(id, tenant) end
   -- Only a Redis that evicts keys, or a hand that deletes them, leaves an id without its job.
   if not job[1] then
+    local batch = leave_batch(id, candidate.head.place.batch)
+    if batch then end_row(batch, id, 'evicted') end
     count_in_flow(subqueue.lane, tenant, 0, -1)
-    return count(BACKLOG, subqueue.queue, -1)
+    return count_in_backlog(subqueue.queue, -1)
   end
   local token = string.format('%d.%d', call.step, #leased + 1)
   bytes = bytes + #job[1]
@@ -131,9 +137,7 @@ local function note_the_rest(lane_pools)
   local starved, wants = 0, {}
   for _, lane_pool in ipairs(lane_pools) do
     for _, subqueue in ipairs(lane_pool.subqueues) do
-      if subqueue.has_had_turn then
-        redis.call('ZADD', needs_key(subqueue.queue, subqueue.lane), 'XX', subqueue.turn, subqueue.need)
-      end
+      if subqueue.has_had_turn then redis.call('ZADD', SUBQUEUES, 'XX', subqueue.turn, subqueue.group) end
       local front = not subqueue.is_foreign and redis.call('ZRANGE', tenants_key(subqueue.group), 0, 0, 'WITHSCORES')[2]
       if front and has_slot(subqueue) then starved = 1 end
       if front and front ~= 'inf' and subqueue.servers then
@@ -147,7 +151,8 @@ local function note_the_rest(lane_pools)
     end
   end
   -- Only a claim that does not see this worker's queues needs telling.
-  if next(wants) and (redis.call('HLEN', BACKLOG) > 1 or redis.call('EXISTS', ASKING) == 1) then
+  local queue = next(wants)
+  if queue and (counted(BACKLOG, '*') > counted(BACKLOG, queue) or redis.call('EXISTS', ASKING) == 1) then
     redis.call('HSET', WANTS, worker, cjson.encode({at = now, queues = wants}))
   elseif redis.call('HDEL', WANTS, worker) == 1 then
     -- Another worker may have left room for this one.

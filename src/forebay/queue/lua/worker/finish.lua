@@ -9,6 +9,8 @@ local ENDED_SECONDS = 300
 -- A child's parent may run again much later.
 local CHILD_ENDED_SECONDS = 86400
 local NONE = {}
+-- What a batch's row has failed of, by its outcome, if it leaves no dead letter.
+local CAUSES = {revoked = 'cancelled', failure = 'failure'}
 
 allow_oom()
 take_step()
@@ -57,7 +59,7 @@ end
 
 local function apply(commit)
   local id = commit.id
-  if commit.error then add_letter_of_job(id, ARGV[commit.error], commit.attempts, commit.deaths) end
+  if commit.error then add_letter_of_job(id, ARGV[commit.error], commit.attempts, commit.deaths, commit.cause) end
   if commit.outcome then count(TOTALS, commit.outcome, 1) end
   for _, group in ipairs(commit.chord_additions or NONE) do redis.call('INCR', chord_key(group, '.t')) end
   for _, suffix in ipairs(commit.joined_chord and {'.s', '.t', '.j', '.d'} or NONE) do
@@ -69,7 +71,7 @@ local function apply(commit)
     if groups then job.groups = cjson.decode(groups) end
   end
   -- Removed first, because a retry or a replacement is admitted under the same id.
-  remove_job(id)
+  local batch = remove_job(id)
   for whose, payload in pairs(commit.others_results or NONE) do store_result(whose, ARGV[payload]) end
   if commit.result then
     store_result(id, ARGV[commit.result])
@@ -79,8 +81,13 @@ local function apply(commit)
     redis.call('SET', ended_key(id), commit.outcome or '', 'EX', seconds)
   end
   for _, job in ipairs(commit.jobs or NONE) do
-    if admit(job) == 'accepted' and job.id == id then redis.call('PERSIST', digest_key(id)) end
+    job.batch = job.id == id and batch and batch.id or nil
+    if admit(job) == 'accepted' and job.id == id then
+      redis.call('PERSIST', digest_key(id))
+      if batch_for(job) then batch = nil end
+    end
   end
+  if batch then end_row(batch, id, commit.cause or CAUSES[commit.outcome or '']) end
   for _, part in ipairs(commit.chord_parts or NONE) do count_chord_part(part) end
 end
 

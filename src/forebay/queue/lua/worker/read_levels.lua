@@ -1,5 +1,5 @@
 -- read_levels: reads what waits and what is out by lane and need, the refusals and evictions, and some servers' marks.
--- uses: accounts usage stock server_choice
+-- uses: reading accounts usage stock server_choice
 
 local servers = {}
 for i, name in ipairs(call.servers) do
@@ -8,4 +8,6 @@ for i, name in ipairs(call.servers) do
   servers[i] = {counted(STOCK, name), counted(STOCK_SIZES, name), finite('limit'), finite('upper'),
     finite('size_limit'), tostring(server.state.rate or 0)}
 end
-return {redis.call('HGETALL', DEPTHS), redis.call('HGETALL', STOCK_LANES), redis.call('HGETALL', EVENTS), servers}
+local _, depths = counts_in(DEPTHS)
+each_unsent(function(place, rows) append(depths, place.lane .. ':' .. subject_of(place.need), rows) end)
+return {depths, select(2, counts_in(STOCK_LANES)), redis.call('HGETALL', EVENTS), servers}

@@ -39,7 +39,7 @@ local function count_deaths(worker)
       if has_ended_unrun(redis.call('HGET', job_key(id), 'need')) then
         remove_job(id)
       else
-        add_letter_of_job(id, ARGV[call.error], 0, 0)
+        add_letter_of_job(id, ARGV[call.error], 0, 0, 'killed')
         end_unrun(id, 'killed', call.reason)
         killers[#killers + 1] = id
       end

@@ -1,6 +1,6 @@
 -- Whether a new job has room: in its flow, and in the whole queue, if need be at the cost of sheddable jobs.
 
-local MOST_EVICTED = 100
+local MOST_EVICTED, MOST_SPARED = 100, 5000
 
 -- Returns a limit on capacity. A producer's own settings count too, since it may start before any worker.
 local function capacity(name) return call.capacity and call.capacity[name] or policy().capacity[name] end
@@ -41,15 +41,21 @@ end
 local function victims_for(jobs, bytes)
   local ranked, tenants, victims = redis.call('ZRANGE', SHED, 0, MOST_EVICTED - 1, 'REV', 'WITHSCORES'), {}, {}
   for i = 1, #ranked, 2 do tenants[#tenants + 1] = {name = ranked[i], finish = tonumber(ranked[i + 1]), taken = 0} end
+  local spared = 0
   while #victims < jobs or bytes > 0 do
     local last
     for _, tenant in ipairs(tenants) do
       if tenant.finish and (not last or tenant.finish > last.finish) then last = tenant end
     end
-    if not last or #victims == MOST_EVICTED then return nil end
+    if not last or #victims == MOST_EVICTED or spared == MOST_SPARED then return nil end
     local id = redis.call('ZRANGE', evictable_key(last.name), last.taken, last.taken, 'REV')[1]
-    if id then
-      local job = redis.call('HMGET', job_key(id), 'bytes', 'shed', 'need')
+    local job = id and redis.call('HMGET', job_key(id), 'bytes', 'shed', 'need', 'batch')
+    local batch = id and batch_of(job[4])
+    if batch and batch.is_moved and batch.lane ~= 'sheddable' then
+      -- A change of lane leaves each job as it is, so this is where a promoted one stops being evictable.
+      spare_from_eviction(id, last.name)
+      spared = spared + 1
+    elseif id then
       victims[#victims + 1] = {id = id, need = job[3] or ':'}
       bytes = bytes - (job[1] or 0)
       last.finish, last.taken = last.finish - (job[2] or 0) / terms_of(last.name).weight, last.taken + 1

@@ -1,8 +1,7 @@
 -- Ending a job without running it.
 
 -- By end reason: the outcome, the exception's module and name, and the word among a job's `followers` that calls for
--- telling
--- them.
+-- telling them.
 local END_REASONS = {
   revoked = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
   expired = {'REVOKED', 'celery.exceptions', 'TaskRevokedError', 'revoked'},
@@ -32,12 +31,18 @@ local function has_ended_unrun(need) return string.find(need, '^settled:') or st
 local function end_unrun(id, end_reason, reason)
   store_end_reason(id, end_reason, reason)
   count(TOTALS, END_REASONS[end_reason][1] == 'REVOKED' and 'revoked' or 'failure', 1)
-  local job = redis.call('HMGET', job_key(id), 'followers', 'lane', 'tenant', 'bytes', 'expires')
-  if not string.find(job[1] or '', END_REASONS[end_reason][4]) then return remove_job(id) end
-  leave_flow(id, unpack(job, 2, 5))
-  redis.call('HDEL', job_key(id), 'bytes', 'expires', 'size')
-  redis.call('HSET', job_key(id), 'need', 'settled:' .. end_reason, 'deaths', 0)
-  put_back(id, 0)
+  local job = redis.call('HMGET', job_key(id), 'followers', 'lane', 'tenant', 'bytes', 'expires', 'batch')
+  local batch = batch_of(job[6])
+  if string.find(job[1] or '', END_REASONS[end_reason][4]) then
+    leave_flow(id, unpack(job, 2, 5))
+    leave_batch(id, job[6])
+    redis.call('HDEL', job_key(id), 'bytes', 'expires', 'size', 'batch')
+    redis.call('HSET', job_key(id), 'need', 'settled:' .. end_reason, 'deaths', 0)
+    put_back(id, 0)
+  else
+    remove_job(id)
+  end
+  if batch then end_row(batch, id, end_reason == 'revoked' and 'cancelled' or end_reason) end
 end
 
 local MOST_KINDS_OF_EVENT = 1000

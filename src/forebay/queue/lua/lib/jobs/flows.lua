@@ -1,5 +1,10 @@
 -- What counts against the queue's capacity, and which jobs could be evicted to make room.
 
+local function count_in_backlog(queue, by)
+  count(BACKLOG, '*', by)
+  count(BACKLOG, queue, by)
+end
+
 local function count_in_flow(lane, tenant, bytes, by)
   local flow = lane .. ':' .. tenant
   count(FLOWS, '*', by)

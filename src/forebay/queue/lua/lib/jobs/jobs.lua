@@ -18,22 +18,36 @@ local function count_in_chords(groups, by)
   end
 end
 
-local function lane_of(job) return job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default' end
+-- Returns the batch of a job that is about to be admitted. A signal's handler may have given it another tenant.
+local function batch_for(job)
+  local batch = batch_of(job.batch)
+  return batch and batch.tenant == job.tenant and batch or nil
+end
+
+local function lane_of(job)
+  local batch = batch_for(job)
+  return batch and (batch.is_moved or batch.feeder) and batch.lane
+    or job.lane or policy().lanes[string.match(job.need, '^%a+:(.*)')] or 'default'
+end
+
+local function count_in_batch(batch, queue, need)
+  batch.jobs, batch.label = batch.jobs + 1, batch.label or queue .. ':' .. need
+end
 
 -- Adds a job to the queue. `refusal_of` is given the job and its lane, and returns a refusal if there is no room.
 local function admit(job, refusal_of)
   local known = job.digest and redis.call('GET', digest_key(job.id))
   if known and known ~= job.digest then return 'conflict' end
-  if known or redis.call('EXISTS', job_key(job.id)) == 1 then return 'duplicate' end
+  if known or redis.call('EXISTS', job_key(job.id), v1_job_key(job.id)) > 0 then return 'duplicate' end
   local need, delay_ms, outcome = job.need, job.delay_ms, outcome_of(job.id)
   if outcome == 'REVOKED' and string.find(job.followers or '', 'revoked') then
     -- It was revoked before it came, and its followers do not know yet. Telling them twice does no harm.
-    need, delay_ms = 'settled:revoked', 0
+    need, delay_ms, job.batch = 'settled:revoked', 0, nil
   elseif outcome then
     return 'duplicate'
   end
 
-  local key, sequence = job_key(job.id), next_sequence()
+  local key, sequence = job_key(job.id), next_sequence() * (job.goes_first and -1 or 1)
   local lane = lane_of(job)
   local is_work = not is_follow_up(need)
   local refusal = is_work and refusal_of and refusal_of(job, lane)
@@ -41,6 +55,11 @@ local function admit(job, refusal_of)
 
   local fields = {'message', ARGV[job.message], 'queue', job.queue, 'lane', lane, 'need', need, 'tenant', job.tenant,
     'sequence', sequence, 'since', now_ms() + delay_ms}
+  local batch = is_work and batch_for(job)
+  if batch then
+    append(fields, 'batch', batch.id)
+    count_in_batch(batch, job.queue, need)
+  end
   if job.followers then append(fields, 'followers', job.followers) end
   if job.notice then append(fields, 'notice', job.notice) end
   if job.chords then append(fields, 'chords', cjson.encode(job.chords)) end
@@ -60,24 +79,33 @@ local function admit(job, refusal_of)
   redis.call('HSET', key, unpack(fields))
   if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
   if job.chords then count_in_chords(job.chords, 1) end
-  count(BACKLOG, job.queue, 1)
+  count_in_backlog(job.queue, 1)
   count(TOTALS, 'accepted', 1)
-  make_waiting(job.id, job.queue, lane, need, job.tenant, sequence, delay_ms)
+  make_waiting(job.id, place_at(job.queue, lane, need, job.tenant, batch and batch.id), sequence, delay_ms)
   return 'accepted'
 end
 
--- Removes a job's record. Its idempotency key is remembered for as long as its result.
+local function leave_batch(id, batch_id)
+  local batch = batch_of(batch_id)
+  if not batch then return nil end
+  batch.jobs = batch.jobs - 1
+  set_member(started_key(batch_id), id, false)
+  return batch
+end
+
+-- Removes a job's record, and returns its batch. Its idempotency key is remembered for as long as its result.
 local function remove_job(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
-    'notice', 'groups')
+    'notice', 'groups', 'batch')
   if not job[1] then return end
   if job[8] then redis.call('ZADD', WEBHOOKS, now_ms(), job[8]) end
   leave_flow(id, unpack(job, 4, 7))
   -- For readers that are behind. A later one gets the answer from the result.
   if job[3] then redis.call('EXPIRE', segments_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end
   redis.call('DEL', job_key(id))
-  count(BACKLOG, job[1], -1)
+  count_in_backlog(job[1], -1)
   if job[2] then count_in_chords(cjson.decode(job[2]), -1) end
   local is_held = job[9] and leave_groups(id, cjson.decode(job[9]))
   if result_ttl() > 0 and not is_held then redis.call('EXPIRE', digest_key(id), result_ttl()) end
+  return leave_batch(id, job[10])
 end

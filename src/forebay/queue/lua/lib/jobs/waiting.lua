@@ -1,4 +1,4 @@
--- Waiting jobs: each tenant's line, the delayed jobs, and the tallies that Flower reads.
+-- Waiting jobs: the lines, the delayed jobs, and the tallies that Flower reads.
 
 local tally_changes = {}
 
@@ -11,7 +11,9 @@ end)
 
 local function tally(queue, lane, need, by)
   count(DEPTHS, lane .. ':' .. subject_of(need), by)
-  if queue ~= '' then tally_changes[queue] = (tally_changes[queue] or 0) + by end
+  if queue == '' then return end
+  count(WAITING, queue, by)
+  add(tally_changes, queue, by)
 end
 
 local function update_tallies()
@@ -26,23 +28,81 @@ local function update_tallies()
   end
 end
 
-local function join_line(member, queue, lane, need, tenant, sequence)
-  local group = group_of(queue, lane, need)
-  tally(queue, lane, need, redis.call('ZADD', line_key(group, tenant), sequence, member))
+-- A line whose virtual time is under this goes ahead for its deadline, and is charged nothing.
+local URGENT = -2 ^ 46
+local open_lines = {}
+
+-- Returns the virtual time of a line that joins a tenant's others. It is just after that of the next one, so that a
+-- stream of new lines cannot shut out an old one.
+local function entry_among(lines, batch)
+  if batch and batch.due then return 4 * URGENT + batch.due end
+  return (redis.call('ZRANGE', lines, URGENT, '+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')[2] or 0) + 0.001
+end
+
+-- Gives a line its turns.
+local function open_line(group, tenant, batch_id, sequence)
+  local lines, batch = lines_key(group, tenant), batch_of(batch_id)
+  if open_lines[lines .. ':' .. batch_id] then return end
+  open_lines[lines .. ':' .. batch_id] = true
   -- Only a worker knows which pool the need belongs to, so the next claim gives the tenant its virtual time.
-  if redis.call('ZADD', tenants_key(group), 'NX', JUST_JOINED, tenant) == 1 then
-    redis.call('ZADD', needs_key(queue, lane), 'NX', sequence, need)
+  local is_only = redis.call('ZADD', tenants_key(group), 'NX', JUST_JOINED, tenant) == 1
+  if is_only then redis.call('ZADD', SUBQUEUES, 'NX', sequence or next_sequence(), group) end
+  if is_only or not redis.call('ZSCORE', lines, batch_id) then
+    redis.call('ZADD', lines, is_only and not batch and 0 or entry_among(lines, batch), batch_id)
   end
 end
 
-local function leave_line(member, queue, lane, need, tenant)
-  local group = group_of(queue, lane, need)
-  local line = line_key(group, tenant)
-  tally(queue, lane, need, -redis.call('ZREM', line, member))
-  if redis.call('EXISTS', line) == 1 then return end
+local function close_line(group, tenant, batch_id)
+  local lines = lines_key(group, tenant)
+  open_lines[lines .. ':' .. batch_id] = nil
+  if redis.call('ZREM', lines, batch_id) == 0 or redis.call('EXISTS', lines) == 1 then return end
   redis.call('ZREM', tenants_key(group), tenant)
   redis.call('SREM', parked_key(tenant), group)
-  if redis.call('EXISTS', tenants_key(group)) == 0 then redis.call('ZREM', needs_key(queue, lane), need) end
+  if redis.call('EXISTS', tenants_key(group)) == 0 then redis.call('ZREM', SUBQUEUES, group) end
+end
+
+-- A "place" says in which line a job or an ask waits: its queue, lane, need, tenant and batch, which is '' for none.
+local function place_at(queue, lane, need, tenant, batch_id)
+  local group = group_of(queue, lane, need)
+  return {queue = queue, lane = lane, need = need, tenant = tenant, batch = batch_id or '', group = group,
+    line = line_key(group, tenant, batch_id or '')}
+end
+
+-- Returns a job's place, which also has its sequence and expiry, or nil if there is no such job.
+local function place_of(id)
+  local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant', 'batch', 'sequence', 'expires')
+  if not job[1] then return nil end
+  local batch = batch_of(job[5])
+  local place = place_at(job[1], batch and batch.is_moved and batch.lane or job[2], job[3], job[4], job[5])
+  place.own_lane, place.sequence, place.expires = job[2], job[6], job[7]
+  return place
+end
+
+local function count_in_line(member, place, by)
+  tally(place.queue, place.lane, place.need, by)
+  local batch = by ~= 0 and place.queue ~= '' and batch_of(place.batch)
+  if not batch then return end
+  batch.queued = batch.queued + by
+  set_member(started_key(batch.id), member, by < 0)
+end
+
+local function join_line(member, place, sequence)
+  local batch = batch_of(place.batch)
+  count_in_line(member, place, redis.call('ZADD', place.line, sequence, member))
+  if batch then batch['line:' .. place.group] = 1 end
+  if not (batch and batch.is_held and place.queue ~= '') then
+    open_line(place.group, place.tenant, place.batch, math.abs(sequence))
+  end
+end
+
+-- Takes a member out of its line, and returns whether it was there. `has_more` saves a look at what is left.
+local function leave_line(member, place, has_more)
+  if redis.call('ZREM', place.line, member) == 0 then return false end
+  count_in_line(member, place, -1)
+  if has_more or redis.call('EXISTS', place.line) == 1 then return true end
+  if batch_of(place.batch) then batch_of(place.batch)['line:' .. place.group] = nil end
+  close_line(place.group, place.tenant, place.batch)
+  return true
 end
 
 -- Lets a tenant that was at its cap take turns again, as if it had been idle.
@@ -54,22 +114,27 @@ local function unpark(tenant)
   end
 end
 
-local function make_waiting(id, queue, lane, need, tenant, sequence, delay_ms)
-  if delay_ms > 0 then
-    redis.call('ZADD', DELAYED, now_ms() + delay_ms, id)
-  else
-    join_line(id, queue, lane, need, tenant, sequence)
+local function make_waiting(id, place, sequence, delay_ms)
+  local batch = batch_of(place.batch)
+  if delay_ms <= 0 then
+    join_line(id, place, sequence)
+  elseif redis.call('ZADD', DELAYED, now_ms() + delay_ms, id) == 1 and batch then
+    batch.delayed = batch.delayed + 1
+    set_member(started_key(batch.id), id, true)
   end
-  if lane == 'sheddable' and not is_follow_up(need) then make_evictable(id, tenant, sequence) end
+  if place.lane == 'sheddable' and (place.own_lane or place.lane) == 'sheddable' and not is_follow_up(place.need) then
+    make_evictable(id, place.tenant, sequence)
+  end
   has_new_job = true
-  must_wake = must_wake or lane == 'critical'
+  must_wake = must_wake or place.lane == 'critical'
 end
 
 -- Returns a job to the queue. It keeps its sequence, and so goes to the front of its line.
 local function put_back(id, delay_ms)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant', 'sequence', 'expires')
-  if job[6] then redis.call('ZADD', EXPIRING, job[6], id) end
-  if job[1] then make_waiting(id, job[1], job[2], job[3], job[4], job[5], delay_ms) end
+  local place = place_of(id)
+  if not place then return end
+  if place.expires then redis.call('ZADD', EXPIRING, place.expires, id) end
+  make_waiting(id, place, place.sequence, delay_ms)
 end
 
 -- Returns a job to the queue that was leased and has not ended.
@@ -80,9 +145,8 @@ end
 
 -- Takes a job out of its line, or of the delayed ones. Says whether it was in either.
 local function stop_waiting(id)
-  if redis.call('ZREM', DELAYED, id) == 1 then return true end
-  local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'need', 'tenant')
-  if not (job[1] and redis.call('ZSCORE', line_key(group_of(job[1], job[2], job[3]), job[4]), id)) then return false end
-  leave_line(id, unpack(job))
-  return true
+  local place, was_delayed = place_of(id), redis.call('ZREM', DELAYED, id) == 1
+  local batch = was_delayed and place and batch_of(place.batch)
+  if batch then batch.delayed = batch.delayed - 1 end
+  return was_delayed or (place ~= nil and leave_line(id, place))
 end

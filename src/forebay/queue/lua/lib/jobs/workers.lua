@@ -10,7 +10,8 @@ local function release(worker, permits, uses)
     local ask = not out[permit] and redis.call('HGET', asks_key(worker), permit)
     if ask then
       redis.call('HDEL', asks_key(worker), permit)
-      leave_line(worker .. '/' .. permit, '', unpack(cjson.decode(ask), 1, 3))
+      ask = cjson.decode(ask)
+      leave_line(worker .. '/' .. permit, place_at('', ask[1], ask[2], ask[3], ask[7]))
     elseif out[permit] then
       return_permit(cjson.decode(out[permit]), uses[permit])
       out[permit] = nil
@@ -34,6 +35,13 @@ end
 local function end_lease(worker, id)
   redis.call('HDEL', leases_key(worker), id)
   uncount_task(id)
+end
+
+-- Fences a running job, and tells its worker. Its permit stays out until the worker has closed the request.
+local function stop_running(worker, id)
+  redis.call('RPUSH', stops_key(worker), redis.call('HGET', leases_key(worker), id))
+  end_lease(worker, id)
+  redis.call('PUBLISH', WAKE, '+' .. worker)
 end
 
 -- Notes that a leased job's worker or server died, and returns the deaths that count against the job. Innocent jobs die

@@ -95,10 +95,19 @@ local function refund(account, permit)
   if permit.had_rival then account.owed = (account.owed or 0) - (permit.cost - back * weight) end
 end
 
+local function correct_line(permit, cost)
+  local batch = batch_of(permit.batch)
+  if not permit.lines or cost == permit.cost or (batch and batch.due) then return end
+  redis.call('ZADD', permit.lines, 'XX', 'INCR', cost - permit.cost, permit.batch or '')
+end
+
 -- Corrects a charge from the reply. `use` is nil if the server did no work, and has no tokens if the reply gave none.
 local function correct_charge(permit, use)
   local account, cost = account_of(permit.pool, permit.lane, permit.tenant), permit.cost
-  if not use then return refund(account, permit) end
+  if not use then
+    correct_line(permit, 0)
+    return refund(account, permit)
+  end
   local state, lane = record(pool_key(permit.pool)), permit.lane
   if use.prompt and permit.tokens and policy().sizer == 'tokens' then
     cost = use.prompt * policy().prompt_cost + use.output * policy().output_cost
@@ -107,6 +116,8 @@ local function correct_charge(permit, use)
     learn(account, 'output:' .. permit.label, use.output)
     learn(state, 'output:' .. lane, use.output)
   end
+  correct_line(permit, cost)
+  if batch_of(permit.batch) then meter_batch(batch_of(permit.batch), use, cost) end
   if permit.is_guarded then state['credit:' .. lane] = (state['credit:' .. lane] or 0) - (cost - permit.cost) end
   if not permit.had_rival and account.clock and state['alone:' .. lane] == account.clock then
     -- It kept nobody waiting, so whoever comes next has no claim for it.

@@ -1,8 +1,8 @@
 -- Counting the stock again from the permits and leases themselves, if a failed script has left it wrong.
 
-local function sum_of(key)
+local function sum_of(section)
   local sum = 0
-  for _, value in ipairs(redis.call('HVALS', key)) do sum = sum + value end
+  for _, value in pairs((counts_in(section))) do sum = sum + value end
   return sum
 end
 
@@ -17,8 +17,11 @@ local function recount_stock()
   local workers = redis.call('ZRANGE', WORKERS, 0, -1)
   local was_wrong = is_miscounted(workers)
   if redis.call('DEL', IN_DOUBT) == 0 and not was_wrong then return false end
-  for _, field in ipairs(redis.call('HKEYS', IN_FLIGHT)) do unpark(string.match(field, ':(.*)')) end
-  redis.call('DEL', STOCK, STOCK_EXTRA, STOCK_SIZES, STOCK_PLAIN, STOCK_LANES, IN_FLIGHT, WATCHED)
+  for field in pairs((counts_in(IN_FLIGHT))) do unpark(string.match(field, ':(.*)')) end
+  for _, section in ipairs({STOCK, STOCK_EXTRA, STOCK_SIZES, STOCK_PLAIN, STOCK_LANES, IN_FLIGHT}) do
+    for field in pairs((counts_in(section))) do redis.call('HDEL', COUNTS, section .. field) end
+  end
+  redis.call('DEL', WATCHED)
   for _, worker in ipairs(workers) do
     for _, permit in ipairs(redis.call('HVALS', permits_key(worker))) do count_permit(cjson.decode(permit), 1) end
     for _, id in ipairs(redis.call('HKEYS', leases_key(worker))) do

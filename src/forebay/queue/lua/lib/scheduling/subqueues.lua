@@ -8,15 +8,21 @@ local function cap_of(subqueue)
   return subqueue.servers and 'requests:' or is_capped_task(subqueue.need) and 'tasks:'
 end
 
+-- Returns whether the tenant may start nothing here. A pause lets its running jobs have the permits that they ask for.
 local function is_at_cap(subqueue, tenant)
+  if terms_of(tenant).is_paused and subqueue.queue ~= '' and not is_follow_up(subqueue.need) then return true end
   local most = cap_of(subqueue) and terms_of(tenant).max_in_flight
   return most and counted(IN_FLIGHT, cap_of(subqueue) .. tenant) >= most
 end
 
 local function make_head(subqueue, tenant, account, has_rival)
-  local first = redis.call('ZRANGE', line_key(subqueue.group, tenant), 0, 1)
+  -- No line opens during a claim, so one that is its tenant's only line stays so.
+  local lines = subqueue.only_lines[tenant] or redis.call('ZRANGE', lines_key(subqueue.group, tenant), 0, 1)
+  subqueue.only_lines[tenant] = not lines[2] and lines or nil
+  local place = place_at(subqueue.queue, subqueue.lane, subqueue.need, tenant, lines[1])
+  local first, batch = redis.call('ZRANGE', place.line, 0, 1), batch_of(lines[1])
   local head = {tenant = tenant, account = account, clock = account.clock, has_rival = has_rival, member = first[1],
-    has_more = first[2] ~= nil}
+    has_more = first[2] ~= nil, place = place, has_other_lines = lines[2] ~= nil, due = batch and batch.due}
   if subqueue.queue == '' then
     head.owner, head.permit = string.match(head.member, '^(.*)/(.-)$')
     local ask = cjson.decode(redis.call('HGET', asks_key(head.owner), head.permit))
@@ -86,37 +92,40 @@ end
 -- how many of those, at the front, are of critical jobs.
 local function read_subqueues()
   local own = set_of(call.queues)
-  local rules, queues = others_wants(own), {''}
+  local rules, is_paused = others_wants(own), set_of(redis.call('SMEMBERS', PAUSED))
   for queue in pairs(own) do rules[queue] = call.rules end
-  for queue in pairs(rules) do
-    if redis.call('SISMEMBER', PAUSED, queue) == 0 then queues[#queues + 1] = queue end
+
+  local by_lane, waiting = {}, redis.call('ZRANGE', SUBQUEUES, 0, -1, 'WITHSCORES')
+  for _, lane in ipairs(LANES) do by_lane[lane] = {} end
+  for i = 1, #waiting, 2 do
+    local queue, lane, need = parts_of(waiting[i])
+    if queue == '' or rules[queue] and not is_paused[queue] then
+      table.insert(by_lane[lane], {queue = queue, lane = lane, need = need, group = waiting[i],
+        turn = tonumber(waiting[i + 1]), is_foreign = queue ~= '' and not own[queue], only_lines = {}})
+    end
   end
 
   local lane_pools, needs, stranded, urgent = {}, {}, {}, 0
   for rank, lane in ipairs(LANES) do
     local by_pool = {}
-    for _, queue in ipairs(queues) do
-      local waiting = redis.call('ZRANGE', needs_key(queue, lane), 0, -1, 'WITHSCORES')
-      for i = 1, #waiting, 2 do
-        local need, prefixes = string.gsub(waiting[i], '^suspect:', '')
-        local rule = queue == '' and rule_of_ask(need) or (own[queue] or prefixes == 0) and rules[queue][need]
-        if own[queue] then needs[#needs + 1] = need end
-        if own[queue] and rule == false then stranded[#stranded + 1] = need end
-        if rule then
-          local subqueue = {queue = queue, lane = lane, need = waiting[i], group = group_of(queue, lane, waiting[i]),
-            turn = tonumber(waiting[i + 1]), is_suspect = prefixes == 1, is_foreign = queue ~= '' and not own[queue],
-            pool = SLOTS_POOL, label = queue .. ':' .. (queue == '' and subject_of(need) or need)}
-          if rule ~= true then
-            subqueue.pool, subqueue.servers, subqueue.preferred = '+' .. rule.pool, rule.servers, rule.preferred
-          end
-          if not by_pool[subqueue.pool] then
-            by_pool[subqueue.pool] = {lane = lane, rank = rank, pool = subqueue.pool,
-              state = record(pool_key(subqueue.pool)), subqueues = {}}
-            lane_pools[#lane_pools + 1] = by_pool[subqueue.pool]
-          end
-          subqueue.lane_pool = by_pool[subqueue.pool]
-          table.insert(subqueue.lane_pool.subqueues, subqueue)
+    for _, subqueue in ipairs(by_lane[lane]) do
+      local queue, need, prefixes = subqueue.queue, string.gsub(subqueue.need, '^suspect:', '')
+      local rule = queue == '' and rule_of_ask(need) or (own[queue] or prefixes == 0) and rules[queue][need]
+      if own[queue] then needs[#needs + 1] = need end
+      if own[queue] and rule == false then stranded[#stranded + 1] = need end
+      if rule then
+        subqueue.is_suspect, subqueue.pool = prefixes == 1, SLOTS_POOL
+        subqueue.label = queue .. ':' .. (queue == '' and subject_of(need) or need)
+        if rule ~= true then
+          subqueue.pool, subqueue.servers, subqueue.preferred = '+' .. rule.pool, rule.servers, rule.preferred
         end
+        if not by_pool[subqueue.pool] then
+          by_pool[subqueue.pool] = {lane = lane, rank = rank, pool = subqueue.pool,
+            state = record(pool_key(subqueue.pool)), subqueues = {}}
+          lane_pools[#lane_pools + 1] = by_pool[subqueue.pool]
+        end
+        subqueue.lane_pool = by_pool[subqueue.pool]
+        table.insert(subqueue.lane_pool.subqueues, subqueue)
       end
     end
     if lane == 'critical' then urgent = #stranded end

@@ -8,11 +8,13 @@ local function turn_of(subqueue)
   return subqueue.turn - (server and is_open(server, subqueue) and WARM_HEAD_START or 0)
 end
 
--- Returns whether one job goes before another. Tenants go by virtual time, and a tenant's models by their tokens.
+-- Returns whether one job goes before another. Tenants go by virtual time, and a tenant's models by their tokens, unless
+-- a deadline presses.
 local function goes_first(subqueue, other)
   local head, others = subqueue.head, other.head
   if head.clock ~= others.clock then return head.clock < others.clock end
   if head.tenant ~= others.tenant then return head.tenant < others.tenant end
+  if head.due ~= others.due then return (head.due or math.huge) < (others.due or math.huge) end
   local place, others_place = place_among_own(head.account, subqueue.label), place_among_own(head.account, other.label)
   if place ~= others_place then return place < others_place end
   return turn_of(subqueue) < turn_of(other)
@@ -81,17 +83,30 @@ local function settle_guard(candidate, passed)
   end
 end
 
+-- A batch's first rows cost one turn together, so that a trial has its answers at once.
+local TRIAL_ROWS = 32
+
+-- Charges the candidate's line, among the others of its tenant. Returns whether its reply has to correct that.
+local function charge_line(candidate)
+  local head, place = candidate.head, candidate.head.place
+  local batch = batch_of(place.batch)
+  if batch and place.queue ~= '' then add(batch, 'turns', 1) end
+  if head.due or not head.has_other_lines then return false end
+  local is_trial = batch and (batch.turns or 0) <= TRIAL_ROWS
+  redis.call('ZINCRBY', lines_key(place.group, place.tenant), candidate.cost / (is_trial and TRIAL_ROWS or 1),
+    place.batch)
+  return not is_trial
+end
+
 -- Takes the candidate out of its line, and charges for it.
 local function take_turn(candidate, passed)
   local subqueue, head = candidate.subqueue, candidate.head
   charge(candidate)
   settle_guard(candidate, passed)
-  if head.has_more then
-    tally(subqueue.queue, subqueue.lane, subqueue.need,
-      -redis.call('ZREM', line_key(subqueue.group, head.tenant), head.member))
+  candidate.is_line_charged = charge_line(candidate)
+  leave_line(head.member, head.place, head.has_more)
+  if head.has_more or head.has_other_lines then
     redis.call('ZADD', tenants_key(subqueue.group), head.account.clock, head.tenant)
-  else
-    leave_line(head.member, subqueue.queue, subqueue.lane, subqueue.need, head.tenant)
   end
   subqueue.head, subqueue.turn, subqueue.has_had_turn = nil, next_sequence(), true
   subqueue.lane_pool.state['turn:' .. subqueue.lane] = subqueue.turn

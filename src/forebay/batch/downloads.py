@@ -1,0 +1,97 @@
+"""Reads the results that a batch has so far as JSON Lines, from wherever its kind keeps them."""
+
+import json
+import socket
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from forebay import strict_json
+from forebay.batch.items import Outcome
+from forebay.batch.journal import JOURNAL_STARTS
+from forebay.batch.remote_store import PART_BYTES, ContentGone, Range
+from forebay.errors import InputError
+from forebay.queue import producer
+from forebay.queue.batches.records import BatchRecord
+from forebay.queue.connection import Redis
+from forebay.queue.scripts import ScriptCall, in_batches
+
+OUTPUT, ERROR = "output", "error"
+"""The two kinds of a gateway's results: the rows that have an answer, and those that have failed."""
+_RANGES_A_CALL = 64
+
+ReadRanges = Callable[[Sequence[Range]], bytes]
+
+
+def stored_results(client: Redis, batch_id: str, read: ReadRanges, kinds: Iterable[str]) -> Iterator[bytes]:
+    """Yield what a gateway has stored of a batch, in pieces that need not end with a line."""
+    for kind in kinds:
+        call = ScriptCall("list_results", {"id": batch_id, "kind": kind}, list)
+        done, objects = 0, call.run(client)
+        while True:
+            try:
+                for ranges in in_batches(_ranges(objects, done), _size_of, PART_BYTES, _RANGES_A_CALL):
+                    piece = read(ranges)
+                    done += len(piece)
+                    yield piece
+                break
+            except ContentGone:
+                # The batch may have ended meanwhile, and its segments are then one file with the same bytes.
+                earlier, objects = objects, call.run(client)
+                if objects == earlier or not objects:
+                    raise
+
+
+def lines_in(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    begun: list[bytes] = []
+    for piece in pieces:
+        *whole, rest = piece.split(b"\n")
+        for line in whole:
+            yield b"".join([*begun, line, b"\n"])
+            begun = []
+        begun.append(rest)
+
+
+def job_results(
+    client: Redis, batch_id: str, *, only_failed: bool, reword: Callable[[str], str] = str
+) -> Iterator[bytes]:
+    """Yield a line for each job of a `delay_many` that has ended and whose outcome is kept. Errors go by `reword`."""
+    row = 0
+    while ids := ScriptCall("list_rows", {"id": batch_id, "start": row}, producer.parse_words).run(client):
+        latest = producer.find_retries(ids).run(client)
+        found = producer.read_results(latest, tells_expiry=False).run(client)
+        for job_id, stored in zip(ids, found, strict=False):
+            outcome = stored and Outcome.of_stored(job_id, stored)
+            if outcome and (outcome.error or not only_failed):
+                error = outcome.error and outcome.error | {"message": reword(outcome.error["message"])}
+                line = {"id": job_id, "row": row, "result": None if error else outcome.value, "error": error}
+                yield strict_json.dumps(line).encode() + b"\n"
+            row += 1
+
+
+def journal_results(batch: BatchRecord, *, only_failed: bool) -> Iterator[bytes]:
+    """Yield the whole lines of a command's journal, if this machine has it."""
+    path, host = Path(batch.fact("path")), batch.fact("host")
+    if host != socket.gethostname():
+        raise InputError(f"The results of {batch.id} are in {path} on the machine {host}, and not in Redis")
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                is_result = line.endswith(b"\n") and line.startswith(JOURNAL_STARTS)
+                if is_result and (not only_failed or json.loads(line)["error"]):
+                    yield line
+    except OSError as error:
+        raise InputError(f"Cannot read the results of {batch.id} in {path}: {error.strerror}") from None
+    except (ValueError, LookupError):
+        raise InputError(f"{path} has a line that is no result of {batch.id}") from None
+
+
+def _ranges(objects: list[Any], skipped: int) -> Iterator[Range]:
+    for name, size in objects:
+        for start in range(skipped, size, PART_BYTES):
+            yield Range(name.decode(), start, min(start + PART_BYTES, size))
+        skipped = max(skipped - size, 0)
+
+
+def _size_of(part: Range) -> int:
+    return part.end - part.start

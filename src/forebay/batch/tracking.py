@@ -1,0 +1,122 @@
+"""Keeps the record of a command's batch in step with the command's journal."""
+
+import asyncio
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from forebay.batch.feeder import FedBatch
+from forebay.batch.journal import Journal
+from forebay.batch.link import QueueLink
+from forebay.errors import ConfigurationError, InvalidJob
+from forebay.queue.batches.controls import checked_lane
+from forebay.queue.batches.deadlines import seconds_until
+from forebay.queue.batches.failures import FailureTally
+from forebay.queue.batches.records import KEPT_SECONDS, BatchRecord, as_name, read_batch, read_batches
+from forebay.queue.batches.reports import is_late
+from forebay.queue.connection import Redis
+from forebay.queue.producer import to_ms
+from forebay.queue.records import DEFAULT_TENANT, check_name, encode_name
+from forebay.queue.scripts import ScriptCall
+
+Step = Literal["open", "feed", "follow", "leave", "fail", "cancel", "end"]
+
+_FEED_SECONDS = 0.5
+_HOLD_SECONDS = 5
+"""A command that has been silent for this long counts as gone, and its queued rows are held."""
+
+
+@dataclass
+class BatchTerms:
+    """What a command's flags say of its batch. A term that is None stays as it was, or at its default."""
+
+    name: str | None = None
+    tenant: str | None = None
+    lane: str | None = None
+    deadline: str | None = None
+
+    def __post_init__(self) -> None:
+        for what, text in (("name", self.name), ("tenant", self.tenant)):
+            try:
+                if text is not None:
+                    check_name(what, text)
+            except InvalidJob as error:
+                raise ConfigurationError(f"Bad flag --{what}: {str(error).replace('job', 'batch')}") from None
+        if self.lane is not None:
+            checked_lane(self.lane)
+        self.due_at = time.time() + (0 if self.deadline is None else seconds_until(self.deadline))
+
+
+class TrackedBatch:
+    def __init__(self, terms: BatchTerms, journal: Journal, total: int, default_name: str) -> None:
+        self.id = f"batch_{secrets.token_hex(14)}"
+        self.stop: str | None = None
+        """How the batch was stopped from outside, once `keep_feeding` has found that."""
+        self._terms = terms
+        self._journal = journal
+        self._total = total
+        self._name = terms.name or as_name(default_name)
+        self._tenant = terms.tenant or DEFAULT_TENANT
+
+    @property
+    def fed(self) -> FedBatch:
+        return FedBatch(self.id, self._tenant)
+
+    def find_earlier(self, client: Redis) -> BatchRecord | None:
+        """Return the batch of an earlier start of the same command."""
+        found = ScriptCall("find_run", {"run": self._journal.run_id}, lambda reply: reply).run(client)
+        return read_batch(client, found.decode()) if found else None
+
+    def open(self, client: Redis, *, has_results_elsewhere: bool = False) -> None:
+        """Take up the batch of an earlier start, or make one. An ended one is left alone if the output is empty."""
+        opened = self.call("open", is_new=not (self._journal.done or has_results_elsewhere)).run(client)
+        if not (batch := read_batch(client, opened) if opened else self.find_earlier(client)) or not opened:
+            raise ConfigurationError(
+                f"This {self._journal.command} is under way for the tenant {batch and batch.tenant!r}. "
+                f"Give that tenant, or first run: forebay batch cancel {batch and batch.id}"
+            )
+        self.id, self._tenant, self._name = batch.id, batch.tenant, batch.fact("name")
+
+    def call(self, step: Step, *, is_new: bool = False, failures: FailureTally | None = None) -> ScriptCall[str | None]:
+        """Build the call that tells Redis the journal's counts, and what the command does now."""
+        terms, journal = self._terms, self._journal
+        texts = {
+            "name": self._name,
+            "tenant": self._tenant,
+            "source": journal.command.removeprefix("forebay "),
+            "run": journal.run_id,
+            "host": socket.gethostname(),
+            "path": os.fspath(journal.path.resolve()),
+        }
+        fields = {
+            "id": self.id,
+            "step": step,
+            "facts": {name: encode_name(text) for name, text in texts.items()} | {"keep_ms": to_ms(KEPT_SECONDS)},
+            "is_new": is_new,
+            "names_tenant": terms.tenant is not None,
+            "names_batch": terms.name is not None,
+            "flags": {name: flag for name, flag in (("lane", terms.lane), ("deadline", terms.deadline)) if flag},
+            "deadline": to_ms(terms.due_at - time.time()),
+            "hold_ms": to_ms(_HOLD_SECONDS),
+            "total": self._total,
+            "completed": journal.answered,
+            "failed": journal.failed,
+            "failures": (failures or journal.failures).encode(),
+        }
+        return ScriptCall("feed_batch", fields, lambda reply: reply and reply.decode())
+
+    async def keep_feeding(self, link: QueueLink, say: Callable[[str], None]) -> None:
+        """Tell Redis that the command is still there, until the batch is stopped."""
+        was_late = False
+        while not self.stop:
+            await asyncio.sleep(_FEED_SECONDS)
+            await link.send(self.call("feed"))
+            page = await link.send(read_batches([self.id]))
+            for batch in page.batches if page else ():
+                self.stop = batch.stop
+                if not was_late and (was_late := is_late(batch)):
+                    say("At its present rate the batch misses its deadline. It goes on all the same.")

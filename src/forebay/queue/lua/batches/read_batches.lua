@@ -1,0 +1,21 @@
+-- read_batches: reads the batches in `call.ids`, or else a page of the newest. Returns the time, the number of the
+-- entry to go on from or nil, and for each its id, its record, whether its tenant is paused, and its report if wanted.
+
+local ids, goes_on = call.ids, false
+if not ids then
+  local index = call.only_open and OPEN_BATCHES or call.tenant and batches_key(call.tenant) or BATCHES
+  local start = call.after and (redis.call('ZREVRANK', index, call.after) or math.huge) + 1 or call.start
+  ids = start < math.huge and redis.call('ZRANGE', index, start, start + call.count - 1, 'REV') or {}
+  goes_on = #ids == call.count and start + call.count
+end
+
+local found = {}
+for _, id in ipairs(ids) do
+  local facts = redis.call('HGET', batch_key(id), 'facts')
+  facts = facts and cjson.decode(facts)
+  if facts and facts.tenant == (call.tenant or facts.tenant) and facts.name == (call.name or facts.name) then
+    found[#found + 1] = {id, redis.call('HGETALL', batch_key(id)), terms_of(facts.tenant).is_paused and 1 or 0,
+      call.with_report and redis.call('HGETALL', report_key(id)) or {}}
+  end
+end
+return {now_ms(), goes_on, found}

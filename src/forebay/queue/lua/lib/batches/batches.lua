@@ -1,0 +1,78 @@
+-- A batch's record, and the counting of its rows.
+--
+-- `facts` is JSON whose fields read as the record's own: name, tenant, source and keep_ms, and
+-- for a command its run, host and path. The record also has, with times in ms:
+--   lane, is_moved   its lane, and whether that was changed, in which case it holds for all the batch's jobs
+--   deadline, expires   and whether its rows expire then
+--   feeder      'command' or 'gateway', which counts the rows from its journal. The jobs of a delay_many count themselves
+--   total, completed, failed   rows
+--   jobs, queued, delayed      its jobs that have no outcome, and those of them that are in a line or delayed
+--   line:SUBQUEUE   set for each of its lines
+--   label       'QUEUE:NEED' of its first job, which stands for the rows that are not in Redis yet
+--   paused      by whom, 'operator' or 'tenant'
+--   is_over_budget, is_unfed   its tenant's budget is spent; its command has gone
+--   stop, spares_running   the state in which it ends early, and whether its running jobs may finish
+--   is_held     any of those four, or its tenant's pause, keeps its lines from their turns
+--   flag:lane, flag:deadline   what its command was last given
+--   is_sending  a delay_many has more to come
+--   turns, ended, cost, busy   its jobs that have started and ended, what they were charged, and their ms at servers
+--   due         its place among the batches that go ahead for their deadlines, least first
+--   forecast    JSON that only Python reads
+--   created_at, ended_at
+
+local ROWS_SHOWN = 3
+
+local function batch_of(id)
+  local batch = id and id ~= '' and record(batch_key(id))
+  if not (batch and batch.facts) then return nil end
+  if not getmetatable(batch) then
+    local facts = cjson.decode(batch.facts)
+    facts.id = id
+    setmetatable(batch, {__index = facts})
+  end
+  return batch
+end
+
+local function close_batch(batch)
+  batch.ended_at, batch.is_held, batch.is_unfed, batch.is_sending = now_ms(), nil, nil, nil
+  batch.paused, batch.is_over_budget, batch.due, batch.forecast = nil, nil, nil, nil
+  for _, key in ipairs({OPEN_BATCHES, FED_BATCHES, EXPIRING_BATCHES}) do redis.call('ZREM', key, batch.id) end
+  for _, key in ipairs({HELD_BATCHES, STOPPING_BATCHES}) do redis.call('SREM', key, batch.id) end
+  redis.call('ZADD', ENDED_BATCHES, now_ms() + (batch.keep_ms or 1000 * (result_ttl() > 0 and result_ttl() or 604800)),
+    batch.id)
+end
+
+-- Ends a batch that has no job left and will get none. The gateway ends its own, once it has written their results.
+local function close_if_done(batch)
+  if batch.ended_at or batch.jobs > 0 or batch.feeder == 'gateway' then return end
+  if batch.stop or not (batch.feeder or batch.is_sending) then close_batch(batch) end
+end
+
+-- Counts a job of a batch that has left the queue for good. `cause` is nil if it succeeded.
+local function end_row(batch, id, cause)
+  add(batch, 'ended', 1)
+  if not batch.feeder then
+    add(batch, cause and 'failed' or 'completed', 1)
+    if cause then
+      count(report_key(batch.id), 'failed:' .. cause, 1)
+      local number = counted(report_key(batch.id), 'failed:' .. cause)
+      if number <= ROWS_SHOWN then redis.call('HSET', report_key(batch.id), 'row:' .. cause .. ':' .. number, id) end
+    end
+  end
+  close_if_done(batch)
+end
+
+local function meter_batch(batch, use, cost)
+  add(batch, 'cost', cost)
+  add(batch, 'busy', use.ms or 0)
+  if not use.prompt then return end
+  local key, whose = report_key(batch.id), 'use:' .. today() .. ':' .. (use.model or '')
+  count(key, whose .. ':requests', 1)
+  count(key, whose .. ':input', use.prompt)
+  count(key, whose .. ':output', use.output)
+end
+
+-- Returns the rows that are not done and not in Redis. One that has ended counts until its feeder has recorded it.
+local function unsent_rows(batch)
+  return batch.stop and 0 or math.max(batch.total - batch.completed - batch.failed - batch.jobs, 0)
+end
