@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
+.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-batches bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -23,6 +23,7 @@ help:
 	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq, Celery and direct calls; ARGS=--help for more'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
+	@echo 'make bench-batches check trials, deadlines, forecasts and a thousand open batches; ARGS=CASE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
 	@echo 'make bench-large measure memory and urgency under large jobs, replies and bodies; ARGS=CASE...'
 	@echo 'make bench-gateway measure a live request beside LiteLLM, and run 200,000 rows on S3 (needs weed)'
@@ -94,6 +95,9 @@ bench-client: .venv/installed
 bench-scheduling: .venv/installed
 	$(BIN)/python -m benchmarks.scheduling.targets
 	$(BIN)/python -m benchmarks.scheduling $(ARGS)
+
+bench-batches: .venv/installed
+	$(BIN)/python -m benchmarks.batches $(ARGS)
 
 bench-files: .venv/installed
 	$(BIN)/python -m benchmarks.large_file

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 import forebay
 from forebay import cli, errors, sinks, tasks, testing
-from forebay.celery_app import bulk, result, task
+from forebay.celery_app import bulk, job_list, result, task
 from forebay.client import admin, batching, embedding, streams
 from forebay.fleet.hub.metrics import SERIES
 from forebay.fleet.resources import crds
@@ -26,7 +26,8 @@ from forebay.gateway.telemetry import GatewayMetrics
 from forebay.protocol import chunks, replies, server_metrics
 from forebay.protocol.routes import ROUTES
 from forebay.queue.admin.demand import Demand
-from forebay.queue.batches.reports import BatchCounts
+from forebay.queue.batches.failures import FailedRow, Failures
+from forebay.queue.batches.reports import BatchCounts, BatchDetails
 from forebay.queue.stock import Levels
 from forebay.servers.gauges import server_gauges
 from forebay.settings import Settings
@@ -42,7 +43,8 @@ _OPENING = """# Reference
 All that Forebay promises to keep working, as `make reference` writes it from the code. The rest is internal.
 """
 _HANDED_OUT: tuple[type, ...] = (
-    *(task.Task, result.Job, streams.Stream, streams.BlockingStream, batching.Batcher),
+    *(task.Task, result.Job, job_list.JobList, job_list.Batch, BatchDetails, Failures, FailedRow),
+    *(streams.Stream, streams.BlockingStream, batching.Batcher),
     *(replies.ChatReply, replies.CompletionReply, replies.EmbeddingReply, replies.Usage, chunks.Chunk),
     *(replies.Tokens, replies.ModelCard, admin.Health, admin.ServerHealth, server_metrics.ServerMetrics),
     *(embedding.EmbeddingReport, mock.Mock, options.Options),

@@ -1,11 +1,13 @@
 """Calling the scripts as a worker and a producer do."""
 
+import dataclasses
 import itertools
 import json
 
 from forebay.admission.sizes import RequestUsage, Size
 from forebay.queue import claiming, consumer, finishing, producer
 from forebay.queue.records import FreeSlots, JobCommit, Need, NewJob, Release, ServerSet
+from forebay.queue.scripts import ScriptCall
 from forebay.settings import AdmissionSettings, Settings
 
 CHAT = Need("chat", "")
@@ -77,3 +79,15 @@ class Worker:
         releases = [Release(commit.lease.token) for commit in commits] if releases is None else releases
         call = finishing.finish(self.name, next(self.steps), commits=commits, releases=releases, ttl=60, **options)
         return call.run(self.client)
+
+
+def send_batch(client, name, jobs, *, is_last=True):
+    """Send jobs as a `delay_many` does. The batch's id is its name."""
+    jobs = [dataclasses.replace(each, batch=name) for each in jobs]
+    return producer.enqueue(jobs, sender=producer.BatchPart(name, name, True, is_last)).run(client)
+
+
+def plan(client, **dues):
+    """Say which batches go ahead, as the planner does."""
+    plans = {name: {"forecast": "[0, 1, 0, false]", "due": due, "deadline": False} for name, due in dues.items()}
+    ScriptCall("store_plans", {"plans": plans}, bool).run(client)

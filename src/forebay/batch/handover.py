@@ -73,8 +73,8 @@ def job_in(fields: dict[str, Any]) -> NewJob:
 def response_of(outcome: Outcome) -> dict[str, Any]:
     """Return an outcome in the shape of a batch's result, from which `collecting` can make it again."""
     # The job of a document succeeds with its failure inside.
-    is_unread = not outcome.error and isinstance(outcome.value, dict) and "pages" in outcome.value
-    error = outcome.value.get("error") if is_unread else outcome.error
+    is_of_a_document = outcome.job_id.startswith("doc-") and not outcome.error
+    error = outcome.value.get("error") if is_of_a_document else outcome.error
     response = {"status_code": outcome.status or (None if outcome.error else 200), "request_id": outcome.job_id}
     return {"response": response | {"body": outcome.value}, "error": error, "job_succeeded": not outcome.error}
 

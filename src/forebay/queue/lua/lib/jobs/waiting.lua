@@ -32,8 +32,7 @@ end
 local URGENT = -2 ^ 46
 local open_lines = {}
 
--- Returns the virtual time of a line that joins a tenant's others. It is just after that of the next one, so that a
--- stream of new lines cannot shut out an old one.
+-- Returns the virtual time of a line that joins a tenant's others. It is just after that of the next one.
 local function entry_among(lines, batch)
   if batch and batch.due then return 4 * URGENT + batch.due end
   return (redis.call('ZRANGE', lines, URGENT, '+inf', 'BYSCORE', 'LIMIT', 0, 1, 'WITHSCORES')[2] or 0) + 0.001

@@ -85,6 +85,7 @@ end
 
 -- A batch's first rows cost one turn together, so that a trial has its answers at once.
 local TRIAL_ROWS = 32
+local PASSED_AT_AN_END = 1 / 4
 
 -- Charges the candidate's line, among the others of its tenant. Returns whether its reply has to correct that.
 local function charge_line(candidate)
@@ -92,9 +93,13 @@ local function charge_line(candidate)
   local batch = batch_of(place.batch)
   if batch and place.queue ~= '' then add(batch, 'turns', 1) end
   if head.due or not head.has_other_lines then return false end
-  local is_trial = batch and (batch.turns or 0) <= TRIAL_ROWS
-  redis.call('ZINCRBY', lines_key(place.group, place.tenant), candidate.cost / (is_trial and TRIAL_ROWS or 1),
-    place.batch)
+  local lines, is_trial = lines_key(place.group, place.tenant), batch and (batch.turns or 0) <= TRIAL_ROWS
+  redis.call('ZINCRBY', lines, candidate.cost / (is_trial and TRIAL_ROWS or 1), place.batch)
+  if not head.has_more then
+    -- A line that ends takes its charge with it. Unless time passed for the others, short lines could shut them out.
+    local last = redis.call('ZRANGE', lines, 0, 1, 'REV')
+    redis.call('ZINCRBY', lines, -candidate.cost * PASSED_AT_AN_END, last[1] ~= place.batch and last[1] or last[2])
+  end
   return not is_trial
 end
 
