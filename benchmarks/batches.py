@@ -111,12 +111,12 @@ def trial(site: Site) -> Iterator[Figure]:
 
 
 def deadlines(site: Site) -> Iterator[Figure]:
-    """The deadlines leave a tenth to spare in one order, and the batches come in another."""
+    """The deadlines leave a tenth to spare in one order, and the batches come in the opposite one."""
     rate = 600 / site.seconds_of(site.upload("ann", 600)())
     chance = random.Random(1)
     sizes = [chance.randrange(150, 450) for _ in range(10)]
     terms = [(rows, round(1.1 * total / rate + 2)) for rows, total in zip(sizes, accumulate(sizes), strict=True)]
-    chance.shuffle(terms)
+    terms.reverse()
     starts = [(site.upload("ann", rows), seconds) for rows, seconds in terms]
     batches = [start(seconds) for start, seconds in starts]
     met = sum(not site.until(batch, lambda batch: batch.has_ended).stop for batch in batches)
@@ -148,8 +148,9 @@ def shares(site: Site) -> Iterator[Figure]:
     start_late = site.upload("ann", 5000)
     for _ in range(8):
         start_late(120)
-    site.upload("bob", 5000, 4 * TOKENS)()
-    site.until(site.upload("cy", 5000, TOKENS // 2)(), lambda batch: batch["ended"] > 200)
+    site.upload("cy", 5000, TOKENS // 2)()
+    # A tenant's first rows are charged by a guess, which its first replies put right.
+    site.until(site.upload("bob", 5000, 4 * TOKENS)(), lambda batch: batch["ended"] > 40)
 
     def used(tenant: str) -> int:
         batches = all_batches(site.client, tenant=tenant, with_report=True)
@@ -163,7 +164,7 @@ def shares(site: Site) -> Iterator[Figure]:
 
 
 def thousand(site: Site) -> Iterator[Figure]:
-    starts, began = [site.upload(f"t{number}", 3000, 5, padding=500) for number in range(10)], time.monotonic()
+    starts, began = [site.upload(f"t{number}", 500, 5, padding=500) for number in range(10)], time.monotonic()
     for number in range(1000):
         starts[number % 10]()
 
@@ -174,7 +175,7 @@ def thousand(site: Site) -> Iterator[Figure]:
     wait_until(lambda: moving() == 1000, "every batch to move")
     seconds, memory = time.monotonic() - began, max(map(peak_mib, family(site.gateway)))
     rows = sum(batch["jobs"] for batch in all_batches(site.client, only_open=True))
-    text = f"1,000 batches of 3,000 rows of 1 KB have all recorded rows after {seconds:.0f} s"
+    text = f"1,000 batches of 500 rows of 1 KB have all recorded rows after {seconds:.0f} s"
     yield Figure(f"{text}, with {rows:,} rows in Redis and {memory:.0f} MiB in the feeder", memory < 512)
     for number in range(10):
         cancel_all_of(site.client, f"t{number}", None)

@@ -34,7 +34,7 @@ def main() -> None:
             folder.mkdir(parents=True)
             if options.without:
                 copy_without(options.without, folder)
-            results[system] = run(system, options.jobs, faults, folder, options.patience)
+            results[system] = run(system, options.jobs, faults, folder, options.patience, options.seed)
             print(f"{system} is done after {results[system].seconds:.0f} s", flush=True)
 
     rows = {"": list(results)}
@@ -43,8 +43,12 @@ def main() -> None:
     rows["crashes"] = [str(result.crashes) for result in results.values()]
     for name, cells in rows.items():
         print(f"{name:<18}" + "".join(f"{cell:>10}" for cell in cells))
-    ours = results.get("forebay")
-    sys.exit(ours is not None and bool(ours.verdict.breaches or ours.crashes or ours.verdict.accepted != options.jobs))
+    if (ours := results.get("forebay")) and ours.batches:
+        print("\nForebay's batches, under random controls")
+        for name, figure in ours.batches._asdict().items():
+            print(f"{name.replace('_', ' '):<18}{figure:>10,}")
+        breaches = ours.verdict.breaches + ours.batches.breaches + ours.crashes
+        sys.exit(bool(breaches) or ours.verdict.accepted != options.jobs)
 
 
 main()

@@ -1,6 +1,6 @@
 """The verdict. It reads the callers' log and the server's, and knows nothing of the queue that was between them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -24,6 +24,46 @@ class Verdict(NamedTuple):
     @property
     def breaches(self) -> int:
         return sum(self[2:])
+
+
+class BatchVerdict(NamedTuple):
+    batches: int
+    pauses: int
+    batches_unended: int
+    rows_lost: int
+    """Rows with no answer, in a batch that was not cancelled."""
+    rows_doubled: int
+    rows_wrong: int
+    """Rows with an answer that the server never gave to them."""
+    counts_wrong: int
+    pauses_broken: int
+    """Pauses at whose end the server had answered more rows than had started before them."""
+
+    @property
+    def breaches(self) -> int:
+        return sum(self[2:])
+
+
+def judge_batches(operators_log: Iterable[str], server_log: Iterable[str]) -> BatchVerdict:
+    seen: defaultdict[str, list[list[str]]] = defaultdict(list)
+    for event, *words in map(str.split, operators_log):
+        seen[event].append(words)
+    sizes, cancelled = {name: int(rows) for name, rows in seen["batch"]}, {name for (name,) in seen["cancelled"]}
+    given = {(prompt, answer) for answer, prompt, *_ in map(str.split, server_log) if prompt.startswith("row-")}
+    answers = {(name, prompt): answer for name, prompt, answer in seen["row"] if answer != "-"}
+    answered = Counter(name for name, _ in answers)
+    return BatchVerdict(
+        batches=len(sizes),
+        pauses=len(seen["paused"]),
+        batches_unended=len(sizes) - len(seen["ended"]),
+        rows_lost=sum(rows - answered[name] for name, rows in sizes.items() if name not in cancelled),
+        rows_doubled=len(seen["row"]) - len({prompt for _, prompt, _ in seen["row"]}),
+        rows_wrong=sum((prompt, answer) not in given for (_, prompt), answer in answers.items()),
+        counts_wrong=sum(
+            (int(total), int(done)) != (sizes[name], answered[name]) for name, total, done in seen["ended"]
+        ),
+        pauses_broken=sum(int(after) > int(started) for _, started, after in seen["paused"]),
+    )
 
 
 def has_callback(job_id: str) -> bool:

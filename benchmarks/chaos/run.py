@@ -6,14 +6,14 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import redis
 
-from benchmarks.chaos.checker import Verdict, has_callback, judge
+from benchmarks.chaos.checker import BatchVerdict, Verdict, has_callback, judge, judge_batches
 from benchmarks.chaos.faults import LEASE_SECONDS, REPLICAS, WORKERS, Fault, Victim
 from benchmarks.chaos.traffic import TIMEOUT_SECONDS
 from forebay.local.process import free_port
@@ -27,6 +27,7 @@ _SETTLE_SECONDS = 2 * LEASE_SECONDS
 
 class Result(NamedTuple):
     verdict: Verdict
+    batches: BatchVerdict | None
     crashes: int
     seconds: float
 
@@ -65,7 +66,7 @@ class _Progress:
         self._file.close()
 
 
-def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_seconds: float) -> Result:
+def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_seconds: float, seed: int) -> Result:
     """A job counts as lost when the server has seen no work for `patience_seconds`."""
     module = f"benchmarks.chaos.on_{system}"
     redis_port, *server_ports = _free_ports(1 + REPLICAS)
@@ -97,6 +98,7 @@ def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_
         )
         stack.enter_context(caller)
         stack.callback(caller.kill)
+        operator = stack.enter_context(_operator(redis_url, variables, folder, seed)) if system == "forebay" else None
         allowed = 0
 
         def work_until(is_time: Callable[[], bool], most_jobs: int) -> None:
@@ -137,13 +139,36 @@ def run(system: str, jobs: int, faults: Sequence[Fault], folder: Path, patience_
             ),
             jobs,
         )
+        if operator and operator.stdin:
+            operator.stdin.close()
+            work_until(lambda: operator.poll() is not None, jobs)
+            if operator.returncode:
+                raise SystemExit(f"The operator crashed:\n{(folder / 'operator.log').read_text()[-2000:]}")
         caller.communicate(b"%d\n" % jobs, timeout=600)
         if caller.returncode:
             raise SystemExit(f"The callers crashed:\n{(folder / 'callers.log').read_text()[-2000:]}")
 
     with callers_log.open() as callers_saw, server_log.open() as server_saw:
         verdict = judge(callers_saw, server_saw)
-    return Result(verdict, sum(victim.crashes for victim in victims.values()), time.monotonic() - started)
+    batches = (
+        None
+        if operator is None
+        else judge_batches(*(log.read_text().splitlines() for log in (folder / "operator.seen", server_log)))
+    )
+    return Result(verdict, batches, sum(victim.crashes for victim in victims.values()), time.monotonic() - started)
+
+
+@contextmanager
+def _operator(redis_url: str, variables: dict[str, str], folder: Path, seed: int) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-m", "benchmarks.chaos.batches", redis_url, str(folder), str(seed)]
+    with (
+        (folder / "operator.log").open("w") as log,
+        subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stderr=log) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 def _free_ports(count: int) -> list[str]:
@@ -169,6 +194,7 @@ def _variables(redis_url: str, server_urls: str, folder: Path) -> dict[str, str]
         "PEER_REDIS_URL": redis_url,
         "PEER_SERVER_URLS": server_urls,
         "FOREBAY_REDIS_URL": redis_url,
+        "XDG_DATA_HOME": str(folder),
         "FOREBAY_SERVERS": server_urls,
         # Shortened so that a hundred faults take minutes. Retries keep their number.
         "FOREBAY_LEASE_SECONDS": str(LEASE_SECONDS),

@@ -105,7 +105,7 @@ def test_failed_rows_run_again_at_the_gateway_and_an_unfit_answer_is_asked_again
 
     assert runs.start("a", *flags[:3]).wait() == 0
     assert [set(result["answer"]) for result in runs.results("a")] == [{"total"}] * 2
-    assert (asked(cell).count("good"), asked(cell).count("poison")) == (2, 3)
+    assert (asked(cell).count("good"), asked(cell).count("poison")) == (2, 4)
 
 
 @pytest.mark.slow

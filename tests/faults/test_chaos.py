@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks.chaos.checker import judge
+from benchmarks.chaos.checker import judge, judge_batches
 from benchmarks.chaos.faults import plan
 from tests.support.processes import run
 
@@ -42,6 +42,27 @@ def test_the_checker_finds_each_kind_of_breach(breach, callers, server):
     verdict = judge(callers, server)
 
     assert getattr(verdict, breach) == verdict.breaches == 1
+
+
+OPERATOR = ["batch b 2", "paused b 1 1", "row b row-0 a", "row b row-1 b", "ended b 2 2"]
+
+
+@pytest.mark.parametrize(
+    ("breach", "seen"),
+    [
+        ("batches_unended", OPERATOR[:-1]),
+        ("rows_lost", [*OPERATOR[:3], "row b row-1 -", "ended b 2 1"]),
+        ("rows_doubled", [*OPERATOR, "row b row-1 -"]),
+        ("rows_wrong", [*OPERATOR[:3], "row b row-1 a", OPERATOR[4]]),
+        ("counts_wrong", [*OPERATOR[:4], "ended b 2 1"]),
+        ("pauses_broken", [*OPERATOR, "paused b 1 2"]),
+    ],
+)
+def test_the_checker_finds_each_kind_of_breach_in_a_batch(breach, seen):
+    server = ["a row-0", "b row-1"]
+
+    assert judge_batches(OPERATOR, server).breaches == 0
+    assert getattr(judge_batches(seen, server), breach) == judge_batches(seen, server).breaches == 1
 
 
 def test_a_seed_gives_one_plan():

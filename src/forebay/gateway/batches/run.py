@@ -83,8 +83,14 @@ class BatchRun:
         def goes_on() -> bool:
             return not lease.is_lost and lease.state.stop != "cancelled"
 
-        most_rows = lease.settings.gateway.max_rows
-        found = validate(rows.file, rows.charset, self._batch.request.endpoint, lease.principal, most_rows, goes_on)
+        endpoint, most_rows = self._batch.request.endpoint, lease.settings.gateway.max_rows
+        with self._shares.parsing_in_turns() as take_turns:
+
+            def after_a_row() -> bool:
+                take_turns()
+                return goes_on()
+
+            found = validate(rows.file, rows.charset, endpoint, lease.principal, most_rows, after_a_row)
         if found.errors or not goes_on():
             self._end({}, found.errors)
             return False

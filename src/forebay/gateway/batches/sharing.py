@@ -1,10 +1,12 @@
 """How the batches of one gateway share its memory and its threads, so that none waits for a place."""
 
 import asyncio
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
@@ -20,7 +22,10 @@ _LEAST_READ_BYTES = 32 * 2**10
 _FEW_BATCHES = 16
 _AHEAD_SECONDS = 10
 """A batch that moves may have this long's worth of rows in Redis."""
-_SMALL_FILE_BYTES = 2**20
+_SMALL_FILE_BYTES, _SMALL_FILES_AT_ONCE = 2**19, 4
+_TURN_SECONDS = 0.05
+_LONGEST_WAIT_SECONDS = 2
+"""A thread that has the turn to parse may be waiting for a slow store, so the others do not wait for it for ever."""
 _WRITES_A_SECOND = 200
 """With more batches than this, each writes its results less often than once a second."""
 
@@ -31,8 +36,10 @@ class Shares:
     def __init__(self, threads: int) -> None:
         self.batches = 0
         self._short = ThreadPoolExecutor(threads, "forebay-rows")
-        self._long = ThreadPoolExecutor(threads, "forebay-files")
-        self._turns: WeakValueDictionary[tuple[str, int], asyncio.Lock] = WeakValueDictionary()
+        self._small_files = ThreadPoolExecutor(threads, "forebay-small-files")
+        self._large_files = ThreadPoolExecutor(threads, "forebay-large-files")
+        self._turns: WeakValueDictionary[tuple[str, int], asyncio.Semaphore] = WeakValueDictionary()
+        self._parsing = threading.Lock()
 
     def read_bytes(self) -> int:
         """Return how much of its input a batch may read ahead."""
@@ -47,10 +54,32 @@ class Shares:
 
     async def run_long(self, tenant: str, file_bytes: int, work: Callable[[], T]) -> T:
         """Do work on a whole file. It waits only behind its own tenant's files of about the same size."""
-        if file_bytes < _SMALL_FILE_BYTES:
-            return await self.run_short(work)
-        async with self._turns.setdefault((tenant, file_bytes.bit_length() // 4), asyncio.Lock()):
-            return await asyncio.get_running_loop().run_in_executor(self._long, work)
+        is_small = file_bytes < _SMALL_FILE_BYTES
+        turns = asyncio.Semaphore(_SMALL_FILES_AT_ONCE if is_small else 1)
+        async with self._turns.setdefault((tenant, file_bytes.bit_length() // 4), turns):
+            threads = self._small_files if is_small else self._large_files
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    @contextmanager
+    def parsing_in_turns(self) -> Iterator[Callable[[], None]]:
+        """Yield a function to call after each row. Threads that parse side by side take three times as long in all."""
+        has_turn, ends_at = False, time.monotonic() + _TURN_SECONDS
+
+        def take_turns() -> None:
+            nonlocal has_turn, ends_at
+            if time.monotonic() >= ends_at:
+                if has_turn:
+                    self._parsing.release()
+                    # The lock is not fair, and would come straight back.
+                    time.sleep(_TURN_SECONDS / 100)
+                has_turn = self._parsing.acquire(timeout=_LONGEST_WAIT_SECONDS)
+                ends_at = time.monotonic() + _TURN_SECONDS
+
+        try:
+            yield take_turns
+        finally:
+            if has_turn:
+                self._parsing.release()
 
 
 class SharedPacing(Pacing):
