@@ -32,7 +32,7 @@ from forebay.settings import LANES
 
 T = TypeVar("T")
 
-_ROWS, _STEPS = 150, 8
+_ROWS, _STEPS = 500, 8
 _PATIENCE_SECONDS = 180
 _FOREBAY = (sys.executable, "-m", "forebay")
 
