@@ -13,7 +13,7 @@ def test_the_routes_are_those_that_are_listed(me):
 
     served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
 
-    assert served == set(re.findall(r"`((?:GET|POST|DELETE) /[^`]*)`", DOC))
+    assert served == set(re.findall(r"`((?:GET|POST|PATCH|DELETE) /[^`]*)`", DOC))
 
 
 @pytest.mark.slow
