@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from forebay.queue.admin import demand
+from forebay.tasks import chat
 from tests.support.gateway import Gateway, rows
 from tests.support.processes import eventually
 from tests.support.runs import Runs
@@ -197,6 +198,26 @@ def test_a_run_that_will_be_late_is_flagged_early_and_a_hung_server_is_a_stall(c
     assert (stalled["seconds_left"], stalled["forecast"][:8], stalled["is_late"]) == (None, "stalled:", True)
     cell.simulator.set(fault="none")
     assert cell.command("batch", "cancel", "a")[0] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--detach"]])
+def test_held_rows_give_up_their_room_in_a_full_queue_and_come_back(cell, runs, tmp_path, flags):
+    assert Gateway(cell, tmp_path / "files").url
+    cell.start_worker(capacity__jobs=50)
+    assert cell.command("pause")[0] == 0
+    runs.write("a", 200)
+    runs.write("trial", 20)
+    run = runs.start("a", *flags)
+    eventually(lambda: demand.count_jobs("forebay").run(cell.redis.client).backlog == 50)
+    assert (cell.command("batch", "pause", "a")[0], cell.command("resume")[0]) == (0, 0)
+
+    assert chat.delay("urgent", lane="critical", tenant="bob").get(timeout=30)
+    assert runs.start("trial").wait() == 0
+
+    assert cell.command("batch", "resume", "a")[0] == 0
+    assert (cell.command("batch", "watch", "a")[0], run.wait()) == (0, 0)
+    assert len(asked(cell)) == len(set(asked(cell))) == 221
 
 
 def test_bad_terms_and_unknown_batches_get_a_plain_message(cell, runs):

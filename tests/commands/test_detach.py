@@ -126,3 +126,24 @@ def test_a_folder_of_documents_can_be_detached(cell, gateway, tmp_path):
     assert run(command, cwd=tmp_path, env=variables(redis_url=cell.url))[0] == 1
     records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert ([bool(record["error"]) for record in records], len(asked(cell))) == ([False, False, True], sent)
+
+
+@pytest.mark.slow
+def test_after_a_trial_the_rest_is_handed_over_and_an_interrupted_collection_resumes_in_time(cell, runs, gateway):
+    runs.write("a", 30)
+    worker = cell.launch()
+    flags = ["--detach", "--schema", "total:number", "--deadline", "1h"]
+    assert runs.start("a", *flags, "--limit", 5).wait() == 0
+    rest = runs.start("a", *flags, "--max-tokens", 1)
+    assert (rest.wait(), "Handed 25 rows" in rest.output, len(runs.results("a"))) == (0, True, 5)
+    assert cell.command("batch", "watch", "a")[0] == 0
+    worker.kill()
+
+    collecting = runs.start("a", *flags)
+    runs.until("a", lambda batch: batch["is_stalled"])
+    collecting.kill()
+    cell.redis.client.hset(f"forebay:v2:batch:{runs.listed()['a']['id']}", "deadline", 1)
+    cell.launch()
+
+    assert runs.start("a", *flags).wait() == 0
+    assert (len(asked(cell)), len(runs.results("a")), runs.listed()["a"]["is_late"]) == (5 + 2 * 25, 30, False)

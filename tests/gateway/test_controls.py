@@ -27,6 +27,8 @@ def test_a_tenant_controls_its_own_batch_and_the_operator_anyones(site, me):
 
     assert operator.http.post(f"/batches/<b>{me.name}/pause").json()["state"] == "paused"
     assert refusal(me.http.post(f"{path}/resume")) == (409, "batch_not_controllable")
+    assert operator.http.patch(path, json={"lane": "sheddable"}).status_code == 200
+    assert refusal(me.http.patch(path, json={"lane": "batch"}))[0] == 409
     site.cell.simulator.set(slots=256)
     paused = eventually(lambda: not (now := me.show(batch))["running"] and now)
     so_far = me.http.get(f"{path}/results").text.splitlines()
@@ -61,13 +63,15 @@ def test_failed_rows_are_found_and_run_again_in_the_same_batch(site, me, tmp_pat
     assert [each["cause"] for each in me.show(batch)["failures"]] == ["invalid_value"]
     assert cell.command("batch", "download", batch.id, "-o", tmp_path / "all.jsonl")[0] == 0
     assert len((tmp_path / "all.jsonl").read_text().splitlines()) == 5
+    me.set(max_stored_bytes=100)
+    assert "max_stored_bytes" in me.http.post(f"/batches/{batch.id}/retry").text
     me.sdk.files.delete(batch.input_file_id)
     assert "its input has been deleted" in me.http.post(f"/batches/{batch.id}/retry").text
 
 
 def test_a_job_that_is_run_again_is_fetched_by_whoever_sent_it(site, me):
     site.cell.simulator.set(poison="poison")
-    job_id = me.submit("poison").json()["id"]
+    job_id = me.submit("poison", {"idempotency-key": "k"}).json()["id"]
     assert me.job(job_id, wait=30)["status"] == "failed"
     site.cell.simulator.set(poison=None)
 
@@ -77,6 +81,10 @@ def test_a_job_that_is_run_again_is_fetched_by_whoever_sent_it(site, me):
     assert (again["id"], again["retried_as"], text_of(again["response"]["body"])) == (job_id, new_id, "poison")
     assert me.job(new_id)["response"] == again["response"]
     assert site.tenant().http.get(f"/v1/jobs/{new_id}").status_code == 404
+
+    site.cell.redis.client.delete(f"celery-task-meta-{job_id}", f"forebay:v1:digest:{job_id}")
+    assert me.submit("anew", {"idempotency-key": "k"}).json()["id"] == job_id
+    assert text_of(me.job(job_id, wait=30)["response"]["body"]) == "anew"
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from forebay.queue.admin.explain import explain
 from forebay.queue.admin.status import read_status
 from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.batches.controls import Refused, cancel_all_of, control
-from forebay.queue.batches.records import read_batch
+from forebay.queue.batches.records import all_batches, read_batch
 from forebay.queue.records import JobCommit, Need, PermitRequest, Release, ServerSet
 from forebay.settings import LANES
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, outcome, plan, send_batch, sized
@@ -121,6 +121,15 @@ def test_a_name_that_looks_like_a_number_stays_text(redis_server, tenant):
 
     assert [lease.tenant for lease in Worker(client, "w").work(2)] == [tenant] * 2
     assert (read_batch(client, "b").tenant, read_batch(client, "b")["completed"]) == (tenant, 2)
+
+
+def test_a_list_goes_on_after_a_batch_that_has_ended_meanwhile(redis_server):
+    client = redis_server.client
+    for name in "abc":
+        send_batch(client, name, rows(name, 1))
+    control(client, "b", "cancel")
+
+    assert "a" in [batch.id for batch in all_batches(client, only_open=True, after="b")]
 
 
 picks, lanes, tenants = st.integers(0, 1000), st.sampled_from(LANES), st.sampled_from("ab")

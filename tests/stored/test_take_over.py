@@ -115,3 +115,21 @@ def test_a_run_and_a_gateways_batches_that_the_release_had_begun_become_batches_
     assert len([request for request in cell.simulator.requests if request.prompt != "ping"]) == 601
     assert (me.show(ended)["state"], cell.report("batch", "retry", ended.id)["retried"]) == ("completed", 1)
     assert me.ended(ended).request_counts.failed == 1
+
+
+@pytest.mark.slow
+def test_a_cancel_takes_all_the_rows_that_an_overlapping_old_gateway_had_sent(cell, release, tmp_path, monkeypatch):
+    me = Gateway(cell, tmp_path / "files").caller()
+    with monkeypatch.context() as patch:
+        patch.setattr("tests.support.gateway.FOREBAY", OLD)
+        old_gateway = Gateway(cell, tmp_path / "files", env=release)
+    batches = [old_gateway.caller().start_batch(rows(2500)) for _ in range(2)]
+    eventually(lambda: cell.redis.client.hget("forebay:v1:backlog", "forebay") == b"5000")
+    eventually(lambda: [each["total"] for each in cell.report("batch", "list")["batches"]] == [2500] * 2)
+    assert cell.report("cancel", "--tenant", "default")["batches"] == 2
+    old_gateway.stop()
+
+    assert [me.ended(batch).status for batch in batches] == ["cancelled"] * 2
+    cell.start_worker()
+    cell.until_idle()
+    assert not cell.simulator.requests

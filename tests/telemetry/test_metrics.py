@@ -7,6 +7,7 @@ from celery import Celery
 
 from forebay.batch.feeder import WINDOW_ROWS
 from forebay.errors import QueueFull
+from forebay.queue.admin import demand
 from forebay.tasks import chat, embed
 from forebay.telemetry.metrics import MOST_MODELS
 from tests.support.ports import free_port
@@ -112,7 +113,7 @@ def test_a_worker_that_waits_for_its_server_is_alive_not_ready_and_reports_all_d
     rows = WINDOW_ROWS + 904
     (tmp_path / "in").write_text((json.dumps({"prompt": "x"}) + "\n") * rows)
     with Process([*FOREBAY, "run", "in", "-o", "out", "--redis-url", cell.redis.url], cwd=tmp_path):
-        eventually(lambda: cell.redis.client.hget("forebay:v2:counts", "waiting:forebay") == b"%d" % (WINDOW_ROWS + 1))
+        eventually(lambda: demand.count_jobs("forebay").run(cell.redis.client).backlog == WINDOW_ROWS + 2)
         assert Scrape(url)("forebay_queue_depth") == rows + 3
         assert get(f"{url}/demand").json() == {"demand": rows + 3, "depth": rows + 3}
         assert (Scrape(url)("forebay_batches", state="running"), Scrape(url)("forebay_batches_stalled")) == (1, 1)

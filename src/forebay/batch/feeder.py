@@ -91,7 +91,8 @@ class Feeder:
         self._window_bytes = 0
         self._unsent: list[NewJob] = []
         """Jobs in the window that a full queue or Redis has refused. Only recording other rows makes room in Redis."""
-        self._is_read = self._is_stopping = False
+        self._is_read = self._is_stopping = self._must_resend = False
+        self._withdrawals = 0
         self._ended: dict[str, Result | WorkItem] = {}
         self._ended_bytes = 0
         self._has_news = asyncio.Event()
@@ -105,6 +106,12 @@ class Feeder:
     def review(self) -> None:
         """Look again whether the window has room, or results have to be written, since the pacing has changed."""
         if self._has_room() or (self._ended and self._is_time_to_record()):
+            self._has_news.set()
+
+    def note_withdrawals(self, count: int) -> None:
+        """Send the window again if Redis has taken more of the batch's rows out, as it may while the batch is held."""
+        if count > self._withdrawals:
+            self._withdrawals, self._must_resend = count, True
             self._has_news.set()
 
     def stop(self) -> None:
@@ -132,7 +139,10 @@ class Feeder:
         return self._is_read and not (self._window or self._again)
 
     async def _step(self) -> None:
-        if self._unsent:
+        if self._must_resend:
+            self._must_resend = False
+            await self._enqueue([job for _, job in self._window.values()])
+        elif self._unsent:
             await wait_at_most(_FULL_SECONDS, self._has_news.wait())
             self._has_news.clear()
             await self._record()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from forebay.errors import QueueError
-from forebay.queue.admin.status import read_status
+from forebay.queue.admin.status import read_brief_status
 from forebay.queue.connection import Redis
 from forebay.queue.scripts import Blobs, ScriptCall
 
@@ -50,7 +50,7 @@ def push(key: str, message: bytes) -> ScriptCall[bool]:
 
 
 def require_gateway(client: Redis, purpose: str) -> None:
-    if not any(gateway.is_alive for gateway in read_status(client).gateways):
+    if not any(gateway.is_alive for gateway in read_brief_status(client).gateways):
         raise NoGateway(
             f"{purpose}, and no gateway is running on this Redis. Start `forebay gateway` or `forebay serve`."
         )

@@ -12,6 +12,7 @@ from forebay.settings import Settings
 _OPEN = "has not ended. Its failed rows can run again once it has"
 _REFUSALS = {
     b"open": _OPEN,
+    b"over_quota": "would write new files, and its tenant is over its max_stored_bytes. Delete some",
     b"no_input": "cannot run again, since its input has been deleted or has lapsed",
     b"no_output": "cannot run again, since its output file has been deleted or has lapsed",
 }
@@ -21,9 +22,9 @@ class NeedsItsCommand(Refused):
     """Only the command that made the batch has its input."""
 
 
-def retry_batch(client: Redis, batch: BatchRecord, settings: Settings) -> int:
+def retry_batch(client: Redis, batch: BatchRecord, settings: Settings, most_stored_bytes: int | None = None) -> int:
     """Have the failed rows run again as part of the same batch, and return how many they are."""
-    if batch.feeder is None:
+    if batch.feeder is None and (batch.has_ended or not batch.stop):
         return retry_jobs_of(client, batch.id, EnqueueSettings.of(settings))
     if not batch.has_ended:
         raise Refused(f"The batch {batch.id} {_OPEN}")
@@ -32,7 +33,8 @@ def retry_batch(client: Redis, batch: BatchRecord, settings: Settings) -> int:
         raise NeedsItsCommand(f"Only its `{command}` has the input of {batch.id}. Run that again with --retry-failed")
     if batch.feeder == "command":
         return 0
-    retried = ScriptCall("retry_batch", {"id": batch.id}, lambda reply: reply, is_durable=True).run(client)
+    fields = {"id": batch.id, "most_bytes": most_stored_bytes or False}
+    retried = ScriptCall("retry_batch", fields, lambda reply: reply, is_durable=True).run(client)
     if retried in _REFUSALS:
         raise Refused(f"The batch {batch.id} {_REFUSALS[retried]}")
     return int(retried)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from forebay.batch.feeder import FedBatch
+from forebay.batch.feeder import FedBatch, Feeder
 from forebay.batch.journal import Journal
 from forebay.batch.link import QueueLink
 from forebay.errors import ConfigurationError, InvalidJob
@@ -109,7 +109,7 @@ class TrackedBatch:
         }
         return ScriptCall("feed_batch", fields, lambda reply: reply and reply.decode())
 
-    async def keep_feeding(self, link: QueueLink, say: Callable[[str], None]) -> None:
+    async def keep_feeding(self, link: QueueLink, feeder: Feeder, say: Callable[[str], None]) -> None:
         """Tell Redis that the command is still there, until the batch is stopped."""
         was_late = False
         while not self.stop:
@@ -118,5 +118,7 @@ class TrackedBatch:
             page = await link.send(read_batches([self.id]))
             for batch in page.batches if page else ():
                 self.stop = batch.stop
+                if "is_held" not in batch:
+                    feeder.note_withdrawals(batch["withdrawn"])
                 if not was_late and (was_late := is_late(batch)):
                     say("At its present rate the batch misses its deadline. It goes on all the same.")

@@ -40,7 +40,7 @@ def list_(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """List all batches that are open, and then the newest that have ended."""
-    from forebay.queue.admin.status import read_status
+    from forebay.queue.admin.status import read_brief_status
     from forebay.queue.batches.records import all_batches
     from forebay.queue.batches.reports import report_of
     from forebay.settings import load_settings
@@ -49,7 +49,7 @@ def list_(
     with shared_redis(redis_url) as client:
         found = {each.id: each for each in all_batches(client, tenant=tenant, only_open=True, with_report=True)}
         others = (each for each in all_batches(client, tenant=tenant, with_report=True) if each.id not in found)
-        ended, status = list(islice(others, limit + 1 if limit else None)), read_status(client)
+        ended, status = list(islice(others, limit + 1 if limit else None)), read_brief_status(client)
     reports = [report_of(each, status, settings) for each in (*found.values(), *ended[: limit or None])]
     has_more = 0 < limit < len(ended)
     if as_json:

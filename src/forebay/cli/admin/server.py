@@ -108,11 +108,11 @@ def _set_state(client: "Redis", url: str, state: Literal["draining", "removed"])
 
 def _until_all_report(client: "Redis", url: str, is_settled: "Callable[[ServerReport | None], bool]") -> None:
     """Wait a while until each worker and gateway has taken the change in, so that it holds when the command ends."""
-    from forebay.queue.admin.status import read_status
+    from forebay.queue.admin.status import read_brief_status
 
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while time.monotonic() < deadline:
-        status = read_status(client)
+        status = read_brief_status(client)
         alive = (each for each in (*status.workers, *status.gateways) if each.is_alive)
         if all(is_settled(next((view for view in each.servers if view.url == url), None)) for each in alive):
             return
@@ -120,10 +120,10 @@ def _until_all_report(client: "Redis", url: str, is_settled: "Callable[[ServerRe
 
 
 def _rows(client: "Redis") -> list[dict[str, Any]]:
-    from forebay.queue.admin.status import read_status
+    from forebay.queue.admin.status import read_brief_status
     from forebay.queue.shared_servers import SharedServer, read_shared
 
-    status, shared = read_status(client), read_shared(client)
+    status, shared = read_brief_status(client), read_shared(client)
     in_flight = {each.url: each.in_flight for each in status.servers}
     alive = {"workers": status.workers, "gateways": status.gateways}
     views = [(kind, view) for kind, all_ in alive.items() for each in all_ if each.is_alive for view in each.servers]

@@ -126,20 +126,23 @@ class _Run:
         check_redis(url)
         with _connected(url) as client, ExitStack() as stack:
             earlier = self._batch.find_earlier(client)
-            if earlier and handover.has_results(client, earlier.id):
-                was_stopped = self._follow(client, earlier.id)
+            collects, detaches = earlier and handover.has_results(client, earlier.id), self._runner.detaches
+            if earlier and collects:
+                was_stopped = earlier.feeder == "gateway" and self._follow(client, earlier.id)
+                require_gateway(client, "The results are in a gateway's store")
                 work = stack.enter_context(handover.collecting(client, earlier.id, work))
                 self._trial.close()
                 if was_stopped:
                     self._collect_only(client, earlier.id, work)
-                self._batch.open(client, has_results_elsewhere=True)
-            else:
-                if self._runner.detaches:
-                    require_gateway(client, "--detach hands the batch to a gateway")
-                self._batch.open(client)
+                # Only rows that the gateway never had are handed over, as after a trial with --limit.
+                detaches &= self._report.total > earlier["total"]
+            elif detaches:
+                require_gateway(client, "--detach hands the batch to a gateway")
+            self._batch.open(client, has_results_elsewhere=bool(collects))
+            if detaches or not collects:
                 self._say_what_is_missing(client, url)
-                if self._runner.detaches:
-                    self._detach(client, work)
+            if detaches:
+                self._detach(client, work)
             with self._leaving_at_an_error(client):
                 self._interrupts.run(self._feed(url, work))
             self._end(client)
@@ -151,7 +154,7 @@ class _Run:
         pacing = Pacing(runner.window_bytes)
         feeder = Feeder(link, self._batch.fed, trial.watch(work), trial, pacing, report.hear, report.retry)
         watching = progress.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
-        tracking = self._batch.keep_feeding(link, report.say)
+        tracking = self._batch.keep_feeding(link, feeder, report.say)
         await link.while_listening(feeder.run(), tracking, trial.has_failed.wait(), watching)
 
     @contextmanager
@@ -222,7 +225,6 @@ class _Run:
         except KeyboardInterrupt:
             self._report.say("The batch goes on, and the same command follows it again.")
             raise typer.Exit(INTERRUPTED) from None
-        require_gateway(client, "The results are in a gateway's store")
         return ended.state != "completed"
 
     def _collect_only(self, client: Redis, batch_id: str, work: Work) -> None:

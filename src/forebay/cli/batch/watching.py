@@ -62,7 +62,7 @@ def follow(
     client: "Redis", batch_id: str, settings: "Settings", show: "Callable[[BatchReport], None]"
 ) -> "BatchReport":
     """Show the batch now and then, and at each change of its state, until it ends. It waits out an outage of Redis."""
-    from forebay.queue.admin.status import read_status
+    from forebay.queue.admin.status import read_brief_status
     from forebay.queue.batches.records import read_batch
     from forebay.queue.batches.reports import report_of
     from forebay.queue.connection import REDIS_ERRORS
@@ -71,7 +71,7 @@ def follow(
     show_at, every = 0.0, _SHOW_SECONDS if sys.stdout.isatty() else _LOG_SECONDS
     while True:
         try:
-            batch, status = read_batch(client, batch_id), read_status(client)
+            batch, status = read_batch(client, batch_id), read_brief_status(client)
         except REDIS_ERRORS as error:
             if shown != ("away",):
                 note(f"Redis does not answer, and is tried again: {error}")

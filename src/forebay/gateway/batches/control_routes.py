@@ -24,7 +24,7 @@ from forebay.gateway.dependencies import Authorized, json_body, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found, without_addresses
 from forebay.gateway.files.store_requests import read_for_download
 from forebay.gateway.state import GatewayState
-from forebay.queue.admin.status import read_status
+from forebay.queue.admin.status import read_brief_status
 from forebay.queue.batches import controls
 from forebay.queue.batches.records import BatchRecord, all_batches, find_batch, read_batch
 from forebay.queue.batches.reports import BatchDetails, BatchReport, details_of, report_of
@@ -62,7 +62,7 @@ def list_all_batches(
     found = all_batches(
         client, tenant=principal.scope, only_open=only_open, with_report=True, after=after, a_call=limit + 1
     )
-    batches, status = list(islice(found, limit + 1)), read_status(client)
+    batches, status = list(islice(found, limit + 1)), read_brief_status(client)
     reports = [report_of(batch, status, state.settings) for batch in batches[:limit]]
     return respond(BatchReports(batches=reports, has_more=len(batches) > limit).model_dump(mode="json"))
 
@@ -112,7 +112,8 @@ def retry_failed_rows(request: Request, principal: Authorized, batch: str) -> Re
     if not principal.is_operator:
         principal.check_budget()
     with _as_api_errors():
-        retry_batch(state.blocking_client, found, state.settings)
+        quota = None if principal.is_operator else principal.limits.max_stored_bytes
+        retry_batch(state.blocking_client, found, state.settings, quota)
     return _shown(state, principal, found.id)
 
 

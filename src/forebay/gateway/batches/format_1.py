@@ -1,22 +1,48 @@
 """Takes over the batches that were made under format 1, which had no record of a batch and guessed encodings."""
 
+import asyncio
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 
+from forebay.batch.feeder import WINDOW_ROWS
 from forebay.files.text import TextFile
-from forebay.gateway.files.records import Item, batch_terms, read
+from forebay.gateway.batches.lease import BatchLease
+from forebay.gateway.files.records import Item, RecordedRows, batch_terms, read
 from forebay.gateway.files.store import StoredFile
 from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.connection import AsyncRedis
+from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import encode_name
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import Settings
 
+_OLD_MEMBERS = "forebay:v1:workers"
+_LOOK_SECONDS = 2
+_ROWS_A_CALL = 250
 _SURELY_UTF_8 = re.compile("[\xa0-\u017f\u1e00-\u2bff\ufeff\U00010000-\U0001ffff]|[^\x00-\x7f\udc80-\udcff]{2}")
 
 
-async def record_batches(client: AsyncRedis, settings: Settings) -> None:
+def adopt_rows(lease: BatchLease, progress: RecordedRows, total: int) -> None:
+    """Bring the rows that an old gateway had in Redis under the batch's controls. It may have had a whole window."""
+    rows = islice((row for row in range(total) if not progress.has(row)), WINDOW_ROWS)
+    while some := list(islice(rows, _ROWS_A_CALL)):
+        lease.run(ScriptCall("adopt_rows", lease.fence._asdict() | {"rows": some}, lambda reply: reply))
+
+
+async def keep_recording(client: AsyncRedis, settings: Settings) -> None:
+    """Record the old batches now, and again for as long as an old gateway may be making or feeding some."""
+    had_old_members = True
+    while True:
+        has_old_members = await wait_for_redis(lambda: client.execute_command("EXISTS", _OLD_MEMBERS))
+        if has_old_members or had_old_members:
+            await wait_for_redis(lambda: _record_batches(client, settings))
+        had_old_members = has_old_members
+        await asyncio.sleep(_LOOK_SECONDS)
+
+
+async def _record_batches(client: AsyncRedis, settings: Settings) -> None:
     """Give each batch that has none its record. It can be cut off and run again at any point."""
     after = ""
     while True:

@@ -52,7 +52,6 @@ class BatchOwner:
 
     async def keep_batches(self) -> None:
         url = self._settings.shared_redis_url
-        await wait_for_redis(lambda: format_1.record_batches(self._client, self._settings), log_as=url)
         while True:
             has_more = await wait_for_redis(self._hold, log_as=url)
             interval = _CHECK_SECONDS + _CHECK_SECONDS_A_BATCH * len(self._runs)
@@ -142,6 +141,7 @@ async def _serve(settings: Settings) -> None:
         keeping = group.create_task(batch_owner.keep_batches())
         group.create_task(batch_owner.sweep())
         group.create_task(link.watcher.run())
+        group.create_task(format_1.keep_recording(client, settings))
         group.create_task(serve_store_requests(client, store))
         group.create_task(WebhookSender(settings, client).run())
         await is_stopping.wait()

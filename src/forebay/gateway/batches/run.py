@@ -10,12 +10,21 @@ from forebay.batch.downloads import ERROR, OUTPUT
 from forebay.batch.feeder import WINDOW_ROWS, FedBatch, Feeder
 from forebay.batch.items import Outcome
 from forebay.batch.link import QueueLink
+from forebay.gateway.batches import format_1
 from forebay.gateway.batches.lease import BatchLease
 from forebay.gateway.batches.rows import Fields, HandedRows, UploadedRows
 from forebay.gateway.batches.segments import SegmentJournal
 from forebay.gateway.batches.sharing import SharedPacing, Shares
 from forebay.gateway.batches.validation import validate
-from forebay.gateway.files.records import RecordedRows, WrittenFile, advance_batch, begin_file, delete_file, end_batch
+from forebay.gateway.files.records import (
+    RecordedRows,
+    WrittenFile,
+    advance_batch,
+    begin_file,
+    delete_file,
+    end_batch,
+    reopen_rows,
+)
 from forebay.gateway.files.store import Gone, Store, StoreFailed, content_of
 from forebay.gateway.models import LineError, LineErrors
 from forebay.gateway.webhooks import PendingWebhook
@@ -48,7 +57,9 @@ class BatchRun:
         lease = self._lease
         with self._unless_gone():
             if "is_retried" in self._batch.fields:
-                await self._on_the_file(lambda: self._journal.reopen(self._total))
+                await self._on_the_file(self._reopen)
+            elif self._total and "sender" not in self._batch.fields and not self._batch.is_handed:
+                await self._shares.run_short(lambda: format_1.adopt_rows(lease, self._progress(), self._total))
             if not self._total and not await self._on_the_file(self._validate):
                 return
             while not lease.state.stop and not await self._feed():
@@ -74,6 +85,15 @@ class BatchRun:
                 raise
             logger.error("Batch %s ends without all of its rows: %s", self._batch.id, error)
             self._losses = [LineError(code="file_not_found", message="Part of the batch is gone from the store")]
+
+    def _reopen(self) -> None:
+        """Make the failed rows undone again."""
+        answered = self._journal.answers_so_far(self._total)
+        # An owner that died may have left their failures in Redis, where the new try would find them.
+        job_ids = (self._rows.job_id(row, fields) for row, fields in self._undone(answered))
+        while some := list(islice(job_ids, producer.RESULTS_A_CALL)):
+            producer.forget(some).run(self._lease.client)
+        self._lease.run(reopen_rows(self._lease.fence, *answered))
 
     def _validate(self) -> bool:
         """Check the input file, and return False if that has ended the batch."""
@@ -112,6 +132,8 @@ class BatchRun:
             pacing.note_progress()
             if lease.is_lost or lease.state.stop or shares.may_rest(lease.state):
                 feeder.stop()
+            if not lease.state.is_held:
+                feeder.note_withdrawals(lease.state.withdrawn)
             feeder.review()
 
         lease.on_renewal = follow_the_record

@@ -57,15 +57,15 @@ class SegmentJournal:
             self._lease.check()
             yield piece
 
-    def reopen(self, total: int) -> None:
-        """Start the journal again from the answers that the batch ended with, so that only the other rows are to do."""
+    def answers_so_far(self, total: int) -> records.RecordedRows:
+        """Return the rows that the batch had answered at its end, with their lines in new segments if it has none."""
         done, segments = bytearray(total // 8 + 1), []
         for lines in in_batches(lines_in(self.contents(OUTPUT)), len, BLOCK_BYTES):
             for found in filter(None, map(_ROW_IN_LINE.match, lines)):
                 done[int(found[1]) >> 3] |= 128 >> (int(found[1]) & 7)
             if not self._lease.batch.is_handed:
                 segments.append(self._put(OUTPUT, lines))
-        self._lease.run(records.reopen_rows(self._lease.fence, bytes(done), segments))
+        return records.RecordedRows(bytes(done), segments)
 
     def _put(self, kind: str, lines: list[bytes]) -> str:
         self._commits += 1

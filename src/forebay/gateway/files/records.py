@@ -69,6 +69,7 @@ class BatchState(NamedTuple):
     queued: int
     delayed: int
     ended: int
+    withdrawn: int
 
 
 class HeldBatches(NamedTuple):

@@ -8,8 +8,10 @@ local STEPS_SHOWN = 180
 local lines = {}
 each_backlog(function(place, length)
   if place.tenant == '' or call.tenant ~= '*' and place.tenant ~= call.tenant then return end
-  local last = place.queue ~= '' and redis.call('ZRANGE', place.line, -1, -1)[1] or ''
-  lines[#lines + 1] = {place.lane, place.tenant, length, last, last ~= '' and wait_at(place) or 0}
+  local batch = place.queue ~= '' and redis.call('ZRANGE', lines_key(place.group, place.tenant), 0, 0)[1]
+  local line = batch and place_at(place.queue, place.lane, place.need, place.tenant, batch)
+  local last = line and redis.call('ZRANGE', line.line, -1, -1)[1] or ''
+  lines[#lines + 1] = {place.lane, place.tenant, length, last, line and wait_at(line) or 0}
 end)
 
 local pace, step = {}, math.floor(now_ms() / PACE_STEP_MS)

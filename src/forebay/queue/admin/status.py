@@ -146,8 +146,13 @@ def read_status(client: Redis) -> Status:
     return status
 
 
-def _status(queues: Collection[str]) -> ScriptCall[Status]:
-    return ScriptCall("status", {"queues": list(map(encode_name, queues))}, _parse)
+def read_brief_status(client: Redis) -> Status:
+    """Read the workers, the gateways, their servers and the pauses. The counts of the queues are left out."""
+    return _status([DEFAULT_QUEUE], is_brief=True).run(client)
+
+
+def _status(queues: Collection[str], *, is_brief: bool = False) -> ScriptCall[Status]:
+    return ScriptCall("status", {"queues": list(map(encode_name, queues)), "is_brief": is_brief}, _parse)
 
 
 def _parse(reply: list[Any]) -> Status:

@@ -16,7 +16,7 @@ _REFUSALS = {
     b"unknown": "is not known to this Redis",
     b"ended": "has ended already",
     b"stopping": "has been cancelled or has expired",
-    b"operators": "was paused by the operator, who alone can resume it",
+    b"operators": "was paused or moved by the operator, who alone can change that",
     b"needs_deadline": "is of the Batch API, and so has to have a deadline",
 }
 

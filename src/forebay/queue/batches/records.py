@@ -14,7 +14,7 @@ from forebay.queue.scripts import ScriptCall
 
 KEPT_SECONDS = 30 * 86_400
 """How long the record of a command's batch is kept after its end."""
-_A_CALL = 500
+_A_CALL = 200
 
 
 class TokenCount(NamedTuple):

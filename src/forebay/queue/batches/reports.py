@@ -7,13 +7,13 @@ from typing import Literal
 from pydantic import BaseModel
 
 from forebay.humanize import duration
-from forebay.queue.admin.status import Status, read_status
+from forebay.queue.admin.status import Status, read_brief_status
 from forebay.queue.batches.failures import Failures, failed_count, failures_of
 from forebay.queue.batches.forecasts import Forecast
 from forebay.queue.batches.records import BatchRecord, all_batches
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_QUEUE
-from forebay.settings import LANES, Settings
+from forebay.settings import Settings
 
 State = Literal["validating", "running", "paused", "held", "stopping", "completed", "cancelled", "expired", "failed"]
 
@@ -97,14 +97,14 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
 
 
 def details_of(client: Redis, batch: BatchRecord, settings: Settings) -> BatchDetails:
-    report = report_of(batch, read_status(client), settings)
+    report = report_of(batch, read_brief_status(client), settings)
     results_in = f"{batch.fact('host')}:{batch.fact('path')}" if batch.feeder == "command" else None
     return BatchDetails(**dict(report), failures=failures_of(client, batch), results_in=results_in)
 
 
 def count_open(client: Redis) -> BatchCounts:
     batches, settings = list(all_batches(client, only_open=True)), Settings()
-    status = read_status(client) if batches else None
+    status = read_brief_status(client) if batches else None
     reports = [report_of(batch, status, settings) for batch in batches if status]
     return BatchCounts(
         states=Counter(report.state for report in reports),
@@ -149,7 +149,7 @@ def _time_left(state: str, seconds: float | None) -> str | None:
 def is_late(batch: BatchRecord) -> bool:
     """Return whether the deadline will be missed. For one that stands still, that is if it went on now as before."""
     deadline, ended_at, forecast = batch.time("deadline"), batch.time("ended_at"), Forecast.of(batch)
-    if deadline is None or batch.stop in ("cancelled", "failed"):
+    if deadline is None or "was_in_time" in batch or batch.stop in ("cancelled", "failed"):
         return False
     return (ended_at or batch.now + ((forecast and forecast.seconds_left) or 0)) > deadline
 
@@ -161,18 +161,19 @@ def _stall_of(batch: BatchRecord, forecast: Forecast | None, status: Status) -> 
     if not batch.undone:
         return None
     queue, need = batch.queue_and_need or (DEFAULT_QUEUE, None)
-    if not any(worker.is_alive and queue in worker.queues for worker in status.workers):
+    if not (workers := [worker for worker in status.workers if worker.is_alive and queue in worker.queues]):
         return f"no worker serves the queue {queue}"
     if not batch.running and any(each.is_paused for each in status.queues if each.name == queue):
         return f"the queue {queue} is paused, until `forebay resume`"
-    if not batch.running and need and not need.is_task and need.name in status.missing_models:
+    rules = [worker.rules.get(need.encode()) for worker in workers] if need and not need.is_task else []
+    if need and not batch.running and False in rules and not any(rules):
         return f"no server is ready for {f'the model {need.name}' if need.name else 'the default model'}"
     if forecast and forecast.is_stalled:
-        return f"no row has ended for {duration(forecast.quiet_seconds)}, {_cause_of_silence(batch, queue, status)}"
+        return f"no row has ended for {duration(forecast.quiet_seconds)}, {_cause_of_silence(batch, status)}"
     return None
 
 
-def _cause_of_silence(batch: BatchRecord, queue: str, status: Status) -> str:
+def _cause_of_silence(batch: BatchRecord, status: Status) -> str:
     if status.servers and not any(server.ready_for for server in status.servers):
         return "since no server is ready"
     if batch.running:
@@ -183,10 +184,7 @@ def _cause_of_silence(batch: BatchRecord, queue: str, status: Status) -> str:
         return "since its rows wait for a retry or for their time"
     if not batch["jobs"]:
         return "since its feeder has no row in the queue"
-    higher = LANES[: LANES.index(batch.fields["lane"])]
-    if any(each.lanes[lane] for each in status.queues if each.name == queue for lane in higher):
-        return "since higher lanes have work"
-    return "since other work keeps the servers or the workers full"
+    return "since other work goes first, or keeps the servers full"
 
 
 def _moment(seconds: float | None) -> datetime | None:

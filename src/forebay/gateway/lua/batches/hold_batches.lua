@@ -23,7 +23,7 @@ local function hold(id, kind, status, expires_at)
   append(renewals, now + call.hold_ms, id)
   terms[batch.tenant] = terms[batch.tenant] or redis.call('HGET', TENANTS, batch.tenant) or '{}'
   states[#states + 1] = {id, batch.stop or '', batch.is_held or 0, batch.jobs, batch.queued, batch.delayed,
-    batch.ended or 0}
+    batch.ended or 0, batch.withdrawn or 0}
 end
 
 for id, owner in pairs(call.held) do

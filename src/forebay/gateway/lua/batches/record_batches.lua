@@ -1,4 +1,4 @@
--- record_batches: gives each batch of format 1 in `call.batches` its record, unless it has one.
+-- record_batches: gives each batch of format 1 in `call.batches` its record, or brings that up to date.
 -- uses: records
 
 local ENDS = set_of({'completed', 'failed', 'expired', 'cancelled'})
@@ -6,15 +6,18 @@ local ENDS = set_of({'completed', 'failed', 'expired', 'cancelled'})
 allow_oom()
 for id, terms in pairs(call.batches) do
   local item = record(item_key(id))
-  if item.status and not batch_of(id) then
-    terms.created_at = 1000 * item.created_at
-    local batch = make_batch(id, terms)
-    batch.total, batch.completed, batch.failed = item.total or 0, item.completed or 0, item.failed or 0
-    for kind, amount in pairs({requests = item.completed, input = item.input_tokens, output = item.output_tokens}) do
-      count(report_key(id), 'use::' .. terms.model .. ':' .. kind, amount)
+  local batch = batch_of(id)
+  if item.status and not (batch and batch.ended_at) then
+    if not batch then
+      terms.created_at = 1000 * item.created_at
+      batch = make_batch(id, terms)
+      for kind, amount in pairs({requests = item.completed, input = item.input_tokens, output = item.output_tokens}) do
+        count(report_key(id), 'use::' .. terms.model .. ':' .. kind, amount)
+      end
+      batch.expires, batch.feeder = 1, 'gateway'
+      set_deadline(batch, 1000 * item.expires_at)
     end
-    batch.expires, batch.feeder = 1, 'gateway'
-    set_deadline(batch, 1000 * item.expires_at)
+    batch.total, batch.completed, batch.failed = item.total or 0, item.completed or 0, item.failed or 0
     if ENDS[item.status] then
       batch.stop, batch.keep_ms = item.status ~= 'completed' and item.status or nil, 1000 * item.lapses_at - now_ms()
       close_batch(batch)

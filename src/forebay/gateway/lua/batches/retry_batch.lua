@@ -8,6 +8,7 @@ if not (batch and batch.ended_at) then return 'open' end
 if tonumber(failed or 0) == 0 then return 0 end
 if not is_shown(id, '*') or (input and not is_shown(input, '*')) then return 'no_input' end
 if output and not is_shown(output, '*') then return 'no_output' end
+if call.most_bytes and counted(STORED, batch.tenant) > call.most_bytes then return 'over_quota' end
 
 allow_oom()
 add_reader(input, 1)

@@ -5,9 +5,11 @@ allow_oom()
 local batch, key = batch_of(call.id), item_key(call.id)
 if not batch or batch.stop then return nil end
 if batch.feeder == 'gateway' then return 1 end
-redis.call('HDEL', key, 'is_hidden', 'lapses_at')
+redis.call('DEL', key, segments_key(call.id))
 redis.call('ZREM', LAPSING, call.id)
-redis.call('HSET', key, 'status', 'in_progress', 'upload', call.upload, 'total', call.rows, 'input_bytes', call.bytes)
+redis.call('HSET', key, 'tenant', batch.tenant, 'kind', 'handed', 'status', 'in_progress', 'upload', call.upload,
+  'total', call.rows, 'input_bytes', call.bytes)
+batch.was_in_time = nil
 offer(batch)
 wake_workers()
 return 1

@@ -6,19 +6,11 @@ local now = now_ms()
 
 -- Jobs that wait or are leased, and rows to come. One that is due next week or is held must not keep a GPU awake.
 local demand = counted(BACKLOG, '*') - redis.call('ZCOUNT', DELAYED, '(' .. now, '+inf')
-local paused, unsent = set_of(redis.call('SMEMBERS', PAUSED)), {}
-for queue in pairs(paused) do demand = demand - waiting_in(queue) end
-
-local function leave_out(place)
-  if place.queue ~= '' and not paused[place.queue] then demand = demand - redis.call('ZCARD', place.line) end
-end
-each_held_line(leave_out)
-each_line(function(place)
-  if terms_of(place.tenant).is_paused and not is_follow_up(place.need) then leave_out(place) end
-end)
-each_unsent(function(place, rows, is_held)
-  add(unsent, place.queue, rows)
-  if not (is_held or paused[place.queue]) then demand = demand + rows end
+local paused, waiting = set_of(redis.call('SMEMBERS', PAUSED)), {}
+each_backlog(function(place, length, is_held, is_unsent)
+  if place.queue == '' then return end
+  add(waiting, place.queue, length)
+  demand = demand + (is_unsent and length or 0) - ((is_held or paused[place.queue]) and length or 0)
 end)
 
 for _, note in ipairs(redis.call('HVALS', LIVE)) do
@@ -30,6 +22,6 @@ local queues = {}
 for i, queue in ipairs(call.queues) do
   local inbox = inbox_length(queue)
   if not paused[queue] then demand = demand + inbox end
-  queues[i] = {inbox + waiting_in(queue) + (unsent[queue] or 0), oldest_wait(queue)}
+  queues[i] = {inbox + (waiting[queue] or 0), oldest_wait(queue)}
 end
 return {demand, queues}

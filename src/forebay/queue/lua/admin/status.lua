@@ -1,4 +1,5 @@
 -- status: reads what an operator wants to know. Its shape is that which `status.py` parses.
+-- With `call.is_brief` it leaves out what waits and what runs, and is quick however much that is.
 -- uses: reading memory
 
 local now = now_ms()
@@ -12,7 +13,7 @@ local workers, running, suspects = {}, {}, 0
 local deadlines = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
 for i = 1, #deadlines, 2 do
   local leases = redis.call('HKEYS', leases_key(deadlines[i]))
-  for _, id in ipairs(leases) do
+  for _, id in ipairs(call.is_brief and {} or leases) do
     local job = redis.call('HMGET', job_key(id), 'queue', 'need')
     if job[1] then
       running[job[1]] = (running[job[1]] or 0) + 1
@@ -23,20 +24,22 @@ for i = 1, #deadlines, 2 do
     redis.call('HGET', REPORTS, deadlines[i]) or ''}
 end
 
-local backlogs = {}
-each_backlog(function(place, length, is_held)
-  if place.queue == '' then return end
-  names[place.queue], backlogs[place.queue] = true, backlogs[place.queue] or {}
-  add(backlogs[place.queue], table.concat({is_held and 1 or 0, place.lane, place.tenant, place.need}, ':'), length)
-  if string.find(place.need, '^suspect:') then suspects = suspects + length end
-end)
-local unsent = {}
-each_unsent(function(place, rows) add(unsent, place.queue, rows) end)
+local backlogs, queued, unsent = {}, {}, {}
+if not call.is_brief then
+  each_backlog(function(place, length, is_held, is_unsent)
+    if place.queue == '' then return end
+    names[place.queue], backlogs[place.queue] = true, backlogs[place.queue] or {}
+    add(backlogs[place.queue], table.concat({is_held and 1 or 0, place.lane, place.tenant, place.need}, ':'), length)
+    add(is_unsent and unsent or queued, place.queue, length)
+    if string.find(place.need, '^suspect:') then suspects = suspects + length end
+  end)
+end
 
 local queues = {}
 for queue in pairs(names) do
   queues[#queues + 1] = {queue, paused[queue] and 1 or 0, counted(BACKLOG, queue), inbox_length(queue),
-    waiting_in(queue), unsent[queue] or 0, running[queue] or 0, oldest_wait(queue), cjson.encode(backlogs[queue] or {})}
+    queued[queue] or 0, unsent[queue] or 0, running[queue] or 0, call.is_brief and 0 or oldest_wait(queue),
+    cjson.encode(backlogs[queue] or {})}
 end
 
 return {now, queues, workers, select(2, counts_in(STOCK)), redis.call('HGETALL', TOTALS),

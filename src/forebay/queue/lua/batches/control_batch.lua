@@ -17,7 +17,11 @@ elseif call.action == 'resume' then
   batch.paused = nil
 else
   if call.deadline == false and batch.expires then return 'needs_deadline' end
-  if call.lane then set_lane(batch, call.lane) end
+  if call.lane and batch.moved_by == 'operator' and call.by ~= 'operator' then return 'operators' end
+  if call.lane then
+    batch.moved_by = call.by
+    set_lane(batch, call.lane)
+  end
   if call.deadline ~= nil then set_deadline(batch, call.deadline and now_ms() + call.deadline or nil) end
 end
 review_hold(batch)

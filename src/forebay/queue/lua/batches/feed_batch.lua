@@ -20,6 +20,7 @@ elseif is_opening and (batch.ended_at or batch.feeder ~= 'gateway') then
     batch['flag:deadline'] = nil
     set_deadline(batch, nil)
   end
+  if batch.ended_at and batch.deadline and batch.ended_at <= batch.deadline then batch.was_in_time = 1 end
   reopen_batch(batch)
   batch.feeder = 'command'
   if call.names_batch and batch.name ~= facts.name then

@@ -4,8 +4,11 @@
 local ids, goes_on = call.ids, false
 if not ids then
   local index = call.only_open and OPEN_BATCHES or call.tenant and batches_key(call.tenant) or BATCHES
-  local start = call.after and (redis.call('ZREVRANK', index, call.after) or math.huge) + 1 or call.start
-  ids = start < math.huge and redis.call('ZRANGE', index, start, start + call.count - 1, 'REV') or {}
+  local rank = call.after and redis.call('ZREVRANK', index, call.after)
+  -- The batch to go on from may have ended meanwhile.
+  local start = rank and rank + 1 or not call.after and call.start
+    or redis.call('ZCOUNT', index, '(' .. (redis.call('ZSCORE', BATCHES, call.after) or 0), '+inf')
+  ids = redis.call('ZRANGE', index, start, start + call.count - 1, 'REV')
   goes_on = #ids == call.count and start + call.count
 end
 

@@ -10,6 +10,7 @@ local function attempt(step, ...)
 end
 attempt(update_tallies)
 attempt(close_groups)
+attempt(count_unsent)
 flush_writes(attempt)
 if not failure then return reply end
 redis.pcall('SET', IN_DOUBT, 1, 'EX', 86400)

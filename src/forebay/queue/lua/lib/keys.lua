@@ -26,7 +26,9 @@ local LANES = {'critical', 'default', 'batch', 'sheddable'}
 -- with one of these sections.
 local COUNTS = V2 .. 'counts'
 local BACKLOG = 'backlog:'         -- queue, or '*' for all -> jobs accepted and not finished
-local WAITING = 'waiting:'         -- queue -> those of them that are in a line
+local WAITING = 'waiting:'         -- 'SUBQUEUE:TENANT' -> the jobs and asks in its lines
+local HELD = 'held:'               -- the same -> those of them whose batch is held
+local UNSENT = 'unsent:'           -- '1' if held or '0', ':SUBQUEUE:TENANT' -> rows that batches have yet to send
 local DEPTHS = 'depths:'           -- 'LANE:KIND:NAME' of a need -> jobs and asks that wait
 local FLOWS = 'flows:'             -- flow, or '*' for all -> jobs that have no outcome yet
 local FLOW_BYTES = 'flow_bytes:'   -- the same -> the size of their messages

@@ -1,15 +1,15 @@
 -- Reading the state of the queue.
 
-local MOST_TENANTS_READ, MOST_LINES_READ = 1000, 5000
+local MOST_TENANTS_READ, MOST_LINES_READ, LINES_SAMPLED = 1000, 1000, 20
 
 -- Calls `visit(place)` for the lines that are not held, of one queue or one tenant if those are given.
-local function each_line(visit, only_queue, only_tenant)
+local function each_line(visit, only_queue, only_tenant, most_lines)
   for _, group in ipairs(redis.call('ZRANGE', SUBQUEUES, 0, -1)) do
     local queue, lane, need = parts_of(group)
     local tenants = queue ~= (only_queue or queue) and {} or only_tenant and {only_tenant}
       or redis.call('ZRANGE', tenants_key(group), 0, MOST_TENANTS_READ - 1)
     for _, tenant in ipairs(tenants) do
-      for _, batch in ipairs(redis.call('ZRANGE', lines_key(group, tenant), 0, MOST_LINES_READ - 1)) do
+      for _, batch in ipairs(redis.call('ZRANGE', lines_key(group, tenant), 0, (most_lines or MOST_LINES_READ) - 1)) do
         visit(place_at(queue, lane, need, tenant, batch))
       end
     end
@@ -27,24 +27,32 @@ local function each_held_line(visit)
   end
 end
 
--- Calls `visit(place, rows, is_held)` for each batch with rows that are not in Redis yet.
+local function place_in(field)
+  local group, tenant = string.match(field, '^(.*):([^:]*)$')
+  local queue, lane, need = parts_of(group)
+  return place_at(queue, lane, need, tenant)
+end
+
+local function is_held_by_tenant(place)
+  return place.queue ~= '' and terms_of(place.tenant).is_paused and not is_follow_up(place.need)
+end
+
+-- Calls `visit(place, rows, is_held, true)` for the rows that batches have yet to send, by subqueue and tenant.
 local function each_unsent(visit)
-  for _, id in ipairs(redis.call('ZRANGE', FED_BATCHES, 0, -1)) do
-    local batch = batch_of(id)
-    if batch and unsent_rows(batch) > 0 then
-      local queue, need = string.match(batch.label or 'forebay:rows:', '^([^:]*):(.*)$')
-      visit(place_at(queue, batch.lane, need, batch.tenant, id), unsent_rows(batch), batch.is_held ~= nil)
-    end
+  for field, rows in pairs((counts_in(UNSENT))) do
+    visit(place_in(string.sub(field, 3)), rows, string.sub(field, 1, 1) == '1', true)
   end
 end
 
--- Calls `visit(place, count, is_held)` for all that waits. A place comes twice if its batch has more rows to send.
+-- Calls `visit(place, count, is_held, is_unsent)` for all that waits, by subqueue and tenant. A place may come again.
 local function each_backlog(visit)
-  each_line(function(place)
-    local is_paused = terms_of(place.tenant).is_paused and place.queue ~= '' and not is_follow_up(place.need)
-    visit(place, redis.call('ZCARD', place.line), is_paused or false)
-  end)
-  each_held_line(function(place) visit(place, redis.call('ZCARD', place.line), true) end)
+  local held = counts_in(HELD)
+  for field, waiting in pairs((counts_in(WAITING))) do
+    local place = place_in(field)
+    local stopped = is_held_by_tenant(place) and waiting or held[field] or 0
+    if stopped > 0 then visit(place, stopped, true) end
+    if waiting > stopped then visit(place, waiting - stopped, false) end
+  end
   each_unsent(visit)
 end
 
@@ -56,12 +64,10 @@ end
 local function oldest_wait(queue)
   local oldest = 0
   each_line(function(place)
-    if not terms_of(place.tenant).is_paused then oldest = math.max(oldest, wait_at(place)) end
-  end, queue)
+    if not is_held_by_tenant(place) then oldest = math.max(oldest, wait_at(place)) end
+  end, queue, nil, LINES_SAMPLED)
   return oldest
 end
-
-local function waiting_in(queue) return counted(WAITING, queue) end
 
 -- Returns the jobs that a worker has yet to take into the queue: those of plain Celery, and those of format 1.
 local function inbox_length(queue)

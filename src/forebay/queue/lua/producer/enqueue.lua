@@ -45,23 +45,6 @@ if sender and not sent and call.jobs[1] then
   sent = make_batch(sender.batch, sender)
 end
 
--- Makes a job that was sent with no batch, as by format 1, a row of the batch that now sends it again.
-local function adopt_row(batch, id)
-  local place = place_of(id)
-  if not place then
-    return redis.call('EXISTS', v1_job_key(id)) == 1 and redis.call('HSET', v1_job_key(id), 'batch', batch.id)
-  end
-  if place.batch ~= '' or place.tenant ~= batch.tenant or is_follow_up(place.need) then return end
-  local due = redis.call('ZSCORE', DELAYED, id)
-  local was_waiting = stop_waiting(id)
-  redis.call('HSET', job_key(id), 'batch', batch.id)
-  redis.call('HDEL', job_key(id), 'expires')
-  redis.call('ZREM', EXPIRING, id)
-  count_in_batch(batch, place.queue, place.need)
-  set_member(started_key(batch.id), id, true)
-  if was_waiting then put_back(id, due and due - now_ms() or 0) end
-end
-
 local function admit_row(job)
   local batch = batch_for(job)
   -- Its feeder is about to hear of the stop.

@@ -46,6 +46,8 @@ local function move(id, delay_ms)
   count_in_backlog(queue, 1)
   -- It was revoked from here while it waited there.
   if outcome_of(id) and not is_follow_up(need) then return end_unrun(id, 'revoked', 'revoked') end
+  -- Its batch was stopped meanwhile.
+  if batch and batch.ended_at then return remove_job(id) end
   put_back(id, delay_ms)
 end
 

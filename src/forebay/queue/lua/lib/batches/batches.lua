@@ -2,16 +2,20 @@
 --
 -- `facts` is JSON whose fields read as the record's own: name, tenant, source and keep_ms, and
 -- for a command its run, host and path. The record also has, with times in ms:
---   lane, is_moved   its lane, and whether that was changed, in which case it holds for all the batch's jobs
+--   lane, is_moved, moved_by   its lane, and whether that was changed, in which case it holds for all its jobs
 --   deadline, expires   and whether its rows expire then
+--   was_in_time   the gateway had ended it by its deadline, and its command has only opened it again to collect it
 --   feeder      'command' or 'gateway', which counts the rows from its journal. The jobs of a delay_many count themselves
 --   total, completed, failed   rows
 --   jobs, queued, delayed      its jobs that have no outcome, and those of them that are in a line or delayed
+--   unsent, unsent_in   what it counts for in UNSENT, and under which field
+--   withdrawn   how often its held rows were taken out to make room, so that its feeder has to send them again
 --   line:SUBQUEUE   set for each of its lines
 --   label       'QUEUE:NEED' of its first job, which stands for the rows that are not in Redis yet
 --   paused      by whom, 'operator' or 'tenant'
 --   is_over_budget, is_unfed   its tenant's budget is spent; its command has gone
 --   stop, spares_running   the state in which it ends early, and whether its running jobs may finish
+--   earlier_stop   its stop before some of its jobs were run again
 --   is_held     any of those four, or its tenant's pause, keeps its lines from their turns
 --   flag:lane, flag:deadline   what its command was last given
 --   is_sending  a delay_many has more to come
@@ -21,6 +25,7 @@
 --   created_at, ended_at
 
 local ROWS_SHOWN = 3
+local batches_read = {}
 
 local function batch_of(id)
   local batch = id and id ~= '' and record(batch_key(id))
@@ -28,23 +33,32 @@ local function batch_of(id)
   if not getmetatable(batch) then
     local facts = cjson.decode(batch.facts)
     facts.id = id
-    setmetatable(batch, {__index = facts})
+    batches_read[#batches_read + 1] = setmetatable(batch, {__index = facts})
   end
   return batch
 end
 
+local function forget_stop(batch)
+  batch.is_held = nil
+  for _, key in ipairs({HELD_BATCHES, STOPPING_BATCHES}) do redis.call('SREM', key, batch.id) end
+end
+
 local function close_batch(batch)
-  batch.ended_at, batch.is_held, batch.is_unfed, batch.is_sending = now_ms(), nil, nil, nil
+  batch.ended_at, batch.is_unfed, batch.is_sending = now_ms(), nil, nil
+  batch.stop, batch.earlier_stop = batch.stop or batch.earlier_stop, nil
   batch.paused, batch.is_over_budget, batch.due, batch.forecast = nil, nil, nil, nil
   for _, key in ipairs({OPEN_BATCHES, FED_BATCHES, EXPIRING_BATCHES}) do redis.call('ZREM', key, batch.id) end
-  for _, key in ipairs({HELD_BATCHES, STOPPING_BATCHES}) do redis.call('SREM', key, batch.id) end
+  -- Jobs of format 1 can join a batch just as it ends.
+  if batch.jobs == 0 then forget_stop(batch) end
   redis.call('ZADD', ENDED_BATCHES, now_ms() + (batch.keep_ms or 1000 * (result_ttl() > 0 and result_ttl() or 604800)),
     batch.id)
 end
 
 -- Ends a batch that has no job left and will get none. The gateway ends its own, once it has written their results.
 local function close_if_done(batch)
-  if batch.ended_at or batch.jobs > 0 or batch.feeder == 'gateway' then return end
+  if batch.jobs > 0 then return end
+  if batch.ended_at then return forget_stop(batch) end
+  if batch.feeder == 'gateway' then return end
   if batch.stop or not (batch.feeder or batch.is_sending) then close_batch(batch) end
 end
 
@@ -74,5 +88,17 @@ end
 
 -- Returns the rows that are not done and not in Redis. One that has ended counts until its feeder has recorded it.
 local function unsent_rows(batch)
-  return batch.stop and 0 or math.max(batch.total - batch.completed - batch.failed - batch.jobs, 0)
+  return (batch.stop or batch.ended_at or not batch.feeder) and 0
+    or math.max(batch.total - batch.completed - batch.failed - batch.jobs, 0)
+end
+
+-- Brings UNSENT in line with the batches that the script has read, so that no report has to read them all.
+local function count_unsent()
+  for _, batch in ipairs(batches_read) do
+    local rows, queue, need = unsent_rows(batch), string.match(batch.label or 'forebay:rows:', '^([^:]*):(.*)$')
+    local field = table.concat({batch.is_held or 0, group_of(queue, batch.lane, need), batch.tenant}, ':')
+    if batch.unsent then count(UNSENT, batch.unsent_in, -batch.unsent) end
+    if rows > 0 then count(UNSENT, field, rows) end
+    batch.unsent, batch.unsent_in = rows > 0 and rows or nil, rows > 0 and field or nil
+  end
 end

@@ -13,11 +13,13 @@ end
 local function review_hold(batch)
   local has_cause = batch.stop or batch.paused or batch.is_over_budget or batch.is_unfed
     or terms_of(batch.tenant).is_paused
-  local is_held = has_cause and not batch.ended_at and 1 or nil
+  local is_held = has_cause and (not batch.ended_at or batch.jobs > 0) and 1 or nil
   if is_held == batch.is_held then return end
   batch.is_held = is_held
   redis.call(is_held and 'SADD' or 'SREM', HELD_BATCHES, batch.id)
   for _, group in ipairs(groups_of(batch)) do
+    count(HELD, group .. ':' .. batch.tenant,
+      (is_held and 1 or -1) * redis.call('ZCARD', line_key(group, batch.tenant, batch.id)))
     if is_held then close_line(group, batch.tenant, batch.id) else open_line(group, batch.tenant, batch.id) end
   end
   must_wake = true
@@ -33,7 +35,7 @@ local function set_due(batch, due)
 end
 
 local function set_deadline(batch, deadline)
-  batch.deadline = deadline
+  batch.deadline, batch.was_in_time = deadline, nil
   set_due(batch, nil)
   if batch.expires and not batch.ended_at then redis.call('ZADD', EXPIRING_BATCHES, deadline, batch.id) end
 end
@@ -46,8 +48,8 @@ local function set_lane(batch, lane)
       local new_group = group_of(queue, lane, need)
       local old, new = line_key(group, batch.tenant, batch.id), line_key(new_group, batch.tenant, batch.id)
       local length = redis.call('ZCARD', old)
-      count(DEPTHS, old_lane .. ':' .. subject_of(need), -length)
-      count(DEPTHS, lane .. ':' .. subject_of(need), length)
+      count_waiting(place_at(queue, old_lane, need, batch.tenant), -length, batch.is_held)
+      count_waiting(place_at(queue, lane, need, batch.tenant), length, batch.is_held)
       -- A delay_many can have jobs in several lanes.
       if redis.call('RENAMENX', old, new) == 0 then
         redis.call('ZUNIONSTORE', new, 2, new, old)
@@ -114,4 +116,21 @@ local function open_batches_of(tenant)
     batches[#batches + 1] = batch_of(id)
   end
   return batches
+end
+
+-- Makes a job that was sent with no batch, as by format 1, a row of a batch that has a feeder.
+local function adopt_row(batch, id)
+  local place = place_of(id)
+  if not place then
+    return redis.call('EXISTS', v1_job_key(id)) == 1 and redis.call('HSET', v1_job_key(id), 'batch', batch.id)
+  end
+  if place.batch ~= '' or place.tenant ~= batch.tenant or is_follow_up(place.need) then return end
+  local due = redis.call('ZSCORE', DELAYED, id)
+  local was_waiting = stop_waiting(id)
+  redis.call('HSET', job_key(id), 'batch', batch.id)
+  redis.call('HDEL', job_key(id), 'expires')
+  redis.call('ZREM', EXPIRING, id)
+  count_in_batch(batch, place.queue, place.need)
+  set_member(started_key(batch.id), id, true)
+  if was_waiting then put_back(id, due and due - now_ms() or 0) end
 end

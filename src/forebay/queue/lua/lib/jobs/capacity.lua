@@ -7,7 +7,8 @@ local function capacity(name) return call.capacity and call.capacity[name] or po
 
 -- Describes a job as an "arrival", which is one job, or those of a group that have the same flow and need.
 local function arrival_of(job, lane)
-  return {lane = lane, tenant = job.tenant, need = job.need, jobs = 1, bytes = #ARGV[job.message]}
+  return {lane = lane, tenant = job.tenant, need = job.need, jobs = 1, bytes = #ARGV[job.message],
+    is_held = batch_for(job) and batch_for(job).feeder and batch_for(job).is_held}
 end
 
 -- Returns what the arrivals add to each flow, with '*' for all, and the flows in order.
@@ -105,6 +106,27 @@ local function evict_for(total, arrivals, limit)
   return victims ~= nil
 end
 
+local MOST_WITHDRAWN, MOST_BATCHES_TRIED = 1000, 100
+
+-- Makes room by taking out the rows of held batches, which would keep it for good. Their feeders send them again.
+local function withdraw_held_rows(flows)
+  local left = MOST_WITHDRAWN
+  for _, id in ipairs(redis.call('SRANDMEMBER', HELD_BATCHES, MOST_BATCHES_TRIED)) do
+    local batch, added = batch_of(id), first_without_room(flows)
+    if not added then return end
+    local may_help = batch and batch.feeder and (added.flow == '*' or added.first.tenant == batch.tenant)
+    for _, group in ipairs(may_help and groups_of(batch) or {}) do
+      while left > 0 and batch['line:' .. group] and first_without_room(flows) do
+        local last = redis.call('ZRANGE', line_key(group, batch.tenant, id), -1, -1)[1]
+        if not stop_waiting(last) then break end
+        remove_job(last)
+        add(batch, 'withdrawn', 1)
+        left = left - 1
+      end
+    end
+  end
+end
+
 local has_expired_jobs = false
 
 -- Returns nil if there is room. A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason.
@@ -118,6 +140,7 @@ local function refusal_for_capacity(arrivals)
     has_expired_jobs = true
     expire_jobs()
   end
+  if first_without_room(flows) and not arrivals[1].is_held then withdraw_held_rows(flows) end
   local added, unit = first_without_room(flows)
   if not added then return nil end
   local limit, most = limit_of(added, unit)

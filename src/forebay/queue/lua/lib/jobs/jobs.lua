@@ -77,7 +77,11 @@ local function admit(job, refusal_of)
     redis.call('ZADD', EXPIRING, now_ms() + job.expires_ms, job.id)
   end
   redis.call('HSET', key, unpack(fields))
-  if job.digest then redis.call('SET', digest_key(job.id), job.digest) end
+  if job.digest then
+    redis.call('SET', digest_key(job.id), job.digest)
+    -- An earlier job with this key may have been run again.
+    redis.call('DEL', retry_key(job.id))
+  end
   if job.chords then count_in_chords(job.chords, 1) end
   count_in_backlog(job.queue, 1)
   count(TOTALS, 'accepted', 1)

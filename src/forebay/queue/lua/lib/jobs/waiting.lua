@@ -9,11 +9,11 @@ local subject_of = memoize(function(need)
   return string.match((string.gsub(need, '^suspect:', '')), '^[^:]*:[^:]*')
 end)
 
-local function tally(queue, lane, need, by)
-  count(DEPTHS, lane .. ':' .. subject_of(need), by)
-  if queue == '' then return end
-  count(WAITING, queue, by)
-  add(tally_changes, queue, by)
+-- Counts members of a line. `is_held` says that its batch is held.
+local function count_waiting(place, by, is_held)
+  count(DEPTHS, place.lane .. ':' .. subject_of(place.need), by)
+  count(WAITING, place.group .. ':' .. place.tenant, by)
+  if is_held then count(HELD, place.group .. ':' .. place.tenant, by) end
 end
 
 local function update_tallies()
@@ -78,8 +78,9 @@ local function place_of(id)
 end
 
 local function count_in_line(member, place, by)
-  tally(place.queue, place.lane, place.need, by)
   local batch = by ~= 0 and place.queue ~= '' and batch_of(place.batch)
+  count_waiting(place, by, batch and batch.is_held)
+  if place.queue ~= '' then add(tally_changes, place.queue, by) end
   if not batch then return end
   batch.queued = batch.queued + by
   set_member(started_key(batch.id), member, by < 0)
