@@ -2,6 +2,7 @@
 
 import json
 import signal
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -173,10 +174,15 @@ def test_a_runs_failures_are_shown_by_cause_downloaded_and_run_again(cell, runs,
     assert cell.command("batch", "watch", "a")[0] == 1
     failed = cell.command("batch", "download", "a", "--failed")[1].splitlines()
     assert sorted(json.loads(line)["custom_id"] for line in failed) == ["poison1", "poison2"]
-    for target, words in (("a.jsonl", "own journal"), ("a.csv", "JSON Lines")):
+    for target, words in (
+        ("a.jsonl", "no earlier download"),
+        ("a.csv", "JSON Lines"),
+        ("b", "Wrote 4"),
+        ("b", "Wrote 4"),
+    ):
         assert words in cell.command("batch", "download", "a", "-o", tmp_path / target)[1]
 
-    cell.simulator.set(poison=None)
+    runs.write("a", ["good", "mended1", "mended2", "also good"])
     assert cell.command("batch", "retry", "a")[0] == 0
 
     (batch,) = cell.report("batch", "list")["batches"]
@@ -220,10 +226,24 @@ def test_held_rows_give_up_their_room_in_a_full_queue_and_come_back(cell, runs, 
     assert len(asked(cell)) == len(set(asked(cell))) == 221
 
 
+def test_a_download_does_not_replace_the_output_that_a_run_is_writing(cell, runs, tmp_path):
+    other = chat.delay_many(["x"]).batch
+    runs.write("a", 1)
+    run = runs.start("a")
+    runs.until("a", bool)
+
+    status, said = cell.command("batch", "download", other.id, "-o", tmp_path / "a.jsonl")
+
+    assert (status, "Another command is writing" in said) == (2, True)
+    cell.launch()
+    assert (run.wait(), len(runs.results("a"))) == (0, 1)
+
+
 def test_bad_terms_and_unknown_batches_get_a_plain_message(cell, runs):
     runs.write("a", 1)
     for flags, words in (
         (["--deadline", "8"], "Bad deadline"),
+        (["--deadline", f"{datetime.now(UTC) - timedelta(1):%FT%RZ}"], "in the future"),
         (["--lane", "fast"], "Unknown lane"),
         (["--tenant", ""], "--tenant"),
         (["--detach"], "no gateway is running"),

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -147,3 +148,19 @@ def test_after_a_trial_the_rest_is_handed_over_and_an_interrupted_collection_res
 
     assert runs.start("a", *flags).wait() == 0
     assert (len(asked(cell)), len(runs.results("a")), runs.listed()["a"]["is_late"]) == (5 + 2 * 25, 30, False)
+
+
+@pytest.mark.slow
+def test_it_is_collected_after_its_deadline_but_not_with_a_changed_input(cell, runs, gateway):
+    runs.write("a", 3)
+    flags = ["--detach", "--deadline", (datetime.now(UTC) + timedelta(seconds=4)).isoformat()]
+    assert runs.start("a", *flags).wait() == 0
+    runs.until("a", lambda batch: batch["is_late"])
+    cell.launch()
+    runs.write("a", 4)
+
+    changed = runs.start("a", "--detach")
+
+    assert (changed.wait(), "have changed since" in changed.output) == (2, True)
+    runs.write("a", 3)
+    assert (runs.start("a", *flags).wait(), len(runs.results("a")), len(asked(cell))) == (0, 3, 3)

@@ -28,7 +28,10 @@ def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(s
 
         def send(authorization, method=method, path=path):
             request = other.http.build_request(
-                method, path.format(**ids), json={} if method == "patch" else body, params={"job": job_id}
+                method,
+                path.format(**ids),
+                json={"deadline": "1h"} if method == "patch" else body,
+                params={"job": job_id},
             )
             del request.headers["authorization"]
             request.headers.update({"authorization": authorization} if authorization else {})

@@ -84,7 +84,7 @@ class Worker:
 def send_batch(client, name, jobs, *, is_last=True):
     """Send jobs as a `delay_many` does. The batch's id is its name."""
     jobs = [dataclasses.replace(each, batch=name) for each in jobs]
-    return producer.enqueue(jobs, sender=producer.BatchPart(name, name, True, is_last)).run(client)
+    return producer.enqueue(jobs, sender=producer.BatchPart(name, True, is_last, name)).run(client)
 
 
 def plan(client, **dues):

@@ -1,6 +1,7 @@
 """What `delay_many` returns: its jobs, and their batch."""
 
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from celery.exceptions import TaskRevokedError
@@ -61,7 +62,10 @@ def test_a_repeated_call_with_keys_is_the_same_batch_and_an_empty_one_is_none(ce
 
     assert (again.batch.id, again.batch.show().total) == (first.batch.id, 3)
     assert chat.delay_many([]).batch is None
-    first.batch.cancel()
+    for deadline in (timedelta(hours=1), 3600, datetime.now(UTC) + timedelta(hours=1)):
+        shown = chat.delay_many(["c"], keys=["a0"], deadline=deadline).batch.show()
+        assert abs(shown.deadline - shown.created_at - timedelta(hours=1)) < timedelta(seconds=30)
+    cell.app.control.purge()
 
 
 def test_a_cancel_holds_for_the_items_that_are_still_to_be_sent(cell):

@@ -64,7 +64,8 @@ def job_results(
             outcome = stored and Outcome.of_stored(job_id, stored)
             if outcome and (outcome.error or not only_failed):
                 error = outcome.error and outcome.error | {"message": reword(outcome.error["message"])}
-                line = {"id": job_id, "row": row, "result": None if error else outcome.value, "error": error}
+                value = None if error else outcome.value
+                line = {"batch": batch_id, "id": job_id, "row": row, "result": value, "error": error}
                 yield strict_json.dumps(line).encode() + b"\n"
             row += 1
 
@@ -79,11 +80,20 @@ def journal_results(batch: BatchRecord, *, only_failed: bool) -> Iterator[bytes]
             for line in file:
                 is_result = line.endswith(b"\n") and line.startswith(JOURNAL_STARTS)
                 if is_result and (not only_failed or json.loads(line)["error"]):
-                    yield line
+                    yield _start_of(batch.id) + line[1:]
     except OSError as error:
         raise InputError(f"Cannot read the results of {batch.id} in {path}: {error.strerror}") from None
     except (ValueError, LookupError):
         raise InputError(f"{path} has a line that is no result of {batch.id}") from None
+
+
+def is_download_of(batch_id: str, start: bytes) -> bool:
+    """Return whether a file that starts so is an earlier download of the batch. No journal does."""
+    return start.startswith((_start_of(batch_id), b'{"id": "%b-' % batch_id.replace("batch_", "batch_req_").encode()))
+
+
+def _start_of(batch_id: str) -> bytes:
+    return b'{"batch": "%b", ' % batch_id.encode()
 
 
 def _ranges(objects: list[Any], skipped: int) -> Iterator[Range]:

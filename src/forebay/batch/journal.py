@@ -30,6 +30,18 @@ REPLACES = "replaces_earlier"
 Result = dict[str, Any]
 
 
+def is_being_written(path: Path) -> bool:
+    """Return whether a command has the file as its journal at this moment, which may still be empty."""
+    if not path.is_file():
+        return False
+    with writing_errors(path), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
 class Journal(ABC):
     """A file of results. It is locked to one process from entering the `with` block to leaving it."""
 

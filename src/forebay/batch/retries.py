@@ -28,6 +28,8 @@ def retry_batch(client: Redis, batch: BatchRecord, settings: Settings, most_stor
         return retry_jobs_of(client, batch.id, EnqueueSettings.of(settings))
     if not batch.has_ended:
         raise Refused(f"The batch {batch.id} {_OPEN}")
+    if batch.feeder == "gateway" and not batch["total"]:
+        raise Refused(f"The batch {batch.id} ended before its file had passed the check. Make a new batch")
     if batch.feeder == "command" and failed_count(batch):
         command = f"forebay {batch.fact('source')}"
         raise NeedsItsCommand(f"Only its `{command}` has the input of {batch.id}. Run that again with --retry-failed")

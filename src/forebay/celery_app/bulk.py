@@ -48,9 +48,16 @@ gathered: ContextVar[list[BuiltJob] | None] = ContextVar("forebay_gathered", def
 
 class BulkSender:
     def __init__(
-        self, task: Any, options: dict[str, Any], arguments_of: Arguments, *, may_copy: bool, name: str
+        self,
+        task: Any,
+        options: dict[str, Any],
+        arguments_of: Arguments,
+        *,
+        may_copy: bool,
+        terms: tuple[str, float | None],
     ) -> None:
-        self._name = name
+        """`terms` are the name of the batch, and the seconds to its deadline."""
+        self._terms = terms
         self._batch_id: str | None = None
         self._is_in_a_job = current_job.get() is not None
         self._task = task
@@ -126,7 +133,7 @@ class BulkSender:
         for job in jobs:
             job.batch = self._batch_id
         if self._batch_id and (jobs or is_last):
-            part = producer.BatchPart(self._batch_id, self._name, is_first, is_last)
+            part = producer.BatchPart(self._batch_id, is_first, is_last, *self._terms)
             self._enqueue(jobs, lambda place: self._accepted.append(unsent[place][1]), part)
         self._send_at = time.monotonic() + _GATHER_SECONDS
 

@@ -9,6 +9,7 @@ from forebay.celery_app.waiting import WaitTimeout
 from forebay.errors import QueueError
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.batches import controls
+from forebay.queue.batches.deadlines import Deadline
 from forebay.queue.connection import Redis, translated_errors
 
 if TYPE_CHECKING:
@@ -47,8 +48,8 @@ class Batch:
         """Revoke all of its jobs that have not ended."""
         self._control("cancel")
 
-    def set(self, *, lane: str | None = None, deadline: str | None = None) -> None:
-        """Change its lane, or its deadline to one such as `8h`, `08:00` or `none`."""
+    def set(self, *, lane: str | None = None, deadline: Deadline | None = None) -> None:
+        """Change its lane, or its deadline: text as for the command, a datetime, a timedelta or seconds."""
         self._control("set", lane=lane, deadline=deadline)
 
     def retry(self) -> int:
@@ -58,7 +59,7 @@ class Batch:
         with self._client() as client:
             return retry_jobs_of(client, self.id, EnqueueSettings.of(self._app.settings))
 
-    def _control(self, action: controls.Action, lane: str | None = None, deadline: str | None = None) -> None:
+    def _control(self, action: controls.Action, lane: str | None = None, deadline: Deadline | None = None) -> None:
         with self._client() as client:
             controls.control(client, self.id, action, lane=lane, deadline=deadline)
 

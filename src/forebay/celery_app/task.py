@@ -18,6 +18,7 @@ from forebay.celery_app.job_list import JobList
 from forebay.celery_app.result import Job
 from forebay.errors import InvalidJob
 from forebay.protocol.requests import table_advice
+from forebay.queue.batches.deadlines import Deadline, seconds_until
 from forebay.queue.records import check_name
 from forebay.task_context import greenlet_bridge
 from forebay.task_context.job import behind_the_fence, current_job, in_body
@@ -129,6 +130,7 @@ class Task(celery.Task):
         *,
         keys: Iterable[str] | None = None,
         batch_name: str | None = None,
+        deadline: Deadline | None = None,
         **kwargs: Any,
     ) -> JobList:
         """Send a job for each item, with the item as its first argument, as one batch. Keywords are as for `submit`.
@@ -140,11 +142,16 @@ class Task(celery.Task):
             raise InvalidJob("delay_many takes a list of items, and as `keys` a list with a key for each")
         if advice := table_advice(items):
             raise InvalidJob(f"delay_many takes a list of items, {advice}")
-        if batch_name is not None and "batch_name" in inspect.signature(self.run).parameters:
-            kwargs["batch_name"], batch_name = batch_name, None
-        name = self.name if batch_name is None else check_name("batch_name", batch_name)
+        terms: dict[str, Any] = {"batch_name": batch_name, "deadline": deadline}
+        # As with the options, a parameter of the task's own wins.
+        own = {name: terms.pop(name) for name in terms.keys() & inspect.signature(self.run).parameters}
+        kwargs |= {name: value for name, value in own.items() if value is not None}
+        name = self.name if terms.get("batch_name") is None else check_name("batch_name", batch_name)
+        seconds = None if terms.get("deadline") is None else seconds_until(terms["deadline"])
         arguments_of = functools.partial(self._arguments, kwargs=kwargs)
-        return BulkSender(self, options, arguments_of, may_copy=self._sends_alike(), name=name).send(items, keys)
+        return BulkSender(self, options, arguments_of, may_copy=self._sends_alike(), terms=(name, seconds)).send(
+            items, keys
+        )
 
     def _arguments(self, item: Any, kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         return [item], kwargs

@@ -24,9 +24,10 @@ class BatchPart(NamedTuple):
     """Says of which `delay_many` the jobs of one call are a part."""
 
     batch: str
-    name: str
     is_first: bool
     is_last: bool
+    name: str
+    seconds_to_deadline: float | None = None
 
 
 def result_key(job_id: str) -> str:
@@ -58,8 +59,13 @@ def enqueue(
     fields: dict[str, Any] = {"jobs": [job_fields(job, blobs) for job in jobs], "is_exempt": is_exempt}
     fields |= {"is_resent": is_resent, "whole": _arrivals(whole) or False}
     if sender:
-        fields["sender"] = sender._asdict() | {"facts": {"name": encode_name(sender.name), "source": "delay_many"}}
-        del fields["sender"]["name"]
+        fields["sender"] = {
+            "batch": sender.batch,
+            "is_first": sender.is_first,
+            "is_last": sender.is_last,
+            "facts": {"name": encode_name(sender.name), "source": "delay_many"},
+            "deadline_ms": (sender.is_first and to_ms(sender.seconds_to_deadline or 0)) or False,
+        }
     terms = {"capacity": capacity or False, "stops_at_refusal": stops_at_refusal, **(fence or {})}
     return ScriptCall("enqueue", fields | terms, _parse_verdicts, blobs, is_durable=True)
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -27,7 +28,6 @@ batch = typer.Typer(no_args_is_help=True, help="List, watch, hold, hurry and dow
 Which = Annotated[str, typer.Argument(metavar="BATCH", help="A batch's id or name.")]
 
 _LISTED = 20
-_DOWNLOAD_STARTS = b'{"id": "'
 
 
 @batch.command("list")
@@ -159,8 +159,10 @@ def download(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Write the results that a batch has so far, as JSON Lines."""
+    from forebay.batch.downloads import is_download_of
+    from forebay.batch.journal import is_being_written
     from forebay.batch.output import Output
-    from forebay.files.atomic import atomic_write, check_own, writing_errors
+    from forebay.files.atomic import atomic_write, check_own
 
     with _found(which, redis_url) as (client, found):
         pieces = _results(client, found, only_failed=failed)
@@ -169,10 +171,9 @@ def download(
             return
         if Output(output).journal_path != output:
             raise InputError(f"Cannot write {output}: a download is JSON Lines, so name it .jsonl")
-        with writing_errors(output):
-            if output.exists() and found.fact("path") == str(output.resolve()):
-                raise InputError(f"{output} is the batch's own journal. Choose another name.")
-        check_own(output, "download", lambda start: start.startswith(_DOWNLOAD_STARTS))
+        check_own(output, "download of this batch", partial(is_download_of, found.id))
+        if is_being_written(output):
+            raise InputError(f"Another command is writing {output}. Choose another name.")
         rows = 0
         with atomic_write(output) as file:
             for piece in pieces:
@@ -233,3 +234,5 @@ def _control(
         say("\n".join(details_in_words(details.model_copy(update={"failures": []}))))
     else:
         say(progress_line(details))
+    # A resume does not end a hold that has another cause.
+    raise typer.Exit(action == "resume" and details.state in ("paused", "held"))

@@ -6,6 +6,7 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
+from forebay.cli.admin.tenant import doubt_about
 from forebay.cli.output import say, say_json
 from forebay.errors import ConfigurationError, QueueError
 from forebay.humanize import counted
@@ -64,6 +65,7 @@ def _cancel_backlog(tenant: str, only: str | None, as_json: bool, redis_url: str
         queues = [queue for queue in read_status(client).queues if only in (None, queue.name)]
         if not queues:
             raise QueueError(f"The queue {only} has no job and no worker. `forebay status` lists the queues.")
+        doubt = doubt_about(client, tenant)
         batches, cancelled = cancel_all_of(client, tenant, only)
         cancelled += sum(controls.purge(client, queue.name, tenant=tenant, reason=_REASON) for queue in queues)
         left = sum(queue.tenants.get(tenant, 0) for queue in read_status(client).queues if only in (None, queue.name))
@@ -73,6 +75,8 @@ def _cancel_backlog(tenant: str, only: str | None, as_json: bool, redis_url: str
         return
     with_batches = f", with {batches:,} {'batch' if batches == 1 else 'batches'}" if batches else ""
     say(f"Cancelled {counted(cancelled, 'job')} of {tenant}{with_batches}. Running jobs go on.")
+    if doubt and not cancelled:
+        say(doubt)
     if left:
         say(f"Still waiting: {left:,}. They need a worker of their queue, to tell their chains and chords.")
     if unsorted:

@@ -52,17 +52,18 @@ def add(
     """Give every worker and gateway a server, or put one back that was drained or removed."""
     from forebay.files.text import read_text
     from forebay.queue.shared_servers import SharedServer, read_shared, store_shared
-    from forebay.settings import load_server
 
     given = {"weight": weight, "api_key": key_file and read_text(key_file).strip()}
     options = {name: value for name, value in given.items() if value is not None}
-    url = load_server(url=url, **options).url
+    url = _checked(url, **options)
     with shared_redis(redis_url) as client:
         earlier = read_shared(client).get(url) or SharedServer()
         store_shared(client, url, earlier.model_copy(update={"state": "active", "is_added": True, **options}))
         # An entry that stands for several addresses is in no report under its own name.
         if url.startswith("http"):
-            _until_all_report(client, url, lambda view: bool(view and (view.models or view.problem)))
+            _until_all_report(
+                client, url, lambda view: bool(view and ((view.is_ready and view.models) or view.problem))
+            )
         _show(client, url, as_json, "is added")
 
 
@@ -91,11 +92,20 @@ def remove(url: Url, as_json: flags.Json = False, redis_url: flags.RedisUrl = No
         _show(client, url, as_json, "is removed")
 
 
-def _set_state(client: "Redis", url: str, state: Literal["draining", "removed"]) -> str:
-    from forebay.queue.shared_servers import SharedServer, read_shared, store_shared
+def _checked(url: str, **options: object) -> str:
+    """Return the URL in the form by which workers know the server."""
     from forebay.settings import load_server
 
-    url, known = load_server(url=url).url, {row["url"]: row["state"] for row in _rows(client)}
+    try:
+        return load_server(url=url, **options).url
+    except ConfigurationError as error:
+        raise ConfigurationError(str(error).replace("Bad setting servers", "Bad server")) from None
+
+
+def _set_state(client: "Redis", url: str, state: Literal["draining", "removed"]) -> str:
+    from forebay.queue.shared_servers import SharedServer, read_shared, store_shared
+
+    url, known = _checked(url), {row["url"]: row["state"] for row in _rows(client)}
     if url.startswith("http") and url not in known:
         raise ConfigurationError(f"No worker or gateway has the server {url}. They have: {', '.join(known) or 'none'}")
     if state == "draining" and known.get(url) == "removed":

@@ -70,7 +70,7 @@ def set_(
     call = read_tenants(checked("tenant", name), changes)
     with shared_redis(redis_url) as client:
         # A limit on a mistyped name would leave the real tenant with none.
-        if not new and (doubt := _doubt_about(client, name)):
+        if not new and (doubt := doubt_about(client, name)):
             raise ConfigurationError(f"{doubt} Nothing was set. For a new tenant, add --new.")
         _show(call.run(client), as_json)
 
@@ -91,12 +91,12 @@ def _set_paused(name: str, as_json: bool, redis_url: str | None, *, is_paused: b
     from forebay.queue.admin.tenants import read_tenants
 
     with shared_redis(redis_url) as client:
-        if doubt := _doubt_about(client, checked("tenant", name)):
+        if doubt := doubt_about(client, checked("tenant", name)):
             raise ConfigurationError(f"{doubt} Nothing was changed.")
         _show(read_tenants(name, {"is_paused": is_paused}).run(client), as_json)
 
 
-def _doubt_about(client: "Redis", name: str) -> str | None:
+def doubt_about(client: "Redis", name: str) -> str | None:
     """Return a warning about a tenant that was never seen, whose name may be mistyped."""
     from forebay.queue.admin.tenants import known_tenants
     from forebay.settings import load_settings
@@ -118,7 +118,7 @@ def key(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = Non
     from forebay.queue.admin.tenants import list_keys, make_key
 
     with shared_redis(redis_url) as client:
-        doubt = _doubt_about(client, checked("tenant", name))
+        doubt = doubt_about(client, checked("tenant", name))
         secret, made = make_key(client, name)
         is_first = len(list_keys(client)) == 1
     if as_json:

@@ -24,7 +24,9 @@ def remember_command(batch_id: str, *, has_failed_rows: bool) -> None:
         if has_failed_rows and "-" not in sys.argv:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-            command = {"folder": os.fspath(Path.cwd()), "arguments": sys.argv[1:], "variables": variables}
+            # A retry has few rows, and whoever asks for it expects the output.
+            arguments = [each for each in sys.argv[1:] if each != "--detach"]
+            command = {"folder": os.fspath(Path.cwd()), "arguments": arguments, "variables": variables}
             path.write_text(json.dumps(command))
             for old in path.parent.iterdir():
                 if old.stat().st_mtime < time.time() - KEPT_SECONDS:

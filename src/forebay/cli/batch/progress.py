@@ -52,6 +52,8 @@ class ProgressDisplay(logging.Handler):
         self._shown_failures: Counter[str] = Counter()
         self._shown_retries: set[str] = set()
         self.heard = 0
+        self.is_collecting = False
+        """Whether the answers come from a gateway's store, so that their speed says nothing."""
         self._started_at = self._printed_at = time.monotonic()
         self._samples: deque[tuple[float, int, int]] = deque([(self._started_at, self._done, 0)])
         self._live = Live(console=self._console, get_renderable=self._bar, redirect_stdout=sys.stdout.isatty())
@@ -119,7 +121,7 @@ class ProgressDisplay(logging.Handler):
 
     def summarize(self, *, is_stopped: bool = False) -> None:
         self._live.stop()
-        if not self._console.is_terminal and self._done > self._earlier:
+        if not self._console.is_terminal and self._done > self._earlier and not self.is_collecting:
             self.say(self._status())
         journal = self._journal
         counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
@@ -130,7 +132,8 @@ class ProgressDisplay(logging.Handler):
         else:
             seconds = time.monotonic() - self._started_at
             speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
-            self.say(f"Done in {seconds:,.1f} s ({speed}): {counts}. Results are in {self.output}.")
+            done = "Collected" if self.is_collecting else f"Done in {seconds:,.1f} s ({speed})"
+            self.say(f"{done}: {counts}. Results are in {self.output}.")
         for remark in journal.remarks():
             self.say(remark)
         if journal.failed and not is_stopped:

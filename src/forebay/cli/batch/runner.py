@@ -16,6 +16,7 @@ from forebay.batch.journal import Journal
 from forebay.batch.link import QueueLink
 from forebay.batch.remote_store import require_gateway
 from forebay.batch.tracking import BatchTerms, TrackedBatch
+from forebay.cli.admin.tenant import doubt_about
 from forebay.cli.batch import progress
 from forebay.cli.batch.commands import remember_command
 from forebay.cli.batch.progress import ProgressDisplay
@@ -125,13 +126,16 @@ class _Run:
             return
         check_redis(url)
         with _connected(url) as client, ExitStack() as stack:
-            earlier = self._batch.find_earlier(client)
+            earlier, tenant = self._batch.find_earlier(client), self._runner.terms.tenant
+            if tenant and (doubt := doubt_about(client, tenant)):
+                self._report.say(f"{doubt} The batch is its first work.")
             collects, detaches = earlier and handover.has_results(client, earlier.id), self._runner.detaches
             if earlier and collects:
                 was_stopped = earlier.feeder == "gateway" and self._follow(client, earlier.id)
                 require_gateway(client, "The results are in a gateway's store")
                 work = stack.enter_context(handover.collecting(client, earlier.id, work))
                 self._trial.close()
+                self._report.is_collecting = True
                 if was_stopped:
                     self._collect_only(client, earlier.id, work)
                 # Only rows that the gateway never had are handed over, as after a trial with --limit.

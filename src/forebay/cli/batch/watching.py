@@ -29,8 +29,8 @@ def batch_table(batches: "Iterable[BatchReport]") -> str:
 
 
 def progress_line(batch: "BatchReport") -> str:
-    failed = f", {batch.failed:,} failed" if batch.failed else ""
-    counts = f"{batch.completed + batch.failed:,}/{batch.total:,} rows{failed}"
+    failed = f", {batch.failed:,} failed{' or left' * (batch.state in ('cancelled', 'expired'))}" * bool(batch.failed)
+    counts = f"{batch.completed:,} of {batch.total:,} rows answered{failed}"
     return "  ".join(filter(None, [batch.name, batch.state, counts, _forecast(batch)]))
 
 
@@ -45,7 +45,7 @@ def details_in_words(batch: "BatchDetails") -> Iterator[str]:
         "state": batch.state,
         "rows": f"{batch.total:,}: {batch.completed:,} completed, {batch.failed:,} failed, {waiting}",
         "tokens": f"{batch.input_tokens:,} in, {batch.output_tokens:,} out",
-        "cost": _cost(batch) or "no price is set",
+        "cost": _cost(batch) or "unknown, since no price is set",
         "created": _local(batch.created_at),
         "deadline": _local(batch.deadline),
         "ended": _local(batch.ended_at),

@@ -78,6 +78,8 @@ def show_batch(request: Request, principal: Authorized, batch: str) -> Response:
 async def change_batch(request: Request, principal: Authorized, batch: str) -> Response:
     """Change a batch's lane or its deadline."""
     changes = as_model(BatchChanges, await read_object(request, principal.tenant, SMALL_BODY_BYTES))
+    if changes.lane is None and changes.deadline is None:
+        raise invalid_value(None, "Give 'lane' or 'deadline'. The deadline 'none' removes one")
     if changes.lane and not principal.is_operator:
         # Rows are not counted against the tenant's rates, which hold in the two highest lanes.
         if principal.limits.tokens_per_minute and changes.lane in ("critical", "default"):

@@ -247,7 +247,7 @@ def end_batch(
 ) -> ScriptCall[int | None]:
     failures = FailureTally()
     for error in errors.data if errors else ():
-        failures.add(error.code, f"line {error.line}" if error.line else "the file", error.message)
+        failures.add(error.code, "the file", error.message)
     fields = {
         "failures": failures.encode(),
         "files": {field: file.encode() for field, file in files.items()},

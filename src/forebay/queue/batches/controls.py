@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from forebay.errors import ConfigurationError, QueueError
-from forebay.queue.batches.deadlines import NO_DEADLINE, seconds_until
+from forebay.queue.batches.deadlines import NO_DEADLINE, Deadline, seconds_until
 from forebay.queue.connection import Redis
 from forebay.queue.producer import to_ms
 from forebay.queue.records import encode_name
@@ -17,7 +17,7 @@ _REFUSALS = {
     b"ended": "has ended already",
     b"stopping": "has been cancelled or has expired",
     b"operators": "was paused or moved by the operator, who alone can change that",
-    b"needs_deadline": "is of the Batch API, and so has to have a deadline",
+    b"needs_deadline": "is of the Batch API, and so has to have a deadline within 30 days",
 }
 
 
@@ -31,14 +31,14 @@ def control(
     action: Action,
     *,
     lane: str | None = None,
-    deadline: str | None = None,
+    deadline: Deadline | None = None,
     by_operator: bool = True,
 ) -> None:
     fields: dict[str, Any] = {"id": batch_id, "action": action, "by": "operator" if by_operator else "tenant"}
     if lane is not None:
         fields["lane"] = checked_lane(lane)
     if deadline is not None:
-        fields["deadline"] = deadline.lower() != NO_DEADLINE and to_ms(seconds_until(deadline))
+        fields["deadline"] = str(deadline).lower() != NO_DEADLINE and to_ms(seconds_until(deadline))
     if refusal := ScriptCall("control_batch", fields, _REFUSALS.get, is_durable=True).run(client):
         raise Refused(f"The batch {batch_id} {refusal}")
     if action == "cancel":

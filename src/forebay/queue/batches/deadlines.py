@@ -6,6 +6,9 @@ from datetime import UTC, datetime, time, timedelta
 
 from forebay.errors import ConfigurationError
 
+Deadline = str | datetime | timedelta | float
+"""A number is in seconds."""
+
 NO_DEADLINE = "none"
 _LONGEST_SECONDS = 365 * 86_400
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
@@ -13,17 +16,25 @@ _PART = r" *([0-9]{1,9}(?:\.[0-9]{1,9})?) *(s|min|m|h|d)"
 _TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?")
 
 
-def seconds_until(deadline: str, now: datetime | None = None) -> float:
+def seconds_until(deadline: Deadline, now: datetime | None = None, *, may_have_passed: bool = False) -> float:
     """Return the seconds to a deadline. A time of day is the next one, and with no zone it is this machine's."""
-    now = (now or datetime.now(UTC)).astimezone()
-    seconds = _seconds_in(deadline.strip(), now)
+    now, shown = (now or datetime.now(UTC)).astimezone(), repr(str(deadline)[:80])
+    match deadline:
+        case datetime():
+            seconds: float | None = (deadline.astimezone() - now).total_seconds()
+        case timedelta():
+            seconds = deadline.total_seconds()
+        case int() | float():
+            seconds = deadline
+        case _:
+            seconds = _seconds_in(str(deadline).strip(), now)
     if seconds is None:
         raise ConfigurationError(
-            f"Bad deadline {deadline[:80]!r}: give a span such as 90s, 8h or 1h30m, a time such as 08:00, "
+            f"Bad deadline {shown}: give a span such as 90s, 8h or 1h30m, a time such as 08:00, "
             "or a date and a time such as 2031-05-17T08:00"
         )
-    if not 0 < seconds <= _LONGEST_SECONDS:
-        raise ConfigurationError(f"Bad deadline {deadline[:80]!r}: it has to be in the future, and within a year")
+    if not -_LONGEST_SECONDS * may_have_passed < seconds <= _LONGEST_SECONDS:
+        raise ConfigurationError(f"Bad deadline {shown}: it has to be in the future, and within a year")
     return seconds
 
 

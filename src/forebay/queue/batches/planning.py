@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _WINDOW_SECONDS = 60
-_LEAST_SAMPLES = 8
+_LEAST_SAMPLES, _LEAST_SECONDS = 8, 0.9
 _LEAST_PATIENCE_SECONDS = 10
 _PATIENCE_IN_ROWS = 3
 _MARGIN, _MARGIN_SECONDS = 1.25, 3
@@ -84,7 +84,7 @@ class _Pace:
         while len(samples) > _LEAST_SAMPLES and samples[1].at < now - _WINDOW_SECONDS:
             samples.popleft()
         first, last = samples[0], samples[-1]
-        if last.ended > first.ended and last.at > first.at:
+        if last.ended > first.ended and last.at >= first.at + _LEAST_SECONDS:
             self.rows_a_second = (last.ended - first.ended) / (last.at - first.at)
             self.busy_a_second = (last.busy_seconds - first.busy_seconds) / (last.at - first.at)
 

@@ -73,6 +73,7 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
     is_fresh = forecast and batch.now - forecast.at < _STALE_SECONDS
     seconds_left = forecast.seconds_left if forecast and is_fresh and state == "running" and not stall else None
     costs = [settings.cost_of(each.model, each.input_tokens, each.output_tokens) for each in batch.tokens]
+    has_prices = any(settings.cost_of(model, 0, 0) is not None for model in settings.models)
     failed = failed_count(batch)
     return BatchReport.model_validate(
         {name: batch.fact(name) for name in ("name", "tenant", "source")}
@@ -86,7 +87,7 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
             "failed": failed,
             "waiting": 0 if batch.has_ended else batch.undone,
             "running": batch.running,
-            "cost": None if None in costs else round(sum(filter(None, costs)), 9),
+            "cost": None if None in costs or not (costs or has_prices) else round(sum(filter(None, costs)), 9),
             "forecast": f"stalled: {stall}" if stall else hold_of(batch) or _time_left(state, seconds_left),
             "seconds_left": seconds_left,
             "is_stalled": bool(stall),

@@ -2,6 +2,8 @@
 --
 -- `call.by` is 'operator' or 'tenant'.
 
+local LONGEST_WINDOW_MS = 30 * 86400000
+
 allow_oom()
 local batch = batch_of(call.id)
 if not batch then return 'unknown' end
@@ -16,7 +18,8 @@ elseif call.action == 'resume' then
   if batch.paused == 'operator' and call.by ~= 'operator' then return 'operators' end
   batch.paused = nil
 else
-  if call.deadline == false and batch.expires then return 'needs_deadline' end
+  local is_too_far = call.deadline == false or (call.deadline or 0) > LONGEST_WINDOW_MS
+  if is_too_far and batch.expires then return 'needs_deadline' end
   if call.lane and batch.moved_by == 'operator' and call.by ~= 'operator' then return 'operators' end
   if call.lane then
     batch.moved_by = call.by

@@ -13,8 +13,8 @@ local is_others = batch and call.names_tenant and batch.tenant ~= facts.tenant
 if is_opening and batch and batch.ended_at and (is_others or call.is_new) then batch = nil end
 if batch and is_others then return nil end
 if not batch then
-  batch = make_batch(call.id, {facts = facts, lane = 'batch', feeder = 'command'})
-  redis.call('SET', run_key(facts.run), batch.id)
+  batch = make_batch(is_opening and call.new_id or call.id, {facts = facts, lane = 'batch', feeder = 'command'})
+  is_opening = true
 elseif is_opening and (batch.ended_at or batch.feeder ~= 'gateway') then
   if batch.ended_at and batch.feeder == 'command' then
     batch['flag:deadline'] = nil
@@ -23,11 +23,11 @@ elseif is_opening and (batch.ended_at or batch.feeder ~= 'gateway') then
   if batch.ended_at and batch.deadline and batch.ended_at <= batch.deadline then batch.was_in_time = 1 end
   reopen_batch(batch)
   batch.feeder = 'command'
-  if call.names_batch and batch.name ~= facts.name then
-    facts.tenant = batch.tenant
-    batch.facts = cjson.encode(facts)
-  end
+  if batch.run ~= facts.run then redis.call('DEL', run_key(batch.run)) end
+  facts.tenant, facts.name = batch.tenant, call.names_batch and facts.name or batch.name
+  batch.facts = cjson.encode(facts)
 end
+for _, name in ipairs(is_opening and {facts.run, facts.output} or {}) do redis.call('SET', run_key(name), batch.id) end
 
 for term, flag in pairs(batch.ended_at and {} or call.flags) do
   if batch['flag:' .. term] ~= '=' .. flag then

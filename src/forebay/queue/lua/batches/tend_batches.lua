@@ -27,7 +27,9 @@ local lapsed = due_in(ENDED_BATCHES)
 for _, id in ipairs(lapsed) do
   local batch = batch_of(id)
   for _, key in ipairs({ENDED_BATCHES, BATCHES, batch and batches_key(batch.tenant)}) do redis.call('ZREM', key, id) end
-  if batch and batch.run and redis.call('GET', run_key(batch.run)) == id then redis.call('DEL', run_key(batch.run)) end
+  for _, name in ipairs(batch and {batch.run, batch.output} or {}) do
+    if redis.call('GET', run_key(name)) == id then redis.call('DEL', run_key(name)) end
+  end
   redis.call('UNLINK', batch_key(id), report_key(id), started_key(id), rows_key(id))
 end
 

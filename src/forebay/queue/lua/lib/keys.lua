@@ -116,7 +116,7 @@ local function started_key(id) return batch_key(id) .. ':started' end
 local function rows_key(id) return batch_key(id) .. ':rows' end
 -- zset: as BATCHES, for one tenant
 local function batches_key(tenant) return BATCHES .. ':of:' .. tenant end
--- string: the latest batch of a command's input and output
+-- string: the latest batch of a command's input and output, or of its output alone
 local function run_key(run) return V2 .. 'run:' .. run end
 -- string: digest of the arguments of the job that was submitted under a `key`
 local function digest_key(id) return V1 .. 'digest:' .. id end

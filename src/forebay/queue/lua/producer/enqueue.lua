@@ -65,6 +65,7 @@ end
 if sent then
   local stop = not sender.is_first and sent.stop
   if new_rows[1] then reopen_batch(sent) end
+  if sender.deadline_ms and not sent.ended_at then set_deadline(sent, now_ms() + sender.deadline_ms) end
   call_for_all('RPUSH', rows_key(sent.id), new_rows)
   sent.total, sent.is_sending = sent.total + #new_rows, not (sender.is_last or sent.ended_at) and 1 or nil
   if sent.is_sending then redis.call('ZADD', FED_BATCHES, now_ms() + SENDING_MS, sent.id) end

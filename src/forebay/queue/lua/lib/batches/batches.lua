@@ -1,7 +1,7 @@
 -- A batch's record, and the counting of its rows.
 --
 -- `facts` is JSON whose fields read as the record's own: name, tenant, source and keep_ms, and
--- for a command its run, host and path. The record also has, with times in ms:
+-- for a command its run, output, host and path. The record also has, with times in ms:
 --   lane, is_moved, moved_by   its lane, and whether that was changed, in which case it holds for all its jobs
 --   deadline, expires   and whether its rows expire then
 --   was_in_time   the gateway had ended it by its deadline, and its command has only opened it again to collect it

@@ -15,7 +15,8 @@ local function review_hold(batch)
     or terms_of(batch.tenant).is_paused
   local is_held = has_cause and (not batch.ended_at or batch.jobs > 0) and 1 or nil
   if is_held == batch.is_held then return end
-  batch.is_held = is_held
+  -- The last forecast says whether a held batch is late, and is out of date once it goes on.
+  batch.is_held, batch.forecast = is_held, is_held and batch.forecast
   redis.call(is_held and 'SADD' or 'SREM', HELD_BATCHES, batch.id)
   for _, group in ipairs(groups_of(batch)) do
     count(HELD, group .. ':' .. batch.tenant,
