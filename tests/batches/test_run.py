@@ -171,7 +171,8 @@ def test_redis_holds_only_a_window_of_a_long_file_in_the_batch_lane(batch, cell)
     with batch.start("--redis-url", cell.redis.url) as process:
         eventually(lambda: cell.redis.client.pubsub_channels("celery-task-meta-*-4096"))
         assert demand.count_jobs("forebay").run(cell.redis.client).backlog == WINDOW_ROWS
-        assert "needs:forebay:batch" in cell.redis.queue_keys()
+        (listed,) = cell.report("batch", "list")["batches"]
+        assert (listed["lane"], listed["waiting"]) == ("batch", WINDOW_ROWS + 500)
         cell.start_worker(concurrency=256)
         assert process.wait() == 0
 

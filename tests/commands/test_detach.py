@@ -19,7 +19,7 @@ def runs(cell, tmp_path):
 
 @pytest.fixture
 def gateway(cell, tmp_path):
-    started = Gateway(cell, tmp_path / "files", lease_seconds=1)
+    started = Gateway(cell, tmp_path / "files", lease_seconds=3)
     assert started.url
     return started
 
@@ -132,7 +132,7 @@ def test_a_folder_of_documents_can_be_detached(cell, gateway, tmp_path):
 @pytest.mark.slow
 def test_after_a_trial_the_rest_is_handed_over_and_an_interrupted_collection_resumes_in_time(cell, runs, gateway):
     runs.write("a", 30)
-    worker = cell.launch()
+    worker = cell.launch(lease_seconds=2)
     flags = ["--detach", "--schema", "total:number", "--deadline", "1h"]
     assert runs.start("a", *flags, "--limit", 5).wait() == 0
     rest = runs.start("a", *flags, "--max-tokens", 1)

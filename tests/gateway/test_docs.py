@@ -18,7 +18,7 @@ def test_the_routes_are_those_that_are_listed(me):
 
 @pytest.mark.slow
 def test_the_examples_run(site, me):
-    (body,) = re.findall(r"-d '(.*)'", DOC)
+    (body,) = re.findall(r"""-d '({"body".*)'""", DOC)
     variables = {"OPENAI_BASE_URL": f"{site.url}/v1", "OPENAI_API_KEY": me.key, "NO_PROXY": "127.0.0.1"}
 
     status, output = run([sys.executable, "examples/batch.py"], env=variables)

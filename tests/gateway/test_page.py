@@ -49,7 +49,7 @@ def test_the_page_shows_the_operator_all_and_a_tenant_its_own_as_text_on_any_scr
     page.sign_in("wrong")
     page.shows("#trouble", "wrong or revoked")
     page.sign_in(OPERATOR)
-    page.shows("#batches", rf"{batches[1].id}.*in progress.*\d of 3,000.*about \d+ (s|min)")
+    page.shows("#batches", rf"{batches[1].id}.*running.*\d of 3,000.*about \d+ (s|min)")
     page.shows("#lines", rf"batch\s+{re.escape(MARKUP)}\s+2,\d\d\d")
     page.shows("#servers", rf"{cell.simulator.url}.*simulator.*of 2.*closed")
     page.shows("#letters", f"{dead}.*InternalError")

@@ -5,6 +5,7 @@ A request is a line of JSON and then its content, on one list that every gateway
 
 import json
 import secrets
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ DONE, GONE, FAILED = b"+", b"?", b"-"
 """A reply starts with one of these."""
 _WAIT_SECONDS, _TRIES = 8, 4
 _KEPT_SECONDS = 10
+_JOIN_SECONDS = 3
 
 
 class NoGateway(QueueError):
@@ -50,10 +52,14 @@ def push(key: str, message: bytes) -> ScriptCall[bool]:
 
 
 def require_gateway(client: Redis, purpose: str) -> None:
-    if not any(gateway.is_alive for gateway in read_brief_status(client).gateways):
-        raise NoGateway(
-            f"{purpose}, and no gateway is running on this Redis. Start `forebay gateway` or `forebay serve`."
-        )
+    """Raise unless a gateway is alive. One that has only just started gets a moment for its first heartbeat."""
+    give_up_at = time.monotonic() + _JOIN_SECONDS
+    while not any(gateway.is_alive for gateway in read_brief_status(client).gateways):
+        if time.monotonic() > give_up_at:
+            raise NoGateway(
+                f"{purpose}, and no gateway is running on this Redis. Start `forebay gateway` or `forebay serve`."
+            )
+        time.sleep(_JOIN_SECONDS / 30)
 
 
 class RemoteStore:
