@@ -85,7 +85,8 @@ def test_a_trial_ends_beside_the_same_users_backlog(cell, runs, slowly):
     assert cell.command("batch", "cancel", "night")[0] == 0
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_run_that_stops_holds_its_rows_and_the_same_command_resumes_them(cell, runs, slowly, how):
     runs.write("a", 700)
     first = runs.start("a", "--lane", "sheddable")
@@ -144,6 +145,7 @@ def test_every_report_counts_the_rows_that_are_not_in_redis_and_cancelling_a_ten
     assert cell.report("status")["queues"][0]["waiting"] == 0
 
 
+@pytest.mark.slow
 def test_a_paused_tenant_starts_nothing_until_it_is_resumed(cell, runs, tmp_path):
     gateway = Gateway(cell, tmp_path / "files")
     me, other = gateway.tenant("ann"), gateway.tenant()
@@ -164,6 +166,7 @@ def test_a_paused_tenant_starts_nothing_until_it_is_resumed(cell, runs, tmp_path
     assert me.ended(batch).status == me.job(job_id, wait=30)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_runs_failures_are_shown_by_cause_downloaded_and_run_again(cell, runs, tmp_path):
     cell.simulator.set(poison="poison")
     cell.launch(retry__waits=0)
@@ -239,6 +242,7 @@ def test_a_download_does_not_replace_the_output_that_a_run_is_writing(cell, runs
     assert (run.wait(), len(runs.results("a"))) == (0, 1)
 
 
+@pytest.mark.slow
 def test_bad_terms_and_unknown_batches_get_a_plain_message(cell, runs):
     runs.write("a", 1)
     for flags, words in (

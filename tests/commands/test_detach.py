@@ -28,6 +28,7 @@ def asked(cell):
     return sorted(request.prompt for request in cell.simulator.requests if request.prompt != "ping")
 
 
+@pytest.mark.slow
 def test_a_detached_run_goes_on_without_its_command_and_is_collected(cell, runs, gateway, tmp_path):
     prompts = [f"{number} {'x' * 9000}" for number in range(300)]
     runs.write("a", prompts)
