@@ -22,6 +22,9 @@ def test_a_server_that_one_worker_knows_serves_the_gateway_once_it_is_added(cell
     assert (status, "1 worker and 1 gateway can use it" in said) == (0, True), said
     assert me.chat(model="second").status_code == 200
     assert "its-own-key" not in cell.command("server", "list", "--json")[1]
+    (tmp_path / "key").write_text("\n")
+    status, said = cell.command("server", "add", second.url, "--key-file", tmp_path / "key")
+    assert (status, said.endswith("is empty.\n")) == (2, True)
 
 
 @pytest.mark.slow

@@ -54,6 +54,8 @@ def add(
     from forebay.queue.shared_servers import SharedServer, read_shared, store_shared
 
     given = {"weight": weight, "api_key": key_file and read_text(key_file).strip()}
+    if given["api_key"] == "":
+        raise ConfigurationError(f"--key-file {key_file} is empty.")
     options = {name: value for name, value in given.items() if value is not None}
     url = _checked(url, **options)
     with shared_redis(redis_url) as client:
