@@ -8,31 +8,26 @@ local function address_of(key, field)
   return key, field
 end
 
-local function counter(key, field)
-  local fields = counters[key]
-  if not fields then
-    fields = {}
-    counters[key] = fields
-  end
-  local entry = fields[field]
-  if not entry then
-    entry = {change = 0, stored = false}
-    fields[field] = entry
-  end
-  return entry
-end
+-- A claim reads each server's counters for each job, so an address is worked out only once.
+local counters_of = memoize(function(key)
+  return memoize(function(field)
+    local hash, name = address_of(key, field)
+    counters[hash] = counters[hash] or {}
+    counters[hash][name] = {hash = hash, name = name, change = 0}
+    return counters[hash][name]
+  end)
+end)
 
 -- Adds to a counter. With `seconds`, its hash is kept for that long from this change on.
 local function count(key, field, by, seconds)
   if seconds then lifetimes[key] = seconds end
-  local entry = counter(address_of(key, field))
+  local entry = counters_of(key)(field)
   entry.change = entry.change + by
 end
 
 local function counted(key, field)
-  key, field = address_of(key, field)
-  local entry = counter(key, field)
-  entry.stored = entry.stored or tonumber(redis.call('HGET', key, field)) or 0
+  local entry = counters_of(key)(field)
+  entry.stored = entry.stored or tonumber(redis.call('HGET', entry.hash, entry.name)) or 0
   return entry.stored + entry.change
 end
 
