@@ -13,7 +13,7 @@ local counters_of = memoize(function(key)
   return memoize(function(field)
     local hash, name = address_of(key, field)
     counters[hash] = counters[hash] or {}
-    counters[hash][name] = {hash = hash, name = name, change = 0}
+    counters[hash][name] = counters[hash][name] or {hash = hash, name = name, change = 0}
     return counters[hash][name]
   end)
 end)
