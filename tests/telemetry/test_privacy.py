@@ -25,14 +25,14 @@ def test_nothing_private_leaves_the_worker(cell, receiver):
         server_api_key=f"key-{SECRET}",
         retry__waits="0",
     )
-    events, is_listening = [], threading.Event()
+    events = []
     with cell.app.connection_for_read() as connection:
         listener = cell.app.events.Receiver(connection, handlers={"*": events.append})
-        listener.on_consume_ready = lambda *_, **__: is_listening.set()
-        thread = threading.Thread(target=listener.run)
+        thread = threading.Thread(target=listener.run, daemon=True)
         thread.start()
-        is_listening.wait(10)
-        cell.app.control.enable_events(reply=True, limit=1, timeout=10)
+        # Celery calls a worker and a listener ready before they subscribe, and what is sent until then is lost.
+        eventually(lambda: cell.app.control.enable_events(reply=True, limit=1, timeout=2))
+        eventually(lambda: events)  # the worker's heartbeat
 
         tasks = ("forebay.chat", "ask", "ask_blocking", "wraps_the_error")
         jobs = [cell.task(task, prompt).delay() for task in tasks for prompt in (SECRET, f"poison {SECRET}")]

@@ -91,7 +91,7 @@ def test_a_server_that_is_merely_busy_is_not_ill(cell):
 def test_requests_that_fall_silent_in_the_servers_own_queue_keep_their_attempts(cell):
     worker = cell.start_worker(retry__waits=",", http__read_seconds=2, admission__find_limit=False)
     cell.simulator.set(slots=1, first_token_seconds=0.25)
-    cell.app.control.cancel_consumer("forebay", reply=True, limit=1, timeout=10)
+    eventually(lambda: cell.app.control.cancel_consumer("forebay", reply=True, limit=1, timeout=2))
     jobs = [chat.delay(f"job {n}") for n in range(20)]
     cell.app.control.add_consumer("forebay")
 
