@@ -117,6 +117,9 @@ def test_a_worker_that_waits_for_its_server_is_alive_not_ready_and_reports_all_d
         assert Scrape(url)("forebay_queue_depth") == rows + 3
         assert get(f"{url}/demand").json() == {"demand": rows + 3, "depth": rows + 3}
         assert (Scrape(url)("forebay_batches", state="running"), Scrape(url)("forebay_batches_stalled")) == (1, 1)
+        assert Scrape(url)("forebay_batches_late") == 0
+        assert cell.command("batch", "set", "out", "--deadline", "1s")[0] == 0
+        eventually(lambda: Scrape(url)("forebay_batches_late") == 1)
 
     assert cell.command("batch", "cancel", "out")[0] == 0
     assert cell.app.control.purge() == 4
