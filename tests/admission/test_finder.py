@@ -138,3 +138,12 @@ def test_requests_that_wait_while_long_prompts_are_read_do_not_lower_the_limit(i
         search.update_limit(state, sample, ServerMetrics(2, 4, 0.1, 0, generated, 0, 0, ""))
 
     assert state.marks(None).limit == limit
+
+
+def test_one_answered_pack_that_the_gauges_never_showed_lifts_the_level_over_its_size():
+    state, idle = LimitState(), ServerMetrics(0, 0, 0, 0, 0, 0, 0, "")
+
+    search.update_limit(state, ServerSample(1000, 64, spare_slots=99), idle)
+    assert state.level == 15
+    search.update_limit(state, ServerSample(1000.3, 64, spare_slots=99, answered=1, answered_extra=63), idle)
+    assert state.level == 96

@@ -119,8 +119,10 @@ def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
         is_blind = not running and sample.now - state.changed_at >= _BLIND_SECONDS
         if is_running_all or has_answered_all or is_blind:
             state.running_before = running
-            # One request with many sequences can be far over the level, and shows that the server runs them.
-            level = min(running, sample.stock) if sample.stock > state.marks(None).limit else 0
+            # One request with many sequences can be far over the level, and shows that the server runs them. The
+            # gauges never show those that take a single step, such as embeddings.
+            shown = sample.stock if has_answered_all and not running else min(running, sample.stock)
+            level = shown if sample.stock > state.marks(None).limit else 0
             state.move("climbing", max(max(state.level, level) * _GROWTH, state.level + 1), sample)
     elif sample.is_short and sample.stock > FIRST_LEVEL and running >= 0.9 * sample.stock:
         # The workers' slots end the climb. They may be just as many as the server's, so a few are kept free.

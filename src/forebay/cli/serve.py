@@ -11,8 +11,6 @@ import typer
 from forebay.cli import flags
 from forebay.cli.gateway import require_gateway
 from forebay.errors import ConfigurationError, ForebayError
-from forebay.settings.loading import default_data_folder
-from forebay.settings.redis_url import parse_redis_url, public_url
 
 if TYPE_CHECKING:
     from forebay.settings import Settings
@@ -51,6 +49,7 @@ def serve(
         from forebay.local.process import free_port
         from forebay.local.service import StartFailed
         from forebay.settings import set_flags
+        from forebay.settings.loading import default_data_folder
         from forebay.telemetry.logs import set_up_logs
 
         given = {"servers": flags.joined(server), "redis_url": redis_url, "model": model}
@@ -78,6 +77,8 @@ def serve(
 
 def _own_redis_port(url: str | None, port: int | None) -> int | None:
     """Return the port of the Redis to start, or None if `redis_url` names one to use."""
+    from forebay.settings.redis_url import parse_redis_url, public_url
+
     if url is None or port is None:
         return None if url else port or _REDIS_PORT
     # The shell that has the variable for its programs has it for this command too.

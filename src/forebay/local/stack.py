@@ -13,7 +13,6 @@ from forebay.local.process import Child, Launch, child, free_port
 from forebay.local.redis import private_redis
 from forebay.local.worker import private_worker
 from forebay.protocol.routes import ROUTES
-from forebay.servers.pool import probe_servers
 from forebay.settings import ServerSettings, Settings
 from forebay.system.extras import require_extra
 
@@ -71,6 +70,9 @@ async def run_privately(
 
 async def _check_model(settings: Settings) -> None:
     """Raise if no server offers the model, since a mistyped --model would otherwise fail every row."""
+    # It brings the HTTP client, which takes long to import and is needed for nothing else here.
+    from forebay.servers.pool import probe_servers
+
     servers, _ = await probe_servers(settings)
     problems = []
     for route in ROUTES.values():

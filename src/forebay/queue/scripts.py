@@ -24,7 +24,7 @@ _IN_EVERY_SCRIPT = ("keys", "call", "write_cache", "policy", "flows", "batches",
 _STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
 _DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
 _KEY = re.compile(r"^local ([A-Z][A-Z0-9_]*) = ((?:[A-Z0-9_]+ \.\. )?'[^']*')", re.MULTILINE)
-_NAME_OR_TEXT = re.compile(r"-- .*|'[^'\n]*'|\w+")
+_NAME_OR_TEXT = re.compile(r"-- .*|'[^'\n]*'|\b[A-Z]\w*")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -34,7 +34,7 @@ def _load(name: str) -> tuple[str, str]:
     script = _read(name)
     parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
     source = f"local function script()\n{script}\nend\n{_read('epilogue')}"
-    used = _words_in(source)
+    used = set(_words_in(source))
     for part in reversed(parts):
         source = _used_of(_read(part), used, is_scoped=part != "keys") + source
     source = _with_keys_written_out(source)
@@ -47,7 +47,7 @@ def _used_of(library: str, used: set[str], *, is_scoped: bool) -> str:
     It allows 200 at once, so those that no later file uses go out of scope at this one's end.
     """
     used_later, kept, exported = frozenset(used), [], []
-    for statement in reversed(_STATEMENT_START.split(library)):
+    for statement in reversed(_statements_in(library)):
         defined = _DEFINITION.match(statement)
         if not defined or used & _words_in(defined[1]):
             used |= _words_in(statement)
@@ -60,6 +60,11 @@ def _used_of(library: str, used: set[str], *, is_scoped: bool) -> str:
     return f"local {', '.join(exported)}\ndo\n{code}end\n" if exported else code
 
 
+@cache
+def _statements_in(library: str) -> list[str]:
+    return _STATEMENT_START.split(library)
+
+
 def _with_keys_written_out(source: str) -> str:
     """Put each key's name in place of its constant. Those would use up too many of Lua's 200 locals."""
     keys: dict[str, str] = {}
@@ -69,8 +74,9 @@ def _with_keys_written_out(source: str) -> str:
     return _NAME_OR_TEXT.sub(lambda found: f"'{keys[found[0]]}'" if found[0] in keys else found[0], code)
 
 
-def _words_in(code: str) -> set[str]:
-    return set(re.findall(r"\w+", re.sub(r"(^|\s)-- .*", "", code)))
+@cache
+def _words_in(code: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", re.sub(r"(^|\s)-- .*", "", code)))
 
 
 def _read(name: str) -> str:

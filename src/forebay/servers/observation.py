@@ -73,7 +73,7 @@ class Observation:
             "%s%s for %r: %s after %.3f s, %d + %d tokens", self._url, route.path, model, status, seconds, *tokens
         )
         if self._metrics:
-            inputs, cached = route.count_inputs(self._call.body), min(used.cached_tokens, used.input_tokens)
+            inputs, cached = route.count_inputs(self._call.body), used.cached_tokens
             self._metrics.count_request(self._url, model, status, seconds, inputs, tokens, self.chunks, cached)
         if self._span:
             if self._span.is_recording():

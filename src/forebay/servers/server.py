@@ -128,7 +128,7 @@ class Server(MonitoredServer):
                 call.use = RequestUsage(model=target.model)
                 seen.answer = answer = await self._post(request, content, seen)
                 used = target.route.usage(answer)
-                tokens, cached = used[:2], min(used.cached_tokens, used.input_tokens)
+                tokens, cached = used[:2], used.cached_tokens
                 seconds = time.monotonic() - request.sent_at
                 self._context.prefill_times.note(request, tokens[0], seconds)
                 use = RequestUsage(tokens if any(tokens) else None, seconds, model=target.model, cached_tokens=cached)

@@ -4,8 +4,8 @@ import asyncio
 import math
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
 from forebay.protocol.prefixes import SeenBlocks
@@ -63,34 +63,35 @@ class SimulatedEngine:
         progress."""
         return self._generated_tokens + sum(map(self._tokens_so_far, (*self._running, *self.stepper.sequences)))
 
-    def slot(self, generation: Generation) -> AbstractAsyncContextManager[None]:
-        generation.arrived_at = time.monotonic()
-        return self._in_steps(generation) if self.options.step_seconds else self._by_its_own_clock(generation)
-
     @asynccontextmanager
-    async def _in_steps(self, generation: Generation) -> AsyncIterator[None]:
+    async def slot(self, generation: Generation) -> AsyncIterator[None]:
+        generation.arrived_at = time.monotonic()
+        with (self._in_steps if self.options.step_seconds else self._by_its_own_clock)(generation) as turn:
+            try:
+                if turn:
+                    await turn
+                yield
+                self._count_success(generation)
+            except BaseException:
+                self._count_abort(generation)
+                raise
+
+    @contextmanager
+    def _in_steps(self, generation: Generation) -> Iterator[None]:
         self.stepper.add(generation)
         try:
             yield
-            self._count_success(generation)
-        except BaseException:
-            self._count_abort(generation)
-            raise
         finally:
             self.stepper.remove(generation)
 
-    @asynccontextmanager
-    async def _by_its_own_clock(self, generation: Generation) -> AsyncIterator[None]:
+    @contextmanager
+    def _by_its_own_clock(self, generation: Generation) -> Iterator[asyncio.Future[None]]:
+        """Put a request in the line for a slot, and yield a future for its turn."""
         entry = (generation, asyncio.get_running_loop().create_future())
         self._waiting.append(entry)
         self._fill_slots()
         try:
-            await entry[1]
-            yield
-            self._count_success(generation)
-        except BaseException:
-            self._count_abort(generation)
-            raise
+            yield entry[1]
         finally:
             if generation in self._running:
                 self._running.remove(generation)

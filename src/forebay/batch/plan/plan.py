@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from forebay.admission.sizes import Sizer
@@ -145,11 +146,8 @@ class Plan(Work):
 
     def rehearse(self) -> Totals:
         """Plan all the rows, and hand out none."""
-        while self.is_reading or (self.has_items and not self._is_read):
-            if self.is_reading:
-                self.read()
-            else:
-                self.take()
+        # The jobs of the last stretch need not be taken out to make room.
+        deque(takewhile(lambda _: not self._is_read, self.jobs()), maxlen=0)
         return self.totals
 
     def _add(self, item: Any) -> Result | None:

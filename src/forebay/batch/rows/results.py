@@ -3,7 +3,7 @@
 import re
 from array import array
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from forebay.batch.journal import REPLACES, SAVED_BY, Journal, Result
@@ -74,8 +74,7 @@ class RowJournal(Journal):
 
     def remarks(self) -> Iterator[str]:
         if self.saved:
-            ways = ", ".join(f"{count:,} {_SAVINGS.get(way, way)}" for way, count in sorted(self.saved.items()))
-            yield f"{counted(self.saved.total(), 'request')} saved: {ways}."
+            yield f"{counted(self.saved.total(), 'request')} saved: {ways_saved(self.saved)}."
         if len(self._models) > 1:
             names = ", ".join(repr(name[:80]) for name in sorted(self._models))
             yield f"The answers are from more than one model: {names}. If that is not meant, start a new output."
@@ -212,3 +211,8 @@ def in_reply(result: Result, *path: str | int) -> Any:
     except (LookupError, TypeError):
         return None
     return value
+
+
+def ways_saved(counts: Mapping[str, int]) -> str:
+    """Say how many requests were saved in each way."""
+    return ", ".join(f"{count:,} {_SAVINGS.get(way, way)}" for way, count in sorted(counts.items()) if count)

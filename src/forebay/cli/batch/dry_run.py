@@ -10,6 +10,7 @@ from forebay.batch.plan.spool import Room
 from forebay.batch.rows.item import RowItem
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row, read_rows
+from forebay.batch.rows.results import ways_saved
 from forebay.batch.rows.summary import InputSummary
 from forebay.batch.rows.template_advice import TemplateAdvisor
 from forebay.cli.output import note, say_json
@@ -74,9 +75,8 @@ def _savings(totals: Totals) -> Iterator[str]:
     if totals.shared_tokens:
         yield f"About {totals.shared_share:.0%} of the prompt tokens would come from the servers' cache."
     if saved := totals.rows - totals.jobs:
-        ways = (("by equal rows", totals.twins), ("by packing", saved - totals.twins))
-        listed = ", ".join(f"{count:,} {way}" for way, count in ways if count)
-        yield f"It would take {counted(totals.jobs, 'request')}, with {saved:,} saved: {listed}."
+        ways = ways_saved({"twin": totals.twins, "pack": saved - totals.twins})
+        yield f"It would take {counted(totals.jobs, 'request')}, with {saved:,} saved: {ways}."
 
 
 def _cost(totals: Totals, models: set[str | None], settings: Settings) -> Iterator[str]:

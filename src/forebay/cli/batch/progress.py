@@ -111,7 +111,7 @@ class ProgressDisplay(logging.Handler):
                 prompt, cached = self._journal.prompt_tokens_of(result)
                 self._prompt_tokens += prompt
                 if cached is not None:
-                    self._cached_tokens = (self._cached_tokens or 0) + min(cached, prompt)
+                    self._cached_tokens = (self._cached_tokens or 0) + cached
             if self._show_answers:
                 _show(result)
 

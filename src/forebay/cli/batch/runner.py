@@ -30,6 +30,7 @@ from forebay.cli.output import harmless
 from forebay.errors import ConfigurationError, InputError, RedisUnreachable
 from forebay.humanize import counted
 from forebay.local.process import Launch
+from forebay.local.stack import run_privately
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue import producer
 from forebay.queue.admin import demand
@@ -135,9 +136,6 @@ class _Run:
         self._interrupts = Interrupts()
 
     def privately(self, worker: Launch, work: Items) -> None:
-        # It brings the HTTP client, which a run on a shared Redis does without.
-        from forebay.local.stack import run_privately
-
         async def feed(url: str) -> None:
             with _connected(url) as client:
                 self._open(client)

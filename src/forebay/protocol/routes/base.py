@@ -119,9 +119,9 @@ class Route:
         """Return the tokens that a reply says it took, with 0 for each count that it lacks."""
         usage = reply.get("usage") if isinstance(reply, dict) else None
         return TokenCounts(
-            _count(usage, "prompt_tokens"),
+            prompt := _count(usage, "prompt_tokens"),
             _count(usage, "completion_tokens"),
-            _count(usage, "prompt_tokens_details", "cached_tokens"),
+            min(_count(usage, "prompt_tokens_details", "cached_tokens"), prompt),
             _count(usage, "completion_tokens_details", "reasoning_tokens"),
         )
 
