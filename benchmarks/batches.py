@@ -168,11 +168,11 @@ def thousand(site: Site) -> Iterator[Figure]:
     for number in range(1000):
         starts[number % 10]()
 
-    def moving() -> int:
+    def have_all_moved() -> bool:
         time.sleep(2)
-        return sum(batch["completed"] > 0 for batch in all_batches(site.client))
+        return all(batch["completed"] for batch in all_batches(site.client))
 
-    wait_until(lambda: moving() == 1000, "every batch to move")
+    wait_until(have_all_moved, "every batch to move")
     seconds, memory = time.monotonic() - began, max(map(peak_mib, family(site.gateway)))
     rows = sum(batch["jobs"] for batch in all_batches(site.client, only_open=True))
     text = f"1,000 batches of 500 rows of 1 KB have all recorded rows after {seconds:.0f} s"

@@ -63,7 +63,7 @@ def documents(server: Vllm) -> None:
 
 def nothing_shared(server: Vllm) -> None:
     print("80 rows that share nothing")
-    times = _in_turns(2, lambda each: server.run(each, work.unrelated(80)))
+    times = _in_turns(4, lambda each: server.run(each, work.unrelated(80)))
     server.run("Curator", work.unrelated(80))
     check("Forebay's tokens/s over the script's", times["Script"] / times["Forebay"], least=0.97)
 

@@ -25,7 +25,7 @@ from benchmarks.scheduling.player import Cell, Job, fresh_cell, player_of
 from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import connect
 from forebay.settings import Settings
-from forebay.simulator.options import CHARACTERS_A_TOKEN, PROFILES
+from forebay.simulator.options import CHARACTERS_A_TOKEN, PROFILES, Options
 from forebay.simulator.steps import Generation
 from forebay.workload.arrivals import body_of
 from forebay.workload.traces import read_workload
@@ -34,6 +34,7 @@ SERVERS, WORKERS, DOCUMENTS = 4, 2, 4000
 _BATCH_SPEED = 1 / 3
 """At its own speed the profile would answer more rows a second than two cores can send beside it."""
 _TRACE_SPEED, _TRACE_MEMORY_TOKENS = 4, 2_000_000
+_SLOTS = SERVERS * Options().slots
 _BLOCK_TOKENS = 16
 _URGENT_EVERY_SECONDS = 0.1
 
@@ -123,12 +124,18 @@ def _contended(folder: Path, variables: Mapping[str, str]) -> tuple[Counter[str]
     ):
         for tenant, rows in files.items():
             stack.enter_context(running(_run_command(cell, work.write(folder / tenant, rows), tenant), variables))
-        time.sleep(10)
+        # Replies lag behind the turns by what is in the servers, and that lag is steady only once they have turned over.
+        wait_until(lambda: sum(count >= _SLOTS for count in _completed(cell)) == len(files), "both tenants' answers")
         start = _charged(cell)
         times = asyncio.run(_urgent_times(cell, 30))
         charged = _charged(cell) - start
         print(f"  Charged {dict(charged)}, with {_cached_share(urls):.1%} of all prompt tokens from the cache")
         return charged, times
+
+
+def _completed(cell: Cell) -> list[int]:
+    with connect(cell.redis_url) as client:
+        return [batch["completed"] for batch in all_batches(client)]
 
 
 def _charged(cell: Cell) -> Counter[str]:
