@@ -147,3 +147,12 @@ def test_one_answered_pack_that_the_gauges_never_showed_lifts_the_level_over_its
     assert state.level == 15
     search.update_limit(state, ServerSample(1000.3, 64, spare_slots=99, answered=1, answered_extra=63), idle)
     assert state.level == 96
+
+
+def test_a_limit_that_holds_is_read_less_often_only_where_no_slot_is_kept_for_critical_jobs():
+    world = World(8)
+    assert search.seconds_to_next_probe(world.state, 0) == (0.5, 0.1)
+
+    world.run(3)
+
+    assert [search.seconds_to_next_probe(world.state, headroom) for headroom in (0, None)] == [(2, 2), (0.5, 0.5)]

@@ -8,6 +8,7 @@ from forebay.admission.state import LimitState, ServerSample
 from forebay.protocol.server_metrics import ServerMetrics
 
 QUICK_SECONDS = 0.1
+_RESTFUL_SECONDS = 2
 _ASK_AGAIN_SECONDS = 30
 _FIRST_CEILING_REST_SECONDS = 10
 _LONGEST_CEILING_REST_SECONDS = 300
@@ -35,8 +36,11 @@ def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | 
         update_from_latency(state, sample)
 
 
-def seconds_to_next_probe(state: LimitState) -> tuple[float, float]:
+def seconds_to_next_probe(state: LimitState, headroom: int | None = None) -> tuple[float, float]:
     """Return the seconds until the next probe: first for when no job waits for the limit, then for when one does."""
+    if headroom == 0 and state.phase == "holding" and state.has_metrics:
+        # A reading costs the server milliseconds, and no critical job's slot depends on noticing a change soon.
+        return _RESTFUL_SECONDS, _RESTFUL_SECONDS
     is_searching = state.phase not in ("holding", "sparing") or state.has_metrics is False
     return QUICK_SECONDS if is_searching and state.full_readings else 0.5, QUICK_SECONDS if is_searching else 0.5
 

@@ -64,7 +64,7 @@ def take_probe_turn(server: str) -> ScriptCall[ProbeTurn]:
 
 
 def store_limits(server: str, state: LimitState, sample: ServerSample, headroom: int | None) -> ScriptCall[None]:
-    wait, pressed_wait = seconds_to_next_probe(state)
+    wait, pressed_wait = seconds_to_next_probe(state, headroom)
     fields = {
         "server": encode_name(server),
         "marks": state.marks(headroom)._asdict() | ({"size_limit": state.size_limit} if state.size_limit else {}),

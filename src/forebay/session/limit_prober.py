@@ -57,4 +57,4 @@ class LimitProber:
                 state, sample, await server.read_metrics() if search.wants_metrics(state, sample) else None
             )
         await stock.store_limits(server.url, state, sample, admission.headroom).send(self._client)
-        return search.seconds_to_next_probe(state)
+        return search.seconds_to_next_probe(state, admission.headroom)
