@@ -124,7 +124,7 @@ def _contended(folder: Path, variables: Mapping[str, str]) -> tuple[Counter[str]
     ):
         for tenant, rows in files.items():
             stack.enter_context(running(_run_command(cell, work.write(folder / tenant, rows), tenant), variables))
-        # Replies lag behind the turns by what is in the servers, and that lag is steady only once they have turned over.
+        # Replies lag behind the turns by what is in the servers, and that is steady only once they have turned over.
         wait_until(lambda: sum(count >= _SLOTS for count in _completed(cell)) == len(files), "both tenants' answers")
         start = _charged(cell)
         times = asyncio.run(_urgent_times(cell, 30))
