@@ -14,7 +14,7 @@ from typing import Any
 from forebay.admission.sizes import Size
 from forebay.batch.downloads import ERROR, OUTPUT, lines_in, stored_results
 from forebay.batch.feeder import outcome_of_unfit
-from forebay.batch.items import Outcome, WorkItem
+from forebay.batch.items import Ended, Outcome, WorkItem
 from forebay.batch.journal import SAVED_BY, Journal, Result
 from forebay.batch.remote_store import PART_BYTES, RemoteStore
 from forebay.errors import InvalidJob, QueueError
@@ -23,7 +23,7 @@ from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_QUEUE, DEFAULT_TENANT, NewJob, decode_need
 from forebay.queue.scripts import ScriptCall
 
-Items = Iterator[WorkItem | Result]
+Items = Iterator[Ended]
 
 _RESULTS_A_WRITE = 256
 _ALIVE_SECONDS = 1
@@ -100,7 +100,7 @@ def collecting(client: Redis, batch_id: str, work: Items) -> Iterator[Items]:
                 number = outcomes.execute("INSERT INTO lines VALUES (?)", (line,)).lastrowid
                 outcomes.execute("INSERT OR REPLACE INTO scratch VALUES (?, ?)", (response["request_id"], number))
 
-        def ended(items: Iterable[WorkItem | Result]) -> Items:
+        def ended(items: Iterable[Ended]) -> Items:
             query = "SELECT line FROM scratch JOIN lines ON lines.rowid = value WHERE key = ?"
             for item in items:
                 found = None if isinstance(item, dict) else outcomes.execute(query, (item.job_id,)).fetchone()
@@ -109,7 +109,7 @@ def collecting(client: Redis, batch_id: str, work: Items) -> Iterator[Items]:
         yield ended(work)
 
 
-def _ended_by(item: WorkItem, stored: Result) -> WorkItem | Result:
+def _ended_by(item: WorkItem, stored: Result) -> Ended:
     ended = item.end(_outcome_in(stored))
     return ended | {SAVED_BY: stored[SAVED_BY]} if isinstance(ended, dict) and SAVED_BY in stored else ended
 
@@ -120,7 +120,7 @@ def _outcome_in(result: Result) -> Outcome:
     return Outcome(job_id, value, error, status, is_inherited=True)
 
 
-def _line_of(item: WorkItem | Result) -> bytes | Result:
+def _line_of(item: Ended) -> bytes | Result:
     while not isinstance(item, dict):
         try:
             job = item.job()

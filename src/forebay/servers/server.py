@@ -128,10 +128,12 @@ class Server(MonitoredServer):
                 call.use = RequestUsage(model=target.model)
                 seen.answer = answer = await self._post(request, content, seen)
                 used = target.route.usage(answer)
-                tokens, cached = used[:2], used.cached_tokens
+                tokens = used[:2]
                 seconds = time.monotonic() - request.sent_at
                 self._context.prefill_times.note(request, tokens[0], seconds)
-                use = RequestUsage(tokens if any(tokens) else None, seconds, model=target.model, cached_tokens=cached)
+                use = RequestUsage(
+                    tokens if any(tokens) else None, seconds, model=target.model, cached_tokens=used.cached_tokens
+                )
                 call.use = use if target.route.needs_engine else None
             except FailedAttempt as failure:
                 seen.error = failure.error

@@ -12,7 +12,7 @@ from forebay import strict_json
 from forebay.batch.documents.folder import Document
 from forebay.batch.documents.journal import DocumentJournal
 from forebay.batch.documents.options import ExtractOptions
-from forebay.batch.items import Outcome, WorkItem, batch_job, failure
+from forebay.batch.items import Ended, Outcome, batch_job, failure
 from forebay.batch.journal import Result
 from forebay.documents.job import TASK
 from forebay.errors import InvalidJob
@@ -61,14 +61,14 @@ class DocumentItem:
             order["types"] = [each for each in order["types"] if each["name"] == self.type]
         return batch_job(TASK, order, self.job_id)
 
-    def end(self, outcome: Outcome) -> Result | WorkItem:
+    def end(self, outcome: Outcome) -> Ended:
         if outcome.error:
             return self.record(error=outcome.error)
         found, earlier = outcome.value, self.earlier_usage or {}
         found["usage"] = earlier | {name: count + earlier.get(name, 0) for name, count in found["usage"].items()}
         return self.record(**found) if found.get("error") else self._checked(found)
 
-    def _checked(self, found: dict[str, Any]) -> Result | WorkItem:
+    def _checked(self, found: dict[str, Any]) -> Ended:
         """Check the merged record. The worker has checked each page, but has neither the whole nor the Pydantic
         model."""
         options, data = self.run.options, found["data"]

@@ -12,8 +12,7 @@ from forebay.batch.documents.folder import Document, Folder
 from forebay.batch.documents.item import DocumentItem, ExtractContext
 from forebay.batch.documents.journal import DocumentJournal, RecordedDocument
 from forebay.batch.documents.options import ExtractOptions
-from forebay.batch.items import WorkItem, failure
-from forebay.batch.journal import Result
+from forebay.batch.items import Ended, failure
 from forebay.batch.output import Output, fields_of
 from forebay.documents.job import LARGEST_FILE, too_large
 from forebay.documents.merging import has_rule
@@ -101,7 +100,7 @@ class DocumentBatch:
                 f"{recorded[min(foreign)].folder}. Choose another output, or delete those records."
             )
 
-    def work(self) -> Iterator[WorkItem | Result]:
+    def work(self) -> Iterator[Ended]:
         run = ExtractContext(self._options, self._folder.root, self._journal, round(time.time(), 3))
         for document in self._documents:
             if document.name in self._journal.recorded:

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from forebay.admission.sizes import Sizer
@@ -146,8 +145,10 @@ class Plan(Work):
 
     def rehearse(self) -> Totals:
         """Plan all the rows, and hand out none."""
-        # The jobs of the last stretch need not be taken out to make room.
-        deque(takewhile(lambda _: not self._is_read, self.jobs()), maxlen=0)
+        for _ in self.jobs():
+            # The jobs of the last stretch need not be taken out to make room.
+            if self._is_read:
+                break
         return self.totals
 
     def _add(self, item: Any) -> Result | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from forebay import errors
 from forebay.admission.sizes import Sizer
-from forebay.batch.items import Outcome, Request, WorkItem, failure, request_job
+from forebay.batch.items import Ended, Outcome, Request, failure, request_job
 from forebay.batch.journal import Result
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row
@@ -65,7 +65,7 @@ class RowItem:
         sent = asked_again(self._body, self.complaint) if self.complaint else self._body
         return request_job(Request(self.row.route, sent), self.job_id, self.sizer)
 
-    def end(self, outcome: Outcome) -> Result | WorkItem:
+    def end(self, outcome: Outcome) -> Ended:
         row, error = self.row, outcome.error
         response = {"status_code": outcome.status or 200, "request_id": outcome.job_id, "body": outcome.value}
         if error and error["code"] == "invalid_job":

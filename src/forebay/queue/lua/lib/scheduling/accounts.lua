@@ -30,7 +30,8 @@ local function account_of(pool, lane, tenant) return record(account_key(pool, la
 
 local function seen_of(account, label, pool, lane)
   return {guessed = account['guessed:' .. label], used = account['used:' .. label],
-    cached = account['cached:' .. label], output = account['output:' .. label] or record(pool_key(pool))['output:' .. lane]}
+    cached = account['cached:' .. label],
+    output = account['output:' .. label] or record(pool_key(pool))['output:' .. lane]}
 end
 
 local function enter(account, pool, lane, tenant)
