@@ -122,6 +122,18 @@ def test_the_command_serves_on_loopback_and_its_faults_switch_while_it_runs():
         assert process.wait() == 0
 
 
+def test_the_command_starts_from_a_profile_and_a_flag_wins_over_it():
+    with Process([*FOREBAY, "simulate", "--port", 0, "--profile", "cpu", "--slots", 3]) as process:
+        url = process.wait_for(r"no real model, at (\S+:\d+)")[1]
+        options = httpx.get(f"{url}/simulator", trust_env=False).json()
+
+    assert (options["slots"], options["memory_tokens"], options["step_seconds"]) == (3, 4480, 0.0652)
+    assert run([*FOREBAY, "simulate", "--profile", "gpu"]) == (
+        2,
+        "Bad flag --profile: it is one of quick, cpu, gpu-like\n",
+    )
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a port that is kept does not refuse connections")
 def test_a_closed_port_refuses_connections_and_is_kept_until_the_simulator_stops():
     with Simulator(fault="closed") as simulator:

@@ -21,7 +21,7 @@ PROFILES: dict[str, dict[str, Any]] = {
         "token_seconds": 0.0064,
         "prefill_token_seconds": 0.0041,
     },
-    # Worked out, and not measured. docs/workloads.md has the figures of the model and the card that it stands for.
+    # Worked out, and not measured. docs/commands.md has the figures of the model and the card that it stands for.
     "gpu-like": {
         "memory_tokens": 400_000,
         "max_model_len": 2**17,
