@@ -24,7 +24,7 @@ from forebay.fleet.resources import crds
 from forebay.gateway.app import fastapi_app
 from forebay.gateway.telemetry import GatewayMetrics
 from forebay.protocol import chunks, replies, server_metrics
-from forebay.protocol.routes import ROUTES
+from forebay.protocol.routes import ROUTES, messages, pooling, responses, speech
 from forebay.queue.admin.demand import Demand
 from forebay.queue.batches.failures import FailedRow, Failures
 from forebay.queue.batches.reports import BatchCounts, BatchDetails
@@ -46,6 +46,8 @@ _HANDED_OUT: tuple[type, ...] = (
     *(task.Task, result.Job, job_list.JobList, job_list.Batch, BatchDetails, Failures, FailedRow),
     *(streams.Stream, streams.BlockingStream, batching.Batcher),
     *(replies.ChatReply, replies.CompletionReply, replies.EmbeddingReply, replies.Usage, chunks.Chunk),
+    *(responses.ResponseReply, messages.MessageReply, speech.Transcript, pooling.RerankReply, pooling.Ranked),
+    *(pooling.ScoreReply, pooling.ClassifyReply, pooling.PoolingReply),
     *(replies.Tokens, replies.ModelCard, admin.Health, admin.ServerHealth, server_metrics.ServerMetrics),
     *(embedding.EmbeddingReport, mock.Mock, options.Options),
 )

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import httpx
@@ -18,13 +19,18 @@ import httpx
 from benchmarks.gateway.rig import KEY, gateway
 from benchmarks.rig import fresh_rig, running, wait_until
 from forebay.local.process import free_port
-from forebay.protocol.routes import CHAT
+from forebay.protocol.audio import as_file, silence
+from forebay.protocol.routes import CHAT, MESSAGE, RERANK, RESPOND, TRANSCRIBE, Route
 
 MOST_ADDED_MS = {"p50": 5, "p99": 15}
 _REPLY_SECONDS = 0.01
 _REST_SECONDS = 0.01
 """So that one's work after its reply is not counted against the next."""
 _WARM_UP = 30
+_AUDIO_SECONDS = 5
+_CASES = [(route, stream) for route in (CHAT, RESPOND, MESSAGE) for stream in (False, True)]
+_CASES += [(RERANK, False), (TRANSCRIBE, False)]
+_WITH_THE_PEER = (CHAT,)
 _LIMITED_KEY = f"{KEY}-with-limits"
 _LITELLM_KEY = f"sk-{KEY}-of-some-length-0123456789"
 
@@ -53,19 +59,33 @@ def litellm_proxy(program: str, server: str, folder: Path) -> Iterator[str]:
         yield url
 
 
-async def measure(ways: dict[str, tuple[str, str]], count: int, *, stream: bool) -> dict[str, list[float]]:
-    """To the end of a whole reply, or to a stream's first chunk. The ways take turns, in a shuffled order."""
+async def measure(
+    ways: dict[str, tuple[str, str]], count: int, route: Route, *, stream: bool
+) -> dict[str, list[float]]:
+    """To the end of a whole reply, or to a stream's first token. The ways take turns, in a shuffled order."""
     times: dict[str, list[float]] = {name: [] for name in ways}
     chance = random.Random(1)
-    body = {"model": "simulator", "messages": [{"role": "user", "content": "word " * 200}], "stream": stream}
+    body: dict[str, Any] = route.canary | {"model": "simulator", "stream": stream}
+    if not route.takes_audio:
+        prompt = [{"role": "user", "content": "word " * 200}] if route.takes_messages else "word " * 200
+        # A response is stored, as it is by default.
+        body |= {route.request.content_field: prompt} | ({"store": True} if route.can_store else {})
+    sent = httpx.Request("POST", "", json=body)
+    if route.takes_audio:
+        sent = httpx.Request("POST", "", data={"model": "simulator"}, files={"file": as_file(silence(_AUDIO_SECONDS))})
+    content, kind = sent.read(), {"content-type": sent.headers["content-type"]}
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         for _ in range(_WARM_UP + count):
             for name, (url, key) in chance.sample(list(ways.items()), len(ways)):
                 start = time.perf_counter()
-                async with session.post(url + CHAT.path, json=body, headers={"authorization": f"Bearer {key}"}) as r:
-                    first = await (r.content.readline() if stream else r.read())
+                headers = kind | {"authorization": f"Bearer {key}"}
+                async with session.post(url + route.path, data=content, headers=headers) as reply:
+                    first = b"" if stream else await reply.read()
+                    while stream and b"simulated" not in first and not reply.content.at_eof():
+                        first = await reply.content.readline()
                     times[name].append(1000 * (time.perf_counter() - start))
-                    if b"simulated" not in first + await r.content.read():
+                    await reply.content.read()
+                    if not (b"simulated" in first if route.generates else route.decode(first)):
                         raise SystemExit(f"{name} gave no answer: {first!r}")
                 await asyncio.sleep(_REST_SECONDS)
     return {name: all_[_WARM_UP:] for name, all_ in times.items()}
@@ -78,8 +98,8 @@ def report(title: str, times: dict[str, list[float]]) -> bool:
     added = {name: {"p50": own[49] - direct[49], "p99": own[98] - direct[98]} for name, own in cuts.items()}
     for name, own in added.items():
         print(f"  {name} adds {own['p50']:.2f} and {own['p99']:.2f}")
-    print(f"  Forebay adds {added['Forebay']['p50'] / added['LiteLLM']['p50']:.2f} of what LiteLLM does at p50")
-    del added["LiteLLM"]
+    if peer := added.pop("LiteLLM", None):
+        print(f"  Forebay adds {added['Forebay']['p50'] / peer['p50']:.2f} of what LiteLLM does at p50")
     return all(own[cut] <= most for own in added.values() for cut, most in MOST_ADDED_MS.items())
 
 
@@ -100,11 +120,11 @@ def main() -> None:
         with gateway(port, variables), litellm_proxy(options.litellm, rig.server_url, Path(folder)) as peer:
             ways = {"Direct": (rig.server_url, KEY), "Forebay": (f"http://127.0.0.1:{port}", KEY)}
             ways["Forebay with rate limits"] = ways["Forebay"][0], _LIMITED_KEY
-            ways["LiteLLM"] = peer, _LITELLM_KEY
-            are_met = [
-                report(title, asyncio.run(measure(ways, options.requests, stream=stream)))
-                for title, stream in (("A whole reply", False), ("A stream's first chunk", True))
-            ]
+            are_met = []
+            for route, stream in _CASES:
+                beside = {"LiteLLM": (peer, _LITELLM_KEY)} if route in _WITH_THE_PEER else {}
+                times = asyncio.run(measure(ways | beside, options.requests, route, stream=stream))
+                are_met.append(report(f"{route.path}, {'the first token' if stream else 'whole'}", times))
     print(
         f"The targets of {MOST_ADDED_MS['p50']} and {MOST_ADDED_MS['p99']} ms are {'met' if all(are_met) else 'missed'}"
     )

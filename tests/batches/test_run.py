@@ -248,7 +248,8 @@ def test_an_unreachable_server_or_redis_exits_3_and_leaves_no_file(batch):
     ("source", "target", "message"),
     [
         ("missing.jsonl", "out.jsonl", "Cannot read missing.jsonl: No such file"),
-        (".", "out.jsonl", "not a regular file"),
+        (".", "out.jsonl", "a folder with no recording"),
+        ("/dev/null", "out.jsonl", "not a regular file"),
         ("empty.jsonl", "out.jsonl", "has no rows"),
         ("in.jsonl", "in.jsonl", "The output is the input"),
         ("in.jsonl", "nowhere/out.jsonl", "Cannot write nowhere/out.jsonl: No such file"),

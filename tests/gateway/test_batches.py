@@ -207,7 +207,7 @@ def test_a_lost_reply_does_not_double_a_batch(me):
 
 def test_a_bad_request_for_a_batch_names_its_field(site, me):
     asked = {"input_file_id": me.upload(rows(1)).id, "endpoint": CHAT, "completion_window": "24h"}
-    wrong = [("endpoint", "/v1/responses"), ("completion_window", "31d"), ("completion_window", 24), ("metadata", [])]
+    wrong = [("endpoint", "/tokenize"), ("completion_window", "31d"), ("completion_window", 24), ("metadata", [])]
 
     for name, value in wrong:
         reply = me.http.post("/v1/batches", json=asked | {name: value})

@@ -34,7 +34,7 @@ def image(url):
 
 
 def screened(body, tenant="a", **gateway):
-    return isolated(body, tenant, TrustLevel.TENANT, Settings(gateway=gateway))
+    return isolated(CHAT, body, tenant, TrustLevel.TENANT, Settings(gateway=gateway))
 
 
 def test_a_tenants_request_reaches_the_server_with_its_own_salt_and_no_priority(site, me):
@@ -101,7 +101,7 @@ def test_a_field_that_gets_round_a_limit_is_refused_until_the_operator_allows_it
     with pytest.raises(ApiError) as refused:
         screened(ask("x") | fields)
 
-    assert screened(ask("x") | fields, allowed_fields=refused.value.body["error"]["param"]).keys() >= fields.keys()
+    assert screened(ask("x") | fields, allowed_fields=refused.value.param).keys() >= fields.keys()
 
 
 @pytest.mark.parametrize(
@@ -189,3 +189,34 @@ async def test_an_error_that_quotes_the_salt_does_not_turn_salts_off():
         await client.chat("x", cache_salt=scoped_to_tenant("b"))
 
     assert all("cache_salt" in body for body in seen.bodies)
+
+
+def with_media_at(url):
+    part, source = {"type": "input_image", "image_url": url}, {"type": "image", "source": {"type": "url", "url": url}}
+    pair = {"content": image(url)}
+    return [
+        {"input": [{"role": "user", "content": [part]}]},
+        {"input": [{"type": "function_call_output", "call_id": "a", "output": [part]}]},
+        {"input": [{"role": "user", "content": [{"type": "input_file", "file_url": url}]}]},
+        ask([source]),
+        ask([{"type": "tool_result", "tool_use_id": "a", "content": [source]}]),
+        {"system": [source]},
+        {"images": [url]},
+        *({name: pair} for name in ("query", "queries", "text_1", "data_1")),
+        *({name: ["a", pair]} for name in ("documents", "items", "text_2", "data_2", "inputs")),
+    ]
+
+
+@pytest.mark.parametrize(("outside", "inline"), list(zip(with_media_at(INSIDE), with_media_at(PIXEL), strict=True)))
+def test_no_route_has_a_place_from_which_a_server_would_fetch_a_tenants_url(outside, inline):
+    with pytest.raises(ApiError) as refused:
+        screened(outside)
+
+    assert refused.value.code == "url_not_allowed"
+    assert screened(inline, share_prefix_cache=True) == inline
+
+
+def test_a_url_in_the_arguments_of_a_tool_call_is_only_text():
+    body = ask([{"type": "tool_use", "id": "a", "name": "fetch", "input": {"url": INSIDE}}])
+
+    assert screened(body, share_prefix_cache=True) == body

@@ -11,25 +11,27 @@ from forebay.tasks import chat
 from tests.support.gateway import CHAT, OPERATOR, ask, refusal, rows
 from tests.support.processes import eventually
 
-OPEN_TO_ALL = {"/healthz", "/readyz"}
+OPEN_TO_ALL = {"/health", "/healthz", "/readyz"}
 
 
 def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(site, me):
     site.cell.simulator.set(fault="hang")
     batch, job_id = me.start_batch(rows(1)), me.submit().json()["id"]
     ids = {"file_id": batch.input_file_id, "batch_id": batch.id, "batch": batch.id, "job_id": job_id, "model": "small"}
+    ids["response_id"] = me.sdk.responses.create(model="simulator", input="a", background=True).id
+    messages = me.anthropic.messages.batches.create(requests=[{"custom_id": "a", "params": ask("a", max_tokens=1)}])
     body = {"input_file_id": batch.input_file_id, "endpoint": CHAT}
     other = site.tenant(models=["simulator"])
     paths = other.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN_TO_ALL for method in paths[path]]
 
-    assert len(routes) == 28
+    assert len(routes) == 54
     for method, path in routes:
 
         def send(authorization, method=method, path=path):
             request = other.http.build_request(
                 method,
-                path.format(**ids),
+                path.format(**ids | ({"batch_id": messages.id} if "messages" in path else {})),
                 json={"deadline": "1h"} if method == "patch" else body,
                 params={"job": job_id},
             )
@@ -45,12 +47,15 @@ def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(s
         elif path == "/metrics":
             assert refusal(reply)[0] == 403
         else:
-            assert not [mine for mine in (me.name, batch.id, batch.input_file_id, job_id) if mine in reply.text], path
+            assert not [
+                mine for mine in (me.name, batch.id, batch.input_file_id, job_id, messages.id) if mine in reply.text
+            ], path
 
     assert all(httpx.get(site.url + path, trust_env=False).status_code == 200 for path in OPEN_TO_ALL)
     assert "forebay_gateway_requests_total" in site.caller(OPERATOR).http.get("/metrics").text
     site.cell.simulator.set(fault="none")
-    assert me.ended(batch).status == me.job(job_id, wait=30)["status"] == "completed"
+    assert me.ended(batch).status == me.job(job_id, wait=30)["status"] == me.ended(messages).status == "completed"
+    assert me.response_at_its_end(ids["response_id"]).status == "completed"
     assert me.sdk.files.retrieve(batch.input_file_id)
 
 

@@ -1,13 +1,17 @@
-"""OpenAI's SDK, checking every reply against its types, at a gateway in front of real vLLM."""
+"""Other people's SDKs, checking every reply against their types, at a gateway in front of real vLLM."""
 
+import asyncio
 import json
 
+import httpx
 import openai
 import pytest
 
 from forebay.gateway.isolation import DROPPED, REFUSED, REFUSED_VALUES
 from forebay.queue.admin.usage import read_usage, today
+from tests.real.comparing import check_recording, check_same_replies
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, LAUNCHER, needs_vllm
+from tests.real.record_replies import CITY, send
 from tests.support.gateway import Gateway, ask, line, rows
 from tests.support.processes import eventually, run
 from tests.support.telemetry import Scrape
@@ -26,6 +30,14 @@ return_prompt_text return_token_ids return_token_offsets return_tokens_as_token_
 skip_special_tokens spaces_between_special_tokens stop stop_token_ids stream stream_interval stream_options
 structured_outputs temperature thinking_token_budget tool_choice top_k top_logprobs top_p truncate_prompt_tokens
 truncation_side use_activation use_beam_search user watermarking
+"""
+# The same for the other routes, of which it is the first seventeen.
+REVIEWED_ELSEWHERE = """
+background store previous_response_id instructions system query queries items text_1 text_2 data_1 data_2 texts images
+inputs file service_tier data embedding_types enable_response_messages hotwords include input_type instruction language
+max_output_tokens max_tokens_per_doc max_tokens_per_query max_tool_calls metadata output_config output_dimension
+prompt_cache_key reasoning return_token_strs stop_sequences stream_continuous_usage_stats stream_include_usage task text
+thinking timestamp_granularities to_language tokens top_n truncate truncation
 """
 
 
@@ -85,16 +97,16 @@ def test_with_the_launchers_flags_a_tool_is_called_and_each_tenant_has_a_cache_o
 
 def test_every_field_of_vllms_requests_is_kept_from_tenants_or_known_to_be_harmless():
     program = """
-from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.entrypoints.pooling.embed import protocol
-kinds = [kind for name, kind in vars(protocol).items() if name.startswith("Embedding") and name.endswith("Request")]
-kinds += [ChatCompletionRequest, CompletionRequest]
+from importlib import import_module
+names = "openai.chat_completion openai.completion openai.responses anthropic serve.tokenize pooling.embed pooling.scoring"
+names += " pooling.classify pooling.pooling speech_to_text.transcription speech_to_text.translation"
+modules = [import_module(f"vllm.entrypoints.{name}.protocol") for name in names.split()]
+kinds = [kind for each in modules for name, kind in vars(each).items() if name.endswith("Request") and name[:5] != "Batch"]
 print(*{name for kind in kinds for name in getattr(kind, "model_fields", ())})
 """
     fields = set(run(["bash", LAUNCHER, "python", "-c", program], timeout=800)[1].splitlines()[-1].split())
 
-    assert fields - {*DROPPED, *REFUSED, *REFUSED_VALUES} == set(REVIEWED.split())
+    assert fields - {*DROPPED, *REFUSED, *REFUSED_VALUES} == {*REVIEWED.split(), *REVIEWED_ELSEWHERE.split()}
 
 
 def test_hanging_up_and_cancelling_free_vllm(me, chat_server):
@@ -110,3 +122,93 @@ def test_hanging_up_and_cancelling_free_vllm(me, chat_server):
     until_running(1)
     assert me.ended(me.sdk.batches.cancel(batch.id)).request_counts.failed == 3
     until_running(0)
+
+
+def test_each_route_of_a_chat_model_answers_as_it_does_directly(me, chat_server):
+    paths = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    free = {"/tokenize": {"prompt": "a river"}, "/detokenize": {"tokens": [81]}, "/v1/messages/count_tokens": FRANCE}
+
+    check_same_replies(me, chat_server, CHAT_MODEL, paths)
+    for path, body in free.items():
+        assert me.post(path, body).json() == send(chat_server, path, body)
+    assert me.http.get("/version").json()["version"].startswith("0.32")
+    assert me.sdk.models.retrieve(CHAT_MODEL).max_model_len == 2048
+    assert me.chat(**FRANCE, headers={"x-request-id": "mine"}).json()["id"] == "chatcmpl-mine"
+    check_recording("chat", chat_server)
+
+
+def test_each_route_of_an_embedding_model_answers_as_it_does_directly(me, embedding_server):
+    paths = ["/v1/embeddings", "/v1/rerank", "/score", "/pooling", "/v2/embed"]
+
+    check_same_replies(me, embedding_server, EMBEDDING_MODEL, paths)
+    check_recording("embed", embedding_server)
+
+
+def test_a_conversation_goes_on_by_its_id_in_the_background_as_it_would_if_sent_whole(me):
+    asked, question = {"model": CHAT_MODEL, "max_output_tokens": 12, "temperature": 0}, "What is my name?"
+    first = me.sdk.responses.create(input="My name is Ingrid.", **asked)
+    with me.sdk.responses.stream(input=question, previous_response_id=first.id, background=True, **asked) as stream:
+        second = stream.get_final_response()
+
+    turns = zip(("user", "assistant", "user"), ("My name is Ingrid.", first.output_text, question), strict=True)
+    whole = me.sdk.responses.create(input=[{"role": role, "content": text} for role, text in turns], **asked)
+    assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
+    assert me.sdk.responses.retrieve(second.id).output_text == second.output_text
+    assert len(list(me.sdk.responses.input_items.list(second.id))) == 3
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_the_agents_sdk_calls_a_tool_and_goes_on_with_its_result(me, monkeypatch, by_id):
+    for name, value in {"BASE_URL": str(me.sdk.base_url), "API_KEY": me.key, "AGENTS_DISABLE_TRACING": "1"}.items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    import agents
+
+    calls = []
+
+    async def weather(_, arguments):
+        calls.append(json.loads(arguments))
+        return "It is snowing."
+
+    async def converse():
+        async with openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(trust_env=False)) as client:
+            # A model this small calls a tool only when it has to.
+            settings = agents.ModelSettings(tool_choice="weather", temperature=0, max_tokens=40)
+            tool = agents.FunctionTool("weather", "Gives a city's weather.", CITY, weather)
+            model = agents.OpenAIResponsesModel(CHAT_MODEL, client)
+            agent = agents.Agent("forecaster", model=model, tools=[tool], model_settings=settings)
+            return await agents.Runner.run(agent, "What is the weather in Oslo?", auto_previous_response_id=by_id)
+
+    result = asyncio.run(converse())
+
+    assert (calls, bool(result.final_output)) == ([{"city": "Oslo"}], True)
+    items = me.sdk.responses.input_items.list(result.last_response_id, order="asc")
+    assert [item.type for item in items] == ["message", "function_call", "function_call_output"]
+
+
+def test_anthropics_sdk_gets_one_answer_whole_as_a_stream_and_from_a_batch(me):
+    messages, asked = me.anthropic.messages, FRANCE.copy()
+    sampling = {"extra_body": {"temperature": asked.pop("temperature")}}
+    batch = messages.batches.create(requests=[{"custom_id": "a", "params": FRANCE}])
+
+    whole = messages.create(**asked, **sampling)
+    with messages.stream(**asked, **sampling) as stream:
+        streamed = stream.get_final_text()
+
+    eventually(lambda: messages.batches.retrieve(batch.id).processing_status == "ended", 60, every=0.2)
+    (line,) = messages.batches.results(batch.id)
+    assert "Paris" in streamed == whole.content[0].text == line.result.message.content[0].text
+
+
+def test_coheres_client_reranks_and_embeds(me):
+    import cohere
+
+    asked = {"model": EMBEDDING_MODEL, "query": "long river", "documents": ["a steep hill", "the long river Nile"]}
+    with httpx.Client(trust_env=False, timeout=60) as http:
+        client = cohere.ClientV2(me.key, base_url=str(me.http.base_url), httpx_client=http)
+        first = cohere.Client(me.key, base_url=str(me.http.base_url), httpx_client=http).rerank(**asked)
+
+        assert (
+            [each.index for each in client.rerank(**asked).results] == [each.index for each in first.results] == [1, 0]
+        )
+        embedded = client.embed(model=EMBEDDING_MODEL, texts=["a"], input_type=None, embedding_types=["float"])
+        assert len(embedded.embeddings.float_[0]) == 384

@@ -51,6 +51,10 @@ def make_queue(folder):
         simulator.wait_until(lambda: simulator.in_flight == 2)
         worker.kill()
         gateway_job = acme.submit("gateway").json()["id"]
+        responses = {"response": acme.sdk.responses.create(model="simulator", input="kept")}
+        responses["background"] = acme.sdk.responses.create(
+            model="simulator", input="background", previous_response_id=responses["response"].id, background=True
+        )
         gateway.process.kill()
         jobs["waiting"] = chat.delay("waiting", lane="sheddable", tenant="a:b")
         jobs["delayed"] = chat.delay("delayed", countdown=2)
@@ -59,7 +63,7 @@ def make_queue(folder):
         with Celery(broker=cell.url, set_as_current=False) as plain:
             jobs["inbox"] = plain.send_task("forebay.chat", [ask("inbox")], queue="forebay")
         snapshots.save(redis.client, folder / "redis.json")
-    ids = {name: each.id for name, each in (jobs | batches).items()}
+    ids = {name: each.id for name, each in (jobs | batches | responses).items()}
     (folder / "ids.json").write_text(json.dumps(ids | {"gateway": gateway_job, "key": acme.key}, indent=1) + "\n")
 
 

@@ -13,7 +13,7 @@ IDLE_KEYS = {"sequence", "workers", "steps", "idle_workers", "blocked_workers", 
 IDLE_KEYS |= {"batches", "batches:ended"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys", "directory"}
-IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "freed", "prefixes", "prefixes:old"}
+IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "freed", "prefixes", "prefixes:old", "unsettled"}
 _KEPT_A_WHILE = (
     "digest:",
     "ended:",

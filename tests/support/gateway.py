@@ -6,12 +6,15 @@ import re
 import signal
 import uuid
 from contextlib import suppress
+from functools import cached_property
 
 import httpx
 import openai
 import psutil
 
+from forebay.protocol.audio import as_file
 from forebay.queue.admin.tenants import make_key, read_tenants
+from forebay.queue.admin.usage import read_usage, today
 from tests.support.processes import FOREBAY, Process, eventually, variables
 
 CHAT = "/v1/chat/completions"
@@ -71,6 +74,35 @@ class Caller:
         gateway.cell.callback(self.http.close)
         gateway.cell.callback(self.sdk.close)
 
+    @cached_property
+    def anthropic(self):
+        # Imported here, since it takes a second.
+        import anthropic
+
+        http = anthropic.DefaultHttpxClient(trust_env=False, verify=False)
+        self._cell.callback(http.close)
+        url = str(self.http.base_url)
+        return anthropic.Anthropic(
+            base_url=url, api_key=self.key, max_retries=0, http_client=http, _strict_response_validation=True
+        )
+
+    def post(self, path, body, **options):
+        """A body with `file` goes as a form."""
+        return self.http.post(path, **as_sent(body), **options)
+
+    def response_at_its_end(self, response_id, timeout=60):
+        def ended():
+            response = self.sdk.responses.retrieve(response_id)
+            return response.status not in ("queued", "in_progress") and response
+
+        return eventually(ended, timeout, every=0.05)
+
+    def used(self):
+        """The input and output tokens that `forebay usage` has for this tenant."""
+        day = today(client := self._cell.redis.client)
+        own = [each for each in read_usage(client, day, day) if each.tenant == self.name]
+        return sum(each.input_tokens for each in own), sum(each.output_tokens for each in own)
+
     def set(self, **terms):
         read_tenants(self.name, terms).run(self._cell.redis.client)
 
@@ -112,6 +144,15 @@ class Caller:
 
 def ask(prompt, **fields):
     return {"messages": [{"role": "user", "content": prompt}]} | fields
+
+
+def as_sent(body):
+    fields = {name: value for name, value in body.items() if name != "file"}
+    return {"data": fields, "files": {"file": as_file(body["file"])}} if "file" in body else {"json": body}
+
+
+def events_in(reply):
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
 
 
 def line(custom_id, body, url=CHAT):

@@ -5,7 +5,7 @@ import json
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
-from forebay.protocol.routes import CHAT
+from forebay.protocol.routes import CHAT, RESPOND
 
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n"
 DONE = b"data: [DONE]\n\n"
@@ -41,6 +41,8 @@ async def raw_server(*answers, tls=None):
         body = json.loads(await reader.readexactly(int(head.split("content-length: ")[1].split()[0])))
         if body == {"model": "m", **CHAT.canary}:
             return FINE
+        if body == {"model": "m", **RESPOND.canary}:
+            return reply(200, {"output": []})
         seen.bodies.append(body)
         given = answers[min(len(seen.bodies), len(answers)) - 1]
         return given if isinstance(given, bytes) else await given(writer)

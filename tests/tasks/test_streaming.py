@@ -96,7 +96,7 @@ def test_a_stream_of_a_job_raises_as_get_does(cell):
     cell.start_worker()
     with pytest.raises(errors.InvalidParameters):
         list(waiting.stream())
-    with pytest.raises(errors.InvalidJob, match="Only a chat"):
+    with pytest.raises(errors.InvalidJob, match="Only a job that writes text"):
         list(embed.delay("x").stream())
 
     job = chat.delay("long", stream=True)

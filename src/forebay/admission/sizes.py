@@ -62,7 +62,7 @@ class Sizer:
         own = None if self.name in SIZERS else self._own(body)
         tokens, size = self.prompt_size(route, body)
         has_a_block = route.generates and tokens * BYTES_A_TOKEN >= BLOCK
-        prefixes = prefix_hashes(body, self.image_tokens) if has_a_block else ()
+        prefixes = prefix_hashes(route.as_chat(body), self.image_tokens) if has_a_block else ()
         return Size(tokens, size, route.max_output(body), own, route.count_sequences(body), prefixes)
 
     def prompt_size(self, route: Route, body: Body) -> tuple[int, int]:
@@ -73,7 +73,7 @@ class Sizer:
                 length = len(part) if part.isascii() else len(part.encode(errors="replace"))
                 tokens, size = tokens + length / BYTES_A_TOKEN, size + length
             elif isinstance(part, dict):
-                tokens, size = tokens + self.image_tokens, size + _length_of_media(part)
+                tokens, size = tokens + (route.media_tokens(part) or self.image_tokens), size + _length_of_media(part)
             else:
                 tokens, size = tokens + 1, size + BYTES_A_TOKEN
         tokens += _TOKENS_A_MESSAGE * len(as_list(body.get("messages")))

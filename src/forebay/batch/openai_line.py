@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any
 
-from forebay.protocol.routes import CHAT, ROUTE_OF_PATH, Route
+from forebay.protocol.routes import CHAT, ROUTE_OF_URL, ROUTES, Route
 
 
 class BadLine(Exception):
@@ -22,12 +22,13 @@ def route_of_line(method: Any, url: Any, body: Any, *, endpoint: Route | None = 
     if str(method or "POST").upper() != "POST":
         raise BadLine("invalid_method", "method", "'method' has to be POST")
     if not url:
-        return endpoint or next((each for each in ROUTE_OF_PATH.values() if each.request.content_field in body), CHAT)
-    route = ROUTE_OF_PATH.get("/" + str(url).strip("/"))
+        return endpoint or next((each for each in ROUTES.values() if each.request.content_field in body), CHAT)
+    route = ROUTE_OF_URL.get("/" + str(url).strip("/"))
     if endpoint and route is not endpoint:
         raise BadLine("url_mismatch", "url", f"'url' is {str(url)[:100]!r}, and the batch is for {endpoint.path}")
     if route is None:
-        raise BadLine("invalid_url", "url", f"'url' has to be one of {', '.join(ROUTE_OF_PATH)}")
+        paths = ", ".join(each.path for each in ROUTES.values())
+        raise BadLine("invalid_url", "url", f"'url' has to be one of {paths}")
     return route
 
 

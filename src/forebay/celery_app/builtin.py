@@ -9,10 +9,10 @@ from forebay.celery_app.result import Job
 from forebay.celery_app.task import JOB_OPTIONS, Task
 from forebay.documents.job import TASK
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer
-from forebay.messages.parse import PACK_HEADER, VERBATIM_HEADER
+from forebay.messages.parse import PACK_HEADER, REQUEST_ID_HEADER, VERBATIM_HEADER
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
-from forebay.servers.call import Postponed
+from forebay.servers.call import InferenceCall, Postponed
 from forebay.task_context.job import current_job, fencing_job
 from forebay.task_context.worker import WorkerHandle
 
@@ -32,8 +32,10 @@ class InferenceTask(Task):
                 f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
             )
         try:
-            is_verbatim = bool(self.request.get(VERBATIM_HEADER))
-            return await worker.answer(job, self.route, self._body_of(request, fields), is_verbatim=is_verbatim)
+            call = InferenceCall(
+                self.route, self._body_of(request, fields), request_id=self.request.get(REQUEST_ID_HEADER)
+            )
+            return await worker.answer(job, call, is_verbatim=bool(self.request.get(VERBATIM_HEADER)))
         except Postponed as postponed:
             retryable, seconds = postponed.retryable, postponed.seconds
             if retryable.spends_attempt and self.request.get(PACK_HEADER):

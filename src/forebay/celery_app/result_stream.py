@@ -9,8 +9,9 @@ from typing import Any
 
 from forebay.celery_app.waiting import WaitTimeout, subscription_for
 from forebay.errors import InvalidJob
-from forebay.protocol.chunks import REPEATED_FIELDS, RESTARTED, Chunk, Event, as_event, has_content, is_streamable
-from forebay.protocol.replies import typed
+from forebay.protocol.chunks import REPEATED_FIELDS, RESTARTED, Chunk, Event, has_content
+from forebay.protocol.events import as_chunk
+from forebay.protocol.routes import route_of_reply
 from forebay.queue import producer
 from forebay.queue.outages import wait_for_redis
 from forebay.queue.watcher import StreamWatcher
@@ -52,9 +53,11 @@ class SegmentReader:
     def outcome(self) -> Any:
         return self._outcome and self._outcome.result()
 
-    def rest_from(self, reply: dict[str, Any]) -> list[Event]:
-        """Return the whole reply as a chunk, if the segments had expired, were lost or never existed."""
-        return [] if self._is_whole else [*[RESTARTED] * bool(self._count), as_event(reply)]
+    def rest_from(self, reply: Any) -> list[Event]:
+        """Return the whole reply as events, if the segments had expired, were lost or never existed."""
+        if not ((route := route_of_reply(reply)) and route.can_stream):
+            raise InvalidJob("Only a job that writes text can be streamed. Read this job's result with get().")
+        return [] if self._is_whole else [*[RESTARTED] * bool(self._count), *route.stream.as_events(reply)]
 
     def close(self) -> None:
         if self._outcome:
@@ -133,12 +136,9 @@ class JobStream:
 
     def _rest(self, reader: SegmentReader) -> list[Event]:
         self._job._maybe_set_cache(reader.outcome)
-        reply = self._job.maybe_throw(propagate=True)
-        if not is_streamable(reply):
-            raise InvalidJob("Only a chat or a completion can be streamed. Read this job's result with get().")
-        return reader.rest_from(reply)
+        return reader.rest_from(self._job.maybe_throw(propagate=True))
 
 
 def _chunks(events: list[Event]) -> Iterator[Chunk]:
     """Return the events as chunks, leaving out one that has only the counts of tokens, which are in the result."""
-    return (typed(Chunk, event) for event in events if has_content(event))
+    return (as_chunk(event) for event in events if has_content(event))

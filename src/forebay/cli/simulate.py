@@ -14,7 +14,7 @@ def simulate(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free port.")] = 8000,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     model: Annotated[str, typer.Option(help="The name that it serves.")] = "simulator",
-    kind: Annotated[str, typer.Option(help="Its routes: generate, embed or both.")] = "both",
+    kind: Annotated[str, typer.Option(help="Its routes: generate, embed, transcribe, or both for all.")] = "both",
     profile: Annotated[
         str, typer.Option(help="quick, or cpu or gpu-like, in which requests share steps and a cache as in vLLM.")
     ] = "quick",

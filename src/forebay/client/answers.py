@@ -13,7 +13,7 @@ from forebay.servers.call import InferenceCall
 async def checked_reply(call: InferenceCall, reply: dict[str, Any]) -> dict[str, Any]:
     """Return the usable reply, whose answers fit the request's JSON Schema. Raises InvalidOutput."""
     answered = call.route.usable(call.body, reply)
-    if call.route.generates and (schema := json_schema_of(call.body)):
+    if call.route.generates and (schema := json_schema_of(call.as_chat)):
         # Imported here, since jsonschema would add a tenth of a second to every start.
         from forebay.schemas.off_loop import reason_against
 

@@ -13,12 +13,12 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from prometheus_client import CollectorRegistry
 from pydantic import BaseModel
 
-from forebay.client.calls import Calls, Content, Kind, as_request_list
+from forebay.client.calls import Calls, Content, Kind, Streamed, as_request_list
 from forebay.client.client import Client, ServerList
 from forebay.client.embedding import EmbeddingReport
 from forebay.client.streams import BlockingStream, BlockOnLoop
 from forebay.errors import ConfigurationError, InferenceError
-from forebay.protocol.requests import ChatRequest, CompletionRequest
+from forebay.protocol.requests import ChatRequest
 from forebay.sinks import Sink
 from forebay.system.aio import LoopThread
 
@@ -44,6 +44,14 @@ class BlockingCalls:
     chat = _blocking(Calls.chat)
     complete = _blocking(Calls.complete)
     embed = _blocking(Calls.embed)
+    respond = _blocking(Calls.respond)
+    message = _blocking(Calls.message)
+    rerank = _blocking(Calls.rerank)
+    score = _blocking(Calls.score)
+    classify = _blocking(Calls.classify)
+    pool = _blocking(Calls.pool)
+    transcribe = _blocking(Calls.transcribe)
+    translate = _blocking(Calls.translate)
     tokenize = _blocking(Calls.tokenize)
     detokenize = _blocking(Calls.detokenize)
     models = _blocking(Calls.models)
@@ -52,10 +60,8 @@ class BlockingCalls:
         parsed: M = self._run(self._calls.parse(schema, request, **fields))
         return parsed
 
-    def stream(
-        self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any
-    ) -> BlockingStream:
-        return BlockingStream(self._calls._buffer(request, fields), self._run)
+    def stream(self, request: Streamed | None = None, /, *, kind: Kind | None = None, **fields: Any) -> BlockingStream:
+        return BlockingStream(self._calls._buffer(request, kind, fields), self._run)
 
     # These two read what they are given on the caller's thread, since a database's cursor may work on no other.
 

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -15,9 +16,14 @@ from forebay.client.batching import Batcher, check_counts, map_concurrently
 from forebay.client.embedding import EmbeddingReport, EmbeddingRun
 from forebay.client.streams import AnswerPump, AwaitOnLoop, Stream, StreamBuffer
 from forebay.errors import InferenceError, InvalidBatchConfig, InvalidOutput, InvalidParameters
-from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Tokens
+from forebay.protocol import routes
+from forebay.protocol.replies import ChatReply, CompletionReply, EmbeddingReply, ModelCard, Reply, Tokens
 from forebay.protocol.requests import Body, ChatRequest, CompletionRequest, EmbeddingRequest, encode, table_advice
-from forebay.protocol.routes import CHAT, COMPLETE, DETOKENIZE, EMBED, ROUTES, TOKENIZE, Route
+from forebay.protocol.routes import ROUTES, Route
+from forebay.protocol.routes.messages import MessageReply
+from forebay.protocol.routes.pooling import ClassifyReply, PoolingReply, RerankReply, ScoreReply
+from forebay.protocol.routes.responses import ResponseReply
+from forebay.protocol.routes.speech import Transcript
 from forebay.protocol.structured import is_model
 from forebay.servers.attempts import Retrier
 from forebay.servers.call import InferenceCall
@@ -26,7 +32,11 @@ from forebay.sinks import Sink
 M = TypeVar("M", bound=BaseModel)
 
 Content = str | Sequence[Any] | Body
-Kind = Literal["chat", "complete", "embed"]
+Audio = bytes | os.PathLike[str] | str | Body
+Streamed = Content | Audio | ChatRequest | CompletionRequest
+Kind = Literal[
+    "chat", "complete", "embed", "respond", "message", "rerank", "score", "classify", "pool", "transcribe", "translate"
+]
 
 
 class Calls:
@@ -37,15 +47,54 @@ class Calls:
         self._hop = hop
 
     async def chat(self, request: Content | ChatRequest | None = None, /, **fields: Any) -> ChatReply:
-        reply: ChatReply = await self._prepare(CHAT, request, fields)()
+        reply: ChatReply = await self._prepare(routes.CHAT, request, fields)()
         return reply
 
     async def complete(self, request: Content | CompletionRequest | None = None, /, **fields: Any) -> CompletionReply:
-        reply: CompletionReply = await self._prepare(COMPLETE, request, fields)()
+        reply: CompletionReply = await self._prepare(routes.COMPLETE, request, fields)()
         return reply
 
     async def embed(self, request: Content | EmbeddingRequest | None = None, /, **fields: Any) -> EmbeddingReply:
-        reply: EmbeddingReply = await self._prepare(EMBED, request, fields)()
+        reply: EmbeddingReply = await self._prepare(routes.EMBED, request, fields)()
+        return reply
+
+    async def respond(self, request: Content | None = None, /, **fields: Any) -> ResponseReply:
+        """Call the Responses API. A string or a list is the `input`."""
+        reply: ResponseReply = await self._prepare(routes.RESPOND, request, fields)()
+        return reply
+
+    async def message(self, request: Content | None = None, /, **fields: Any) -> MessageReply:
+        """Call Anthropic's Messages API, which needs `max_tokens`."""
+        reply: MessageReply = await self._prepare(routes.MESSAGE, request, fields)()
+        return reply
+
+    async def rerank(self, request: Content | None = None, /, **fields: Any) -> RerankReply:
+        """Order `documents` by how well they answer the query."""
+        reply: RerankReply = await self._prepare(routes.RERANK, request, fields)()
+        return reply
+
+    async def score(self, request: Content | None = None, /, **fields: Any) -> ScoreReply:
+        """Score `documents` against one query, or against one query each."""
+        reply: ScoreReply = await self._prepare(routes.SCORE, request, fields)()
+        return reply
+
+    async def classify(self, request: Content | None = None, /, **fields: Any) -> ClassifyReply:
+        reply: ClassifyReply = await self._prepare(routes.CLASSIFY, request, fields)()
+        return reply
+
+    async def pool(self, request: Content | None = None, /, **fields: Any) -> PoolingReply:
+        """Return the output of a pooling model as it is."""
+        reply: PoolingReply = await self._prepare(routes.POOL, request, fields)()
+        return reply
+
+    async def transcribe(self, request: Audio | None = None, /, **fields: Any) -> Transcript:
+        """Write down what a recording says. A string is a data URL, and never a path."""
+        reply: Transcript = await self._prepare(routes.TRANSCRIBE, request, fields)()
+        return reply
+
+    async def translate(self, request: Audio | None = None, /, **fields: Any) -> Transcript:
+        """Write down in English what a recording says."""
+        reply: Transcript = await self._prepare(routes.TRANSLATE, request, fields)()
         return reply
 
     async def parse(self, schema: type[M], request: Content | ChatRequest | None = None, /, **fields: Any) -> M:
@@ -60,18 +109,18 @@ class Calls:
         parsed: M = reply.parsed
         return parsed
 
-    def stream(self, request: Content | ChatRequest | CompletionRequest | None = None, /, **fields: Any) -> Stream:
-        """Stream a chat, or a completion if the request has a `prompt`."""
-        return Stream(self._buffer(request, fields), self._hop)
+    def stream(self, request: Streamed | None = None, /, *, kind: Kind | None = None, **fields: Any) -> Stream:
+        """Stream a call of that kind. With none it is a chat, or a completion if the request has a `prompt`."""
+        return Stream(self._buffer(request, kind, fields), self._hop)
 
     async def tokenize(self, request: Content | None = None, /, **fields: Any) -> Tokens:
         """Return the tokens of a string, or of messages with the chat template around them."""
         request = {"messages": request} if isinstance(request, list | tuple) else request
-        reply: Tokens = await self._prepare(TOKENIZE, request, fields)()
+        reply: Tokens = await self._prepare(routes.TOKENIZE, request, fields)()
         return reply
 
     async def detokenize(self, tokens: Sequence[int], /, **fields: Any) -> str:
-        text: str = (await self._prepare(DETOKENIZE, tokens, fields)()).prompt
+        text: str = (await self._prepare(routes.DETOKENIZE, tokens, fields)()).prompt
         return text
 
     async def models(self) -> list[ModelCard]:
@@ -116,14 +165,15 @@ class Calls:
             raise InvalidBatchConfig("embed_into takes a sink first, such as forebay.sinks.ParquetSink(path)")
         return EmbeddingRun(partial(self.embed, **fields), batch_size, concurrency)
 
-    def _buffer(self, request: Any, fields: Body) -> StreamBuffer:
+    def _buffer(self, request: Any, kind: Kind | None, fields: Body) -> StreamBuffer:
         has_prompt = "prompt" in fields or (isinstance(request, dict) and "prompt" in request)
-        route = COMPLETE if has_prompt or isinstance(request, CompletionRequest) else CHAT
+        route = _route(kind or ("complete" if has_prompt or isinstance(request, CompletionRequest) else "chat"))
+        if not route.can_stream:
+            raise InvalidParameters(f"{route.name} gives one whole reply, so it cannot be streamed")
         body, schema = route.request.read(request, fields, may_stream=True)
-        shows_usage = bool((body.get("stream_options") or {}).get("include_usage"))
         return StreamBuffer(
             AnswerPump(self._retrier, InferenceCall(route, _snapshot(route.stream.request(body))), schema),
-            shows_usage=shows_usage,
+            shows_usage=route.stream.shows_usage(body),
         )
 
     def _prepare(
@@ -141,6 +191,12 @@ class Calls:
 async def raw_reply(calls: Calls, route: Route, body: Body) -> dict[str, Any]:
     """Return the reply unchecked, for a caller that checks it itself."""
     reply: dict[str, Any] = await calls._hop(calls._retrier.call(InferenceCall(route, route.request.body_from(body))))
+    return reply
+
+
+async def typed_call(calls: Calls, route: Route, body: Body) -> Reply:
+    """Call any route, as the method of its name does."""
+    reply: Reply = await calls._prepare(route, body, {})()
     return reply
 
 
@@ -164,5 +220,5 @@ def _snapshot(body: Body) -> Body:
 
 def _route(kind: str) -> Route:
     if kind not in ROUTES:
-        raise InvalidBatchConfig(f"kind is chat, complete or embed, not {kind!r}")
+        raise InvalidBatchConfig(f"kind is one of {', '.join(ROUTES)}, and not {kind!r}")
     return ROUTES[kind]

@@ -11,8 +11,9 @@ from pydantic import BaseModel
 from forebay import errors
 from forebay.client.answers import typed_answer
 from forebay.protocol.chunks import Chunk, Event
-from forebay.protocol.replies import ChatReply, CompletionReply, Usage, typed
-from forebay.servers.attempts import Retrier
+from forebay.protocol.events import as_chunk
+from forebay.protocol.replies import Usage
+from forebay.servers.attempts import Retrier, WaitPolicy
 from forebay.servers.call import InferenceCall
 from forebay.telemetry import tracing
 
@@ -31,8 +32,9 @@ _STALL_SECONDS = 1
 class StreamPump:
     """Runs a streamed request and buffers its chunks. It belongs to the client's loop, except for `close`."""
 
-    def __init__(self, retrier: Retrier, call: InferenceCall) -> None:
+    def __init__(self, retrier: Retrier, call: InferenceCall, policy: WaitPolicy | None = None) -> None:
         self._retrier = retrier
+        self._policy = policy
         self._most = MOST_BUFFERED
         self._call = call
         self._events: list[Event] = []
@@ -89,7 +91,7 @@ class StreamPump:
         try:
             with tracing.span("vllm.stream") as attributes:
                 try:
-                    reply = await self._retrier.call(self._call)
+                    reply = await self._retrier.call(self._call, self._policy)
                     attributes["total_tokens"] = sum(self._call.route.usage(reply)[:2])
                 finally:
                     attributes["chunks_received"] = self._count
@@ -107,7 +109,7 @@ class StreamPump:
 class AnswerPump(StreamPump):
     """Also keeps reasoning apart from the text, and ends with an error if the stream held no usable answer."""
 
-    reply: ChatReply | CompletionReply
+    reply: Any
 
     def __init__(self, retrier: Retrier, call: InferenceCall, schema: type[BaseModel] | None) -> None:
         super().__init__(retrier, call)
@@ -144,10 +146,12 @@ class StreamBuffer:
     def add(self, events: list[Event]) -> None:
         self._events.extend(events)
         self.is_over = not events
+        if self.is_over:
+            self.usage = self.pump.reply.usage
 
     def next_chunk(self) -> Chunk | None:
         while self._events:
-            chunk = typed(Chunk, self._events.popleft())
+            chunk = as_chunk(self._events.popleft())
             self.usage = chunk.usage or self.usage
             # Usage is always asked for, and a chunk with no choices would surprise whoever did not ask.
             if chunk.choices or self._shows_usage:
@@ -157,8 +161,7 @@ class StreamBuffer:
     def skip(self) -> None:
         self._events.clear()
 
-    def reply(self) -> ChatReply | CompletionReply:
-        self.usage = self.pump.reply.usage
+    def reply(self) -> Any:
         return self.pump.reply
 
 
@@ -193,7 +196,7 @@ class Stream:
             await self._read()
         return chunk
 
-    async def reply(self) -> ChatReply | CompletionReply:
+    async def reply(self) -> Any:
         """Read the stream to its end, and return the reply that the server would have sent whole."""
         while True:
             self._buffer.skip()
@@ -245,7 +248,7 @@ class BlockingStream:
             self._read()
         return chunk
 
-    def reply(self) -> ChatReply | CompletionReply:
+    def reply(self) -> Any:
         while True:
             self._buffer.skip()
             if self._buffer.is_over:

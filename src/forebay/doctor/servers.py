@@ -46,14 +46,21 @@ def _ask(settings: Settings) -> Iterator[Finding]:
     if settings.model:
         yield _default_model(settings.target_of(settings.model), offered)
         return
+    tasks: dict[str, list[str]] = {}
+    doubts: dict[str, str] = {}
     for route in ROUTES.values():
         try:
             if model := servers.place(route, None).model:
-                yield ok("model", f"{route.task_name} jobs that name no model get {model}")
+                tasks.setdefault(model, []).append(route.task_name)
         except AmbiguousModel as error:
-            yield warning("model", str(error), "Set `model`, unless every job names its own.")
+            # The same models are in doubt on all the routes of their kind.
+            doubts.setdefault(str(error).replace(route.path, ""), str(error))
         except InvalidModel:
             continue
+    for model, names in tasks.items():
+        yield ok("model", f"{', '.join(names)} jobs that name no model get {model}")
+    for doubt in doubts.values():
+        yield warning("model", doubt, "Set `model`, unless every job names its own.")
 
 
 def _as_workers_see_them(status: Status) -> Iterator[Finding]:

@@ -1,6 +1,9 @@
 """Decides which files are documents, and of which kind."""
 
 import re
+from pathlib import Path
+
+from forebay.files.folder import Wanted
 
 NAMES = "PDF, PNG, JPEG, HEIC, AVIF, WebP, GIF, BMP, JPEG 2000 or TIFF"
 SUFFIXES = tuple(
@@ -91,3 +94,20 @@ def is_image(start: bytes) -> bool:
 def is_pdf(start: bytes) -> bool:
     """Return whether the content is a PDF. Some programs write a few lines before its mark, and readers allow it."""
     return not is_image(start) and b"%PDF-" in start[:START_BYTES]
+
+
+def is_document(path: Path) -> Wanted:
+    if path.suffix.lower() in SUFFIXES or _starts_like_one(path):
+        return Wanted.YES
+    return Wanted.UNSUPPORTED if path.suffix.lower() in UNSUPPORTED else Wanted.NO
+
+
+def _starts_like_one(path: Path) -> bool:
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            start = file.read(16)
+    except OSError:
+        return False
+    return is_image(start) or start.startswith(b"%PDF-")

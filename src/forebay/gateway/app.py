@@ -1,4 +1,4 @@
-"""Puts the routes together as one application, in which every error has OpenAI's shape."""
+"""Puts the routes together as one application, in which every error has the shape of its route's API."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -15,18 +15,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.errors import ForebayError
 from forebay.gateway import dependencies, jobs, models
-from forebay.gateway.batches import control_routes
+from forebay.gateway.batches import control_routes, message_routes
 from forebay.gateway.batches import routes as batches
 from forebay.gateway.bodies import bad_field, respond
-from forebay.gateway.errors import RETRY_SECONDS, ApiError, api_error_of, shutting_down, unavailable
+from forebay.gateway.errors import RETRY_SECONDS, ApiError, api_error_of, shutting_down, store_unavailable, unavailable
 from forebay.gateway.files import routes as files
 from forebay.gateway.files.store import Gone, StoreFailed
 from forebay.gateway.live import routes as live
+from forebay.gateway.live import server_routes
+from forebay.gateway.responses import routes as responses
 from forebay.gateway.state import GatewayState
 from forebay.gateway.status import pages
 from forebay.gateway.status import routes as status
 from forebay.gateway.telemetry import HUNG_UP, ObservingMiddleware
-from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.protocol.routes import CHAT, MESSAGE, ROUTE_OF_PATH
 from forebay.queue.connection import is_full
 from forebay.telemetry.logs import ThrottledLog
 
@@ -69,7 +71,7 @@ class _LiveFastPath:
             return await self._app(scope, receive, send)
         scope["route"], request = ROUTE_OF_PATH[scope["path"]], Request(scope, receive)
         try:
-            reply = await live.live(request)
+            reply = await (responses.create_response if scope["route"].can_store else live.live)(request)
             await reply(scope, receive, send)
         except Exception as error:
             if "status" not in scope:
@@ -85,7 +87,8 @@ class _LiveFastPath:
         api_error = _as_api_error(request, error)
         if "principal" in request.scope and api_error.status not in _AFTER_WORK:
             await self._state.auth.refund(request.scope["principal"])
-        return respond(api_error.body, api_error.status, api_error.headers)
+        api = MESSAGE if request.scope["path"].startswith(MESSAGE.path) else CHAT
+        return respond(api_error.body_for(api), api_error.status, api_error.headers)
 
 
 def make_app(state: GatewayState) -> ASGIApp:
@@ -95,7 +98,7 @@ def make_app(state: GatewayState) -> ASGIApp:
 def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> FastAPI:
     app = _App(
         title="Forebay",
-        summary="OpenAI's Files, Batches and inference routes, and single jobs, on your own GPUs.",
+        summary="vLLM's routes, OpenAI's and Anthropic's batches, and single jobs, on your own GPUs.",
         version=version("forebay"),
         # FastAPI's own pages load their scripts from elsewhere.
         docs_url=None,
@@ -106,7 +109,7 @@ def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> 
         responses={kind: {"model": models.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )
-    for group in (live, files, batches, control_routes, jobs, status, pages):
+    for group in (live, server_routes, responses, files, batches, message_routes, control_routes, jobs, status, pages):
         app.include_router(group.router)
     for kind in (*_EXPECTED, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -130,7 +133,7 @@ def _as_api_error(request: Request, error: Exception) -> ApiError:
         case Gone():
             return ApiError(404, "file_not_found", "The file's content is not in the gateway's store")
         case StoreFailed():
-            return unavailable("store_unavailable", "The gateway cannot use its file store at the moment")
+            return store_unavailable()
         case redis.RedisError() if is_full(error):
             return ApiError(429, "queue_full", "The queue has no room at the moment", retry_after=RETRY_SECONDS)
         case redis.RedisError():

@@ -8,6 +8,7 @@ from typing import Any
 from forebay.errors import ConfigurationError
 from forebay.gateway.errors import ApiError, invalid_value
 from forebay.gateway.isolation import TrustLevel, isolated
+from forebay.protocol.routes import Route
 from forebay.queue.admin.tenants import key_digest
 from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
@@ -73,9 +74,9 @@ class Principal:
     def may_use(self, model: str) -> bool:
         return self.limits.models is None or model in self.limits.models
 
-    def allowed_body(self, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    def allowed_body(self, route: Route, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
         """Return a checked body as this caller may send it to a server, or raise an ApiError."""
-        return isolated(self.with_model(body), self.tenant, self.sender, settings)
+        return isolated(route, self.with_model(body), self.tenant, self.sender, settings)
 
     def with_model(self, body: dict[str, Any]) -> dict[str, Any]:
         """Return the body if the tenant may use its model, and else raise. A tenant's only model is its default."""
@@ -108,7 +109,11 @@ class Authenticator:
         }
         name, has_made_keys, terms, spent = await ScriptCall("authenticate", fields, list).send(self._client)
         if name is None:
-            reason = "The API key is wrong or revoked" if key else "Send an API key, as Authorization: Bearer KEY"
+            reason = (
+                "The API key is wrong or revoked"
+                if key
+                else "Send an API key, as Authorization: Bearer KEY or in x-api-key"
+            )
             raise ApiError(401, "invalid_api_key", reason)
         tenant, sender = decode_name(name), TrustLevel.TENANT
         if self._may_be_keyless and not has_made_keys:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
@@ -22,6 +23,13 @@ SMALL_BODY_BYTES = 2**16
 
 
 async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[str, Any]:
+    return await read_with(_parsed, request, tenant, most_bytes)
+
+
+async def read_with(
+    parse: Callable[[bytearray], dict[str, Any]], request: Request, tenant: str, most_bytes: int
+) -> dict[str, Any]:
+    """Read a body within the gateway's budget and parse it. Its size is left in the scope, as `body_bytes`."""
     state: GatewayState = request.scope["gateway"]
     declared = request.headers.get("content-length", "")
     reserved = int(declared) if declared.isdecimal() else 0
@@ -39,7 +47,17 @@ async def read_object(request: Request, tenant: str, most_bytes: int) -> dict[st
             await state.bodies.reserve(request, tenant, reserved := most_bytes)
     if SMALL_BODY_BYTES < len(content) < reserved:
         state.bodies.shrink(request, tenant, len(content))
-    return _parsed(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(_parsed, content)
+    request.scope["body_bytes"] = len(content)
+    return parse(content) if len(content) <= SMALL_BODY_BYTES else await asyncio.to_thread(parse, content)
+
+
+async def count_as_body(request: Request, tenant: str, size: int) -> None:
+    """Count a body at the size to which it is about to grow, and wait for that much room."""
+    request.scope["body_bytes"] = size
+    if size > SMALL_BODY_BYTES:
+        # Holding one reservation while it waits for another would let two requests block each other.
+        request.scope["cleanup"].close()
+        await request.scope["gateway"].bodies.reserve(request, tenant, size)
 
 
 def as_model(model: type[M], body: Any) -> M:

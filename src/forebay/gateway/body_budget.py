@@ -17,9 +17,9 @@ _SLOWEST_BYTES_A_SECOND = 4096
 class BodyBudget:
     """Counts each body from before it is read until its request is answered. It belongs to the gateway's loop."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, share: float = 1) -> None:
         # A gateway keeps fewer copies of a body than a worker does of a job.
-        self._most = 2 * settings.held_bytes
+        self._most = 2 * settings.held_bytes * share
         self._wait_seconds = settings.gateway.wait_seconds
         self._held: Counter[str] = Counter()
         self._is_freed = asyncio.Event()
@@ -35,6 +35,12 @@ class BodyBudget:
             message = f"The gateway had no memory for the body within gateway.wait_seconds, {self._wait_seconds:g} s"
             raise _closing(ApiError(429, "too_many_bodies", message, retry_after=RETRY_SECONDS)) from None
         self._hold(request, tenant, size)
+
+    def reserve_now(self, request: Request, tenant: str, size: int) -> bool:
+        """Reserve the room if there is any, and return whether there was."""
+        if has_room := self._has_room(tenant, size):
+            self._hold(request, tenant, size)
+        return has_room
 
     def shrink(self, request: Request, tenant: str, size: int) -> None:
         """Keep only this much of what the request has reserved."""

@@ -24,7 +24,8 @@ def state_of(request: Request) -> GatewayState:
 
 async def authorize(request: Request) -> Principal:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    principal = await state_of(request).auth.with_key(key.strip() if scheme.lower() == "bearer" else "")
+    key = key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
+    principal = await state_of(request).auth.with_key(key.strip())
     if principal.is_keyless and not _is_from_this_machine(request):
         raise ApiError(
             403,

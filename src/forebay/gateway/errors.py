@@ -1,10 +1,11 @@
-"""Errors in OpenAI's shape, and which status each of Forebay's errors gets."""
+"""The gateway's errors, and which status each of Forebay's errors gets."""
 
 import math
 import re
 from typing import Any
 
 from forebay import errors
+from forebay.protocol.routes import Route
 
 RETRY_SECONDS = 5
 
@@ -29,9 +30,10 @@ class ApiError(Exception):
         if status == 401:
             self.headers["www-authenticate"] = "Bearer"
 
-    @property
-    def body(self) -> dict[str, Any]:
-        return {"error": {"message": self.message, "type": self._type, "param": self.param, "code": self.code}}
+    def body_for(self, route: Route) -> dict[str, Any]:
+        """Return the body in the shape of that route's API."""
+        error = {"message": self.message, "type": self._type, "param": self.param, "code": self.code}
+        return route.error_body(self.status, error)
 
     @property
     def _type(self) -> str:
@@ -47,6 +49,12 @@ def invalid_value(param: str | None, message: str) -> ApiError:
 def not_found(noun: str, name: str, param: str | None = None) -> ApiError:
     """Return a 404. It is also for what belongs to another tenant, so that its existence is not given away."""
     return ApiError(404, f"{noun}_not_found", f"No such {noun}: {name[:100]!r}", param=param)
+
+
+def over_quota(quota: int, advice: str, param: str | None = None) -> ApiError:
+    return ApiError(
+        413, "storage_limit_exceeded", f"The tenant would store over {quota:,} bytes. {advice}", param=param
+    )
 
 
 def unavailable(code: str, message: str) -> ApiError:
@@ -86,6 +94,10 @@ def _of_inference(error: errors.InferenceError) -> ApiError:
     if isinstance(error, errors.RequestTimeout):
         return ApiError(504, "timeout", without_addresses(error.message))
     return ApiError(502, "bad_gateway", without_addresses(error.message))
+
+
+def store_unavailable() -> ApiError:
+    return unavailable("store_unavailable", "The gateway cannot use its file store at the moment")
 
 
 def no_server() -> ApiError:

@@ -3,10 +3,14 @@
 import enum
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from forebay.gateway.errors import ApiError
+from forebay.protocol.prompts import as_list
 from forebay.protocol.requests import SALT, Body, scoped_to_tenant
+from forebay.protocol.routes import Route
+from forebay.protocol.routes.pooling import PAIRS
 from forebay.settings import Settings
 
 
@@ -27,6 +31,7 @@ REFUSED = {
     "chat_template": "it can make a prompt of any size",
     "mm_processor_kwargs": "it changes how much work an image is",
     "media_io_kwargs": "it changes how much work a video is",
+    "previous_input_messages": "it adds to the prompt unchecked",
     "prompt_embeds": "its size in tokens cannot be told",
     "image_embeds": "its size in tokens cannot be told",
     "audio_embeds": "its size in tokens cannot be told",
@@ -40,15 +45,18 @@ _REFUSED_FOR_THE_TEMPLATE = REFUSED | dict.fromkeys(
     ("tokenize", "padding", "max_length", "tokenizer_kwargs"), "the tokenizer can pad the prompt to any size with it"
 )
 
+_WITH_MEDIA = frozenset(("messages", "input", "inputs", "query", *chain(*PAIRS)))
+"""The fields that can hold messages, items or parts, on one route or another."""
+
 # Stricter than any parser of URLs, so that the server's cannot read another host than this does.
 _WEB_URL = re.compile(r"(https?)://([a-z0-9._-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?(?:[/?#]|\Z)", re.IGNORECASE | re.ASCII)
 
 
-def isolated(body: Body, tenant: str, sender: TrustLevel, settings: Settings) -> Body:
+def isolated(route: Route, body: Body, tenant: str, sender: TrustLevel, settings: Settings) -> Body:
     """Return the body as it goes to a server, or raise an ApiError."""
     if sender is TrustLevel.TENANT:
         body = _Screen(tenant, settings).body(body)
-    if sender is TrustLevel.KEYLESS or settings.gateway.share_prefix_cache:
+    if sender is TrustLevel.KEYLESS or settings.gateway.share_prefix_cache or not route.needs_engine:
         return body
     return body | {SALT: scoped_to_tenant(tenant, body.get(SALT))}
 
@@ -69,8 +77,12 @@ class _Screen:
                 raise _api_error(name, reason)
         if body.get("session_id") is not None:
             body["session_id"] = scoped_to_tenant(self._tenant, body["session_id"])
-        # An embedding's input may be messages too, or lists of them.
-        return body | {name: self._messages(body[name]) for name in ("messages", "input") if name in body}
+        for url in as_list(body.get("images")):
+            self._check_url("images", url)
+        # Anthropic's system prompt is the content of a message.
+        if isinstance(body.get("system"), list):
+            body["system"] = list(map(self._part, body["system"]))
+        return body | {name: self._messages(body[name]) for name in _WITH_MEDIA.intersection(body)}
 
     def _check_names(self, names: Iterable[str], refused: Mapping[str, str] = REFUSED) -> None:
         for name in names:
@@ -80,9 +92,14 @@ class _Screen:
     def _messages(self, value: Any) -> Any:
         if isinstance(value, list):
             return [self._messages(each) if isinstance(each, list | dict) else each for each in value]
-        if not isinstance(value, dict) or not isinstance(content := value.get("content"), list | dict):
+        if not isinstance(value, dict):
             return value
-        return value | {"content": list(map(self._part, content)) if isinstance(content, list) else self._part(content)}
+        # A tool's result is in `output`.
+        nested = {name: value[name] for name in ("content", "output") if isinstance(value.get(name), list | dict)}
+        return value | {
+            name: list(map(self._part, parts)) if isinstance(parts, list) else self._part(parts)
+            for name, parts in nested.items()
+        }
 
     def _part(self, part: Any) -> Any:
         if not isinstance(part, dict):
@@ -90,10 +107,12 @@ class _Screen:
         # vLLM goes by a part's type, or if it has a uuid or no type, by the fields that it has, even null ones.
         self._check_names([*part, str(part.get("type"))])
         for name, value in part.items():
-            if isinstance(value, dict) and "url" in value:
+            # The arguments of a tool call are only text to the server.
+            if isinstance(value, dict) and "url" in value and name != "input":
                 self._check_url(name, value["url"])
             elif name.endswith("url"):
                 self._check_url(name, value)
+        part = self._messages(part)
         # The server gives whoever names a uuid the media that it has cached under it.
         return part if part.get("uuid") is None else part | {"uuid": scoped_to_tenant(self._tenant, part["uuid"])}
 

@@ -21,8 +21,9 @@ from forebay.gateway.state import GatewayState
 from forebay.gateway.validation import MOST_MODELS, checked_body
 from forebay.gateway.webhooks import PendingWebhook, check_url
 from forebay.messages.build import GATEWAY_JOB_ID, make_job
-from forebay.messages.parse import VERBATIM_HEADER, check_size
-from forebay.protocol.routes import CHAT, ROUTE_OF_PATH
+from forebay.messages.parse import REQUEST_ID_HEADER, VERBATIM_HEADER, check_size
+from forebay.protocol.requests import Body
+from forebay.protocol.routes import CHAT, ROUTE_OF_URL, Route
 from forebay.queue import producer
 from forebay.queue.admin import controls
 from forebay.queue.records import DEFAULT_QUEUE, NewJob, encode_name
@@ -40,14 +41,11 @@ async def submit_job(
     """Queue one request. Sent again under the same Idempotency-Key, it gives the same job."""
     state = state_of(request)
     asked = as_model(models.NewJob, await read_object(request, principal.tenant, state.settings.gateway.max_body_bytes))
-    job = _job_of(state, principal, asked, idempotency_key)
+    job = _job_of(request, principal, asked, idempotency_key)
     is_replay = idempotency_key and (await controls.locate(job.id).send(state.client))[0] != "unknown"
     if not is_replay:
-        await _check_model(state, job.need.name)
-        await state.auth.admit(principal, job.lane or "default", job.size.tokens if job.size else 0)
-    (verdict,) = await producer.enqueue([job], capacity=state.enqueue_settings.capacity).send(state.client)
-    if isinstance(verdict, Exception):
-        raise verdict
+        await admit_job(state, principal, job)
+    verdict = await enqueue_job(state, job)
     if verdict == "conflict":
         raise ApiError(409, "idempotency_conflict", "This Idempotency-Key has been used for another job")
     return respond(models.Job(id=job.id, status="queued") if verdict == "accepted" else await _read(state, job.id))
@@ -79,6 +77,33 @@ async def cancel_job(request: Request, principal: Authorized, job_id: str) -> Re
     return respond(await _read(state, job_id))
 
 
+def new_job(request: Request, tenant: str, route: Route, body: Body, job_id: str, lane: str) -> NewJob:
+    """Return the job for a request that has been checked and allowed."""
+    headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}
+    if request_id := request.scope["request_id"]:
+        headers[REQUEST_ID_HEADER] = request_id
+    job = make_job(route.task_name, [body], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
+    try:
+        check_size(len(job.message))
+    except InvalidJob as error:
+        raise ApiError(413, "too_large", str(error)) from None
+    job.size = state_of(request).enqueue_settings.sizer.measure(route, body)
+    return job
+
+
+async def admit_job(state: GatewayState, principal: Principal, job: NewJob) -> None:
+    await _check_model(state, job.need.name)
+    await state.auth.admit(principal, job.lane or "default", job.size.tokens if job.size else 0)
+
+
+async def enqueue_job(state: GatewayState, job: NewJob) -> str:
+    """Add the job to the queue and return the verdict, or raise the refusal."""
+    (verdict,) = await producer.enqueue([job], capacity=state.enqueue_settings.capacity).send(state.client)
+    if isinstance(verdict, Exception):
+        raise verdict
+    return verdict
+
+
 def is_own_job(principal: Principal, job_id: str) -> bool:
     found = GATEWAY_JOB_ID.fullmatch(job_id)
     return found is not None and found[1] == _digest(principal.tenant)[:24]
@@ -94,20 +119,15 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _job_of(state: GatewayState, principal: Principal, asked: models.NewJob, key: str) -> NewJob:
-    route, tenant = ROUTE_OF_PATH[asked.url], principal.tenant
-    body = principal.allowed_body(checked_body(route, asked.body), state.settings)
+def _job_of(request: Request, principal: Principal, asked: models.NewJob, key: str) -> NewJob:
+    state, route, tenant = state_of(request), ROUTE_OF_URL[asked.url], principal.tenant
+    body = principal.allowed_body(route, checked_body(route, asked.body), state.settings)
     lane = principal.lane(
         asked.lane, state.enqueue_settings.model_lanes.get(body.get("model") or "", "default"), "default"
     )
     job_id = f"job_{_digest(tenant)[:24]}{_digest(key)[:32] if key else secrets.token_hex(16)}"
-    headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}
-    job = make_job(route.task_name, [body], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
-    try:
-        check_size(len(job.message))
-    except InvalidJob as error:
-        raise ApiError(413, "too_large", str(error)) from None
-    job.size, job.expires_in_seconds = state.enqueue_settings.sizer.measure(route, body), asked.expires_in_seconds
+    job = new_job(request, tenant, route, body, job_id, lane)
+    job.expires_in_seconds = asked.expires_in_seconds
     if key:
         job.digest = _digest([asked.url, asked.body, asked.lane, asked.webhook_url])
     if asked.webhook_url is not None:

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from forebay.protocol.routes import CHAT, ROUTE_OF_PATH
+from forebay.protocol.routes import CHAT, ROUTE_OF_URL
 from forebay.settings.values import Lane
 
 if TYPE_CHECKING:
     Endpoint = str
 else:
-    Endpoint = Literal[*ROUTE_OF_PATH]
+    Endpoint = Literal[*ROUTE_OF_URL]
 BatchStatus = Literal[
     "validating", "in_progress", "finalizing", "completed", "failed", "expired", "cancelling", "cancelled"
 ]
@@ -165,6 +165,11 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "forebay"
+    max_model_len: int | None = Field(default=None, description="The least that any of its servers allows.")
+
+
+class Version(BaseModel):
+    version: str
 
 
 class ModelList(BaseModel):

@@ -7,6 +7,7 @@ from forebay.batch.items import Outcome, failure
 from forebay.gateway.errors import api_error_of, without_addresses
 from forebay.gateway.models import JobStatus
 from forebay.humanize import snake_case
+from forebay.protocol.routes import CHAT, Route
 
 _REVOKED = "task_revoked_error"
 _REQUEST_ERRORS = {
@@ -26,14 +27,14 @@ def status_of(outcome: Outcome) -> JobStatus:
     return "failed" if outcome.error else "completed"
 
 
-def response_or_error(outcome: Outcome) -> dict[str, Any]:
+def response_or_error(outcome: Outcome, route: Route = CHAT) -> dict[str, Any]:
     """Return an outcome as `response` or `error`. A request that is at fault gets the reply that a live one would."""
     error = outcome.error
     if error is None:
         return replied(outcome.job_id, 200, outcome.value)
     if kind := _REQUEST_ERRORS.get(error["code"]):
         api_error = api_error_of(kind(error["message"], outcome.status, outcome.value))
-        return replied(outcome.job_id, api_error.status, api_error.body)
+        return replied(outcome.job_id, api_error.status, api_error.body_for(route))
     if revoke_reason(outcome):
         return unanswered(f"job_{status_of(outcome)}", f"The job was {status_of(outcome)} before it had an answer")
     return unanswered(error["code"], without_addresses(error["message"]))

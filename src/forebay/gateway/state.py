@@ -9,15 +9,19 @@ from forebay.gateway.auth import Authenticator
 from forebay.gateway.body_budget import BodyBudget
 from forebay.gateway.files.store import Store
 from forebay.gateway.live.demand import LiveDemand
+from forebay.gateway.live.health import ServerHealth
 from forebay.gateway.live.permits import GatewaySession
+from forebay.gateway.responses.keeping import Responses
 from forebay.gateway.telemetry import GatewayMetrics
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.connection import connect, connect_async
-from forebay.queue.watcher import ResultWatcher
+from forebay.queue.watcher import ResultWatcher, StreamWatcher
 from forebay.servers.attempts import Retrier
 from forebay.settings import RetrySettings, Settings
 
 logger = logging.getLogger(__name__)
+
+_FLEX_SHARE = 0.5
 
 
 class GatewayState:
@@ -33,18 +37,24 @@ class GatewayState:
         self.auth = Authenticator(settings, self.client, is_on_loopback=is_on_loopback)
         self.metrics = GatewayMetrics()
         self.bodies = BodyBudget(settings)
+        self.flex_bodies = BodyBudget(settings, _FLEX_SHARE)
+        """Also counts the requests that may wait for hours, so that they leave room for the others."""
         # Someone waits for a live request. It moves on from a server that is away, and other retries are theirs.
         without_retries = settings.model_copy(update={"retry": RetrySettings(waits=())})
         self.session = GatewaySession(without_retries, self.client, self.metrics)
         self.retrier = Retrier(self.session.servers)
         self.demand = LiveDemand(self.session.name, self.client)
         self.watcher = ResultWatcher(self.client)
+        self.cues = StreamWatcher(self.client)
+        self.responses = Responses(self.client, store, settings.gateway)
+        self.health = ServerHealth(self.session.servers)
         self.metrics.watch(self.session.servers, lambda: self.demand.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
         """Start the background services and yield their tasks, none of which ends unless it crashes."""
-        services = list(map(asyncio.create_task, (self.session.serve(), self.demand.run(), self.watcher.run())))
+        parts = (self.session.serve(), self.demand.run(), self.watcher.run(), self.cues.run())
+        services = list(map(asyncio.create_task, parts))
         try:
             yield services
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ _SECONDS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120, 600)
 
 HUNG_UP = 499
 _ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
+# A server that splits prefill from decoding reads its peer's address from an id that has three underscores.
+_REQUEST_ID = re.compile(rb"(?!.*___)[\w.:;=+/@|-]{1,200}")
 _METHODS = ("GET", "POST", "DELETE")
 
 
@@ -62,13 +65,20 @@ class GatewayMetrics(Metrics):
         yield from server_gauges(self._servers.all)
 
 
+def _callers_id(scope: Scope) -> str | None:
+    given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+    return given.decode() if _REQUEST_ID.fullmatch(given) else None
+
+
 class ObservingMiddleware:
     def __init__(self, app: ASGIApp, metrics: GatewayMetrics) -> None:
         self._app = app
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started, status, request_id = time.monotonic(), HUNG_UP, f"req_{secrets.token_hex(12)}"
+        started, status = time.monotonic(), HUNG_UP
+        scope["request_id"] = _callers_id(scope)
+        request_id = scope["request_id"] or f"req_{secrets.token_hex(12)}"
 
         async def send_with_headers(message: Message) -> None:
             nonlocal status

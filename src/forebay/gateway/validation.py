@@ -25,7 +25,7 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
     if "extra_body" in body:
         # A worker would lift this one too, and its model has not been checked.
         raise invalid_value("extra_body", "Bad request field 'extra_body': it has to be an object, and hold no other")
-    if not route.has_prompt(body):
+    if route.needs_engine and not route.has_prompt(body):
         raise invalid_value(route.request.content_field, "The prompt is empty")
     if len(body.get("model") or "") > LONGEST_NAME:
         raise invalid_value("model", f"A model's name has at most {LONGEST_NAME} characters")
@@ -33,7 +33,13 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
         raise invalid_value("stream", "Bad request field 'stream': it has to be true or false")
     if not isinstance(body.get("stream_options"), dict | None):
         raise invalid_value("stream_options", "Bad request field 'stream_options': it has to be an object")
-    if not isinstance(body.get("n"), int | None) and route.generates:
+    if route.can_store:
+        if body.get("previous_response_id"):
+            message = "Only a live request can name an earlier response. Put the conversation in 'input'"
+            raise invalid_value("previous_response_id", message)
+        # What a server stores has no owner.
+        body = body | {"store": False}
+    if not isinstance(body.get("n"), int | None) and "n" in route.request.__pydantic_fields__:
         # A server reads "64" and 64.0 as numbers, and so they have to count in the stock.
         body = body | {"n": _WHOLE.validate_python(body["n"])}
     try:

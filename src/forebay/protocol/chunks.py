@@ -1,8 +1,8 @@
-"""The chunks of a streamed answer, and how to tell that none is missing."""
+"""The chunks of a streamed answer, how to tell that none is missing, and what any format of stream has to offer."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 from pydantic import Field
 from pydantic_core import from_json
@@ -65,8 +65,30 @@ class Chunk(Open):
         return None
 
 
-class ChunkReader:
+class StreamReader(Protocol):
     """Turns the bytes of one reply into events, and raises where they are not a whole answer."""
+
+    count: int
+    is_done: bool
+
+    @property
+    def summary(self) -> dict[str, Any]: ...
+
+    def feed(self, piece: bytes) -> Iterator[Event]: ...
+
+    def end(self) -> None: ...
+
+
+class ReplyGatherer(Protocol):
+    """Joins the events of a stream into the reply that the server would have sent whole."""
+
+    def add(self, event: Event) -> None: ...
+
+    def reply(self) -> dict[str, Any]: ...
+
+
+class ChunkReader:
+    """Reads a stream of chunks with choices, as a chat's is."""
 
     def __init__(self, choices_asked_for: int = 1) -> None:
         self._sse = SseReader()
@@ -103,18 +125,10 @@ class ChunkReader:
         else:
             is_whole = are_all_whole and not self._sse.is_inside_event
         if not is_whole:
-            raise errors.StreamInterrupted(f"The stream stopped after {self.count} chunks, before its end", 200)
+            raise stopped_early(self.count)
 
     def _read(self, data: bytes) -> Event:
-        try:
-            event = _parsed(data)
-        except ValueError:
-            quote = data[:200].decode(errors="replace")
-            raise errors.MalformedSse("An event in the stream is not JSON in UTF-8", 200, quote) from None
-        if not isinstance(event, dict):
-            raise errors.MalformedSse("An event in the stream is no JSON object", 200, event)
-        if event.get("error") or event.get("object") == "error":
-            raise error_from_event(event)
+        event = event_in(data)
         if event.get("choices") is None and event.get("usage"):
             event["choices"] = []
         if not isinstance(event.get("choices"), list):
@@ -137,6 +151,24 @@ class ChunkReader:
         self._reasons[index] = reason or self._reasons.get(index)
 
 
+def stopped_early(count: int) -> StreamInterrupted:
+    return StreamInterrupted(f"The stream stopped after {count} chunks, before its end", 200)
+
+
+def event_in(data: bytes) -> Event:
+    """Return the object in an event's data, or raise the error that it stands for."""
+    try:
+        event = _parsed(data)
+    except ValueError:
+        quote = data[:200].decode(errors="replace")
+        raise errors.MalformedSse("An event in the stream is not JSON in UTF-8", 200, quote) from None
+    if not isinstance(event, dict):
+        raise errors.MalformedSse("An event in the stream is no JSON object", 200, event)
+    if event.get("error") or "error" in (event.get("object"), event.get("type")):
+        raise error_from_event(event)
+    return event
+
+
 def _parsed(data: bytes) -> Any:
     try:
         return from_json(data, allow_inf_nan=False)
@@ -144,38 +176,6 @@ def _parsed(data: bytes) -> Any:
         # This one also refuses what is nested too deeply.
         from_json(data)
         return json.loads(data, parse_constant=in_strict_json)
-
-
-def _with_usage(body: Body) -> Body:
-    return body | {"stream": True, "stream_options": {"include_usage": True} | (body.get("stream_options") or {})}
-
-
-def has_content(event: Event) -> bool:
-    """Return whether a chunk has more than the counts of tokens, which only a caller who asked for them expects."""
-    return bool(event["choices"] or event.get("restarted"))
-
-
-def is_streamable(reply: Any) -> bool:
-    choices = reply.get("choices") if isinstance(reply, dict) else None
-    return isinstance(choices, list) and all(isinstance(choice, dict) for choice in choices)
-
-
-def _framed(event: Event) -> bytes:
-    return b"data: %s\n\n" % strict_json.dumps(event, separators=(",", ":")).encode()
-
-
-def as_event(reply: dict[str, Any]) -> Event:
-    """Return a whole reply as the single chunk of a stream."""
-    if not is_streamable(reply):
-        raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, reply)
-    choices = [
-        {"index": index} | {"delta" if name == "message" else name: value for name, value in choice.items()}
-        for index, choice in enumerate(reply["choices"])
-    ]
-    for choice in choices:
-        if isinstance(delta := choice.get("delta"), dict):
-            choice["delta"] = dict(flattened(delta))
-    return reply | {"choices": choices}
 
 
 def gather(chunks: Iterable[Chunk]) -> ChatReply | CompletionReply:
@@ -195,19 +195,50 @@ def typed_reply(reply: dict[str, Any]) -> ChatReply | CompletionReply:
     return typed(ChatReply, reply) if "message" in reply["choices"][0] else typed(CompletionReply, reply)
 
 
-class StreamFormat(NamedTuple):
-    """How the streams of a route are asked for, read, and written again by the gateway."""
+class StreamFormat:
+    """How a route's streams are asked for, read, and written again by the gateway. As it is, it suits a chat."""
 
-    request: Callable[[Body], Body]
-    """Turns a request into one for a stream that ends with its counts of tokens."""
-    reader: Callable[[int], ChunkReader]
-    gatherer: Callable[[], AnswerGatherer]
-    as_event: Callable[[dict[str, Any]], Event]
-    has_content: Callable[[Event], bool]
-    frame: Callable[[Event], bytes]
-    end: bytes
+    end = b"data: [DONE]\n\n"
+
+    def request(self, body: Body) -> Body:
+        """Turn a request into one for a stream that ends with its counts of tokens, by which it is charged."""
+        return body | {"stream": True, "stream_options": (body.get("stream_options") or {}) | {"include_usage": True}}
+
+    def shows_usage(self, body: Body) -> bool:
+        """Return whether the caller has asked for a chunk that has only the counts of tokens."""
+        return bool((body.get("stream_options") or {}).get("include_usage"))
+
+    def reader(self, answers: int) -> StreamReader:
+        return ChunkReader(answers)
+
+    def gatherer(self, *, splits_reasoning: bool = True) -> ReplyGatherer:
+        return AnswerGatherer() if splits_reasoning else Gatherer()
+
+    def as_events(self, reply: dict[str, Any]) -> list[Event]:
+        """Return a whole reply as the events of a stream."""
+        if not all(isinstance(choice, dict) for choice in reply["choices"]):
+            raise errors.UnexpectedFormat("The reply has a bad field 'choices'", 200, reply)
+        choices = [
+            {"index": index} | {"delta" if name == "message" else name: value for name, value in choice.items()}
+            for index, choice in enumerate(reply["choices"])
+        ]
+        for choice in choices:
+            if isinstance(delta := choice.get("delta"), dict):
+                choice["delta"] = dict(flattened(delta))
+        return [reply | {"choices": choices}]
+
+    def frame(self, event: Event) -> bytes:
+        return b"data: %s\n\n" % strict_json.dumps(event, separators=(",", ":")).encode()
+
+    def is_last(self, event: Event) -> bool:
+        """Return whether this is the event after which a reader may hang up, in a format that has no `end`."""
+        return False
+
+    def error_event(self, body: dict[str, Any], last: Event) -> Event:
+        """Return the event that ends a stream with an error, after the event `last`."""
+        return body
 
 
-OPENAI_STREAM = StreamFormat(
-    _with_usage, ChunkReader, AnswerGatherer, as_event, has_content, _framed, b"data: [DONE]\n\n"
-)
+def has_content(event: Event) -> bool:
+    """Return whether an event has more than the counts of tokens, which only a caller who asked for them expects."""
+    return bool(event.get("choices", True) or event.get("restarted"))

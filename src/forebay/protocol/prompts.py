@@ -49,6 +49,10 @@ def as_list(value: Any) -> list[Any] | tuple[Any, ...]:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
 def as_text(value: Any) -> str:
     try:
         return value if isinstance(value, str) else json.dumps(value)

@@ -4,12 +4,13 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from forebay.errors import InputError
 from forebay.files.text import TextFile
+from forebay.protocol.routes import ROUTES
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,10 @@ FORMAT_FIELD = "forebay_recording"
 VERSION = 1
 _START = f'{{"{FORMAT_FIELD}"'
 
+if TYPE_CHECKING:
+    Kind = str
+else:
+    Kind = Literal[*ROUTES]
 Count = Annotated[int, Field(ge=0, le=10**7)]
 Seconds = Annotated[float, Field(ge=0, lt=10**11, allow_inf_nan=False)]
 
@@ -27,7 +32,7 @@ class RecordedCall(BaseModel):
     forebay_recording: int = VERSION
     at: Seconds
     """When it was made, or for a job when it was first due, in seconds since 1970."""
-    kind: Literal["chat", "complete", "embed"]
+    kind: Kind
     model: str | None = None
     stream: bool = False
     inputs: Annotated[Count, Field(ge=1)] = 1

@@ -31,7 +31,8 @@ _GAP = re.compile(r"\n|[^\W\dA-Zr] |\u3002")
 # They spell the text out again, name a person, or are not text at all.
 _DROPPED = frozenset(
     ("user", "metadata", "safety_identifier", "session_id", "cache_salt", "prompt_cache_key", "audio", "prompt_embeds")
-) | frozenset(("token_ids", "prompt_token_ids", "embedding"))
+) | frozenset(("token_ids", "prompt_token_ids", "tokens", "embedding", "embeddings", "file", "images", "multi_modal"))
+_WITH_SCHEMAS = ("tools", "response_format", "structured_outputs", "format")
 _KEPT = frozenset(("model", "tool_call_id", "system_fingerprint"))
 
 
@@ -60,7 +61,7 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def redact(body: dict[str, Any]) -> dict[str, Any] | None:
-    """Return a redacted request or reply. It returns None for a prompt in token ids, which cannot be searched."""
+    """Return a redacted request or reply. It returns None if the prompt is a list of token ids or of items."""
     content = body.get("prompt", body.get("input"))
     if isinstance(content, list) and not all(isinstance(item, str) for item in content):
         return None
@@ -78,13 +79,14 @@ def _table(table: dict[str, Any], *, is_schema: bool = False) -> dict[str, Any]:
         elif name == "content" and isinstance(value, list):
             kept[name] = [_part(part) for part in value]
         elif not _is_dropped(name, value, table):
-            kept[name] = _value(value, is_schema=name in ("tools", "response_format", "structured_outputs"))
+            kept[name] = _value(value, is_schema=name in _WITH_SCHEMAS)
     return kept
 
 
 def _is_dropped(name: str, value: Any, table: dict[str, Any]) -> bool:
     is_logprobs = name.endswith("logprobs") and isinstance(value, dict | list)
-    return name in _DROPPED or is_logprobs or (name == "name" and "role" in table)
+    is_vector = name == "data" and "index" in table
+    return name in _DROPPED or is_logprobs or is_vector or (name == "name" and "role" in table)
 
 
 def _value(value: Any, *, is_schema: bool) -> Any:

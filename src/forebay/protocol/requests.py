@@ -42,6 +42,7 @@ class Request(BaseModel):
 
     content_field: ClassVar[str]
     """The field that a bare string or list stands for."""
+    _bare_types: ClassVar[tuple[type, ...]] = (str, list, tuple)
 
     model: str | None = None
     stream: bool | None = None
@@ -69,7 +70,7 @@ class Request(BaseModel):
             body = request._given()
         elif isinstance(request, dict):
             body = request
-        elif isinstance(request, str | list | tuple):
+        elif isinstance(request, cls._bare_types):
             body = {cls.content_field: cls._content_from(request)}
         elif request is None:
             body = {}
@@ -88,6 +89,7 @@ class Request(BaseModel):
                 "Bad request field 'stream': this call returns one whole reply, so it cannot be streamed"
             )
         body, schema = translate(body)
+        body = cls._in_own_terms(body)
         try:
             cls.model_validate(body)
         except ValidationError as error:
@@ -100,6 +102,11 @@ class Request(BaseModel):
     @classmethod
     def _content_from(cls, content: Any) -> Any:
         return content
+
+    @classmethod
+    def _in_own_terms(cls, body: Body) -> Body:
+        """Return the body with what it says in a chat's words put in this route's. A server would ignore those."""
+        return body
 
     @classmethod
     def _with_whole_messages(cls, body: Body) -> Body:
@@ -183,7 +190,7 @@ class CompletionRequest(_Sampled):
     logprobs: int | None = None
 
 
-class _TextOrMessages(Request):
+class TextOrMessages(Request):
     messages: list[dict[str, Any]] | None = None
 
     @field_validator("input", "prompt", check_fields=False)
@@ -194,7 +201,7 @@ class _TextOrMessages(Request):
         return value
 
 
-class EmbeddingRequest(_TextOrMessages):
+class EmbeddingRequest(TextOrMessages):
     """The body of `/v1/embeddings`. Multimodal models take `messages` in place of `input`."""
 
     content_field = "input"
@@ -202,7 +209,7 @@ class EmbeddingRequest(_TextOrMessages):
     input: str | list[Any] | None = Field(default=None, validate_default=True)
 
 
-class TokenizeRequest(_TextOrMessages):
+class TokenizeRequest(TextOrMessages):
     """A string is a prompt, and a list is messages, to which the server applies the chat template."""
 
     content_field = "prompt"
@@ -229,6 +236,12 @@ def with_extra_body(body: Body) -> Body:
     if not isinstance(extra := body.get("extra_body"), dict):
         return body
     return {name: value for name, value in body.items() if name != "extra_body"} | extra
+
+
+def renamed(body: Body, names: dict[str, str]) -> Body:
+    """Return the body with some fields under other names. One that it has under both keeps the value of the new."""
+    moved = {new: body[old] for old, new in names.items() if body.get(old) is not None and body.get(new) is None}
+    return {name: value for name, value in body.items() if name not in names} | moved
 
 
 def _holds_a_file(value: Any) -> bool:

@@ -57,10 +57,16 @@ class InferenceCall:
     """How many chunks its reader has been given."""
     use: RequestUsage | None = None
     """What the latest attempt used, which the gate reports with the permit."""
+    request_id: str | None = None
+    """The caller's own id for it, which the server gets as X-Request-Id."""
 
     @property
     def model(self) -> str | None:
         return self.body.get("model")
+
+    @property
+    def as_chat(self) -> Body:
+        return self.route.as_chat(self.body)
 
     @property
     def is_past_retrying(self) -> bool:

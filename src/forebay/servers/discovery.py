@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from forebay.errors import AmbiguousModel, InferenceError, InvalidModel, ServerUnreachable, Unauthorized
 from forebay.protocol.replies import ModelCard, ModelList
 from forebay.protocol.routes import COMPLETE, ROUTES, Route
-from forebay.servers.http import ServerConnection, unreachable
+from forebay.servers.http import HttpReply, ServerConnection, unreachable
 from forebay.settings import Settings
 
 _TIMEOUT_SECONDS = 4
@@ -103,7 +103,10 @@ async def discover(connection: ServerConnection) -> Catalog:
     paths = ["/v1/models", *(route.path for route in ROUTES.values())]
     asked = [connection.send(path, None, _TIMEOUT_SECONDS) for path in paths]
     replies = []
-    for reply in await asyncio.gather(*asked, return_exceptions=True):
+    for path, reply in zip(paths, await asyncio.gather(*asked, return_exceptions=True), strict=True):
+        if isinstance(reply, InferenceError) and not path.startswith("/v1/"):
+            # A proxy may drop all else. That says nothing of the route, and the server can be well.
+            reply = HttpReply(502, {}, b"")
         if isinstance(reply, InferenceError) and not isinstance(reply, ServerUnreachable):
             raise unreachable(url, reply.message)
         if isinstance(reply, BaseException):

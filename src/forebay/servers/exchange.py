@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from forebay import errors
-from forebay.protocol.chunks import CUT_SHORT, ChunkReader, Event
+from forebay.protocol.chunks import CUT_SHORT, Event, StreamReader
 from forebay.protocol.errors import error_from_reply
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.progress import OpenRequest
@@ -65,7 +65,7 @@ class Exchange:
         if call.reader:
             return await _stream(self._connection, request, content, seen, self._most_bytes)
         try:
-            async with request.limit, self._connection.open(call.route.path, content, seen.trace_headers) as reply:
+            async with request.limit, self._connection.open(call.route.path, content, seen.request_headers) as reply:
                 seen.status, seen.reply_headers = reply.status_code, reply.headers
                 body = await self._read(reply, request)
         except TimeoutError as error:
@@ -113,7 +113,7 @@ def _whole(connection: ServerConnection, call: InferenceCall, content: bytes, se
         raise error_from_reply(seen.status, connection.without_key(content), has_retry_after=has_retry_after)
     if any(reason in CUT_SHORT for reason in call.route.finish_reasons(body)):
         raise errors.InternalError("The server gave the answer up before its end", 200, body)
-    return body
+    return call.route.with_usage(call.body, body)
 
 
 async def _stream(
@@ -122,13 +122,13 @@ async def _stream(
     call = request.call
     chunks = call.route.stream.reader(call.route.count_answers(call.body))
     try:
-        async with request.limit, connection.open(call.route.path, content, seen.trace_headers) as reply:
+        async with request.limit, connection.open(call.route.path, content, seen.request_headers) as reply:
             seen.status, seen.reply_headers = reply.status_code, reply.headers
             kind = reply.headers.get("content-type", "").lower()
             if reply.status_code != 200 or kind.startswith(("application/json", "text/html")):
                 # A gateway may gather a stream itself.
                 whole = _whole(connection, call, await reply.aread(), seen)
-                _deliver(call, [call.route.stream.as_event(whole)], seen)
+                _deliver(call, call.route.stream.as_events(whole), seen)
                 return whole
             body: Any = body_of(reply)
             async with aclosing(aiter(body)) as pieces:
@@ -146,11 +146,11 @@ async def _stream(
         message, body = json.loads(connection.without_key(json.dumps([error.message, error.body]).encode()))
         raise type(error)(message, error.status, body) from None
     chunks.end()
-    return chunks.summary
+    return call.route.with_usage(call.body, chunks.summary)
 
 
 async def _read_chunks(
-    pieces: AsyncIterator[bytes], chunks: ChunkReader, request: OpenRequest, seen: Observation, most_bytes: int
+    pieces: AsyncIterator[bytes], chunks: StreamReader, request: OpenRequest, seen: Observation, most_bytes: int
 ) -> None:
     call, size = request.call, 0
     async for piece in pieces:

@@ -63,7 +63,7 @@ class LimitedGate:
             return
         # While the timer runs, those in line have first call on the next token.
         if self._timer is None and (roomy := self._with_room(servers)) and self._take_token():
-            server = self.router.take(roomy, call.body)
+            server = self.router.take(roomy, call.as_chat)
         else:
             server = await self._wait(tuple(servers), call)
         call.was_let_in = True
@@ -144,7 +144,7 @@ class LimitedGate:
             key = min(keys, key=lambda key: (not key[0], next(iter(self._lines[key].values())).made_at))
             grant, call = next(iter(self._lines[key].items()))
             self._leave(grant)
-            grant.set_result(self.router.take(self._with_room(key[1]), call.body))
+            grant.set_result(self.router.take(self._with_room(key[1]), call.as_chat))
 
     def _on_token(self) -> None:
         self._timer = None

@@ -2,7 +2,9 @@
 
 import asyncio
 import ipaddress
+import json
 import os
+import secrets
 import socket
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Mapping, Sequence
@@ -17,9 +19,37 @@ from httpx_aiohttp import AiohttpTransport
 from pydantic import SecretStr
 
 from forebay import errors
+from forebay.protocol.audio import as_file
+from forebay.protocol.requests import Body, encode
+from forebay.protocol.routes import Route
 from forebay.settings import HttpSettings
 
 _SHORTEST_SECRET = 8
+# No caller learns the boundary, and so no recording can hold fields of its own.
+_FORM_TYPE = f"multipart/form-data; boundary={secrets.token_hex(16)}"
+
+
+class _Form(bytes):
+    """The content of a request that is a form, where that of any other is JSON."""
+
+
+def encoded(route: Route, body: Body) -> bytes:
+    """Return the content of a request to the route."""
+    if not route.takes_audio:
+        return encode(body)
+    fields = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in body.items()}
+    file = as_file(fields.pop("file"))
+    # A form has no null, and vLLM looks for a list under its name with brackets.
+    data = {
+        f"{name.removesuffix('[]')}[]" if isinstance(value, list) else name: value
+        for name, value in json.loads(encode(fields)).items()
+        if value is not None
+    }
+    form = httpx.Request("POST", "", data=data, files={"file": file}, headers={"content-type": _FORM_TYPE})
+    try:
+        return _Form(form.read())
+    except UnicodeError:
+        raise errors.SerializationFailed("The request has text that is not valid Unicode") from None
 
 
 class HttpReply(NamedTuple):
@@ -152,6 +182,8 @@ class ServerConnection:
         request.read()
         if headers:
             request.headers.update(headers)
+        if isinstance(content, _Form):
+            request.headers["content-type"] = _FORM_TYPE
         return request
 
     def _broken(self, error: Exception) -> errors.InferenceError:

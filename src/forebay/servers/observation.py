@@ -53,9 +53,11 @@ class Observation:
             name = f"{tracing.service_name()}.inference.{self._target.route.span_name or self._target.route.name}"
             self._span = tracing.tracer.start_span(name, kind=SpanKind.CLIENT)
             with trace.use_span(self._span):
-                self.trace_headers = tracing.outgoing_headers()
+                self.request_headers = tracing.outgoing_headers()
         else:
-            self.trace_headers = tracing.outgoing_headers()
+            self.request_headers = tracing.outgoing_headers()
+        if self._call.request_id:
+            self.request_headers = {**self.request_headers, "x-request-id": self._call.request_id}
         self._started = time.monotonic()
         return self
 
@@ -86,7 +88,8 @@ class Observation:
 
     def _request_attributes(self) -> dict[str, Any]:
         address = urlsplit(self._url)
-        fields = {"max_tokens": self._call.body.get("max_completion_tokens")} | self._call.body
+        body = self._call.body
+        fields = {"max_tokens": body.get("max_completion_tokens") or body.get("max_output_tokens")} | body
         sampling = {name: fields[name] for name in _SAMPLING if isinstance(fields.get(name), int | float)}
         return {
             "server": self._url,

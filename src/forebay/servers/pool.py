@@ -115,7 +115,7 @@ class ServerPool(Readiness):
             urls = self.candidates(call)
         if self.is_direct and not call.model:
             self._last_defaults[call.route] = model
-        if is_constrained := call.route.needs_engine and has_constraint(call.body):
+        if is_constrained := call.route.generates and has_constraint(call.body):
             urls = self._obeying_constraints(call, urls)
         trial = self.outliers.take_trial(target, call, urls)
         queued_since = time.monotonic() - self.gate.take_queued_seconds()

@@ -136,7 +136,8 @@ class Readiness:
 
     def _obeying_constraints(self, call: InferenceCall, urls: tuple[str, ...]) -> tuple[str, ...]:
         """Leave out the servers that would answer as if the request had no constraint."""
-        able = {server.url for server in self.offering(call.route, call.model) if not server.ignores_constraints}
+        offering = self.offering(call.route, call.model)
+        able = {server.url for server in offering if not server.ignores_constraints.get(call.route)}
         if not able:
             raise ignored_constraint(urls[0])
         call.failed_at.update(url for url in urls if url not in able)

@@ -13,9 +13,9 @@ from typing import Any
 from forebay import strict_json
 from forebay.errors import ConfigurationError
 from forebay.protocol.chunks import Event
-from forebay.protocol.gathering import Gatherer
 from forebay.protocol.recording import FORMAT_FIELD, VERSION
 from forebay.protocol.redaction import redact
+from forebay.protocol.routes import Route
 from forebay.servers.call import ChunkSink, InferenceCall, Postponed
 from forebay.settings import RecordSettings
 from forebay.telemetry.logs import ThrottledLog
@@ -44,7 +44,7 @@ class Recorder:
 
     async def record(self, call: InferenceCall, send: Callable[[], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
         """Run a call and record it. One that is postponed has not ended, and leaves no line."""
-        tap = call.reader = _Tap(call.reader, gathers=self._has_bodies) if call.reader else None
+        tap = call.reader = _Tap(call.reader, call.route, gathers=self._has_bodies) if call.reader else None
         try:
             answer = await send()
         except Postponed:
@@ -70,7 +70,6 @@ class Recorder:
             return
         seconds = time.monotonic() - call.made_at
         prompt_tokens, output_tokens, *_ = call.route.usage(answer)
-        content = call.body.get(call.route.request.content_field)
         line = {
             FORMAT_FIELD: VERSION,
             "at": round(time.time() - seconds, 4),
@@ -78,7 +77,7 @@ class Recorder:
             "model": call.model,
             "stream": tap is not None,
             "inputs": call.route.count_inputs(call.body),
-            "prompt_tokens": prompt_tokens or _characters(content) // _CHARACTERS_A_TOKEN + 1,
+            "prompt_tokens": prompt_tokens or _estimated_tokens(call),
             "output_tokens": output_tokens or (tap and tap.count) or None,
             "seconds": round(seconds, 4),
             "first_token_seconds": call.first_chunk_at and round(call.first_chunk_at - call.made_at, 4),
@@ -127,8 +126,8 @@ def open_recording(settings: RecordSettings) -> int:
 
 
 class _Tap:
-    def __init__(self, reader: ChunkSink, *, gathers: bool) -> None:
-        self.gatherer = Gatherer()
+    def __init__(self, reader: ChunkSink, route: Route, *, gathers: bool) -> None:
+        self.gatherer = route.stream.gatherer(splits_reasoning=False)
         self.count = 0
         self._reader = reader
         self._gathers = gathers
@@ -151,9 +150,9 @@ def _redacted(bodies: str) -> dict[str, Any]:
     return {}
 
 
-def _characters(content: Any) -> int:
-    if isinstance(content, dict):
-        return _characters(content.get("content") or content.get("text"))
-    if isinstance(content, list | tuple):
-        return sum(map(_characters, content))
-    return len(content) if isinstance(content, str) else _CHARACTERS_A_TOKEN * isinstance(content, int)
+def _estimated_tokens(call: InferenceCall) -> int:
+    characters = 0
+    for part in call.route.prompt_parts(call.body):
+        tokens = call.route.media_tokens(part) or 0 if isinstance(part, dict) else 1
+        characters += len(part) if isinstance(part, str) else _CHARACTERS_A_TOKEN * tokens
+    return characters // _CHARACTERS_A_TOKEN + 1

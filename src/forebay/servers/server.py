@@ -14,7 +14,7 @@ from forebay.servers.exchange import Exchange
 from forebay.servers.health.canary import CanaryResult, Target
 from forebay.servers.health.monitor import FailedAttempt, MonitoredServer, PoolContext
 from forebay.servers.health.progress import OpenRequest
-from forebay.servers.http import ServerConnection
+from forebay.servers.http import ServerConnection, encoded
 from forebay.servers.observation import Observation
 
 T = TypeVar("T")
@@ -45,9 +45,10 @@ class Server(MonitoredServer):
 
         It raises a FailedAttempt or a RetryableFailure if the server cannot say.
         """
-        if self.ignores_constraints is None:
-            self.ignores_constraints = await self._asked(call, target, self.checks.ignores_constraints(target))
-        return self.ignores_constraints
+        if (ignores := self.ignores_constraints.get(target.route)) is None:
+            ignores = await self._asked(call, target, self.checks.ignores_constraints(target))
+            self.ignores_constraints[target.route] = ignores
+        return ignores
 
     async def _asked(self, call: InferenceCall, target: Target, check: Awaitable[bool]) -> bool:
         epoch, incidents = self.breaker.epoch, self.incidents
@@ -92,27 +93,28 @@ class Server(MonitoredServer):
         """Send one request. If it raises FailedAttempt, release the permit and then pass that to `judge`."""
         body = {**call.body, "model": target.model}
         if not has_tenants_salt(body):
-            return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
-        if not self._refuses_salts:
+            return await self._post_observed(target, call, encoded(target.route, body), queued_seconds)
+        if not self._refuses_salts.get(target.route):
             try:
-                return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
+                return await self._post_observed(target, call, encoded(target.route, body), queued_seconds)
             except FailedAttempt as failure:
                 if not await self._is_for_its_salt(failure, call):
                     raise
         del body[SALT]
-        return await self._post_observed(target, call, target.route.encode(body), queued_seconds)
+        return await self._post_observed(target, call, encoded(target.route, body), queued_seconds)
 
     async def _is_for_its_salt(self, failure: FailedAttempt, call: InferenceCall) -> bool:
         """Return whether the server refuses salts. A canary decides, since a tenant could fake the error's text."""
         error, target = failure.error, failure.target
-        if self._refuses_salts is False or error.status not in (400, 422):
+        if (refuses := self._refuses_salts.get(target.route)) is False or error.status not in (400, 422):
             return False
-        self._refuses_salts = self._refuses_salts or await self._asked(call, target, self.checks.refuses_salts(target))
-        if self._refuses_salts:
+        refuses = refuses or await self._asked(call, target, self.checks.refuses_salts(target))
+        self._refuses_salts[target.route] = refuses
+        if refuses:
             self._throttled_log.warn(
-                f"Inference server at {self.url} takes no {SALT}, so tenants share any cache there."
+                f"Inference server at {self.url} takes no {SALT} at {target.route.path}, so tenants share any cache."
             )
-        return self._refuses_salts
+        return refuses
 
     async def _post_observed(
         self, target: Target, call: InferenceCall, content: bytes, queued_seconds: float

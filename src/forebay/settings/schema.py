@@ -183,7 +183,7 @@ class GatewaySettings(Section):
     files_url: Annotated[str, Field(min_length=1)] | None = Field(default=None, repr=False)
     """A folder or an fsspec URL that all replicas share. By default it is `forebay/files` in the user's data folder."""
     keep_seconds: Annotated[int, Field(ge=1, le=10**9)] = 30 * 86_400
-    """How long a file is kept, and a batch after its end."""
+    """How long a file or a response is kept, and a batch after its end."""
     operator_key: CallersKey | None = None
     """The key that opens the whole status page, and `/metrics`."""
     wait_seconds: PositiveSeconds = 10
@@ -200,7 +200,8 @@ class GatewaySettings(Section):
     """The most room in TMPDIR for the plans of all batches. One may have half of what the others leave, and is made a
     stretch at a time if it needs more."""
     max_items: Amount = 100_000
-    """How many uploads one tenant may keep, and as many batches. Redis has a record of each, however small."""
+    """How many uploads one tenant may keep, and as many batches and responses. Redis has a record of each, however
+    small. Past it, the oldest response lapses."""
     max_batches: Annotated[int, Field(ge=1, le=1000)] = 32
     """For how many batches at once one replica reads or writes its store. It feeds all open batches, in turns."""
     media_hosts: Hosts = ()

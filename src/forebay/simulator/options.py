@@ -44,8 +44,8 @@ class Options(BaseModel):
     """Names of LoRA adapters on the model."""
     any_model: bool = False
     """Answer for every name, and list none."""
-    kind: Literal["generate", "embed", "both"] = "both"
-    """Which routes exist. A real vLLM is never `both`."""
+    kind: Literal["generate", "embed", "transcribe", "both"] = "both"
+    """Which routes exist. `embed` has those of all pooling models, and `both` has all, as no real vLLM does."""
     slots: int = Field(default=256, ge=1)
     """How many sequences run at once. A request has one for each prompt and each of its `n` answers."""
     memory_tokens: int | None = Field(default=None, ge=1)

@@ -1,19 +1,26 @@
 """Reads a request, and refuses it where vLLM would. It also answers the routes that need no engine."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from forebay.protocol.audio import audio_url, seconds_of
+from forebay.protocol.prompts import as_dict, as_list
 from forebay.protocol.requests import SALT
-from forebay.protocol.routes import Route
+from forebay.protocol.routes import MESSAGE, Route
+from forebay.protocol.routes.pooling import PAIRS, ScoreRoute
+from forebay.protocol.routes.speech import TOKENS_A_SECOND
 from forebay.simulator import replies
 from forebay.simulator.options import CHARACTERS_A_TOKEN, Options
 from forebay.simulator.steps import Generation
 
 _MOST_CHOICES = 16_384
 _IMAGE_TOKENS = 256
+_AUDIO_STARTS = (b"RIFF", b"ID3", b"\xff", b"OggS", b"fLaC", b"FORM", b"\x1a\x45\xdf\xa3")
 
 
 class ErrorReply(Exception):
@@ -23,12 +30,25 @@ class ErrorReply(Exception):
         self.body = replies.error(status, message, kind, param)
         self.headers = {"Retry-After": "1"} if status == 429 and waits else {}
 
+    def body_on(self, route: Route) -> dict[str, Any]:
+        """Return the body as vLLM gives it on that route. A request that does not parse has the usual one."""
+        error = self.body["error"]
+        if route.name != MESSAGE.name or error["type"] == "Bad Request":
+            return self.body
+        return {"type": "error", "error": {"type": error["type"], "message": error["message"]}}
+
 
 @dataclass
 class ParsedRequest:
     body: dict[str, Any]
     texts: list[str]
     """The text of each message or input."""
+    chat: dict[str, Any]
+    """The body in the words of a chat, where it can be put so."""
+    pairs: Sequence[tuple[str, str]] = ()
+    """The texts to score against each other."""
+    seconds: float = 0
+    """The length of its recording."""
 
     @property
     def prompt(self) -> str:
@@ -40,20 +60,45 @@ def read(route: Route, content: bytes) -> ParsedRequest:
         body = json.loads(content)
     except (ValueError, RecursionError):
         raise _invalid("body.1", "json_invalid", "JSON decode error") from None
+    if isinstance(body, dict) and isinstance(route, ScoreRoute):
+        return _with_pairs(body)
     field = route.request.content_field
-    if not isinstance(body, dict) or body.get(field) is None:
+    if not isinstance(body, dict) or (body.get(field) is None and route.as_chat(body).get("input") is None):
         raise _invalid(f"body.{field}", "missing", "Field required")
     outputs = body.get("structured_outputs")
     if isinstance(outputs, dict) and not isinstance(outputs.get("choice"), list | None):
         raise _invalid("body.structured_outputs.choice", "list_type", "Input should be a valid list")
-    items = body[field]
+    chat = route.as_chat(body)
     if not route.takes_messages:
+        items: Any = chat.get(field, chat.get("input"))
         # A list of token ids is one input.
         is_list = isinstance(items, list) and not (items and isinstance(items[0], int))
-        return ParsedRequest(body, [str(item) for item in items] if is_list else [str(items)])
-    if not isinstance(items, list) or not all(isinstance(message, dict) for message in items):
+        return ParsedRequest(body, [str(item) for item in items] if is_list else [str(items)], chat)
+    if not isinstance(messages := chat["messages"], list) or not all(isinstance(each, dict) for each in messages):
         raise _invalid("body.messages", "list_type", "Input should be a valid list")
-    return ParsedRequest(body, [text_of(message.get("content")) for message in items])
+    return ParsedRequest(body, [text_of(message.get("content")) for message in messages], chat)
+
+
+def _with_pairs(body: dict[str, Any]) -> ParsedRequest:
+    for names in (("query", "documents"), *PAIRS):
+        first, second = (
+            [text_of(as_dict(each).get("content", each)) for each in as_list(body.get(name))] for name in names
+        )
+        if second and len(first) in (1, len(second)):
+            pairs = list(zip(itertools.cycle(first), second))
+            return ParsedRequest(body, [f"{query} {text}" for query, text in pairs], body, pairs)
+    raise _bad("At least one text_pair element must be given")
+
+
+def read_form(fields: Mapping[str, Any], audio: bytes | None) -> ParsedRequest:
+    """Read a request with a recording. Its text is a digest of that, by which a test can tell which one it was."""
+    if not audio:
+        raise _invalid("body.file", "missing", "Field required")
+    if not audio.startswith(_AUDIO_STARTS) and audio[4:8] != b"ftyp":
+        raise _bad("Invalid or corrupted audio data.")
+    flags = {name: fields[name].lower() == "true" for name in ("stream", "stream_include_usage") if name in fields}
+    body = {**fields, **flags, "file": audio_url(audio)}
+    return ParsedRequest(body, [hashlib.sha256(audio).hexdigest()[:16]], {}, seconds=seconds_of(body["file"]))
 
 
 def check_faults(parsed: ParsedRequest, options: Options, *, is_full: bool = False) -> None:
@@ -78,8 +123,10 @@ def check_model(body: dict[str, Any], options: Options) -> None:
 
 
 def plan(route: Route, parsed: ParsedRequest, options: Options) -> Generation:
-    body = parsed.body
-    check_model(body, options)
+    check_model(parsed.body, options)
+    if route.takes_audio:
+        return Generation(math.ceil(parsed.seconds * TOKENS_A_SECOND), options.output_tokens, "stop")
+    body = parsed.body | parsed.chat
     if not parsed.texts:
         raise _bad("Provide at least one message or input.")
 
@@ -117,7 +164,7 @@ def _as_templated(route: Route, parsed: ParsedRequest) -> Iterator[str]:
         return
     if tools := parsed.body.get("tools"):
         yield json.dumps(tools)
-    for content in (message.get("content") for message in parsed.body["messages"]):
+    for content in (message.get("content") for message in parsed.chat["messages"]):
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict) and "image_url" in part:
                 yield hashlib.shake_128(json.dumps(part).encode()).hexdigest(_IMAGE_TOKENS * CHARACTERS_A_TOKEN // 2)
@@ -127,7 +174,7 @@ def _as_templated(route: Route, parsed: ParsedRequest) -> Iterator[str]:
 
 def text_of(content: Any) -> str:
     if isinstance(content, list):
-        return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+        return " ".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in content)
     return "" if content is None else str(content)
 
 
@@ -158,6 +205,12 @@ def tokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:
     steps = range(0, len(data), CHARACTERS_A_TOKEN)
     tokens = [int.from_bytes(b"\1" + data[at : at + CHARACTERS_A_TOKEN]) for at in steps]
     return {"count": len(tokens), "max_model_len": options.max_model_len, "tokens": tokens, "token_strs": None}
+
+
+def count_tokens(body: dict[str, Any], options: Options) -> dict[str, Any]:
+    check_model(body, options)
+    count = sum(len(text) // CHARACTERS_A_TOKEN + 1 for text in read(MESSAGE, json.dumps(body).encode()).texts)
+    return {"input_tokens": count, "context_management": {"original_input_tokens": count}}
 
 
 def detokenize(body: dict[str, Any], options: Options) -> dict[str, Any]:

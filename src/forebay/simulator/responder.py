@@ -10,8 +10,12 @@ from forebay.protocol.routes import Route
 from forebay.simulator import replies, requests
 from forebay.simulator.engine import SimulatedEngine
 from forebay.simulator.json_answers import constrained_answer
+from forebay.simulator.recorded import WHOLE, Answer
+from forebay.simulator.recorded_streams import STREAMS
 from forebay.simulator.script import ScriptedReply
 from forebay.simulator.steps import Generation
+
+_BEFORE_ANY_TOKEN = ("response.created", "response.in_progress")
 
 
 @dataclass
@@ -35,12 +39,17 @@ class Responder:
             self.generation.finish_reason = self.scripted.finish_reason or usual
 
     @property
+    def _output_tokens(self) -> int:
+        """The length of an answer. A scripted one that was cut off has used up its limit, however few its words."""
+        is_cut = self.scripted and self.scripted.finish_reason == "length"
+        return (is_cut and self.route.max_tokens(self.parsed.body)) or self.generation.output_tokens
+
+    @property
     def _usage(self) -> replies.Json:
-        """The usage to report. A scripted answer that was cut off has used up its limit, however few its words."""
-        tokens = self.generation.output_tokens
-        if self.scripted and self.scripted.finish_reason == "length":
-            tokens = self.route.max_tokens(self.parsed.body) or tokens
-        return replies.usage(self.generation.prompt_tokens, tokens * len(self._prompts), self.generation.cached_tokens)
+        generation = self.generation
+        return replies.usage(
+            generation.prompt_tokens, self._output_tokens * len(self._prompts), generation.cached_tokens
+        )
 
     @property
     def _prompts(self) -> list[str]:
@@ -51,16 +60,53 @@ class Responder:
         return [prompt for prompt in prompts for _ in range(count)]
 
     async def send(self) -> web.StreamResponse:
-        is_stream = self.route.generates and self.parsed.body.get("stream")
+        is_stream = self.route.can_stream and self.parsed.body.get("stream")
         if self.scripted and self.scripted.fails and not (is_stream and self.scripted.after_chunks):
             await self.engine.until_token(self.generation, 0)
             self._fail()
-        return await self._stream() if is_stream else web.json_response(await self._whole())
+        if not is_stream:
+            return web.json_response(await self._whole())
+        return await (self._stream_recorded() if self.route.name in STREAMS else self._stream())
+
+    @property
+    def _answer(self) -> Answer:
+        generation, scripted = self.generation, self.scripted
+        message = (scripted and scripted.message) or {"content": "".join(self._tokens_for(self.parsed.prompt))}
+        counts = generation.prompt_tokens, self._output_tokens, generation.cached_tokens or 0
+        return Answer(
+            self._model, self.parsed, message, generation.finish_reason, *counts, self.engine.options.dimensions
+        )
+
+    async def _stream_recorded(self) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        await response.prepare(self.request)
+        count, total, scripted = 0, self.generation.output_tokens, self.scripted
+
+        async def send(event: replies.Json) -> None:
+            name = f"event: {event['type']}\n" if "type" in event else ""
+            await response.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+
+        try:
+            timed = list(STREAMS[self.route.name](self._answer))
+            tokens = sum(is_token for _, is_token in timed)
+            for event, is_token in timed:
+                count += is_token
+                if not str(event.get("type")).endswith(_BEFORE_ANY_TOKEN):
+                    await self._until_token(max(total * count // tokens if tokens else total, 1))
+                if scripted and scripted.fails and is_token and count > min(scripted.after_chunks, tokens - 1):
+                    self._fail()
+                await send(event)
+        except requests.ErrorReply as refusal:
+            await send(refusal.body_on(self.route))
+        await response.write_eof(b"data: [DONE]\n\n" if self.route.takes_audio else b"")
+        return response
 
     async def _whole(self) -> replies.Json:
         parsed, generation, scripted = self.parsed, self.generation, self.scripted
         await self._until_token(generation.output_tokens)
-        if not self.route.generates:
+        if self.route.name in WHOLE:
+            return WHOLE[self.route.name](self._answer)
+        if self.route.embeds:
             as_base64 = parsed.body.get("encoding_format") == "base64"
             dimensions = self.engine.options.dimensions
             vectors = [(scripted and scripted.vector) or replies.vector_of(text, dimensions) for text in parsed.texts]
@@ -107,7 +153,7 @@ class Responder:
 
     def _tokens_for(self, prompt: str) -> list[str]:
         count = self.generation.output_tokens
-        if (text := constrained_answer(self.parsed.body)) is None:
+        if (text := constrained_answer(self.parsed.chat)) is None:
             return replies.tokens_of(prompt, count)
         size = len(text) // 2 if self.generation.finish_reason == "length" else len(text)
         return [text[size * index // count : size * (index + 1) // count] for index in range(count)]

@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from forebay.protocol.audio import as_file
 from forebay.protocol.routes import Route
 from forebay.simulator.requests import ErrorReply, ParsedRequest
 
 _WORD = re.compile(r"\s*\S+|\s+")
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(text)
 
 
 @dataclass(eq=False)
@@ -31,11 +36,11 @@ class ScriptedReply:
 
     def deltas(self) -> Iterator[dict[str, Any]]:
         for name in ("reasoning", "content"):
-            yield from ({name: word} for word in _WORD.findall(self.message.get(name) or ""))
+            yield from ({name: word} for word in words_of(self.message.get(name) or ""))
         for index, call in enumerate(self.message.get("tool_calls") or ()):
             function = call["function"]
             yield {"tool_calls": [call | {"index": index, "function": {"name": function["name"]}}]}
-            for word in _WORD.findall(function["arguments"]):
+            for word in words_of(function["arguments"]):
                 yield {"tool_calls": [{"index": index, "function": {"arguments": word}}]}
 
 
@@ -62,8 +67,11 @@ class Script:
 
 
 def is_canary(route: Route, body: dict[str, Any]) -> bool:
-    return {name: value for name, value in body.items() if name != "model"} == route.canary
+    asked = {name: value for name, value in body.items() if name != "model"}
+    if route.takes_audio and asked.keys() == route.canary.keys():
+        return as_file(asked["file"])[1] == as_file(route.canary["file"])[1]
+    return asked == route.canary
 
 
 def _suits(scripted: ScriptedReply, route: Route) -> bool:
-    return scripted.fails or (scripted.vector is None) == route.generates
+    return scripted.fails or (route.generates or route.takes_audio if scripted.vector is None else route.embeds)

@@ -25,8 +25,27 @@ _LARGEST_BODY = 2**27
 _MOST_SEQUENCES = 4096
 _IDLE_SECONDS = 5
 _CONTROL_PATH = "/simulator"
-_TOKENIZER = {"/tokenize": requests.tokenize, "/detokenize": requests.detokenize}
+_TOKENIZER = {
+    "/tokenize": requests.tokenize,
+    "/detokenize": requests.detokenize,
+    "/v1/messages/count_tokens": requests.count_tokens,
+}
 _ADAPTERS = {"/v1/load_lora_adapter": requests.with_adapter, "/v1/unload_lora_adapter": requests.without_adapter}
+
+
+def _kind_for(route: Route) -> str:
+    return "generate" if route.generates else "transcribe" if route.takes_audio else "embed"
+
+
+async def _parsed(route: Route, request: web.BaseRequest) -> requests.ParsedRequest:
+    if not route.takes_audio:
+        return requests.read(route, await request.read())
+    form = await request.post()
+    fields = {name: form.getall(name) if name.endswith("[]") else form[name] for name in form if name != "file"}
+    if not isinstance(file := form.get("file"), web.FileField):
+        return requests.read_form(fields, None)
+    with file.file:
+        return requests.read_form(fields, file.file.read())
 
 
 @dataclass
@@ -137,10 +156,10 @@ class SimulatorServer:
             return await self._control(request)
         self.hits += 1
         has_key = not options.api_key or request.headers.get("Authorization") == f"Bearer {options.api_key}"
-        if path.startswith("/v1") and not has_key:
+        if path.startswith(("/v1", "/v2")) and not has_key:
             return web.json_response({"error": "Unauthorized"}, status=401)
         route = ROUTE_OF_PATH.get(path)
-        if route and options.kind in ("both", "generate" if route.generates else "embed"):
+        if route and route.needs_engine and options.kind in ("both", _kind_for(route)):
             if request.method == "POST":
                 return await self._count(self._infer(route, request))
         elif path in _TOKENIZER or path in _ADAPTERS:
@@ -168,7 +187,7 @@ class SimulatorServer:
     async def _infer(self, route: Route, request: web.BaseRequest) -> web.StreamResponse:
         received = Received(route.path, "", {}, {}, time.monotonic())
         try:
-            parsed = requests.read(route, await request.read())
+            parsed = await _parsed(route, request)
             received.prompt, received.body = parsed.prompt, parsed.body
             if self.requests.maxlen:
                 received.headers = {name.lower(): value for name, value in request.headers.items()}
@@ -189,7 +208,7 @@ class SimulatorServer:
             async with self.engine.slots(generation, min(route.count_sequences(parsed.body), _MOST_SEQUENCES)):
                 response = await answer.send()
         except requests.ErrorReply as refusal:
-            response = web.json_response(refusal.body, status=refusal.status, headers=refusal.headers)
+            response = web.json_response(refusal.body_on(route), status=refusal.status, headers=refusal.headers)
         received.status = response.status
         return response
 

@@ -12,8 +12,6 @@ import redis
 from celery.exceptions import Reject
 
 from forebay.errors import ConfigurationError, RedisUnreachable
-from forebay.protocol.requests import Body
-from forebay.protocol.routes import Route
 from forebay.queue.connection import RECONNECT_SECONDS, translated_errors
 from forebay.queue.outages import wait_for_redis_blocking
 from forebay.system.aio import LoopThread
@@ -23,6 +21,7 @@ from forebay.task_context.threads import TaskThreads, ThreadRun, shielded
 if TYPE_CHECKING:
     from forebay.client.blocking import BlockingCalls
     from forebay.client.calls import Calls
+    from forebay.servers.call import InferenceCall
 
 T = TypeVar("T")
 
@@ -59,7 +58,7 @@ class WorkerHandle(ABC):
     @abstractmethod
     def slot_released(self) -> AbstractAsyncContextManager[None]: ...
     @abstractmethod
-    async def answer(self, job: RunningJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]: ...
+    async def answer(self, job: RunningJob, call: "InferenceCall", *, is_verbatim: bool) -> dict[str, Any]: ...
     @abstractmethod
     async def extract(self, fields: dict[str, Any]) -> dict[str, Any]: ...
 

@@ -1,6 +1,5 @@
 """What the worker does for a built-in job: one request to a server, or the reading of one document."""
 
-import time
 from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,8 +10,7 @@ from forebay.client.answers import checked_reply
 from forebay.client.calls import Calls, raw_reply
 from forebay.documents.job import ExtractJob
 from forebay.protocol.chunks import REPEATED_FIELDS, Event, StreamFormat
-from forebay.protocol.requests import Body
-from forebay.protocol.routes import CHAT, Route
+from forebay.protocol.routes import CHAT
 from forebay.queue.records import Lease, StreamSegment
 from forebay.servers.attempts import Retrier, WaitPolicy
 from forebay.servers.call import InferenceCall
@@ -29,23 +27,17 @@ async def answer_job(
     retrier: Retrier,
     send_segment: Callable[[StreamSegment], None],
     job: RunningJob,
-    route: Route,
-    body: Body,
+    call: InferenceCall,
     *,
     is_verbatim: bool,
 ) -> dict[str, Any]:
     """Send the job's request and return the checked reply. A stream's chunks go to Redis as they come."""
-    lease = job.lease
+    lease, route, body = job.lease, call.route, call.body
     writer = _SegmentWriter(route.stream, lease, send_segment) if body.get("stream") else None
-    call = InferenceCall(
-        route,
-        route.stream.request(body) if writer else body,
-        writer,
-        may_restart=True,
-        attempts=lease.attempts,
-        deaths=lease.deaths,
-        made_at=time.monotonic() - lease.waited_seconds,
-    )
+    if writer:
+        call.body, call.reader = route.stream.request(body), writer
+    call.may_restart, call.attempts, call.deaths = True, lease.attempts, lease.deaths
+    call.made_at -= lease.waited_seconds
     try:
         answer = await retrier.call(call, WaitPolicy.WAIT_IN_REDIS)
     finally:

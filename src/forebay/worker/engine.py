@@ -11,13 +11,12 @@ from forebay.client.blocking import BlockingCalls
 from forebay.client.calls import Calls
 from forebay.errors import ScriptFailed
 from forebay.messages.parse import EnqueueSettings
-from forebay.protocol.requests import Body
-from forebay.protocol.routes import Route
 from forebay.queue import consumer
 from forebay.queue.connection import REDIS_ERRORS, connect, connect_async
 from forebay.queue.records import Retention
 from forebay.queue.scripts import in_batches
 from forebay.servers.attempts import Retrier
+from forebay.servers.call import InferenceCall
 from forebay.session.heartbeat import shared_settings, worker_report
 from forebay.settings import Settings
 from forebay.system.aio import LoopThread
@@ -112,9 +111,9 @@ class Engine(WorkerHandle):
         """Return a context, for the job loop, in which the current job gives up its slot."""
         return self.dispatcher.permits.slot_released(for_outage=False)
 
-    async def answer(self, job: RunningJob, route: Route, body: Body, *, is_verbatim: bool) -> dict[str, Any]:
+    async def answer(self, job: RunningJob, call: InferenceCall, *, is_verbatim: bool) -> dict[str, Any]:
         """Run the request of a built-in job. It raises Postponed if the job has to go back to the queue."""
-        return await answer_job(self._retrier, self.dispatcher.add_segment, job, route, body, is_verbatim=is_verbatim)
+        return await answer_job(self._retrier, self.dispatcher.add_segment, job, call, is_verbatim=is_verbatim)
 
     async def extract(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Read the document of one job of `forebay extract`."""

@@ -8,7 +8,10 @@ from functools import lru_cache
 from typing import Any
 
 from forebay.errors import ConfigurationError
+from forebay.protocol.audio import silence
 from forebay.protocol.requests import Body
+from forebay.protocol.routes import ROUTES
+from forebay.protocol.routes.speech import TOKENS_A_SECOND
 
 MOST_ARRIVALS = 2_000_000
 MOST_TOKENS = 10**7
@@ -24,6 +27,7 @@ _WORDS = (
 
 
 _SPACED = [f" {_WORDS[byte % len(_WORDS)]}" for byte in range(256)]
+_LONGEST_SILENCE_SECONDS = 600
 
 Draw = Callable[[random.Random], float]
 
@@ -51,12 +55,12 @@ def body_of(arrival: Arrival, salt: str, number: int, scale: float) -> Body:
     texts = [_text(arrival, f"{salt} {number} {index}", salt, size, scale) for index in range(arrival.inputs)]
     body: dict[str, Any] = {"model": arrival.model} if arrival.model else {}
     content = texts if len(texts) > 1 else texts[0]
-    if arrival.kind == "embed":
-        return body | {"input": content}
+    if (route := ROUTES[arrival.kind]).takes_audio:
+        return body | {"file": silence(min(size / TOKENS_A_SECOND, _LONGEST_SILENCE_SECONDS))}
+    if not route.generates:
+        return body | route.canary | {route.inputs_field: content if route.embeds else texts}
     body |= {"max_tokens": _scaled(arrival.output_tokens / arrival.inputs, scale), "ignore_eos": True}
-    return body | (
-        {"messages": [{"role": "user", "content": texts[0]}]} if arrival.kind == "chat" else {"prompt": content}
-    )
+    return body | {route.inputs_field: [{"role": "user", "content": texts[0]}] if route.takes_messages else content}
 
 
 def _text(arrival: Arrival, own_seed: str, salt: str, size: int, scale: float) -> str:

@@ -6,11 +6,13 @@ import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import cast
 
+from forebay.client.calls import Kind, typed_call
 from forebay.client.client import Client
 from forebay.errors import InferenceError, InvalidOutput, ServerUnreachable
-from forebay.protocol.replies import Reply, Usage, typed
 from forebay.protocol.requests import Body
+from forebay.protocol.routes import ROUTES
 from forebay.workload.arrivals import Arrival, body_of
 from forebay.workload.runs import Sample
 
@@ -63,30 +65,29 @@ class Replay:
         def since_due() -> float:
             return round(max(time.monotonic() - start - due, 0), 6)
 
-        lag, first_token, usage = since_due(), None, None
+        route, lag, first_token, tokens = ROUTES[kind], since_due(), None, (0, 0)
         error: str | None = "Cancelled"
         try:
-            if self.streams and kind != "embed":
-                stream, chunks = self.client.stream(body), 0
+            if self.streams and route.can_stream:
+                stream, chunks = self.client.stream(body, kind=cast(Kind, kind)), 0
                 async for chunk in stream:
                     # A chunk that only names the role may come before any work is done.
                     delta = chunk.choices[0].delta
                     if chunk.text or chunk.reasoning or chunk.finish_reason or (delta and delta.tool_calls):
                         chunks += 1
                         first_token = since_due() if first_token is None else first_token
-                usage = stream.usage or Usage(completion_tokens=chunks)
+                tokens = route.usage({"usage": stream.usage.model_dump()})[:2] if stream.usage else (0, chunks)
             else:
-                reply: Reply = await getattr(self.client, kind)(body)
-                usage = reply.usage
+                reply = await typed_call(self.client, route, body)
+                tokens = route.usage(reply.model_dump(include={"usage", "meta", "text"}))[:2]
             error = None
         except InvalidOutput as unusable:
             # A replay measures load, and the answers to made-up prompts need make no sense.
-            usage, error = typed(Reply, unusable.body).usage, None
+            tokens, error = route.usage(unusable.body)[:2], None
         except InferenceError as failure:
             error = type(failure).__name__
             self.messages.setdefault(error, failure.message)
         finally:
-            tokens = (usage.prompt_tokens or 0, usage.completion_tokens or 0) if usage else (0, 0)
             self.samples.append(Sample(round(due, 6), lag, since_due(), first_token, *tokens, error))
 
     async def _cache_counts(self) -> dict[str, tuple[float, float]]:

@@ -9,13 +9,13 @@ from typing import Any
 from urllib.parse import quote
 
 from forebay import strict_json
-from forebay.batch.documents.folder import Document
 from forebay.batch.documents.journal import DocumentJournal
 from forebay.batch.documents.options import ExtractOptions
 from forebay.batch.items import Ended, Outcome, batch_job, failure
 from forebay.batch.journal import Result
 from forebay.documents.job import TASK
 from forebay.errors import InvalidJob
+from forebay.files.folder import ListedFile
 from forebay.humanize import counted
 from forebay.queue.records import NewJob
 from forebay.schemas.checking import SchemaMismatch
@@ -35,7 +35,7 @@ class ExtractContext:
 @dataclass(frozen=True)
 class DocumentItem:
     run: ExtractContext
-    document: Document
+    document: ListedFile
     sha256: str | None = None
     attempt: int = 0
     complaint: str | None = None

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from forebay.batch.documents.folder import Document, Folder
 from forebay.batch.documents.item import DocumentItem, ExtractContext
 from forebay.batch.documents.journal import DocumentJournal, RecordedDocument
 from forebay.batch.documents.options import ExtractOptions
@@ -17,6 +16,7 @@ from forebay.batch.output import Output, fields_of
 from forebay.documents.job import LARGEST_FILE, too_large
 from forebay.documents.merging import has_rule
 from forebay.errors import InputError
+from forebay.files.folder import Folder, ListedFile
 
 WINDOW_BYTES = 512 * 2**20
 """The window has to hold a few hundred files to keep the servers full, where files are copied through Redis."""
@@ -25,7 +25,7 @@ WINDOW_BYTES = 512 * 2**20
 class DocumentBatch:
     def __init__(self, folder: Folder, options: ExtractOptions, journal: DocumentJournal, limit: int | None) -> None:
         self._folder, self._options, self._journal = folder, options, journal
-        self._documents = folder.documents[:limit]
+        self._documents = folder.files[:limit]
 
     @property
     def remaining(self) -> int:
@@ -37,7 +37,7 @@ class DocumentBatch:
         The record of a file that was renamed goes with it, and that of a file that is gone stays.
         """
         journal, recorded, root = self._journal, self._journal.recorded, str(self._folder.root)
-        present = {document.name: document for document in self._folder.documents}
+        present = {document.name: document for document in self._folder.files}
         changed = {name for name in present.keys() & recorded.keys() if self._has_changed(present[name])}
         new_names = self._new_names(present, changed)
         # Each record that still holds, by the name that its file has now.
@@ -73,7 +73,7 @@ class DocumentBatch:
             not has_rule(schema, name) for schema in schemas for name in record.conflicts
         )
 
-    def _new_names(self, present: dict[str, Document], changed: set[str]) -> dict[str, str]:
+    def _new_names(self, present: dict[str, ListedFile], changed: set[str]) -> dict[str, str]:
         """Return, by the name in its record, the name of each file that has been renamed or moved."""
         recorded = self._journal.recorded
         free: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
@@ -138,7 +138,7 @@ class DocumentBatch:
         named = ["file", *(["page"] if self._options.keeps_pages else []), "type"]
         output.write_table([*named, *([f"data.{name}" for name in fields] if is_spread else ["data"]), "error"], rows)
 
-    def _has_changed(self, document: Document) -> bool:
+    def _has_changed(self, document: ListedFile) -> bool:
         """Return whether the file's content has changed. Copying a folder changes only the stamps, which must not
         count."""
         recorded = self._journal.recorded[document.name]
@@ -150,7 +150,7 @@ class DocumentBatch:
             return False
 
 
-def _unsupported(document: Document) -> dict[str, str]:
+def _unsupported(document: ListedFile) -> dict[str, str]:
     kind = Path(document.name).suffix[1:].upper()
     advice = "Unpack it" if kind in ("ZIP", "7Z", "RAR") else "Save it as PDF"
     return failure("unsupported", f"{kind} files cannot be read. {advice}, or move it out of the folder")

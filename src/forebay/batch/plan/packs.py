@@ -19,7 +19,7 @@ _OF_THE_ENCODING = ("embed_dtype", "endianness")
 def pack_kind(request: Request) -> str | None:
     """Return what rows need to have in common to share this one's request, or None if it goes alone."""
     text = request.body.get("input")
-    if not request.route.can_pack or not (isinstance(text, str) and 0 < len(text) <= _LONGEST_TEXT):
+    if not request.route.embeds or not (isinstance(text, str) and 0 < len(text) <= _LONGEST_TEXT):
         return None
     return None if "messages" in request.body else json.dumps(request.body | {"input": None})
 

@@ -188,7 +188,7 @@ class Plan(Work):
             self._pack(kind, number, f"[{number}, {work}, {encoded[1:]}", len(body["input"]))
         else:
             self._has_only_packs = False
-            prefix = prefix_of(body, self._sizer.image_tokens) if route.generates else b""
+            prefix = prefix_of(route.as_chat(body), self._sizer.image_tokens) if route.generates else b""
             place = self._order.place(number, prefix, None if number < FIRST_ROWS else work)
             shared = min(place.shared_bytes // BYTES_A_TOKEN, tokens)
             totals.shared_tokens, work = totals.shared_tokens + shared, work - shared * _PROMPT_TOKEN_WORK

@@ -8,10 +8,7 @@ from forebay.batch.items import Request
 
 
 def is_repeatable(request: Request) -> bool:
-    """Return whether the request asks for no fresh sample. To vLLM and llama.cpp a seed of -1 is no seed."""
-    temperature, seed = request.body.get("temperature"), request.body.get("seed")
-    is_greedy = isinstance(temperature, int | float) and temperature is not False and temperature == 0
-    return not request.route.generates or is_greedy or (type(seed) is int and seed >= 0)
+    return request.route.is_repeatable(request.body)
 
 
 def digest_of(request: Request, without: Container[str] = ()) -> bytes:

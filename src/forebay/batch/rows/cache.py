@@ -141,7 +141,7 @@ def _sample_of(reply: Any) -> bytes:
 
 def _encoded(request: Request, reply: dict[str, Any]) -> bytes:
     """Return a reply for the file, with its vectors as float32."""
-    items = () if request.route.generates else reply["data"]
+    items = reply["data"] if request.route.embeds else ()
     has_floats = bool(items) and all(isinstance(item["embedding"], list) for item in items)
     if has_floats:
         packed = (array("f", item["embedding"]) for item in items)

@@ -84,13 +84,14 @@ class RowItem:
             code, reason = mismatch.code, f"The answer does not fit the schema: {mismatch}"
         else:
             self.on_answer(Request(row.route, self._body), outcome.value)
-            kept = response if row.route.generates else response | {"body": _without_vectors(outcome.value)}
+            kept = response | {"body": _without_vectors(outcome.value)} if row.route.embeds else response
             return result_of(row, response=kept) | found
         attempts = self.attempt + 1
         if code == "truncated_output" and outcome.is_inherited:
             # That job may have had a lower max_tokens than this start has.
             return replace(self, attempt=attempts)
-        if asks_for_json(self._body) and attempts < self.options.attempts and code not in _NOT_ASKED_AGAIN:
+        is_json = asks_for_json(row.route.as_chat(self._body))
+        if is_json and attempts < self.options.attempts and code not in _NOT_ASKED_AGAIN:
             return replace(self, attempt=attempts, complaint=reason)
         tries = f" ({counted(attempts, 'attempt')})" if attempts > 1 else ""
         return result_of(row, response=response, error=failure(code, f"{row.place}: {reason}{tries}"))
@@ -104,10 +105,12 @@ class RowItem:
         route, body = self.row.route, self._body
         reply = route.usable(body, reply)
         messages = route.answers(reply)
-        if not route.generates:
+        if route.embeds:
             vectors = (message["content"] for message in messages)
             return {"answer": one_or_all([Vector(each) if isinstance(each, list) else each for each in vectors])}
-        own_schema = None if self.options.schema else json_schema_of(body)
+        if not route.generates:
+            return {"answer": one_or_all([message["content"] for message in messages])}
+        own_schema = None if self.options.schema else json_schema_of(route.as_chat(body))
         if own_schema and (mismatch := mismatch_of(own_schema, route.texts(reply))):
             raise mismatch
         found = {"answer": one_or_all(list(map(self._answer_in, messages)))}

@@ -10,7 +10,7 @@ from forebay.batch.items import Request
 from forebay.batch.journal import SAVED_BY, Result
 from forebay.batch.plan.twins import is_repeatable
 from forebay.batch.rows.requests import Row
-from forebay.batch.rows.results import RowJournal, cut_off_at, in_reply, moved_to
+from forebay.batch.rows.results import RowJournal, cut_off_at, moved_to, usage_of
 from forebay.files.atomic import writing_errors
 from forebay.files.scratch import scratch_table
 
@@ -49,7 +49,7 @@ class KnownAnswers:
 
 def _fits_the_limit(result: Result, row: Row) -> bool:
     """Return whether the row would get that answer under its own `max_tokens`, which may be another."""
-    limit, tokens = row.route.max_tokens(row.body or {}), in_reply(result, "usage", "completion_tokens")
+    limit, tokens = row.route.max_tokens(row.body or {}), usage_of(result).output_tokens
     if cut_off_at(result) is not None:
         return cut_off_at(result) == limit
-    return limit is None or (isinstance(tokens, int) and tokens <= limit)
+    return limit is None or 0 < tokens <= limit

@@ -18,12 +18,12 @@ from forebay.errors import InvalidParameters
 from forebay.files.scratch import scratch_table
 from forebay.messages.parse import check_values
 from forebay.protocol.requests import Body, with_extra_body
-from forebay.protocol.routes import CHAT, EMBED, Route
+from forebay.protocol.routes import CHAT, EMBED, TRANSCRIBE, Route
 from forebay.protocol.structured import without_constraints
 from forebay.tables.cells import is_own_header
 from forebay.tables.records import Record, find, plain_name, value_of
 
-_LIMITS = ("max_tokens", "truncate_prompt_tokens")
+_LIMITS = ("max_tokens", "max_output_tokens", "truncate_prompt_tokens")
 
 
 @dataclass(slots=True)
@@ -102,9 +102,9 @@ def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: 
         check_values(body)
         own = with_extra_body(body)
         body = row.route.request.body_from(_with_defaults(row.route, own, options))
-        if options.system and row.route.takes_messages and not _has_system_message(body):
+        if options.system and row.route.takes_messages and not _has_system_message(row.route.as_chat(body)):
             template = options.system_template
-            body = CHAT.request.body_from(
+            body = row.route.request.body_from(
                 body, {"system": _rendered(template, fields, types) if template else options.system}
             )
         limits = [name for name in _LIMITS if own.get(name) in (None, "")]
@@ -119,6 +119,8 @@ def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: 
 
 
 def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
+    if options.audio_folder:
+        return TRANSCRIBE, {"file": options.audio_folder / fields["file"]}
     prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
         raise InvalidParameters("the prompt is empty")
@@ -177,6 +179,9 @@ def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
             defaults.pop("max_tokens", None)
         if options.schema:
             body = without_constraints(body) | {"response_format": options.schema.response_format}
+    elif route.takes_audio:
+        # A reply does not say that its transcript was cut off, so no limit is put in.
+        defaults |= {name: value for name, value in options.sampling.items() if name != "max_tokens"}
     elif options.truncates:
         defaults["truncate_prompt_tokens"] = -1
     return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}

@@ -10,13 +10,16 @@ from forebay.batch.journal import REPLACES, SAVED_BY, Journal, Result
 from forebay.batch.rows.requests import Row
 from forebay.errors import ResponseError
 from forebay.humanize import counted
-from forebay.protocol.routes import route_of_reply
+from forebay.protocol.routes import CHAT, COMPLETE, EMBED, route_of_reply
+from forebay.protocol.routes.base import TokenCounts
 from forebay.strict_json import dumps_as_written
 from forebay.tables.cells import Vector, as_json
 
 _OPTIONAL_FIELDS = {"reasoning", "tool_calls", "input"}
 _PLACE = re.compile(r"^(line|row|item) \d+[^:]*(?=: )")
 _SHOWN_MODELS = 5
+_CACHED_TOKENS = (("prompt_tokens_details", "cached_tokens"), ("input_tokens_details",), ("cache_read_input_tokens",))
+_OF_FORMAT_1 = (CHAT, COMPLETE, EMBED)
 _SAVINGS = {"twin": "by equal rows", "pack": "by packing", "cache": "by --cache"}
 
 
@@ -95,15 +98,15 @@ class RowJournal(Journal):
         """Return the tokens that the server generated, or for an embedding those that it read."""
         if is_reused(result):
             return 0
-        tokens = in_reply(result, "usage", "completion_tokens") or in_reply(result, "usage", "prompt_tokens")
-        return tokens if isinstance(tokens, int) else 0
+        used = usage_of(result)
+        return used.output_tokens or used.input_tokens
 
     def prompt_tokens_of(self, result: Result) -> tuple[int, int | None]:
         route = route_of_reply(in_reply(result))
         if is_reused(result) or not (route and route.generates):
             return 0, None
         used = route.usage(in_reply(result))
-        is_told = in_reply(result, "usage", "prompt_tokens_details", "cached_tokens") is not None
+        is_told = used.cached_tokens or any(in_reply(result, "usage", *path) is not None for path in _CACHED_TOKENS)
         return used.input_tokens, used.cached_tokens if is_told else None
 
     def key_of(self, result: Result) -> str:
@@ -169,9 +172,14 @@ def is_reused(result: Result) -> bool:
 
 def answer_of(result: Result) -> Any:
     """Return the answer in a line of the journal, as a Vector if it is one."""
-    answer = result.get("answer")
-    is_vector = in_reply(result, "data") and isinstance(answer, list) and answer and isinstance(answer[0], int | float)
+    answer, route = result.get("answer"), route_of_reply(in_reply(result))
+    is_vector = route and route.embeds and isinstance(answer, list) and answer and isinstance(answer[0], int | float)
     return Vector(answer) if is_vector and answer else answer
+
+
+def usage_of(result: Result) -> TokenCounts:
+    """Return the tokens of the row's reply, with 0 for each count that it lacks."""
+    return (route_of_reply(reply := in_reply(result)) or CHAT).usage(reply)
 
 
 def cut_off_at(result: Result) -> int | None:
@@ -193,7 +201,8 @@ def has_failed(result: Result) -> bool:
     route = route_of_reply(reply := in_reply(result))
     # Only its request says how to read a vector in base64, and a reply that is stored without them has been checked.
     item = in_reply(result, "data", 0)
-    if result["error"] or route is None or (isinstance(item, dict) and isinstance(item.get("embedding", ""), str)):
+    is_checked = route not in _OF_FORMAT_1 or (isinstance(item, dict) and isinstance(item.get("embedding", ""), str))
+    if result["error"] or route is None or is_checked:
         return bool(result["error"])
     try:
         route.usable({"input": reply.get("data"), "max_tokens": 1}, reply)

@@ -10,6 +10,7 @@ from forebay.admission.sizes import Sizer
 from forebay.batch.items import Ended, Outcome, Request, failure
 from forebay.batch.journal import SAVED_BY, Result
 from forebay.batch.output import Output, fields_of
+from forebay.batch.rows.audio_folder import AudioFolder
 from forebay.batch.rows.cache import ReplyCache
 from forebay.batch.rows.item import TOO_LONG, RowItem, id_of_attempt
 from forebay.batch.rows.known_answers import KnownAnswers
@@ -24,6 +25,7 @@ from forebay.batch.rows.results import (
     has_failed,
     in_reply,
     result_of,
+    usage_of,
 )
 from forebay.batch.rows.summary import InputSummary
 from forebay.files.atomic import writing_errors
@@ -38,7 +40,7 @@ _TOKENS = ("prompt_tokens", "completion_tokens")
 
 @dataclass
 class RowBatch:
-    table: Table
+    table: Table | AudioFolder
     options: RowOptions
     summary: InputSummary
     journal: RowJournal
@@ -170,7 +172,7 @@ class RowBatch:
                     *(record and record.fields.get(name) for name in kept),
                     *(result["custom_id"], whole, *_spread(answer, fields), error and error["message"]),
                     "length" if cut_off_at(result) is not None else next(iter(finish_reasons(result)), None),
-                    *(in_reply(result, "usage", name) for name in _TOKENS),
+                    *(used[:2] if any(used := usage_of(result)) else (None, None)),
                     *map(result.get, extras),
                 ]
 

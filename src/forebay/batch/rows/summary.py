@@ -4,6 +4,7 @@ import hashlib
 import logging
 from dataclasses import dataclass
 
+from forebay.batch.rows.audio_folder import AudioFolder
 from forebay.batch.rows.column_types import ColumnType, ColumnTypes
 from forebay.batch.rows.options import RowOptions
 from forebay.errors import InputError
@@ -26,7 +27,7 @@ class InputSummary:
     types: dict[str, ColumnType]
 
 
-def summarize_input(table: Table, options: RowOptions, limit: int | None = None) -> InputSummary:
+def summarize_input(table: Table | AudioFolder, options: RowOptions, limit: int | None = None) -> InputSummary:
     """Read the whole file once and check it. The digest ignores the limit, so a full run resumes a limited one."""
     digest = hashlib.sha256()
     count = last_line = 0
@@ -57,14 +58,14 @@ def summarize_input(table: Table, options: RowOptions, limit: int | None = None)
     return InputSummary(count, last_line, whole.hexdigest(), list(columns), types.settle() if types else {})
 
 
-def _types_to_learn(table: Table, options: RowOptions) -> ColumnTypes | None:
+def _types_to_learn(table: Table | AudioFolder, options: RowOptions) -> ColumnTypes | None:
     if table.has_types or all(template.only_inserts for template in options.templates):
         return None
     names = None if options.reads_all else (*options.required, *options.optional)
     return ColumnTypes(names, prefers_comma=table.delimiter == ";")
 
 
-def _check_columns(table: Table, options: RowOptions, columns: dict[str, None]) -> None:
+def _check_columns(table: Table | AudioFolder, options: RowOptions, columns: dict[str, None]) -> None:
     missing = [name for name in options.required if find(columns, name) is None]
     advice = ""
     if not options.template and "prompt" in missing:

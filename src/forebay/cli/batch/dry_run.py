@@ -7,6 +7,7 @@ from itertools import islice
 from forebay.batch.items import Ended
 from forebay.batch.plan.plan import Plan, Totals
 from forebay.batch.plan.spool import Room
+from forebay.batch.rows.audio_folder import AudioFolder
 from forebay.batch.rows.item import RowItem
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row, read_rows
@@ -25,7 +26,9 @@ _SHOWN_REQUESTS = 5
 _SHOWN_FAILURES = 20
 
 
-def preview(table: Table, options: RowOptions, summary: InputSummary, settings: Settings, *, is_limited: bool) -> int:
+def preview(
+    table: Table | AudioFolder, options: RowOptions, summary: InputSummary, settings: Settings, *, is_limited: bool
+) -> int:
     """Print the requests, and return how many rows would fail. A terminal gets only the first few, unless limited."""
     shows_all = is_limited or not sys.stdout.isatty()
     sizer, advisor = EnqueueSettings.of(settings).sizer, TemplateAdvisor(options.template, summary.types)
@@ -48,7 +51,9 @@ def preview(table: Table, options: RowOptions, summary: InputSummary, settings: 
                     note(f"Would fail: {row.problem and row.problem[1]}")
                 continue
             if (sent := sent + 1) <= _SHOWN_REQUESTS or shows_all:
-                say_json({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": row.body})
+                is_cut = row.route.takes_audio and sys.stdout.isatty()
+                body = row.body | {"file": f"{row.body['file'][:60]}..."} if is_cut else row.body
+                say_json({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": body})
             longest = max(longest, sizer.prompt_size(row.route, row.body)[0])
             if len(models) < 2:
                 models.add(row.body.get("model"))

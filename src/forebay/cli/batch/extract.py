@@ -64,7 +64,6 @@ def extract(
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
     worker = context.with_resource(launched_worker(settings))
 
-    from forebay.batch.documents.folder import Folder
     from forebay.batch.documents.journal import DocumentJournal
     from forebay.batch.documents.options import ExtractOptions
     from forebay.batch.documents.run import WINDOW_BYTES, DocumentBatch
@@ -75,6 +74,7 @@ def extract(
     from forebay.cli.output import note
     from forebay.documents import file_types
     from forebay.documents.decoders import require_decoders
+    from forebay.files.folder import Folder
     from forebay.files.text import text_or_file
     from forebay.humanize import counted
     from forebay.schemas.loading import load_schema
@@ -83,9 +83,9 @@ def extract(
     schemas = [load_schema(each) for each in schema]
     target = Output(output)
     target.check()
-    folder = Folder(source, output)
-    others = ", ".join(f"{suffix} ({count:,})" for suffix, count in folder.others.most_common(8))
-    if not folder.documents:
+    folder = Folder(source, output, file_types.is_document)
+    others = folder.others_in_words
+    if not folder.files:
         raise InputError(f"{source} has no {file_types.NAMES} file." + (others and f" It has: {others}."))
     if others:
         note(f"Left out, as no documents: {others}.")

@@ -1,6 +1,7 @@
 """`forebay run` answers each row of a file of prompts."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,14 @@ from forebay.errors import ConfigurationError, InputError
 from forebay.humanize import counted
 
 if TYPE_CHECKING:
+    from forebay.batch.output import Output
     from forebay.batch.rows.reruns import Carried
     from forebay.batch.rows.results import RowJournal
     from forebay.batch.rows.run import RowBatch
     from forebay.queue.connection import Redis
     from forebay.settings import Settings
+    from forebay.tables.reading import Table
+    from forebay.tables.records import Layout
 
 
 class Format(StrEnum):
@@ -44,7 +48,8 @@ def run(
     source: Annotated[
         Path,
         typer.Argument(
-            metavar="INPUT", help="JSON Lines, JSON, CSV, TSV, Excel, Parquet or text. - is standard input."
+            metavar="INPUT",
+            help="JSON Lines, JSON, CSV, TSV, Excel, Parquet, text, or a folder of audio. - is standard input.",
         ),
     ],
     output: Annotated[
@@ -112,7 +117,7 @@ def run(
         bool, Option("--short-rows", help="A line with too few cells is a row, and no half of one.")
     ] = False,
 ) -> None:
-    """Run a file of prompts. After Ctrl-C or a crash, the same command resumes.
+    """Run a file of prompts, or transcribe a folder of audio. After Ctrl-C or a crash, the same command resumes.
 
     With no Redis URL set it starts a private Redis and worker. With one, the workers on that Redis run the rows.
     """
@@ -123,6 +128,7 @@ def run(
     worker = None if dry_run else context.with_resource(launched_worker(settings))
 
     from forebay.batch.output import Output
+    from forebay.batch.rows.audio_folder import AudioFolder, is_recording
     from forebay.batch.rows.options import RowOptions
     from forebay.batch.rows.results import RowJournal
     from forebay.batch.rows.run import RowBatch
@@ -132,11 +138,9 @@ def run(
     from forebay.cli.batch.dry_run import preview
     from forebay.cli.batch.progress import ProgressDisplay
     from forebay.cli.batch.runner import Planning, Runner
-    from forebay.files.source import Source
     from forebay.files.text import text_or_file
     from forebay.messages.parse import EnqueueSettings
     from forebay.schemas.loading import load_schema
-    from forebay.tables.reading import Table
     from forebay.tables.records import Layout
 
     terms = BatchTerms(name, tenant, lane, deadline)
@@ -147,6 +151,11 @@ def run(
         raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
     if truncate and not embed:
         raise ConfigurationError("--truncate is for --embed")
+    audio = AudioFolder(source, output) if source.is_dir() or is_recording(source) else None
+    if audio and (template or system or schema or embed or max_tokens or stop or id_column):
+        raise ConfigurationError("Of the flags that shape a request, audio takes --temperature, --top-p and --seed")
+    if audio and audio.folder.others_in_words:
+        note(f"Left out, as no recordings: {audio.folder.others_in_words}.")
     options = RowOptions(
         settings.model,
         None if template is None else Template.of_prompt(template),
@@ -157,6 +166,7 @@ def run(
         id_column,
         attempts,
         truncate,
+        audio.folder.root if audio else None,
     )
     if file_format is Format.tsv:
         file_format, delimiter = Format.csv, delimiter or "\t"
@@ -174,8 +184,7 @@ def run(
     )
 
     if dry_run:
-        with Source.of(source) as file:
-            table = Table(file, layout)
+        with nullcontext(audio) if audio else _table_at(source, layout) as table:
             found = summarize_input(table, options, limit)
             raise typer.Exit(1 if preview(table, options, found, settings, is_limited=limit is not None) else 0)
     if output is None:
@@ -184,11 +193,8 @@ def run(
         settings, worker, concurrency, bool(server), local_model, keeps_going=keep_going, terms=terms, detaches=detach
     )
     target = Output(output)
-    with Source.of(source) as file:
-        if file.is_at(target.path) or file.is_at(target.journal_path):
-            raise InputError(f"The output is the input, {source}. Choose another.")
+    with nullcontext(audio) if audio else _table_at(source, layout, target) as table:
         target.check()
-        table = Table(file, layout)
         found = summarize_input(table, options, limit)
         target.check_room(found.count)
         with RowJournal(target.journal_path, found.digest, takes_other_digests=True) as journal:
@@ -202,6 +208,17 @@ def run(
             finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
             planning = Planning(batch.restore, partial(_cache_for, batch, settings) if cache else None)
             runner.run(journal, batch.work(), batch.unrecorded, report, finish, planning)
+
+
+@contextmanager
+def _table_at(source: Path, layout: "Layout", target: "Output | None" = None) -> Iterator["Table"]:
+    from forebay.files.source import Source
+    from forebay.tables.reading import Table
+
+    with Source.of(source) as file:
+        if target and (file.is_at(target.path) or file.is_at(target.journal_path)):
+            raise InputError(f"The output is the input, {source}. Choose another.")
+        yield Table(file, layout)
 
 
 def _say_what_is_kept(journal: "RowJournal", carried: "Carried | None") -> None:

@@ -22,6 +22,8 @@ from forebay.gateway.batches.sharing import Shares
 from forebay.gateway.files import records
 from forebay.gateway.files.store import Store, StoreFailed, content_of
 from forebay.gateway.files.store_requests import serve_store_requests
+from forebay.gateway.responses.background import keep_settling
+from forebay.gateway.responses.keeping import Responses
 from forebay.gateway.webhooks import WebhookSender
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.batches import controls
@@ -61,14 +63,18 @@ class BatchOwner:
         while True:
             lapsed = []
             with suppress(*REDIS_ERRORS):
-                for item_id in (lapsed := await records.lapsed().send(self._client)):
-                    try:
-                        await asyncio.to_thread(self._store.remove, content_of(item_id))
-                    except StoreFailed as error:
-                        logger.warning("Cannot remove %s from gateway.files_url yet: %s", item_id, error)
-                    else:
-                        await records.drop(item_id).send(self._client)
+                lapsed = await records.lapsed().send(self._client)
+            await asyncio.gather(*map(self._remove, lapsed))
             await asyncio.sleep(0 if lapsed else _SWEEP_SECONDS)
+
+    async def _remove(self, item_id: str) -> None:
+        try:
+            await asyncio.to_thread(self._store.remove, content_of(item_id))
+        except StoreFailed as error:
+            logger.warning("Cannot remove %s from gateway.files_url yet: %s", item_id, error)
+        else:
+            with suppress(*REDIS_ERRORS):
+                await records.drop(item_id).send(self._client)
 
     async def let_go(self) -> None:
         """Release all batches, so another replica need not wait for the leases. The fence stops any later write."""
@@ -143,6 +149,7 @@ async def _serve(settings: Settings) -> None:
         group.create_task(link.watcher.run())
         group.create_task(format_1.keep_recording(client, settings))
         group.create_task(serve_store_requests(client, store))
+        group.create_task(keep_settling(Responses(client, store, settings.gateway)))
         group.create_task(WebhookSender(settings, client).run())
         await is_stopping.wait()
         loop.remove_reader(parent.sentinel)

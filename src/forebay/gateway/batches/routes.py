@@ -21,7 +21,7 @@ from forebay.protocol.routes import CHAT
 
 router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
-_RETRY_SECONDS = 900
+RETRY_SECONDS = 900
 """How long a request is remembered for its retries, which is longer than OpenAI's SDK waits for a reply."""
 _IDEMPOTENCY_SECONDS = 86_400
 _EXAMPLE = {"input_file_id": "file-ID", "endpoint": CHAT.path}
@@ -38,8 +38,7 @@ async def create_batch(
         raise invalid_value("completion_window", "'completion_window' is at most 30d")
     if asked.webhook_url is not None:
         check_url(state.settings, principal.tenant, asked.webhook_url)
-    # OpenAI's SDK sends no key with its retries, only their count.
-    may_be_made = bool(idempotency_key) or request.headers.get("x-stainless-retry-count", "0") != "0"
+    may_be_made = bool(idempotency_key) or is_retry(request)
     digest = hashlib.sha256(json.dumps([principal.tenant, idempotency_key or asked.model_dump()]).encode()).hexdigest()
     # Before the checks, since the first request may have spent the budget, and its file may be gone.
     batch = await records.made_batch(principal.tenant, digest).send(state.client) if may_be_made else None
@@ -48,7 +47,7 @@ async def create_batch(
         await asyncio.to_thread(StoredFile(state.store, file.id, file.bytes).start, 1)
         principal.check_budget()
         await check_count(state, principal, BATCH_KIND, "batches")
-        seconds = _IDEMPOTENCY_SECONDS if idempotency_key else _RETRY_SECONDS
+        seconds = _IDEMPOTENCY_SECONDS if idempotency_key else RETRY_SECONDS
         terms = records.batch_terms(principal.tenant, principal.lane(None, "batch", "batch"), asked, file.filename)
         call = records.create_batch(
             principal.sender, asked, terms, digest, may_be_made=may_be_made, remember_seconds=seconds
@@ -90,6 +89,11 @@ async def cancel_batch(request: Request, principal: Authorized, batch_id: str) -
     if batch.status not in ("cancelling", "cancelled"):
         raise ApiError(409, "batch_not_cancellable", f"The batch is {batch.status}, and so cannot be cancelled")
     return respond(batch)
+
+
+def is_retry(request: Request) -> bool:
+    """Return whether an SDK has sent this before. OpenAI's and Anthropic's send no key then, only a count."""
+    return request.headers.get("x-stainless-retry-count", "0") != "0"
 
 
 async def _own_batch(request: Request, principal: Principal, batch_id: str) -> Item:

@@ -22,14 +22,14 @@ from forebay.gateway.files.store import Store, StoredFile
 from forebay.gateway.outcomes import replied, response_or_error, revoke_reason, unanswered
 from forebay.gateway.validation import checked_body
 from forebay.messages.parse import EnqueueSettings, read_body
-from forebay.protocol.routes import ROUTE_OF_PATH, ROUTE_OF_TASK
+from forebay.protocol.routes import ROUTE_OF_TASK, ROUTE_OF_URL
 from forebay.queue.records import NewJob
 
 logger = logging.getLogger(__name__)
 
-EXPIRED = "batch_expired"
+CANCELLED, EXPIRED = "batch_cancelled", "batch_expired"
 _STOPS = {
-    "cancelled": ("batch_cancelled", "The batch was cancelled before this request had an answer"),
+    "cancelled": (CANCELLED, "The batch was cancelled before this request had an answer"),
     "expired": (EXPIRED, "The completion window ended before this request had an answer"),
 }
 """The code and the message of the rows that are left when a batch ends early."""
@@ -121,7 +121,7 @@ class UploadedRows(Rows):
         super().__init__(lease, store, read_bytes)
         self.file = StoredFile(store, lease.batch.request.input_file_id, self._size, read_bytes)
         self.charset: str | None = json.loads(lease.batch.fields.get("input_facts", "{}")).get("charset")
-        self._route = ROUTE_OF_PATH[lease.batch.request.endpoint]
+        self._route = ROUTE_OF_URL[lease.batch.request.endpoint]
 
     def lines(self) -> Iterator[Fields]:
         return (record.fields for record in records_of(self._text()))
@@ -132,9 +132,11 @@ class UploadedRows(Rows):
     def item(self, row: int, fields: Fields) -> RowItem | Result:
         name, job_id = str(fields["custom_id"]), self.job_id(row, fields)
         try:
-            body = self._lease.principal.allowed_body(checked_body(self._route, fields["body"]), self._lease.settings)
+            body = self._lease.principal.allowed_body(
+                self._route, checked_body(self._route, fields["body"]), self._lease.settings
+            )
         except ApiError as api_error:
-            return self.result(row, name, replied(job_id, api_error.status, api_error.body))
+            return self.result(row, name, replied(job_id, api_error.status, api_error.body_for(self._route)))
         except Exception as error:
             return self.result(row, name, unanswered("invalid_job", str(_unfit(job_id, error))))
         return RowItem(self, row, name, job_id, Request(self._route, body))
@@ -143,7 +145,7 @@ class UploadedRows(Rows):
         # A job of format 1 has an expiry of its own, and was revoked with its batch's code.
         reason = revoke_reason(outcome) or ""
         stop = reason.removeprefix("batch_") if reason != "cancelled" else None
-        return unanswered(*_STOPS[stop]) if stop and stop in _STOPS else response_or_error(outcome)
+        return unanswered(*_STOPS[stop]) if stop and stop in _STOPS else response_or_error(outcome, self._route)
 
     def _text(self) -> TextFile:
         if guess := self._lease.batch.fields.get("is_windows_1252"):

@@ -12,10 +12,10 @@ from forebay import strict_json
 from forebay.batch.downloads import ERROR, OUTPUT, lines_in, stored_results
 from forebay.batch.journal import SAVED_BY, Result
 from forebay.gateway.batches.lease import BatchLease
-from forebay.gateway.batches.rows import EXPIRED
+from forebay.gateway.batches.rows import CANCELLED, EXPIRED
 from forebay.gateway.files import records
 from forebay.gateway.files.store import BLOCK_BYTES, Store, content_of
-from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.protocol.routes import ROUTE_OF_URL
 from forebay.queue.batches.failures import FailureTally
 from forebay.queue.scripts import in_batches
 
@@ -28,7 +28,7 @@ class SegmentJournal:
     def __init__(self, lease: BatchLease, store: Store) -> None:
         self._lease = lease
         self._store = store
-        self._route = None if lease.batch.is_handed else ROUTE_OF_PATH[lease.batch.request.endpoint]
+        self._route = None if lease.batch.is_handed else ROUTE_OF_URL[lease.batch.request.endpoint]
         # A command reads the lines of a batch that it has handed over, and the others keep to OpenAI's shape.
         self._own_fields = ("row",) if lease.batch.is_handed else ("row", SAVED_BY)
         self._commits = 0
@@ -45,6 +45,7 @@ class SegmentJournal:
             counts.update(saved=int(SAVED_BY in result))
             if error := result["error"] or (response["status_code"] != 200 and response["body"]["error"]):
                 counts.update(failed=1, expired_rows=int(error["code"] == EXPIRED))
+                counts.update(cancelled_rows=int(error["code"] == CANCELLED))
                 failures.add(error["code"], result["custom_id"], error["message"])
             else:
                 route = None if result.get(SAVED_BY) == "twin" else self._route

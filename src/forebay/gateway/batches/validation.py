@@ -16,7 +16,7 @@ from forebay.gateway.files.store import StoredFile
 from forebay.gateway.models import LineError
 from forebay.gateway.validation import MOST_MODELS
 from forebay.protocol.requests import with_extra_body
-from forebay.protocol.routes import ROUTE_OF_PATH
+from forebay.protocol.routes import ROUTE_OF_URL
 from forebay.queue.records import LONGEST_NAME
 from forebay.tables.json_records import read_lines
 from forebay.tables.records import Record
@@ -101,7 +101,7 @@ def _error_in(record: Record, endpoint: str, ids: Connection) -> LineError | Non
         reason = f"'custom_id' has to be text of at most {LONGEST_CUSTOM_ID} characters"
         return _error(record, "invalid_value", reason, "custom_id")
     try:
-        route_of_line(fields.get("method"), fields.get("url"), fields["body"], endpoint=ROUTE_OF_PATH[endpoint])
+        route_of_line(fields.get("method"), fields.get("url"), fields["body"], endpoint=ROUTE_OF_URL[endpoint])
         check_id_is_new(ids, str(custom_id), record.place)
     except BadLine as problem:
         return _error(record, problem.code, str(problem), problem.field)

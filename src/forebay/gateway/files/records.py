@@ -152,6 +152,10 @@ def count(tenant: str, kind: str) -> ScriptCall[int]:
     return ScriptCall("count_items", {"tenant": encode_name(tenant), "kind": kind}, int)
 
 
+def stored_bytes(tenant: str) -> ScriptCall[int]:
+    return ScriptCall("read_stored_bytes", {"tenant": encode_name(tenant)}, int)
+
+
 def delete_file(file_id: str) -> ScriptCall[bool]:
     return ScriptCall("delete_file", {"id": file_id}, bool, is_durable=True)
 
@@ -171,9 +175,18 @@ def batch_terms(tenant: str, lane: str, asked: models.NewBatch, filename: str) -
 
 
 def create_batch(
-    sender: str, asked: models.NewBatch, terms: dict[str, Any], digest: str, *, may_be_made: bool, remember_seconds: int
+    sender: str,
+    asked: models.NewBatch,
+    terms: dict[str, Any],
+    digest: str,
+    *,
+    may_be_made: bool,
+    remember_seconds: int,
+    messages: Mapping[str, Any] | None = None,
 ) -> ScriptCall[Item | None]:
+    """Make a batch. One of Anthropic's API has been checked already, and has its `total` and `model` in `messages`."""
     fields = {
+        "messages": messages or False,
         "tenant": terms["facts"]["tenant"],
         "terms": terms,
         "sender": sender,

@@ -13,7 +13,7 @@ from forebay.gateway import models
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import as_model, respond
 from forebay.gateway.dependencies import Authorized, check_count, paging, state_of
-from forebay.gateway.errors import ApiError, invalid_value, not_found
+from forebay.gateway.errors import ApiError, invalid_value, not_found, over_quota
 from forebay.gateway.files import records
 from forebay.gateway.files.records import FILE_ID, Item, WrittenFile
 from forebay.gateway.files.store import StoredFile, StoreFailed, content_of
@@ -57,7 +57,7 @@ async def upload_file(request: Request, principal: Authorized) -> Response:
     except Exception:
         with suppress(*REDIS_ERRORS):
             await records.reserve_upload(principal.tenant, file_id, 0, 0).send(state.client)
-            await _remove(state, file_id)
+            await remove_item(state, file_id)
         raise
     return respond(file.as_file())
 
@@ -114,7 +114,7 @@ async def download_file(request: Request, principal: Authorized, file_id: str) -
 async def delete_file(request: Request, principal: Authorized, file_id: str) -> Response:
     """Delete a file. A batch that reads it runs on, and the content goes when that has ended."""
     state = state_of(request)
-    await _remove(state, (await own_file(state, principal, file_id)).id)
+    await remove_item(state, (await own_file(state, principal, file_id)).id)
     return respond(models.DeletedFile(id=file_id))
 
 
@@ -134,9 +134,8 @@ def _room(state: GatewayState, principal: Principal, stored: int) -> tuple[int, 
 
 
 def _over_quota(principal: Principal) -> ApiError:
-    quota = principal.limits.max_stored_bytes
-    message = f"With this file, and any others under way, the tenant would store over {quota:,} bytes. Delete some."
-    return ApiError(413, "storage_limit_exceeded", message, param="file")
+    advice = "That is with this file, and any others under way. Delete some files or responses."
+    return over_quota(principal.limits.max_stored_bytes or 0, advice, "file")
 
 
 async def _write(
@@ -177,7 +176,7 @@ def _keep_seconds(form: Form, most: int) -> int:
     return min(as_model(models.ExpiresAfter, asked | {"seconds": number}).seconds, most)
 
 
-async def _remove(state: GatewayState, file_id: str) -> None:
+async def remove_item(state: GatewayState, file_id: str) -> None:
     # What cannot be removed now is swept away later.
     with suppress(StoreFailed):
         if await records.delete_file(file_id).send(state.client):

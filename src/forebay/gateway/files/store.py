@@ -157,8 +157,9 @@ class Writer:
 
 
 def content_of(item_id: str) -> str:
-    """Return the name in the store of a file's content, or of the folder with a batch's journal."""
-    return f"{'files' if item_id.startswith('file-') else 'journals'}/{item_id}"
+    """Return the name in the store of a file's content, or of the folder with a batch's journal or a response."""
+    folder = "files" if item_id.startswith("file-") else "responses" if item_id.startswith("resp_") else "journals"
+    return f"{folder}/{item_id}"
 
 
 @dataclass(frozen=True)

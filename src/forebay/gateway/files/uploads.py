@@ -1,9 +1,10 @@
-"""Reading an upload's form as it comes, with the file going straight on to the store."""
+"""Reading a form with one file: an upload, which goes straight on to the store, or a recording."""
 
 import asyncio
 import encodings
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from encodings.aliases import aliases
 
@@ -29,6 +30,8 @@ _CHARSETS = {name for name in aliases.values() if not name.endswith("_codec")} -
 @dataclass
 class Form:
     fields: dict[str, str] = field(default_factory=dict)
+    lists: dict[str, list[str]] = field(default_factory=dict)
+    """The fields whose names end in brackets, which may be repeated."""
     filename: str | None = None
     file_charset: str | None = None
     """The charset in the file's own Content-Type."""
@@ -49,56 +52,63 @@ async def receive_form(
 ) -> Form:
     """Read the form, and write its file to `writer`. `reserve` gets the size so far, and raises if there is no room."""
     stall_seconds = request.scope["gateway"].settings.gateway.stall_seconds
-    kind, options = parse_options_header(request.headers.get("content-type", ""))
-    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
-        raise invalid_value(None, "An upload is multipart/form-data, with the fields purpose and file")
-    parts, received = _Parts(), 0
-    try:
-        parser = parts.parser(options[b"boundary"])
-        async for piece in stream_body(request, stall_seconds):
-            parser.write(piece)
-            received += len(piece)
-            size = writer.size + len(parts.content)
-            if size > most_bytes:
-                raise too_large
-            if received - size > FORM_BYTES:
-                raise ApiError(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
-            if len(parts.content) >= _WRITE_BYTES:
-                await reserve(size)
-                await asyncio.to_thread(writer.write, parts.take())
-    except FormParserError as error:
-        raise invalid_value(None, f"The body is not a valid multipart form: {error}") from None
-    if not parts.is_whole:
-        raise invalid_value(None, "The form is cut short")
-    if parts.form.filename is None:
-        raise invalid_value("file", "The form has no field 'file'")
-    await reserve(writer.size + len(parts.content))
-    await asyncio.to_thread(writer.write, parts.take())
-    return parts.form
+    reader = FormReader(request.headers.get("content-type", ""))
+    async for piece in stream_body(request, stall_seconds):
+        reader.feed(piece)
+        if (size := writer.size + len(reader.content)) > most_bytes:
+            raise too_large
+        if len(reader.content) >= _WRITE_BYTES:
+            await reserve(size)
+            await asyncio.to_thread(writer.write, reader.take())
+    form = reader.end()
+    await reserve(writer.size + len(reader.content))
+    await asyncio.to_thread(writer.write, reader.take())
+    return form
 
 
-class _Parts:
-    def __init__(self) -> None:
+class FormReader:
+    """Takes a form apart as it comes. It raises an ApiError for one that is bad, or too large beside its file."""
+
+    def __init__(self, content_type: str) -> None:
+        kind, options = parse_options_header(content_type)
+        if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+            raise invalid_value(None, "This route takes multipart/form-data, with the field file")
         self.form = Form()
         self.content = bytearray()
-        self.is_whole = False
+        """What has come of the file, and has not been taken."""
+        self._other_bytes = 0
+        self._is_whole = False
         self._header = bytearray()
         self._value = bytearray()
         self._disposition: dict[bytes, bytes] = {}
         self._type_options: dict[bytes, bytes] = {}
+        with _explained():
+            self._parser = MultipartParser(
+                options[b"boundary"],
+                {
+                    "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
+                    "on_header_end": self._end_header,
+                    "on_part_data": self._add,
+                    "on_part_end": self._end_part,
+                    "on_end": self._end,
+                },
+            )
 
-    def parser(self, boundary: bytes) -> MultipartParser:
-        return MultipartParser(
-            boundary,
-            {
-                "on_header_field": lambda data, start, end: self._header.extend(data[start:end]),
-                "on_header_value": lambda data, start, end: self._value.extend(data[start:end]),
-                "on_header_end": self._end_header,
-                "on_part_data": self._add,
-                "on_part_end": self._end_part,
-                "on_end": self._end,
-            },
-        )
+    def feed(self, piece: bytes) -> None:
+        had = len(self.content)
+        with _explained():
+            self._parser.write(piece)
+        self._other_bytes += len(piece) - (len(self.content) - had)
+        if self._other_bytes > FORM_BYTES:
+            raise ApiError(413, "too_large", f"The form has more than {FORM_BYTES:,} bytes beside its file")
+
+    def end(self) -> Form:
+        if not self._is_whole:
+            raise invalid_value(None, "The form is cut short")
+        if self.form.filename is None:
+            raise invalid_value("file", "The form has no field 'file'")
+        return self.form
 
     def take(self) -> bytearray:
         taken, self.content = self.content, bytearray()
@@ -117,7 +127,9 @@ class _Parts:
 
     def _end_part(self) -> None:
         name = self._disposition.get(b"name", b"").decode(errors="replace")
-        if name != "file":
+        if name.endswith("[]"):
+            self.form.lists.setdefault(name[:-2], []).append(self._value.decode(errors="replace"))
+        elif name != "file":
             self.form.fields[name] = self._value.decode(errors="replace")
         elif self.form.filename is None:
             # It is only ever shown. A client may still join it to a folder, so it has no folders of its own.
@@ -130,4 +142,12 @@ class _Parts:
         self._value.clear()
 
     def _end(self) -> None:
-        self.is_whole = True
+        self._is_whole = True
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except FormParserError as error:
+        raise invalid_value(None, f"The body is not a valid multipart form: {error}") from None

@@ -29,8 +29,8 @@ class LiveContext:
 
     tenant: str
     lane: str
-    deadline: float
-    """When it gives up waiting for a permit, on the loop's clock."""
+    deadline: float | None
+    """When it gives up waiting for a permit, on the loop's clock. With None it waits as long as its caller does."""
 
 
 live_context: ContextVar[LiveContext] = ContextVar("forebay_live_context")
@@ -51,7 +51,8 @@ class GatewayPermits(PermitClient):
         ask.tenant, ask.lane = context.tenant, context.lane
         try:
             # After a failure the wait starts again, since the time at the failed server was not spent waiting.
-            async with asyncio.timeout(seconds) if call.failed_at else asyncio.timeout_at(context.deadline):
+            is_anew = call.failed_at and context.deadline is not None
+            async with asyncio.timeout(seconds) if is_anew else asyncio.timeout_at(context.deadline):
                 return await self._ask(ask, counts_wait=True)
         except TimeoutError:
             self.servers.want_room()

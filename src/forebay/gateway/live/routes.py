@@ -1,88 +1,93 @@
-"""The live routes, and the list of models."""
+"""The routes that take a request for a model, and answer it while the caller waits."""
 
 import asyncio
+from functools import partial
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from forebay.gateway import models
 from forebay.gateway.auth import Principal
-from forebay.gateway.bodies import read_object, respond
-from forebay.gateway.dependencies import Authorized, authorize, json_body, state_of
-from forebay.gateway.errors import ApiError, not_found
+from forebay.gateway.bodies import read_object, read_with
+from forebay.gateway.dependencies import authorize, json_body, state_of
+from forebay.gateway.errors import RETRY_SECONDS, ApiError
+from forebay.gateway.live import audio_forms
 from forebay.gateway.live.permits import LiveContext
-from forebay.gateway.live.reply import LiveReply
-from forebay.gateway.state import GatewayState
+from forebay.gateway.live.reply import Keeper, LiveReply
 from forebay.gateway.validation import checked_body
+from forebay.protocol.requests import Body
 from forebay.protocol.routes import ROUTE_OF_PATH, Route
-from forebay.queue import consumer
 from forebay.servers.call import InferenceCall
 from forebay.settings import LANES
 
 router = APIRouter(tags=["Live"])
 
 _LANE_HEADER = "x-forebay-lane"
-_LISTING_SECONDS = 1
+_OPEN_REQUEST_BYTES = 2**14
+"""What a request that waits counts as beside its body, for its connection and its task."""
 
 
 async def live(request: Request) -> Response:
-    state, route, principal = state_of(request), ROUTE_OF_PATH[request.scope["path"]], await authorize(request)
-    given = await read_object(request, principal.tenant, state.settings.gateway.max_body_bytes)
-    body = principal.allowed_body(checked_body(route, given, is_live=True), state.settings)
-    usual = state.enqueue_settings.model_lanes.get(body.get("model") or "", "critical")
-    lane = principal.lane(request.headers.get(_LANE_HEADER), usual, "critical")
+    route, principal = ROUTE_OF_PATH[request.scope["path"]], await authorize(request)
+    body = checked_body(route, await read_request(request, principal, route), is_live=True)
+    return await admit(request, principal, route, body, Keeper())
+
+
+async def read_request(request: Request, principal: Principal, route: Route) -> dict[str, Any]:
+    most_bytes = state_of(request).settings.gateway.max_body_bytes
+    if route.takes_audio:
+        parse = partial(audio_forms.body_in, request.headers.get("content-type", ""))
+        return await read_with(parse, request, principal.tenant, most_bytes)
+    return await read_object(request, principal.tenant, most_bytes)
+
+
+def lane_of(request: Request, principal: Principal, body: Body, highest: str) -> str:
+    """Return the lane that the header asks for, or else `batch` for the flex tier, the model's own, or the highest."""
+    usual = state_of(request).enqueue_settings.model_lanes.get(body.get("model") or "", highest)
+    usual = max(usual, "batch", key=LANES.index) if _is_flex(body) else usual
+    return principal.lane(request.headers.get(_LANE_HEADER), usual, highest)
+
+
+async def admit(request: Request, principal: Principal, route: Route, checked: Body, keeper: Keeper) -> LiveReply:
+    """Hold a checked request to its tenant's limits, and return the reply that will send it."""
+    state = state_of(request)
+    body = principal.allowed_body(route, checked, state.settings)
+    lane = lane_of(request, principal, body, "critical")
     if principal.is_paused:
         raise ApiError(
             429, "tenant_paused", "The operator has paused this tenant. Jobs and batches are kept until it goes on."
         )
     if state.session.servers.registry.is_empty:
         raise ApiError(503, "no_server", "The gateway has no server. Give it --server, or run `forebay server add`.")
-    has_token_limit = principal.limits.tokens_per_minute is not None
+    size = request.scope["body_bytes"] + _OPEN_REQUEST_BYTES
+    if _is_flex(body) and not state.flex_bodies.reserve_now(request, principal.tenant, size):
+        message = "The gateway holds as many flex requests as its memory allows. Send fewer at once, or make a batch"
+        raise ApiError(429, "too_many_bodies", message, retry_after=RETRY_SECONDS)
+    has_token_limit = route.needs_engine and principal.limits.tokens_per_minute is not None
     await state.auth.admit(
         principal, lane, state.enqueue_settings.sizer.prompt_size(route, body)[0] if has_token_limit else 0
     )
-    deadline = asyncio.get_running_loop().time() + state.settings.gateway.wait_seconds
-    return LiveReply(
-        state.retrier, state.demand, InferenceCall(route, body), LiveContext(principal.tenant, lane, deadline)
-    )
+    deadline = None if _is_flex(body) else asyncio.get_running_loop().time() + state.settings.gateway.wait_seconds
+    call = InferenceCall(route, body, request_id=request.scope["request_id"])
+    return LiveReply(state.retrier, state.demand, call, LiveContext(principal.tenant, lane, deadline), keeper)
 
 
-def _describe(route: Route) -> None:
-    """Register a route for the OpenAPI document and for other methods. Its requests reach `live` by the fast path."""
+def _is_flex(body: Body) -> bool:
+    return body.get("service_tier") == "flex"
+
+
+def _describe(path: str, route: Route) -> None:
+    """Register a path for the OpenAPI document and for other methods. Its requests are taken by the fast path."""
     lane = {"name": _LANE_HEADER, "in": "header", "required": False, "schema": {"type": "string", "enum": LANES}}
     kinds = ["application/json"] + ["text/event-stream"] * route.can_stream
+    form = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": audio_forms.SCHEMA}}}}
     router.post(
-        route.path,
-        name=route.name,
+        path,
+        name=route.name if path == route.path else path[1:].replace("/", "_") + "_alias",
         description=route.summary,
-        openapi_extra=json_body(route.request, route.canary) | {"parameters": [lane]},
+        openapi_extra=(form if route.takes_audio else json_body(route.request, route.canary)) | {"parameters": [lane]},
         responses={200: {"description": "The server's reply", "content": {kind: {} for kind in kinds}}},
     )(live)
 
 
-for _route in ROUTE_OF_PATH.values():
-    _describe(_route)
-
-
-@router.get("/v1/models", response_model=models.ModelList)
-async def list_models(request: Request, principal: Authorized) -> Response:
-    """List the models that the tenant may use, with those that are declared and have no server at the moment."""
-    names = await _models(state_of(request), principal)
-    return respond(models.ModelList(data=[models.Model(id=name) for name in names]))
-
-
-@router.get("/v1/models/{model:path}", response_model=models.Model)
-async def retrieve_model(request: Request, principal: Authorized, model: str) -> Response:
-    """Describe one model."""
-    if model not in await _models(state_of(request), principal):
-        raise not_found("model", model)
-    return respond(models.Model(id=model))
-
-
-async def _models(state: GatewayState, principal: Principal) -> list[str]:
-    servers, settings = state.session.servers, state.settings
-    # Asking would wake a server that has scaled to zero.
-    if not settings.probe_on_demand:
-        await asyncio.wait([servers.in_background(servers.refresh())], timeout=_LISTING_SECONDS)
-    offered = {model for server in servers.all for model in (server.catalog and server.catalog.models) or ()}
-    names = {*(offered or await consumer.share_models(()).send(state.client)), *settings.models}
-    return sorted(filter(principal.may_use, names))
+for _path, _route in ROUTE_OF_PATH.items():
+    _describe(_path, _route)

@@ -1,4 +1,4 @@
--- The gateway's files and batches. Their content is in its store, and what is known of them is here.
+-- The gateway's files, batches and responses. Their content is in its store, and what is known of them is here.
 --
 -- An item is a hash with tenant, kind, facts (JSON that only Python reads), created_at and, once it is known,
 -- lapses_at.
@@ -8,23 +8,32 @@
 -- commits (the latest). That is what its feeder and OpenAI's API need beside the batch's own record, which has the same id.
 -- Its sender says how far its rows are trusted. One that was begun under format 1 has no sender, and has
 -- is_windows_1252 in place of input_facts. One that a command has handed over has the kind 'handed', is in no list, and
--- has the name of its upload in place of an input file.
+-- has the name of its upload in place of an input file. One that came by Anthropic's API has is_messages.
+--
+-- A response has bytes, and parts that are each written once: 'input' and 'response', and in the background also
+-- 'queued' and 'events'. For each it has part:NAME and size:NAME, its bytes with and without zlib, and once it is in
+-- the store, object:NAME. While it is a job
+-- it has no lapses_at, and has due_ms (by when the job is in the queue), and run and runs: the latest run whose
+-- stream was read, and how many have been.
 
 local GATEWAY = V1 .. 'gateway:'
 local LAPSING = GATEWAY .. 'lapsing' -- zset: item -> when its content is to be removed
 local STORED = GATEWAY .. 'stored'   -- hash: tenant -> the size of its files
 local OWNED = GATEWAY .. 'owned'     -- zset: batch that has not ended -> when its owner's hold lapses, ms
+local HELD_PARTS = GATEWAY .. 'held' -- hash: 'bytes' -> the size of all parts that are not in the store yet
 
 local function item_key(id) return GATEWAY .. 'item:' .. id end
--- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose or 'batch_job'.
--- The tenant '*' has every tenant's batches
+-- zset, in the order of ids, which is that of time. `kind` is 'file', a purpose, 'batch_job' or 'message_batch'.
+-- The tenant '*' has every tenant's batches. The kind 'response' has those that have ended, by the time of that
 local function list_key(tenant, kind) return GATEWAY .. 'list:' .. kind .. ':' .. tenant end
 -- hash: a file that is being uploaded -> JSON [the bytes that it has reserved, until when]
 local function uploads_key(tenant) return GATEWAY .. 'uploads:' .. tenant end
 -- bitmap: the rows that are in the journal
 local function done_key(id) return GATEWAY .. 'done:' .. id end
 -- list: the names of the journal's segments
-local function segments_key(id) return GATEWAY .. 'segments:' .. id end
+local function journal_key(id) return GATEWAY .. 'segments:' .. id end
+-- hash: the parts of a response that are not in the store yet
+local function held_parts_key(id) return GATEWAY .. 'held:' .. id end
 -- string: the batch that a request has made
 local function made_key(digest) return GATEWAY .. 'made:' .. digest end
 
@@ -58,9 +67,21 @@ end
 
 local function unlist(id)
   local tenant, kind = unpack(redis.call('HMGET', item_key(id), 'tenant', 'kind'))
-  for _, key in ipairs({list_key(tenant, 'file'), list_key(tenant, kind), list_key('*', kind)}) do
+  for _, key in ipairs({list_key(tenant, 'file'), list_key(tenant, 'message_batch'), list_key(tenant, kind),
+    list_key('*', kind)}) do
     redis.call('ZREM', key, id)
   end
+end
+
+-- Returns whether a response's job has yet to end. One that is about to be put in the queue counts too.
+local function is_queued(id)
+  if redis.call('EXISTS', job_key(id)) == 1 then return true end
+  return not outcome_of(id) and (tonumber(redis.call('HGET', item_key(id), 'due_ms')) or 0) > now_ms()
+end
+
+local function release_part(id, name)
+  count(HELD_PARTS, 'bytes', -redis.call('HSTRLEN', held_parts_key(id), name))
+  redis.call('HDEL', held_parts_key(id), name)
 end
 
 local function is_owner() return redis.call('HGET', item_key(call.id), 'owner') == call.owner end

@@ -9,7 +9,7 @@ from forebay import errors
 from forebay.protocol.chunks import StreamFormat
 from forebay.protocol.prompts import PromptPart, content_parts, template_parts
 from forebay.protocol.replies import Reply, in_strict_json
-from forebay.protocol.requests import Body, Request, encode
+from forebay.protocol.requests import Body, Request
 
 Json = dict[str, Any]
 
@@ -43,11 +43,17 @@ class Route:
     span_name: str = ""
     operation: str | None = None
     """Its name in OpenTelemetry's conventions for generative AI."""
+    aliases: tuple[str, ...] = ()
+    """Other paths at which vLLM and the gateway serve it."""
 
     generates: ClassVar[bool] = False
     """Whether the model writes text, so that sampling options, constraints and schemas apply."""
-    can_pack: ClassVar[bool] = False
-    """Whether requests of one `input` each can be sent as one, whose `data` has an `embedding` for each."""
+    embeds: ClassVar[bool] = False
+    """Whether its reply's `data` has an `embedding` for each `input`, so that requests can be packed into one."""
+    can_store: ClassVar[bool] = False
+    """Whether a reply can be kept, so that a later request can go on from it."""
+    takes_audio: ClassVar[bool] = False
+    """Whether its `file` is a recording. The body has that as a data URL, and is sent as a form."""
 
     @property
     def task_name(self) -> str:
@@ -58,7 +64,13 @@ class Route:
         return bool(self.canary)
 
     @property
+    def inputs_field(self) -> str:
+        """The field that has a list if the request has several inputs."""
+        return self.request.content_field
+
+    @property
     def takes_messages(self) -> bool:
+        """Whether its prompt is one conversation."""
         return self.request.content_field == "messages"
 
     @property
@@ -71,17 +83,32 @@ class Route:
         assert self.stream_format is not None
         return self.stream_format
 
+    def as_chat(self, body: Body) -> Body:
+        """Return the request in the words of a chat, in order to measure it and judge its answer. It is never sent."""
+        return body
+
     def prompt_parts(self, body: Body) -> Iterator[PromptPart]:
         """Yield all that the server reads as the prompt. `body` need not be valid."""
+        body = self.as_chat(body)
         yield from content_parts(body, self.request.content_field)
         yield from template_parts(body)
 
+    def media_tokens(self, part: Json) -> int | None:
+        """Return the tokens of a part of the prompt that is no text, if the route can tell."""
+        return None
+
     def has_prompt(self, body: Body) -> bool:
-        return any(part != "" for part in content_parts(body, self.request.content_field))
+        return any(part != "" for part in content_parts(self.as_chat(body), self.request.content_field))
+
+    def is_repeatable(self, body: Body) -> bool:
+        """Return whether the request asks for no fresh sample. To vLLM and llama.cpp a seed of -1 is no seed."""
+        temperature, seed = body.get("temperature"), body.get("seed")
+        is_greedy = isinstance(temperature, int | float) and temperature is not False and temperature == 0
+        return not (self.generates or temperature) or is_greedy or (type(seed) is int and seed >= 0)
 
     def count_inputs(self, body: Body) -> int:
         """Return how many prompts or inputs a request has. A list of messages or of token ids is one."""
-        content = None if self.takes_messages else body.get(self.request.content_field)
+        content = None if self.takes_messages else body.get(self.inputs_field)
         return len(content) if isinstance(content, list | tuple) and content and not isinstance(content[0], int) else 1
 
     def count_answers(self, body: Body) -> int:
@@ -101,9 +128,6 @@ class Route:
         """Return the request's own limit on the tokens of one answer, if it has one."""
         return None
 
-    def encode(self, body: Body) -> bytes:
-        return encode(body)
-
     def decode(self, content: bytes) -> Json | None:
         """Return the body of a 200, or None if it is no answer. A proxy can send a page or an error as a 200."""
         try:
@@ -119,14 +143,22 @@ class Route:
         """Return the tokens that a reply says it took, with 0 for each count that it lacks."""
         usage = reply.get("usage") if isinstance(reply, dict) else None
         return TokenCounts(
-            prompt := _count(usage, "prompt_tokens"),
-            _count(usage, "completion_tokens"),
-            min(_count(usage, "prompt_tokens_details", "cached_tokens"), prompt),
-            _count(usage, "completion_tokens_details", "reasoning_tokens"),
+            prompt := count_at(usage, "prompt_tokens"),
+            count_at(usage, "completion_tokens"),
+            min(count_at(usage, "prompt_tokens_details", "cached_tokens"), prompt),
+            count_at(usage, "completion_tokens_details", "reasoning_tokens"),
         )
 
+    def with_usage(self, request: Body, reply: Json) -> Json:
+        """Return the reply with an estimate of its usage, on a route where the server gives none."""
+        return reply
+
+    def error_body(self, status: int, error: Json) -> Json:
+        """Return the body of a refusal in this API's shape. `error` has the four fields of OpenAI's."""
+        return {"error": error}
+
     def finish_reasons(self, reply: Json) -> list[Any]:
-        """Return why each answer of the reply ended."""
+        """Return why each answer of the reply ended, in the words of a chat."""
         return []
 
     def check_shape(self, request: Body, reply: Json) -> None:
@@ -164,7 +196,8 @@ class Route:
         return sorted(items, key=lambda item: item["index"]) if is_numbered else items
 
 
-def _count(value: Any, *path: str) -> int:
+def count_at(value: Any, *path: str) -> int:
+    """Return the count at a path in a reply, or 0 if there is no sound one."""
     for step in path:
         value = value.get(step) if isinstance(value, dict) else None
     return int(value) if isinstance(value, int | float) and 0 <= value < 2**40 else 0

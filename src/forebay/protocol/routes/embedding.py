@@ -11,7 +11,7 @@ from forebay.protocol.routes.base import Json, Route
 
 
 class EmbeddingRoute(Route):
-    can_pack = True
+    embeds = True
 
     def check_shape(self, request: Body, reply: Json) -> None:
         """Raise unless there is one finite vector for each input. It also puts the reply's vectors in order."""

@@ -13,7 +13,7 @@ from forebay.protocol.errors import error_from_reply
 from forebay.protocol.requests import SALT, Body
 from forebay.protocol.routes import Route
 from forebay.protocol.server_metrics import parse_metrics
-from forebay.servers.http import ServerConnection
+from forebay.servers.http import ServerConnection, encoded
 
 _LOOK_SECONDS = 10
 """How often a queued canary looks for progress."""
@@ -70,7 +70,7 @@ class Canary:
     async def _accepts(self, target: Target, fields: Body) -> bool:
         """Return whether the smallest request is answered with these fields. It raises for any error but a 400 or
         422."""
-        content = target.route.encode({"model": target.model, **target.route.canary, **fields})
+        content = encoded(target.route, {"model": target.model, **target.route.canary, **fields})
         reply = await self._connection.send(
             target.route.path, content, self._request_timeout, setting="request_timeout_seconds"
         )
@@ -79,7 +79,7 @@ class Canary:
         return reply.status_code == 200
 
     async def _try(self, target: Target) -> CanaryResult | None:
-        content = target.route.encode({"model": target.model, **target.route.canary})
+        content = encoded(target.route, {"model": target.model, **target.route.canary})
         request = asyncio.create_task(self._connection.send(target.route.path, content, None))
         try:
             if verdict := await self._judge_while_queued(request):
@@ -178,11 +178,11 @@ class TargetChecks:
 
     async def ignores_constraints(self, target: Target) -> bool:
         """Return whether the server ignores `structured_outputs`. The caller holds a permit for it."""
-        return await self._shared("constraints", partial(self._try_constraint, target))
+        return await self._shared(f"constraints {target.route.name}", partial(self._try_constraint, target))
 
     async def refuses_salts(self, target: Target) -> bool:
         """Return whether the server refuses a `cache_salt`. The caller holds a permit for it."""
-        return await self._shared("salts", partial(self._canary.refuses_salts, target))
+        return await self._shared(f"salts {target.route.name}", partial(self._canary.refuses_salts, target))
 
     async def _shared(self, name: str, check: Callable[[], Coroutine[Any, Any, bool]]) -> bool:
         if name not in self._running or self._running[name].done():

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from forebay import errors
+from forebay.protocol.routes import Route
 from forebay.protocol.server_metrics import ServerMetrics, parse_metrics
 from forebay.servers.call import InferenceCall, RetryableFailure
 from forebay.servers.discovery import Catalog, discover
@@ -74,9 +75,9 @@ class MonitoredServer:
         self.problem: errors.InferenceError | None = None
         """Why the last discovery failed, if it did, or that the server is asleep."""
         self.is_asleep = False
-        self.ignores_constraints: bool | None = None
-        """Whether it answers as if `structured_outputs` were not there. This is None until it has been asked."""
-        self._refuses_salts: bool | None = None
+        self.ignores_constraints: dict[Route, bool] = {}
+        """For each route that has been asked, whether it answers as if `structured_outputs` were not there."""
+        self._refuses_salts: dict[Route, bool] = {}
         self.incidents = 0
         self.load: ServerMetrics | None = None
         self.is_draining = False
@@ -236,7 +237,7 @@ class MonitoredServer:
     def _count_incident(self, epoch: int) -> None:
         if epoch == self.breaker.epoch:
             self.incidents += 1
-            self.ignores_constraints = self._refuses_salts = None
+            self.ignores_constraints, self._refuses_salts = {}, {}
         if not self.is_retired:
             self.breaker.record(epoch, succeeded=False)
 
@@ -253,7 +254,7 @@ class MonitoredServer:
         known, self.catalog = self.catalog, catalog
         if catalog != known:
             logger.info("Inference server at %s offers %s", self.url, ", ".join(catalog.models or ["any model"]))
-            self.ignores_constraints = self._refuses_salts = None
+            self.ignores_constraints, self._refuses_salts = {}, {}
             self._on_change()
         return not self.is_asleep
 

@@ -8,4 +8,4 @@ local status = redis.call('HGET', item_key(call.id), 'status')
 if status ~= 'cancelling' and status ~= 'finalizing' then set_status(call.id, call.status) end
 for field, value in pairs(call.fields) do redis.call('HSET', item_key(call.id), field, value) end
 if call.fields.total then batch_of(call.id).total = call.fields.total end
-return {redis.call('GET', done_key(call.id)) or '', redis.call('LRANGE', segments_key(call.id), 0, -1)}
+return {redis.call('GET', done_key(call.id)) or '', redis.call('LRANGE', journal_key(call.id), 0, -1)}

@@ -15,6 +15,13 @@ add_reader(call.input, 1)
 for _, tenant in ipairs({call.tenant, '*'}) do redis.call('ZADD', list_key(tenant, 'batch_job'), 0, id) end
 local batch = make_batch(id, call.terms)
 batch.expires = 1
+if call.messages then
+  -- The gateway has written its file, which so needs no check.
+  set_status(id, 'in_progress')
+  redis.call('HSET', item_key(id), 'is_messages', 1, 'total', call.messages.total, 'model', call.messages.model)
+  redis.call('ZADD', list_key(call.tenant, 'message_batch'), 0, id)
+  batch.total = call.messages.total
+end
 set_deadline(batch, now_ms() + 1000 * call.window_seconds)
 offer(batch)
 redis.call('SET', made_key(call.digest), id, 'EX', call.remember_seconds)

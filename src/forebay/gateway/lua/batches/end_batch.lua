@@ -24,7 +24,7 @@ if redis.call('HDEL', key, 'is_retried') == 1 then add_reader(redis.call('HGET',
 redis.call('HDEL', key, 'owner', 'commits', 'earlier_output')
 redis.call('UNLINK', done_key(id))
 -- The command that has handed a batch over collects its segments.
-if kind ~= 'handed' then redis.call('UNLINK', segments_key(id)) end
+if kind ~= 'handed' then redis.call('UNLINK', journal_key(id)) end
 redis.call('ZREM', OWNED, id)
 add_reader(input, -1)
 if call.notice then redis.call('ZADD', WEBHOOKS, now_ms(), call.notice) end

@@ -7,7 +7,7 @@ if not is_owner() then return nil end
 local key = item_key(call.id)
 if redis.call('HDEL', key, 'is_retried') == 0 then return 1 end
 redis.call('SET', done_key(call.id), ARGV[call.done])
-call_for_all('RPUSH', segments_key(call.id), call.segments)
+call_for_all('RPUSH', journal_key(call.id), call.segments)
 add_reader(redis.call('HGET', key, 'earlier_output'), -1)
 redis.call('HDEL', key, 'output_file_id', 'earlier_output')
 return 1

@@ -15,13 +15,13 @@ add_reader(input, 1)
 add_reader(output, 1)
 if output then redis.call('HSET', key, 'earlier_output', output) end
 redis.call('HSET', key, 'status', 'in_progress', 'is_retried', 1, 'failed', 0)
-redis.call('HDEL', key, 'error_file_id', 'expired_rows', 'errors', 'lapses_at', 'finalizing_at', 'completed_at',
-  'expired_at', 'cancelling_at', 'cancelled_at', 'failed_at')
+redis.call('HDEL', key, 'error_file_id', 'expired_rows', 'cancelled_rows', 'errors', 'lapses_at', 'finalizing_at',
+  'completed_at', 'expired_at', 'cancelling_at', 'cancelled_at', 'failed_at')
 redis.call('ZREM', LAPSING, id)
-local segments = redis.call('LRANGE', segments_key(id), 0, -1)
-redis.call('DEL', segments_key(id))
+local segments = redis.call('LRANGE', journal_key(id), 0, -1)
+redis.call('DEL', journal_key(id))
 for _, name in ipairs(segments) do
-  if string.find(name, 'output$') then redis.call('RPUSH', segments_key(id), name) end
+  if string.find(name, 'output$') then redis.call('RPUSH', journal_key(id), name) end
 end
 
 batch.failed = batch.failed - failed

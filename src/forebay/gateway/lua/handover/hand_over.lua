@@ -5,7 +5,7 @@ allow_oom()
 local batch, key = batch_of(call.id), item_key(call.id)
 if not batch or batch.stop then return nil end
 if batch.feeder == 'gateway' then return 1 end
-redis.call('DEL', key, segments_key(call.id))
+redis.call('DEL', key, journal_key(call.id))
 redis.call('ZREM', LAPSING, call.id)
 redis.call('HSET', key, 'tenant', batch.tenant, 'kind', 'handed', 'status', 'in_progress', 'upload', call.upload,
   'total', call.rows, 'input_bytes', call.bytes)

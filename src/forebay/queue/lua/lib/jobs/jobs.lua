@@ -102,10 +102,14 @@ local function remove_job(id)
   local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
     'notice', 'groups', 'batch')
   if not job[1] then return end
-  if job[8] then redis.call('ZADD', WEBHOOKS, now_ms(), job[8]) end
+  local is_kept = job[8] and not cjson.decode(job[8]).url
+  if job[8] then redis.call('ZADD', is_kept and UNSETTLED or WEBHOOKS, now_ms(), is_kept and id or job[8]) end
   leave_flow(id, unpack(job, 4, 7))
-  -- For readers that are behind. A later one gets the answer from the result.
-  if job[3] then redis.call('EXPIRE', segments_key(id), math.min(result_ttl() > 0 and result_ttl() or 60, 60)) end
+  if job[3] then
+    -- For readers that are behind. A later one gets the answer from the result, or from what a gateway has kept.
+    local seconds = is_kept and 86400 or 60
+    redis.call('EXPIRE', segments_key(id), math.min(result_ttl() > 0 and result_ttl() or seconds, seconds))
+  end
   redis.call('DEL', job_key(id))
   count_in_backlog(job[1], -1)
   if job[2] then count_in_chords(cjson.decode(job[2]), -1) end

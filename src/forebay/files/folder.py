@@ -1,18 +1,27 @@
-"""Finding the documents in a folder."""
+"""Finding the files of one kind in a folder, such as its documents or its recordings."""
 
+import enum
 import hashlib
 import os
 from collections import Counter, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from forebay.documents import file_types
 from forebay.errors import InputError
 
 _OF_THE_SYSTEM = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_LISTED_SUFFIXES = 8
 
 
-class Document(NamedTuple):
+class Wanted(enum.Enum):
+    YES = enum.auto()
+    NO = enum.auto()
+    UNSUPPORTED = enum.auto()
+    """The file is of the kind that is meant, in a format that cannot be read."""
+
+
+class ListedFile(NamedTuple):
     name: str
     """Its path from the folder."""
     stamp: list[int] | None
@@ -21,14 +30,13 @@ class Document(NamedTuple):
 
 
 class Folder:
-    """Lists the documents in a folder, skipping hidden files. A single file stands for a folder with only that in
-    it."""
+    """Lists the wanted files in a folder, without hidden ones. A single file stands for a folder of one."""
 
-    def __init__(self, path: Path, output: Path | None = None) -> None:
+    def __init__(self, path: Path, output: Path | None, is_wanted: Callable[[Path], Wanted]) -> None:
         self._output = output and output.resolve()
-        self.documents: list[Document] = []
-        self.others: Counter[str] = Counter()
-        """The files that are not documents, by their extension."""
+        self._is_wanted = is_wanted
+        self._others: Counter[str] = Counter()
+        self.files: list[ListedFile] = []
         try:
             if path.is_file():
                 self.root = path.absolute().parent.resolve()
@@ -41,7 +49,12 @@ class Folder:
             raise InputError(
                 f"Cannot read {getattr(error, 'filename', path)}: {getattr(error, 'strerror', error)}"
             ) from None
-        self.documents.sort(key=lambda document: os.fsencode(document.name))
+        self.files.sort(key=lambda file: os.fsencode(file.name))
+
+    @property
+    def others_in_words(self) -> str:
+        """How many files are left out, by their extension."""
+        return ", ".join(f"{suffix} ({count:,})" for suffix, count in self._others.most_common(_LISTED_SUFFIXES))
 
     def digest_of(self, name: str) -> str:
         with (self.root / name).open("rb") as file:
@@ -69,32 +82,19 @@ class Folder:
     def _entries(self, prefix: str) -> list[Path]:
         path = self.root / prefix
         if prefix and not os.access(path, os.R_OK | os.X_OK):
-            self.documents.append(Document(prefix, None))
+            self.files.append(ListedFile(prefix, None))
             return []
         return sorted(path.iterdir())
 
     def _add(self, name: str, *, is_sure: bool = False) -> None:
         path = self.root / name
-        suffix = path.suffix.lower()
-        is_known = suffix in file_types.SUFFIXES or _starts_like_one(path)
-        is_unsupported = not is_known and suffix in file_types.UNSUPPORTED
-        if not is_known and path == self._output:
+        wanted = self._is_wanted(path)
+        if wanted is not Wanted.YES and path == self._output:
             return
-        if not (is_sure or is_known or is_unsupported):
-            self.others[suffix or "no ending"] += 1
+        if wanted is Wanted.NO and not is_sure:
+            self._others[path.suffix.lower() or "no ending"] += 1
         elif os.path.isfile(path):  # noqa: PTH113
             status = path.stat()
-            self.documents.append(Document(name, [status.st_size, status.st_mtime_ns], not is_unsupported))
+            self.files.append(ListedFile(name, [status.st_size, status.st_mtime_ns], wanted is not Wanted.UNSUPPORTED))
         else:
-            self.documents.append(Document(name, None))
-
-
-def _starts_like_one(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            start = file.read(16)
-    except OSError:
-        return False
-    return file_types.is_image(start) or start.startswith(b"%PDF-")
+            self.files.append(ListedFile(name, None))

@@ -1,0 +1,1 @@
+"""The responses that the gateway keeps for its tenants, and those that it runs in the background."""
