@@ -28,7 +28,7 @@ _REST_SECONDS = 0.01
 """So that one's work after its reply is not counted against the next."""
 _WARM_UP = 30
 _AUDIO_SECONDS = 5
-_CASES = [(route, stream) for route in (CHAT, RESPOND, MESSAGE) for stream in (False, True)]
+_CASES: list[tuple[Route, bool]] = [(route, stream) for route in (CHAT, RESPOND, MESSAGE) for stream in (False, True)]
 _CASES += [(RERANK, False), (TRANSCRIBE, False)]
 _WITH_THE_PEER = (CHAT,)
 _LIMITED_KEY = f"{KEY}-with-limits"

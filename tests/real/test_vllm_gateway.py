@@ -98,10 +98,10 @@ def test_with_the_launchers_flags_a_tool_is_called_and_each_tenant_has_a_cache_o
 def test_every_field_of_vllms_requests_is_kept_from_tenants_or_known_to_be_harmless():
     program = """
 from importlib import import_module
-names = "openai.chat_completion openai.completion openai.responses anthropic serve.tokenize pooling.embed pooling.scoring"
-names += " pooling.classify pooling.pooling speech_to_text.transcription speech_to_text.translation"
-modules = [import_module(f"vllm.entrypoints.{name}.protocol") for name in names.split()]
-kinds = [kind for each in modules for name, kind in vars(each).items() if name.endswith("Request") and name[:5] != "Batch"]
+names = "openai.chat_completion openai.completion openai.responses anthropic serve.tokenize pooling.embed"
+names += " pooling.scoring pooling.classify pooling.pooling speech_to_text.transcription speech_to_text.translation"
+modules = [vars(import_module(f"vllm.entrypoints.{name}.protocol")) for name in names.split()]
+kinds = [each[name] for each in modules for name in each if name.endswith("Request") and name[:5] != "Batch"]
 print(*{name for kind in kinds for name in getattr(kind, "model_fields", ())})
 """
     fields = set(run(["bash", LAUNCHER, "python", "-c", program], timeout=800)[1].splitlines()[-1].split())
@@ -171,8 +171,10 @@ def test_the_agents_sdk_calls_a_tool_and_goes_on_with_its_result(me, monkeypatch
 
     async def converse():
         async with openai.AsyncOpenAI(http_client=openai.DefaultAsyncHttpxClient(trust_env=False)) as client:
-            # A model this small calls a tool only when it has to.
-            settings = agents.ModelSettings(tool_choice="weather", temperature=0, max_tokens=40)
+            # A model this small calls a tool only when it has to, and does not stop by itself.
+            settings = agents.ModelSettings(
+                tool_choice="weather", temperature=0, max_tokens=200, extra_body={"stop": ["."]}
+            )
             tool = agents.FunctionTool("weather", "Gives a city's weather.", CITY, weather)
             model = agents.OpenAIResponsesModel(CHAT_MODEL, client)
             agent = agents.Agent("forecaster", model=model, tools=[tool], model_settings=settings)

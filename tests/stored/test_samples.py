@@ -57,6 +57,11 @@ def test_a_queue_and_a_gateways_store(cell, sample):
     for name, expected in (("ended", ["r0", "r1"]), ("begun", ["r0", "r1", "slow"])):
         batch = acme.ended(acme.sdk.batches.retrieve(ids[name]))
         assert sorted(row["custom_id"] for row in acme.lines(batch.output_file_id)) == expected
+    if "background" in ids:
+        assert "kept" in acme.sdk.responses.retrieve(ids["response"]).output_text
+        assert "background" in acme.response_at_its_end(ids["background"]).output_text
+        assert len(list(acme.sdk.responses.input_items.list(ids["background"]))) == 3
+        names.append("background")
     asked = [request.prompt for request in cell.simulator.requests if request.prompt != "ping"]
     assert sorted(asked) == sorted([*names[1:], "gateway", "slow"])
     assert {each["name"]: each["weight"] for each in cell.report("tenant", "list")["tenants"]}["acme"] == 3

@@ -182,6 +182,8 @@ def gather(chunks: Iterable[Chunk]) -> ChatReply | CompletionReply:
     """Join the chunks of a stream into one reply, with its reasoning, tool calls and log probabilities."""
     gatherer = Gatherer()
     for chunk in chunks:
+        if "type" in (chunk.model_extra or ()):
+            raise errors.InvalidParameters("gather joins a chat or a completion. Use stream.reply() or job.get().")
         if chunk.restarted:
             gatherer = Gatherer()
         else:
