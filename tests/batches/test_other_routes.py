@@ -85,7 +85,8 @@ def test_a_folder_of_recordings_is_transcribed_and_a_rerun_sends_only_what_is_ne
     (folder := tmp_path / "calls").mkdir()
     (folder / "march").mkdir()
     sounds = {
-        name: as_file(silence(n / 10))[1] for n, name in enumerate(["b.wav", "march/ć 1.WAV", "c.mp3", "a.wav"], 1)
+        name: as_file(silence(n / 10))[1]
+        for n, name in enumerate(["b.wav", "march/ć 1.WAV", "c\udce9.mp3", "a.wav"], 1)
     }
     for name in list(sounds)[:3]:
         (folder / name).write_bytes(sounds[name])
@@ -102,10 +103,10 @@ def test_a_folder_of_recordings_is_transcribed_and_a_rerun_sends_only_what_is_ne
     forebay(cell, tmp_path, *command)
 
     results = results_in(tmp_path / "out.jsonl")
-    assert (status, "Left out, as no recordings: .txt (1)" in printed) == (1, True), printed
+    assert (status, "are left out: .txt (1)" in printed) == (1, True), printed
     for name, content in sounds.items():
         digest = hashlib.sha256(content).hexdigest()[:16]
-        assert (digest in results.pop(name)["answer"], len(cell.sent(digest))) == (True, 1)
+        assert (digest in results.pop(name.replace("\udce9", r"\xe9"))["answer"], len(cell.sent(digest))) == (True, 1)
     causes = {"empty.wav": "empty file", "broken.ogg": "corrupted audio", "gone.wav": "cannot be opened"}
     assert {name: causes[name] in result["error"]["message"] for name, result in results.items()} == dict.fromkeys(
         causes, True

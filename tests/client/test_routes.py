@@ -1,5 +1,6 @@
 """The routes beyond chat in the client: their calls, their streams, and which replies count as answers."""
 
+import io
 import json
 from functools import partial
 
@@ -46,7 +47,7 @@ def test_the_pooling_routes_give_their_answers_in_the_order_of_the_inputs(client
 def test_a_recording_is_bytes_a_path_or_a_data_url_and_never_the_name_of_a_file(client, tmp_path):
     (path := tmp_path / "a.WAV").write_bytes(content := as_file(RECORDING)[1])
 
-    texts = {client.transcribe(each, language="en").text for each in (content, path, RECORDING)}
+    texts = {client.transcribe(each, language="en").text for each in (content, path, RECORDING, io.BytesIO(content))}
     stream = client.stream(path, kind="translate")
 
     assert texts == {"".join(chunk.text for chunk in stream)} == {stream.reply().text}
@@ -147,6 +148,25 @@ def test_a_reply_that_nobody_could_use_is_an_error(path, body):
 
     with pytest.raises(errors.ResponseError):
         route.usable(REQUESTS[path], route.decode(json.dumps(body).encode()))
+
+
+def test_a_ranking_is_best_first_whatever_the_servers_order():
+    route = ROUTES["rerank"]
+
+    assert route.usable(REQUESTS[route.path], ranked((0, 0.1), (1, 0.9))) == ranked((1, 0.9), (0, 0.1))
+
+
+def test_a_query_counts_once_for_each_document():
+    assert SIZER.measure(ROUTES["rerank"], {"query": "word" * 100, "documents": ["word"] * 50}).tokens == 50 * 101
+
+
+def test_what_needs_the_gateways_memory_or_does_not_fit_a_form_is_refused(client):
+    for field in ("previous_response_id", "conversation", "background"):
+        with pytest.raises(errors.InvalidParameters, match=field):
+            client.respond("a", **{field: "yes"})
+    for fields in ({"prompt": "\ud800"}, {"timestamp_granularities": [{}]}):
+        with pytest.raises(errors.SerializationFailed):
+            client.transcribe(RECORDING, **fields)
 
 
 def test_a_reply_is_known_by_its_shape_and_has_tokens(client):

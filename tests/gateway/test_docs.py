@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
+from forebay.protocol.audio import as_file
 from tests.support.processes import ROOT, run
+from tests.support.samples import RECORDING
 
 DOC = (ROOT / "docs/gateway.md").read_text()
 
@@ -33,3 +35,17 @@ def test_the_bodies_that_the_api_page_offers_are_accepted(me):
     for path in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/jobs"):
         example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
         assert me.http.post(path, json=example).is_success, path
+
+
+@pytest.mark.slow
+def test_the_examples_for_the_routes_run(site, me, tmp_path):
+    (tmp_path / "call.wav").write_bytes(as_file(RECORDING)[1])
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/routes.md").read_text(), re.DOTALL)
+    program = "".join(examples).replace("http://127.0.0.1:8080", site.url).replace("KEY", me.key)
+    env = {"NO_PROXY": "127.0.0.1", "FOREBAY_REDIS_URL": site.cell.url}
+
+    status, output = run(
+        [sys.executable, "-c", program.replace("MODEL", "simulator") + "print(text)"], cwd=tmp_path, env=env
+    )
+
+    assert (status, output.count("[simulated]")) == (0, 3), output

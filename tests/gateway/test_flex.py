@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.gateway import CHAT, ask, events_in, refusal
+from tests.support.gateway import CHAT, OPERATOR, ask, events_in, refusal
 from tests.support.processes import eventually
 
 FLEX = {"service_tier": "flex"}
@@ -58,3 +58,20 @@ def test_those_that_wait_leave_memory_for_the_others(cell, gateways):
 
         assert held.result().is_success
         assert urgent.result().is_success
+
+
+@pytest.mark.parametrize(
+    ("terms", "code"), [({"token_budget": 1}, "insufficient_quota"), ({"is_paused": True}, "tenant_paused")]
+)
+def test_a_budget_or_a_pause_that_comes_while_it_waits_stops_it(cell, gateways, terms, code):
+    gateway = gateways(**ONE_AT_A_TIME, gateway__operator_key=OPERATOR)
+    me, operator = gateway.tenant(), gateway.caller(OPERATOR)
+    cell.simulator.set(fault="hang")
+    with ThreadPoolExecutor() as threads:
+        replies = [threads.submit(me.chat, **FLEX) for _ in range(3)]
+        cell.simulator.wait_until(lambda: cell.simulator.in_flight)
+        eventually(lambda: "forebay_gateway_demand 3.0" in operator.http.get("/metrics").text)
+        me.set(**terms)
+        cell.simulator.set(fault="none")
+
+        assert sorted(reply.result().json().get("error", {}).get("code", "") for reply in replies) == ["", code, code]

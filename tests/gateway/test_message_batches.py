@@ -1,5 +1,7 @@
 """Anthropic's Message Batches, through its SDK."""
 
+import json
+
 import anthropic
 import pytest
 
@@ -66,7 +68,8 @@ def test_what_would_fail_a_whole_batch_is_refused_at_once_and_a_retry_makes_no_s
     def create(asked, caller=me, **options):
         return caller.http.post(BATCHES, json={"requests": asked}, **options)
 
-    assert refusal(create([])) == refusal(create(requests("a", "a"))) == (400, "invalid_value")
+    assert refusal(create([])) == refusal(create(["a"])) == (400, "invalid_value")
+    assert create(requests("a", "a")).json()["error"]["param"] == "requests.1"
     assert refusal(create(requests("a"), site.tenant(models=["small"]))) == (404, "model_not_found")
     assert refusal(create(requests("a"), site.tenant(max_stored_bytes=20))) == (413, "storage_limit_exceeded")
     first, again = (create(requests("a"), headers={"x-stainless-retry-count": n}).json()["id"] for n in "01")
@@ -74,3 +77,12 @@ def test_what_would_fail_a_whole_batch_is_refused_at_once_and_a_retry_makes_no_s
     assert results_of(me, me.anthropic.messages.batches.retrieve(first))[0] == {"succeeded": 1}
     me.set(token_budget=1)
     assert refusal(create(requests("b"))) == (429, "insufficient_quota")
+
+
+@pytest.mark.slow
+def test_a_request_that_would_be_too_long_a_line_of_the_file_is_refused_and_holds_no_batch_up(gateways):
+    body = json.dumps({"requests": requests("a") + requests("b", system="é" * 6_000_000)}, ensure_ascii=False)
+
+    reply = gateways().caller().http.post(BATCHES, content=body.encode())
+
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "requests.1")

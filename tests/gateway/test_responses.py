@@ -59,6 +59,8 @@ def test_a_conversation_goes_on_by_its_id_and_no_server_is_asked_to_keep_it(site
     assert [item.content[0].text for item in listed] == turns
     assert [item.id for item in me.sdk.responses.input_items.list(third.id)] == [item.id for item in listed[::-1]]
     assert text_of(streamed(me, third.id)) == third.output_text
+    assert refusal(me.http.get(f"{RESPONSES}/{third.id}?stream=true&starting_after=3")) == (400, "invalid_value")
+    assert refusal(me.post(RESPONSES, {"input": "a", "conversation": "conv_1"})) == (400, "invalid_value")
     with pytest.raises(openai.NotFoundError):
         me.sdk.responses.retrieve(first.id)
 
@@ -224,3 +226,18 @@ def test_a_background_response_that_ends_with_no_gateway_is_kept_by_the_next(cel
     events = streamed(me, response_id)
     assert text_of(events) == me.sdk.responses.retrieve(response_id).output_text
     assert sum(event["type"].endswith(".delta") for event in events) == (1 if loses_its_stream else 16)
+
+
+@pytest.mark.slow
+def test_reading_a_large_response_counts_against_the_memory_for_bodies(cell, gateways):
+    cell.simulator.set(max_model_len=10**7)
+    me = gateways(memory_bytes=2**27, gateway__wait_seconds=0.2).caller()
+    response_id = create(me, "a", instructions="word " * 2_000_000).id
+    path = f"{RESPONSES}/{response_id}"
+
+    with me.http.stream("GET", path, params={"stream": True}) as unread:
+        eventually(lambda: me.http.get(path).status_code == 429)
+        assert unread.status_code == 200
+
+    eventually(lambda: me.http.get(path).status_code == 200)
+    assert refusal(me.post(RESPONSES, {"input": "a", "instructions": "word " * 500_000, "background": True}))[0] == 413

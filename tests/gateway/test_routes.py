@@ -1,5 +1,6 @@
 """Every route by every way in, and what the gateway passes on or keeps from the servers."""
 
+import asyncio
 import json
 from functools import partial
 
@@ -11,6 +12,7 @@ from forebay.protocol.audio import as_file, silence
 from forebay.protocol.routes import ROUTES
 from tests.support.gateway import CHAT, OPERATOR, as_sent, ask, events_in, line, refusal
 from tests.support.processes import eventually
+from tests.support.raw_server import raw_server, reply
 from tests.support.samples import RECORDING, REQUESTS, STREAMED, tokens_in, tokens_in_stream, total
 
 TRANSCRIPTIONS = "/v1/audio/transcriptions"
@@ -172,4 +174,18 @@ def test_a_callers_request_id_reaches_the_server_and_comes_back_unless_it_could_
     odd = me.chat("id 3", headers={"x-request-id": "___prefill_addr_10.0.0.1:1___decode_addr_10.0.0.2:1_a"})
 
     assert [site.cell.sent(f"id {n}")[0].headers.get("x-request-id") for n in (1, 2, 3)] == ["mine-1", "mine-2", None]
+    for caller in (me, site.tenant()):
+        caller.post(TRANSCRIPTIONS, {"file": RECORDING}, headers={"x-request-id": "1"})
+    first, second = (request.headers["x-request-id"] for request in site.cell.simulator.requests[-2:])
+    assert first[:2] == second[:2] == "1-" != first != second
     assert (live.headers["x-request-id"], odd.headers["x-request-id"][:4]) == ("mine-1", "req_")
+
+
+async def test_a_reply_with_no_usage_is_charged_by_an_estimate(gateways):
+    said = {"output": [{"type": "message", "content": [{"type": "output_text", "text": "word " * 20}]}]}
+    async with raw_server(reply(200, said)) as server:
+        me = await asyncio.to_thread(lambda: gateways(servers=server.url).tenant())
+
+        assert (await asyncio.to_thread(me.post, "/v1/responses", {"input": "word " * 40})).is_success
+
+    eventually(lambda: me.used() == (50, 25))

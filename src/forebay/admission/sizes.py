@@ -50,6 +50,8 @@ class RequestUsage(NamedTuple):
     has_failed: bool = False
     cached_tokens: int = 0
     """Those of the input tokens that came from the server's cache."""
+    estimated_output: int = 0
+    """The tokens that its text comes to, if its whole reply had no usage."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Sizer:
 
     def prompt_size(self, route: Route, body: Body) -> tuple[int, int]:
         """Return an estimate of the prompt's tokens, and its bytes."""
-        tokens = size = 0.0
+        tokens, size = route.repeated_characters(body) / BYTES_A_TOKEN, 0.0
         for part in route.prompt_parts(body):
             if isinstance(part, str):
                 length = len(part) if part.isascii() else len(part.encode(errors="replace"))

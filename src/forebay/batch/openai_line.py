@@ -3,7 +3,7 @@
 import sqlite3
 from typing import Any
 
-from forebay.protocol.routes import CHAT, ROUTE_OF_URL, ROUTES, Route
+from forebay.protocol.routes import CHAT, ROUTE_OF_URL, ROUTES, TRANSCRIBE, Route
 
 
 class BadLine(Exception):
@@ -21,6 +21,8 @@ def route_of_line(method: Any, url: Any, body: Any, *, endpoint: Route | None = 
         raise BadLine("invalid_value", "body", "'body' has to be a JSON object")
     if str(method or "POST").upper() != "POST":
         raise BadLine("invalid_method", "method", "'method' has to be POST")
+    if not url and not endpoint and str(body.get("file") or body.get("file_url")).startswith("data:"):
+        return TRANSCRIBE
     if not url:
         return endpoint or next((each for each in ROUTES.values() if each.request.content_field in body), CHAT)
     route = ROUTE_OF_URL.get("/" + str(url).strip("/"))

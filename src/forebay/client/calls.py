@@ -6,7 +6,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -32,7 +32,7 @@ from forebay.sinks import Sink
 M = TypeVar("M", bound=BaseModel)
 
 Content = str | Sequence[Any] | Body
-Audio = bytes | os.PathLike[str] | str | Body
+Audio = bytes | BinaryIO | os.PathLike[str] | str | Body
 Streamed = Content | Audio | ChatRequest | CompletionRequest
 Kind = Literal[
     "chat", "complete", "embed", "respond", "message", "rerank", "score", "classify", "pool", "transcribe", "translate"

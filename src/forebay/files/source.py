@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol, Self
 
@@ -83,6 +84,18 @@ class Source:
             yield
         except OSError as error:
             raise InputError(f"Cannot read {self.name}: {error.strerror or error}") from None
+
+
+@dataclass(frozen=True)
+class InMemory:
+    name: str
+    content: bytes
+
+    def opened(self) -> IO[bytes]:
+        return io.BytesIO(self.content)
+
+    def start(self, size: int) -> bytes:
+        return self.content[:size]
 
 
 class _CheckedFile(io.FileIO):

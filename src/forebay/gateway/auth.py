@@ -59,6 +59,11 @@ class Principal:
         if self.is_over_budget:
             raise ApiError(429, "insufficient_quota", f"The token budget is spent: {self.budget_warning}")
 
+    def check_not_paused(self) -> None:
+        if self.is_paused:
+            message = "The operator has paused this tenant. Jobs and batches are kept until it goes on."
+            raise ApiError(429, "tenant_paused", message)
+
     def lane(self, asked: str | None, usual: str, highest: str) -> str:
         """Return the lane for a request, or refuse the one asked for. `highest` holds unless the tenant has its own
         limit."""

@@ -69,7 +69,7 @@ def as_model(model: type[M], body: Any) -> M:
         if first["type"] == "string_pattern_mismatch" and (field := model.model_fields.get(str(first["loc"][-1]))):
             # People read a description more easily than a regular expression.
             reason = field.description or reason
-        raise bad_field(first["loc"], reason) from None
+        raise bad_field(first["loc"], "It has to be an object" if first["type"] == "model_type" else reason) from None
 
 
 def bad_field(place: tuple[int | str, ...], reason: str) -> ApiError:

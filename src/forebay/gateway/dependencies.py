@@ -12,6 +12,8 @@ from forebay.gateway.errors import ApiError
 from forebay.gateway.files import records
 from forebay.gateway.files.records import Item
 from forebay.gateway.state import GatewayState
+from forebay.protocol.requests import scoped_to_tenant
+from forebay.protocol.routes import Route
 
 described: dict[str, type[BaseModel]] = {}
 """The models that `json_body` has referred to, which the OpenAPI document has to define."""
@@ -22,10 +24,20 @@ def state_of(request: Request) -> GatewayState:
     return state
 
 
-async def authorize(request: Request) -> Principal:
+def key_in(request: Request) -> str:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    key = key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")
-    principal = await state_of(request).auth.with_key(key.strip())
+    return (key if scheme.lower() == "bearer" else request.headers.get("x-api-key", "")).strip()
+
+
+def request_id_for(request: Request, tenant: str, route: Route) -> str | None:
+    """Return the caller's X-Request-Id as a server gets it."""
+    given: str | None = request.scope["request_id"]
+    # One tenant's hanging up must not end another's request that has the same id.
+    return f"{given}-{scoped_to_tenant(tenant)[-8:]}" if given and route.is_aborted_by_id else given
+
+
+async def authorize(request: Request) -> Principal:
+    principal = await state_of(request).auth.with_key(key_in(request))
     if principal.is_keyless and not _is_from_this_machine(request):
         raise ApiError(
             403,

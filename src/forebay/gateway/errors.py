@@ -93,7 +93,11 @@ def _of_inference(error: errors.InferenceError) -> ApiError:
         return no_server()
     if isinstance(error, errors.RequestTimeout):
         return ApiError(504, "timeout", without_addresses(error.message))
-    return ApiError(502, "bad_gateway", without_addresses(error.message))
+    is_unread = isinstance(error, errors.UnexpectedFormat | errors.DeserializationFailed)
+    said = without_addresses(error.message)
+    return ApiError(
+        502, "bad_gateway", f"The server's reply is no answer of this route: {said[:500]}" if is_unread else said
+    )
 
 
 def store_unavailable() -> ApiError:

@@ -13,7 +13,7 @@ from forebay.errors import InvalidJob
 from forebay.gateway import models
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import as_model, read_object, respond
-from forebay.gateway.dependencies import Authorized, json_body, state_of
+from forebay.gateway.dependencies import Authorized, json_body, request_id_for, state_of
 from forebay.gateway.errors import RETRY_SECONDS, ApiError, not_found
 from forebay.gateway.live.reply import while_connected
 from forebay.gateway.outcomes import response_or_error, status_of
@@ -80,7 +80,7 @@ async def cancel_job(request: Request, principal: Authorized, job_id: str) -> Re
 def new_job(request: Request, tenant: str, route: Route, body: Body, job_id: str, lane: str) -> NewJob:
     """Return the job for a request that has been checked and allowed."""
     headers: dict[str, Any] = {VERBATIM_HEADER: True, **tracing.outgoing_headers()}
-    if request_id := request.scope["request_id"]:
+    if request_id := request_id_for(request, tenant, route):
         headers[REQUEST_ID_HEADER] = request_id
     job = make_job(route.task_name, [body], job_id=job_id, queue=DEFAULT_QUEUE, lane=lane, tenant=tenant, **headers)
     try:

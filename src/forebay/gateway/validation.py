@@ -1,5 +1,6 @@
 """Checks a request for a model, whether it is live, a job or a row."""
 
+import re
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -21,7 +22,8 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
     try:
         body = route.request.body_from(given, may_stream=is_live and route.can_stream)
     except InvalidParameters as error:
-        raise invalid_value(None, error.message) from None
+        named = re.match(r"Bad request field '(\w+)'", error.message)
+        raise invalid_value(named and named[1], error.message) from None
     if "extra_body" in body:
         # A worker would lift this one too, and its model has not been checked.
         raise invalid_value("extra_body", "Bad request field 'extra_body': it has to be an object, and hold no other")
@@ -34,9 +36,6 @@ def checked_body(route: Route, given: dict[str, Any], *, is_live: bool = False) 
     if not isinstance(body.get("stream_options"), dict | None):
         raise invalid_value("stream_options", "Bad request field 'stream_options': it has to be an object")
     if route.can_store:
-        if body.get("previous_response_id"):
-            message = "Only a live request can name an earlier response. Put the conversation in 'input'"
-            raise invalid_value("previous_response_id", message)
         # What a server stores has no owner.
         body = body | {"store": False}
     if not isinstance(body.get("n"), int | None) and "n" in route.request.__pydantic_fields__:

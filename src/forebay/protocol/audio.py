@@ -22,17 +22,20 @@ _UNKNOWN_TYPE = "application/octet-stream"
 
 def audio_url(audio: Any, filename: str = "") -> str:
     """Return a recording as a data URL. A string is never a path, so a job cannot make a worker read its files."""
-    if isinstance(audio, os.PathLike):
-        filename = os.fspath(audio)
-        try:
+    try:
+        if isinstance(audio, os.PathLike):
             with Path(audio).open("rb") as file:
-                audio = file.read(LARGEST_AUDIO + 1)
-        except OSError as error:
-            raise InvalidParameters(f"Cannot read the recording: {error.strerror}") from None
+                return audio_url(file)
+        if isinstance(audio, io.BufferedIOBase | io.RawIOBase):
+            audio, filename = audio.read(LARGEST_AUDIO + 1), str(getattr(audio, "name", ""))
+    except OSError as error:
+        raise InvalidParameters(f"Cannot read {error.filename or 'the recording'!r}: {error.strerror}") from None
     if isinstance(audio, str) and audio.startswith("data:") and ";base64," in audio[:200]:
         return audio
     if not isinstance(audio, bytes | bytearray):
-        raise InvalidParameters("Bad request field 'file': it is bytes, a pathlib.Path, or a data URL in base64")
+        raise InvalidParameters(
+            "Bad request field 'file': it has to be a data URL, or in Python bytes, a pathlib.Path or a binary file"
+        )
     if not audio:
         raise InvalidParameters("The recording is an empty file")
     if len(audio) > LARGEST_AUDIO:

@@ -26,7 +26,7 @@ from forebay.settings import HttpSettings
 
 _SHORTEST_SECRET = 8
 # No caller learns the boundary, and so no recording can hold fields of its own.
-_FORM_TYPE = f"multipart/form-data; boundary={secrets.token_hex(16)}"
+_FORM_HEADERS = {"content-type": f"multipart/form-data; boundary={secrets.token_hex(16)}"}
 
 
 class _Form(bytes):
@@ -45,11 +45,10 @@ def encoded(route: Route, body: Body) -> bytes:
         for name, value in json.loads(encode(fields)).items()
         if value is not None
     }
-    form = httpx.Request("POST", "", data=data, files={"file": file}, headers={"content-type": _FORM_TYPE})
     try:
-        return _Form(form.read())
-    except UnicodeError:
-        raise errors.SerializationFailed("The request has text that is not valid Unicode") from None
+        return _Form(httpx.Request("POST", "", data=data, files={"file": file}, headers=_FORM_HEADERS).read())
+    except (TypeError, UnicodeError):
+        raise errors.SerializationFailed("A form takes only valid text, numbers, and lists of those") from None
 
 
 class HttpReply(NamedTuple):
@@ -183,7 +182,7 @@ class ServerConnection:
         if headers:
             request.headers.update(headers)
         if isinstance(content, _Form):
-            request.headers["content-type"] = _FORM_TYPE
+            request.headers.update(_FORM_HEADERS)
         return request
 
     def _broken(self, error: Exception) -> errors.InferenceError:

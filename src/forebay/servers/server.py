@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from forebay import errors
 from forebay.admission.sizes import RequestUsage
+from forebay.protocol.prefixes import BYTES_A_TOKEN
 from forebay.protocol.requests import SALT, has_tenants_salt
 from forebay.servers.call import InferenceCall, RetryableFailure, parse_retry_after
 from forebay.servers.exchange import Exchange
@@ -136,6 +137,8 @@ class Server(MonitoredServer):
                 use = RequestUsage(
                     tokens if any(tokens) else None, seconds, model=target.model, cached_tokens=used.cached_tokens
                 )
+                if not use.tokens:
+                    use = use._replace(estimated_output=-(-target.route.written_characters(answer) // BYTES_A_TOKEN))
                 call.use = use if target.route.needs_engine else None
             except FailedAttempt as failure:
                 seen.error = failure.error

@@ -137,9 +137,13 @@ class PermitClient(ABC):
 
     def _take_usage(self, call: InferenceCall) -> RequestUsage | None:
         usage, call.use = call.use, None
-        if usage and not usage.tokens and call.chunks and self._charges_for_chunks(usage):
-            # Only a stream's last chunk has the usage, and hanging up just before it must not make an answer free.
-            return usage._replace(tokens=(self._sizer.prompt_size(call.route, call.body)[0], call.chunks))
+        if usage is None or usage.tokens:
+            return usage
+        # Only a stream's last chunk has the usage, and hanging up just before it must not make an answer free. Nor
+        # must a server that gives none.
+        if usage.seconds is not None or (call.chunks and self._charges_for_chunks(usage)):
+            prompt = self._sizer.prompt_size(call.route, call.body)[0]
+            return usage._replace(tokens=(prompt, usage.estimated_output or call.chunks))
         return usage
 
     def _release(self, name: str, usage: RequestUsage | None = None) -> None:

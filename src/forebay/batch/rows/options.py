@@ -1,5 +1,6 @@
 """All that a command says about how a row becomes a request."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +26,8 @@ class RowOptions:
     """How often to ask for an answer that has to be JSON."""
     truncates: bool = False
     """Whether the server is to cut a text that is too long to embed. Like `max_tokens`, it may change at a resume."""
-    audio_folder: Path | None = None
-    """Where the recordings are, if each row is the name of one to transcribe."""
+    audio_path: Callable[[str], Path] | None = None
+    """Says where a recording is, if each row is the name of one to transcribe."""
 
     @cached_property
     def system_template(self) -> Template | None:
@@ -38,7 +39,7 @@ class RowOptions:
 
     @property
     def required(self) -> tuple[str, ...]:
-        if self.audio_folder:
+        if self.audio_path:
             return ("file",)
         names = [name for template in self.templates for name in template.required]
         return tuple(dict.fromkeys([*([] if self.template else ["prompt"]), *names, *filter(None, [self.id_column])]))

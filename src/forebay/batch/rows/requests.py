@@ -119,8 +119,8 @@ def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: 
 
 
 def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
-    if options.audio_folder:
-        return TRANSCRIBE, {"file": options.audio_folder / fields["file"]}
+    if options.audio_path:
+        return TRANSCRIBE, {"file": options.audio_path(fields["file"])}
     prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
         raise InvalidParameters("the prompt is empty")

@@ -155,7 +155,7 @@ def run(
     if audio and (template or system or schema or embed or max_tokens or stop or id_column):
         raise ConfigurationError("Of the flags that shape a request, audio takes --temperature, --top-p and --seed")
     if audio and audio.folder.others_in_words:
-        note(f"Left out, as no recordings: {audio.folder.others_in_words}.")
+        note(f"These files are not audio, and are left out: {audio.folder.others_in_words}.")
     options = RowOptions(
         settings.model,
         None if template is None else Template.of_prompt(template),
@@ -166,7 +166,7 @@ def run(
         id_column,
         attempts,
         truncate,
-        audio.folder.root if audio else None,
+        audio.path_of if audio else None,
     )
     if file_format is Format.tsv:
         file_format, delimiter = Format.csv, delimiter or "\t"

@@ -15,10 +15,12 @@ from pydantic import BaseModel, ConfigDict, Field
 from forebay import strict_json
 from forebay.batch.downloads import ERROR, OUTPUT, lines_in, stored_results
 from forebay.batch.remote_store import PART_BYTES, ContentGone
+from forebay.files.source import InMemory
 from forebay.gateway import models
 from forebay.gateway.auth import Principal
 from forebay.gateway.batches.routes import RETRY_SECONDS, is_retry
 from forebay.gateway.batches.rows import CANCELLED, EXPIRED
+from forebay.gateway.batches.validation import validate
 from forebay.gateway.bodies import as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, check_count, json_body, paging, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found, over_quota
@@ -28,10 +30,7 @@ from forebay.gateway.files.routes import remove_item
 from forebay.gateway.files.store import content_of
 from forebay.gateway.files.store_requests import read_for_download
 from forebay.gateway.state import GatewayState
-from forebay.gateway.validation import MOST_MODELS
-from forebay.protocol.requests import with_extra_body
 from forebay.protocol.routes import MESSAGE
-from forebay.queue.records import LONGEST_NAME
 from forebay.queue.scripts import in_batches
 
 router = APIRouter(prefix=f"{MESSAGE.path}/batches", tags=["Message Batches"])
@@ -155,7 +154,8 @@ async def cancel_message_batch(request: Request, principal: Authorized, batch_id
 @router.delete("/{batch_id}", response_model=DeletedMessageBatch)
 async def delete_message_batch(request: Request, principal: Authorized, batch_id: str) -> Response:
     """Delete a message batch that has ended, with its requests and its results."""
-    batch = await _ended(request, principal, batch_id)
+    if (batch := await _ended(request, principal, batch_id)).tenant != principal.tenant:
+        raise ApiError(403, "not_the_owner", "Only its own tenant can delete a batch")
     for item_id in (*map(batch.fields.get, ("input", "output_file_id", "error_file_id")), batch_id):
         if item_id:
             await remove_item(state_of(request), item_id)
@@ -179,23 +179,15 @@ async def download_message_results(request: Request, principal: Authorized, batc
 
 def _as_file(given: dict[str, Any], principal: Principal, most_rows: int) -> tuple[bytes, dict[str, Any]]:
     """Check all that would fail a whole batch, for which this API has no status. Return its file and its facts."""
-    rows, ids, names = as_model(NewMessageBatch, given).requests, set[str](), set[str | None]()
-    if len(rows) > most_rows:
-        raise invalid_value("requests", f"A batch has at most {most_rows:,} requests")
-    for number, row in enumerate(rows):
-        if row.custom_id in ids:
-            raise invalid_value(f"requests.{number}.custom_id", f"The custom_id {row.custom_id!r} is used twice")
-        ids.add(row.custom_id)
-        model = principal.with_model(with_extra_body(row.params)).get("model")
-        names.add(model[: LONGEST_NAME + 1] if isinstance(model, str) else None)
-    if len(names) > MOST_MODELS:
-        raise invalid_value("requests", f"A batch names at most {MOST_MODELS} models")
-    try:
-        lines = [json.dumps({"custom_id": row.custom_id, "body": row.params}, allow_nan=False) for row in rows]
-    except ValueError:
-        raise invalid_value("requests", "A request holds an infinite number, which JSON cannot carry") from None
-    content, model = "\n".join([*lines, ""]).encode(), names.pop() if len(names) == 1 else None
-    return content, {"total": len(rows), "model": json.dumps(model), "digest": hashlib.sha256(content).hexdigest()}
+    rows = as_model(NewMessageBatch, given).requests
+    content = "".join(json.dumps({"custom_id": row.custom_id, "body": row.params}) + "\n" for row in rows).encode()
+    found = validate(InMemory("requests", content), None, MESSAGE.path, principal, most_rows, lambda: True)
+    for error in found.errors:
+        place = f"requests.{error.line - 1}" if error.line else "requests"
+        status, reason = 404 if error.code == "model_not_found" else 400, error.message.partition(": ")[2]
+        raise ApiError(status, error.code, f"{place}: {reason or error.message}", param=place)
+    model = json.dumps(found.models.pop() if len(found.models) == 1 else None)
+    return content, {"total": found.total, "model": model, "digest": hashlib.sha256(content).hexdigest()}
 
 
 async def _store(state: GatewayState, principal: Principal, content: bytes) -> str:

@@ -8,11 +8,11 @@ from sqlite3 import Connection
 from forebay.batch.openai_line import BadLine, check_id_is_new, route_of_line
 from forebay.errors import InputError
 from forebay.files.scratch import scratch_table
+from forebay.files.source import Readable
 from forebay.files.text import TextFile
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import MOST_VALUES
 from forebay.gateway.errors import ApiError
-from forebay.gateway.files.store import StoredFile
 from forebay.gateway.models import LineError
 from forebay.gateway.validation import MOST_MODELS
 from forebay.protocol.requests import with_extra_body
@@ -33,7 +33,7 @@ class Findings:
     errors: list[LineError] = field(default_factory=list)
 
 
-def text_of(file: StoredFile, charset: str | None) -> TextFile:
+def text_of(file: Readable, charset: str | None) -> TextFile:
     return TextFile(file, charset, advice="Upload it as UTF-8, or with its encoding in the field charset: {example}.")
 
 
@@ -42,7 +42,7 @@ def records_of(file: TextFile) -> Iterator[Record]:
 
 
 def validate(
-    file: StoredFile,
+    file: Readable,
     charset: str | None,
     endpoint: str,
     principal: Principal,

@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import uuid
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -31,6 +31,8 @@ class LiveContext:
     lane: str
     deadline: float | None
     """When it gives up waiting for a permit, on the loop's clock. With None it waits as long as its caller does."""
+    check_again: Callable[[], Awaitable[None]] | None = None
+    """Raises if the tenant may no longer send the request, once that has its permit."""
 
 
 live_context: ContextVar[LiveContext] = ContextVar("forebay_live_context")
@@ -53,11 +55,18 @@ class GatewayPermits(PermitClient):
             # After a failure the wait starts again, since the time at the failed server was not spent waiting.
             is_anew = call.failed_at and context.deadline is not None
             async with asyncio.timeout(seconds) if is_anew else asyncio.timeout_at(context.deadline):
-                return await self._ask(ask, counts_wait=True)
+                permit = await self._ask(ask, counts_wait=True)
         except TimeoutError:
             self.servers.want_room()
             message = f"No server had room within gateway.wait_seconds, {seconds:g} s"
             raise ApiError(429, "server_overloaded", message, retry_after=RETRY_SECONDS) from None
+        try:
+            if context.check_again:
+                await context.check_again()
+        except BaseException:
+            self._release(permit.name)
+            raise
+        return permit
 
 
 class GatewaySession(Session):

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import read_object, read_with
-from forebay.gateway.dependencies import authorize, json_body, state_of
+from forebay.gateway.dependencies import authorize, json_body, key_in, request_id_for, state_of
 from forebay.gateway.errors import RETRY_SECONDS, ApiError
 from forebay.gateway.live import audio_forms
 from forebay.gateway.live.permits import LiveContext
@@ -52,10 +52,7 @@ async def admit(request: Request, principal: Principal, route: Route, checked: B
     state = state_of(request)
     body = principal.allowed_body(route, checked, state.settings)
     lane = lane_of(request, principal, body, "critical")
-    if principal.is_paused:
-        raise ApiError(
-            429, "tenant_paused", "The operator has paused this tenant. Jobs and batches are kept until it goes on."
-        )
+    principal.check_not_paused()
     if state.session.servers.registry.is_empty:
         raise ApiError(503, "no_server", "The gateway has no server. Give it --server, or run `forebay server add`.")
     size = request.scope["body_bytes"] + _OPEN_REQUEST_BYTES
@@ -66,9 +63,20 @@ async def admit(request: Request, principal: Principal, route: Route, checked: B
     await state.auth.admit(
         principal, lane, state.enqueue_settings.sizer.prompt_size(route, body)[0] if has_token_limit else 0
     )
-    deadline = None if _is_flex(body) else asyncio.get_running_loop().time() + state.settings.gateway.wait_seconds
-    call = InferenceCall(route, body, request_id=request.scope["request_id"])
-    return LiveReply(state.retrier, state.demand, call, LiveContext(principal.tenant, lane, deadline), keeper)
+    context = LiveContext(
+        principal.tenant, lane, asyncio.get_running_loop().time() + state.settings.gateway.wait_seconds
+    )
+    if _is_flex(body):
+        context.deadline, context.check_again = None, partial(_check_again, request)
+    call = InferenceCall(route, body, request_id=request_id_for(request, principal.tenant, route))
+    return LiveReply(state.retrier, state.demand, call, context, keeper)
+
+
+async def _check_again(request: Request) -> None:
+    """Check what may have changed over the hours that a flex request can wait: its key, its budget and a pause."""
+    principal = await state_of(request).auth.with_key(key_in(request))
+    principal.check_not_paused()
+    principal.check_budget()
 
 
 def _is_flex(body: Body) -> bool:

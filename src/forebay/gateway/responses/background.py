@@ -27,7 +27,7 @@ NUMBERS_A_RUN = 10_000_000
 """Each run of a job numbers its events from a multiple of this, so the numbers rise whichever gateway is asked."""
 _OURS = ("id", "created_at", "background", "previous_response_id")
 _ECHOED = ("instructions", "metadata", "max_output_tokens", "temperature", "top_p", "text", "reasoning", "user")
-_SETTLED_AT_ONCE = 32
+_TAKEN_AT_ONCE = 32
 _POLL_SECONDS = 0.5
 
 
@@ -103,10 +103,13 @@ class RunReader:
 
 async def settle(responses: Responses, response_id: str) -> None:
     """Keep the outcome of a response's job, if that has ended. Any number of gateways may do so at once."""
-    kept = await responses.find(None, response_id, ["queued"])
-    if not (kept and kept.is_unsettled):
-        return
-    queued = await responses.read(kept, "queued")
+    async with responses.settling:
+        kept = await responses.find(None, response_id, ["queued"])
+        if kept and kept.is_unsettled:
+            await _keep_outcome(responses, response_id, await responses.read(kept, "queued"))
+
+
+async def _keep_outcome(responses: Responses, response_id: str, queued: Json) -> None:
     stored = await responses.client.durably("GET", producer.result_key(response_id))
     outcome = Outcome.of_stored(response_id, stored) if stored else None
     reader, events = RunReader(responses.client, queued), list[Event]()
@@ -120,7 +123,9 @@ async def settle(responses: Responses, response_id: str) -> None:
     kind = {"failed": "failed", "cancelled": "incomplete"}.get(response["status"], "completed")
     events = [*reader.opening, *events, reader.next({"type": f"response.{kind}", "response": response})]
     await responses.keep(response_id, {"response": response, "events": events}, tenant=None, is_small=False)
-    await producer.forget([response_id]).send(responses.client)
+    # A failure stays for the operator, as a dead letter.
+    if response["status"] != "failed":
+        await producer.forget([response_id]).send(responses.client)
 
 
 async def keep_settling(responses: Responses) -> None:
@@ -140,7 +145,7 @@ async def keep_settling(responses: Responses) -> None:
     while True:
         taken = []
         with suppress(*REDIS_ERRORS):
-            taken = await responses.take_unsettled(_SETTLED_AT_ONCE)
+            taken = await responses.take_unsettled(_TAKEN_AT_ONCE)
         await asyncio.gather(*map(see_to, taken))
         await asyncio.sleep(0 if taken else _POLL_SECONDS)
 

@@ -6,7 +6,7 @@ import re
 import secrets
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from forebay import strict_json
@@ -22,6 +22,7 @@ Part = Literal["input", "response", "queued", "events"]
 PARTS: tuple[Part, ...] = ("input", "response", "queued", "events")
 RESPONSE_ID = re.compile(r"resp_[0-9a-f]{48}")
 _LARGEST_HELD_BYTES = 2**18
+_SETTLED_AT_ONCE = 4
 _SMALL_BYTES = 2**16
 """A part of up to this size is read on the loop, in less time than a thread takes to start."""
 
@@ -56,6 +57,8 @@ class Responses:
     client: AsyncRedis
     store: Store
     settings: GatewaySettings
+    settling: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_SETTLED_AT_ONCE))
+    """Bounds how many whole streams are in memory to be kept."""
 
     async def find(self, tenant: str | None, response_id: str, parts: Sequence[Part]) -> KeptResponse | None:
         """Return a tenant's response, ready to give these parts. With no tenant, it is anyone's."""
@@ -70,7 +73,7 @@ class Responses:
 
     async def read(self, kept: KeptResponse, part: Part) -> Any:
         if (blob := kept.held.get(part)) is None:
-            name, size = (kept.item.fields[f"{field}:{part}"] for field in ("object", "part"))
+            name, size = (kept.item.fields[f"{kind}:{part}"] for kind in ("object", "part"))
             whole = Range(f"{content_of(kept.item.id)}/{name}", 0, int(size))
             blob = await asyncio.to_thread(self.store.read_ranges, [whole])
         return _unpacked(blob) if kept.size_of(part) <= _SMALL_BYTES else await asyncio.to_thread(_unpacked, blob)
@@ -82,17 +85,21 @@ class Responses:
         fields = {"id": response_id, "tenant": tenant is not None and encode_name(tenant), "bytes": size}
         fields |= {"keep_seconds": self.settings.keep_seconds, "most_items": self.settings.max_items}
 
-        async def add(field: str, places: Mapping[Part, Any]) -> bool:
+        async def add(place: str, places: Mapping[Part, Any]) -> bytes:
             listed = [
-                {"name": part, "bytes": len(packed[part]), "size": sizes[part], field: places.get(part, False)}
+                {"name": part, "bytes": len(packed[part]), "size": sizes[part], place: places.get(part, False)}
                 for part in packed
             ]
-            call = ScriptCall("keep_response", fields | {"parts": listed}, bool, blobs, is_durable=True)
+            call = ScriptCall("keep_response", fields | {"parts": listed}, bytes, blobs, is_durable=True)
             return await call.send(self.client)
 
-        if not await add("blob", {part: blobs.add(packed[part]) for part in packed if size <= _LARGEST_HELD_BYTES}):
+        if (
+            await add("blob", {part: blobs.add(packed[part]) for part in packed if size <= _LARGEST_HELD_BYTES})
+            == b"full"
+        ):
             blobs.clear()
-            await add("object", await self._put(response_id, packed))
+            if await add("object", await self._put(response_id, packed)) == b"gone":
+                await asyncio.to_thread(self.store.remove, content_of(response_id))
 
     async def take_unsettled(self, most: int) -> list[str]:
         return [each.decode() for each in await ScriptCall("take_unsettled", {"most": most}, list).send(self.client)]

@@ -23,19 +23,23 @@ from forebay.gateway.live import routes as live
 from forebay.gateway.live.reply import STREAM_HEADERS, Keeper
 from forebay.gateway.responses import items
 from forebay.gateway.responses.background import queued_response
-from forebay.gateway.responses.following import as_it_is, own_response, stream_of
+from forebay.gateway.responses.following import as_it_is, own_response, read_part, stream_of
 from forebay.gateway.responses.keeping import new_id
 from forebay.gateway.state import GatewayState
 from forebay.gateway.validation import checked_body
 from forebay.protocol.chunks import Event
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import RESPOND
+from forebay.queue import producer
 from forebay.queue.admin import controls
 from forebay.queue.connection import REDIS_ERRORS
 
 router = APIRouter(prefix=RESPOND.path, tags=["Responses"])
 
 Json = dict[str, Any]
+
+_LARGEST_ECHO = 2**21
+"""The limit on what a background response repeats of its request, which its stream in Redis has several times."""
 
 
 class _State(BaseModel):
@@ -117,9 +121,11 @@ async def retrieve_response(
     """Get a stored response, or with `stream` its events whose numbers are above `starting_after`."""
     state = state_of(request)
     if not stream:
-        return respond(await as_it_is(state, principal.tenant, response_id))
-    await own_response(state, principal.tenant, response_id, ())
-    return StreamingResponse(stream_of(state, principal.tenant, response_id, starting_after), headers=STREAM_HEADERS)
+        return respond(await as_it_is(request, principal.tenant, response_id))
+    kept = await own_response(state, principal.tenant, response_id, ())
+    if starting_after >= 0 and not kept.has("queued"):
+        raise invalid_value("starting_after", "Only a background response keeps the numbers of its events")
+    return StreamingResponse(stream_of(request, principal.tenant, response_id, starting_after), headers=STREAM_HEADERS)
 
 
 @router.post("/{response_id}/cancel")
@@ -128,7 +134,7 @@ async def cancel_response(request: Request, principal: Authorized, response_id: 
     state = state_of(request)
     if not (await own_response(state, principal.tenant, response_id, ())).has("response"):
         await _revoke(state, response_id)
-    response = await as_it_is(state, principal.tenant, response_id)
+    response = await as_it_is(request, principal.tenant, response_id)
     if response["status"] != "cancelled":
         raise ApiError(
             400, "response_not_cancellable", f"The response is {response['status']}, and cannot be cancelled"
@@ -144,9 +150,8 @@ async def delete_response(request: Request, principal: Authorized, response_id: 
         raise not_found("response", response_id)
     if not kept.has("response"):
         await _revoke(state, response_id)
-        # That takes its stream and its outcome out of Redis.
-        await own_response(state, principal.tenant, response_id, ())
     await remove_item(state, response_id)
+    await producer.forget([response_id]).send(state.client)
     return respond(DeletedResponse(id=response_id))
 
 
@@ -162,7 +167,7 @@ async def list_input_items(
     """List all that the model was given for a response, earlier turns included."""
     state = state_of(request)
     kept = await own_response(state, principal.tenant, response_id, ["input"])
-    listed = await asyncio.to_thread(items.as_listed, response_id, await state.responses.read(kept, "input"))
+    listed = await asyncio.to_thread(items.as_listed, response_id, await read_part(request, kept, "input"))
     listed = listed if order == "asc" else listed[::-1]
     ids = [item["id"] for item in listed]
     if after and after not in ids:
@@ -177,13 +182,14 @@ async def _continued(request: Request, principal: Principal, earlier_id: str, gi
     """Return the input with the conversation so far before it."""
     state, param = state_of(request), "previous_response_id"
     kept = await own_response(state, principal.tenant, earlier_id, ["input", "response"], param)
-    earlier = await state.responses.read(kept, "response") if kept.has("response") else {"status": "not finished"}
-    if earlier.get("status") in ("not finished", "failed", "cancelled"):
-        raise invalid_value(param, f"The previous response is {earlier['status']}, so there is nothing to go on from")
+    if not kept.has("response"):
+        raise invalid_value(param, "The previous response has not ended, so there is nothing to go on from")
     size = request.scope["body_bytes"] + kept.size_of("input") + kept.size_of("response")
     if size > (most := state.settings.gateway.max_body_bytes):
         raise ApiError(413, "too_large", f"The conversation is over the limit of {most:,} bytes", param=param)
     await count_as_body(request, principal.tenant, size)
+    if (earlier := await state.responses.read(kept, "response")).get("status") in ("failed", "cancelled"):
+        raise invalid_value(param, f"The previous response is {earlier['status']}, so there is nothing to go on from")
     if not isinstance(given, str | list | None):
         return given
     return [*items.history_after(await state.responses.read(kept, "input"), earlier), *items.as_items(given or [])]
@@ -203,8 +209,12 @@ async def _start(request: Request, principal: Principal, checked: Body, named: J
     lane = live.lane_of(request, principal, body, "default")
     job = jobs.new_job(request, principal.tenant, RESPOND, RESPOND.stream.request(body), response_id, lane)
     job.notice = json.dumps({"id": response_id})
-    await jobs.admit_job(state, principal, job)
     queued = queued_response(named, checked, body.get("model") or _default_model(state))
+    if not _is_small(request) and len(json.dumps(queued)) > _LARGEST_ECHO:
+        raise ApiError(
+            413, "too_large", f"In the background, instructions and tools can be up to {_LARGEST_ECHO:,} bytes"
+        )
+    await jobs.admit_job(state, principal, job)
     parts: Any = {"queued": queued, "input": items.as_items(checked["input"])}
     await state.responses.keep(response_id, parts, tenant=principal.tenant, is_small=_is_small(request))
     try:
@@ -213,7 +223,7 @@ async def _start(request: Request, principal: Principal, checked: Body, named: J
         await remove_item(state, response_id)
         raise
     if checked.get("stream"):
-        return StreamingResponse(stream_of(state, principal.tenant, response_id, -1), headers=STREAM_HEADERS)
+        return StreamingResponse(stream_of(request, principal.tenant, response_id, -1), headers=STREAM_HEADERS)
     return respond(queued)
 
 

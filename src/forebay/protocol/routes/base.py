@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from forebay import errors
 from forebay.protocol.chunks import StreamFormat
-from forebay.protocol.prompts import PromptPart, content_parts, template_parts
+from forebay.protocol.prompts import PromptPart, as_text, content_parts, template_parts
 from forebay.protocol.replies import Reply, in_strict_json
 from forebay.protocol.requests import Body, Request
 
@@ -15,6 +16,7 @@ Json = dict[str, Any]
 
 LARGEST_SIZE = 10**9
 """Counts of tokens and sequences stop here, which also stands for no limit."""
+_WRITTEN = ("content", "reasoning", "reasoning_content", "tool_calls")
 
 
 class TokenCounts(NamedTuple):
@@ -52,6 +54,8 @@ class Route:
     """Whether its reply's `data` has an `embedding` for each `input`, so that requests can be packed into one."""
     can_store: ClassVar[bool] = False
     """Whether a reply can be kept, so that a later request can go on from it."""
+    is_aborted_by_id: ClassVar[bool] = False
+    """Whether vLLM, when a caller hangs up, ends all the requests that have that caller's X-Request-Id."""
     takes_audio: ClassVar[bool] = False
     """Whether its `file` is a recording. The body has that as a data URL, and is sent as a form."""
 
@@ -96,6 +100,10 @@ class Route:
     def media_tokens(self, part: Json) -> int | None:
         """Return the tokens of a part of the prompt that is no text, if the route can tell."""
         return None
+
+    def repeated_characters(self, body: Body) -> int:
+        """Return how much of the prompt's text the server reads again, beyond the once that `prompt_parts` has it."""
+        return 0
 
     def has_prompt(self, body: Body) -> bool:
         return any(part != "" for part in content_parts(self.as_chat(body), self.request.content_field))
@@ -148,6 +156,13 @@ class Route:
             min(count_at(usage, "prompt_tokens_details", "cached_tokens"), prompt),
             count_at(usage, "completion_tokens_details", "reasoning_tokens"),
         )
+
+    def written_characters(self, reply: Json) -> int:
+        """Return the length of all that the model has written in a reply, which has not been checked."""
+        with suppress(errors.ResponseError, LookupError, TypeError, AttributeError):
+            answers = self.answers(reply) if self.generates else ()
+            return sum(len(as_text(answer.get(name) or "")) for answer in answers for name in _WRITTEN)
+        return 0
 
     def with_usage(self, request: Body, reply: Json) -> Json:
         """Return the reply with an estimate of its usage, on a route where the server gives none."""

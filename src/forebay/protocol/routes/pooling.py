@@ -9,7 +9,7 @@ from pydantic import Field
 
 from forebay import errors
 from forebay.humanize import counted
-from forebay.protocol.prompts import as_dict, as_list
+from forebay.protocol.prompts import as_dict, as_list, as_text, content_parts
 from forebay.protocol.replies import Open, Reply, one_or_all, typed
 from forebay.protocol.requests import Body, Request, TextOrMessages
 from forebay.protocol.routes.base import Json, Route, TokenCounts, count_at
@@ -167,6 +167,8 @@ class PoolingRoute(Route):
 
 
 class ScoreRoute(PoolingRoute):
+    is_aborted_by_id = True
+
     @property
     def inputs_field(self) -> str:
         return "documents"
@@ -178,16 +180,29 @@ class ScoreRoute(PoolingRoute):
     def count_inputs(self, body: Body) -> int:
         return max(1, *(len(as_list(body.get(name))) for pair in PAIRS for name in pair))
 
+    def repeated_characters(self, body: Body) -> int:
+        """A single query is read with each document, and so is an instruction."""
+        sides = (as_list(body.get(name)) for name in dict.fromkeys(("query", *(first for first, _ in PAIRS))))
+        parts = content_parts({"input": [side[0] for side in sides if len(side) == 1]}, "input")
+        query, pairs = sum(len(part) for part in parts if isinstance(part, str)), self.count_inputs(body)
+        return query * (pairs - 1) + len(as_text(body.get("instruction") or "")) * pairs
+
 
 class RerankRoute(ScoreRoute):
     def check_shape(self, request: Body, reply: Json) -> None:
         documents, most = self.count_inputs(request), count_at(request, "top_n")
         items = self._checked(self._items(reply, "results"), min(most or documents, documents), reply)
         places = [item.get("index") for item in items]
+        if not all(isinstance(item[self.item_field], int | float) for item in items):
+            raise errors.UnexpectedFormat("The reply has a score that is no number", 200, reply)
         if not all(isinstance(place, int) and 0 <= place < documents for place in places) or len({*places}) < len(
             items
         ):
             raise errors.InvalidOutput("The reply's results are not each for one of the documents", 200, reply)
+
+    def usable(self, request: Body, reply: Json) -> Json:
+        self.check_shape(request, reply)
+        return reply | {"results": sorted(reply["results"], key=lambda result: -result[self.item_field])}
 
 
 class CohereEmbedRoute(Route):

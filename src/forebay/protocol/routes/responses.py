@@ -18,6 +18,11 @@ from forebay.protocol.routes.like_chat import SHARED_FIELDS, LikeChatReply, Like
 
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 _CHAT_NAMES = {"max_completion_tokens": "max_output_tokens", "max_tokens": "max_output_tokens"}
+_STATEFUL = {
+    "background": "it is for a live request to the gateway. A job is durable already",
+    "previous_response_id": "only a live request to the gateway can name one. Put the conversation in 'input'",
+    "conversation": "no server keeps one, and it would be ignored. At the gateway, use previous_response_id",
+}
 _REASONS = {"completed": "stop", "incomplete": "length", "cancelled": "abort"}
 
 
@@ -35,8 +40,6 @@ class ResponseRequest(Request):
     tool_choice: str | dict[str, Any] | None = None
     text: dict[str, Any] | None = None
     store: bool | None = None
-    background: bool | None = None
-    previous_response_id: str | None = None
 
     @classmethod
     def _with_whole_messages(cls, body: Body) -> Body:
@@ -44,10 +47,9 @@ class ResponseRequest(Request):
 
     @classmethod
     def _in_own_terms(cls, body: Body) -> Body:
-        if body.get("background"):
-            raise errors.InvalidParameters(
-                "Bad request field 'background': it is for a live request to the gateway. A job is durable already"
-            )
+        for name, advice in _STATEFUL.items():
+            if body.get(name):
+                raise errors.InvalidParameters(f"Bad request field {name!r}: {advice}")
         # A server that may store keeps each response in its memory for ever, where anyone can read it.
         body = {"store": False} | renamed(body, _CHAT_NAMES)
         if wanted := as_dict(body.pop("response_format", None)):

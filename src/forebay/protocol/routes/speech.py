@@ -1,5 +1,6 @@
 """The routes that turn speech into text, and what a recording counts as in tokens."""
 
+import io
 import math
 import os
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ class SpeechRequest(Request):
     """The fields of `/v1/audio/transcriptions` and `/v1/audio/translations`."""
 
     content_field = "file"
-    _bare_types = (str, bytes, bytearray, os.PathLike)
+    _bare_types = (str, bytes, bytearray, os.PathLike, io.IOBase)
 
     file: str
     """The recording: bytes, a `pathlib.Path` or a data URL."""
@@ -50,6 +51,7 @@ class Transcript(Reply):
 
 class SpeechRoute(Route):
     takes_audio = True
+    is_aborted_by_id = True
 
     def prompt_parts(self, body: Body) -> Iterator[PromptPart]:
         yield {"url": as_text(body.get("file"))}

@@ -1,5 +1,5 @@
--- keep_response: adds parts to a response, which with `call.tenant` is a new one. A call whose parts are there already,
--- or whose response has been deleted, changes nothing. Returns nil if the parts have to be put in the store first.
+-- keep_response: adds parts to a response, which with `call.tenant` is a new one. Returns 'kept', also if they were there
+-- already, 'gone' if it has been deleted, or 'full' if the parts have to be put in the store first.
 -- uses: records
 
 local MOST_HELD_BYTES, HOLD_MS, WRITING_SECONDS, ENQUEUE_MS = 64 * 2 ^ 20, 10000, 86400, 300000
@@ -11,9 +11,12 @@ if call.tenant and redis.call('HSETNX', key, 'tenant', call.tenant) == 1 then
   set_lapse(id, now_s() + WRITING_SECONDS)
 end
 local tenant, is_there = unpack(redis.call('HMGET', key, 'tenant', 'part:' .. call.parts[1].name))
-if is_there or not (call.tenant or is_shown(id, '*')) then return 1 end
+if not (call.tenant or is_shown(id, '*')) then return 'gone' end
+if is_there then return 'kept' end
 local is_held = not call.parts[1].object
-if is_held and not (call.parts[1].blob and counted(HELD_PARTS, 'bytes') + call.bytes <= MOST_HELD_BYTES) then return nil end
+if is_held and not (call.parts[1].blob and counted(HELD_PARTS, 'bytes') + call.bytes <= MOST_HELD_BYTES) then
+  return 'full'
+end
 
 for _, part in ipairs(call.parts) do
   redis.call('HSET', key, 'part:' .. part.name, part.bytes, 'size:' .. part.name, part.size)
@@ -42,4 +45,4 @@ else
 end
 -- A conversation's next turn often comes at once, and finds it here.
 redis.call('ZADD', UNSETTLED, now_ms() + HOLD_MS, id)
-return 1
+return 'kept'
