@@ -48,7 +48,7 @@ groups:
         annotations: {summary: "More than 5% of jobs fail."}
 
       - alert: ForebayGatewayFailing
-        expr: sum(rate(forebay_gateway_requests_total{route=~"/v1/.*", status=~"5.."}[10m])) / sum(rate(forebay_gateway_requests_total{route=~"/v1/.*"}[10m])) > 0.05
+        expr: sum(rate(forebay_gateway_requests_total{route=~"/v[12]/.*|/score|/classify|/pooling", status=~"5.."}[10m])) / sum(rate(forebay_gateway_requests_total{route=~"/v[12]/.*|/score|/classify|/pooling"}[10m])) > 0.05
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "More than 5% of the gateway's replies are 5xx."}

@@ -160,7 +160,7 @@ tests:
     input_series:
       - {series: 'forebay_gateway_requests_total{route="/readyz", status="200"}', values: 0+900x40}
       - {series: 'forebay_gateway_requests_total{route="/v1/files", status="404"}', values: 0+10x40}
-      - {series: 'forebay_gateway_requests_total{route="/v1/files", status="503"}', values: 0x15 0+5x25}
+      - {series: 'forebay_gateway_requests_total{route="/classify", status="503"}', values: 0x15 0+5x25}
     alert_rule_test:
       - {alertname: ForebayGatewayFailing, eval_time: 15m, exp_alerts: []}
       - alertname: ForebayGatewayFailing

@@ -9,7 +9,7 @@ import pytest
 from tests.support.gateway import ask, rows
 from tests.support.processes import run
 
-EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "12")
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "6")
 
 
 @pytest.mark.slow

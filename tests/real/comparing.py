@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from forebay.protocol.routes import ROUTE_OF_PATH
 from forebay.simulator.recorded import RECORDING
 from tests.real.record_replies import RECORDERS, send
 from tests.support.processes import eventually
@@ -28,9 +29,11 @@ def near(value):
 
 
 def check_same_replies(me, server, model, paths):
-    """Each route gives through the gateway what it gives directly, and the tenant is charged what the replies say."""
+    """Each route takes its canary, gives through the gateway what it gives directly, and is charged as it says."""
     counts, key = [], {"authorization": f"Bearer {me.key}"}
     for path in paths:
+        route = ROUTE_OF_PATH[path]
+        assert route.recognizes(send(server, path, route.canary | {"model": model})), path
         for stream in [{}] + [{"stream": True, "stream_include_usage": True}] * (path in STREAMED):
             body = REQUESTS[path] | {"model": model} | stream
             direct, through = send(server, path, body), send(str(me.http.base_url), path, body, key)

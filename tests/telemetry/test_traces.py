@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from forebay.tasks import chat
+from forebay.tasks import chat, rerank, respond, transcribe
 from tests.support.processes import FOREBAY, run, variables
+from tests.support.samples import RECORDING, tokens_in
 from tests.support.telemetry import CALLER
 
 CLIENT_SPAN = "scans.inference.chat_completion"
@@ -41,6 +42,20 @@ def test_one_trace_runs_from_the_callers_span_to_the_server(cell, receiver):
     )
     assert min(queue, network) > 0
     assert network + inference >= 0.2
+
+
+def test_the_other_routes_have_spans_with_their_tokens(cell, receiver):
+    cell.start_worker(env=receiver.variables("scans"))
+    jobs = {
+        "response": respond.delay("a river", max_output_tokens=3),
+        "rerank": rerank.delay("a", documents=["river"]),
+        "transcribe": transcribe.delay(RECORDING),
+    }
+
+    for name, job in jobs.items():
+        (span,) = receiver.wait_for(f"scans.inference.{name}")
+        counts = tuple(span.attributes[f"gen_ai.usage.{kind}_tokens"] for kind in ("input", "output"))
+        assert counts == tokens_in(job.get(timeout=10))
 
 
 @pytest.mark.parametrize("task", ["forebay.chat", "ask", "ask_blocking", "parent_of_chat"])

@@ -24,6 +24,7 @@ from forebay.gateway.files.store import Gone, StoreFailed
 from forebay.gateway.live import routes as live
 from forebay.gateway.live import server_routes
 from forebay.gateway.responses import routes as responses
+from forebay.gateway.responses.creating import create_response
 from forebay.gateway.state import GatewayState
 from forebay.gateway.status import pages
 from forebay.gateway.status import routes as status
@@ -71,7 +72,7 @@ class _LiveFastPath:
             return await self._app(scope, receive, send)
         scope["route"], request = ROUTE_OF_PATH[scope["path"]], Request(scope, receive)
         try:
-            reply = await (responses.create_response if scope["route"].can_store else live.live)(request)
+            reply = await (create_response if scope["route"].can_store else live.live)(request)
             await reply(scope, receive, send)
         except Exception as error:
             if "status" not in scope:
