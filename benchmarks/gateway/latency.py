@@ -106,7 +106,7 @@ def report(title: str, times: dict[str, list[float]]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gateway.latency", description=__doc__)
     parser.add_argument("litellm", help="its program")
-    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--requests", type=int, default=300)
     options, port = parser.parse_args(), free_port()
     with tempfile.TemporaryDirectory() as folder, fresh_rig(_REPLY_SECONDS) as rig:
         variables = {

@@ -42,6 +42,8 @@ def test_the_pooling_routes_give_their_answers_in_the_order_of_the_inputs(client
     assert [item["data"] for item in client.pool(documents).data] == client.embed(documents).vectors
     with pytest.raises(errors.InvalidParameters, match="'documents'"):
         client.score("a river")
+    with pytest.raises(errors.InvalidParameters, match="just one"):
+        ROUTES["cohere_embed"].request.body_from({"texts": ["a"], "inputs": [{}]})
 
 
 def test_a_recording_is_bytes_a_path_or_a_data_url_and_never_the_name_of_a_file(client, tmp_path):

@@ -84,10 +84,11 @@ def test_a_translation_that_has_no_usage_gets_one_that_is_marked_as_an_estimate(
         ({"files": {"file": b"no audio"}}, 400, "corrupted audio"),
         ({"data": {"stream": "maybe"}, "files": {"file": b"RIFF"}}, 400, "'stream'"),
         ({"data": {"vllm_xargs": "{}"}, "files": {"file": b"RIFF"}}, 400, "may not send"),
+        ({"data": {"a\\;\nb": "c"}, "files": {"file": b"RIFF"}}, 400, "letters and digits"),
         ({"data": {"prompt": "a" * 100_000}, "files": {"file": b"RIFF"}}, 413, "beside its file"),
         ({"files": {"file": bytes(4_000_001)}}, 413, "over the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_form_is_refused_with_its_cause(me, sent, status, words):
     reply = me.http.post(TRANSCRIPTIONS, **sent)

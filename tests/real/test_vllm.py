@@ -34,8 +34,9 @@ def test_discovery_finds_each_servers_routes_and_model(chat_server, embedding_se
     talker = with_http(lambda link_to: discover(link_to(chat_server)))
     embedder = with_http(lambda link_to: discover(link_to(embedding_server)))
 
-    assert (talker.routes, list(talker.models)) == ((CHAT, COMPLETE), [CHAT_MODEL])
-    assert (embedder.routes, list(embedder.models)) == ((EMBED,), [EMBEDDING_MODEL])
+    assert (list(talker.models), list(embedder.models)) == ([CHAT_MODEL], [EMBEDDING_MODEL])
+    assert [route.name for route in talker.routes] == ["chat", "complete", "respond", "message"]
+    assert [route.name for route in embedder.routes] == ["embed", "rerank", "score", "pool", "cohere_embed"]
     with pytest.raises(errors.Unauthorized):
         with_http(lambda link_to: discover(link_to(chat_server)), key="wrong")
 

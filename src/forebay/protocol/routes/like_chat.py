@@ -1,7 +1,8 @@
 """The routes that are a chat in other words. Their requests are measured, and their answers judged, as a chat's are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -83,7 +84,8 @@ class LikeChatRoute(Route, ABC):
         return min(limit, LARGEST_SIZE) if (limit := self.max_tokens(body) or 0) > 0 else LARGEST_SIZE
 
     def check_shape(self, request: Body, reply: Json) -> None:
-        self._judged(lambda *_: None, {}, reply)
+        with _about(reply):
+            self._message_of(reply)
 
     def check_not_empty(self, request: Body, reply: Json) -> None:
         if not self._has_other_output(reply):
@@ -113,10 +115,16 @@ class LikeChatRoute(Route, ABC):
         return False
 
     def _judged(self, check: Callable[[Body, Json], Any], request: Body, reply: Json) -> Any:
-        """Run a chat's check. Its error gets the reply as it came."""
-        try:
+        with _about(reply):
             choice = {"message": self._message_of(reply), "finish_reason": self.finish_reasons(reply)[0]}
             usage = {"completion_tokens": self.usage(reply).output_tokens}
             return check(self.as_chat(request), {"choices": [choice], "usage": usage})
-        except errors.ResponseError as error:
-            raise type(error)(error.message, 200, reply) from None
+
+
+@contextmanager
+def _about(reply: Json) -> Iterator[None]:
+    """Give an error the reply as it came, in place of the chat that was made of it."""
+    try:
+        yield
+    except errors.ResponseError as error:
+        raise type(error)(error.message, 200, reply) from None

@@ -68,6 +68,12 @@ class CohereEmbedRequest(Request):
         return as_list(content)
 
     @classmethod
+    def _in_own_terms(cls, body: Body) -> Body:
+        if sum(bool(body.get(name)) for name in _COHERE_INPUTS) != 1:
+            raise errors.InvalidParameters("Bad request field 'texts': give just one of 'texts', 'images' and 'inputs'")
+        return body
+
+    @classmethod
     def _with_whole_messages(cls, body: Body) -> Body:
         own = {"images": body["images"]} if body.get("images") else {}
         return super()._with_whole_messages(body | {"images": None}) | own

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from forebay.protocol.routes.base import LARGEST_SIZE, Json, Route, TokenCounts,
 
 TOKENS_A_SECOND = 100
 """What a second of audio counts as, which is what vLLM reports for Whisper in a stream."""
+_FIELD_NAME = re.compile(r"\w{1,100}(\[\])?", re.ASCII)
 
 
 class SpeechRequest(Request):
@@ -36,6 +38,9 @@ class SpeechRequest(Request):
 
     @classmethod
     def _in_own_terms(cls, body: Body) -> Body:
+        # A name goes into a header of the form, which servers parse in different ways.
+        if odd := [name for name in body if not _FIELD_NAME.fullmatch(str(name))]:
+            raise errors.InvalidParameters(f"A field of a form has a name of letters and digits, not {odd[0]!r:.80}")
         # vLLM's own batch files have `file_url`.
         body = renamed(body, {"file_url": "file", "max_tokens": "max_completion_tokens"})
         return body | {"file": audio_url(body["file"])} if "file" in body else body
