@@ -116,3 +116,7 @@ def _param_in(body: Any) -> str | None:
     detail = body.get("error", body) if isinstance(body, dict) else None
     param = detail.get("param") if isinstance(detail, dict) else None
     return param if isinstance(param, str) else None
+
+
+def results_gone() -> ApiError:
+    return ApiError(404, "file_not_found", "The batch's results have been deleted, or have lapsed")

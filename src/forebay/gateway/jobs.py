@@ -73,8 +73,12 @@ async def cancel_job(request: Request, principal: Authorized, job_id: str) -> Re
     """Stop a job that waits or runs. One that has ended keeps its outcome."""
     state = state_of(request)
     job = await _read(state, _own(principal, job_id))
-    await asyncio.to_thread(controls.revoke, state.blocking_client, [job.retried_as or job_id], reason="cancelled")
+    await revoke_job(state, job.retried_as or job_id)
     return respond(await _read(state, job_id))
+
+
+async def revoke_job(state: GatewayState, job_id: str) -> None:
+    await asyncio.to_thread(controls.revoke, state.blocking_client, [job_id], reason="cancelled")
 
 
 def new_job(request: Request, tenant: str, route: Route, body: Body, job_id: str, lane: str) -> NewJob:

@@ -9,7 +9,7 @@ from forebay.gateway.auth import Authenticator
 from forebay.gateway.body_budget import BodyBudget
 from forebay.gateway.files.store import Store
 from forebay.gateway.live.demand import LiveDemand
-from forebay.gateway.live.health import ServerHealth
+from forebay.gateway.live.health import SharedHealth
 from forebay.gateway.live.permits import GatewaySession
 from forebay.gateway.responses.keeping import Responses
 from forebay.gateway.telemetry import GatewayMetrics
@@ -47,7 +47,7 @@ class GatewayState:
         self.watcher = ResultWatcher(self.client)
         self.cues = StreamWatcher(self.client)
         self.responses = Responses(self.client, store, settings.gateway)
-        self.health = ServerHealth(self.session.servers)
+        self.health = SharedHealth(self.session.servers)
         self.metrics.watch(self.session.servers, lambda: self.demand.count)
 
     @asynccontextmanager

@@ -43,6 +43,8 @@ class Request(BaseModel):
     content_field: ClassVar[str]
     """The field that a bare string or list stands for."""
     _bare_types: ClassVar[tuple[type, ...]] = (str, list, tuple)
+    _own_fields: ClassVar[tuple[str, ...]] = ()
+    """Those of the fields for a chat's messages that this route's server reads as they are."""
 
     model: str | None = None
     stream: bool | None = None
@@ -101,7 +103,8 @@ class Request(BaseModel):
 
     @classmethod
     def _content_from(cls, content: Any) -> Any:
-        return content
+        is_one_turn = cls.content_field == "messages" and isinstance(content, str)
+        return [{"role": "user", "content": content}] if is_one_turn else content
 
     @classmethod
     def _in_own_terms(cls, body: Body) -> Body:
@@ -111,10 +114,11 @@ class Request(BaseModel):
     @classmethod
     def _with_whole_messages(cls, body: Body) -> Body:
         """Refuse the fields that belong in a chat's messages. A server would ignore them without a word."""
-        if name := next((name for name in sorted(_FOR_THE_MESSAGES) if body.get(name)), None):
+        ignored = _FOR_THE_MESSAGES.difference(name for name in cls._own_fields if body.get(name))
+        if name := next((name for name in sorted(ignored) if body.get(name)), None):
             advice = "A chat takes pictures as 'images'" if name.startswith("image") else "Only a chat takes it"
             raise InvalidParameters(f"Bad request field {name!r}: the server would ignore it. {advice}")
-        return {name: value for name, value in body.items() if name not in _FOR_THE_MESSAGES}
+        return {name: value for name, value in body.items() if name not in ignored}
 
 
 class _Sampled(Request):
@@ -159,10 +163,6 @@ class ChatRequest(_Sampled):
     tool_choice: str | dict[str, Any] | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-
-    @classmethod
-    def _content_from(cls, content: Any) -> Any:
-        return [{"role": "user", "content": content}] if isinstance(content, str) else content
 
     @classmethod
     def _with_whole_messages(cls, body: Body) -> Body:

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.trace import SpanKind, StatusCode
 
+from forebay.protocol.prompts import as_dict
 from forebay.servers.call import InferenceCall
 from forebay.servers.health.canary import Target
 from forebay.telemetry import tracing
@@ -124,17 +125,13 @@ class Observation:
         estimated."""
         reported = _SERVER_TIME.search(self.reply_headers.get("server-timing", ""))
         in_server = min(max(float(reported[1]) / 1000 if reported else seconds - self._round_trip, 0), seconds)
-        in_queue = min(_number(_table(self.answer.get("metrics")).get("queue_time_ms")) / 1000, in_server)
+        in_queue = min(_number(as_dict(self.answer.get("metrics")).get("queue_time_ms")) / 1000, in_server)
         return {
             "forebay.network_seconds": seconds - in_server,
             "forebay.server_queue_seconds": in_queue,
             "forebay.inference_seconds": in_server - in_queue,
             "forebay.times_are_estimated": not reported,
         }
-
-
-def _table(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, dict) else {}
 
 
 def _number(value: Any) -> float:

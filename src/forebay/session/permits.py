@@ -54,7 +54,7 @@ class PermitClient(ABC):
     async def permit(self, servers: Sequence[str], call: InferenceCall | None) -> AsyncIterator[str]:
         # The queue knows every worker's requests, so only the strategies that take turns are left to the router.
         is_routed = len(servers) > 1 and self.router.strategy in ("round_robin", "weighted")
-        preferred = self.router.take(servers, call.as_chat) if call and is_routed else None
+        preferred = self.router.take(servers, call.body) if call and is_routed else None
         try:
             permit = await self._obtain(servers, preferred, call)
             try:

@@ -21,7 +21,7 @@ from forebay.errors import ConfigurationError, InputError
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, json_body, state_of
-from forebay.gateway.errors import ApiError, invalid_value, not_found, without_addresses
+from forebay.gateway.errors import ApiError, invalid_value, not_found, results_gone, without_addresses
 from forebay.gateway.files.store_requests import read_for_download
 from forebay.gateway.state import GatewayState
 from forebay.queue.admin.status import read_brief_status
@@ -177,7 +177,7 @@ def _as_api_errors() -> Iterator[None]:
     except controls.Refused as error:
         raise ApiError(409, "batch_not_controllable", str(error)) from None
     except ContentGone:
-        raise ApiError(404, "file_not_found", "The batch's results have been deleted, or have lapsed") from None
+        raise results_gone() from None
     except ConfigurationError as error:
         raise invalid_value("deadline", str(error)) from None
     except InputError as error:

@@ -18,12 +18,12 @@ from forebay.batch.remote_store import PART_BYTES, ContentGone
 from forebay.files.source import InMemory
 from forebay.gateway import models
 from forebay.gateway.auth import Principal
-from forebay.gateway.batches.routes import RETRY_SECONDS, is_retry
+from forebay.gateway.batches.routes import REMEMBER_SECONDS, is_retry
 from forebay.gateway.batches.rows import CANCELLED, EXPIRED
 from forebay.gateway.batches.validation import validate
 from forebay.gateway.bodies import as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, check_count, json_body, paging, state_of
-from forebay.gateway.errors import ApiError, invalid_value, not_found, over_quota
+from forebay.gateway.errors import ApiError, invalid_value, not_found, over_quota, results_gone
 from forebay.gateway.files import records
 from forebay.gateway.files.records import BATCH_ID, BATCH_KIND, Item, WrittenFile
 from forebay.gateway.files.routes import remove_item
@@ -110,7 +110,7 @@ async def create_message_batch(request: Request, principal: Authorized) -> Respo
             terms,
             digest,
             may_be_made=is_retry(request),
-            remember_seconds=RETRY_SECONDS,
+            remember_seconds=REMEMBER_SECONDS,
             messages=facts,
         ).send(state.client)
     if batch is None:
@@ -173,7 +173,7 @@ async def download_message_results(request: Request, principal: Authorized, batc
         # Read before the status goes out, which can then say that the store is away.
         first = await asyncio.to_thread(next, pieces, b"")
     except ContentGone:
-        raise ApiError(404, "file_not_found", "The batch's results have been deleted, or have lapsed") from None
+        raise results_gone() from None
     return StreamingResponse(chain([first], pieces), media_type=_LINES)
 
 

@@ -10,7 +10,7 @@ from forebay.servers.pool import ServerPool
 _FRESH_SECONDS = 1
 
 
-class ServerHealth:
+class SharedHealth:
     """Asks the servers at most once at a time, and once a second. It belongs to the gateway's loop."""
 
     def __init__(self, servers: ServerPool) -> None:

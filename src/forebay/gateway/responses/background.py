@@ -14,14 +14,13 @@ from forebay.gateway.responses.keeping import Responses
 from forebay.protocol.chunks import Event
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import RESPOND
+from forebay.protocol.routes.base import Json
 from forebay.queue import producer
 from forebay.queue.connection import REDIS_ERRORS, AsyncRedis
 from forebay.queue.scripts import ScriptCall
 from forebay.telemetry.logs import ThrottledLog
 
 logger = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 NUMBERS_A_RUN = 10_000_000
 """Each run of a job numbers its events from a multiple of this, so the numbers rise whichever gateway is asked."""

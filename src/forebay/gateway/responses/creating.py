@@ -29,9 +29,8 @@ from forebay.gateway.validation import checked_body
 from forebay.protocol.chunks import Event
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import RESPOND
+from forebay.protocol.routes.base import Json
 from forebay.queue.connection import REDIS_ERRORS
-
-Json = dict[str, Any]
 
 _LARGEST_ECHO = 2**21
 """The limit on what a background response repeats of its request, which its stream in Redis has several times."""

@@ -1,9 +1,8 @@
 """The items of a conversation: as the next request has them, and as the API lists them."""
 
 import hashlib
-from typing import Any
 
-Json = dict[str, Any]
+from forebay.protocol.routes.base import Json
 
 
 def as_items(given: str | list[Json]) -> list[Json]:

@@ -11,13 +11,12 @@ from forebay.gateway.bodies import respond
 from forebay.gateway.dependencies import Authorized, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found
 from forebay.gateway.files.routes import remove_item
+from forebay.gateway.jobs import revoke_job
 from forebay.gateway.live.reply import STREAM_HEADERS
 from forebay.gateway.responses import items
 from forebay.gateway.responses.following import as_it_is, own_response, read_part, stream_of
-from forebay.gateway.state import GatewayState
 from forebay.protocol.routes import RESPOND
 from forebay.queue import producer
-from forebay.queue.admin import controls
 
 router = APIRouter(prefix=RESPOND.path, tags=["Responses"])
 
@@ -55,7 +54,7 @@ async def cancel_response(request: Request, principal: Authorized, response_id: 
     """Stop a background response that waits or runs."""
     state = state_of(request)
     if not (await own_response(state, principal.tenant, response_id, ())).has("response"):
-        await _revoke(state, response_id)
+        await revoke_job(state, response_id)
     response = await as_it_is(request, principal.tenant, response_id)
     if response["status"] != "cancelled":
         raise ApiError(
@@ -71,7 +70,7 @@ async def delete_response(request: Request, principal: Authorized, response_id: 
     if not (kept := await state.responses.find(principal.tenant, response_id, ())):
         raise not_found("response", response_id)
     if not kept.has("response"):
-        await _revoke(state, response_id)
+        await revoke_job(state, response_id)
     await remove_item(state, response_id)
     await producer.forget([response_id]).send(state.client)
     return respond(DeletedResponse(id=response_id))
@@ -98,7 +97,3 @@ async def list_input_items(
     page = ids[start : start + limit] or [None]
     paging = {"first_id": page[0], "last_id": page[-1], "has_more": start + limit < len(ids)}
     return respond({"object": "list", "data": listed[start : start + limit]} | paging)
-
-
-async def _revoke(state: GatewayState, response_id: str) -> None:
-    await asyncio.to_thread(controls.revoke, state.blocking_client, [response_id], reason="cancelled")

@@ -42,20 +42,12 @@ class CountRequest(Request):
     """The body of `/v1/messages/count_tokens`."""
 
     content_field = "messages"
+    _own_fields = ("system",)
 
     messages: list[dict[str, Any]] = Field(min_length=1)
     system: str | list[dict[str, Any]] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: dict[str, Any] | None = None
-
-    @classmethod
-    def _content_from(cls, content: Any) -> Any:
-        return [{"role": "user", "content": content}] if isinstance(content, str) else content
-
-    @classmethod
-    def _with_whole_messages(cls, body: Body) -> Body:
-        own = {"system": body["system"]} if body.get("system") else {}
-        return super()._with_whole_messages(body | {"system": None}) | own
 
 
 class MessageRequest(CountRequest):

@@ -11,7 +11,7 @@ from forebay import errors
 from forebay.humanize import counted
 from forebay.protocol.prompts import as_dict, as_list, as_text, content_parts
 from forebay.protocol.replies import Open, Reply, one_or_all, typed
-from forebay.protocol.requests import Body, Request, TextOrMessages
+from forebay.protocol.requests import Body, EmbeddingRequest, Request
 from forebay.protocol.routes.base import Json, Route, TokenCounts, count_at
 
 PAIRS = (("queries", "documents"), ("queries", "items"), ("text_1", "text_2"), ("data_1", "data_2"))
@@ -46,18 +46,15 @@ class ScoreRequest(Request):
         return body
 
 
-class PoolingRequest(TextOrMessages):
+class PoolingRequest(EmbeddingRequest):
     """The body of `/classify` and of `/pooling`."""
-
-    content_field = "input"
-
-    input: str | list[Any] | None = Field(default=None, validate_default=True)
 
 
 class CohereEmbedRequest(Request):
     """The body of `/v2/embed`, which has one of `texts`, `images` and `inputs`."""
 
     content_field = "texts"
+    _own_fields = ("images",)
 
     texts: list[str] | None = None
     images: list[str] | None = None
@@ -72,11 +69,6 @@ class CohereEmbedRequest(Request):
         if sum(bool(body.get(name)) for name in _COHERE_INPUTS) != 1:
             raise errors.InvalidParameters("Bad request field 'texts': give just one of 'texts', 'images' and 'inputs'")
         return body
-
-    @classmethod
-    def _with_whole_messages(cls, body: Body) -> Body:
-        own = {"images": body["images"]} if body.get("images") else {}
-        return super()._with_whole_messages(body | {"images": None}) | own
 
 
 class Ranked(Open):
@@ -201,9 +193,8 @@ class RerankRoute(ScoreRoute):
         places = [item.get("index") for item in items]
         if not all(isinstance(item[self.item_field], int | float) for item in items):
             raise errors.UnexpectedFormat("The reply has a score that is no number", 200, reply)
-        if not all(isinstance(place, int) and 0 <= place < documents for place in places) or len({*places}) < len(
-            items
-        ):
+        are_documents = all(isinstance(place, int) and 0 <= place < documents for place in places)
+        if not are_documents or len(set(places)) < len(places):
             raise errors.InvalidOutput("The reply's results are not each for one of the documents", 200, reply)
 
     def usable(self, request: Body, reply: Json) -> Json:
@@ -225,7 +216,8 @@ class CohereEmbedRoute(Route):
 
     def check_shape(self, request: Body, reply: Json) -> None:
         kinds = [vectors for vectors in reply["embeddings"].values() if vectors is not None]
-        is_whole = all(isinstance(vectors, list) and len(vectors) == self.count_inputs(request) for vectors in kinds)
+        asked = self.count_inputs(request)
+        is_whole = all(isinstance(vectors, list) and len(vectors) == asked for vectors in kinds)
         if not (kinds and is_whole and all(_is_packed(each) or _is_finite(each) for each in chain(*kinds))):
             raise errors.InvalidVector("The reply lacks a finite vector for one of the inputs", 200, reply)
 

@@ -96,16 +96,15 @@ local ASKING = V2 .. 'asking'     -- flag: a gateway has asked for a permit late
 local API_KEYS = V1 .. 'api_keys' -- hash: SHA-256 of a key -> JSON, whose it is. A revoked one stays
 local V1_BACKLOG = V1 .. 'backlog' -- hash: queue -> jobs of format 1 that no worker has taken over or finished
 local WEBHOOKS = V1 .. 'notices'   -- zset: JSON, a webhook to send -> when to try next, ms
-local UNSETTLED = V2 .. 'unsettled' -- zset: a stored response that a gateway has to see to -> when, ms
 local WEBHOOK_TRIES = WEBHOOKS .. ':tries' -- hash: the same -> tries so far
+local UNSETTLED = V2 .. 'unsettled' -- zset: a stored response that a gateway has to see to -> when, ms
 local WAKE = V2 .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
 -- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own, sequences,
--- prefixes), shed (its part of SHED_SIZES), notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires, attempts,
--- has_run, streams, deaths, deaths_at_rest,
--- chords and groups (JSON ids), followers (the fates that others have to be told of, comma-separated),
--- batch and child:NAME (reruns.lua)
+-- prefixes), shed (its part of SHED_SIZES), notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires,
+-- attempts, has_run, streams, deaths, deaths_at_rest, chords and groups (JSON ids), followers (the fates that others
+-- have to be told of, comma-separated), batch and child:NAME (reruns.lua)
 local function job_key(id) return V2 .. 'job:' .. id end
 local function v1_job_key(id) return V1 .. 'job:' .. id end
 -- string: the job that runs this one's dead letter again
