@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from forebay import BlockingClient, Client, errors
 from forebay.admission.sizes import Sizer
+from forebay.client.calls import typed_call
 from forebay.protocol.audio import as_file, seconds_of, silence
 from forebay.protocol.recording import read_recording
 from forebay.protocol.routes import CHAT, MESSAGE, RESPOND, ROUTE_OF_PATH, ROUTES, route_of_reply
@@ -44,6 +45,17 @@ def test_the_pooling_routes_give_their_answers_in_the_order_of_the_inputs(client
         client.score("a river")
     with pytest.raises(errors.InvalidParameters, match="just one"):
         ROUTES["cohere_embed"].request.body_from({"texts": ["a"], "inputs": [{}]})
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+async def test_every_route_is_tried_again_after_a_fault_of_the_server(forebay_mock, path):
+    route = ROUTE_OF_PATH[path]
+    forebay_mock.fail(503, times=2)
+    async with Client(forebay_mock.url, model="m", retry={"waits": [0, 0]}) as client:
+        reply = await typed_call(client, route, REQUESTS[path])
+
+    assert route_of_reply(reply.model_dump()).answer_field == route.answer_field
+    assert [(each.path, each.status) for each in forebay_mock.requests] == [(path, 503), (path, 503), (path, 200)]
 
 
 def test_a_recording_is_bytes_a_path_or_a_data_url_and_never_the_name_of_a_file(client, tmp_path):

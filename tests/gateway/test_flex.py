@@ -12,6 +12,10 @@ FLEX = {"service_tier": "flex"}
 ONE_AT_A_TIME = {"admission__max_requests": 1, "admission__find_limit": False, "gateway__wait_seconds": 0.2}
 
 
+def asks_waiting(cell):
+    return sum(map(cell.redis.client.hlen, cell.redis.client.keys("forebay:v2:worker:gateway-*:asks")))
+
+
 def test_it_waits_in_the_batch_lane_for_longer_than_others_may(cell, gateways):
     me = gateways(**ONE_AT_A_TIME).caller()
     cell.simulator.set(fault="hang")
@@ -28,6 +32,21 @@ def test_it_waits_in_the_batch_lane_for_longer_than_others_may(cell, gateways):
         assert events_in(flex.result())[-1]["response"]["service_tier"] == "flex"
     waits = me.http.get("/metrics").text
     assert ('lane="batch"' in waits, 'lane="critical"' in waits) == (True, False)
+
+
+def test_a_later_request_without_it_goes_first(cell, gateways):
+    me = gateways(**ONE_AT_A_TIME | {"gateway__wait_seconds": 30}).caller()
+    cell.simulator.set(fault="hang")
+    with ThreadPoolExecutor() as threads:
+        replies = [threads.submit(me.chat, "first", **FLEX)]
+        cell.simulator.wait_until(lambda: cell.simulator.in_flight)
+        for count, (text, fields) in enumerate([("flex", FLEX), ("urgent", {})], 1):
+            replies.append(threads.submit(me.chat, text, **fields))
+            eventually(lambda count=count: asks_waiting(cell) == count)
+        cell.simulator.set(fault="none")
+
+        assert all(reply.result().is_success for reply in replies)
+    assert [each.prompt for each in cell.simulator.requests if each.prompt != "ping"] == ["first", "urgent", "flex"]
 
 
 def test_it_waits_for_a_server_that_is_down_and_ends_when_its_caller_hangs_up(cell, gateways):

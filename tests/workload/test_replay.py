@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from forebay import BlockingClient, Client, errors
+from forebay.protocol.routes import ROUTES
 from forebay.workload.arrivals import Arrival, body_of, synthesize
 from forebay.workload.replay import CLIENT_SETTINGS, Replay
 from forebay.workload.runs import percentiles, read_run
@@ -115,6 +116,16 @@ def test_synthetic_sizes_have_their_median_and_follow_the_seed(sizes, median):
 
 def test_percentiles_are_by_nearest_rank():
     assert percentiles(range(200, 0, -1)) == {"p50": 100, "p90": 180, "p95": 190, "p99": 198, "max": 200}
+
+
+@pytest.mark.parametrize("streams", [True, False])
+async def test_a_replay_makes_up_a_request_for_every_route_and_counts_its_tokens(forebay_simulator, streams):
+    async with Client(forebay_simulator.url, **CLIENT_SETTINGS) as client:
+        replay = Replay(client, streams=streams)
+        await replay.play([Arrival(0, 200, 4, kind) for kind in ROUTES])
+
+    assert {each.path for each in forebay_simulator.requests} == {route.path for route in ROUTES.values()}
+    assert [(sample.error, sample.prompt_tokens > 0) for sample in replay.samples] == [(None, True)] * len(ROUTES)
 
 
 async def test_a_replay_sends_on_time_to_a_server_that_answers_nothing_and_counts_the_wait(forebay_simulator):
