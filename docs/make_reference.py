@@ -23,8 +23,10 @@ from forebay.fleet.hub.metrics import SERIES
 from forebay.fleet.resources import crds
 from forebay.gateway.app import fastapi_app
 from forebay.gateway.telemetry import GatewayMetrics
+from forebay.local import app_worker
 from forebay.protocol import chunks, replies, server_metrics
 from forebay.protocol.routes import ROUTES, messages, pooling, responses, speech
+from forebay.queue.admin import explain
 from forebay.queue.admin.demand import Demand
 from forebay.queue.batches.failures import FailedRow, Failures
 from forebay.queue.batches.reports import BatchCounts, BatchDetails
@@ -49,7 +51,7 @@ _HANDED_OUT: tuple[type, ...] = (
     *(responses.ResponseReply, messages.MessageReply, speech.Transcript, pooling.RerankReply, pooling.Ranked),
     *(pooling.ScoreReply, pooling.ClassifyReply, pooling.PoolingReply),
     *(replies.Tokens, replies.ModelCard, admin.Health, admin.ServerHealth, server_metrics.ServerMetrics),
-    *(embedding.EmbeddingReport, mock.Mock, options.Options),
+    *(embedding.EmbeddingReport, mock.Mock, options.Options, app_worker.AppWorker, explain.Explanation, explain.Reason),
 )
 _FOR_FOREBAY = {
     "body_from",
@@ -61,6 +63,7 @@ _FOR_FOREBAY = {
     "add_to_chord",
     "on_replace",
     "request",
+    "in_words",
 }
 """Members of public classes that only Forebay and Celery call."""
 _SHARED_FLAGS = {"--redis-url", "--json"}

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from forebay.protocol.requests import ChatRequest as ChatRequest
     from forebay.protocol.requests import CompletionRequest as CompletionRequest
     from forebay.protocol.requests import EmbeddingRequest as EmbeddingRequest
+    from forebay.task_context.emitting import emit as emit
     from forebay.task_context.worker import current_client as current_client
 
 # Names load on first use, so that the command line starts without Celery or httpx.
@@ -24,6 +25,7 @@ _HOMES = {
     "create_app": "forebay.celery_app.app",
     "create_flower_app": "forebay.celery_app.flower",
     "current_client": "forebay.task_context.worker",
+    "emit": "forebay.task_context.emitting",
     "gather": "forebay.protocol.chunks",
 }
 

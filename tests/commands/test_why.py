@@ -131,3 +131,17 @@ def test_terms_for_a_tenant_that_was_never_seen_have_to_be_meant(cell):
     assert (status, "Did you mean 'support'?" in text, cell.report("tenant", "list")["tenants"]) == (2, True, [])
     allowed = [set_budget("archive"), set_budget("sales", "--new"), set_budget("sales")]
     assert [status for status, _ in (*allowed, set_budget("ops", tenants__ops__models="m"))] == [0] * 4
+
+
+def test_a_job_says_its_place_in_line_and_when_it_should_start(cell):
+    cell.simulator.set(output_tokens=5, token_seconds=0.02)
+    cell.start_worker(concurrency=1)
+    jobs = chat.delay_many([f"p{n}" for n in range(200)])
+    jobs[3].get(timeout=30)
+
+    said = eventually(lambda: (said := jobs[150].why()).starts_in_seconds and said)
+    assert 100 < said.position < 148
+    assert said.position == sum(said.ahead.values()) + 1
+    assert "It should start in about" in str(said)
+    assert (jobs[0].why().stage, jobs[0].why().position) == ("ended", None)
+    jobs.batch.cancel()

@@ -13,7 +13,7 @@ import redis
 from celery import group, shared_task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
-from forebay import create_app, current_client, errors
+from forebay import create_app, current_client, emit, errors
 from forebay.task_context.job import RunningJob
 from forebay.tasks import chat
 from tests.support.own_error import OverBudget
@@ -536,3 +536,30 @@ async def sends_then_requeues(prompt):
     await (await chat.submit(prompt)).wait(timeout=30)
     if started(prompt) == 1:
         raise Reject(requeue=True)
+
+
+@app.task(name="answers_aloud")
+async def answers_aloud(mark, question, holds=False):
+    run = started(mark)
+    emit({"sources": ["a.txt"], "run": run})
+    async for chunk in current_client().stream(question):
+        emit(chunk)
+    if holds and run == 1:
+        await asyncio.Future()
+    return "done"
+
+
+@app.task(name="counts_aloud", bind=True)
+def counts_aloud(self, count, text="", then=None):
+    for number in range(0 if then == "retry silently" and self.request.retries else count):
+        emit(text or f"{number} ")
+    if then == "fail":
+        raise ValueError("after the chunks")
+    if then and not self.request.retries:
+        raise self.retry(countdown=0)
+    return "counted"
+
+
+@app.task(name="calls_a_builtin")
+def calls_a_builtin(prompt):
+    return chat(prompt)

@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import closing
 
+import numpy
 import pytest
 from celery import signals
 
@@ -135,3 +136,18 @@ def test_the_jobs_of_a_slow_source_do_not_wait_for_its_end(cell):
             time.sleep(0.05)
 
     assert len(chat.delay_many(source())) == cell.app.control.purge() < 256
+
+
+def test_an_integer_is_the_same_key_as_its_digits(cell):
+    cell.start_worker()
+    jobs = chat.delay_many(["a", "b", "c"], keys=numpy.arange(3))
+
+    assert [job.id for job in jobs] == [
+        chat.delay("a", key=0).id,
+        chat.delay("b", key="1").id,
+        chat.delay("c", key=2).id,
+    ]
+    assert [text_of(job.get(timeout=30)) for job in jobs] == ["a", "b", "c"]
+    for key in (True, 1.5, 10**5000):
+        with pytest.raises(errors.InvalidJob, match="text or an integer"):
+            chat.delay("a", key=key)

@@ -3,12 +3,13 @@
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import asdict
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, overload
+from weakref import WeakSet
 
 from celery import Celery, current_app
 from celery.local import Proxy
@@ -55,23 +56,17 @@ class App(Celery):
     task_cls = Task
 
     latest: ClassVar["App | None"] = None
+    instances: ClassVar["WeakSet[App]"] = WeakSet()
 
-    def __init__(self, name: str, settings: Settings, *, set_as_current: bool = True) -> None:
-        self.settings = settings
-        parts = parse_redis_url(settings.shared_redis_url)
-        self._broker_url = broker_urls(parts)[0]
+    def __init__(self, name: str, given_settings: Mapping[str, Any], *, set_as_current: bool = True) -> None:
+        self.given_settings = given_settings
+        """The keywords of `create_app`, which win over the environment."""
+        self.settings = load_settings(**given_settings)
         super().__init__(
             name,
             set_as_current=set_as_current,
             broker=self._broker_url,
-            broker_transport=f"forebay.celery_app.transport:{'Sentinel' * bool(parts.master_name)}Transport",
-            broker_transport_options=TIMEOUTS
-            | {
-                "enqueue_settings": asdict(EnqueueSettings.of(settings)),
-                "redis_handle": handle_of(settings.shared_redis_url),
-            },
-            # `inspect stats` shows these with nothing masked, so the transport adds the key's password itself.
-            broker_use_ssl=broker_tls(parts, with_password=False),
+            **_broker_options(self.settings),
             # A master that has become a replica answers with errors, and a worker has to outlive that.
             broker_channel_error_retry=True,
             broker_connection_max_retries=None,
@@ -86,6 +81,7 @@ class App(Celery):
         self.steps["worker"].add("forebay.celery_worker.startup:Startup")
         self.on_after_finalize.connect(_add_builtin_tasks)
         App.latest = self
+        App.instances.add(self)
 
     if TYPE_CHECKING:
 
@@ -104,6 +100,23 @@ class App(Celery):
         from forebay.telemetry.metrics import Metrics
 
         return Metrics() if self.settings.metrics_port else None
+
+    @property
+    def _broker_url(self) -> str:
+        return broker_urls(parse_redis_url(self.settings.shared_redis_url))[0]
+
+    def reconnect(self, settings: Settings) -> None:
+        """Send and read jobs by other settings from now on. A fixture does this to an app that exists already."""
+        if self._pool is not None:
+            self._pool.force_close_all(close_pool=False)
+        if self._backend_cache is not None:
+            self._backend_cache.client.close()
+        self.settings = settings
+        self.conf.update(_broker_options(settings), broker_url=self._broker_url)
+        self._pool: Any = None
+        self._backend_cache: Any = None
+        self.amqp._producer_pool = None
+        self.__dict__.pop("control", None)
 
     @property
     def current_worker_task(self) -> Any:
@@ -182,7 +195,21 @@ class App(Celery):
 
 def create_app(name: str = "forebay", **settings: Any) -> App:
     """Return a Celery app that uses Forebay's queue. Keywords are settings, and win over the environment."""
-    return App(name, load_settings(**settings))
+    return App(name, settings)
+
+
+def _broker_options(settings: Settings) -> dict[str, Any]:
+    parts = parse_redis_url(settings.shared_redis_url)
+    own = {
+        "enqueue_settings": asdict(EnqueueSettings.of(settings)),
+        "redis_handle": handle_of(settings.shared_redis_url),
+    }
+    return {
+        "broker_transport": f"forebay.celery_app.transport:{'Sentinel' * bool(parts.master_name)}Transport",
+        "broker_transport_options": TIMEOUTS | own,
+        # `inspect stats` shows these with nothing masked, so the transport adds the key's password itself.
+        "broker_use_ssl": broker_tls(parts, with_password=False),
+    }
 
 
 def builtin_task(route: Route) -> InferenceTask:
@@ -191,7 +218,7 @@ def builtin_task(route: Route) -> InferenceTask:
         if not isinstance(app, App):
             # The current app is a user's plain one, or none was made in this thread; it stays current.
             with _default_lock:
-                app = App.latest or App("forebay", load_settings(), set_as_current=False)
+                app = App.latest or App("forebay", {}, set_as_current=False)
         return app.tasks[route.task_name]
 
     return cast(InferenceTask, Proxy(find, name=route.name, __doc__=f"One request to {route.path}."))

@@ -1,5 +1,7 @@
 """The built-in tasks: one for each route, such as `forebay.chat`, and `forebay.extract` for a document."""
 
+import asyncio
+import inspect
 import logging
 from typing import Any
 
@@ -13,8 +15,9 @@ from forebay.messages.parse import PACK_HEADER, REQUEST_ID_HEADER, VERBATIM_HEAD
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.servers.call import InferenceCall, Postponed
+from forebay.task_context.direct import running_loop
 from forebay.task_context.job import current_job, fencing_job
-from forebay.task_context.worker import WorkerHandle
+from forebay.task_context.worker import WorkerHandle, current_client
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +28,15 @@ class InferenceTask(Task):
     route: Route
     throws = (InferenceError,)
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the task. Called as a function it gives the reply, or on an event loop something to await."""
+        result = super().__call__(*args, **kwargs)
+        return asyncio.run(result) if inspect.iscoroutine(result) and not running_loop() else result
+
     async def run(self, request: Any = None, **fields: Any) -> dict[str, Any]:
         worker, job = WorkerHandle.running, current_job.get()
         if worker is None or job is None or job.name != self.name:
-            raise ConfigurationError(
-                f"{self.name} runs as a job: use delay() or submit(). Inside a task, call current_client()."
-            )
+            return await self._without_a_job(request, fields)
         try:
             call = InferenceCall(
                 self.route, self._body_of(request, fields), request_id=self.request.get(REQUEST_ID_HEADER)
@@ -49,6 +55,11 @@ class InferenceTask(Task):
             after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
             logger.warning("Job %s failed%s: %r", job.lease.id, after, error)
             raise
+
+    async def _without_a_job(self, request: Any, fields: Body) -> dict[str, Any]:
+        body = self._body_of(request, {name: value for name, value in fields.items() if name not in JOB_OPTIONS})
+        whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+        return await current_client()._as_a_job_would(self.route, whole)
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *more: Any, **options: Any) -> Job:
         fields = dict(kwargs or {})

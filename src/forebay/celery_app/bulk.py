@@ -17,10 +17,10 @@ from forebay.celery_app.job_list import Batch, JobList
 from forebay.celery_app.result import Job
 from forebay.errors import InvalidJob, RedisUnreachable
 from forebay.messages.build import MessageTemplate
-from forebay.messages.idempotency import conflict_of
+from forebay.messages.idempotency import checked_key, conflict_of
 from forebay.messages.parse import EnqueueSettings, Message
 from forebay.queue import producer
-from forebay.queue.records import NewJob, check_name
+from forebay.queue.records import NewJob
 from forebay.queue.scripts import ScriptCall
 from forebay.task_context.job import current_job
 from forebay.task_context.worker import retry_while_redis_is_down
@@ -72,7 +72,7 @@ class BulkSender:
         self._accepted = JobList()
         self._groups = (str(uuid.uuid4()),)
 
-    def send(self, items: Iterable[Any], keys: Iterable[str] | None) -> JobList:
+    def send(self, items: Iterable[Any], keys: Iterable[str | int] | None) -> JobList:
         try:
             try:
                 for item, key in zip(items, repeat(None)) if keys is None else _paired(items, keys):
@@ -159,11 +159,11 @@ class BulkSender:
         return send_or_resend(self._task.backend, enqueue)
 
 
-def _paired(items: Iterable[Any], keys: Iterable[str]) -> Iterator[tuple[Any, str]]:
+def _paired(items: Iterable[Any], keys: Iterable[str | int]) -> Iterator[tuple[Any, str]]:
     for item, key in zip_longest(items, keys, fillvalue=_MISSING):
         if item is _MISSING or key is _MISSING:
             raise InvalidJob(f"There are more {'keys than items' if item is _MISSING else 'items than keys'}")
-        yield item, check_name("key", key)
+        yield item, checked_key(key)
 
 
 def send_or_resend(

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from celery.result import AsyncResult
 
@@ -13,6 +13,9 @@ from forebay.queue.admin.controls import Stage
 from forebay.queue.connection import translated_errors
 from forebay.queue.producer import find_retries
 from forebay.task_context.worker import slot_released
+
+if TYPE_CHECKING:
+    from forebay.queue.admin.explain import Explanation
 
 
 class Job(AsyncResult):
@@ -38,7 +41,7 @@ class Job(AsyncResult):
                 parent.maybe_throw()
 
     def stream(self, timeout: float | None = None) -> JobStream:
-        """Return the chunks of a chat or completion that was sent with `stream=True`. `timeout` is for each wait."""
+        """Return the chunks of a job sent with `stream=True`, or that its task emits. `timeout` is for each wait."""
         return JobStream(self, timeout)
 
     def latest(self) -> "Job":
@@ -51,3 +54,10 @@ class Job(AsyncResult):
         """Return `waiting`, `delayed`, `running`, `ended` or `unknown`. Celery's `state` is PENDING until it ends."""
         stage: Stage = self.backend.locate(self.id)
         return stage
+
+    def why(self) -> "Explanation":
+        """Return its place in line, when it should start and what holds it back. It prints as `forebay why` does."""
+        from forebay.queue.admin.explain import explain
+
+        with translated_errors(self.backend.url):
+            return explain(self.backend.client, self.id)

@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay.celery_app.waiting import WaitTimeout, subscription_for
 from forebay.errors import InvalidJob
-from forebay.protocol.chunks import REPEATED_FIELDS, RESTARTED, Chunk, Event, has_content
+from forebay.protocol.chunks import REPEATED_FIELDS, RESTARTED, Chunk, Event, event_of, has_content
 from forebay.protocol.events import as_chunk
 from forebay.protocol.routes import route_of_reply
 from forebay.queue import producer
@@ -53,11 +53,9 @@ class SegmentReader:
     def outcome(self) -> Any:
         return self._outcome and self._outcome.result()
 
-    def rest_from(self, reply: Any) -> list[Event]:
-        """Return the whole reply as events, if the segments had expired, were lost or never existed."""
-        if not ((route := route_of_reply(reply)) and route.can_stream):
-            raise InvalidJob("Only a job that writes text can be streamed. Read this job's result with get().")
-        return [] if self._is_whole else [*[RESTARTED] * bool(self._count), *route.stream.as_events(reply)]
+    def rest_from(self, result: Any) -> list[Event]:
+        """Return the whole result as events, if the segments had expired, were lost or never existed."""
+        return [] if self._is_whole else [*[RESTARTED] * bool(self._count), *as_events(result)]
 
     def close(self) -> None:
         if self._outcome:
@@ -102,7 +100,7 @@ class JobStream:
                         events = taking.result()
                     finally:
                         taking.cancel()
-                yield from _chunks(events or self._rest(reader))
+                yield from as_chunks(events or self._rest(reader))
                 if not events:
                     return
         finally:
@@ -114,7 +112,7 @@ class JobStream:
             while True:
                 async with slot_released():
                     events = await asyncio.wrap_future(self._take(reader))
-                for chunk in _chunks(events or self._rest(reader)):
+                for chunk in as_chunks(events or self._rest(reader)):
                     yield chunk
                 if not events:
                     return
@@ -139,6 +137,17 @@ class JobStream:
         return reader.rest_from(self._job.maybe_throw(propagate=True))
 
 
-def _chunks(events: list[Event]) -> Iterator[Chunk]:
+def as_events(result: Any) -> list[Event]:
+    """Return a job's whole result as a stream."""
+    route = route_of_reply(result)
+    # A task's own dict may well have `data` or `choices` too.
+    if route is None or not (result.keys() & {"model", "usage"} or result.keys() == {"text"}):
+        return [] if result is None else [event_of(result)]
+    if not route.can_stream:
+        raise InvalidJob("Only a job that writes text can be streamed. Read this job's result with get().")
+    return route.stream.as_events(result)
+
+
+def as_chunks(events: list[Event]) -> Iterator[Chunk]:
     """Return the events as chunks, leaving out one that has only the counts of tokens, which are in the result."""
     return (as_chunk(event) for event in events if has_content(event))

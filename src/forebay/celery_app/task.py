@@ -13,6 +13,7 @@ from celery._state import get_current_task
 from celery.app.routes import MapRoute
 
 from forebay.celery_app.bulk import BulkSender
+from forebay.celery_app.eager import EagerJob
 from forebay.celery_app.exceptions import withhold_prompts
 from forebay.celery_app.job_list import JobList
 from forebay.celery_app.result import Job
@@ -21,6 +22,7 @@ from forebay.protocol.requests import table_advice
 from forebay.queue.batches.deadlines import Deadline, seconds_until
 from forebay.queue.records import check_name
 from forebay.task_context import greenlet_bridge
+from forebay.task_context.direct import awaited_directly, running_directly, running_loop
 from forebay.task_context.job import behind_the_fence, current_job, in_body
 from forebay.task_context.threads import ThreadRun
 from forebay.task_context.worker import WorkerHandle
@@ -40,6 +42,8 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def body(*args: Any, **kwargs: Any) -> Any:
+        if WorkerHandle.running is None:
+            return _run_directly(functools.partial(function, *args, **kwargs))
         job = current_job.get()
         if job and job.task is None and (task := get_current_task()) is not None:
             job.task, job.request = task, task.request
@@ -63,22 +67,27 @@ def as_body(function: Callable[..., Any]) -> Callable[..., Any]:
     return body
 
 
+def _run_directly(function: Callable[[], Any]) -> Any:
+    task = get_current_task()
+
+    def given() -> Mapping[str, Any]:
+        return getattr(task.app if task is not None else celery.current_app, "given_settings", {})
+
+    with running_directly(given):
+        result = function()
+    if not inspect.iscoroutine(result):
+        return result
+    return _resolve(awaited_directly(result, given), is_for_celery=False)
+
+
 def _resolve(coroutine: Any, is_for_celery: bool) -> Any:
     if greenlet_bridge.can_finish():
         return greenlet_bridge.finish(coroutine)
     task = get_current_task()
-    if _has_running_loop() or not (is_for_celery or (task is not None and not task.request.called_directly)):
+    if running_loop() or not (is_for_celery or (task is not None and not task.request.called_directly)):
         # Called as a function, so the caller awaits it.
         return coroutine
     return asyncio.run(coroutine)
-
-
-def _has_running_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def runs_on_loop(task: Any) -> bool:
@@ -112,6 +121,10 @@ class Task(celery.Task):
                 raise
         raise private
 
+    def apply(self, *args: Any, **options: Any) -> EagerJob:
+        """Run the task here and now, with no queue. What comes back has the methods of a job."""
+        return EagerJob.of(functools.partial(super().apply, *args, **options))
+
     async def submit(self, /, *args: Any, **kwargs: Any) -> Job:
         """Send a job as `delay` does, without blocking the event loop.
 
@@ -128,7 +141,7 @@ class Task(celery.Task):
         items: Iterable[Any],
         /,
         *,
-        keys: Iterable[str] | None = None,
+        keys: Iterable[str | int] | None = None,
         batch_name: str | None = None,
         deadline: Deadline | None = None,
         **kwargs: Any,

@@ -92,7 +92,7 @@ class BlockingClient(BlockingCalls):
         self, servers: ServerList = None, *, registry: CollectorRegistry | None = None, **settings: Any
     ) -> None:
         self._client = Client(servers, registry=registry, **settings)
-        runner = _Runner(self._client)
+        self._runner = runner = _Runner(self._client)
         super().__init__(self._client, runner)
         # A stream holds the runner too, and so outlives a client that nothing else refers to.
         self._close = runner.close
@@ -125,6 +125,15 @@ class BlockingClient(BlockingCalls):
         self.close()
 
 
+def awaited_calls(client: BlockingClient) -> Calls:
+    """Return calls that use this client's connections, and can be awaited on any event loop."""
+
+    async def on_its_loop(work: Coroutine[Any, Any, T]) -> T:
+        return await client._client._here(work)
+
+    return Calls(client._client._retrier, lambda work: asyncio.wrap_future(client._runner.start(on_its_loop(work))))
+
+
 class _Runner:
     def __init__(self, client: Client) -> None:
         self._thread = LoopThread("forebay-client")
@@ -133,6 +142,16 @@ class _Runner:
         self.close = weakref.finalize(self, _shut_down, client, self._thread, self._process, self._lock)
 
     def __call__(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self.start(work)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise ConfigurationError("The client was closed during the call") from None
+        finally:
+            # After Ctrl-C this closes the request.
+            future.cancel()
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
         if os.getpid() != self._process:
             work.close()
             raise ConfigurationError("A BlockingClient does not survive a fork. Make it in the process that uses it.")
@@ -141,14 +160,7 @@ class _Runner:
             if not self.close.alive:
                 work.close()
                 raise ConfigurationError("The client is closed")
-            future = self._thread.submit(work)
-        try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise ConfigurationError("The client was closed during the call") from None
-        finally:
-            # After Ctrl-C this closes the request.
-            future.cancel()
+            return self._thread.submit(work)
 
 
 def _shut_down(client: Client, thread: LoopThread, process: int, lock: threading.Lock) -> None:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal, TypeVar
 from pydantic import BaseModel
 
 from forebay.client.admin import list_models
-from forebay.client.answers import typed_answer
+from forebay.client.answers import checked_reply, typed_answer
 from forebay.client.batching import Batcher, check_counts, map_concurrently
 from forebay.client.embedding import EmbeddingReport, EmbeddingRun
 from forebay.client.streams import AnswerPump, AwaitOnLoop, Stream, StreamBuffer
@@ -183,6 +183,11 @@ class Calls:
         return partial(
             self._send, InferenceCall(route, _snapshot(body) if is_for_later else body, is_urgent=is_urgent), schema
         )
+
+    async def _as_a_job_would(self, route: Route, body: Body) -> dict[str, Any]:
+        """Return the checked reply as a dict, which is what a built-in task gives."""
+        call = InferenceCall(route, body)
+        return await checked_reply(call, await self._hop(self._retrier.call(call)))
 
     async def _send(self, call: InferenceCall, schema: type[BaseModel] | None) -> Any:
         return await typed_answer(call, await self._hop(self._retrier.call(call)), schema)

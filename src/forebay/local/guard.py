@@ -1,8 +1,8 @@
 """Runs one program, and ends it when whoever started this guard is gone, even by SIGKILL.
 
 The first line of standard input says what to run, and the second what to give it. The starter then keeps that pipe
-open, and the kernel closes it at the starter's death. SIGTERM is passed on to the program. This file is run by its
-path, and imports only the standard library.
+open, and the kernel closes it at the starter's death. A further line ends the program too. SIGTERM is passed on to the
+program. This file is run by its path, and imports only the standard library.
 """
 
 import ctypes

@@ -129,6 +129,8 @@ class Launch:
             self._tell({"input": secret_input, "grace_seconds": grace_seconds})
             yield started
         finally:
+            # Closing is not enough where this process has forked, since the fork has the pipe open too.
+            self._tell({})
             process.stdin.close()
             await asyncio.wait([started.ended])
             transport.close()

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import uuid
+from numbers import Integral
 from typing import Any
 
 from kombu.exceptions import EncodeError
 from kombu.utils import json as celery_json
 
-from forebay.errors import KeyConflict
-from forebay.queue.records import DEFAULT_TENANT, check_name
+from forebay.errors import InvalidJob, KeyConflict
+from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, check_name
 
 DIGEST_HEADER = "key_digest"
 
@@ -17,9 +18,18 @@ DIGEST_HEADER = "key_digest"
 _NAMESPACE = uuid.UUID("6f1d3a0e-52c7-4b0b-9a55-0d6b7c1f8e24")
 
 
-def id_for(key: str, headers: dict[str, Any]) -> str:
+def checked_key(key: Any) -> str:
+    """Return a key as text. An integer is the same key as its digits, since an id may come either way."""
+    if isinstance(key, Integral) and not isinstance(key, bool) and abs(int(key)) < 10**LONGEST_NAME:
+        key = str(int(key))
+    if not isinstance(key, str):
+        raise InvalidJob(f"A job's key is text or an integer of up to {LONGEST_NAME} characters")
+    return check_name("key", key)
+
+
+def id_for(key: str | int, headers: dict[str, Any]) -> str:
     tenant = check_name("tenant", headers.get("tenant", DEFAULT_TENANT))
-    return str(uuid.uuid5(_NAMESPACE, json.dumps([tenant, check_name("key", key)])))
+    return str(uuid.uuid5(_NAMESPACE, json.dumps([tenant, checked_key(key)])))
 
 
 def digest_of(task: str, args: Any, kwargs: Any, *, sort_keys: bool = True) -> str:

@@ -42,6 +42,8 @@ class Chunk(Open):
     usage: Usage | None = None
     restarted: bool = False
     """In a job's stream, this says that all earlier chunks are void and the answer starts again."""
+    data: Any = None
+    """In a job's stream, this is a value other than a text that the task has emitted."""
 
     @property
     def text(self) -> str:
@@ -244,3 +246,8 @@ class StreamFormat:
 def has_content(event: Event) -> bool:
     """Return whether an event has more than the counts of tokens, which only a caller who asked for them expects."""
     return bool(event.get("choices", True) or event.get("restarted"))
+
+
+def event_of(value: Any) -> Event:
+    """Return the event for a text or another JSON value of a task's own. A text reads like a chat's answer."""
+    return {"choices": [{"delta": {"content": value}}]} if isinstance(value, str) else {"data": value}

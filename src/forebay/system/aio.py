@@ -3,8 +3,8 @@
 import asyncio
 import concurrent.futures
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
@@ -33,6 +33,28 @@ class LoopThread:
         """Start a coroutine from any thread, in a copy of the caller's context."""
         return asyncio.run_coroutine_threadsafe(work, self.loop)
 
+    @contextmanager
+    def entered(self, manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
+        """Be inside an asynchronous context on this loop, for the length of a block in another thread."""
+        value: concurrent.futures.Future[T] = concurrent.futures.Future()
+        is_over: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        async def stay_inside() -> None:
+            async with manager as inside:
+                value.set_result(inside)
+                await asyncio.Future()
+
+        staying = self.submit(until_one_ends(stay_inside(), _until_done(is_over)))
+        try:
+            either: list[concurrent.futures.Future[Any]] = [value, staying]
+            concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
+            if not value.done():
+                staying.result()
+            yield value.result()
+        finally:
+            is_over.set_result(None)
+            concurrent.futures.wait([staying])
+
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Start work that never ends. The thread holds it, or it would be freed at exit with a warning from asyncio."""
         self._kept.append(Context().run(self.submit, work))
@@ -53,6 +75,10 @@ class LoopThread:
         self.stop()
         self._thread.join()
         self.loop.close()
+
+
+async def _until_done(future: concurrent.futures.Future[None]) -> None:
+    await asyncio.shield(asyncio.wrap_future(future))
 
 
 async def wait_at_most(seconds: float, waiting: Awaitable[object]) -> bool:

@@ -39,6 +39,8 @@ class RunningJob:
         """Stops the run. It is set once the pool has the job."""
         self.is_closed = False
         """Whether its commit is decided. Whatever it writes after that is dropped."""
+        self.emitted_bytes = self.segments = 0
+        """What this run has streamed through `emit`."""
         self._sent_bytes = 0
         self._children: dict[str, Iterator[int]] = {}
         self._streams: set[asyncio.Task[Any]] = set()

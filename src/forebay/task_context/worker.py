@@ -15,6 +15,7 @@ from forebay.errors import ConfigurationError, RedisUnreachable
 from forebay.queue.connection import RECONNECT_SECONDS, translated_errors
 from forebay.queue.outages import wait_for_redis_blocking
 from forebay.system.aio import LoopThread
+from forebay.task_context.direct import direct_run, running_loop
 from forebay.task_context.job import RunningJob, current_job
 from forebay.task_context.threads import TaskThreads, ThreadRun, shielded
 
@@ -56,6 +57,8 @@ class WorkerHandle(ABC):
     @abstractmethod
     def hand_back(self, job: RunningJob) -> None: ...
     @abstractmethod
+    def emit(self, job: RunningJob, event: bytes) -> None: ...
+    @abstractmethod
     def slot_released(self) -> AbstractAsyncContextManager[None]: ...
     @abstractmethod
     async def answer(self, job: RunningJob, call: "InferenceCall", *, is_verbatim: bool) -> dict[str, Any]: ...
@@ -71,14 +74,13 @@ def current_client(*, blocking: bool | None = None) -> "Calls | BlockingCalls":
     """Return the worker's client, whose calls take permits and wait out outages.
 
     Its calls are awaited in an `async def` task and block in a plain one. `blocking=True` says the latter to a
-    type checker.
+    type checker. A task that runs with no worker gets a client that calls the servers directly.
     """
     if (worker := WorkerHandle.running) is None:
-        raise ConfigurationError("current_client() works in a task that a worker runs. Elsewhere, use forebay.Client.")
-    try:
-        loop = asyncio.get_running_loop()
-    except RuntimeError:
-        loop = None
+        if run := direct_run.get():
+            return run.client(blocking=blocking)
+        raise ConfigurationError("current_client() works inside a task. Elsewhere, use forebay.Client.")
+    loop = running_loop()
     if blocking and loop is worker.jobs.loop:
         raise ConfigurationError("A blocking call in an `async def` task would stop every job. Await the call instead.")
     awaited, blocked = worker.clients

@@ -13,6 +13,7 @@ from forebay.session.session import Session
 from forebay.settings import Settings
 from forebay.task_context.job import RunningJob
 from forebay.telemetry.metrics import Metrics
+from forebay.worker.emitted import EmittedChunks
 from forebay.worker.permits import WorkerPermits
 from forebay.worker.rules import ClaimRules
 from forebay.worker.slots import Slots
@@ -55,6 +56,7 @@ class Dispatcher(Session):
         self._commits: list[JobCommit] = []
         self._notes: list[tuple[Lease, bytes]] = []
         self._segments: list[StreamSegment] = []
+        self._emitted = EmittedChunks(self._segments.append)
         self._should_claim = True
         self._is_limited = False
         """The last claim stopped for want of a slot or a permit, so each one that comes free is worth a new claim."""
@@ -72,12 +74,17 @@ class Dispatcher(Session):
             job.outcome = "retried"
         elif job.outcome != "ignored" and not job.lease.need.end_reason:
             job.commit.outcome = job.outcome
+        self._emitted.end(job)
         job.commit.is_a_child = job.depth > 0
         self._commits.append(job.commit)
         self._has_news.set()
 
     def add_segment(self, segment: StreamSegment) -> None:
         self._segments.append(segment)
+        self._has_news.set()
+
+    def add_emitted(self, job: RunningJob, event: bytes) -> None:
+        self._emitted.add(job, event)
         self._has_news.set()
 
     def hand_back(self, job: RunningJob) -> None:
@@ -107,7 +114,7 @@ class Dispatcher(Session):
         self.slots.free(job)
 
     def _has_finished_work(self) -> bool:
-        return bool(self._commits or self._notes or self._segments or self.permits.to_release)
+        return bool(self._commits or self._notes or self._segments or self._emitted or self.permits.to_release)
 
     def _wants_to_claim(self) -> bool:
         return self._should_claim or bool(self.permits.to_ask)
@@ -138,6 +145,7 @@ class Dispatcher(Session):
     async def _finish(self) -> None:
         # Each stays on its list until Redis has answered, so a call that fails is sent again.
         commits = next(in_batches(self._commits, lambda commit: commit.size, _MOST_BYTES_A_CALL), [])
+        self._emitted.flush()
         notes, segments = self._notes[:], self._segments[:]
         self._should_claim |= self._is_limited and bool(commits or self.permits.to_release)
         fenced = await self._send_finish(self._retention.results, commits=commits, notes=notes, segments=segments)

@@ -107,6 +107,13 @@ class Engine(WorkerHandle):
         """Stop the job and return it to the queue, with no attempt spent."""
         self.jobs.call(self.dispatcher.hand_back, job)
 
+    def emit(self, job: RunningJob, event: bytes) -> None:
+        """Add an event in JSON to the job's stream. Any thread may call this."""
+        if self.is_on_job_loop:
+            self.dispatcher.add_emitted(job, event)
+        else:
+            self.jobs.call(self.dispatcher.add_emitted, job, event)
+
     def slot_released(self) -> AbstractAsyncContextManager[None]:
         """Return a context, for the job loop, in which the current job gives up its slot."""
         return self.dispatcher.permits.slot_released(for_outage=False)

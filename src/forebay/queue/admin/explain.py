@@ -161,7 +161,12 @@ class Explanation(BaseModel):
     waited_seconds: float | None = None
     reasons: list[Reason] = []
     ahead: dict[str, int] | None = None
+    position: int | None = None
+    """Its estimated place in line, which is 1 for the next job to start. Only a job that waits and is due has one."""
     starts_in_seconds: float | None = None
+
+    def __str__(self) -> str:
+        return "\n".join(self.in_words())
 
     def in_words(self) -> Iterator[str]:
         if self.stage == "unknown":
@@ -225,6 +230,7 @@ def explain(client: Redis, job_id: str, tenant: str | None = None) -> Explanatio
     servers = list(read_levels(urls, status.admission).run(client).servers.values())
     ahead = found.ahead()
     said.waited_seconds, said.ahead = max(found.waited_ms, 0) / 1000, ahead._asdict()
+    said.position = sum(ahead) + 1
     if not any(reason.cause in _OPEN_ENDED for reason in said.reasons) and (rate := _rate(status, servers)):
         if found.cap_reached and (stock := sum(server.stock for server in servers)):
             # Its tenant has that many of the requests in flight, and so that share of the replies.
