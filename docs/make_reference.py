@@ -17,7 +17,8 @@ from pydantic import BaseModel
 
 import forebay
 from forebay import cli, errors, sinks, tasks, testing
-from forebay.celery_app import bulk, job_list, result, task
+from forebay.celery_app import bulk, task
+from forebay.celery_app.results import job, job_list
 from forebay.client import admin, batching, embedding, streams
 from forebay.fleet.hub.metrics import SERIES
 from forebay.fleet.resources import crds
@@ -45,7 +46,7 @@ _OPENING = """# Reference
 All that Forebay promises to keep working, as `make reference` writes it from the code. The rest is internal.
 """
 _HANDED_OUT: tuple[type, ...] = (
-    *(task.Task, result.Job, job_list.JobList, job_list.Batch, BatchDetails, Failures, FailedRow),
+    *(task.Task, job.Job, job_list.JobList, job_list.Batch, BatchDetails, Failures, FailedRow),
     *(streams.Stream, streams.BlockingStream, batching.Batcher),
     *(replies.ChatReply, replies.CompletionReply, replies.EmbeddingReply, replies.Usage, chunks.Chunk),
     *(responses.ResponseReply, messages.MessageReply, speech.Transcript, pooling.RerankReply, pooling.Ranked),

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from forebay.protocol.requests import ChatRequest as ChatRequest
     from forebay.protocol.requests import CompletionRequest as CompletionRequest
     from forebay.protocol.requests import EmbeddingRequest as EmbeddingRequest
+    from forebay.runs.call import run as run
     from forebay.task_context.emitting import emit as emit
     from forebay.task_context.worker import current_client as current_client
 
@@ -27,6 +28,7 @@ _HOMES = {
     "current_client": "forebay.task_context.worker",
     "emit": "forebay.task_context.emitting",
     "gather": "forebay.protocol.chunks",
+    "run": "forebay.runs.call",
 }
 
 if not TYPE_CHECKING:

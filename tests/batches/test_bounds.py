@@ -11,7 +11,7 @@ import pytest
 from forebay.batch.feeder import FedBatch, Feeder, Pacing
 from forebay.batch.items import Work
 from forebay.batch.link import QueueLink
-from forebay.batch.rows.templates import Template, TemplateFailed
+from forebay.batch.templates.template import Template, TemplateFailed
 from forebay.errors import InputError
 from forebay.messages.build import make_job
 from forebay.queue import producer
@@ -71,7 +71,7 @@ def test_a_run_stops_cleanly_however_often_ctrl_c_is_pressed(tmp_path, forebay_s
 def test_a_second_ctrl_c_does_not_break_into_the_cleaning_up():
     program = """
 import asyncio, signal
-from forebay.cli.interrupts import Interrupts
+from forebay.runs.interrupts import Interrupts
 
 async def work():
     try:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import read_rows
 from forebay.batch.rows.summary import summarize_input
-from forebay.batch.rows.templates import Template
+from forebay.batch.templates.template import Template
 from forebay.errors import InputError
 from tests.batches.test_reading import as_csv, as_parquet
 from tests.support.files import table_of
@@ -363,5 +363,5 @@ def test_a_row_that_failed_in_an_earlier_step_is_not_answered_in_the_next():
 
     good, bad = rows_of(output, "in.csv", template=Template("Translate: {{ answer }}"))
 
-    assert (prompt_of(good), "failed in the run that wrote" in bad.problem[1]) == ("Translate: Fine", True)
+    assert (prompt_of(good), "The cause: The reply has no text" in bad.problem[1]) == ("Translate: Fine", True)
     assert not rows_of(output, "in.csv", template=Template("{{ review }}"))[1].problem

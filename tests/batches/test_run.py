@@ -248,7 +248,10 @@ def test_an_unreachable_server_or_redis_exits_3_and_leaves_no_file(batch):
     ("source", "target", "message"),
     [
         ("missing.jsonl", "out.jsonl", "Cannot read missing.jsonl: No such file"),
-        (".", "out.jsonl", "a folder with no recording"),
+        ("void", "out.jsonl", "a folder with no table and no recording"),
+        ("*.csv", "out.jsonl", "No file matches *.csv"),
+        ("nosuch://data", "out.jsonl", "Cannot open nosuch://data: Protocol not known"),
+        ("in.jsonl", "s3://bucket", "it has to be a file in a store"),
         ("/dev/null", "out.jsonl", "not a regular file"),
         ("empty.jsonl", "out.jsonl", "has no rows"),
         ("in.jsonl", "in.jsonl", "The output is the input"),
@@ -259,6 +262,7 @@ def test_an_unreachable_server_or_redis_exits_3_and_leaves_no_file(batch):
 def test_files_that_cannot_be_used_exit_2(batch, source, target, message):
     batch.write(1)
     (batch.folder / "empty.jsonl").write_text("\n")
+    (batch.folder / "void").mkdir()
 
     status, output = run([*FOREBAY, "run", source, "-o", target, "--server", batch.simulator.url], cwd=batch.folder)
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forebay.batch.rows.templates import Template
+from forebay.batch.templates.template import Template
 from forebay.errors import InputError
 from tests.batches.test_outputs import written
 from tests.batches.test_reading import ROWS, read

@@ -42,7 +42,7 @@ def test_no_step_asks_for_a_gpu_and_the_commands_run(compiled, forebay_simulator
     # The records of the first run are still there.
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['typer'] = None")
     assert status_of("exec-extract", {"PYTHONPATH": str(tmp_path)}) != 0
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['forebay.cli.batch.runner'] = None")
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['forebay.runs.runner'] = None")
     assert status_of("exec-extract", {"PYTHONPATH": str(tmp_path)}) != 0
     mounts = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     for name, step in steps.items():

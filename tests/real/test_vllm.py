@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 
+import pandas
 import pytest
 from pydantic import SecretStr
 
@@ -14,6 +16,7 @@ from forebay.servers.http import HttpPool
 from forebay.settings import HttpSettings
 from forebay.tasks import chat, complete, embed
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL, KEY, needs_vllm
+from tests.support.kernel import CELLS, Kernel
 from tests.support.processes import CELERY, FOREBAY, run
 
 pytestmark = needs_vllm
@@ -120,3 +123,18 @@ def test_a_canary_that_queues_behind_a_long_answer_finds_the_server_well(chat_se
     verdict, had_queued, _ = with_http(work)
 
     assert (verdict, had_queued) == (CanaryResult.HEALTHY, True)
+
+
+def test_the_example_notebook_runs_and_samples_and_fields_reach_the_server(chat_server, tmp_path):
+    more = """
+ideas = forebay.run(topics[:1], "Name a {{ topic }}.", n=2, set={"ignore_eos": True}, max_tokens=3, server=SERVER)
+print("checked", len(ideas["answer"][0]), ideas["completion_tokens"][0])
+print(judged["error"].isna().sum() + generated["error"].notna().sum(), judged["verdict.correct"].dtype)
+"""
+    with Kernel(tmp_path, FOREBAY_SERVERS=chat_server, FOREBAY_SERVER_API_KEY=KEY) as kernel:
+        said = kernel.run(*CELLS, more, timeout=200)
+
+    assert "checked 2 6\n6 boolean" in said
+    # A model this small now and then writes blanks until its limit, and such a row fails.
+    assert int(re.search(r"(\d) answered", said)[1]) >= 4
+    assert list(pandas.read_parquet(tmp_path / "quiz.parquet").columns) == ["topic", "quiz.question", "quiz.answer"]

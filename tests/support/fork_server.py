@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 
 _PRELOADED = """
-    forebay.cli forebay.cli.batch.runner forebay.batch.rows.run forebay.batch.documents.run forebay.local.stack
+    forebay.cli forebay.runs.dry_run forebay.batch.documents.run forebay.local.stack
     forebay.celery_app.transport forebay.celery_app.control forebay.celery_worker.startup forebay.celery_worker.consumer
     forebay.gateway.serving forebay.client.client forebay.simulator.server forebay.schemas.off_loop
     celery.bin.celery celery.apps.worker celery.worker.strategy celery.worker.components celery.app.amqp celery.app.log

@@ -18,16 +18,33 @@ _NOT_WRITTEN = (".xls", ".xlsm", ".ods", ".gz", ".zip")
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, journal_path: Path | None = None) -> None:
         if not path.name:
             raise InputError(f"Cannot write {path}: it has to be a file")
         self.path = path
+        self.name = str(path)
         self.suffix = path.suffix.lower()
         self.is_table = self.suffix in SUFFIXES
         self.is_array = self.suffix == ".json"
-        self.journal_path = path.with_name(f"{path.name}.journal") if self.is_table or self.is_array else path
+        beside = path.with_name(f"{path.name}.journal") if self.is_table or self.is_array else path
+        self.journal_path = journal_path or beside
         self._digests = path.with_name(f".{path.name}.written")
         """Digests of the files that we wrote, by which someone's edit is noticed."""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Have the output for one run, whose journal may be opened inside the block."""
+        self.check()
+        yield
+
+    @contextmanager
+    def backed_up(self) -> Iterator[None]:
+        """Keep the open journal safe while the block runs, and the output at its end. A local file needs nothing."""
+        yield
+
+    def reworded(self, text: str) -> str:
+        """Return a message with the output's files named as the user knows them."""
+        return text
 
     def check(self) -> None:
         """Raise InputError now for an output that could not be written at the end of the run."""
@@ -67,9 +84,9 @@ class Output:
         with writing_errors(self.path):
             return columns_of(self.path) if self.path.exists() and self.path.stat().st_size else []
 
-    def write_table(self, columns: Sequence[str], rows: Rows) -> None:
+    def write_table(self, columns: Sequence[str], rows: Rows, metadata: dict[bytes, bytes] | None = None) -> None:
         with self._replacing() as file:
-            write_table(file, self.suffix, columns, rows)
+            write_table(file, self.suffix, columns, rows, metadata)
 
     def write_array(self) -> None:
         """Write the journal's lines as the items of a JSON array."""

@@ -20,7 +20,7 @@ from forebay.celery_app.broker import TIMEOUTS, broker_tls, broker_urls, handle_
 from forebay.celery_app.builtin import ExtractTask, InferenceTask
 from forebay.celery_app.canvas import ERRBACKS_TASK, JOIN_TASK, call_errbacks, join_chord
 from forebay.celery_app.groups import sent_together
-from forebay.celery_app.result import Job
+from forebay.celery_app.results.job import Job
 from forebay.celery_app.task import Task, as_body
 from forebay.errors import InvalidJob
 from forebay.messages.build import not_json

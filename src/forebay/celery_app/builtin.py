@@ -7,7 +7,7 @@ from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
-from forebay.celery_app.result import Job
+from forebay.celery_app.results.job import Job
 from forebay.celery_app.task import JOB_OPTIONS, Task
 from forebay.documents.job import TASK
 from forebay.errors import ConfigurationError, InferenceError, InvalidParameters, KilledServer

@@ -13,8 +13,8 @@ from functools import partial
 from itertools import repeat, zip_longest
 from typing import Any, NamedTuple
 
-from forebay.celery_app.job_list import Batch, JobList
-from forebay.celery_app.result import Job
+from forebay.celery_app.results.job import Job
+from forebay.celery_app.results.job_list import Batch, JobList
 from forebay.errors import InvalidJob, RedisUnreachable
 from forebay.messages.build import MessageTemplate
 from forebay.messages.idempotency import checked_key, conflict_of

@@ -13,10 +13,10 @@ from celery._state import get_current_task
 from celery.app.routes import MapRoute
 
 from forebay.celery_app.bulk import BulkSender
-from forebay.celery_app.eager import EagerJob
 from forebay.celery_app.exceptions import withhold_prompts
-from forebay.celery_app.job_list import JobList
-from forebay.celery_app.result import Job
+from forebay.celery_app.results.eager import EagerJob
+from forebay.celery_app.results.job import Job
+from forebay.celery_app.results.job_list import JobList
 from forebay.errors import InvalidJob
 from forebay.protocol.requests import table_advice
 from forebay.queue.batches.deadlines import Deadline, seconds_until

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from forebay.cli.admin.batch import batch
+from forebay.cli.admin.batch import batch as batch_commands  # `batch` is the name of a subpackage here.
 from forebay.cli.admin.controls import cancel, pause, resume
 from forebay.cli.admin.dead import dead
 from forebay.cli.admin.doctor import doctor
@@ -38,7 +38,7 @@ app = typer.Typer(
 _WORK = (run, extract, evaluate, serve, worker, gateway, simulate)
 for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
-app.add_typer(batch, name="batch")
+app.add_typer(batch_commands, name="batch")
 app.add_typer(server, name="server")
 app.add_typer(dead, name="dead")
 app.add_typer(tenant, name="tenant")

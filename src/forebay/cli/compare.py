@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import say, say_json, table
 from forebay.errors import InputError
 from forebay.files.atomic import atomic_write
+from forebay.terminal import say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.workload.runs import ReplayRun

@@ -65,3 +65,7 @@ Deadline = Annotated[
 Detach = Annotated[
     bool, typer.Option("--detach", help="Hand the batch to the gateway. The same command, later, writes the output.")
 ]
+MaxPixels = Annotated[
+    int, typer.Option("--max-pixels", min=10_000, max=50_000_000, metavar="N", help="A larger picture is scaled down.")
+]
+OUTPUT_KINDS = "as a file or a URL: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import note, say, say_json, table
 from forebay.errors import ConfigurationError
 from forebay.system.extras import require_extra
+from forebay.terminal import note, say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.fleet.kube import Kube

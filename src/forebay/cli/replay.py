@@ -9,9 +9,9 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.compare import Plot, check_writable, show, write
-from forebay.cli.output import harmless
 from forebay.errors import ConfigurationError
 from forebay.humanize import counted, duration
+from forebay.terminal import harmless
 
 if TYPE_CHECKING:
     from forebay.workload.arrivals import Arrival

@@ -36,7 +36,7 @@ def serve(
     ] = "WARNING",
 ) -> None:
     """Run a durable Redis, a worker and the gateway together, and start again any that dies."""
-    from forebay.cli.interrupts import Interrupts
+    from forebay.runs.interrupts import Interrupts
 
     with suppress(KeyboardInterrupt):
         interrupts = Interrupts()

@@ -1,7 +1,7 @@
 """Decides which files are documents, and of which kind."""
 
 import re
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from forebay.files.folder import Wanted
 
@@ -96,8 +96,8 @@ def is_pdf(start: bytes) -> bool:
     return not is_image(start) and b"%PDF-" in start[:START_BYTES]
 
 
-def is_document(path: Path) -> Wanted:
-    if path.suffix.lower() in SUFFIXES or _starts_like_one(path):
+def is_document(path: PurePath) -> Wanted:
+    if path.suffix.lower() in SUFFIXES or (isinstance(path, Path) and _starts_like_one(path)):
         return Wanted.YES
     return Wanted.UNSUPPORTED if path.suffix.lower() in UNSUPPORTED else Wanted.NO
 

@@ -1,1 +1,1 @@
-"""Reading and writing local files safely: sources, text, atomic writes and scratch tables."""
+"""Reading and writing files safely, here or in a store: sources, folders, text, atomic writes, scratch tables."""

@@ -25,7 +25,9 @@ def _die_with_guard() -> None:
 
 
 def main() -> None:
-    order = json.loads(sys.stdin.buffer.readline())
+    # A buffer could take in the line that ends the program along with the one before it.
+    lines = os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False)
+    order = json.loads(lines.readline())
     program = subprocess.Popen(
         order["command"], stdin=subprocess.PIPE, pass_fds=order["locks"], process_group=0, preexec_fn=_die_with_guard
     )
@@ -35,17 +37,16 @@ def main() -> None:
             os.killpg(program.pid, signal.SIGKILL)
 
     def end_with_starter() -> None:
-        os.read(sys.stdin.fileno(), 1)
+        lines.read(1)
         if terms["grace_seconds"]:
             program.terminate()
             time.sleep(terms["grace_seconds"])
         end()
 
     signal.signal(signal.SIGTERM, lambda *_: program.terminate())
-    if not (line := sys.stdin.buffer.readline()):
+    if not (terms := json.loads(lines.readline() or "{}")):
         end()
         return
-    terms = json.loads(line)
     threading.Thread(target=end_with_starter, daemon=True).start()
     program.communicate(terms["input"].encode())
     end()

@@ -6,9 +6,10 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -50,14 +51,18 @@ class Child:
 
     async def _follow(self, output: asyncio.StreamReader) -> int:
         reading = asyncio.create_task(self._read(output))
-        waiter = ThreadPoolExecutor(1, "forebay-child")
+        exited: Future[int] = Future()
+        exited.set_running_or_notify_cancel()
+        # Python waits for an executor's threads before it exits, and the process may last until then.
+        threading.Thread(
+            target=lambda: exited.set_result(self._process.wait()), name="forebay-child", daemon=True
+        ).start()
         try:
-            status = await asyncio.wrap_future(waiter.submit(self._process.wait))
+            status = await asyncio.wrap_future(exited)
             # A daemon that it has started may keep the pipe open for good.
             await asyncio.wait([reading], timeout=_LAST_WORDS_SECONDS)
         finally:
             reading.cancel()
-            waiter.shutdown(wait=False)
         self._is_ready.set()
         return status
 
@@ -104,7 +109,9 @@ class Launch:
 
     def close(self) -> None:
         with self._process:
-            """Leaving the block closes its pipes, which ends it, and waits for that."""
+            # Leaving the block closes its pipes and waits. That may not end it, since a fork has the pipes open too.
+            if self._process.stdin and not self._process.stdin.closed:
+                self._tell({})
 
     @asynccontextmanager
     async def followed(
@@ -129,13 +136,13 @@ class Launch:
             self._tell({"input": secret_input, "grace_seconds": grace_seconds})
             yield started
         finally:
-            # Closing is not enough where this process has forked, since the fork has the pipe open too.
             self._tell({})
             process.stdin.close()
             await asyncio.wait([started.ended])
             transport.close()
 
     def _tell(self, fields: Mapping[str, object]) -> None:
+        """Send the guard a line. An empty one ends the program."""
         assert self._process.stdin is not None
         unwritten = json.dumps(fields).encode() + b"\n"
         # If the guard has ended, its output says why.

@@ -21,10 +21,14 @@ def launched_worker(settings: Settings) -> Iterator[Launch | None]:
     if settings.redis_url:
         yield None
         return
+    with closing(launch_worker()) as launch:
+        yield launch
+
+
+def launch_worker() -> Launch:
     # It gets its settings whole, and the user's Celery variables are for another app.
     environment = {name: value for name, value in os.environ.items() if not name.startswith((PREFIX, "CELERY_"))}
-    with closing(Launch(COMMAND, environment=environment)) as launch:
-        yield launch
+    return Launch(COMMAND, environment=environment)
 
 
 def private_worker(

@@ -5,9 +5,11 @@ import difflib
 import importlib
 import importlib.util
 import json
+import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +65,18 @@ def load_schema(given: str) -> Schema:
     if close := difflib.get_close_matches(given.lower(), SHIPPED, 1, 0.85):
         raise InputError(f"--schema {given}: did you mean {close[0]}? For one field of that name, write {given}:string")
     return Schema(name or "document", _of_text(given, "--schema"))
+
+
+def schema_of(given: Any) -> Schema:
+    """Return the schema for a Pydantic model, a JSON Schema, a list of fields, or what --schema takes."""
+    if is_model(given):
+        return Schema(snake_case(given.__name__), given.model_json_schema(), given)
+    if isinstance(given, str | os.PathLike):
+        return load_schema(os.fspath(given))
+    with suppress(TypeError, ValueError):
+        if isinstance(given, dict | list | tuple):
+            return load_schema(json.dumps(given))
+    raise InputError("--schema is a Pydantic model's class, a JSON Schema as a dict, or fields such as 'a,b:number'")
 
 
 def _as_first_shipped(name: str, schema: Json) -> Json | None:

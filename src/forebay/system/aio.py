@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
@@ -53,7 +54,9 @@ class LoopThread:
             yield value.result()
         finally:
             is_over.set_result(None)
-            concurrent.futures.wait([staying])
+            # A fork has no such thread, and nor has an interpreter that is shutting down.
+            if self._thread.is_alive() and not sys.is_finalizing():
+                concurrent.futures.wait([staying])
 
     def keep_running(self, work: Coroutine[Any, Any, None]) -> None:
         """Start work that never ends. The thread holds it, or it would be freed at exit with a warning from asyncio."""

@@ -7,12 +7,14 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 _NO_LIMIT = 2**60
 """The first version of control groups writes a number above this for no limit."""
 
 _MEMORY_IN_USE = Path("/proc/self/statm")
+_is_a_guest = ContextVar("forebay_is_a_guest", default=False)
 
 
 def memory_limit(root: Path = Path("/")) -> int | None:
@@ -86,8 +88,21 @@ def cpu_time_limit(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
+def as_a_guest() -> Iterator[None]:
+    """Set no limit on memory in the block, since that would also hit the other threads of a user's program."""
+    token = _is_a_guest.set(True)
+    try:
+        yield
+    finally:
+        _is_a_guest.reset(token)
+
+
+@contextmanager
 def memory_growth_limit(most_bytes: int) -> Iterator[None]:
     """Raise MemoryError in the block if the process would grow by more than this. Only Linux can do that."""
+    if _is_a_guest.get():
+        yield
+        return
     try:
         in_use = int(_MEMORY_IN_USE.read_bytes().split()[0]) * resource.getpagesize()
     except FileNotFoundError:

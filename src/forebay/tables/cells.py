@@ -1,7 +1,10 @@
 """A cell's value as text and as JSON, and the apostrophe that keeps a spreadsheet from running it as a formula."""
 
+import base64
+import math
 import re
 from collections.abc import Collection
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any, Self
 
@@ -34,6 +37,29 @@ class Vector(list[float]):
         return f"[{(', %.9g' * len(self) % tuple(self))[2:]}]"
 
 
+def cell_of(value: Any, *, keeps_nulls: bool = False) -> Any:
+    """Return a value of Python's as one that JSON has. A struct has every field that any row has, so nulls go."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        # Which is how pandas stores an empty cell.
+        return None if math.isnan(value) else value
+    if isinstance(value, dict):
+        items = ((key, item) for key, item in value.items() if keeps_nulls or item is not None)
+        return {key: cell_of(item, keeps_nulls=keeps_nulls) for key, item in items}
+    if isinstance(value, list | tuple):
+        return [cell_of(item, keeps_nulls=keeps_nulls) for item in value]
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return Typed(base64.b64encode(value).decode(), value)
+    if isinstance(value, Decimal):
+        return Typed(format(value, "f"), value)
+    is_local_time = isinstance(value, datetime) and value.tzinfo is None
+    return Typed(str(value), value) if type(value) is date or is_local_time else str(value)
+
+
 def as_text(value: Any) -> str:
     if value is None:
         return ""
@@ -64,7 +90,8 @@ def unguarded(cell: str) -> str:
 def is_own_header(names: Collection[str]) -> bool:
     """Return whether these are the columns of a table that `forebay run` or `forebay extract` wrote."""
     stems = {name.partition(".")[0] for name in names}
-    return {"custom_id", "answer", "error"} <= stems or {"file", "data", "error"} <= stems
+    is_of_rows = {"custom_id", "error"} <= stems and not stems.isdisjoint(("answer", "completion_tokens"))
+    return is_of_rows or {"file", "data", "error"} <= stems
 
 
 def _needs_guard(text: str) -> bool:

@@ -66,7 +66,7 @@ class Header:
         )
 
     def fits(self, layout: Layout) -> bool:
-        return all(plain_name(name) in self.plain_names for name in layout.required)
+        return not self.lacks(layout)
 
     def is_table_like(self, layout: Layout) -> bool:
         """Whether it has several names, and is not prose such as "Be brief, prompt"."""
@@ -82,7 +82,11 @@ class Header:
         return self.fits(layout) and (shared > 1 or self.plain_names == earlier.plain_names == {"prompt"})
 
     def lacks(self, layout: Layout) -> list[str]:
-        return [name for name in layout.required if plain_name(name) not in self.plain_names]
+        """Return the required columns that it has not. `answer.score` will do for `answer`."""
+        absent = [name for name in layout.required if plain_name(name) not in self.plain_names]
+        return [
+            name for name in absent if not any(each.startswith(f"{plain_name(name)}.") for each in self.plain_names)
+        ]
 
 
 def separator_of(line: str) -> str | None:

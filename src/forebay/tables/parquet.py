@@ -1,19 +1,16 @@
 """Parquet, with each value turned into one that JSON has."""
 
-import base64
-import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import date, datetime
-from decimal import Decimal
+from datetime import datetime
 from typing import Any
 
 from forebay.errors import InputError
 from forebay.files.source import Source
 from forebay.files.text import LONGEST_LINE
 from forebay.system.extras import require_extra
-from forebay.tables.cells import Typed
+from forebay.tables.cells import Typed, cell_of
 from forebay.tables.records import Record
 
 MAGIC = b"PAR1"
@@ -30,7 +27,7 @@ def read_parquet(source: Source) -> Iterator[Record]:
                 number += 1
                 if is_large and sum(len(str(value)) for value in values) > LONGEST_LINE:
                     raise InputError(f"{source.name}, row {number}: longer than {LONGEST_LINE:,} characters")
-                fields = dict(zip(batch.schema.names, map(_as_json, values), strict=True))
+                fields = dict(zip(batch.schema.names, map(cell_of, values), strict=True))
                 if any(value not in (None, "") for value in fields.values()):
                     yield Record(number, f"row {number}", f"row-{number}", fields)
 
@@ -48,14 +45,24 @@ def read_as_stored(source: Source) -> Iterator[Record]:
             yield Record(number, f"row {number}", f"row-{number}", fields)
 
 
+def metadata_of(source: Source) -> dict[bytes, bytes]:
+    with _opened(source) as table:
+        return dict(table.schema_arrow.metadata or {})
+
+
 @contextmanager
 def _batches(source: Source) -> Iterator[Iterator[Any]]:
+    with _opened(source) as table:
+        yield table.iter_batches(_ROWS_A_BATCH, use_threads=False)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
     require_extra("parquet", ("pyarrow",), "Reading Parquet needs pyarrow.")
     import pyarrow.parquet
 
     with source.opened() as file, _explained(source):
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        yield table.iter_batches(_ROWS_A_BATCH, use_threads=False)
+        yield pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
 
 
 def _values(column: Any) -> list[Any]:
@@ -76,27 +83,6 @@ def _values(column: Any) -> list[Any]:
 def _moment(text: str) -> str:
     text = re.sub(r"\.0+(?!\d)", "", text)
     return Typed(text, datetime.fromisoformat(text)) if _LOCAL_TIME.fullmatch(text) else text
-
-
-def _as_json(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        # Which is how pandas stores an empty cell.
-        return None if math.isnan(value) else value
-    if isinstance(value, dict):
-        # A struct has every field that any row has.
-        return {key: _as_json(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return Typed(base64.b64encode(value).decode(), value)
-    if isinstance(value, Decimal):
-        return Typed(format(value, "f"), value)
-    return Typed(str(value), value) if type(value) is date else str(value)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -12,7 +13,7 @@ from forebay.files.source import Source
 from forebay.files.text import PASS_ENCODING, TextFile
 from forebay.tables import headers, json_records, parquet
 from forebay.tables.delimited import Delimited, head_of
-from forebay.tables.records import Layout, Record, damage_in, is_fence, plain_name
+from forebay.tables.records import Input, Layout, Record, damage_in, is_fence, plain_name
 
 _OF_SUFFIX = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "csv": "csv", "tsv": "csv", "tab": "csv"}
 # How a file starts: `{"a": 1}`.
@@ -28,45 +29,50 @@ _MARKUP_LINES = 10
 _NAME = re.compile(r'("?)\w+( \w+){0,2}\1')
 
 
-class Table:
-    """A file of records. It can be read again and again, and holds one record in memory at a time."""
+class Table(Input):
+    """One file of records."""
 
     def __init__(self, source: Source, layout: Layout) -> None:
         self.name = source.name
         self._source = source
-        self.records: Callable[[], Iterator[Record]]
-        self.delimiter: str | None = None
-        suffix = source.path.name.lower().removesuffix(".gz").rpartition(".")[2]
+        self._read: Callable[[], Iterator[Record]]
+        suffix = suffix_of(source.path.name)
         self.format = layout.format or _binary_format_of(source, suffix)
         if layout.sheet is not None and self.format != "xlsx":
             raise InputError(f"--sheet is for an Excel workbook, and {self.name} is none")
         if self.format == "parquet":
-            self.records = partial(parquet.read_parquet, source)
+            self._read = partial(parquet.read_parquet, source)
         elif self.format == "xlsx":
             # Imported here, since openpyxl takes a quarter of a second.
             from forebay.tables.xlsx_sheet import Sheet
 
-            self.records = Sheet(source, layout)
+            self._read = Sheet(source, layout)
         else:
             self._open_text(TextFile(source, layout.encoding, advice=PASS_ENCODING), layout, _OF_SUFFIX.get(suffix))
+        self.has_types = self.format not in ("csv", "xlsx")
 
-    @property
-    def has_types(self) -> bool:
-        """Whether a number in the file is known to be one. In a sheet, many a number is stored as text."""
-        return self.format not in ("csv", "xlsx")
+    def records(self) -> Iterator[Record]:
+        return self._read()
 
-    def records_for_parquet(self) -> Iterator[Record]:
-        """Return the records with their cells in the form that loses least on the way into a Parquet file."""
-        return parquet.read_as_stored(self._source) if self.format == "parquet" else self.records()
+    def whole_records(self, *, for_parquet: bool = False) -> Iterator[Record]:
+        return parquet.read_as_stored(self._source) if for_parquet and self.format == "parquet" else self.records()
+
+    def parquet_metadata(self) -> dict[bytes, bytes]:
+        return parquet.metadata_of(self._source) if self.format == "parquet" else {}
 
     def _open_text(self, file: TextFile, layout: Layout, by_name: str | None) -> None:
         self.format = self.format or _format_of(file, layout, by_name)
         if self.format == "csv":
-            self.records = delimited = Delimited(file, layout)
+            self._read = delimited = Delimited(file, layout)
             self.delimiter = delimited.delimiter
         else:
             readers = {"jsonl": json_records.read_lines, "json": json_records.read_values, "text": _read_text}
-            self.records = partial(readers[self.format], file)
+            self._read = partial(readers[self.format], file)
+
+
+def suffix_of(name: str) -> str:
+    """Return the ending that tells a file's format, with no dot and no `.gz`."""
+    return name.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def _binary_format_of(source: Source, suffix: str) -> str | None:
@@ -116,6 +122,8 @@ def _markup_in(start: str) -> str | None:
 
 def _is_table(file: TextFile, layout: Layout) -> bool:
     head = head_of(file, layout)
+    if layout.takes_any and not layout.required:
+        layout = replace(layout, required=("prompt",))
     if {plain_name(name) for name in layout.required} != {"prompt"}:
         return True
     lines = [line for line in head if line[1].strip()][:10]
@@ -126,6 +134,8 @@ def _is_table(file: TextFile, layout: Layout) -> bool:
         first = headers.readings(lines[:1], headers.DELIMITERS)[0]
         widths = {len(headers.readings([line], first.delimiter)[0].cells) for line in lines}
         if len(first.cells) > 1 and len(widths) == 1 and all(map(_NAME.fullmatch, first.cells)):
+            if layout.takes_any:
+                return True
             raise InputError(
                 f"{file.name} looks like a table, and has no column 'prompt'. "
                 "Make the prompt with --template '{{ COLUMN }}', or take whole lines with --format text."

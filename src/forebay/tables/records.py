@@ -2,10 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
+
+from forebay.tables.cells import as_json
 
 _LISTED_COLUMNS = 12
 
@@ -24,6 +27,10 @@ class Record:
     """The record as it was written, if it is JSON."""
 
     first_content: bytes | None = None
+    folder: str = ""
+    """Where its file is, which is where a relative path in one of its cells starts."""
+    request: dict[str, Any] | None = None
+    """What a function has made of it, as a line of OpenAI's batch format."""
 
     @property
     def content(self) -> bytes:
@@ -35,6 +42,36 @@ class Record:
     def revised(self, **changes: Any) -> "Record":
         """Return the record as it was meant. Its `content` stays that of its plain reading, so journals go on."""
         return replace(self, first_content=self.content, **changes)
+
+
+class Input(ABC):
+    """Rows that can be read again and again, with one of them in memory at a time."""
+
+    name: str
+    has_types: bool = True
+    """Whether a number in it is known to be one. In a sheet, many a number is stored as text."""
+    delimiter: str | None = None
+    may_be_empty = False
+    """Whether having no rows is no mistake, as after a filter in a pipeline."""
+    suffix = "jsonl"
+    """The ending of an output of the same kind."""
+    columns: Sequence[str] = ()
+    """All its columns, where `records` gives only those that a request needs."""
+
+    @abstractmethod
+    def records(self) -> Iterator[Record]: ...
+
+    def whole_records(self, *, for_parquet: bool = False) -> Iterator[Record]:
+        """Yield the records with every column. For Parquet the cells are in the form that loses least."""
+        return self.records()
+
+    def originals(self) -> Iterator[dict[str, Any]]:
+        """Yield for each record the row as a function in Python would expect it."""
+        return (as_json(record.fields) for record in self.records())
+
+    def parquet_metadata(self) -> dict[bytes, bytes]:
+        """Return what a library has noted of the columns, such as which of them are a pandas index."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -55,6 +92,8 @@ class Layout:
     """Whether every column is read, and not only those that are named here."""
     has_flags: bool = True
     """Whether the command has flags for a CSV file's layout, which a message can then name."""
+    takes_any: bool = False
+    """Whether a function reads the rows, which may so be plain lines though no column is required."""
 
 
 @lru_cache(maxsize=1024)
@@ -66,6 +105,16 @@ def plain_name(name: str) -> str:
 def find(fields: Mapping[str, Any], name: str) -> str | None:
     """Return the key that stands for `name`. An exact match wins."""
     return name if name in fields else _plain_names(tuple(fields)).get(plain_name(name))
+
+
+def stem_of(name: str) -> str:
+    """Return a column's plain name up to its first dot, such as `answer` for `answer.score`."""
+    return plain_name(name).partition(".")[0]
+
+
+def is_among(name: str, plain_names: Container[str]) -> bool:
+    """Return whether a column is one of those, or a field of one."""
+    return plain_name(name) in plain_names or stem_of(name) in plain_names
 
 
 def value_of(fields: Mapping[str, Any], name: str) -> Any:

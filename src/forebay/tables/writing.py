@@ -13,12 +13,14 @@ Rows = Callable[[], Iterator[Sequence[Any]]]
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 
 
-def write_table(file: IO[bytes], suffix: str, columns: Sequence[str], rows: Rows) -> None:
-    """Write the rows, which some formats read twice: once to learn the types and sizes of the columns."""
+def write_table(
+    file: IO[bytes], suffix: str, columns: Sequence[str], rows: Rows, metadata: dict[bytes, bytes] | None = None
+) -> None:
+    """Write the rows, which some formats read twice: once to learn the columns' types. Parquet keeps the metadata."""
     if suffix == ".parquet":
         from forebay.tables.parquet_writing import write_parquet
 
-        write_parquet(file, columns, rows)
+        write_parquet(file, columns, rows, metadata or {})
     elif suffix == ".xlsx":
         from forebay.tables.xlsx_writing import write_xlsx
 

@@ -15,7 +15,7 @@ from forebay.files.source import Source
 from forebay.tables import headers, xlsx
 from forebay.tables.cells import Typed
 from forebay.tables.headers import Header, Line
-from forebay.tables.records import Layout, Record, plain_name
+from forebay.tables.records import Layout, Record, is_among, plain_name
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Sheet:
     def _problem(self, fields: dict[str, str | None]) -> str | None:
         for name, cell in fields.items():
             is_unknown = isinstance(cell, Typed) and isinstance(cell.value, xlsx.Unknown)
-            if is_unknown and (self._layout.needs_all or plain_name(name) in self._needed):
+            if is_unknown and (self._layout.needs_all or self._layout.takes_any or is_among(name, self._needed)):
                 return f"{name!r} holds {cell.value.reason}"  # type: ignore[union-attr]
         return None
 

@@ -4,7 +4,6 @@ import base64
 import os
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -15,7 +14,7 @@ from forebay.batch.items import Ended, Outcome, batch_job, failure
 from forebay.batch.journal import Result
 from forebay.documents.job import TASK
 from forebay.errors import InvalidJob
-from forebay.files.folder import ListedFile
+from forebay.files.folder import Folder, ListedFile
 from forebay.humanize import counted
 from forebay.queue.records import NewJob
 from forebay.schemas.checking import SchemaMismatch
@@ -27,7 +26,7 @@ LARGEST_COPY = 26 * 2**20
 @dataclass(frozen=True)
 class ExtractContext:
     options: ExtractOptions
-    root: Path
+    folder: Folder
     journal: DocumentJournal
     started_at: float
 
@@ -88,22 +87,20 @@ class DocumentItem:
 
     def record(self, **found: Any) -> Result:
         blank = {"file": self.document.name, "type": None, "data": None, "error": None, "raw": None, "pages": None}
-        file = {"folder": str(self.run.root), "sha256": self.sha256, "stamp": self.document.stamp}
+        file = {"folder": self.run.folder.name, "sha256": self.sha256, "stamp": self.document.stamp}
         return blank | found | file | {"started_at": self.run.started_at, "ended_at": round(time.time(), 3)}
 
     def _file(self) -> dict[str, Any]:
-        volume, path = self.run.options.volume, (self.run.root / self.document.name).resolve()
-        if volume and path.is_relative_to(volume):
-            return {
-                "path": quote(os.fsencode(path.relative_to(volume))),
-                "size": self.document.stamp and self.document.stamp[0],
-            }
+        volume, folder = self.run.options.volume, self.run.folder
+        path, size = folder.path_of(self.name), self.document.stamp[0] if self.document.stamp else 0
+        if volume and path and (path := path.resolve()).is_relative_to(volume):
+            return {"path": quote(os.fsencode(path.relative_to(volume))), "size": size}
+        if size > LARGEST_COPY:
+            raise InvalidJob(
+                f"it has over {LARGEST_COPY // 2**20} MiB, which is too much to go through Redis. "
+                "Put it on a volume that the workers share, and set documents.volume"
+            )
         try:
-            if path.stat().st_size > LARGEST_COPY:
-                raise InvalidJob(
-                    f"it has over {LARGEST_COPY // 2**20} MiB, which is too much to go through Redis. "
-                    "Put it on a volume that the workers share, and set documents.volume"
-                )
-            return {"content": base64.b64encode(path.read_bytes()).decode()}
+            return {"content": base64.b64encode(folder.read(self.name)).decode()}
         except OSError as error:
             raise InvalidJob(f"it cannot be read: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """One run over a folder, from what is new or changed to the finished output."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +35,7 @@ class DocumentBatch:
 
         The record of a file that was renamed goes with it, and that of a file that is gone stays.
         """
-        journal, recorded, root = self._journal, self._journal.recorded, str(self._folder.root)
+        journal, recorded, root = self._journal, self._journal.recorded, self._folder.name
         present = {document.name: document for document in self._folder.files}
         changed = {name for name in present.keys() & recorded.keys() if self._has_changed(present[name])}
         new_names = self._new_names(present, changed)
@@ -78,7 +77,7 @@ class DocumentBatch:
         recorded = self._journal.recorded
         free: defaultdict[int, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
         for name, each in recorded.items():
-            is_gone = name not in present and not os.path.lexists(self._folder.root / name)
+            is_gone = name not in present and not self._folder.has(name)
             if (is_gone or name in changed) and each.sha256 and each.stamp:
                 free[each.stamp[0]][each.sha256].append(name)
         new_names = {}
@@ -91,7 +90,7 @@ class DocumentBatch:
 
     def _check_folder(self, same: set[str], changed: set[str]) -> None:
         """Refuse a journal from another folder. Scanners reuse names, so its files would pass for changed ones."""
-        recorded, root = self._journal.recorded, str(self._folder.root)
+        recorded, root = self._journal.recorded, self._folder.name
         is_related = same or any(each.folder == root for each in recorded.values())
         foreign = [name for name in (changed if is_related else recorded) if recorded[name].folder != root]
         if foreign:
@@ -101,7 +100,7 @@ class DocumentBatch:
             )
 
     def work(self) -> Iterator[Ended]:
-        run = ExtractContext(self._options, self._folder.root, self._journal, round(time.time(), 3))
+        run = ExtractContext(self._options, self._folder, self._journal, round(time.time(), 3))
         for document in self._documents:
             if document.name in self._journal.recorded:
                 continue

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from forebay.batch.rows.templates import Template, has_placeholders
+from forebay.batch.templates.template import Template, has_placeholders
 from forebay.schemas.checking import Schema
 
 ID_COLUMNS = ("custom_id", "id")
@@ -26,8 +26,17 @@ class RowOptions:
     """How often to ask for an answer that has to be JSON."""
     truncates: bool = False
     """Whether the server is to cut a text that is too long to embed. Like `max_tokens`, it may change at a resume."""
-    audio_path: Callable[[str], Path] | None = None
-    """Says where a recording is, if each row is the name of one to transcribe."""
+    recording: Callable[[str], Path | str] | None = None
+    """Gives the recording that a row names, if each row is one to transcribe."""
+    fields: dict[str, Any] = field(default_factory=dict)
+    """Other fields for the requests of any route that do not set them themselves."""
+    images: tuple[str, ...] = ()
+    """The columns that hold pictures."""
+    max_pixels: int = 0
+    has_function: bool = False
+    """Whether each record comes with the request that a function has made of it."""
+    has_ids: bool = True
+    """Whether a column named `id` or `custom_id` has the rows' ids. In a DataFrame it is only data, and may repeat."""
 
     @cached_property
     def system_template(self) -> Template | None:
@@ -39,20 +48,34 @@ class RowOptions:
 
     @property
     def required(self) -> tuple[str, ...]:
-        if self.audio_path:
-            return ("file",)
         names = [name for template in self.templates for name in template.required]
-        return tuple(dict.fromkeys([*([] if self.template else ["prompt"]), *names, *filter(None, [self.id_column])]))
+        return tuple(dict.fromkeys([*self.plain_columns, *names]))
+
+    @property
+    def plain_columns(self) -> tuple[str, ...]:
+        """The required columns that are not a template's."""
+        if self.recording:
+            return ("file",)
+        return (*["prompt"] * self.takes_short_rows, *self.images, *filter(None, [self.id_column]))
 
     @property
     def optional(self) -> tuple[str, ...]:
         names = [name for template in self.templates for name in template.optional]
-        return (*names, *(() if self.id_column else ID_COLUMNS))
+        return (*names, *(() if self.id_column else self.id_columns))
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id_column,) if self.id_column else ID_COLUMNS * self.has_ids
+
+    @property
+    def takes_short_rows(self) -> bool:
+        """Whether a row's own columns are its prompt and the fields of its request."""
+        return not (self.template or self.has_function)
 
     @property
     def reads_all(self) -> bool:
         """Whether a request may draw on columns that are neither required nor optional."""
-        return not self.template or any(template.reads_all for template in self.templates)
+        return self.takes_short_rows or any(template.reads_all for template in self.templates)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -65,5 +88,7 @@ class RowOptions:
             "schema": self.schema and Schema("", self.schema.first_json or self.schema.json).constraint,
             "embeds": self.embeds,
             "id_column": self.id_column,
+            "fields": sorted(self.fields.items()),
+            "images": self.images and (self.images, self.max_pixels),
         }
         return repr(self.model) + "".join(f" {name}={value!r}" for name, value in parts.items() if value)

@@ -2,26 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from forebay.batch.items import Request
 from forebay.batch.openai_line import BadLine, check_id_is_new, route_of_line
 from forebay.batch.plan.twins import digest_of
-from forebay.batch.rows.cells import picture_in
-from forebay.batch.rows.column_types import NO_TYPES, ColumnType
-from forebay.batch.rows.options import ID_COLUMNS, RowOptions
+from forebay.batch.rows.options import RowOptions
+from forebay.batch.rows.pictures import Picture, pictures_in
 from forebay.batch.rows.short_rows import request_fields
-from forebay.batch.rows.templates import Template, TemplateFailed
+from forebay.batch.templates.cells import picture_in
+from forebay.batch.templates.column_types import NO_TYPES, ColumnType
+from forebay.batch.templates.template import Template, TemplateFailed
+from forebay.documents.job import Unreadable
 from forebay.errors import InvalidParameters
 from forebay.files.scratch import scratch_table
 from forebay.messages.parse import check_values
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import CHAT, EMBED, TRANSCRIBE, Route
 from forebay.protocol.structured import without_constraints
-from forebay.tables.cells import is_own_header
 from forebay.tables.records import Record, find, plain_name, value_of
+from forebay.tables.results import EARLIER_ERROR, ERROR, earlier_error, is_results, readable
 
 _LIMITS = ("max_tokens", "max_output_tokens", "truncate_prompt_tokens")
 
@@ -39,6 +41,8 @@ class Row:
     request_digest: str | None = None
     """A digest of its request, without the limits that flags have put in. An answer is found again by it."""
     position: int = 0
+    pictures: Sequence[Picture] = ()
+    """The pictures that have yet to be decoded. The body has their marks in their place."""
 
     @property
     def label(self) -> list[Any]:
@@ -68,7 +72,7 @@ def read_rows(
             except BadLine as duplicate:
                 row.problem = row.problem or (duplicate.code, f"{row.place}: {duplicate}")
             if row.line not in done:
-                yield row if row.problem else _with_request(row, record.fields, options, types)
+                yield row if row.problem else _with_request(row, record, options, types)
 
 
 def _digest_of(record: Record, options: RowOptions) -> str:
@@ -77,8 +81,8 @@ def _digest_of(record: Record, options: RowOptions) -> str:
 
 def _named(record: Record, options: RowOptions) -> Row:
     row = Row(record.line, record.place, record.default_id, _digest_of(record, options))
-    for column in [options.id_column] if options.id_column else ID_COLUMNS:
-        value = value_of(record.fields, column)
+    for column in options.id_columns:
+        value = value_of(readable(record.fields), column)
         if isinstance(value, bool | list | dict):
             row.problem = "invalid_request", f"{row.place}: {column!r} has to be text or a number"
             break
@@ -90,15 +94,20 @@ def _named(record: Record, options: RowOptions) -> Row:
     return row
 
 
-def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> Row:
+def _with_request(row: Row, record: Record, options: RowOptions, types: Mapping[str, ColumnType]) -> Row:
+    fields = record.fields
     try:
-        body: Any = None if options.template else value_of(fields, "body")
+        line = record.request or (fields if options.takes_short_rows else {})
+        body: Any = value_of(line, "body")
         # A short row may have a column of its own that is called "body".
-        is_batch_line = isinstance(body, dict) or (body is not None and find(fields, "prompt") is None)
+        is_batch_line = isinstance(body, dict) or (body is not None and find(line, "prompt") is None)
         if is_batch_line:
-            row.route = route_of_line(value_of(fields, "method"), value_of(fields, "url"), body)
+            row.route = route_of_line(value_of(line, "method"), value_of(line, "url"), body)
         else:
             row.route, body = _short_request(fields, options, types)
+        if options.images:
+            row.pictures = pictures_in(record, options.images, options.max_pixels)
+            body = _with_pictures(row.route, body, [picture.mark for picture in row.pictures])
         check_values(body)
         own = with_extra_body(body)
         body = row.route.request.body_from(_with_defaults(row.route, own, options))
@@ -115,36 +124,56 @@ def _with_request(row: Row, fields: dict[str, Any], options: RowOptions, types: 
         row.problem = "template_failed", f"{row.place}: {problem}"
     except InvalidParameters as problem:
         row.problem = "invalid_request", f"{row.place}: {problem}"
+    except Unreadable as problem:
+        row.problem = problem.code, f"{row.place}: {problem.message}"
     return row
 
 
+def _with_pictures(route: Route, body: Body, urls: list[str]) -> Body:
+    if not (route.embeds and (text := body.get("input") or body.get("messages"))):
+        return route.request.body_from(body, {"images": urls})
+    # A model that embeds pictures takes them in messages.
+    return {name: value for name, value in body.items() if name != "input"} | CHAT.request.body_from(
+        text, {"images": urls}
+    )
+
+
 def _short_request(fields: dict[str, Any], options: RowOptions, types: Mapping[str, ColumnType]) -> tuple[Route, Body]:
-    if options.audio_path:
-        return TRANSCRIBE, {"file": options.audio_path(fields["file"])}
+    if options.recording:
+        return TRANSCRIBE, {"file": options.recording(fields["file"])}
     prompt = _rendered(options.template, fields, types) if options.template else _prompt(fields)
     if isinstance(prompt, str) and not prompt.strip():
         raise InvalidParameters("the prompt is empty")
     # With a template the columns are only data: `model` may be a car's, and `temperature` the weather's.
     taken = [name for template in options.templates for name in (*template.required, *template.optional)]
-    own = {} if options.template else request_fields(fields, embeds=options.embeds, taken=taken)
+    own = {} if options.template else request_fields(fields, embeds=options.embeds, taken=[*taken, *options.images])
     if options.embeds:
         return EMBED, {"input" if isinstance(prompt, str) else "messages": prompt} | own
     return CHAT, CHAT.request.body_from(prompt, own)
 
 
 def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> str:
-    for column in template.required:
-        if find(fields, column) is None:
-            raise InvalidParameters(f"has no {column!r}")
-    if fields.get("error") and is_own_header(fields) and _reads_an_answer(template):
-        raise InvalidParameters("failed in the run that wrote this file, so it has no answer to go on from")
+    columns = readable(fields)
+    if missing := template.missing_from(columns):
+        raise InvalidParameters(f"has no {missing[0]!r}")
+    if (
+        (columns.get(ERROR) or columns.get(EARLIER_ERROR))
+        and is_results(fields)
+        and _lacks_an_answer(template, columns)
+    ):
+        raise InvalidParameters(
+            f"failed in an earlier step, so it has no answer to go on from. The cause: {earlier_error(columns)}"
+        )
     return template.render(fields, types)
 
 
-def _reads_an_answer(template: Template) -> bool:
-    """Return whether it takes for granted that a row of Forebay's own output has its answer."""
-    stems = {plain_name(name).partition(".")[0] for name in template.required}
-    return "error" not in stems and (template.reads_all or not stems.isdisjoint(("answer", "data")))
+def _lacks_an_answer(template: Template, columns: dict[str, Any]) -> bool:
+    """Return whether the template takes for granted what a row that failed in an earlier step does not have."""
+    if not {ERROR, EARLIER_ERROR}.isdisjoint(map(plain_name, (*template.required, *template.optional))):
+        return False
+    # A column such as `answer.score` is listed after `answer`, which may be the input's own.
+    read = (names[-1] for names in template.columns_read(columns).values())
+    return template.reads_all or any(columns[name] in (None, "") for name in read)
 
 
 def _prompt(fields: dict[str, Any]) -> Any:
@@ -164,7 +193,7 @@ def _prompt(fields: dict[str, Any]) -> Any:
         raise InvalidParameters("'prompt' has to be text or a list of messages")
     if isinstance(prompt, str) and (picture := picture_in(prompt)):
         raise InvalidParameters(
-            f"'prompt' holds {picture}, which the model would get as text. A row takes URLs of pictures as 'images', "
+            f"'prompt' holds {picture}, which the model would get as text. Pass --image COLUMN to send a picture, "
             "and `forebay extract` reads a folder of them"
         )
     return prompt
@@ -184,6 +213,10 @@ def _with_defaults(route: Route, body: Body, options: RowOptions) -> Body:
         defaults |= {name: value for name, value in options.sampling.items() if name != "max_tokens"}
     elif options.truncates:
         defaults["truncate_prompt_tokens"] = -1
+    defaults |= options.fields
+    for name, value in options.fields.items():
+        if name.endswith("_kwargs") and isinstance(value, dict) and isinstance(body.get(name), dict):
+            body = body | {name: value | body[name]}
     return body | {name: value for name, value in defaults.items() if body.get(name) in (None, "")}
 
 

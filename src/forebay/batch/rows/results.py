@@ -14,9 +14,10 @@ from forebay.protocol.routes import CHAT, COMPLETE, EMBED, route_of_reply
 from forebay.protocol.routes.base import TokenCounts
 from forebay.strict_json import dumps_as_written
 from forebay.tables.cells import Vector, as_json
+from forebay.tables.results import NAMED_AS
 
 _OPTIONAL_FIELDS = {"reasoning", "tool_calls", "input"}
-_PLACE = re.compile(r"^(line|row|item) \d+[^:]*(?=: )")
+_PLACE = re.compile(r"^(line|row|item) \d+.*?(?=: )")
 _SHOWN_MODELS = 5
 _CACHED_TOKENS = (("prompt_tokens_details", "cached_tokens"), ("input_tokens_details",), ("cache_read_input_tokens",))
 _OF_FORMAT_1 = (CHAT, COMPLETE, EMBED)
@@ -33,6 +34,8 @@ class RowJournal(Journal):
         "run. Choose another output, or delete it."
     )
 
+    answer_name: str | None
+    """The name under which the lines have a copy of their answers."""
     _not_longer = 0
     """How many reopened rows failed, and so keep the cut-off answers that they had."""
 
@@ -128,6 +131,7 @@ class RowJournal(Journal):
         ):
             self._models.add(model)
         self.cut_off += cut_off_at(result) is not None
+        self.answer_name = self.answer_name or result.get(NAMED_AS)
         self.optional_fields |= result.keys() & _OPTIONAL_FIELDS
         return True
 
@@ -146,6 +150,7 @@ class RowJournal(Journal):
         self._has_replacements = False
         self._models: set[str] = set()
         self.cut_off = 0
+        self.answer_name = None
         self.optional_fields: set[str] = set()
         """The optional fields that at least one line has."""
 

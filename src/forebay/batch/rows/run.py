@@ -1,6 +1,6 @@
 """One run of a file of prompts, from what is left to do to the finished output."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -9,38 +9,28 @@ from typing import Any, TypeVar
 from forebay.admission.sizes import Sizer
 from forebay.batch.items import Ended, Outcome, Request, failure
 from forebay.batch.journal import SAVED_BY, Result
-from forebay.batch.output import Output, fields_of
-from forebay.batch.rows.audio_folder import AudioFolder
+from forebay.batch.output import Output
 from forebay.batch.rows.cache import ReplyCache
+from forebay.batch.rows.columns import ResultColumns
+from forebay.batch.rows.decoding import with_decoded_pictures
 from forebay.batch.rows.item import TOO_LONG, RowItem, id_of_attempt
 from forebay.batch.rows.known_answers import KnownAnswers
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row, read_rows
 from forebay.batch.rows.reruns import Carried, carry_over, earlier_path
-from forebay.batch.rows.results import (
-    RowJournal,
-    answer_of,
-    cut_off_at,
-    finish_reasons,
-    has_failed,
-    in_reply,
-    result_of,
-    usage_of,
-)
+from forebay.batch.rows.results import RowJournal, cut_off_at, has_failed, in_reply, result_of
 from forebay.batch.rows.summary import InputSummary
 from forebay.files.atomic import writing_errors
 from forebay.tables.cells import as_text
-from forebay.tables.reading import Table
-from forebay.tables.records import Record, plain_name
+from forebay.tables.records import Input, Record
+from forebay.tables.results import ANSWER, ID, INPUT, NAMED_AS, KeptColumns, as_table_row, is_results
 
 R = TypeVar("R", Record, Row)
-
-_TOKENS = ("prompt_tokens", "completion_tokens")
 
 
 @dataclass
 class RowBatch:
-    table: Table | AudioFolder
+    table: Input
     options: RowOptions
     summary: InputSummary
     journal: RowJournal
@@ -49,7 +39,8 @@ class RowBatch:
     """Takes the outcomes of these jobs out of a shared Redis."""
 
     def __post_init__(self) -> None:
-        self._had_input = "input" in self.journal.optional_fields
+        self._had_input = INPUT in self.journal.optional_fields
+        self._earlier_name = self.journal.answer_name
         self._cache: ReplyCache | None = None
 
     @property
@@ -80,10 +71,9 @@ class RowBatch:
             self._cache = cache
             yield
 
-    def work(self) -> Iterator[Ended]:
-        records = takewhile(lambda record: record.line <= self.summary.last_line, self.table.records())
+    def work(self) -> Generator[Ended, None, None]:
         with KnownAnswers.of(self.journal) as known:
-            for row in read_rows(records, self.options, self.summary.types, self.journal):
+            for row in rows_to_send(self.table.records(), self.options, self.summary, self.journal):
                 if row.problem:
                     yield result_of(row, error=failure(*row.problem))
                 else:
@@ -126,17 +116,18 @@ class RowBatch:
                 if row and row.body and row.line <= last and _has_more_room(result, row)
             )
 
-    def finish(self, output: Output, *, ordered: bool, keeps_columns: bool) -> None:
-        """Write the output. It keeps the columns that it had, whatever the flags are this time."""
-        self.journal.settle()
+    def finish(self, output: Output, name: str | None, *, ordered: bool, keeps_columns: bool) -> None:
+        """Write the output, with `name` for its answers. It keeps the columns that it had, whatever the flags are."""
         if output.is_table:
-            self._write_table(output, keeps_columns)
+            self._write_table(output, name or ANSWER, keeps_columns)
             return
-        if keeps_columns or self._had_input:
-            pairs = _paired(self.journal.in_order(), self.table.records())
-            self.journal.rewrite(result | {"input": record and record.fields} for result, record in pairs)
-        elif ordered or output.is_array:
-            self.journal.rewrite(self.journal.in_order())
+        keeps_columns, name = keeps_columns or self._had_input, name or self._earlier_name
+        if keeps_columns or name or ordered or output.is_array:
+            pairs = _paired(self.journal.in_order(), self.table.whole_records() if keeps_columns else iter(()))
+            self.journal.rewrite(
+                _named(result, name) | ({INPUT: record and self._kept_in_a_line(record)} if keeps_columns else {})
+                for result, record in pairs
+            )
         if output.is_array:
             output.write_array()
 
@@ -147,36 +138,49 @@ class RowBatch:
         attempts = range(self.options.attempts + 1)
         self.forget(id_of_attempt(self.journal.job_id(line), attempt) for line in lines for attempt in attempts)
 
-    def _write_table(self, output: Output, keeps_columns: bool) -> None:
-        earlier = output.earlier_columns() or ["custom_id"]
-        kept = self.summary.columns if keeps_columns or earlier[0] != "custom_id" else []
-        present = {*self.journal.optional_fields, *earlier[earlier.index("custom_id") :]}
-        extras = [name for name in ("reasoning", "tool_calls") if name in present]
-        fields = self.options.schema.fields if self.options.schema else []
-        own = [
-            "custom_id",
-            "answer",
-            *(f"answer.{name}" for name in fields),
-            "error",
-            "finish_reason",
-            *_TOKENS,
-            *extras,
-        ]
-        records = self.table.records_for_parquet if output.suffix == ".parquet" else self.table.records
+    def _kept_in_a_line(self, record: Record) -> dict[str, Any]:
+        fields = as_table_row(record.fields)
+        if not is_results(fields):
+            return fields
+        kept = KeptColumns(fields, (), replaces_id=self._replaces_id)
+        return dict(zip(kept.names, kept.cells(fields), strict=True))
+
+    @property
+    def _replaces_id(self) -> bool:
+        """Whether the output's ids are those of an earlier step, which so need no second column."""
+        return ID in self.options.id_columns
+
+    def _write_table(self, output: Output, name: str, keeps_columns: bool) -> None:
+        earlier = output.earlier_columns() or [ID]
+        own = ResultColumns(name, self.options.schema, {*self.journal.optional_fields, *earlier[earlier.index(ID) :]})
+        columns = self.summary.columns if keeps_columns or earlier[0] != ID else []
+        kept = KeptColumns(columns, [ID, *own.names], replaces_id=self._replaces_id)
+        for_parquet = output.suffix == ".parquet" and not self.summary.has_result_lines
 
         def rows() -> Iterator[list[Any]]:
-            for result, record in _paired(self.journal.in_order(), records() if kept else iter(())):
-                answer, error = answer_of(result), result["error"]
-                whole = as_text(answer) if fields and answer is not None else answer
-                yield [
-                    *(record and record.fields.get(name) for name in kept),
-                    *(result["custom_id"], whole, *_spread(answer, fields), error and error["message"]),
-                    "length" if cut_off_at(result) is not None else next(iter(finish_reasons(result)), None),
-                    *(used[:2] if any(used := usage_of(result)) else (None, None)),
-                    *map(result.get, extras),
-                ]
+            records = self.table.whole_records(for_parquet=for_parquet) if columns else iter(())
+            for result, record in _paired(self.journal.in_order(), records):
+                answer, *others = own.cells(result)
+                whole = as_text(answer) if own.fields and answer is not None else answer
+                yield [*kept.cells(as_table_row(record.fields) if record else {}), result[ID], whole, *others]
 
-        output.write_table([*_apart_from(own, kept), *own], rows)
+        metadata = self.table.parquet_metadata() if for_parquet and columns and kept.is_unchanged else {}
+        output.write_table([*kept.names, ID, *own.names], rows, metadata)
+
+
+def rows_to_send(
+    records: Iterable[Record], options: RowOptions, summary: InputSummary, done: Container[int] = ()
+) -> Iterator[Row]:
+    """Yield the rows within the limit that are not done, each with its whole request or with its problem."""
+    within = takewhile(lambda record: record.line <= summary.last_line, records)
+    rows = read_rows(within, options, summary.types, done)
+    return with_decoded_pictures(rows, options.max_pixels) if options.images else rows
+
+
+def _named(result: Result, name: str | None) -> Result:
+    """Return a line with its answer under that name too. It keeps `answer`, by which a run resumes."""
+    line = {field: value for field, value in result.items() if field not in (NAMED_AS, result.get(NAMED_AS))}
+    return line if name in (None, ANSWER) else line | {NAMED_AS: name, str(name): result.get(ANSWER)}
 
 
 def _has_more_room(result: Result, row: Row) -> bool:
@@ -186,15 +190,6 @@ def _has_more_room(result: Result, row: Row) -> bool:
     return limit > (cut_off_at(result) or 0)
 
 
-def _spread(answer: Any, fields: list[str]) -> list[Any]:
-    """Return a value for each field's column. With several choices it is a list, with an item for each."""
-    if isinstance(answer, list):
-        return [list(values) for values in zip(*(fields_of(each, fields) for each in answer), strict=True)] or [
-            None
-        ] * len(fields)
-    return fields_of(answer, fields)
-
-
 def _paired(results: Iterable[Result], rows: Iterator[R]) -> Iterator[tuple[Result, R | None]]:
     """Pair each result with its record. Both come in the order of their lines."""
     row = next(rows, None)
@@ -202,14 +197,3 @@ def _paired(results: Iterable[Result], rows: Iterator[R]) -> Iterator[tuple[Resu
         while row and row.line < result["line"]:
             row = next(rows, None)
         yield result, row if row and row.line == result["line"] else None
-
-
-def _apart_from(own: list[str], kept: list[str]) -> Iterator[str]:
-    """Return the input's column names, renamed where they clash with ours. An input often has its own `answer`."""
-    ours = set(map(plain_name, own))
-    taken = ours | set(map(plain_name, kept))
-    for name in kept:
-        if plain_name(name) in ours:
-            while plain_name(name) in taken:
-                name = f"input.{name}"
-        yield name

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
-from forebay.batch.rows.column_types import value_of
+from forebay.batch.templates.column_types import value_of
 from forebay.errors import InvalidParameters
 from forebay.protocol.requests import Body
 from forebay.tables.cells import as_json

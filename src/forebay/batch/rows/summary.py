@@ -2,14 +2,15 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from forebay.batch.rows.audio_folder import AudioFolder
-from forebay.batch.rows.column_types import ColumnType, ColumnTypes
 from forebay.batch.rows.options import RowOptions
+from forebay.batch.templates.column_types import ColumnType, ColumnTypes
+from forebay.batch.templates.template import Template
 from forebay.errors import InputError
-from forebay.tables.reading import Table
-from forebay.tables.records import Record, find, missing_columns
+from forebay.tables.records import Input, Record, find, missing_columns
+from forebay.tables.results import as_table_row, is_result_line, readable
 
 logger = logging.getLogger(__name__)
 
@@ -24,59 +25,87 @@ class InputSummary:
     """This and `count` cover only the rows within `--limit`."""
     digest: str
     columns: list[str]
+    """The columns that an output can keep."""
     types: dict[str, ColumnType]
+    has_result_lines: bool = False
 
 
-def summarize_input(table: Table | AudioFolder, options: RowOptions, limit: int | None = None) -> InputSummary:
-    """Read the whole file once and check it. The digest ignores the limit, so a full run resumes a limited one."""
-    digest = hashlib.sha256()
-    count = last_line = 0
-    columns: dict[str, None] = {}
-    only: Record | None = None
-    types = _types_to_learn(table, options)
-    for record in table.records():
-        if types and not record.problem:
-            types.add(record.fields)
-        digest.update(record.content)
-        only = None if count else record
-        if limit is None or count < limit:
-            count, last_line = count + 1, record.line
-        if not columns.keys() >= record.fields.keys():
-            columns |= dict.fromkeys(record.fields)
-            if len(columns) > MOST_COLUMNS:
-                raise InputError(f"{table.name}, {record.place}: the file has more than {MOST_COLUMNS:,} columns")
-    if not count:
+def summarize_input(
+    table: Input, options: RowOptions, limit: int | None = None, also: Template | None = None
+) -> InputSummary:
+    """Read the whole input once, and check it for the options and for the template that it has to fit `also`."""
+    templates = [*options.templates, *filter(None, [also])]
+    columns = dict.fromkeys(table.columns)
+    kept = dict(columns)
+    types = _types_to_learn(table, templates)
+    only: list[Record] = []
+
+    def checked() -> Iterator[Record]:
+        for number, record in enumerate(table.records()):
+            fields = readable(record.fields)
+            if types and not record.problem:
+                types.add(fields)
+            only[:] = [] if number else [record]
+            if not columns.keys() >= fields.keys() or is_result_line(fields):
+                columns.update(dict.fromkeys(fields))
+                kept.update(dict.fromkeys(as_table_row(record.fields)))
+                if len(columns) > MOST_COLUMNS:
+                    raise InputError(f"{table.name}, {record.place}: the file has more than {MOST_COLUMNS:,} columns")
+            yield record
+
+    count, last_line, digest = _counted(checked(), options, limit)
+    if not (count or table.may_be_empty):
         raise InputError(f"{table.name} has no rows")
-    if only and _holds_a_table(only, options):
+    if only and _holds_a_table(only[0], options):
         raise InputError(
             f"{table.name} is one object with the rows inside it. Forebay reads an array of rows, "
             "as from pandas' to_json(orient='records') or from jq .KEY"
         )
     if columns:
-        _check_columns(table, options, columns)
+        _check_columns(table, options, templates, columns)
+    settled = types.settle() if types else {}
+    return InputSummary(count, last_line, digest, list(kept), settled, kept.keys() != columns.keys())
+
+
+def narrowed_to(chosen: Input, whole: InputSummary, options: RowOptions, limit: int | None) -> InputSummary:
+    """Return the summary for some of the rows. The columns and their types stay those of all."""
+    count, last_line, digest = _counted(chosen.records(), options, limit)
+    return replace(whole, count=count, last_line=last_line, digest=digest)
+
+
+def _counted(records: Iterable[Record], options: RowOptions, limit: int | None) -> tuple[int, int, str]:
+    """Return the count, the last line and the digest. That ignores the limit, so a full run resumes a limited one."""
+    digest = hashlib.sha256()
+    count = last_line = 0
+    for record in records:
+        digest.update(record.content)
+        if limit is None or count < limit:
+            count, last_line = count + 1, record.line
     whole = hashlib.sha256(f"{digest.hexdigest()} {options.fingerprint}".encode(errors="surrogatepass"))
-    return InputSummary(count, last_line, whole.hexdigest(), list(columns), types.settle() if types else {})
+    return count, last_line, whole.hexdigest()
 
 
-def _types_to_learn(table: Table | AudioFolder, options: RowOptions) -> ColumnTypes | None:
-    if table.has_types or all(template.only_inserts for template in options.templates):
+def _types_to_learn(table: Input, templates: list[Template]) -> ColumnTypes | None:
+    if table.has_types or all(template.only_inserts for template in templates):
         return None
-    names = None if options.reads_all else (*options.required, *options.optional)
-    return ColumnTypes(names, prefers_comma=table.delimiter == ";")
+    names = [name for template in templates for name in (*template.required, *template.optional)]
+    reads_all = any(template.reads_all for template in templates)
+    return ColumnTypes(None if reads_all else names, prefers_comma=table.delimiter == ";")
 
 
-def _check_columns(table: Table | AudioFolder, options: RowOptions, columns: dict[str, None]) -> None:
-    missing = [name for name in options.required if find(columns, name) is None]
+def _check_columns(table: Input, options: RowOptions, templates: list[Template], columns: dict[str, None]) -> None:
+    missing = [name for name in options.plain_columns if find(columns, name) is None]
     advice = ""
-    if not options.template and "prompt" in missing:
+    if options.takes_short_rows and "prompt" in missing:
         if find(columns, "messages") or find(columns, "body"):
             missing.remove("prompt")
         else:
             advice = " Make the prompt with --template '{{ COLUMN }}'."
+    missing += (name for template in templates for name in template.missing_from(columns))
     if missing:
-        raise InputError(f"{table.name} {missing_columns(missing, columns)}{advice}")
-    flags = {"system": options.system, "model": options.model} | options.sampling
-    for name in () if options.template else flags:
+        raise InputError(f"{table.name} {missing_columns(dict.fromkeys(missing), columns)}{advice}")
+    flags = {"system": options.system, "model": options.model} | options.sampling | options.fields
+    for name in flags if options.takes_short_rows else ():
         if flags.get(name) is not None and find(columns, name) and name not in options.required:
             logger.warning("Where a row has its own %r, that wins over the flag.", name)
 
@@ -86,5 +115,5 @@ def _holds_a_table(record: Record, options: RowOptions) -> bool:
     values = record.fields.values()
     if values and all(isinstance(value, dict) and "0" in value for value in values):
         return True
-    is_a_row = any(find(record.fields, name) for name in (*options.required, "messages", "body"))
+    is_a_row = any(find(readable(record.fields), name) for name in (*options.required, "messages", "body"))
     return not is_a_row and any(isinstance(value, list) for value in values) and bool(options.required)

@@ -12,10 +12,10 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
-from forebay.cli.batch.watching import batch_table, details_in_words, follow, progress_line
-from forebay.cli.output import note, say, say_json
 from forebay.errors import ConfigurationError, InputError, QueueError
 from forebay.humanize import counted
+from forebay.runs.watching import batch_table, details_in_words, follow, progress_line
+from forebay.terminal import note, say, say_json
 
 if TYPE_CHECKING:
     from forebay.queue.batches.controls import Action
@@ -127,8 +127,8 @@ def set_(
 def retry(which: Which, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
     """Run a batch's failed rows again, as part of the same batch. For a command's batch, this runs that command."""
     from forebay.batch.retries import NeedsItsCommand, retry_batch
-    from forebay.cli.batch.commands import run_command_again
     from forebay.queue.batches.failures import failed_count
+    from forebay.runs.commands import run_command_again
     from forebay.settings import load_settings
 
     settings = load_settings(redis_url=redis_url)

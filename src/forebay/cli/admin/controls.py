@@ -6,10 +6,9 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
-from forebay.cli.admin.tenant import doubt_about
-from forebay.cli.output import say, say_json
 from forebay.errors import ConfigurationError, QueueError
 from forebay.humanize import counted
+from forebay.terminal import say, say_json
 
 _REASON = "cancelled"
 _WORDS = {
@@ -59,6 +58,7 @@ def _cancel_jobs(job_ids: list[str], as_json: bool, redis_url: str | None) -> No
 def _cancel_backlog(tenant: str, only: str | None, as_json: bool, redis_url: str | None) -> None:
     from forebay.queue.admin import controls
     from forebay.queue.admin.status import read_status
+    from forebay.queue.admin.tenants import doubt_about
     from forebay.queue.batches.controls import cancel_all_of
 
     with shared_redis(redis_url) as client:

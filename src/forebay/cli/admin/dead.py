@@ -8,9 +8,9 @@ import typer
 from forebay import strict_json
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
-from forebay.cli.output import say, say_json, table
 from forebay.errors import ConfigurationError, InvalidJob, QueueError
 from forebay.humanize import counted
+from forebay.terminal import say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.queue.admin.dead_letters import DeadLetter

@@ -3,8 +3,8 @@
 import typer
 
 from forebay.cli import flags
-from forebay.cli.output import say, say_json
 from forebay.humanize import counted
+from forebay.terminal import say, say_json
 
 
 def doctor(

@@ -9,9 +9,9 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import shared_redis
-from forebay.cli.output import say, say_json, table
 from forebay.errors import ConfigurationError
 from forebay.humanize import counted
+from forebay.terminal import say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.queue.admin.status import ServerReport

@@ -9,10 +9,10 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
-from forebay.cli.batch.watching import batch_table
-from forebay.cli.output import say, say_json, table
 from forebay.errors import ConfigurationError, RedisUnreachable
 from forebay.humanize import counted, duration
+from forebay.runs.watching import batch_table
+from forebay.terminal import say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.queue.admin.status import Status

@@ -1,18 +1,16 @@
 """`forebay tenant` lists tenants, and changes their limits and keys."""
 
-import difflib
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import checked, shared_redis
-from forebay.cli.output import note, say, say_json, table
 from forebay.errors import ConfigurationError
+from forebay.terminal import note, say, say_json, table
 
 if TYPE_CHECKING:
     from forebay.queue.admin.tenants import Tenant
-    from forebay.queue.connection import Redis
 
 tenant = typer.Typer(
     no_args_is_help=True, help="Show and pause the tenants, and change their weights, limits and keys."
@@ -50,7 +48,7 @@ def set_(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """Change a tenant's terms for all workers and gateways at once. The value `none` returns one to the settings."""
-    from forebay.queue.admin.tenants import read_tenants
+    from forebay.queue.admin.tenants import doubt_about, read_tenants
     from forebay.settings.values import Amount, Lane, Names, Weight
 
     given = (
@@ -88,7 +86,7 @@ def resume(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = 
 
 
 def _set_paused(name: str, as_json: bool, redis_url: str | None, *, is_paused: bool) -> None:
-    from forebay.queue.admin.tenants import read_tenants
+    from forebay.queue.admin.tenants import doubt_about, read_tenants
 
     with shared_redis(redis_url) as client:
         if doubt := doubt_about(client, checked("tenant", name)):
@@ -96,26 +94,10 @@ def _set_paused(name: str, as_json: bool, redis_url: str | None, *, is_paused: b
         _show(read_tenants(name, {"is_paused": is_paused}).run(client), as_json)
 
 
-def doubt_about(client: "Redis", name: str) -> str | None:
-    """Return a warning about a tenant that was never seen, whose name may be mistyped."""
-    from forebay.queue.admin.tenants import known_tenants
-    from forebay.settings import load_settings
-
-    known = set(load_settings().tenants)
-    for each in known_tenants(client, name):
-        known.add(each)
-        if name in known:
-            return None
-    by_lower_case = {each.lower(): each for each in known}
-    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
-    hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
-    return f"The tenant {name!r} has had no key, terms, jobs or usage.{hint}"
-
-
 @tenant.command()
 def key(name: Name, as_json: flags.Json = False, redis_url: flags.RedisUrl = None) -> None:
     """Make a key for the gateway. It is shown only now."""
-    from forebay.queue.admin.tenants import list_keys, make_key
+    from forebay.queue.admin.tenants import doubt_about, list_keys, make_key
 
     with shared_redis(redis_url) as client:
         doubt = doubt_about(client, checked("tenant", name))

@@ -8,8 +8,8 @@ import typer
 
 from forebay.cli import flags
 from forebay.cli.admin.shared_redis import shared_redis
-from forebay.cli.output import note, say, say_json, table
 from forebay.errors import ConfigurationError
+from forebay.terminal import note, say, say_json, table
 
 _GROUPS = ("day", "tenant", "model", "pool", "tier")
 _TOKEN_AMOUNTS = ("requests", "input_tokens", "output_tokens", "cost", "cached_tokens")

@@ -27,12 +27,12 @@ def evaluate(
     as_json: flags.Json = False,
 ) -> None:
     """Score extracted records against known values, by field."""
-    from forebay.cli.output import note, say, say_json, table
     from forebay.evaluation import summary
     from forebay.evaluation.comparing import Conventions
     from forebay.evaluation.inputs import read_run, read_truth
     from forebay.evaluation.report import check_report, write_report
     from forebay.evaluation.scores import score
+    from forebay.terminal import note, say, say_json, table
 
     if report:
         check_report(report)

@@ -1,6 +1,6 @@
 """`forebay extract` turns a folder of documents into records."""
 
-from functools import partial
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -8,12 +8,15 @@ import typer
 from typer import Option
 
 from forebay.cli import flags
+from forebay.cli.batch.exits import exit_statuses
 from forebay.errors import InputError
 
 
 def extract(
     context: typer.Context,
-    source: Annotated[Path, typer.Argument(metavar="FOLDER", help="PDFs, scans and photos, at any depth.")],
+    source: Annotated[
+        str, typer.Argument(metavar="FOLDER", help="PDFs, scans and photos, at any depth. It may be a URL.")
+    ],
     schema: Annotated[
         list[str],
         Option(
@@ -23,10 +26,7 @@ def extract(
             "Repeat it, and each document's type is detected.",
         ),
     ],
-    output: Annotated[
-        Path,
-        Option("--output", "-o", metavar="OUTPUT", help="The records: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
-    ],
+    output: Annotated[str, Option("--output", "-o", metavar="OUTPUT", help=f"The records, {flags.OUTPUT_KINDS}")],
     server: flags.Servers = None,
     model: flags.Model = None,
     redis_url: flags.RedisUrl = None,
@@ -35,9 +35,7 @@ def extract(
         str | None, Option("--prompt", metavar="TEXT", help="What else the model should know, or its file.")
     ] = None,
     keep_pages: Annotated[bool, Option("--keep-pages", help="Keep each page's answer apart.")] = False,
-    max_pixels: Annotated[
-        int, Option("--max-pixels", min=10_000, max=50_000_000, metavar="N", help="A larger page is scaled down.")
-    ] = 2_000_000,
+    max_pixels: flags.MaxPixels = 2_000_000,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
     attempts: flags.Attempts = 3,
@@ -67,26 +65,30 @@ def extract(
     from forebay.batch.documents.journal import DocumentJournal
     from forebay.batch.documents.options import ExtractOptions
     from forebay.batch.documents.run import WINDOW_BYTES, DocumentBatch
-    from forebay.batch.output import Output
+    from forebay.batch.remote_output import output_at
     from forebay.batch.tracking import BatchTerms
-    from forebay.cli.batch.progress import ProgressDisplay
-    from forebay.cli.batch.runner import Runner
-    from forebay.cli.output import note
     from forebay.documents import file_types
     from forebay.documents.decoders import require_decoders
     from forebay.files.folder import Folder
+    from forebay.files.remote import shown
     from forebay.files.text import text_or_file
     from forebay.humanize import counted
+    from forebay.local.stack import PrivateStack
+    from forebay.runs.progress import Display, ProgressDisplay
+    from forebay.runs.runner import Runner
+    from forebay.runs.wording import reworded_errors
     from forebay.schemas.loading import load_schema
+    from forebay.terminal import note
 
     terms = BatchTerms(name, tenant, lane, deadline)
     schemas = [load_schema(each) for each in schema]
-    target = Output(output)
-    target.check()
-    folder = Folder(source, output, file_types.is_document)
+    target = output_at(output)
+    context.with_resource(reworded_errors(target.reworded))
+    context.with_resource(target.opened())
+    folder = Folder.at(source, output, file_types.is_document)
     others = folder.others_in_words
     if not folder.files:
-        raise InputError(f"{source} has no {file_types.NAMES} file." + (others and f" It has: {others}."))
+        raise InputError(f"{shown(source)} has no {file_types.NAMES} file." + (others and f" It has: {others}."))
     if others:
         note(f"Left out, as no documents: {others}.")
     if not settings.redis_url:
@@ -95,7 +97,7 @@ def extract(
         settings = settings.model_copy(update={"documents": settings.documents.model_copy(update={"volume": "/"})})
     runner = Runner(
         settings,
-        worker,
+        context.with_resource(closing(PrivateStack(worker))) if worker else None,
         concurrency,
         bool(server),
         window_bytes=WINDOW_BYTES,
@@ -116,5 +118,7 @@ def extract(
         if changed := batch.drop_outdated(runner.forget, retries_failed=retry_failed):
             note(f"{counted(changed, 'file')} changed since the last run, and will be read again.")
         runner.keeps_going |= retry_failed and journal.answered > 0
-        report = ProgressDisplay(journal, journal.done + batch.remaining, output)
-        runner.run(journal, batch.work(), batch.remaining, report, partial(batch.finish, target))
+        report = ProgressDisplay(journal, journal.done + batch.remaining, target.name, Display(target.reworded))
+        with exit_statuses():
+            runner.run(journal, batch.work(), batch.remaining, report, target, lambda: batch.finish(target))
+    raise typer.Exit(1 if journal.failed else 0)

@@ -1,29 +1,21 @@
-"""`forebay run` answers each row of a file of prompts."""
+"""`forebay run` answers each row of a table of prompts."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import re
+import sys
+from contextlib import closing
 from enum import StrEnum
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from forebay.cli import flags
-from forebay.cli.output import note
-from forebay.errors import ConfigurationError, InputError
-from forebay.humanize import counted
+from forebay.cli.batch.exits import exit_statuses
+from forebay.errors import ConfigurationError
+from forebay.terminal import say_json
 
-if TYPE_CHECKING:
-    from forebay.batch.output import Output
-    from forebay.batch.rows.reruns import Carried
-    from forebay.batch.rows.results import RowJournal
-    from forebay.batch.rows.run import RowBatch
-    from forebay.queue.connection import Redis
-    from forebay.settings import Settings
-    from forebay.tables.reading import Table
-    from forebay.tables.records import Layout
+_SHOWN_REQUESTS = 5
+_DATA_URL = re.compile(r"data:[\w/+.-]+;base64,")
 
 
 class Format(StrEnum):
@@ -45,16 +37,17 @@ def _one_character(given: str | None) -> str | None:
 
 def run(
     context: typer.Context,
-    source: Annotated[
-        Path,
+    sources: Annotated[
+        list[str],
         typer.Argument(
             metavar="INPUT",
-            help="JSON Lines, JSON, CSV, TSV, Excel, Parquet, text, or a folder of audio. - is standard input.",
+            help="JSON Lines, JSON, CSV, TSV, Excel, Parquet, text or audio: files, a pattern, a folder or a URL. "
+            "- is standard input.",
         ),
     ],
     output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="OUTPUT", help="The results: .jsonl, .json, .csv, .tsv, .xlsx or .parquet."),
+        str | None,
+        Option("--output", "-o", metavar="OUTPUT", help=f"The results, {flags.OUTPUT_KINDS}"),
     ] = None,
     server: flags.Servers = None,
     model: flags.Model = None,
@@ -86,6 +79,20 @@ def run(
     ] = None,
     seed: Annotated[int | None, Option("--seed", metavar="N", help="For answers that can be repeated.")] = None,
     stop: Annotated[list[str] | None, Option("--stop", metavar="TEXT", help="Ends an answer. Repeat for more.")] = None,
+    n: Annotated[
+        int | None, Option("--n", min=1, metavar="N", help="Samples of each row, which come as a list.")
+    ] = None,
+    set_: Annotated[
+        list[str] | None, Option("--set", metavar="FIELD=JSON", help="Any field of the request. Repeat for more.")
+    ] = None,
+    image: Annotated[
+        list[str] | None, Option("--image", metavar="COLUMN", help="A column of pictures to send. Repeat for more.")
+    ] = None,
+    max_pixels: flags.MaxPixels = 2_000_000,
+    where: Annotated[
+        str | None, Option("--where", metavar="EXPRESSION", help="Only the rows for which it holds: 'score > 3'.")
+    ] = None,
+    as_: Annotated[str | None, Option("--as", metavar="NAME", help="The answer's column, in place of answer.")] = None,
     limit: Annotated[int | None, Option("--limit", min=1, metavar="N", help="Only the first N rows.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the requests and a forecast; send nothing.")] = False,
     show: Annotated[bool, Option("--show", help="Also print each answer.")] = False,
@@ -117,123 +124,48 @@ def run(
         bool, Option("--short-rows", help="A line with too few cells is a row, and no half of one.")
     ] = False,
 ) -> None:
-    """Run a file of prompts, or transcribe a folder of audio. After Ctrl-C or a crash, the same command resumes.
+    """Run a table of prompts, or transcribe a folder of audio. After Ctrl-C or a crash, the same command resumes.
 
     With no Redis URL set it starts a private Redis and worker. With one, the workers on that Redis run the rows.
     """
+    given = dict(locals())
+
     from forebay.local.worker import launched_worker
     from forebay.settings import load_settings
 
     settings = load_settings(servers=flags.joined(server), redis_url=redis_url, model=model)
     worker = None if dry_run else context.with_resource(launched_worker(settings))
 
-    from forebay.batch.output import Output
-    from forebay.batch.rows.audio_folder import AudioFolder, is_recording
-    from forebay.batch.rows.options import RowOptions
-    from forebay.batch.rows.results import RowJournal
-    from forebay.batch.rows.run import RowBatch
-    from forebay.batch.rows.summary import summarize_input
-    from forebay.batch.rows.templates import Template
-    from forebay.batch.tracking import BatchTerms
-    from forebay.cli.batch.dry_run import preview
-    from forebay.cli.batch.progress import ProgressDisplay
-    from forebay.cli.batch.runner import Planning, Runner
-    from forebay.files.text import text_or_file
-    from forebay.messages.parse import EnqueueSettings
-    from forebay.schemas.loading import load_schema
-    from forebay.tables.records import Layout
+    from forebay.local.stack import PrivateStack
+    from forebay.runs.dry_run import preview
+    from forebay.runs.flags import RunFlags, fields_given
+    from forebay.runs.progress import Display
+    from forebay.runs.rows import RowRun
 
-    terms = BatchTerms(name, tenant, lane, deadline)
-    sizer = EnqueueSettings.of(settings).sizer
-    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop or None}
-    sampling = {name: value for name, value in given.items() if value is not None}
-    if embed and (sampling or system or schema):
-        raise ConfigurationError("--embed takes no --system, --schema or sampling flag")
-    if truncate and not embed:
-        raise ConfigurationError("--truncate is for --embed")
-    audio = AudioFolder(source, output) if source.is_dir() or is_recording(source) else None
-    if audio and (template or system or schema or embed or max_tokens or stop or id_column):
-        raise ConfigurationError("Of the flags that shape a request, audio takes --temperature, --top-p and --seed")
-    if audio and audio.folder.others_in_words:
-        note(f"These files are not audio, and are left out: {audio.folder.others_in_words}.")
-    options = RowOptions(
-        settings.model,
-        None if template is None else Template.of_prompt(template),
-        system and text_or_file(system, "--system"),
-        sampling,
-        None if schema is None else load_schema(schema),
-        embed,
-        id_column,
-        attempts,
-        truncate,
-        audio.path_of if audio else None,
-    )
-    if file_format is Format.tsv:
-        file_format, delimiter = Format.csv, delimiter or "\t"
-    layout = Layout(
-        options.required,
-        options.optional,
-        file_format,
-        encoding,
-        delimiter,
-        header_line,
-        quotes,
-        sheet,
-        short_rows,
-        options.reads_all,
-    )
-
-    if dry_run:
-        with nullcontext(audio) if audio else _table_at(source, layout) as table:
-            found = summarize_input(table, options, limit)
-            raise typer.Exit(1 if preview(table, options, found, settings, is_limited=limit is not None) else 0)
-    if output is None:
-        raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
-    runner = Runner(
-        settings, worker, concurrency, bool(server), local_model, keeps_going=keep_going, terms=terms, detaches=detach
-    )
-    target = Output(output)
-    with nullcontext(audio) if audio else _table_at(source, layout, target) as table:
-        target.check()
-        found = summarize_input(table, options, limit)
-        target.check_room(found.count)
-        with RowJournal(target.journal_path, found.digest, takes_other_digests=True) as journal:
-            batch = RowBatch(table, options, found, journal, sizer, runner.forget)
-            if journal.has_other_digests:
-                runner.check_may_change(journal)
-            _say_what_is_kept(journal, batch.take_up(retries_failed=retry_failed))
-            # Rows that failed among others that were answered are likely to fail alike again.
-            runner.keeps_going |= retry_failed and journal.answered > 0
-            report = ProgressDisplay(journal, journal.done + batch.unrecorded, output, show_answers=show)
-            finish = partial(batch.finish, target, ordered=ordered, keeps_columns=keep_columns)
-            planning = Planning(batch.restore, partial(_cache_for, batch, settings) if cache else None)
-            runner.run(journal, batch.work(), batch.unrecorded, report, finish, planning)
+    given |= {"set": fields_given(set_ or ()), "format": file_format and file_format.value}
+    with RowRun(RunFlags.of(given), settings, Display(shows_answers=show)) as rows:
+        if dry_run:
+            rows.read(sources, output, writes=False)
+            most_shown = _SHOWN_REQUESTS if sys.stdout.isatty() and limit is None else None
+            raise typer.Exit(1 if preview(rows, _print_request, most_shown) else 0)
+        if output is None:
+            raise ConfigurationError("Say where the results go with -o OUTPUT, or pass --dry-run.")
+        stack = rows.enter_context(closing(PrivateStack(worker))) if worker else None
+        runner = rows.runner(stack, has_server_flag=bool(server))
+        rows.read(sources, output)
+        assert rows.output is not None
+        with exit_statuses():
+            journal = rows.answer(runner, rows.output.journal_path)
+    raise typer.Exit(1 if journal.failed else 0)
 
 
-@contextmanager
-def _table_at(source: Path, layout: "Layout", target: "Output | None" = None) -> Iterator["Table"]:
-    from forebay.files.source import Source
-    from forebay.tables.reading import Table
-
-    with Source.of(source) as file:
-        if target and (file.is_at(target.path) or file.is_at(target.journal_path)):
-            raise InputError(f"The output is the input, {source}. Choose another.")
-        yield Table(file, layout)
+def _print_request(line: dict[str, Any]) -> None:
+    say_json(_with_files_cut(line) if sys.stdout.isatty() else line)
 
 
-def _say_what_is_kept(journal: "RowJournal", carried: "Carried | None") -> None:
-    from forebay.batch.rows.reruns import earlier_path
-
-    if carried:
-        note(f"The input has changed since the last run, and {counted(carried.kept, 'result')} can be kept.")
-    if carried and carried.set_aside:
-        note(f"Moved to {earlier_path(journal)}, since no row asks for it now: {counted(carried.set_aside, 'answer')}.")
-
-
-def _cache_for(batch: "RowBatch", settings: "Settings", client: "Redis", tenant: str) -> AbstractContextManager[None]:
-    from forebay.batch.rows.cache import ReplyCache
-    from forebay.batch.rows.served_models import served_models
-    from forebay.settings.loading import cache_folder
-
-    path = cache_folder() / "replies-1.sqlite"
-    return batch.using(ReplyCache(path, settings.cache_bytes, tenant, served_models(client, settings)))
+def _with_files_cut(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_files_cut(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_files_cut, value))
+    return f"{value[:60]}..." if isinstance(value, str) and _DATA_URL.match(value) else value

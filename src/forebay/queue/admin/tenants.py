@@ -1,5 +1,6 @@
 """The terms and the API keys that an operator sets for a tenant while the system runs."""
 
+import difflib
 import hashlib
 import json
 import secrets
@@ -15,7 +16,7 @@ from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_TENANT, decode_name, encode_name
 from forebay.queue.scripts import ScriptCall
-from forebay.settings import TenantLimits
+from forebay.settings import TenantLimits, load_settings
 
 _API_KEYS = "forebay:v1:api_keys"
 _ID_LENGTH = 11
@@ -110,3 +111,16 @@ def _by_digest(client: Redis) -> dict[str, ApiKey]:
 
 def _now(client: Redis) -> datetime:
     return datetime.fromtimestamp(client.time()[0], UTC)
+
+
+def doubt_about(client: Redis, name: str) -> str | None:
+    """Return a warning about a tenant that was never seen, whose name may be mistyped."""
+    known = set(load_settings().tenants)
+    for each in known_tenants(client, name):
+        known.add(each)
+        if name in known:
+            return None
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    hint = f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
+    return f"The tenant {name!r} has had no key, terms, jobs or usage.{hint}"

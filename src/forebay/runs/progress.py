@@ -9,8 +9,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -22,13 +22,14 @@ from rich.text import Text
 from forebay import strict_json
 from forebay.batch.journal import Journal, Result
 from forebay.batch.plan.plan import Totals
-from forebay.cli.output import harmless
 from forebay.queue.admin.explain import explain
 from forebay.queue.admin.status import read_status
 from forebay.queue.connection import REDIS_ERRORS, Redis, connect
+from forebay.runs.notebook import NotebookBar
+from forebay.terminal import harmless, note
 
 _RATE_SECONDS = 30
-_PLAIN_LINE_SECONDS = 10
+_PLAIN_LINE_SECONDS, _NOTEBOOK_SECONDS = 10, 0.5
 _SHOWN_FAILURES = 3
 
 _CHECK_SECONDS = 3
@@ -37,17 +38,35 @@ _SLOW_CHECKS = 10
 _ORDINARY = ("stock", "slots")
 
 
-class ProgressDisplay(logging.Handler):
-    """Writes to standard error, and takes over the log so that a notice does not tear the bar."""
+@dataclass(frozen=True)
+class Display:
+    """How a run speaks to whoever has started it."""
 
-    def __init__(self, journal: Journal, total: int, output: Path, *, show_answers: bool = False) -> None:
+    reworded: Callable[[str], str] = str
+    shows_answers: bool = False
+    shows_progress: bool = True
+    """Without this there is no bar, and a summary only if something has failed."""
+
+    def say(self, text: str) -> None:
+        note(self.reworded(text))
+
+    def also(self, reworded: Callable[[str], str]) -> "Display":
+        return replace(self, reworded=lambda text: self.reworded(reworded(text)))
+
+
+class ProgressDisplay(logging.Handler):
+    """Writes to standard error or to the notebook, and takes over the log so that a notice does not tear the bar."""
+
+    def __init__(self, journal: Journal, total: int, output: str | None, display: Display) -> None:
         super().__init__(logging.WARNING)
         self._journal = journal
         self.total = total
         self.output = output
         self._nouns = f"{journal.noun}s"
-        self._show_answers = show_answers
-        self._console = Console(stderr=True, soft_wrap=True)
+        self._display = display
+        self._console = Console(stderr=True, soft_wrap=True, force_jupyter=False)
+        self._notebook = NotebookBar.if_in_a_notebook() if display.shows_progress else None
+        self._prints_status = display.shows_progress and not (self._notebook or self._console.is_terminal)
         self._earlier = self._done
         self._tokens = self._prompt_tokens = 0
         self._cached_tokens: int | None = None
@@ -73,16 +92,22 @@ class ProgressDisplay(logging.Handler):
         self.say(record.getMessage())
 
     def say(self, text: str) -> None:
-        self._console.print(Text(harmless(text, self._console.encoding)))
+        text = harmless(self._display.reworded(text), self._console.encoding)
+        if self._notebook:
+            # A notebook shows standard error in red.
+            print(text, flush=True)
+        else:
+            self._console.print(Text(text))
 
     def start(self) -> None:
         if self._earlier:
-            self.say(
-                f"Resuming: {self._earlier:,} of {self.total:,} {self._nouns} are already in {self._journal.path}."
-            )
+            where = f"in {self._journal.path}" if self.output else "done"
+            self.say(f"Resuming: {self._earlier:,} of {self.total:,} {self._nouns} are already {where}.")
         self._started_at = self._printed_at = time.monotonic()
         self._samples[0] = (self._started_at, self._done, 0)
-        if self._console.is_terminal:
+        if self._notebook:
+            self._notebook.show(self._done, self.total, self._status())
+        elif self._console.is_terminal and self._display.shows_progress:
             self._live.start()
 
     def hear(self, results: Sequence[Result]) -> None:
@@ -112,7 +137,7 @@ class ProgressDisplay(logging.Handler):
                 self._prompt_tokens += prompt
                 if cached is not None:
                     self._cached_tokens = (self._cached_tokens or 0) + cached
-            if self._show_answers:
+            if self._display.shows_answers:
                 _show(result)
 
     def _sample(self) -> None:
@@ -122,25 +147,37 @@ class ProgressDisplay(logging.Handler):
             while len(self._samples) > 2 and self._samples[1][0] < now - _RATE_SECONDS:
                 self._samples.popleft()
         # A log file gets a line now and then in place of the bar.
-        if not self._console.is_terminal and now - self._printed_at >= _PLAIN_LINE_SECONDS:
+        if self._prints_status and now - self._printed_at >= _PLAIN_LINE_SECONDS:
             self._printed_at = now
             self.say(self._status())
 
+    async def keep_fresh(self) -> None:
+        """Draw a notebook's bar again and again, as a terminal's does by itself. It never returns."""
+        while self._notebook:
+            await asyncio.sleep(_NOTEBOOK_SECONDS)
+            self._notebook.show(self._done, self.total, self._status())
+        await asyncio.Future()
+
     def summarize(self, *, is_stopped: bool = False) -> None:
         self._live.stop()
-        if not self._console.is_terminal and self._done > self._earlier and not self.is_collecting:
+        journal, has_run = self._journal, self._done > self._earlier
+        if self._notebook and has_run:
+            self._notebook.show(self._done, self.total, self._status())
+        elif self._prints_status and has_run and not self.is_collecting:
             self.say(self._status())
-        journal = self._journal
+        if not self._display.shows_progress and has_run and not (journal.failed or is_stopped):
+            return
         counts = f"{journal.answered:,} answered, {journal.failed:,} failed"
+        where = f" Results are in {self.output}." if self.output else ""
         if is_stopped:
             self.say(f"Stopped at {self._done:,} of {self.total:,} {self._nouns}: {counts}. The same command resumes.")
         elif self._done == self._earlier:
-            self.say(f"Nothing is left to run: {counts}. Results are in {self.output}.")
+            self.say(f"Nothing is left to run: {counts}.{where}")
         else:
             seconds = time.monotonic() - self._started_at
             speed = f"{self._pace((self._done - self._earlier) / seconds)}, {self._tokens / seconds:,.0f} tokens/s"
             done = "Collected" if self.is_collecting else f"Done in {seconds:,.1f} s ({speed})"
-            self.say(f"{done}: {counts}. Results are in {self.output}.")
+            self.say(f"{done}: {counts}.{where}")
         for remark in (*self._cache_remarks(), *journal.remarks()):
             self.say(remark)
         if journal.failed and not is_stopped:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery.result import AsyncResult
 
-from forebay.celery_app.result_stream import JobStream
+from forebay.celery_app.results.stream import JobStream
 from forebay.celery_app.waiting import WaitTimeout
 from forebay.errors import ResultExpired
 from forebay.queue.admin.controls import Stage

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from celery.result import EagerResult
 
-from forebay.celery_app.result_stream import as_chunks, as_events
+from forebay.celery_app.results.stream import as_chunks, as_events
 from forebay.protocol.chunks import Chunk, Event
 from forebay.queue.admin.controls import Stage
 from forebay.task_context.direct import running_loop
@@ -51,6 +51,9 @@ class EagerJob(EagerResult):
 
     def stream(self, timeout: float | None = None) -> "_EagerStream":
         return _EagerStream(self)
+
+    def revoke(self, *args: Any, **options: Any) -> None:
+        """Do nothing, since a job that has ended keeps its outcome."""
 
     def latest(self) -> Self:
         return self

@@ -8,7 +8,7 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Self
 
-from forebay.batch.rows.column_types import ColumnType, is_missing, value_of
+from forebay.batch.templates.column_types import ColumnType, is_missing, value_of
 from forebay.files.source import names_a_file
 from forebay.tables.cells import Typed
 
@@ -32,6 +32,8 @@ class NotANumber(Exception):
 
 def _arithmetic(operation: Callable[[Any, Any], Any], *, is_reflected: bool = False) -> Callable[["Cell", Any], Any]:
     def apply(cell: "Cell", other: Any) -> Any:
+        if isinstance(other, Empty):
+            return NotImplemented
         operands = cell.operands(other, operation)
         return operation(*(reversed(operands) if is_reflected else operands))
 
@@ -175,6 +177,35 @@ class Cell(str):
 class Number(Cell):
     def lower(self) -> str:
         """Keep the cell a number. Jinja's `max`, `min` and `sort` compare what this returns."""
+        return self
+
+
+def _never(cell: "Empty", other: Any) -> bool:
+    return False
+
+
+def _still_empty(cell: "Empty", *_: Any) -> Any:
+    return cell
+
+
+class Empty(Cell):
+    """A cell with no value, in a condition. As in SQL and pandas, it is neither less nor more than anything."""
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or (isinstance(other, str) and str(self) == str(other))
+
+    def converted(self, kind: type[int] | type[float], default: Any = None, base: int = 10) -> Any:
+        return self if default is None else default
+
+    __hash__ = str.__hash__
+    __lt__ = __le__ = __gt__ = __ge__ = _never
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __mod__ = __pow__ = __rpow__ = _still_empty
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __neg__ = __abs__ = _still_empty
+
+    def __round__(self, digits: int | None = None) -> Any:
         return self
 
 

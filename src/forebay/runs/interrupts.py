@@ -6,10 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 INTERRUPTED = 130
-_PATIENCE_SECONDS = 5
+PATIENCE_SECONDS = 5
 """A later Ctrl-C ends the process at once. An earlier one is ignored, since the clean stop is nearly done."""
 
 
@@ -36,6 +38,10 @@ class Interrupts:
         if self._first_at is not None:
             raise KeyboardInterrupt
 
+    def call(self, work: Callable[[], T]) -> T:
+        """Do blocking work for the loop, which runs on this same thread."""
+        return work()
+
     def _handle(self, *_: object) -> None:
         if self._first_at is None:
             self._first_at = time.monotonic()
@@ -44,5 +50,5 @@ class Interrupts:
             if self._cancel is None:
                 raise KeyboardInterrupt
             self._cancel()
-        elif time.monotonic() - self._first_at >= _PATIENCE_SECONDS:
+        elif time.monotonic() - self._first_at >= PATIENCE_SECONDS:
             os._exit(INTERRUPTED)

@@ -1,13 +1,11 @@
-"""What `forebay run` and `forebay extract` share: finding workers, feeding them, and stopping cleanly."""
+"""What every run shares: finding workers, feeding them, and stopping cleanly."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
-
-import typer
+from typing import Any, NamedTuple, TypeVar
 
 from forebay.batch import handover
 from forebay.batch.early_stop import TRIAL_ROWS, EarlyStop
@@ -16,33 +14,48 @@ from forebay.batch.handover import Items
 from forebay.batch.items import Work
 from forebay.batch.journal import Journal
 from forebay.batch.link import QueueLink
+from forebay.batch.output import Output
 from forebay.batch.plan.plan import Plan, Restore
 from forebay.batch.plan.spool import Room
 from forebay.batch.remote_store import require_gateway
 from forebay.batch.tracking import BatchTerms, TrackedBatch, check_may_change
-from forebay.cli.admin.tenant import doubt_about
-from forebay.cli.batch import progress
-from forebay.cli.batch.commands import remember_command
-from forebay.cli.batch.progress import ProgressDisplay
-from forebay.cli.batch.watching import follow, progress_line
-from forebay.cli.interrupts import INTERRUPTED, Interrupts
-from forebay.cli.output import harmless
-from forebay.errors import ConfigurationError, InputError, RedisUnreachable
+from forebay.errors import ConfigurationError, InputError, QueueError, RedisUnreachable
 from forebay.humanize import counted
-from forebay.local.process import Launch
-from forebay.local.stack import run_privately
+from forebay.local.stack import PrivateStack
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue import producer
 from forebay.queue.admin import demand
+from forebay.queue.admin.tenants import doubt_about
 from forebay.queue.batches.controls import stop_jobs
 from forebay.queue.batches.failures import FailureTally
 from forebay.queue.connection import REDIS_ERRORS, Redis, check_redis, connect, translated_errors
 from forebay.queue.outages import wait_for_redis_blocking
 from forebay.queue.records import DEFAULT_QUEUE
+from forebay.runs import progress
+from forebay.runs.calling_thread import CallingThread
+from forebay.runs.commands import remember_command
+from forebay.runs.interrupts import Interrupts
+from forebay.runs.progress import ProgressDisplay
+from forebay.runs.watching import follow, progress_line
 from forebay.settings import Settings
 from forebay.settings.redis_url import public_url
+from forebay.terminal import harmless
+
+T = TypeVar("T")
 
 _IDS_A_CALL = 500
+
+
+class Detached(Exception):
+    """The batch has been handed to a gateway."""
+
+    def __init__(self, batch_id: str) -> None:
+        super().__init__(batch_id)
+        self.batch_id = batch_id
+
+
+class Cancelled(QueueError):
+    """The batch was cancelled from outside, and the run has said so."""
 
 
 class Planning(NamedTuple):
@@ -56,8 +69,8 @@ class Planning(NamedTuple):
 @dataclass
 class Runner:
     settings: Settings
-    worker: Launch | None
-    """The private worker's process, if there is no shared Redis."""
+    stack: PrivateStack | None
+    """What stands in if there is no shared Redis."""
     concurrency: int
     has_server_flag: bool
     local_model: bool | None = None
@@ -67,6 +80,8 @@ class Runner:
     """Whether to go on when the first rows all fail alike."""
     terms: BatchTerms = field(default_factory=BatchTerms)
     detaches: bool = False
+    is_a_command: bool = True
+    """Whether the process is the run's own. If it is not, its signals and its event loop are left alone."""
 
     def __post_init__(self) -> None:
         if self.detaches and not self.settings.redis_url:
@@ -86,11 +101,11 @@ class Runner:
                 check_may_change(client, journal)
 
     def forget(self, job_ids: Iterable[str]) -> None:
-        """Remove these jobs' outcomes from a shared Redis, where a crash may have left them for the next try to
-        find."""
-        if url := self.settings.redis_url:
+        """Remove these jobs' outcomes from Redis, where a crash may have left them for the next try to find."""
+        if url := self.settings.redis_url or (self.stack and self.stack.redis_url):
             ids = iter(job_ids)
-            with _connected(url) as client:
+            # A private Redis that has died has nothing left to find.
+            with suppress(*[RedisUnreachable] * (self.stack is not None)), _connected(url) as client:
                 while some := list(islice(ids, _IDS_A_CALL)):
                     producer.forget(some).run(client)
 
@@ -100,23 +115,34 @@ class Runner:
         work: Items,
         count: int,
         report: ProgressDisplay,
+        output: Output | None,
         finish: Callable[[], None],
         planning: Planning | None = None,
     ) -> None:
-        """Do the `count` items of work, and raise the command's exit."""
+        """Do the `count` items of work. It may raise KeyboardInterrupt, Detached or Cancelled, after saying so."""
         run = _Run(self, journal, report, count, planning)
         with report, run.resources:
             try:
-                if self.settings.redis_url:
-                    run.on_shared_redis(self.settings.redis_url, work)
-                elif count and self.worker:
-                    run.privately(self.worker, work)
-                finish()
+                with output.backed_up() if output else nullcontext():
+                    if self.settings.redis_url:
+                        run.on_shared_redis(self.settings.redis_url, work)
+                    elif count and self.stack:
+                        run.privately(self.stack, work)
+                    finish()
             except KeyboardInterrupt:
-                report.summarize(is_stopped=True)
-                raise typer.Exit(INTERRUPTED) from None
+                if not run.is_following:
+                    report.summarize(is_stopped=True)
+                raise
             report.summarize()
-        raise typer.Exit(1 if journal.failed else 0)
+
+
+class _DrivenPacing(Pacing):
+    def __init__(self, window_bytes: int, driver: Interrupts | CallingThread) -> None:
+        super().__init__(window_bytes)
+        self._driver = driver
+
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        return self._driver.call(work)
 
 
 class _Run:
@@ -131,22 +157,26 @@ class _Run:
         self._journal = journal
         self._report = report
         self._count = count
-        self._batch = TrackedBatch(runner.terms, journal, report.total, report.output.name)
+        self._batch = TrackedBatch(
+            runner.terms, journal, report.total, (report.output or "forebay.run").rpartition("/")[2]
+        )
         self._trial = EarlyStop(journal, report.add, is_on=not runner.keeps_going and count > TRIAL_ROWS)
-        self._interrupts = Interrupts()
+        self._driver = Interrupts() if runner.is_a_command else CallingThread()
+        self.is_following = False
 
-    def privately(self, worker: Launch, work: Items) -> None:
-        async def feed(url: str) -> None:
-            with _connected(url) as client:
-                self._open(client)
-            await self._feed(url, work)
-
+    def privately(self, stack: PrivateStack, work: Items) -> None:
         runner = self._runner
         has_own_model = bool(runner.local_model) and not runner.settings.servers
-        self._interrupts.run(
-            run_privately(worker, runner.settings, runner.concurrency, feed, local_model=has_own_model)
-        )
+        url = stack.start(runner.settings, runner.concurrency, local_model=has_own_model)
+        with _connected(url) as client:
+            self._open(client)
+            with self._leaving_at_an_error(client):
+                self._feed(url, work, stack.watch)
+            with suppress(*REDIS_ERRORS):
+                self._batch.call("fail" if self._trial.has_failed.is_set() else "end").run(client)
         if self._trial.has_failed.is_set():
+            # Or its other rows would go on failing, and the next run would find them.
+            stack.stop_worker()
             raise _stopped_by(self._trial)
         self._trial.close()
 
@@ -180,7 +210,7 @@ class _Run:
             if detaches:
                 self._detach(client, work)
             with self._leaving_at_an_error(client):
-                self._interrupts.run(self._feed(url, work))
+                self._feed(url, work)
             self._end(client)
 
     def _open(self, client: Redis, *, has_results_elsewhere: bool = False) -> None:
@@ -196,16 +226,21 @@ class _Run:
         self._report.planned = plan.totals
         return plan
 
-    async def _feed(self, url: str, work: Items) -> None:
+    def _feed(self, url: str, work: Items, *beside: Callable[[], Coroutine[Any, Any, None]]) -> None:
         report, trial, runner = self._report, self._trial, self._runner
-        report.start()
-        link = QueueLink(url, EnqueueSettings.of(runner.settings).capacity)
-        pacing = Pacing(runner.window_bytes)
-        with self._planned(trial.watch(work)) as planned:
+
+        async def feed(planned: Work) -> None:
+            link = QueueLink(url, EnqueueSettings.of(runner.settings).capacity)
+            pacing = _DrivenPacing(runner.window_bytes, self._driver)
             feeder = Feeder(link, self._batch.fed, planned, trial, pacing, report.hear, report.retry, trial.note_job)
             watching = progress.watch(url, lambda: report.heard, lambda: feeder.oldest_job_id, report.say)
             tracking = self._batch.keep_feeding(link, feeder, report.say)
-            await link.while_listening(feeder.run(), tracking, trial.has_failed.wait(), watching)
+            others = (start() for start in (report.keep_fresh, *beside))
+            await link.while_listening(feeder.run(), tracking, trial.has_failed.wait(), watching, *others)
+
+        report.start()
+        with self._planned(trial.watch(work)) as planned:
+            self._driver.run(feed(planned))
 
     @contextmanager
     def _leaving_at_an_error(self, client: Redis) -> Iterator[None]:
@@ -215,7 +250,7 @@ class _Run:
         except BaseException as error:
             with suppress(*REDIS_ERRORS):
                 self._batch.call("leave").run(client)
-            if isinstance(error, KeyboardInterrupt):
+            if isinstance(error, KeyboardInterrupt) and not self._runner.stack:
                 nouns = f"{self._journal.noun}s"
                 self._report.say(f"The queued {nouns} are held. To drop them: forebay batch cancel {self._batch.id}")
             raise
@@ -234,15 +269,19 @@ class _Run:
         trial.close()
         is_whole = journal.done >= self._report.total or not batch.stop
         wait_for_redis_blocking(lambda: batch.call("end" if is_whole else "leave").run(client))
-        remember_command(batch.id, has_failed_rows=bool(journal.failed) or not is_whole)
+        self._remember(batch.id, has_failed_rows=bool(journal.failed) or not is_whole)
         if not is_whole:
             raise self._cancelled(batch.id)
         wait_for_redis_blocking(lambda: handover.take_back(client, batch.id))
 
-    def _cancelled(self, batch_id: str) -> typer.Exit:
+    def _remember(self, batch_id: str, *, has_failed_rows: bool) -> None:
+        if self._runner.is_a_command:
+            remember_command(batch_id, has_failed_rows=has_failed_rows)
+
+    def _cancelled(self, batch_id: str) -> Cancelled:
         self._report.say(f"The batch {batch_id} was cancelled.")
         self._report.summarize(is_stopped=True)
-        return typer.Exit(1)
+        return Cancelled(f"The batch {batch_id} was cancelled. The same command goes on with its other rows.")
 
     def _close_what_is_left(self, client: Redis) -> None:
         """End the batch of a start that died after its last row."""
@@ -257,11 +296,10 @@ class _Run:
             rows = handover.hand_over(client, batch.id, work, self._journal, lambda: batch.call("feed").run(client))
         if rows:
             self._report.say(
-                f"Handed {counted(rows, self._journal.noun)} to the gateway, as the batch below. "
-                f"The same command follows it, and writes {self._report.output}."
+                f"Handed {counted(rows, self._journal.noun)} to the gateway, as the batch below. The same command "
+                f"follows it, and {f'writes {self._report.output}' if self._report.output else 'gives the results'}."
             )
-            print(batch.id)
-            raise typer.Exit
+            raise Detached(batch.id)
 
     def _follow(self, client: Redis, batch_id: str) -> bool:
         """Wait for the end of a batch that was handed over, and return whether it was stopped."""
@@ -274,11 +312,12 @@ class _Run:
             )
         except KeyboardInterrupt:
             self._report.say("The batch goes on, and the same command follows it again.")
-            raise typer.Exit(INTERRUPTED) from None
+            self.is_following = True
+            raise
         return ended.state != "completed"
 
     def _collect_only(self, client: Redis, batch_id: str, work: Items) -> None:
-        """Record the outcomes that a cancelled batch has, send nothing more, and raise the command's exit."""
+        """Record the outcomes that a cancelled batch has, send nothing more, and raise Cancelled."""
         results = (item for item in work if isinstance(item, dict))
         while some := list(islice(results, _IDS_A_CALL)):
             self._journal.append(some)
@@ -286,7 +325,7 @@ class _Run:
         self._batch.open(client, has_results_elsewhere=True)
         self._batch.call("cancel").run(client)
         handover.take_back(client, batch_id)
-        remember_command(batch_id, has_failed_rows=True)
+        self._remember(batch_id, has_failed_rows=True)
         raise self._cancelled(batch_id)
 
     def _say_what_is_missing(self, client: Redis, url: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any, Literal
 
-from forebay.tables.records import plain_name
+from forebay.tables.records import is_among, plain_name
 
 ColumnType = Literal["point", "comma", "boolean", "mixed"]
 """A column has numbers with a point or a comma, booleans, or too much of a mix to tell. Any other is text."""
@@ -38,7 +38,7 @@ class ColumnTypes:
 
     def add(self, fields: Mapping[str, Any]) -> None:
         for name, cell in fields.items():
-            if (self._names is None or plain_name(name) in self._names) and cell and not is_missing(cell):
+            if (self._names is None or is_among(name, self._names)) and isinstance(cell, str) and not is_missing(cell):
                 counts = self._counts[plain_name(name)]
                 counts["all"] += 1
                 if len(cell) <= _LONGEST:

@@ -1,12 +1,13 @@
 """Works out whether moving a column in the template would let many more prompt tokens come from a cache."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from forebay.batch.rows.column_types import ColumnType
-from forebay.batch.rows.templates import Template, TemplateFailed
+from forebay.batch.templates.column_types import ColumnType
+from forebay.batch.templates.template import Template, TemplateFailed
 from forebay.protocol.prefixes import BLOCK
+from forebay.tables.records import Record
 
 _MOST_COLUMNS = 8
 _MOST_KEPT = 4096
@@ -47,6 +48,12 @@ class TemplateAdvisor:
         self._types = types
         self._layouts = {move: (order, [_DistinctBytes() for _ in order]) for move, order in _moves(len(self._parts))}
         self._rows = self._bytes = 0
+
+    def watch(self, records: Iterable[Record], last_line: int) -> Iterator[Record]:
+        for record in records:
+            if record.line <= last_line:
+                self.add(record.fields)
+            yield record
 
     def add(self, fields: dict[str, Any]) -> None:
         with suppress(TemplateFailed):

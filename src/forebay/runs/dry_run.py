@@ -1,59 +1,45 @@
-"""`forebay run --dry-run` prints the requests to standard output, and a forecast to standard error."""
+"""A dry run, which gives the requests that a run would send and a forecast, and sends nothing."""
 
-import sys
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from forebay.batch.items import Ended
 from forebay.batch.plan.plan import Plan, Totals
 from forebay.batch.plan.spool import Room
-from forebay.batch.rows.audio_folder import AudioFolder
 from forebay.batch.rows.item import RowItem
-from forebay.batch.rows.options import RowOptions
-from forebay.batch.rows.requests import Row, read_rows
+from forebay.batch.rows.requests import Row
 from forebay.batch.rows.results import ways_saved
-from forebay.batch.rows.summary import InputSummary
-from forebay.batch.rows.template_advice import TemplateAdvisor
-from forebay.cli.output import note, say_json
+from forebay.batch.rows.run import rows_to_send
+from forebay.batch.templates.advice import TemplateAdvisor
 from forebay.humanize import counted
 from forebay.messages.parse import EnqueueSettings
 from forebay.protocol.routes.base import LARGEST_SIZE
+from forebay.runs.rows import RowRun
 from forebay.settings import Settings
-from forebay.tables.reading import Table
-from forebay.tables.records import Record
 
-_SHOWN_REQUESTS = 5
 _SHOWN_FAILURES = 20
 
 
-def preview(
-    table: Table | AudioFolder, options: RowOptions, summary: InputSummary, settings: Settings, *, is_limited: bool
-) -> int:
-    """Print the requests, and return how many rows would fail. A terminal gets only the first few, unless limited."""
-    shows_all = is_limited or not sys.stdout.isatty()
+def preview(run: RowRun, show: Callable[[dict[str, Any]], object], most_shown: int | None = None) -> int:
+    """Give `show` each request as a line of OpenAI's batch format, and return how many rows would fail."""
+    options, summary, settings, note = run.options, run.summary, run.settings, run.display.say
     sizer, advisor = EnqueueSettings.of(settings).sizer, TemplateAdvisor(options.template, summary.types)
     sent = failed = longest = 0
     models: set[str | None] = set()
-
-    def records() -> Iterator[Record]:
-        for record in islice(table.records(), summary.count):
-            advisor.add(record.fields)
-            yield record
 
     def item_of(row: Row) -> RowItem:
         return RowItem(row, "", sizer, options, lambda *_: None)
 
     def items() -> Iterator[Ended]:
         nonlocal sent, failed, longest
-        for row in read_rows(records(), options, summary.types):
+        for row in rows_to_send(advisor.watch(run.rows.records(), summary.last_line), options, summary):
             if row.problem or row.body is None:
                 if (failed := failed + 1) <= _SHOWN_FAILURES:
                     note(f"Would fail: {row.problem and row.problem[1]}")
                 continue
-            if (sent := sent + 1) <= _SHOWN_REQUESTS or shows_all:
-                is_cut = row.route.takes_audio and sys.stdout.isatty()
-                body = row.body | {"file": f"{row.body['file'][:60]}..."} if is_cut else row.body
-                say_json({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": body})
+            sent += 1
+            if sent <= (most_shown or sent):
+                show({"custom_id": row.custom_id, "method": "POST", "url": row.route.path, "body": row.body})
             longest = max(longest, sizer.prompt_size(row.route, row.body)[0])
             if len(models) < 2:
                 models.add(row.body.get("model"))
@@ -61,7 +47,7 @@ def preview(
 
     with Plan(items(), lambda *saved: item_of(Row.of_label(*saved)), sizer, Room.on_disk()) as plan:
         totals = plan.rehearse()
-    shown = "" if shows_all or sent <= _SHOWN_REQUESTS else f" The first {_SHOWN_REQUESTS} are above."
+    shown = "" if sent <= (most_shown or sent) else f" The first {most_shown} are above."
     note(f"Nothing was sent. {counted(sent, 'row')} would be, and {failed:,} would fail.{shown}")
     is_bounded = totals.most_output < LARGEST_SIZE
     output = f"at most {totals.most_output:,} output tokens" if is_bounded else "--max-tokens would bound the output"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from forebay.cli.output import note, table
 from forebay.errors import QueueError
 from forebay.humanize import counted
+from forebay.terminal import note, table
 
 if TYPE_CHECKING:
     from forebay.queue.batches.reports import BatchDetails, BatchReport

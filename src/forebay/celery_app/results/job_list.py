@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from forebay.celery_app.result import Job
+from forebay.celery_app.results.job import Job
 from forebay.celery_app.waiting import WaitTimeout
 from forebay.errors import QueueError
 from forebay.messages.parse import EnqueueSettings

@@ -1,0 +1,1 @@
+"""Jinja over a row's columns: prompts, conditions, and what a cell counts as in them."""

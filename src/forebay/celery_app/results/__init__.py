@@ -1,0 +1,1 @@
+"""What a caller gets back for the jobs that it sends."""

@@ -1,0 +1,1 @@
+"""Tables that a Python program holds, as the input of a run and as its result."""
