@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-batches bench-gpu-time bench-files bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
+.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-batches bench-gpu-time bench-files bench-tables bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -26,6 +26,7 @@ help:
 	@echo 'make bench-batches check trials, deadlines, forecasts and a thousand open batches; ARGS=CASE...'
 	@echo 'make bench-gpu-time measure what plans and placement save, beside a script and Curator; ARGS=CASE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
+	@echo 'make bench-tables measure forebay.run beside Curator, and Parquet shards through S3 (needs weed)'
 	@echo 'make bench-large measure memory and urgency under large jobs, replies and bodies; ARGS=CASE...'
 	@echo 'make bench-gateway measure a live request beside LiteLLM, and run 200,000 rows on S3 (needs weed)'
 	@echo 'make bench-fleet place endpoints over 100 clusters and 10,000 GPUs'
@@ -107,6 +108,10 @@ bench-gpu-time: .venv/installed .venv-curator/installed
 bench-files: .venv/installed
 	$(BIN)/python -m benchmarks.large_file
 	$(BIN)/python -m benchmarks.documents
+
+bench-tables: .venv/installed .venv-curator/installed
+	@$(BIN)/python -m compileall -qq src .venv-curator/lib || true
+	$(BIN)/python -m benchmarks.tables $(ARGS)
 
 bench-large: .venv/installed
 	$(BIN)/python -m benchmarks.large_work $(ARGS)

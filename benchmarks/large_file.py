@@ -5,6 +5,7 @@ import csv
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,18 +34,26 @@ def measure(rows: int, server: str, folder: Path) -> Figures:
     command = [sys.executable, "-m", "forebay", "run", str(source), "-o", str(output), "--server", server]
     command += ["--template", "{{ id }} {{ review }}", "--keep-columns"]
     journal = Path(f"{output}.journal")
-    journal.touch()
-    figures, start, done = Figures(), time.monotonic(), 0
-    with journal.open("rb") as results:
-        for kill_at in (rows // 3, 2 * rows // 3, rows + 1):
-            # Leaving the block kills the command and all that it started.
-            with running(command) as process:
-                while done < kill_at and process.status() != psutil.STATUS_ZOMBIE:
-                    _note_peaks(process, figures)
-                    done += results.read().count(b"\n")
-                    time.sleep(0.05)
-    figures.seconds = time.monotonic() - start
+    figures = killed_twice(command, {}, rows, lambda: journal if journal.exists() else None)
     _check(rows, journal, output)
+    return figures
+
+
+def killed_twice(
+    command: Sequence[str], variables: Mapping[str, str], rows: int, find_journal: Callable[[], Path | None]
+) -> Figures:
+    """Run the command to its end, killing it and all that it has started at a third and at two thirds of the rows."""
+    figures, start, done, read = Figures(), time.monotonic(), 0, 0
+    for kill_at in (rows // 3, 2 * rows // 3, rows + 1):
+        with running(command, variables) as process:
+            while done < kill_at and process.status() != psutil.STATUS_ZOMBIE:
+                _note_peaks(process, figures)
+                if journal := find_journal():
+                    with journal.open("rb") as results:
+                        results.seek(read)
+                        done, read = done + results.read().count(b"\n"), results.tell()
+                time.sleep(0.05)
+    figures.seconds = time.monotonic() - start
     return figures
 
 

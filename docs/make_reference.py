@@ -140,7 +140,8 @@ def _python() -> str:
     ]
     handed_out = (row for kind in _HANDED_OUT for row in _class_rows(kind.__name__, kind, is_made_by_users=False))
     return (
-        "[Python](python.md), [The client](client.md) and [Workloads](workloads.md) explain these. "
+        "[Python](python.md), [Notebooks](notebooks.md), [The client](client.md) and [Testing](testing.md) explain "
+        "these. "
         "A parameter with `=` has a default.\n\n"
         f"{_table('Name, Has', rows)}\n"
         "Calls hand the objects below to you, and where their classes live is internal. A task and a job also have all "

@@ -125,8 +125,19 @@ subscription_for({cell.url!r}).thread.submit(asyncio.sleep(0)).result()
 
 
 @pytest.mark.slow
+def test_the_example_of_a_dataframe_runs(forebay_simulator):
+    (example,) = re.findall(r"```python\n(.*?)```", doc("docs/notebooks.md"), re.DOTALL)
+
+    status, output = run([sys.executable, "-c", example.replace("http://gpu-1:8000", forebay_simulator.url)])
+
+    assert (status, bool(re.search(r"What is 2 \+ 2\? +5 +(True|False)", output))) == (0, True), output
+
+
+@pytest.mark.slow
 def test_the_examples_of_the_client_run(forebay_mock, simulators, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", doc("docs/client.md") + doc("docs/workloads.md"), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", doc("docs/client.md") + doc("docs/workloads.md") + doc("docs/testing.md"), re.DOTALL
+    )
     first, second = simulators(2)
     forebay_mock.reply({"name": "Oslo", "people": 7}, when=lambda body: "response_format" in body)
 

@@ -11,7 +11,7 @@ from typing import Literal
 from benchmarks.gpu_time.work import Row, write
 from benchmarks.rig import environment_with
 
-Contender = Literal["Forebay", "Script", "Curator"]
+Contender = Literal["Forebay", "forebay.run", "Script", "Curator"]
 
 CURATOR = Path(".venv-curator/bin/python")
 _OFFLINE = {
@@ -45,10 +45,13 @@ def seconds_of(
         flags = ["-o", output, *where, *["--embed"] * embeds]
         commands: dict[Contender, list[object]] = {
             "Forebay": [sys.executable, "-m", "forebay", "run", source, *flags],
+            "forebay.run": [sys.executable, "-m", "benchmarks.peers.file_as_a_frame", *files, servers[0]],
             "Script": [sys.executable, "-m", "benchmarks.peers.file_on_sdk", *files, kind, *servers],
             "Curator": [CURATOR, "-m", "benchmarks.peers.file_on_curator", *files, servers[0]],
         }
-        variables = environment_with(_OFFLINE | {"HOME": folder} if contender == "Curator" else {})
+        variables = environment_with(
+            _OFFLINE | {"HOME": folder} if contender == "Curator" else {"XDG_DATA_HOME": folder}
+        )
         started = time.monotonic()
         ran = subprocess.run(list(map(str, commands[contender])), env=variables, capture_output=True, check=False)
         seconds = time.monotonic() - started

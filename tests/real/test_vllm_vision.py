@@ -7,6 +7,7 @@ import os
 import pytest
 from PIL import Image
 
+import forebay
 from examples.make_documents import make
 from forebay import BlockingClient
 from tests.real.conftest import KEY, needs_vllm, vllm
@@ -51,3 +52,13 @@ def test_a_png_by_path_a_pdf_and_a_turned_photo_are_read_under_a_constraint(serv
         for path in (truth, home / "out.jsonl")
     )
     assert (status, found) == (0, known), said
+
+
+def test_a_column_of_pictures_reaches_the_model(server):
+    rows = [{"photo": Image.new("RGB", (128, 128), color)} for color in ("red", "blue")]
+
+    red, blue = forebay.run(
+        rows, "What color is this image?", image="photo", max_tokens=8, temperature=0, server=server, server_api_key=KEY
+    )
+
+    assert ("red" in red["answer"].lower(), "blue" in blue["answer"].lower()) == (True, True)

@@ -7,10 +7,12 @@ import shutil
 from datetime import timedelta
 from pathlib import Path
 
+import fsspec
 import pytest
 
 from forebay import BlockingClient, errors
 from forebay.batch.documents.options import ExtractOptions
+from forebay.batch.remote_output import output_at
 from forebay.batch.rows.options import RowOptions
 from forebay.fleet.hub.identity import requester_of
 from forebay.fleet.hub.ledger import Ledger
@@ -143,3 +145,16 @@ def test_a_stored_timeout_of_format_1_is_still_a_timeout(cell):
 
     with pytest.raises(TimeoutError, match=r"^late$"):
         cell.app.AsyncResult("old").get(timeout=10)
+
+
+def test_a_journal_in_a_store_is_resumed():
+    """The names of its parts are the format. One that is cut short, or of an older generation, is passed over."""
+    journal, store = (Path(__file__).with_name("v2") / "answers.jsonl").read_bytes(), fsspec.filesystem("memory")
+    parts = {"00000002aaaaaaaa-0-100": journal[:100], f"00000002aaaaaaaa-100-{len(journal)}": journal[100:]}
+    parts |= {"00000001bbbbbbbb-0-3": b"old", "00000003cccccccc-0-9": b"torn"}
+    store.pipe({f"/sample/answers.jsonl.journal/{name}": content for name, content in parts.items()})
+    output = output_at("memory://sample/answers.jsonl")
+
+    with output.opened():
+        assert output.journal_path.read_bytes() == journal
+    store.rm("/sample", recursive=True)
