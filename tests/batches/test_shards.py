@@ -19,8 +19,10 @@ import forebay
 from benchmarks.gateway.rig import bucket_of, object_store
 from forebay import errors
 from forebay.batch import remote_output
+from forebay.files.remote import shown
 from forebay.files.shards import find_shards
 from forebay.files.source import Copies
+from forebay.local.kept_stacks import close_all
 from forebay.tables.joined import JoinedTable
 from forebay.tables.records import Layout
 from tests.documents.pages import BLUE, RED, page, saved
@@ -263,3 +265,26 @@ def test_extract_pictures_and_recordings_are_read_from_a_bucket_and_its_faults_a
     assert run([*dry, "s3://data"], env=s3) == (2, "Cannot read s3://data: there is no such file or bucket\n")
     status, output = run([*dry, "s3://forebay/scans/t.csv"], env=s3 | {"AWS_SECRET_ACCESS_KEY": "wrong"})
     assert (status, output.startswith("Cannot read s3://forebay/scans/t.csv: ")) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "url", ["zip://a.csv::https://h/a.zip?sig=SECRET", "simplecache::https://u:SECRET@h/a", "https://SECRET@h/a.csv"]
+)
+def test_no_part_of_a_chained_url_shows_its_secret(url):
+    assert "SECRET" not in shown(url)
+    assert "https://h/a" in shown(url)
+
+
+def test_a_renamed_partition_is_another_input_and_shards_may_leave_their_ids_aside(forebay_mock, tmp_path):
+    (part := tmp_path / "p" / "lang=a").mkdir(parents=True)
+    for name in "01":
+        (part / f"{name}.csv").write_text(f"id,text\n0,{name}\n")
+    run = partial(forebay.run, tmp_path / "p", "{{ lang }}{{ text }}", output=tmp_path / "out.jsonl", id_column="")
+
+    run()
+    part.rename(part.with_name("lang=b"))
+    with pytest.raises(forebay.errors.InputError, match="results of a different input"):
+        run()
+    close_all()
+
+    assert sorted(request.prompt for request in forebay_mock.requests) == ["a0", "a1"]

@@ -12,7 +12,7 @@ from forebay.batch.templates.template import Template, TemplateFailed
 from forebay.files.source import Source
 from forebay.tables.reading import Table
 from forebay.tables.records import Layout
-from forebay.tables.results import apart_from, as_table_row
+from forebay.tables.results import FACTS, KeptColumns, apart_from, as_table_row
 from tests.support.processes import FOREBAY, run
 
 
@@ -133,6 +133,32 @@ def test_a_bad_flag_stops_the_run_before_it_starts(flags, message, tmp_path):
 )
 def test_an_empty_cell_is_no_mistake_in_a_condition(expression, holds):
     assert Condition(expression).holds({"n": 3, "none_": None, "o": {"n": 1, "none": None}, "a b": "c"}, {}) is holds
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "day == '2024-01-01' and day <= '2024-01-01' and not day > '2024-01-01' and day != 'never'",
+        "noon > '2024-01-01T09:00' and noon > day and '2024-01-02' > noon and noon >= '2024' and noon < '2024-02'",
+        "zoned == '2024-01-01 12:00' and zoned == '2024-01-01T11:00Z' and o.at < '2024-01-01T13:00'",
+        "long > '2 days' and long > short and short == '90 min' and short < '10:00:00' and before < '0s'",
+        "noon.year == 2024 and noon.startswith('2024') and not noon < none_ and not none_ < noon",
+    ],
+)
+def test_a_condition_compares_times_by_their_value(expression):
+    noon = "2024-01-01 12:00:00"
+    times = {"day": "2024-01-01 00:00:00", "noon": noon, "zoned": f"{noon}+01:00", "o": {"at": noon}, "none_": None}
+    times |= {"long": "10 days 00:00:00", "short": "1:30:00", "before": "-1 day, 23:00:00"}
+
+    assert Condition(expression).holds(times, {})
+    with pytest.raises(TemplateFailed, match="Compare it with a text such as '2025"):
+        Condition("noon > '01/02/2024'").holds(times, {})
+
+
+def test_an_earlier_steps_reasoning_does_not_pass_for_the_new_ones():
+    kept = KeptColumns(["tool_calls", "answer", "error", *FACTS, "reasoning"], ["verdict"], replaces_id=False)
+
+    assert kept.names == ["tool_calls", "answer", "input.reasoning", "earlier_error"]
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,9 @@ def test_a_script_that_ends_leaves_nothing_and_one_that_is_killed_keeps_its_fini
     command = [sys.executable, "-W", "error", "-c", SCRIPT, mock.url]
     mock.reply("never", when="second two", times=1, seconds=600)
     with Process(command):
-        eventually(lambda: sum(len(path.read_bytes().splitlines()) for path in tmp_path.rglob("journal.jsonl")) == 3)
+        eventually(
+            lambda: "second two" in prompts(mock) and any(x.stat().st_size for x in tmp_path.rglob("journal.jsonl"))
+        )
     assert {path.stat().st_mode & 0o077 for path in (tmp_path / "data").rglob("*") if path.is_dir()} == {0}
 
     assert run_program(command)[0] == 0
@@ -107,6 +109,67 @@ def test_a_script_that_ends_leaves_nothing_and_one_that_is_killed_keeps_its_fini
     assert run_program(command)[0] == 0
     assert len(mock.sent()) == 9
     assert list((tmp_path / "data" / "forebay" / "calls").iterdir()) == []
+
+
+SAMPLING = """
+import os, sys, forebay
+def run(rows, template, **more):
+    return forebay.run(rows, template, server=sys.argv[1], model="m", **more)
+samples = [row for _ in range(2) for row in run([{"text": "one"}], "sample {{ text }}")]
+print([row["answer"] for row in samples], flush=True)
+if sys.argv[2] == "crash":
+    os._exit(9)
+run(samples, "judge {{ answer }}", as_="verdict", output=sys.argv[3])
+"""
+
+
+@pytest.mark.slow
+def test_equal_steps_keep_their_own_samples_through_two_deaths_before_a_step_with_an_output(mock, tmp_path):
+    def command(mode):
+        return [sys.executable, "-c", SAMPLING, mock.url, mode, str(tmp_path / "out.jsonl")]
+
+    mock.reply("A", when="sample", times=1)
+    mock.reply("B", when="sample", times=1)
+    mock.reply("never", when="judge B", times=1, seconds=600)
+    with Process(command("on")):
+        eventually(lambda: "judge B" in prompts(mock) and (tmp_path / "out.jsonl").stat().st_size)
+
+    assert run_program(command("crash"))[0] == 9
+    status, printed = run_program(command("on"))
+    assert (status, "['A', 'B']" in printed) == (0, True)
+    assert prompts(mock) == ["judge A", "judge B", "judge B", "sample one", "sample one"]
+    assert list((tmp_path / "data" / "forebay" / "calls").iterdir()) == []
+
+
+def test_a_function_does_not_go_on_from_an_answer_that_an_earlier_step_did_not_give(run, mock):
+    mock.fail(errors.PromptTooLong, when="row 1", times=1)
+    first = run(ROWS[:2], "{{ text }}", as_="made")
+
+    def failed(template, **more):
+        return ["earlier step" in (row["error"] or "") for row in run(first, template, **more)]
+
+    assert failed(lambda row: f"Judge {row['made']}") == failed(lambda row: row["made"].upper()) == [False, True]
+    assert failed(lambda row: row["text"]) == failed(lambda row: row["error"] or row["made"]) == [False, False]
+    assert failed("{{ text }}", where=lambda row: row["made"].strip()) == [False]
+
+
+def test_a_pattern_with_no_output_does_not_read_its_own_results(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.csv").write_text("text\none\n")
+
+    assert [len(pd.read_csv(run("*.csv", "{{ text }}"))) for _ in range(2)] == [1, 1]
+    assert len(pd.read_csv(run("*.answers.csv", "{{ answer }}", as_="b"))) == 1
+
+
+def test_after_two_steps_with_a_schema_the_answer_is_the_last_ones_and_a_mistyped_field_is_refused(run, mock):
+    mock.reply('{"x": 1}', when="first")
+    mock.reply('{"x": 2}', when="second")
+    first = run(ROWS[:1], "first {{ text }}", schema="x:integer")
+    (row,) = run(first, "second {{ text }}", schema="x:integer")
+
+    assert (row["answer"], row["answer.x"], row["input.answer"]) == ({"x": 2}, 2, {"x": 1})
+    with pytest.raises(errors.InputError, match=r"reads answer\.y, which no row of the table has"):
+        run(first, "{{ text }}", where="not answer.y")
 
 
 def test_a_function_is_asked_once_for_each_chosen_row_on_the_callers_thread(run, mock):

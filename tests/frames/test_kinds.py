@@ -233,3 +233,22 @@ print(forebay.run(polars.DataFrame({{"a": ["hi"]}}), "{{{{ a }}}}", server={mock
     status, output = run_program([sys.executable, "-W", "error", "-c", program])
 
     assert (status, "[simulated] hi" in output) == (0, True), output
+
+
+def test_views_levels_labels_and_formats_survive(run, tmp_path):
+    views = pa.table({"q": pa.array(list("abcd"), pa.string_view())})
+    assert run(views, "{{ q }}", where="q != 'b'").select(["q"]) == pa.concat_tables([views[:1], views[2:]])
+
+    levels = pd.DataFrame([["a"]], columns=pd.MultiIndex.from_tuples([("x", "y")]), index=pd.Index([7], name="key"))
+    result = run(levels, "{{ x.y }}", output=tmp_path / "out.parquet")
+    assert (result["x"]["y"][7], result["answer"].notna().all()) == ("a", True)
+    assert pd.read_parquet(tmp_path / "out.parquet")["key"].tolist() == [7]
+    assert run(pd.DataFrame([["a"]]), lambda row: row[0])["error"].isna().all()
+
+    from datasets import Dataset
+
+    dataset = Dataset.from_dict({"q": ["a"]})
+    assert run(dataset.with_format("numpy"), "{{ q }}").format["type"] == "numpy"
+    assert run(dataset, "{{ q }}", where="q == 'z'").column_names == run(dataset, "{{ q }}").column_names
+    with pytest.raises(errors.InputError, match="has a transform"):
+        run(dataset.with_transform(dict), "{{ q }}")

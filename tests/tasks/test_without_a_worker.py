@@ -32,6 +32,10 @@ def app():
         def plain(text):
             return current_client().chat(text).text
 
+        @app.task(name="calling", shared=False)
+        def calling(text):
+            return text_of(chat(text))
+
         @app.task(name="parent", shared=False)
         async def parent(text):
             emit("mine")
@@ -70,7 +74,7 @@ async def test_they_work_on_an_event_loop_too(app, forebay_mock):
     job = awaited.delay("q")
     chunks = [chunk async for chunk in job.stream()]
 
-    assert answers == ["Oslo"] * 6
+    assert [*answers, app.tasks["calling"]("q")] == ["Oslo"] * 7
     assert (chunks[0].data, "".join(chunk.text for chunk in chunks)) == ({"id": job.id}, "Oslo")
 
 
@@ -119,6 +123,7 @@ async def ask(text):
 ITS_TESTS = """
 import os
 import pytest
+from forebay import create_app
 from forebay.errors import RedisUnreachable
 from forebay.tasks import chat
 from myapp import app, ask
@@ -141,6 +146,9 @@ def test_the_next_test_has_a_queue_of_its_own_and_may_kill_its_worker(forebay_wo
     assert job.why().position == 1
     forebay_worker.restart()
     assert job.get(timeout=30)["choices"]
+    late = create_app("late", redis_url="redis://127.0.0.1:1")
+    assert late.settings.redis_url == forebay_worker.redis_url
+    app.set_current()
 
 def test_afterwards_the_app_is_as_it_was():
     with pytest.raises(RedisUnreachable, match="127.0.0.1:1"):

@@ -57,11 +57,13 @@ class App(Celery):
 
     latest: ClassVar["App | None"] = None
     instances: ClassVar["WeakSet[App]"] = WeakSet()
+    stand_in: ClassVar[Mapping[str, Any]] = {}
+    """Settings that win over a new app's own while a test's worker runs, so that no job reaches a real Redis."""
 
     def __init__(self, name: str, given_settings: Mapping[str, Any], *, set_as_current: bool = True) -> None:
         self.given_settings = given_settings
         """The keywords of `create_app`, which win over the environment."""
-        self.settings = load_settings(**given_settings)
+        self.settings = load_settings(**{**given_settings, **App.stand_in})
         super().__init__(
             name,
             set_as_current=set_as_current,

@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import logging
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from celery.exceptions import Ignore, Retry
@@ -15,7 +17,7 @@ from forebay.messages.parse import PACK_HEADER, REQUEST_ID_HEADER, VERBATIM_HEAD
 from forebay.protocol.requests import Body
 from forebay.protocol.routes import Route
 from forebay.servers.call import InferenceCall, Postponed
-from forebay.task_context.direct import running_loop
+from forebay.task_context.direct import direct_run, off_the_loop, running_loop
 from forebay.task_context.job import current_job, fencing_job
 from forebay.task_context.worker import WorkerHandle, current_client
 
@@ -31,7 +33,10 @@ class InferenceTask(Task):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the task. Called as a function it gives the reply, or on an event loop something to await."""
         result = super().__call__(*args, **kwargs)
-        return asyncio.run(result) if inspect.iscoroutine(result) and not running_loop() else result
+        outer = direct_run.get()
+        if not inspect.iscoroutine(result) or running_loop() not in (None, outer and outer.blocked_loop):
+            return result
+        return off_the_loop(copy_context(), partial(asyncio.run, result))
 
     async def run(self, request: Any = None, **fields: Any) -> dict[str, Any]:
         worker, job = WorkerHandle.running, current_job.get()

@@ -40,8 +40,14 @@ def shown(location: str) -> str:
     """Return a location for a message or a record, without the password or signature that it may hold."""
     if not is_url(location):
         return location
-    bare = re.sub(r"(?<=://)[^/:]*:[^/]*@", "", location)
-    return bare.partition("?")[0] if is_on_the_web(bare) else bare
+    return "::".join(map(_without_secrets, re.split(r"::(?=[A-Za-z][\w+.-]+(?:::|://))", location)))
+
+
+def _without_secrets(url: str) -> str:
+    if is_on_the_web(url):
+        return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0], count=1)
+    # In some stores a name with no password says where the file is, as Azure's container does.
+    return re.sub(r"(?<=://)[^/:]*:[^/]*@", "", url)
 
 
 def filesystem_of(url: str) -> tuple[Any, str]:

@@ -26,6 +26,8 @@ _SIDECARS = ("json", "txt")
 """Beside tables of another kind, files of these kinds are notes such as `dataset_info.json`."""
 _PATTERN = re.compile(r"[*?\[]")
 _OF_AN_OUTPUT = re.compile(r"(\.journal(/[^/]*)?)?(\.earlier)?")
+_OF_A_CALL = re.compile(r"\.answers(-\d+)?\.\w+$")
+"""This is how `forebay.run` names the results of a call with no output."""
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -79,6 +81,12 @@ def _listed(location: str, output: str | None) -> list[tuple[str, str]] | None:
             raise InputError(f"No file matches {shown(location)}")
     else:
         return None
+    inputs = [file for file in files if not _OF_A_CALL.search(file[1])]
+    if inputs and inputs != files and "answers" not in location.rpartition("/")[2]:
+        logger.warning(
+            "Left out of %s as earlier results: %d named *.answers.*.", shown(location), len(files) - len(inputs)
+        )
+        files = inputs
     return sorted(files, key=lambda file: [int(x) if at % 2 else x for at, x in enumerate(re.split(r"(\d+)", file[1]))])
 
 

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import narwhals as nw
@@ -42,8 +43,9 @@ class Frame(ABC):
         if nw.dependencies.is_pandas_like_dataframe(table):
             return _Pandas(table)
         kind = type(table).__name__
-        if kind == "Table" and hasattr(table, "column_names"):
+        if nw.dependencies.is_pyarrow_table(table):
             _check_names(table.column_names)
+            return _Arrow(nw.from_native(table, eager_only=True))
         if isinstance(frame := nw.from_native(table, pass_through=True), nw.DataFrame):
             return _Columnar(frame)
         takes = "a pandas or Polars DataFrame, an Arrow table, a Hugging Face dataset, a list of dicts or a path"
@@ -114,7 +116,7 @@ class _Columnar(Frame):
         new = _frame_of(added, len(positions), self._frame.implementation)
         if not kept:
             return new.to_native()
-        frame = self._frame if len(positions) == self.size else self._frame[list(positions)]
+        frame = self._frame if len(positions) == self.size else self._taken(positions)
         frame = frame.drop([name for name in self.columns if name not in kept])
         frame = frame.rename({old: name for old, name in kept.items() if old != name})
         return frame.with_columns(*new.iter_columns()).to_native()
@@ -122,12 +124,27 @@ class _Columnar(Frame):
     def _column(self, name: str, start: int, stop: int) -> nw.Series[Any]:
         return self._frame.get_column(name)[start:stop]
 
+    def _taken(self, positions: Sequence[int]) -> nw.DataFrame[Any]:
+        return self._frame[list(positions)]
+
+
+class _Arrow(_Columnar):
+    def _taken(self, positions: Sequence[int]) -> nw.DataFrame[Any]:
+        # Arrow's `take` has no code for some of its types, such as `string_view`. Slices work for all.
+        arrow, table = sys.modules["pyarrow"], self._frame.to_native()
+        runs = ([position for _, position in run] for _, run in groupby(enumerate(positions), lambda x: x[1] - x[0]))
+        parts = [table.slice(0, 0), *(table.slice(run[0], len(run)) for run in runs)]
+        taken: nw.DataFrame[Any] = nw.from_native(arrow.concat_tables(parts).combine_chunks(), eager_only=True)
+        return taken
+
 
 class _Pandas(_Columnar):
     keeps_objects = True
 
     def __init__(self, table: Any) -> None:
-        names = [".".join(map(str, each)) if isinstance(each, tuple) else str(each) for each in table.columns]
+        names = [
+            ".".join(map(str, each)).rstrip(".") if isinstance(each, tuple) else str(each) for each in table.columns
+        ]
         _check_names(names)
         self._table, self._library = table, nw.get_native_namespace(table.iloc[:, :0].set_axis([], axis=1))
         levels = {str(name): number for number, name in enumerate(table.index.names) if name is not None}
@@ -141,8 +158,15 @@ class _Pandas(_Columnar):
         # Joined by position, since an index may repeat.
         new = self._library.DataFrame({name: self._series_of(column) for name, column in added.items()})
         joined = self._library.concat([table.set_axis(labels, axis=1).reset_index(drop=True), new], axis=1)
+        if (depth := table.columns.nlevels) > 1:
+            padded = [each if isinstance(each, tuple) else (each, *[""] * (depth - 1)) for each in joined.columns]
+            joined.columns = self._library.MultiIndex.from_tuples(padded)
         joined.attrs = table.attrs
-        return joined.set_axis(table.index).rename_axis(columns=table.columns.names[0])
+        return joined.set_axis(table.index).rename_axis(columns=table.columns.names)
+
+    def originals(self) -> Iterator[dict[str, Any]]:
+        labels = dict(zip(self.columns, self._table.columns, strict=True))
+        return ({labels.get(name, name): value for name, value in row.items()} for row in super().originals())
 
     def _column(self, name: str, start: int, stop: int) -> nw.Series[Any]:
         if name in self._levels:
@@ -164,6 +188,11 @@ class _Pandas(_Columnar):
 
 class _Dataset(_Columnar):
     def __init__(self, dataset: Any) -> None:
+        if dataset.format["type"] == "custom":
+            raise InputError(
+                "The dataset has a transform, and forebay.run reads what is stored. Apply it with map(), or drop it "
+                "with with_format(None)."
+            )
         self._dataset, self.columns, self.size = dataset, list(dataset.column_names), len(dataset)
         self._stored: dict[str, Any] = {}
 
@@ -179,7 +208,13 @@ class _Dataset(_Columnar):
         chosen = chosen.select_columns(list(kept)).rename_columns(
             {old: name for old, name in kept.items() if old != name}
         )
-        return datasets.concatenate_datasets([chosen, new], axis=1, info=None, split=chosen.split)
+        if positions:
+            joined = datasets.concatenate_datasets([chosen, new], axis=1, info=None, split=chosen.split)
+        else:
+            # Joining leaves out a dataset with no rows, and so its columns.
+            features = datasets.Features({**chosen.features, **new.features})
+            joined = datasets.Dataset(features.arrow_schema.empty_table(), split=chosen.split)
+        return joined.with_format(self._dataset.format["type"], **self._dataset.format["format_kwargs"])
 
     def _column(self, name: str, start: int, stop: int) -> nw.Series[Any]:
         # As Arrow has it, an image is the bytes of its file, and is not decoded.

@@ -23,7 +23,7 @@ class FrameRows(Input):
     def __init__(self, frame: Frame, layout: Layout, *, are_requests: bool) -> None:
         """The rows `are_requests` if no template reads them. A server would refuse the nulls of their structs."""
         self._frame = frame
-        self.name, self.columns = "The table", frame.columns
+        self.name, self.columns = "The table", [*frame.index_names, *frame.columns]
         named = {plain_name(name) for name in (*layout.required, *layout.optional)}
         self._are_requests = are_requests
         if is_results(frame.columns):

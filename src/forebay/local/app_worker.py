@@ -38,6 +38,7 @@ class AppWorker:
             self.redis_url, _ = stack.enter_context(self._thread.entered(private_redis()))
             stack.callback(_reconnect_all, {app: app.settings for app in App.instances}, self.redis_url)
             stack.callback(self.kill)
+            stack.callback(setattr, App, "stand_in", App.stand_in)
             self.restart()
             self._stack = stack.pop_all()
         return self
@@ -59,6 +60,7 @@ class AppWorker:
         self.kill()
         self.app = app or _likeliest_app()
         flags = {"redis_url": self.redis_url, "servers": self._server_url, "lease_seconds": _LEASE_SECONDS}
+        App.stand_in = flags
         for each in App.instances:
             if each.settings.redis_url != self.redis_url:
                 each.reconnect(load_settings(**{**each.given_settings, **flags}))
@@ -78,7 +80,8 @@ class AppWorker:
 def _reconnect_all(earlier: Mapping[App, Any], redis_url: str) -> None:
     for app in App.instances:
         if app.settings.redis_url == redis_url:
-            app.reconnect(earlier.get(app) or app.settings.model_copy(update={"redis_url": None}))
+            own = earlier.get(app) or load_settings(**app.given_settings)
+            app.reconnect(own.model_copy(update={"redis_url": None}) if own.redis_url == redis_url else own)
 
 
 def _likeliest_app() -> App:

@@ -23,7 +23,7 @@ from forebay.frames.kinds import Frame
 from forebay.frames.rows import FrameRows
 from forebay.local.kept_stacks import kept_stack
 from forebay.protocol.requests import ChatRequest
-from forebay.runs.call_journals import journal_of_a_call
+from forebay.runs.call_journals import begin_reading, call_with_an_output, end_with_no_rows, journal_of_a_call
 from forebay.runs.dry_run import preview
 from forebay.runs.flags import Format, RunFlags
 from forebay.runs.frame_result import table_of_results
@@ -135,12 +135,17 @@ class _Call:
         rows, settings = self._rows, self._rows.settings
         runner = rows.runner(None, has_server_flag=has_server, is_a_command=False)
         runner.stack = None if settings.redis_url else rows.enter_context(kept_stack(settings))
+        begin_reading()
         rows.read(self._source, self._output)
         try:
             if not rows.summary.count:
                 self._make_table(None)
+                end_with_no_rows()
+                if rows.output:
+                    rows.display.say(f"There is no row to run, so nothing is written to {rows.output.name}.")
             elif rows.output:
-                rows.answer(runner, rows.output.journal_path, self._make_table)
+                with call_with_an_output(str(rows.output.journal_path.absolute())):
+                    rows.answer(runner, rows.output.journal_path, self._make_table)
                 if rows.was_done:
                     rows.display.say(
                         f"These are the earlier answers in {rows.output.name}. For new ones, choose another."
@@ -204,7 +209,7 @@ def _new_name_for(location: str, suffix: str) -> Path:
     is_here = not is_url(location) and local_path(location).exists()
     folder = local_path(location).resolve().parent if is_here else Path.cwd()
     stem = (local_path(location).resolve() if is_here else PurePosixPath(shown(location))).name.partition(".")[0]
-    start = f"{stem}.answers" if re.fullmatch(r"[^*?\[]+", stem) else "answers"
+    start = f"{stem}.answers" if re.fullmatch(r"[^*?\[]+", stem) else "all.answers"
     names = (f"{start}{f'-{number}' * (number > 1)}.{suffix}" for number in count(1))
     return next(folder / name for name in names if not os.path.lexists(folder / name))
 

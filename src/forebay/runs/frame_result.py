@@ -9,7 +9,7 @@ from forebay.frames.column import compact, typed
 from forebay.frames.kinds import Frame
 from forebay.schemas.checking import Json
 from forebay.tables.records import find
-from forebay.tables.results import EARLIER_ERROR, ERROR, FACTS, KeptColumns, earlier_error
+from forebay.tables.results import EARLIER_ERROR, ERROR, FACTS, KeptColumns, earlier_error, is_results
 
 _COUNT = {"type": "integer"}
 _TEXT = {"type": "string"}
@@ -28,7 +28,7 @@ def table_of_results(
             for values, cell in zip(cells.values(), own.cells(result), strict=True):
                 values.append(compact(cell))
     columns = frame.columns if keeps_columns else []
-    if own.fields and find(dict.fromkeys(columns), own.name) is not None:
+    if _fields_are_all(own) and not is_results(columns) and find(dict.fromkeys(columns), own.name) is not None:
         # The fields have all of the answer, so the input's column need not give up its name.
         del cells[own.name]
     kept = KeptColumns(columns, cells, replaces_id=False)
@@ -46,6 +46,11 @@ def table_of_results(
         for name, values in cells.items()
     }
     return frame.extended(positions, kept.renamed, added)
+
+
+def _fields_are_all(own: ResultColumns) -> bool:
+    whole = own.schema.resolved(own.schema.json) if own.schema else {}
+    return bool(own.fields) and whole.get("additionalProperties", False) is False and "patternProperties" not in whole
 
 
 def _shapes_of(own: ResultColumns, *, embeds: bool) -> dict[str, Json]:

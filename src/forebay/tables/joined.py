@@ -46,7 +46,10 @@ class JoinedTable(Input):
             for record in read(table):
                 record.folder = folder
                 if shard.name:
-                    record.first_content = ascii((shard.name, start)).encode() + record.content
+                    record.first_content = (
+                        ascii((shard.name, start, *shard.partition.items())).encode() + record.content
+                    )
+                    record.is_of_a_shard = True
                     record.line = last = start + record.line
                     record.place, record.default_id = (
                         f"{record.place} of {shard.name}",

@@ -29,6 +29,7 @@ class Record:
     first_content: bytes | None = None
     folder: str = ""
     """Where its file is, which is where a relative path in one of its cells starts."""
+    is_of_a_shard: bool = False
     request: dict[str, Any] | None = None
     """What a function has made of it, as a line of OpenAI's batch format."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from typing import Any
 
 from forebay.tables.cells import is_own_header
@@ -11,8 +11,11 @@ from forebay.tables.records import plain_name
 ID, ANSWER, ERROR = "custom_id", "answer", "error"
 FACTS = ("finish_reason", "prompt_tokens", "completion_tokens")
 """These say how one step's request went, so the next step has its own in their place."""
+EXTRAS = ("reasoning", "tool_calls")
+"""These come last, if any row has them."""
 EARLIER_ERROR = "earlier_error"
 """Why the row failed in an earlier step, and so lacks that step's answer."""
+FAILED_EARLIER = "failed in an earlier step, so it has no answer to go on from. The cause:"
 INPUT, NAMED_AS = "input", "as"
 """The fields of a JSON line that hold the input's columns, and the name that its answer has too."""
 
@@ -49,7 +52,7 @@ def as_table_row(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     name = str(fields.get(NAMED_AS) or ANSWER)
     own = {ID: fields[ID], name: fields.get(ANSWER), ERROR: earlier_error({ERROR: fields.get(ERROR)})}
-    own |= dict.fromkeys(FACTS) | {each: fields[each] for each in ("reasoning", "tool_calls") if each in fields}
+    own |= dict.fromkeys(FACTS) | {each: fields[each] for each in EXTRAS if each in fields}
     kept = fields[INPUT] if isinstance(fields.get(INPUT), dict) else {}
     return dict(zip(apart_from(tuple(own), tuple(kept)), kept.values(), strict=True)) | own
 
@@ -62,7 +65,9 @@ class KeptColumns:
         self.merges_errors = is_results(columns)
         replaced = (ERROR, EARLIER_ERROR, *FACTS, *[ID] * replaces_id) if self.merges_errors else ()
         self.sources = tuple(name for name in columns if name not in replaced)
-        self.renamed = dict(zip(self.sources, apart_from(tuple(own), self.sources), strict=True))
+        # Under their names, these would read as the new step's.
+        stale = [name for name in takewhile(lambda name: name in EXTRAS, reversed(columns)) if self.merges_errors]
+        self.renamed = dict(zip(self.sources, apart_from((*own, *stale), self.sources), strict=True))
         self.names = [*self.renamed.values(), *[EARLIER_ERROR] * self.merges_errors]
         self.is_unchanged = self.names == list(columns)
 

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from forebay.errors import ConfigurationError
@@ -80,6 +81,14 @@ def running_directly(given: GivenSettings, *, is_async: bool = False) -> Iterato
 async def awaited_directly(body: Coroutine[Any, Any, T], given: GivenSettings) -> T:
     with running_directly(given, is_async=True):
         return await body
+
+
+def off_the_loop(context: Context, call: Callable[[], T]) -> T:
+    """Make a blocking call that may start a loop of its own, on another thread if this one has a loop already."""
+    if not running_loop():
+        return context.run(call)
+    with ThreadPoolExecutor(1, "forebay-direct") as thread:
+        return thread.submit(context.run, call).result()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

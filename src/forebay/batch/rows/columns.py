@@ -9,9 +9,7 @@ from forebay.batch.journal import Result
 from forebay.batch.output import fields_of
 from forebay.batch.rows.results import answer_of, cut_off_at, finish_reasons, usage_of
 from forebay.schemas.checking import Schema
-from forebay.tables.results import ERROR, FACTS
-
-_EXTRAS = ("reasoning", "tool_calls")
+from forebay.tables.results import ERROR, EXTRAS, FACTS
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ class ResultColumns:
 
     @cached_property
     def _extras(self) -> list[str]:
-        return [name for name in _EXTRAS if name in self.present]
+        return [name for name in EXTRAS if name in self.present]
 
 
 def _spread(answer: Any, fields: list[str]) -> list[Any]:

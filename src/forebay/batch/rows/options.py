@@ -65,7 +65,7 @@ class RowOptions:
 
     @property
     def id_columns(self) -> tuple[str, ...]:
-        return (self.id_column,) if self.id_column else ID_COLUMNS * self.has_ids
+        return (self.id_column,) if self.id_column else ID_COLUMNS * (self.has_ids and self.id_column is None)
 
     @property
     def takes_short_rows(self) -> bool:

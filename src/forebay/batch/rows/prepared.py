@@ -17,6 +17,7 @@ from forebay.files.source import Copies
 from forebay.protocol.requests import Request
 from forebay.protocol.routes import CHAT, EMBED, ROUTES
 from forebay.tables.records import Input, Record
+from forebay.tables.results import EARLIER_ERROR, ERROR, FAILED_EARLIER, earlier_error, is_result_line, is_results
 
 RowFunction = Callable[[dict[str, Any]], Any]
 
@@ -96,16 +97,21 @@ def _note_for(
     if record.problem:
         # Nothing says that it is not meant, so it stays and fails.
         return ""
+    cause = earlier_error(record.fields) if is_results(record.fields) or is_result_line(record.fields) else None
     try:
-        if where and not (
-            where.holds(record.fields, types) if isinstance(where, Condition) else _called(where, original, record)
-        ):
+        if isinstance(where, Condition):
+            if not where.holds(record.fields, types):
+                return None
+        elif where and not _called(where, _FailedRow(original) if cause else original, record):
             return None
     except TemplateFailed as problem:
         return json.dumps([None, ["where_failed", str(problem)]])
     if function is None:
         return ""
-    made = _called(function, original, record)
+    row = _FailedRow(original) if cause else original
+    made = _called(function, row, record)
+    if isinstance(row, _FailedRow) and row.has_lacked_an_answer:
+        return json.dumps([None, ["invalid_request", f"{FAILED_EARLIER} {cause}"]])
     try:
         return json.dumps([_batch_line(made, embeds=options.embeds), None], default=_as_python)
     except (InvalidParameters, BadLine, TypeError, ValueError, RecursionError) as problem:
@@ -116,9 +122,35 @@ def _called(function: RowFunction, original: dict[str, Any], record: Record) -> 
     try:
         return function(original)
     except Exception as error:
+        if isinstance(original, _FailedRow) and original.has_lacked_an_answer:
+            return None
         error.add_note(f"The function raised this at {record.place}. Nothing has been sent.")
         # Or it would be taken for a fault of the temporary file.
         raise _FunctionFailed(error) from None
+
+
+class _FailedRow(dict[str, Any]):
+    """A row that failed in an earlier step. It notes what a function reads, which a template's text would tell."""
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        super().__init__(row)
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self._read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._read.add(name)
+        return super().get(name, default)
+
+    @property
+    def has_lacked_an_answer(self) -> bool:
+        if not self._read.isdisjoint((ERROR, EARLIER_ERROR)):
+            return False
+        cells = [cell for name, cell in self.items() if name in self._read]
+        # One that has read nothing by name has taken the whole row.
+        return not self._read or any(cell is None or (isinstance(cell, str) and not cell) for cell in cells)
 
 
 class _FunctionFailed(Exception):

@@ -23,7 +23,7 @@ from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import CHAT, EMBED, TRANSCRIBE, Route
 from forebay.protocol.structured import without_constraints
 from forebay.tables.records import Record, find, plain_name, value_of
-from forebay.tables.results import EARLIER_ERROR, ERROR, earlier_error, is_results, readable
+from forebay.tables.results import EARLIER_ERROR, ERROR, FAILED_EARLIER, earlier_error, is_results, readable
 
 _LIMITS = ("max_tokens", "max_output_tokens", "truncate_prompt_tokens")
 
@@ -70,7 +70,8 @@ def read_rows(
             try:
                 check_id_is_new(ids, row.custom_id, row.place)
             except BadLine as duplicate:
-                row.problem = row.problem or (duplicate.code, f"{row.place}: {duplicate}")
+                advice = ". With --id-column '' each row is named by its file and its line" * record.is_of_a_shard
+                row.problem = row.problem or (duplicate.code, f"{row.place}: {duplicate}{advice}")
             if row.line not in done:
                 yield row if row.problem else _with_request(row, record, options, types)
 
@@ -161,9 +162,7 @@ def _rendered(template: Template, fields: dict[str, Any], types: Mapping[str, Co
         and is_results(fields)
         and _lacks_an_answer(template, columns)
     ):
-        raise InvalidParameters(
-            f"failed in an earlier step, so it has no answer to go on from. The cause: {earlier_error(columns)}"
-        )
+        raise InvalidParameters(f"{FAILED_EARLIER} {earlier_error(columns)}")
     return template.render(fields, types)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.templates.column_types import ColumnType, ColumnTypes
+from forebay.batch.templates.condition import Condition
 from forebay.batch.templates.template import Template
 from forebay.errors import InputError
 from forebay.tables.records import Input, Record, find, missing_columns
@@ -31,20 +32,23 @@ class InputSummary:
 
 
 def summarize_input(
-    table: Input, options: RowOptions, limit: int | None = None, also: Template | None = None
+    table: Input, options: RowOptions, limit: int | None = None, also: Condition | None = None
 ) -> InputSummary:
-    """Read the whole input once, and check it for the options and for the template that it has to fit `also`."""
+    """Read the whole input once, and check it for the options and for the condition that it has to fit `also`."""
     templates = [*options.templates, *filter(None, [also])]
     columns = dict.fromkeys(table.columns)
     kept = dict(columns)
     types = _types_to_learn(table, templates)
     only: list[Record] = []
+    has_field: dict[str, bool] = {}
 
     def checked() -> Iterator[Record]:
         for number, record in enumerate(table.records()):
             fields = readable(record.fields)
             if types and not record.problem:
                 types.add(fields)
+            for path, is_there in also.fields_in(fields) if also else ():
+                has_field[path] = is_there or has_field.get(path, False)
             only[:] = [] if number else [record]
             if not columns.keys() >= fields.keys() or is_result_line(fields):
                 columns.update(dict.fromkeys(fields))
@@ -63,6 +67,8 @@ def summarize_input(
         )
     if columns:
         _check_columns(table, options, templates, columns)
+    if absent := [path for path, is_there in has_field.items() if not is_there]:
+        raise InputError(f"--where reads {absent[0]}, which no row of {table.name.replace('The ', 'the ', 1)} has")
     settled = types.settle() if types else {}
     return InputSummary(count, last_line, digest, list(kept), settled, kept.keys() != columns.keys())
 

@@ -108,7 +108,8 @@ class Cell(str):
         if not _NUMBER_LIKE.fullmatch(self):
             return NotANumber(f"{self._described}, which is no number")
         advice = "| float takes a point for that. Or compare it with a text in quotes, or join texts with ~"
-        return NotANumber(f"{self._described}, and that column is not all numbers with one decimal mark. {advice}")
+        fault = "is stored as text, or is not all numbers with one decimal mark"
+        return NotANumber(f"{self._described}, and that column {fault}. {advice}")
 
     def __bool__(self) -> bool:
         if self.value is not None:

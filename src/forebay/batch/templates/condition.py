@@ -1,7 +1,7 @@
 """The expression of --where, which chooses rows."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jinja2 import Environment, TemplateSyntaxError, Undefined
@@ -10,7 +10,9 @@ from jinja2.parser import Parser
 from forebay.batch.templates.cells import Cell, Empty
 from forebay.batch.templates.column_types import ColumnType, is_missing
 from forebay.batch.templates.template import Sandbox, Template, TemplateFailed, TemplateRow
+from forebay.batch.templates.times import or_time
 from forebay.errors import InputError
+from forebay.tables.records import find, value_of
 from forebay.tables.results import readable
 
 _IN_BRACES = re.compile(r"\s*\{\{(.*)\}\}\s*", re.DOTALL)
@@ -41,6 +43,15 @@ class Condition(Template):
     def _sandbox_class(self) -> type[Sandbox]:
         return _Sandbox
 
+    def fields_in(self, columns: Mapping[str, Any]) -> Iterator[tuple[str, bool]]:
+        """Yield each `a.b` that it reads of an object in the row, and whether the row has that."""
+        for path in self._dotted:
+            whole = value_of(columns, path[0])
+            for name in path[1:-1]:
+                whole = whole.get(name) if isinstance(whole, dict) else None
+            if isinstance(whole, dict) and not hasattr(dict, path[-1]):
+                yield ".".join(path), path[-1] in whole or find(columns, ".".join(path)) is not None
+
     def holds(self, fields: dict[str, Any], types: Mapping[str, ColumnType]) -> bool:
         """Return whether the row is chosen, or raise TemplateFailed."""
         absent = [name for name, columns in self.columns_read(readable(fields)).items() if not columns]
@@ -54,7 +65,7 @@ class _Row(TemplateRow):
     def __getitem__(self, name: str) -> Any:
         cell = super().__getitem__(name)
         is_empty = isinstance(cell, Cell) and (not cell.strip() or (cell.column_type and is_missing(cell)))
-        return Empty(str(cell), name, None) if is_empty else cell
+        return Empty(str(cell), name, None) if is_empty else or_time(cell, name)
 
 
 class _Sandbox(Sandbox):
@@ -76,4 +87,4 @@ class _Sandbox(Sandbox):
 
 def _or_empty(whole: Any, part: Any, name: str) -> Any:
     is_absent = isinstance(part, Undefined) and isinstance(whole, Empty | dict | list)
-    return Empty("", name, None) if part is None or is_absent else part
+    return Empty("", name, None) if part is None or is_absent else or_time(part, name)

@@ -1,7 +1,6 @@
 """Running a task in the caller's process, as `apply` and eager mode do, with a result that has a job's methods."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, Self
 
@@ -10,7 +9,7 @@ from celery.result import EagerResult
 from forebay.celery_app.results.stream import as_chunks, as_events
 from forebay.protocol.chunks import Chunk, Event
 from forebay.queue.admin.controls import Stage
-from forebay.task_context.direct import running_loop
+from forebay.task_context.direct import off_the_loop
 from forebay.task_context.emitting import eager_events
 from forebay.task_context.worker import WorkerHandle
 
@@ -29,12 +28,7 @@ class EagerJob(EagerResult):
         events: list[Event] = []
         context = copy_context()
         context.run(eager_events.set, events)
-        if running_loop() and not WorkerHandle.running:
-            # An `async def` task needs a loop, and the caller's is blocked by this call.
-            with ThreadPoolExecutor(1, "forebay-eager") as thread:
-                result = thread.submit(context.run, apply).result()
-        else:
-            result = context.run(apply)
+        result = context.run(apply) if WorkerHandle.running else off_the_loop(context, apply)
         if isinstance(result, EagerJob):
             # The task has asked for a retry, and this is its last run.
             return result

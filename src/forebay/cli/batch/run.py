@@ -106,7 +106,10 @@ def run(
     deadline: flags.Deadline = None,
     detach: flags.Detach = False,
     id_column: Annotated[
-        str | None, Option("--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id.")
+        str | None,
+        Option(
+            "--id-column", metavar="NAME", help="Where the ids are, if not in id or custom_id. '' numbers the rows."
+        ),
     ] = None,
     file_format: Annotated[Format | None, Option("--format", help="Found from the file if it is left out.")] = None,
     encoding: flags.Encoding = None,
