@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 LOCK := uv pip compile --universal --python-version 3.11 --generate-hashes --no-header --no-annotate --quiet
 
-.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-batches bench-gpu-time bench-files bench-tables bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
+.PHONY: help demo test test-slow test-vllm test-all coverage check format reference bench bench-client bench-scheduling bench-batches bench-console bench-gpu-time bench-files bench-tables bench-large bench-gateway bench-fleet test-litellm chaos pipeline lock
 
 help:
 	@echo 'make demo     answer examples/prompts.jsonl with a small model on the CPU, or with SERVER=URL'
@@ -24,6 +24,7 @@ help:
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-batches check trials, deadlines, forecasts and a thousand open batches; ARGS=CASE...'
+	@echo 'make bench-console time each view beside a thousand batches, and jobs beside ten consoles (needs chromium)'
 	@echo 'make bench-gpu-time measure what plans and placement save, beside a script and Curator; ARGS=CASE...'
 	@echo 'make bench-files run a table of 200,000 rows, and a folder of documents beside a plain loop'
 	@echo 'make bench-tables measure forebay.run beside Curator, and Parquet shards through S3 (needs weed)'
@@ -100,6 +101,9 @@ bench-scheduling: .venv/installed
 
 bench-batches: .venv/installed
 	$(BIN)/python -m benchmarks.batches $(ARGS)
+
+bench-console: .venv/installed
+	$(BIN)/python -m benchmarks.console
 
 bench-gpu-time: .venv/installed .venv-curator/installed
 	@$(BIN)/python -m compileall -qq src .venv-curator/lib || true

@@ -30,6 +30,7 @@ from forebay.queue.connection import Redis, connect
 from forebay.settings import Settings
 
 SLOTS, TOKEN_SECONDS, TOKENS = 24, 0.01, 50
+OPERATOR_KEY = "the-operators-key"
 _FOREBAY = (sys.executable, "-m", "forebay")
 
 
@@ -84,6 +85,7 @@ def fresh_site() -> Iterator[Site]:
         server, port = stack.enter_context(simulated_server(*speed)), free_port()
         files = stack.enter_context(tempfile.TemporaryDirectory())
         variables = {"FOREBAY_REDIS_URL": url, "FOREBAY_SERVERS": server, "FOREBAY_GATEWAY__FILES_URL": files}
+        variables["FOREBAY_GATEWAY__OPERATOR_KEY"] = OPERATOR_KEY
         stack.enter_context(running([*_FOREBAY, "worker"], variables))
         gateway = stack.enter_context(running([*_FOREBAY, "gateway", "--port", str(port)], variables))
         client = stack.enter_context(connect(url))

@@ -8,6 +8,7 @@ from tests.support.processes import ROOT, run
 from tests.support.samples import RECORDING
 
 DOC = (ROOT / "docs/gateway.md").read_text()
+CONSOLE_DOC = (ROOT / "docs/console.md").read_text()
 
 
 def test_the_routes_are_those_that_are_listed(me):
@@ -15,7 +16,7 @@ def test_the_routes_are_those_that_are_listed(me):
 
     served = {f"{method.upper()} {path}" for path, methods in paths.items() for method in methods}
 
-    assert served == set(re.findall(r"`((?:GET|POST|PATCH|DELETE) /[^`]*)`", DOC))
+    assert served == set(re.findall(r"`((?:GET|POST|PATCH|DELETE) /[^`]*)`", DOC + CONSOLE_DOC))
 
 
 @pytest.mark.slow
@@ -32,7 +33,7 @@ def test_the_examples_run(site, me):
 def test_the_bodies_that_the_api_page_offers_are_accepted(me):
     paths = me.http.get("/openapi.json").json()["paths"]
 
-    for path in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/jobs"):
+    for path in ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/jobs", "/tokenize", "/detokenize"):
         example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
         assert me.http.post(path, json=example).is_success, path
 

@@ -36,6 +36,6 @@ def test_no_request_draws_a_500_or_a_reply_that_the_document_does_not_describe(s
     status, output = run(command, cwd=tmp_path, env={"NO_PROXY": "127.0.0.1"}, timeout=3000)
 
     assert status == 0, output
-    assert "Tested: 57" in output
+    assert "Tested: 83" in output
     for each in me.sdk.batches.list():
         me.ended(each)

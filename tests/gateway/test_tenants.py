@@ -12,6 +12,14 @@ from tests.support.gateway import CHAT, OPERATOR, ask, refusal, rows
 from tests.support.processes import eventually
 
 OPEN_TO_ALL = {"/health", "/healthz", "/readyz"}
+NAMING_ANOTHERS = {
+    "post /v1/batches",
+    "post /batches",
+    "post /batches/preview",
+    "get /status/why",
+    "get /job",
+    "get /tenant",
+}
 
 
 def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(site, me):
@@ -20,20 +28,22 @@ def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(s
     ids = {"file_id": batch.input_file_id, "batch_id": batch.id, "batch": batch.id, "job_id": job_id, "model": "small"}
     ids["response_id"] = me.sdk.responses.create(model="simulator", input="a", background=True).id
     messages = me.anthropic.messages.batches.create(requests=[{"custom_id": "a", "params": ask("a", max_tokens=1)}])
+    ids["row"] = 0
     body = {"input_file_id": batch.input_file_id, "endpoint": CHAT}
+    bodies = {key: {"file_id": batch.input_file_id} for key in ("/batches", "/batches/preview")}
     other = site.tenant(models=["simulator"])
     paths = other.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths.keys() - OPEN_TO_ALL for method in paths[path]]
 
-    assert len(routes) == 54
+    assert len(routes) == 80
     for method, path in routes:
 
         def send(authorization, method=method, path=path):
             request = other.http.build_request(
                 method,
                 path.format(**ids | ({"batch_id": messages.id} if "messages" in path else {})),
-                json={"deadline": "1h"} if method == "patch" else body,
-                params={"job": job_id},
+                json={"deadline": "1h"} if method == "patch" else bodies.get(path, body),
+                params={"job": job_id, "id": job_id, "name": me.name},
             )
             del request.headers["authorization"]
             request.headers.update({"authorization": authorization} if authorization else {})
@@ -42,10 +52,10 @@ def test_every_route_refuses_no_key_and_a_wrong_key_and_hides_what_is_anothers(s
         for wrong in (None, "Bearer", "Bearer wrong", f"Bearer {me.key[:-1]}", f"Basic {me.key}"):
             assert refusal(send(wrong)) == (401, "invalid_api_key"), path
         reply = send(f"Bearer {other.key}")
-        if "{" in path or (method, path) in [("post", "/v1/batches"), ("get", "/status/why")]:
+        if "{" in path or f"{method} {path}" in NAMING_ANOTHERS:
             assert refusal(reply)[0] == 404, path
-        elif path == "/metrics":
-            assert refusal(reply)[0] == 403
+        elif path.startswith(("/metrics", "/servers", "/queue/", "/tenant/")) or path == "/tenant":
+            assert refusal(reply) == (403, "operator_only"), path
         else:
             assert not [
                 mine for mine in (me.name, batch.id, batch.input_file_id, job_id, messages.id) if mine in reply.text

@@ -37,12 +37,12 @@ needs_vllm = [
 
 
 @contextmanager
-def vllm(kind, folder, *flags):
+def vllm(kind, folder, *flags, port=None):
     with Process(["bash", LAUNCHER, "python", "-m", "tests.real.fetch_model", _MODELS[kind]]) as fetch:
         fetch.wait(800)
     # With the hub away, vLLM can still start from a full cache.
     print(fetch.output)
-    port = free_port()
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     gpu_state, variables = stand_in_gpus(folder)
     with OtlpReceiver() as receiver:

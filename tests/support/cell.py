@@ -14,6 +14,7 @@ IDLE_KEYS |= {"batches", "batches:ended"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys", "directory"}
 IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "freed", "prefixes", "prefixes:old", "unsettled"}
+IDLE_KEYS |= {"problems", "history:10", "history:600"}
 _KEPT_A_WHILE = (
     "digest:",
     "ended:",

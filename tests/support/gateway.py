@@ -135,6 +135,17 @@ class Caller:
     def show(self, batch):
         return self.http.get(f"/batches/{batch.id}").json()
 
+    def cancel_everything(self):
+        def is_empty():
+            for batch in self.http.get("/batches?open=true").json()["batches"]:
+                self.http.post(f"/batches/{batch['id']}/cancel")
+            for stage in ("waiting", "delayed", "running"):
+                if ids := [job["id"] for job in self.http.get(f"/jobs?stage={stage}").json()["jobs"]]:
+                    self.http.post("/jobs/cancel", json={"ids": ids})
+            return not self._cell.leftovers()
+
+        eventually(is_empty, every=0.2)
+
     def run_batch(self, content, **options):
         return self.ended(self.start_batch(content, **options))
 

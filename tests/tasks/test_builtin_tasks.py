@@ -104,7 +104,7 @@ def test_a_400_is_sent_once_and_raises_with_the_servers_message(cell):
         (lambda: chat.apply_async(["x"], tenant=""), errors.InvalidJob, "tenant"),
         (lambda: chat.apply_async(["x"], serializer="pickle"), errors.InvalidJob, "Only JSON"),
         (lambda: group(chat.s("x").set(key="k")).delay(), errors.InvalidJob, "chain or group"),
-        (lambda: asyncio.run(chat("x")), errors.ConfigurationError, r"use delay\(\)"),
+        (lambda: asyncio.run(chat("x")), errors.ConfigurationError, "no inference server is set"),
     ],
 )
 def test_a_job_that_could_never_run_is_refused_at_submit(cell, submit, error, message):

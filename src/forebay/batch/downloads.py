@@ -1,6 +1,7 @@
 """Reads the results that a batch has so far as JSON Lines, from wherever its kind keeps them."""
 
 import json
+import math
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from forebay.queue.scripts import ScriptCall, in_batches
 OUTPUT, ERROR = "output", "error"
 """The two kinds of a gateway's results: the rows that have an answer, and those that have failed."""
 _RANGES_A_CALL = 64
+_ALL = range(2**62)
+_FIRST_STEP_BYTES = 2**16
 
 ReadRanges = Callable[[Sequence[Range]], bytes]
 
@@ -42,6 +45,25 @@ def stored_results(client: Redis, batch_id: str, read: ReadRanges, kinds: Iterab
                     raise
 
 
+def latest_results(
+    client: Redis, batch_id: str, read: ReadRanges, kind: str, before: int | None
+) -> Iterator[tuple[int, bytes]]:
+    """Yield the stored lines of one kind that start before that byte, last first, each with where it starts."""
+    objects = ScriptCall("list_results", {"id": batch_id, "kind": kind}, list).run(client)
+    size = sum(length for _, length in objects)
+    end, rest, step = size if before is None else min(before, size), b"", _FIRST_STEP_BYTES
+    while end:
+        start = max(end - step, 0)
+        piece = b"".join(map(read, in_batches(_ranges(objects, start, end), _size_of, PART_BYTES, _RANGES_A_CALL)))
+        rest, *lines = (piece + rest).removesuffix(b"\n").split(b"\n")
+        at = start + len(rest) + 1 + sum(len(line) + 1 for line in lines)
+        for line in reversed(lines):
+            yield (at := at - len(line) - 1), line
+        end, step, rest = start, 2 * step, rest + b"\n"
+    if rest:
+        yield 0, rest
+
+
 def lines_in(pieces: Iterable[bytes]) -> Iterator[bytes]:
     begun: list[bytes] = []
     for piece in pieces:
@@ -53,11 +75,13 @@ def lines_in(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def job_results(
-    client: Redis, batch_id: str, *, only_failed: bool, reword: Callable[[str], str] = str
+    client: Redis, batch_id: str, *, only_failed: bool, reword: Callable[[str], str] = str, rows: range = _ALL
 ) -> Iterator[bytes]:
     """Yield a line for each job of a `delay_many` that has ended and whose outcome is kept. Errors go by `reword`."""
-    row = 0
-    while ids := ScriptCall("list_rows", {"id": batch_id, "start": row}, producer.parse_words).run(client):
+    row = rows.start
+    while ids := ScriptCall("list_rows", {"id": batch_id, "start": row}, producer.parse_words).run(client)[
+        : rows.stop - row
+    ]:
         latest = producer.find_retries(ids).run(client)
         found = producer.read_results(latest, tells_expiry=False).run(client)
         for job_id, stored in zip(ids, found, strict=False):
@@ -96,11 +120,15 @@ def _start_of(batch_id: str) -> bytes:
     return b'{"batch": "%b", ' % batch_id.encode()
 
 
-def _ranges(objects: list[Any], skipped: int) -> Iterator[Range]:
+def _ranges(objects: list[Any], first: int, end: float = math.inf) -> Iterator[Range]:
+    """Yield the parts of the objects that have those bytes, counted through all of them."""
     for name, size in objects:
-        for start in range(skipped, size, PART_BYTES):
-            yield Range(name.decode(), start, min(start + PART_BYTES, size))
-        skipped = max(skipped - size, 0)
+        stop = int(min(size, end))
+        for start in range(first, stop, PART_BYTES):
+            yield Range(name.decode(), start, min(start + PART_BYTES, stop))
+        first, end = max(first - size, 0), end - size
+        if end <= 0:
+            return
 
 
 def _size_of(part: Range) -> int:

@@ -12,6 +12,7 @@ from forebay.cli.admin.batch import batch as batch_commands  # `batch` is the na
 from forebay.cli.admin.controls import cancel, pause, resume
 from forebay.cli.admin.dead import dead
 from forebay.cli.admin.doctor import doctor
+from forebay.cli.admin.jobs import jobs
 from forebay.cli.admin.server import server
 from forebay.cli.admin.status import status, why
 from forebay.cli.admin.tenant import tenant
@@ -36,7 +37,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},
 )
 _WORK = (run, extract, evaluate, serve, worker, gateway, simulate)
-for command in (*_WORK, status, why, usage, doctor, cancel, pause, resume, replay, compare):
+for command in (*_WORK, status, jobs, why, usage, doctor, cancel, pause, resume, replay, compare):
     app.command()(command)
 app.add_typer(batch_commands, name="batch")
 app.add_typer(server, name="server")

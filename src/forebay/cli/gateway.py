@@ -24,7 +24,7 @@ def gateway(
         typer.Option("--loglevel", "-l", metavar="LEVEL", callback=flags.log_level, help="INFO logs every request."),
     ] = "WARNING",
 ) -> None:
-    """Serve OpenAI's Files, Batches and inference routes, single jobs, and a status page."""
+    """Serve OpenAI's Files, Batches and inference routes, single jobs, and the console."""
     from forebay.settings import load_settings
 
     require_gateway()

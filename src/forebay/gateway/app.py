@@ -15,9 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forebay.errors import ForebayError
 from forebay.gateway import dependencies, jobs, models
-from forebay.gateway.batches import control_routes, message_routes
+from forebay.gateway.admin import dead_letters, servers, tenants
+from forebay.gateway.admin import jobs as job_controls
+from forebay.gateway.batches import control_routes, message_routes, row_routes
 from forebay.gateway.batches import routes as batches
 from forebay.gateway.bodies import bad_field, respond
+from forebay.gateway.console import pages
 from forebay.gateway.errors import RETRY_SECONDS, ApiError, api_error_of, shutting_down, store_unavailable, unavailable
 from forebay.gateway.files import routes as files
 from forebay.gateway.files.store import Gone, StoreFailed
@@ -26,8 +29,8 @@ from forebay.gateway.live import server_routes
 from forebay.gateway.responses import routes as responses
 from forebay.gateway.responses.creating import create_response
 from forebay.gateway.state import GatewayState
-from forebay.gateway.status import pages
 from forebay.gateway.status import routes as status
+from forebay.gateway.tables import routes as tables
 from forebay.gateway.telemetry import HUNG_UP, ObservingMiddleware
 from forebay.protocol.routes import CHAT, MESSAGE, ROUTE_OF_PATH
 from forebay.queue.connection import is_full
@@ -110,7 +113,8 @@ def fastapi_app(refuse: Callable[[Request, Exception], Awaitable[Response]]) -> 
         responses={kind: {"model": models.Error, "description": "An error"} for kind in ("4XX", "5XX")},
         generate_unique_id_function=lambda route: route.name,
     )
-    for group in (live, server_routes, responses, files, batches, message_routes, control_routes, jobs, status, pages):
+    controls = (control_routes, tables, row_routes, job_controls, dead_letters, servers, tenants, status)
+    for group in (live, server_routes, responses, files, batches, message_routes, jobs, *controls, pages):
         app.include_router(group.router)
     for kind in (*_EXPECTED, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from forebay.errors import ConfigurationError
@@ -30,6 +31,7 @@ class Principal:
     charge: dict[str, Any] | None = None
     """The call that has counted this request's tokens against the tenant's rate."""
     is_paused: bool = False
+    paused_at: datetime | None = None
 
     @property
     def scope(self) -> str | None:
@@ -39,6 +41,10 @@ class Principal:
     @property
     def is_operator(self) -> bool:
         return self.sender is not TrustLevel.TENANT
+
+    def may_read(self, tenant: str | None) -> bool:
+        """Return whether the caller may see that tenant's prompts and answers. The operator may see only its own."""
+        return tenant == self.tenant
 
     @property
     def is_keyless(self) -> bool:
@@ -75,6 +81,18 @@ class Principal:
         if asked not in allowed:
             raise ApiError(403, "lane_not_allowed", f"The highest lane for this key is {allowed[0]}", param="lane")
         return asked
+
+    @property
+    def batch_lanes(self) -> list[str]:
+        """The lanes that its batches may have. Its rates hold in the highest two, and do not count rows."""
+        highest = "critical" if self.is_operator else self.limits.max_lane or "batch"
+        lanes: list[str] = list(LANES[LANES.index(highest) :])
+        return lanes[-2:] if self.limits.tokens_per_minute and not self.is_operator else lanes
+
+    def check_batch_lane(self, lane: str) -> None:
+        if lane not in self.batch_lanes:
+            message = f"The highest lane for this key's batches is {self.batch_lanes[0]}"
+            raise ApiError(403, "lane_not_allowed", message, param="lane")
 
     def may_use(self, model: str) -> bool:
         return self.limits.models is None or model in self.limits.models
@@ -128,6 +146,7 @@ class Authenticator:
         terms = json.loads(terms)
         principal = Principal(tenant, self._settings.limits_of(tenant, terms), spent, sender)
         principal.is_paused = "is_paused" in terms
+        principal.paused_at = datetime.fromtimestamp(terms["paused_at"], UTC) if "paused_at" in terms else None
         if principal.budget_warning:
             principal.headers["x-forebay-warning"] = principal.budget_warning
         return principal

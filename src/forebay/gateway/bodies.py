@@ -87,6 +87,11 @@ def respond(body: BaseModel | dict[str, Any], status: int = 200, headers: dict[s
     return Response(content, status, headers, "application/json")
 
 
+def report(body: BaseModel) -> Response:
+    """Return a model that has times or dates, with those in ISO 8601."""
+    return respond(body.model_dump(mode="json"))
+
+
 def _parsed(content: bytearray) -> dict[str, Any]:
     if sum(map(content.count, (b",", b"[", b"{"))) > MOST_VALUES:
         raise ApiError(413, "too_large", f"The body has more than {MOST_VALUES:,} commas and opening brackets")

@@ -1,19 +1,27 @@
 """Helpers that the routes share: authorization, paging, and describing the bodies that they read themselves."""
 
+import asyncio
 import ipaddress
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 from urllib.parse import urlsplit
 
-from fastapi import Depends, Request
+from fastapi import Depends, Query, Request
 from pydantic import BaseModel
 
+from forebay.errors import ConfigurationError
 from forebay.gateway.auth import Principal
-from forebay.gateway.errors import ApiError
+from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object
+from forebay.gateway.errors import ApiError, invalid_value
 from forebay.gateway.files import records
 from forebay.gateway.files.records import Item
 from forebay.gateway.state import GatewayState
 from forebay.protocol.requests import scoped_to_tenant
 from forebay.protocol.routes import Route
+from forebay.queue.records import LONGEST_NAME
+
+M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T")
 
 described: dict[str, type[BaseModel]] = {}
 """The models that `json_body` has referred to, which the OpenAPI document has to define."""
@@ -52,11 +60,36 @@ async def authorize(request: Request) -> Principal:
 Authorized = Annotated[Principal, Depends(authorize)]
 
 
+async def _operator(principal: Authorized) -> Principal:
+    if not principal.is_operator:
+        raise ApiError(403, "operator_only", "Only the operator can do this, with gateway.operator_key")
+    return principal
+
+
+Operator = Annotated[Principal, Depends(_operator)]
+Name = Annotated[str, Query(min_length=1, max_length=LONGEST_NAME, pattern=r"^[^\x00-\x1f\x7f]*$")]
+"""A tenant, a queue or a job's id. It goes in the query, since it may hold a slash."""
+
+
+async def small_body(request: Request, principal: Principal, model: type[M]) -> M:
+    return as_model(model, await read_object(request, principal.tenant, SMALL_BODY_BYTES))
+
+
+async def acting(request: Request, action: Callable[[], T]) -> T:
+    """Make a change to the queue from a thread, and have the next reading show it."""
+    try:
+        return await asyncio.to_thread(action)
+    except ConfigurationError as error:
+        raise invalid_value(None, str(error)) from None
+    finally:
+        state_of(request).readings.forget()
+
+
 def _is_from_this_machine(request: Request) -> bool:
     """Return whether a request is really local. A page from any site can make a browser send to loopback."""
     headers = request.headers
     host = headers.get("host", "localhost")
-    if "x-forwarded-for" in headers or "forwarded" in headers:
+    if "x-forwarded-for" in headers or "forwarded" in headers or headers.get("sec-fetch-site", "").endswith("-site"):
         return False
     try:
         name = urlsplit(f"//{host}").hostname or ""

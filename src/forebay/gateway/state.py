@@ -11,7 +11,9 @@ from forebay.gateway.files.store import Store
 from forebay.gateway.live.demand import LiveDemand
 from forebay.gateway.live.health import SharedHealth
 from forebay.gateway.live.permits import GatewaySession
+from forebay.gateway.readings import Readings
 from forebay.gateway.responses.keeping import Responses
+from forebay.gateway.tables.processes import TableProcesses
 from forebay.gateway.telemetry import GatewayMetrics
 from forebay.messages.parse import EnqueueSettings
 from forebay.queue.connection import connect, connect_async
@@ -48,12 +50,20 @@ class GatewayState:
         self.cues = StreamWatcher(self.client)
         self.responses = Responses(self.client, store, settings.gateway)
         self.health = SharedHealth(self.session.servers)
+        self.readings = Readings(self.blocking_client)
+        self.tables = TableProcesses(settings)
         self.metrics.watch(self.session.servers, lambda: self.demand.count)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[list[asyncio.Task[None]]]:
         """Start the background services and yield their tasks, none of which ends unless it crashes."""
-        parts = (self.session.serve(), self.demand.run(), self.watcher.run(), self.cues.run())
+        parts = (
+            self.session.serve(),
+            self.demand.run(),
+            self.watcher.run(),
+            self.cues.run(),
+            self.readings.keep_watch(),
+        )
         services = list(map(asyncio.create_task, parts))
         try:
             yield services
@@ -63,6 +73,7 @@ class GatewayState:
             for result in await asyncio.gather(*services, return_exceptions=True):
                 if isinstance(result, Exception):
                     logger.critical("A part of the gateway crashed, so the gateway exits", exc_info=result)
+            self.tables.close()
             await self.session.leave()
             await self.retrier.close()
             await self.client.aclose()

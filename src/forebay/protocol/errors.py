@@ -44,7 +44,7 @@ def error_from_reply(status: int, content: bytes, *, has_retry_after: bool = Fal
     message, param = _message_and_param(body)
     kind = _error_class(status, message, param, has_retry_after)
     if kind is errors.UnexpectedFormat and isinstance(body, str):
-        return errors.DeserializationFailed(f"The server's reply is not JSON: {message}", status, body)
+        kind = errors.DeserializationFailed
     return kind(message or f"HTTP {status}", status, body)
 
 

@@ -67,6 +67,11 @@ def load_schema(given: str) -> Schema:
     return Schema(name or "document", _of_text(given, "--schema"))
 
 
+def schema_in_text(text: str, place: str) -> Schema:
+    """Return the schema that a text is: JSON, or fields. Unlike `load_schema`, it opens no file and runs no code."""
+    return Schema("document", _of_text(text, place))
+
+
 def schema_of(given: Any) -> Schema:
     """Return the schema for a Pydantic model, a JSON Schema, a list of fields, or what --schema takes."""
     if is_model(given):

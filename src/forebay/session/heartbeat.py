@@ -9,7 +9,7 @@ from typing import cast
 
 from forebay.errors import ScriptFailed
 from forebay.queue import consumer
-from forebay.queue.admin.status import BreakerState, ServerReport, WorkerReport
+from forebay.queue.admin.status import RENEWALS_A_LEASE, BreakerState, ServerReport, WorkerReport
 from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis, connect, server_info
 from forebay.queue.records import Need, Rule
 from forebay.servers.pool import ServerPool
@@ -19,7 +19,6 @@ logger = logging.getLogger(__name__)
 
 MOST_SCRIPT_FAILURES = 3
 """The process exits after this many failed scripts in a row."""
-_RENEWALS_A_LEASE = 4
 _CLOCK_GRAIN_SECONDS = 0.005
 
 _SHARED = {"model", "models", "request_timeout_seconds", "retry", "admission", "scheduling", "capacity", "dead_letters"}
@@ -78,7 +77,7 @@ class Heartbeat(threading.Thread):
                 except REDIS_ERRORS:
                     # The dispatcher reports the outage.
                     self._was_away, wait = True, RECONNECT_SECONDS
-                self._has_news.wait(min(wait, self._hold / _RENEWALS_A_LEASE))
+                self._has_news.wait(min(wait, self._hold / RENEWALS_A_LEASE))
 
     def _beat(self, client: Redis) -> float:
         """Renew the leases, and return the seconds until the next worker would lapse."""
@@ -131,6 +130,8 @@ def worker_report(
             problem=servers.problem_of(server) or server.breaker_reason,
             routes=[route.name for route in (server.catalog and server.catalog.routes) or ()],
             base_model=server.catalog.first_base if server.catalog else "",
+            is_stalled=server.progress.is_stalled,
+            is_draining=server.is_draining,
         )
         for server in servers.all
     ]
@@ -144,6 +145,7 @@ def worker_report(
         rules={need.encode(): rule for need, rule in rules.items()},
         model=settings.model and settings.target_of(settings.model),
         servers=views,
+        hold_seconds=hold_seconds(settings),
         settings=shared,
     )
     return said.model_dump_json().encode()

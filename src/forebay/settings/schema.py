@@ -1,6 +1,6 @@
 """Every setting, with its default and its limits. The reference is made from the docstrings under them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -185,7 +185,7 @@ class GatewaySettings(Section):
     keep_seconds: Annotated[int, Field(ge=1, le=10**9)] = 30 * 86_400
     """How long a file or a response is kept, and a batch after its end."""
     operator_key: CallersKey | None = None
-    """The key that opens the whole status page, and `/metrics`."""
+    """The key that opens the whole console, its routes and `/metrics`."""
     wait_seconds: PositiveSeconds = 10
     """A live request's longest wait for a server. Longer refuses fewer, and keeps callers from trying elsewhere."""
     stall_seconds: PositiveSeconds = 20
@@ -367,6 +367,12 @@ class Settings(Section):
                 is_known = not any(tokens and price is None for tokens, price in parts)
                 return sum(tokens * (price or 0) for tokens, price in parts) / 10**6 if is_known else None
         return None
+
+    def total_cost(self, usage: Iterable[Any]) -> float | None:
+        """Return the cost of some counts of a model's tokens. With no counts it is 0, if anything has a price."""
+        costs = [self.cost_of(each.model, each.input_tokens, each.output_tokens, each.cached_tokens) for each in usage]
+        has_prices = any(self.cost_of(model, 0, 0) is not None for model in self.models)
+        return None if None in costs or not (costs or has_prices) else round(sum(filter(None, costs)), 9)
 
     def limits_of(self, tenant: str, stored: Mapping[str, Any]) -> TenantLimits:
         """Return a tenant's limits. `stored` is what `forebay tenant` has set, which wins over the settings."""

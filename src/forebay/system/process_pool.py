@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 T = TypeVar("T")
 Message = tuple[dict[str, Any], bytes]
@@ -38,6 +39,8 @@ class ProcessPool:
         self._command = [sys.executable, "-P", "-m", module, str(memory_bytes)]
         self._threads = ThreadPoolExecutor(count, "forebay-process")
         self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+        self._started: WeakSet[subprocess.Popen[bytes]] = WeakSet()
+        self._is_killed = False
 
     def submit(self, work: Callable[..., T], *arguments: Any) -> Future[T]:
         """Run a function that calls `ask`, once a process is free."""
@@ -58,7 +61,7 @@ class ProcessPool:
                 if len(rest := process.stdout.read(reply["size"])) == reply["size"]:
                     self._idle.put(process)
                     return reply, rest
-            if (death := ChildDied(_end(process))).is_out_of_time:
+            if (death := ChildDied(_end(process))).is_out_of_time or self._is_killed:
                 break
         raise death
 
@@ -66,6 +69,13 @@ class ProcessPool:
         self._threads.shutdown(cancel_futures=True)
         while not self._idle.empty():
             _end(self._idle.get())
+
+    def kill(self) -> None:
+        """End every process now, also one that is at work."""
+        self._is_killed = True
+        for process in list(self._started):
+            process.kill()
+        self.close()
 
     def _take(self) -> subprocess.Popen[bytes]:
         try:
@@ -78,9 +88,11 @@ class ProcessPool:
         pipe = subprocess.PIPE
         # Each thread of a library would reserve address space of its own, and that is what the limit counts.
         environment = os.environ | {"MALLOC_ARENA_MAX": "1", "VIPS_CONCURRENCY": "1"}
-        return subprocess.Popen(
+        process = subprocess.Popen(
             self._command, env=environment, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True
         )
+        self._started.add(process)
+        return process
 
 
 def serve(answer: Callable[[dict[str, Any], bytes], Message]) -> None:

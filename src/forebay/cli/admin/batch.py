@@ -153,12 +153,15 @@ def retry(which: Which, as_json: flags.Json = False, redis_url: flags.RedisUrl =
 def download(
     which: Which,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .jsonl file; standard output if unset.")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help=".jsonl, .csv, .tsv, .xlsx or .parquet; standard output if unset."
+        ),
     ] = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only the rows that have failed.")] = False,
     redis_url: flags.RedisUrl = None,
 ) -> None:
-    """Write the results that a batch has so far, as JSON Lines."""
+    """Write the results that a batch has so far, as JSON Lines or as a table."""
     from forebay.batch.downloads import is_download_of
     from forebay.batch.journal import is_being_written
     from forebay.batch.output import Output
@@ -169,8 +172,11 @@ def download(
         if output is None or output == Path("-"):
             sys.stdout.buffer.writelines(pieces)
             return
+        if Output(output).is_table:
+            _write_table(client, found, pieces, output)
+            return
         if Output(output).journal_path != output:
-            raise InputError(f"Cannot write {output}: a download is JSON Lines, so name it .jsonl")
+            raise InputError(f"Cannot write {output}: a download is JSON Lines or a table, so name it .jsonl or .csv")
         check_own(output, "download of this batch", partial(is_download_of, found.id))
         if is_being_written(output):
             raise InputError(f"Another command is writing {output}. Choose another name.")
@@ -179,6 +185,20 @@ def download(
             for piece in pieces:
                 file.write(piece)
                 rows += piece.count(b"\n")
+    note(f"Wrote {counted(rows, 'row')} to {output}." + " The batch has not ended." * (not found.has_ended))
+
+
+def _write_table(client: "Redis", found: "BatchRecord", pieces: Iterator[bytes], output: Path) -> None:
+    from forebay.batch.downloads import lines_in
+    from forebay.batch.exports import export, requests_of
+    from forebay.batch.output import Output
+    from forebay.files.atomic import atomic_write
+
+    if output.exists():
+        raise InputError(f"{output} exists. Choose another name, or delete it.")
+    Output(output).check()
+    with atomic_write(output) as file:
+        rows = export(file, output.suffix.lower(), lines_in(pieces), requests_of(client, found))
     note(f"Wrote {counted(rows, 'row')} to {output}." + " The batch has not ended." * (not found.has_ended))
 
 

@@ -1,6 +1,5 @@
 """`forebay dead` lists, shows, retries and purges the dead letters of failed jobs."""
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -58,11 +57,11 @@ def list_letters(
     redis_url: flags.RedisUrl = None,
 ) -> None:
     """List dead letters, newest first."""
-    from forebay.queue.admin.dead_letters import all_dead_letters
+    from forebay.queue.admin.dead_letters import all_dead_letters, matching
 
     with shared_redis(redis_url) as client:
         every = list(all_dead_letters(client))
-    letters = _matching(every, tenant, task, error)
+    letters = matching(every, tenant, task, error)
     shown = letters[: limit or None]
     if as_json:
         say_json({"total": len(letters), "letters": list(map(_facts, shown))})
@@ -165,25 +164,14 @@ def purge(
     raise typer.Exit(bool(missing))
 
 
-def _matching(letters: Iterable["DeadLetter"], *wanted: str | None) -> list["DeadLetter"]:
-    """Return the letters that match `wanted`, which is a tenant, a task and an error, with None for any."""
-    return [
-        letter
-        for letter in letters
-        if all(
-            one in (None, has) for one, has in zip(wanted, (letter.tenant, letter.task, letter.cause.type), strict=True)
-        )
-    ]
-
-
-def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wanted: str | None) -> list[str]:
-    from forebay.queue.admin.dead_letters import all_dead_letters
+def _chosen(client: "Redis", letter_ids: list[str] | None, everything: bool, *wanted: Any) -> list[str]:
+    from forebay.queue.admin.dead_letters import all_dead_letters, matching
 
     if bool(letter_ids) == (everything or any(one is not None for one in wanted)):
         raise ConfigurationError("Give either ids, or --all, or any of --tenant, --task and --error")
     if letter_ids:
         return [checked("id", letter_id) for letter_id in dict.fromkeys(letter_ids)]
-    return [letter.id for letter in reversed(_matching(all_dead_letters(client), *wanted))]
+    return [letter.id for letter in reversed(matching(all_dead_letters(client), *wanted))]
 
 
 def _row(letter: "DeadLetter") -> tuple[Any, ...]:

@@ -137,6 +137,11 @@ def _flow(state: "Status") -> Iterator[str]:
 
 
 def _troubles(state: "Status") -> Iterator[str]:
+    from forebay.queue.admin.health import problems_of
+
+    for each in problems_of(state):
+        if each.kind in ("server", "paused"):
+            yield f"{each.what}: {each.advice}."
     if state.memory and state.memory.is_holding_jobs:
         yield f"{state.memory.in_words}, which is near its maxmemory, so jobs below the critical lane wait for room."
     yield from (f"{line}." for line in (*state.missing_models_in_words(), *state.differing_settings_in_words()))

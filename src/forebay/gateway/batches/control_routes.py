@@ -6,34 +6,30 @@ The handlers are plain functions, which FastAPI runs on threads, since their cal
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain, islice
-from typing import Annotated
+from itertools import islice
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from forebay.batch.downloads import ERROR, OUTPUT, job_results, stored_results
-from forebay.batch.remote_store import PART_BYTES, ContentGone
+from forebay.batch.remote_store import ContentGone
 from forebay.batch.retries import retry_batch
 from forebay.errors import ConfigurationError, InputError
 from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
-from forebay.gateway.dependencies import Authorized, json_body, state_of
+from forebay.gateway.dependencies import Authorized, Name, json_body, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found, results_gone, without_addresses
-from forebay.gateway.files.store_requests import read_for_download
+from forebay.gateway.files.records import WHOLE_FILE
 from forebay.gateway.state import GatewayState
 from forebay.queue.admin.status import read_brief_status
 from forebay.queue.batches import controls
 from forebay.queue.batches.records import BatchRecord, all_batches, find_batch, read_batch
 from forebay.queue.batches.reports import BatchDetails, BatchReport, details_of, report_of
-from forebay.queue.scripts import in_batches
 from forebay.settings.values import Lane
 
 router = APIRouter(prefix="/batches", tags=["Batch controls"])
 
-_LINES = "application/jsonl"
+_SEARCHED_A_CALL = 100
 
 
 class BatchReports(BaseModel):
@@ -55,13 +51,16 @@ def list_all_batches(
     after: Annotated[str, Query(pattern=r"^(batch_[0-9a-f]{28})?$")] = "",
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     only_open: Annotated[bool, Query(alias="open")] = False,
+    only_failed: Annotated[bool, Query(alias="failed", description="Those with failed rows, or that failed.")] = False,
+    tenant: Name | None = None,
+    search: Annotated[str, Query(max_length=256, description="A part of a name or an id.")] = "",
 ) -> Response:
     """List batches, newest first."""
     state = state_of(request)
     client = state.blocking_client
-    found = all_batches(
-        client, tenant=principal.scope, only_open=only_open, with_report=True, after=after, a_call=limit + 1
-    )
+    wanted: dict[str, Any] = {"only_open": only_open, "only_failed": only_failed, "search": search, "after": after}
+    a_call = max(limit + 1, _SEARCHED_A_CALL * bool(only_failed or search))
+    found = all_batches(client, tenant=principal.scope or tenant, with_report=True, a_call=a_call, **wanted)
     batches, status = list(islice(found, limit + 1)), read_brief_status(client)
     reports = [report_of(batch, status, state.settings) for batch in batches[:limit]]
     return respond(BatchReports(batches=reports, has_more=len(batches) > limit).model_dump(mode="json"))
@@ -71,7 +70,7 @@ def list_all_batches(
 def show_batch(request: Request, principal: Authorized, batch: str) -> Response:
     """Show a batch by its id or its name, with its forecast and its failures by cause."""
     state = state_of(request)
-    return _shown(state, principal, _find(state, principal, batch).id)
+    return _shown(state, principal, find_own(state, principal, batch).id)
 
 
 @router.patch("/{batch}", response_model=BatchDetails, openapi_extra=json_body(BatchChanges, {"deadline": "8h"}))
@@ -80,11 +79,8 @@ async def change_batch(request: Request, principal: Authorized, batch: str) -> R
     changes = as_model(BatchChanges, await read_object(request, principal.tenant, SMALL_BODY_BYTES))
     if changes.lane is None and changes.deadline is None:
         raise invalid_value(None, "Give 'lane' or 'deadline'. The deadline 'none' removes one")
-    if changes.lane and not principal.is_operator:
-        # Rows are not counted against the tenant's rates, which hold in the two highest lanes.
-        if principal.limits.tokens_per_minute and changes.lane in ("critical", "default"):
-            raise ApiError(403, "lane_not_allowed", "The highest lane for this key's batches is batch", param="lane")
-        principal.lane(changes.lane, "batch", "batch")
+    if changes.lane:
+        principal.check_batch_lane(changes.lane)
     return await asyncio.to_thread(_control, state_of(request), principal, batch, "set", changes)
 
 
@@ -110,41 +106,18 @@ def stop_batch(request: Request, principal: Authorized, batch: str) -> Response:
 def retry_failed_rows(request: Request, principal: Authorized, batch: str) -> Response:
     """Run the failed rows of a batch again, as part of the same batch."""
     state = state_of(request)
-    found = _find(state, principal, batch)
+    found = find_own(state, principal, batch)
     if not principal.is_operator:
         principal.check_budget()
-    with _as_api_errors():
+    with as_api_errors():
         quota = None if principal.is_operator else principal.limits.max_stored_bytes
         retry_batch(state.blocking_client, found, state.settings, quota)
+    state.readings.forget()
     return _shown(state, principal, found.id)
 
 
-@router.get("/{batch}/results", response_class=Response, responses={200: {"content": {_LINES: {}}}})
-def download_results(request: Request, principal: Authorized, batch: str, failed: bool = False) -> Response:
-    """Return the results that a batch has so far as JSON Lines, or with `failed` only those of its failed rows."""
-    state = state_of(request)
-    found, client = _find(state, principal, batch), state.blocking_client
-    # What a command has handed over is stored as it came, with the servers' addresses in its errors.
-    if found.feeder == "command" or (found.fact("source") in ("run", "extract") and not principal.is_operator):
-        raise ApiError(
-            409, "results_elsewhere", f"The results go to the output of its `forebay {found.fact('source')}`"
-        )
-    if found.feeder:
-        kinds = [ERROR] if failed else [OUTPUT, ERROR]
-        pieces = stored_results(client, found.id, partial(read_for_download, state.store), kinds)
-    else:
-        lines = job_results(
-            client, found.id, only_failed=failed, reword=str if principal.is_operator else without_addresses
-        )
-        pieces = map(b"".join, in_batches(lines, len, PART_BYTES))
-    with _as_api_errors():
-        # Read before the status goes out, which can then say that the store is away.
-        first = next(pieces, b"")
-    return StreamingResponse(chain([first], pieces), media_type=_LINES)
-
-
-def _find(state: GatewayState, principal: Principal, id_or_name: str) -> BatchRecord:
-    with _as_api_errors():
+def find_own(state: GatewayState, principal: Principal, id_or_name: str) -> BatchRecord:
+    with as_api_errors():
         if batch := find_batch(state.blocking_client, id_or_name, principal.scope):
             return batch
     raise not_found("batch", id_or_name)
@@ -153,9 +126,10 @@ def _find(state: GatewayState, principal: Principal, id_or_name: str) -> BatchRe
 def _control(
     state: GatewayState, principal: Principal, id_or_name: str, action: controls.Action, changes: BatchChanges
 ) -> Response:
-    batch = _find(state, principal, id_or_name)
-    with _as_api_errors():
+    batch = find_own(state, principal, id_or_name)
+    with as_api_errors():
         controls.control(state.blocking_client, batch.id, action, **dict(changes), by_operator=principal.is_operator)
+    state.readings.forget()
     return _shown(state, principal, batch.id)
 
 
@@ -165,13 +139,17 @@ def _shown(state: GatewayState, principal: Principal, batch_id: str) -> Response
     details = details_of(state.blocking_client, batch, state.settings)
     if not principal.is_operator:
         details.results_in = None
-        for row in (row for failures in details.failures for row in failures.rows):
+    for row in (row for failures in details.failures for row in failures.rows):
+        # A server's message may quote the prompt. Those about the file as a whole are the gateway's own.
+        if not (principal.may_read(batch.tenant) or row.id == WHOLE_FILE):
+            row.message = ""
+        elif not principal.is_operator:
             row.message = without_addresses(row.message)
     return respond(details.model_dump(mode="json"))
 
 
 @contextmanager
-def _as_api_errors() -> Iterator[None]:
+def as_api_errors() -> Iterator[None]:
     try:
         yield
     except controls.Refused as error:

@@ -23,7 +23,7 @@ router = APIRouter(prefix="/v1/batches", tags=["Batches"])
 
 REMEMBER_SECONDS = 900
 """How long a request is remembered for its retries, which is longer than OpenAI's SDK waits for a reply."""
-_IDEMPOTENCY_SECONDS = 86_400
+IDEMPOTENCY_SECONDS = 86_400
 _EXAMPLE = {"input_file_id": "file-ID", "endpoint": CHAT.path}
 
 
@@ -47,7 +47,7 @@ async def create_batch(
         await asyncio.to_thread(StoredFile(state.store, file.id, file.bytes).start, 1)
         principal.check_budget()
         await check_count(state, principal, BATCH_KIND, "batches")
-        seconds = _IDEMPOTENCY_SECONDS if idempotency_key else REMEMBER_SECONDS
+        seconds = IDEMPOTENCY_SECONDS if idempotency_key else REMEMBER_SECONDS
         terms = records.batch_terms(principal.tenant, principal.lane(None, "batch", "batch"), asked, file.filename)
         call = records.create_batch(
             principal.sender, asked, terms, digest, may_be_made=may_be_made, remember_seconds=seconds

@@ -20,6 +20,7 @@ from forebay.gateway.batches.validation import records_of, text_of
 from forebay.gateway.errors import ApiError
 from forebay.gateway.files.store import Store, StoredFile
 from forebay.gateway.outcomes import replied, response_or_error, revoke_reason, unanswered
+from forebay.gateway.tables.orders import PROBLEM
 from forebay.gateway.validation import checked_body
 from forebay.messages.parse import EnqueueSettings, read_body
 from forebay.protocol.routes import ROUTE_OF_TASK, ROUTE_OF_URL
@@ -120,7 +121,9 @@ class UploadedRows(Rows):
     def __init__(self, lease: BatchLease, store: Store, read_bytes: Callable[[], int]) -> None:
         super().__init__(lease, store, read_bytes)
         self.file = StoredFile(store, lease.batch.request.input_file_id, self._size, read_bytes)
-        self.charset: str | None = json.loads(lease.batch.fields.get("input_facts", "{}")).get("charset")
+        facts = json.loads(lease.batch.fields.get("input_facts", "{}"))
+        self.charset: str | None = facts.get("charset")
+        self._is_from_a_table = "recipe" in facts
         self._route = ROUTE_OF_URL[lease.batch.request.endpoint]
 
     def lines(self) -> Iterator[Fields]:
@@ -131,6 +134,8 @@ class UploadedRows(Rows):
 
     def item(self, row: int, fields: Fields) -> RowItem | Result:
         name, job_id = str(fields["custom_id"]), self.job_id(row, fields)
+        if self._is_from_a_table and (problem := fields.get(PROBLEM)):
+            return self.result(row, name, unanswered(*problem))
         try:
             body = self._lease.principal.allowed_body(
                 self._route, checked_body(self._route, fields["body"]), self._lease.settings

@@ -17,6 +17,8 @@ _UPLOAD_HOLD_SECONDS = 300
 """How long a reservation lasts, which is longer than the slowest allowed sender takes between two writes."""
 EVERYONE = "*"
 BATCH_KIND = "batch_job"
+WHOLE_FILE = "the file"
+"""Stands for a row's id in the failures of a batch whose file was refused."""
 FILE_ID = re.compile(r"file-[0-9a-f]{28}")
 BATCH_ID = re.compile(r"batch_[0-9a-f]{28}")
 
@@ -105,9 +107,13 @@ class WrittenFile(NamedTuple):
     filename: str
     keep_seconds: int
     charset: str | None = None
+    recipe: dict[str, Any] | None = None
+    """How the gateway has made it from a table, if it has."""
 
     def encode(self) -> dict[str, Any]:
-        facts = json.dumps({"filename": self.filename, "charset": self.charset})
+        facts = json.dumps(
+            {"filename": self.filename, "charset": self.charset} | ({"recipe": self.recipe} if self.recipe else {})
+        )
         return {"id": self.id, "bytes": self.size, "facts": facts, "keep_seconds": self.keep_seconds}
 
 
@@ -263,7 +269,7 @@ def end_batch(
 ) -> ScriptCall[int | None]:
     failures = FailureTally()
     for error in errors.data if errors else ():
-        failures.add(error.code, "the file", error.message)
+        failures.add(error.code, WHOLE_FILE, error.message)
     fields = {
         "failures": failures.encode(),
         "files": {field: file.encode() for field, file in files.items()},

@@ -50,10 +50,10 @@ async def upload_file(request: Request, principal: Authorized) -> Response:
     await state.bodies.reserve(request, principal.tenant, _UPLOAD_BUFFER_BYTES)
     file_id, stored = await records.begin_file(principal.tenant, "batch").send(state.client)
     try:
-        written = await _write(request, principal, file_id, *_room(state, principal, stored))
+        written = await _write(request, principal, file_id, *room_for_a_file(state, principal, stored))
         file = await records.publish_file(written, principal.limits.max_stored_bytes).send(state.client)
         if file is None:
-            raise _over_quota(principal)
+            raise over_its_quota(principal)
     except Exception:
         with suppress(*REDIS_ERRORS):
             await records.reserve_upload(principal.tenant, file_id, 0, 0).send(state.client)
@@ -125,15 +125,15 @@ async def own_file(state: GatewayState, principal: Principal, file_id: str, para
     return file
 
 
-def _room(state: GatewayState, principal: Principal, stored: int) -> tuple[int, ApiError]:
+def room_for_a_file(state: GatewayState, principal: Principal, stored: int) -> tuple[int, ApiError]:
     """Return the most bytes that this file may have, and the error to raise if it has more."""
     most, quota = state.settings.gateway.max_file_bytes, principal.limits.max_stored_bytes
     if quota is not None and quota - stored < most:
-        return quota - stored, _over_quota(principal)
+        return quota - stored, over_its_quota(principal)
     return most, ApiError(413, "too_large", f"The file is over the limit of {most:,} bytes", param="file")
 
 
-def _over_quota(principal: Principal) -> ApiError:
+def over_its_quota(principal: Principal) -> ApiError:
     advice = "That is with this file, and any others under way. Delete some files or responses."
     return over_quota(principal.limits.max_stored_bytes or 0, advice, "file")
 
@@ -150,7 +150,7 @@ async def _write(
         if (quota := principal.limits.max_stored_bytes) is not None:
             call = records.reserve_upload(principal.tenant, file_id, max(size, least_size), quota)
             if not await call.send(state.client):
-                raise _over_quota(principal)
+                raise over_its_quota(principal)
 
     await reserve(0)
     writer = await asyncio.to_thread(state.store.writer, content_of(file_id))

@@ -3,6 +3,7 @@
 Names are made by the gateway, and an object never changes once it is whole.
 """
 
+import errno
 import io
 import os
 import secrets
@@ -174,8 +175,11 @@ class StoredFile:
 
     @contextmanager
     def opened(self) -> Iterator[IO[bytes]]:
-        with io.BufferedReader(_Ranges(self)) as file:
+        with io.BufferedReader(self.raw()) as file:
             yield file
+
+    def raw(self) -> io.RawIOBase:
+        return _Ranges(self)
 
     def start(self, size: int) -> bytes:
         return self.part(0, size)
@@ -195,6 +199,19 @@ class _Ranges(io.RawIOBase):
 
     def readable(self) -> bool:
         return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        here = self._at - len(self._block)
+        if (at := offset + (0, here, self._file.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        if here <= at <= self._at:
+            self._block = self._block[at - here :]
+        else:
+            self._at, self._block = at, memoryview(b"")
+        return at
 
     def readinto(self, buffer: Any) -> int:
         if not self._block:

@@ -38,13 +38,16 @@ class Form:
 
     def charset(self) -> str | None:
         """Return the encoding that the upload names for its file, or raise an ApiError if it is unknown."""
-        if not (given := self.fields.get("charset") or self.file_charset):
-            return None
-        # Python also has codecs that unpack, run in quadratic time or read escapes. None of those is listed.
-        name = encodings.normalize_encoding(given.lower()) if given.isascii() else ""
-        if (name := aliases.get(name, name)) not in _CHARSETS:
-            raise invalid_value("charset", f"{given[:40]!r} is no charset. Try one like windows-1252 or shift_jis")
-        return name
+        given = self.fields.get("charset") or self.file_charset
+        return checked_charset(given, "charset") if given else None
+
+
+def checked_charset(given: str, param: str) -> str:
+    # Python also has codecs that unpack, run in quadratic time or read escapes. None of those is listed.
+    name = encodings.normalize_encoding(given.lower()) if given.isascii() else ""
+    if (name := aliases.get(name, name)) not in _CHARSETS:
+        raise invalid_value(param, f"{given[:40]!r} is no charset. Try one like windows-1252 or shift_jis")
+    return name
 
 
 async def receive_form(

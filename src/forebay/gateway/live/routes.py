@@ -21,6 +21,14 @@ from forebay.settings import LANES
 
 router = APIRouter(tags=["Live"])
 
+_QUESTION = {"messages": [{"role": "user", "content": "Name a river."}]}
+_EXAMPLES: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": _QUESTION | {"max_tokens": 50},
+    "/v1/messages/count_tokens": _QUESTION,
+    "/tokenize": {"prompt": "Name a river."},
+    "/detokenize": {"tokens": [100, 101]},
+}
+"""The page of the API offers these, and for any other route the request that probes a server."""
 _LANE_HEADER = "x-forebay-lane"
 _OPEN_REQUEST_BYTES = 2**14
 """What a request that waits counts as beside its body, for its connection and its task."""
@@ -88,11 +96,12 @@ def _describe(path: str, route: Route) -> None:
     lane = {"name": _LANE_HEADER, "in": "header", "required": False, "schema": {"type": "string", "enum": LANES}}
     kinds = ["application/json"] + ["text/event-stream"] * route.can_stream
     form = {"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": audio_forms.SCHEMA}}}}
+    body = form if route.takes_audio else json_body(route.request, _EXAMPLES.get(route.path, route.canary))
     router.post(
         path,
         name=route.name if path == route.path else path[1:].replace("/", "_") + "_alias",
         description=route.summary,
-        openapi_extra=(form if route.takes_audio else json_body(route.request, route.canary)) | {"parameters": [lane]},
+        openapi_extra=body | {"parameters": [lane]},
         responses={200: {"description": "The server's reply", "content": {kind: {} for kind in kinds}}},
     )(live)
 

@@ -1,1 +1,1 @@
-"""The gateway's status page, API page, probes and metrics."""
+"""The state of the whole queue, the probes and the metrics."""

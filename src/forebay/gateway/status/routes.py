@@ -1,4 +1,4 @@
-"""What the status page reads, and the probes and metrics."""
+"""The state of the whole queue as one caller may see it, and the probes and metrics."""
 
 import asyncio
 from typing import Annotated
@@ -7,17 +7,35 @@ from fastapi import APIRouter, Query, Request, Response
 from prometheus_client import generate_latest
 from pydantic import BaseModel
 
-from forebay.gateway.bodies import respond
+from forebay.gateway.bodies import report, respond
 from forebay.gateway.dependencies import Authorized, state_of
 from forebay.gateway.errors import ApiError, not_found
+from forebay.gateway.files.records import scope_of
 from forebay.gateway.jobs import is_own_job
-from forebay.gateway.status.overview import Overview, read_overview
+from forebay.gateway.status.health import Health, read_health
 from forebay.queue.admin.explain import Explanation, explain
+from forebay.queue.admin.status import Backlog
 from forebay.queue.records import LONGEST_NAME
+from forebay.queue.scripts import ScriptCall
 
 router = APIRouter(tags=["Status"])
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Overview(Backlog):
+    tenant: str | None
+    """This is None for the operator."""
+    dead_letters: int
+    batches_with_failures: int
+    failed_rows: int
+    """The rows of those batches that have no answer."""
+    step_seconds: float
+    starts_at: float
+    tokens_a_second: list[float]
+    """The rate in each step, oldest first."""
+    spent_tokens: int
+    token_budget: int | None
 
 
 class Why(Explanation):
@@ -28,11 +46,32 @@ class ProbeReply(BaseModel):
     status: str
 
 
+@router.get("/status/health", response_model=Health)
+def health_of_the_queue(request: Request, principal: Authorized) -> Response:
+    """Say whether all is well, and otherwise what is wrong, since when, and what to do."""
+    return report(read_health(state_of(request).readings, principal))
+
+
 @router.get("/status/overview", response_model=Overview)
-async def overview(request: Request, principal: Authorized) -> Response:
-    """Return what the status page shows: all to the operator, and its own to a tenant. The fields may change."""
-    state = state_of(request)
-    return respond(await asyncio.to_thread(read_overview, state.blocking_client, principal, state.settings))
+def overview(request: Request, principal: Authorized) -> Response:
+    """Count the work and the failures: all for the operator, and its own for a tenant. The fields may change."""
+    state, tenant = state_of(request), principal.scope
+    pace, step_ms, first_ms = ScriptCall("read_pace", {"tenant": scope_of(tenant)}, list).run(state.blocking_client)
+    rows = [batch.rows for batch in state.readings.failed_batches() if tenant in (None, batch.tenant)]
+    return report(
+        Overview(
+            **dict(state.readings.snapshot().status.backlog_of(tenant)),
+            tenant=tenant,
+            dead_letters=sum(tenant in (None, letter.tenant) for letter in state.readings.letters()),
+            batches_with_failures=len(rows),
+            failed_rows=sum(rows),
+            step_seconds=step_ms / 1000,
+            starts_at=first_ms / 1000,
+            tokens_a_second=[tokens * 1000 / step_ms for tokens in pace],
+            spent_tokens=principal.spent_tokens,
+            token_budget=principal.limits.token_budget,
+        )
+    )
 
 
 @router.get("/status/why", response_model=Why)

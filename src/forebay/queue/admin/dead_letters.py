@@ -1,18 +1,19 @@
 """The scripts that read, revive and discard dead letters."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any
 
 from forebay.protocol.routes import ROUTES
 from forebay.queue.connection import Redis
 from forebay.queue.producer import job_fields
-from forebay.queue.records import Cause, NewJob, decode_name, decode_need, encode_name
+from forebay.queue.records import Cause, NewJob, decode_name, decode_need
 from forebay.queue.scripts import Blobs, ScriptCall
 
-_LETTERS_A_CALL = 1000
+_LETTERS_A_CALL, _LETTERS_A_READ = 1000, 250
+_LONGEST_MESSAGE = 300
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,38 @@ def all_dead_letters(client: Redis) -> Iterator[DeadLetter]:
         start += _LETTERS_A_CALL
 
 
-def latest_dead_letters(tenant: str | None, most: int) -> ScriptCall[list[DeadLetter]]:
-    """Read the newest dead letters. One tenant's are looked for only among the newest thousand of all."""
-    fields = {"start": 0, "count": _LETTERS_A_CALL if tenant else most, "most": most}
-    return ScriptCall("read_dead_letters", fields | {"tenant": tenant is not None and encode_name(tenant)}, _parse)
+def matching(
+    letters: Iterable[DeadLetter], tenant: str | None, task: str | None, error: str | None
+) -> list[DeadLetter]:
+    """Return the letters that have this tenant, task and class of error, with None for any."""
+    return [
+        letter
+        for letter in letters
+        if tenant in (None, letter.tenant) and task in (None, letter.task) and error in (None, letter.cause.type)
+    ]
+
+
+class LetterIndex:
+    """Has every dead letter, for a process that lists them often. It reads only those that are new."""
+
+    def __init__(self) -> None:
+        self._letters: dict[tuple[bytes, float], DeadLetter] = {}
+        self._mark: Any = None
+
+    def read(self, client: Redis) -> list[DeadLetter]:
+        """Return them newest first, without their tracebacks."""
+        mark, stamps = ScriptCall("list_dead_letters", {"mark": self._mark or False}, list).run(client)
+        if stamps is not None:
+            wanted = list(zip(stamps[::2], map(float, stamps[1::2]), strict=True))
+            new = [stamp for stamp in wanted if stamp not in self._letters]
+            for start in range(0, len(new), _LETTERS_A_READ):
+                some = {stamp[0].decode(): stamp for stamp in new[start : start + _LETTERS_A_READ]}
+                for letter in read_dead_letters(client, list(some)):
+                    cause = Cause(letter.cause.type, letter.cause.message[:_LONGEST_MESSAGE])
+                    self._letters[some[letter.id]] = replace(letter, cause=cause, notice=None)
+            self._letters = {stamp: self._letters[stamp] for stamp in wanted if stamp in self._letters}
+        self._mark = mark.decode()
+        return list(self._letters.values())
 
 
 def read_dead_letters(client: Redis, letter_ids: Sequence[str]) -> list[DeadLetter]:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, field_validator
 
 from forebay.humanize import counted, duration
+from forebay.protocol.routes import ROUTES
 from forebay.queue.admin import controls
 from forebay.queue.admin.controls import Stage
 from forebay.queue.admin.status import Status, WorkerStatus, read_status
@@ -197,9 +198,9 @@ class Explanation(BaseModel):
             yield "No job has ended lately, so there is no rate to tell its start by."
 
 
-def explain(client: Redis, job_id: str, tenant: str | None = None) -> Explanation:
+def explain(client: Redis, job_id: str, tenant: str | None = None, status: Status | None = None) -> Explanation:
     """Explain a job, or a batch by its id or its name. With `tenant`, a name is only looked for among its batches."""
-    status = read_status(client)
+    status = status or read_status(client)
     alive = [worker for worker in status.workers if worker.is_alive]
     found = read_position(job_id, {need: rule for w in alive for need, rule in w.rules.items() if rule}).run(client)
     stage, outcome = controls.locate(job_id).run(client)
@@ -212,12 +213,13 @@ def explain(client: Redis, job_id: str, tenant: str | None = None) -> Explanatio
         return Explanation(id=job_id, stage=stage, outcome=outcome)
     said = Explanation(id=job_id, stage=found.stage, lane=found.lane, tenant=found.tenant, batch=found.batch or None)
     if found.stage == "running":
+        said.reasons = list(_ill_servers(found, status))
         if found.asks and decode_need(found.need).is_task:
             text = f"Its tenant's tasks have {counted(found.asks, 'request')} waiting for a server, perhaps its own."
-            said.reasons = [Reason(cause="stock", text=text)]
+            said.reasons.append(Reason(cause="stock", text=text))
         return said
 
-    workers = [worker for worker in alive if found.queue in worker.queues]
+    workers = [worker for worker in alive if worker.is_heard and found.queue in worker.queues]
     rules = [worker.rules.get(found.need.removeprefix(SUSPECT_PREFIX), True) for worker in workers]
     said.reasons = [*_holds(client, found), *_obstacles(found, status, rules)]
     if found.stage == "delayed":
@@ -293,6 +295,8 @@ def _obstacles(found: Position, status: Status, rules: list[Rule]) -> Iterator[R
         model = f"the model {need.name}" if need.name else "the default model"
         text = f"No server is ready for {model}. One that has failed is tried again after `breaker.reset_seconds`."
         yield Reason(cause="no_server", text=f"{text} `forebay status` shows each.")
+    else:
+        yield from _ill_servers(found, status)
     if status.memory and status.memory.is_holding_jobs and found.lane != "critical":
         text = f"{status.memory.in_words}, which is near its maxmemory, so there is no room for more results."
         yield Reason(cause="memory", text=f"{text} Forget those that have been read, or raise maxmemory.")
@@ -301,6 +305,12 @@ def _obstacles(found: Position, status: Status, rules: list[Rule]) -> Iterator[R
     if found.need.startswith(SUSPECT_PREFIX):
         text = "It was at work when a server or a worker died twice, and each runs one such job at a time."
         yield Reason(cause="suspect", text=text)
+
+
+def _ill_servers(found: Position, status: Status) -> Iterator[Reason]:
+    need = decode_need(found.need)
+    if need.kind in ROUTES and not status.can_answer(need.name):
+        yield Reason(cause="no_server", text="Every server that has its model hangs or is down.")
 
 
 def _fullness(found: Position, workers: list[WorkerStatus], servers: list[ServerLevels]) -> Iterator[Reason]:

@@ -1,7 +1,7 @@
 """The state of the queue, its workers and their servers, as `forebay status` and `forebay doctor` see it."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Literal
 
@@ -23,11 +23,16 @@ from forebay.queue.scripts import ScriptCall
 from forebay.queue.stock import read_levels
 from forebay.settings import LANES, AdmissionSettings
 
+RENEWALS_A_LEASE = 4
+
 _RATE_MS = 60_000
 _PER_QUEUE = ("servers", "model", "models", "retry", "request_timeout_seconds")
 _TOTALS = {"accepted": "accepted", "success": "succeeded", "failure": "failed", "revoked": "revoked"}
 
+_SILENCE_MARGIN_SECONDS = 3
+
 BreakerState = Literal["closed", "half-open", "open"]
+ServerHealth = Literal["well", "draining", "hung", "down"]
 
 
 class ServerReport(BaseModel):
@@ -38,6 +43,9 @@ class ServerReport(BaseModel):
     problem: str | None
     routes: list[str] = []
     base_model: str = ""
+    is_stalled: bool = False
+    """Whether it has requests, and has shown no progress for some seconds."""
+    is_draining: bool = False
 
 
 class WorkerReport(BaseModel):
@@ -52,6 +60,8 @@ class WorkerReport(BaseModel):
     """How it can meet each need that it has seen waiting."""
     model: str | None = None
     servers: list[ServerReport] = []
+    hold_seconds: float = 0
+    """How long its lease lasts from each heartbeat."""
     settings: dict[str, str] = {}
     """The settings that all workers of a queue should share, where they are not at their defaults."""
 
@@ -60,6 +70,31 @@ class WorkerStatus(WorkerReport):
     is_alive: bool
     """If this is false its lease has lapsed, and the next heartbeat of any worker returns its jobs to the queue."""
     jobs: int
+    silent_seconds: float = 0
+    """The time since its last heartbeat."""
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether it has missed no heartbeat. One that has died counts as alive until its lease lapses."""
+        return self.is_alive and self.silent_seconds <= self.hold_seconds / RENEWALS_A_LEASE + _SILENCE_MARGIN_SECONDS
+
+
+class Backlog(BaseModel):
+    """The jobs and rows that have no outcome yet. Each is in just one of `waiting`, `delayed` and `running`."""
+
+    waiting: int = 0
+    """Those in a line, and the rows that batches have yet to send."""
+    held: int = 0
+    """Those of them that wait because their batch or their tenant is held."""
+    delayed: int = 0
+    """Those that wait for a retry, or for their time."""
+    running: int = 0
+    lanes: dict[str, int] = Field(default_factory=lambda: {str(lane): 0 for lane in LANES})
+    """The waiting ones by lane."""
+
+    @property
+    def total(self) -> int:
+        return self.waiting + self.delayed + self.running
 
 
 class QueueStatus(BaseModel):
@@ -80,6 +115,8 @@ class QueueStatus(BaseModel):
     """What waits for each model. The default model has no name, and a user's task has no model."""
     needs: dict[str, int] = Field(default={}, exclude=True)
     """What waits and is not held, by need."""
+    models_of: dict[str, set[str]] = Field(default={}, exclude=True)
+    """The models that each tenant's jobs wait for."""
 
 
 class ServerStatus(BaseModel):
@@ -92,6 +129,8 @@ class ServerStatus(BaseModel):
     """How many workers can send to it."""
     breakers: dict[BreakerState, int]
     problem: str | None
+    health: ServerHealth = "well"
+    """A breaker says nothing of a hang, so this is the one word to go by."""
 
 
 class Memory(BaseModel):
@@ -121,6 +160,24 @@ class Status(BaseModel):
     """The jobs that wait for each model for which no worker has a ready server. The default model has no name."""
     differing_settings: dict[str, dict[str, list[str]]] = {}
     """For each setting on which the workers of a queue disagree, the workers that have each value."""
+
+    backlogs: dict[str, Backlog] = Field(default={}, exclude=True)
+    """Each tenant's part of all the queues."""
+    now: float = Field(default=0, exclude=True)
+    """When it was read, by Redis's clock."""
+
+    def backlog_of(self, tenant: str | None) -> Backlog:
+        """Return a tenant's backlog, or with None the whole, which also has what no worker has taken in yet."""
+        if tenant is not None:
+            return self.backlogs.get(tenant) or Backlog()
+        sums = {name: sum(getattr(queue, name) for queue in self.queues) for name in ("held", "delayed", "running")}
+        lanes: dict[str, int] = {lane: sum(queue.lanes[lane] for queue in self.queues) for lane in LANES}
+        return Backlog(waiting=sum(queue.waiting + queue.inbox for queue in self.queues), lanes=lanes, **sums)
+
+    def can_answer(self, model: str) -> bool:
+        """Return whether a server that has the model is well. It is so taken if no server is known to have it."""
+        having = [server for server in self.servers if not model or model in server.models]
+        return not having or any(server.health in ("well", "draining") for server in having)
 
     def missing_models_in_words(self) -> Iterator[str]:
         for name, jobs in self.missing_models.items():
@@ -158,7 +215,7 @@ def _status(queues: Collection[str], *, is_brief: bool = False) -> ScriptCall[St
 
 
 def _parse(reply: list[Any]) -> Status:
-    now, queues, workers, stock, counts, samples, suspects, dead_letters, memory = reply
+    now, queues, workers, stock, counts, samples, suspects, dead_letters, memory, by_tenant = reply
     totals = _totals([count.decode() for count in counts])
     all_workers = _workers(row for row in workers if not row[0].decode().startswith(GATEWAY_PREFIX))
     gateways = _workers(row for row in workers if row[0].decode().startswith(GATEWAY_PREFIX))
@@ -178,7 +235,23 @@ def _parse(reply: list[Any]) -> Status:
         memory=Memory(used=memory[0], limit=memory[1], is_holding_jobs=bool(memory[2])) if memory else None,
         missing_models=_missing_models(all_queues, alive),
         differing_settings=_differing_settings(alive),
+        backlogs=_backlogs([json.loads(queue[-1]) for queue in queues], *json.loads(by_tenant)),
+        now=now / 1000,
     )
+
+
+def _backlogs(places: list[dict[str, int]], running: dict[str, int], not_waiting: dict[str, int]) -> dict[str, Backlog]:
+    backlogs: defaultdict[str, Backlog] = defaultdict(Backlog)
+    for place, length in (pair for queue in places for pair in queue.items()):
+        is_held, lane, tenant, _ = place.split(":", 3)
+        own = backlogs[decode_name(tenant)]
+        own.waiting, own.held = own.waiting + length, own.held + length * int(is_held)
+        own.lanes[lane] += length
+    for tenant in running.keys() | not_waiting.keys():
+        own = backlogs[decode_name(tenant)]
+        own.running = running.get(tenant, 0)
+        own.delayed = max(not_waiting.get(tenant, 0) - own.running, 0)
+    return dict(backlogs)
 
 
 def _missing_models(queues: list[QueueStatus], workers: list[WorkerStatus]) -> dict[str, int]:
@@ -219,12 +292,14 @@ def _queue(
     tenants: Counter[str] = Counter()
     models: Counter[str] = Counter()
     needs: Counter[str] = Counter()
+    models_of: defaultdict[str, set[str]] = defaultdict(set)
     for place, length in json.loads(backlogs).items():
         is_held, lane, tenant, need = place.split(":", 3)
         lanes[lane] += length
         tenants[decode_name(tenant)] += length
         if decode_need(need).kind in ROUTES:
             models[decode_need(need).name] += length
+            models_of[decode_name(tenant)].add(decode_need(need).name)
         if is_held == "0":
             needs[need.removeprefix(SUSPECT_PREFIX)] += length
     return QueueStatus(
@@ -240,6 +315,7 @@ def _queue(
         tenants=dict(tenants.most_common()),
         models=dict(models.most_common()),
         needs=needs,
+        models_of=models_of,
     )
 
 
@@ -248,8 +324,9 @@ def _workers(rows: Iterable[Any]) -> list[WorkerStatus]:
 
 
 def _worker(worker_id: bytes, left_ms: int, jobs: int, report: bytes) -> WorkerStatus:
-    said = json.loads(report) if report else {"name": worker_id.decode()}
-    return WorkerStatus(**said, is_alive=left_ms > 0, jobs=jobs)
+    said: dict[str, Any] = json.loads(report) if report else {"name": worker_id.decode()}
+    silent = round(max(said.get("hold_seconds", 0) - left_ms / 1000, 0), 1)
+    return WorkerStatus(**said, is_alive=left_ms > 0, jobs=jobs, silent_seconds=silent)
 
 
 def _servers(workers: list[WorkerStatus], in_flight: dict[str, int]) -> Iterator[ServerStatus]:
@@ -263,7 +340,18 @@ def _servers(workers: list[WorkerStatus], in_flight: dict[str, int]) -> Iterator
             ready_for=sum(view.is_ready for view in views),
             breakers=Counter(view.breaker for view in views),
             problem=next((view.problem for view in views if view.problem), None),
+            health=_health_of(views),
         )
+
+
+def _health_of(views: list[ServerReport]) -> ServerHealth:
+    if any(view.is_stalled for view in views):
+        return "hung"
+    if all(view.is_draining for view in views):
+        return "draining"
+    # One that has only asked for a pause is not ready either, and is well.
+    is_well = any(view.is_ready or (view.breaker == "closed" and not view.problem) for view in views)
+    return "well" if is_well else "down"
 
 
 def _totals(pairs: list[str]) -> dict[str, int]:

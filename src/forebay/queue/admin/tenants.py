@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime
 from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from forebay.queue.admin.usage import read_usage
 from forebay.queue.batches.records import all_batches
@@ -30,6 +30,7 @@ class Tenant(TenantLimits):
     max_in_flight: int | None = None
     max_backlog: int | None = None
     is_paused: bool = False
+    paused_at: datetime | None = Field(default=None, exclude=True)
     backlog: int
     """How many of its jobs and rows have no outcome yet."""
     requests: int

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from forebay.queue.batches.records import USAGE_KINDS, all_batches
 from forebay.queue.connection import AsyncRedis, Redis
-from forebay.queue.records import decode_name
+from forebay.queue.records import decode_name, encode_name
 
 KEPT_DAYS = 400
 
@@ -44,6 +44,14 @@ def read_usage(client: Redis, first: date, last: date) -> Iterator[TokenUsage]:
             counts[decode_name(tenant), decode_name(model)][kind] = int(amount)
         for whose, amounts in sorted(counts.items()):
             yield TokenUsage(day, *whose, *(amounts.get(kind, 0) for kind in USAGE_KINDS))
+
+
+def spent_this_month(client: Redis, tenant: str | None = None) -> dict[str, int]:
+    """Return the tokens that count against each tenant's budget, or against that one's."""
+    key = f"forebay:v1:usage:{today(client):%Y-%m}"
+    if tenant is not None:
+        return {tenant: int(client.hget(key, encode_name(tenant)) or 0)}
+    return {decode_name(name): int(tokens) for name, tokens in client.hscan_iter(key, count=1000)}
 
 
 def split_by_batch(client: Redis, usage: Iterable[TokenUsage]) -> Iterator[tuple[TokenUsage, str, str]]:

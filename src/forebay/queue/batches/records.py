@@ -118,16 +118,20 @@ def all_batches(
     *,
     tenant: str | None = None,
     name: str | None = None,
+    search: str = "",
     only_open: bool = False,
+    only_failed: bool = False,
     with_report: bool = False,
     after: str | None = None,
     a_call: int = _A_CALL,
 ) -> Iterator[BatchRecord]:
-    """Yield the batches that match, newest first."""
+    """Yield the batches that match, newest first. `search` is a part of a name or an id."""
     wanted = {
         "tenant": tenant is not None and encode_name(tenant),
         "name": name is not None and encode_name(name),
+        "search": encode_name(search).lower() or False,
         "only_open": only_open,
+        "only_failed": only_failed,
         "with_report": with_report,
         "count": a_call,
     }

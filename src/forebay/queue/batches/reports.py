@@ -76,10 +76,6 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
     stall = _stall_of(batch, forecast, status) if state in ("running", "validating") else None
     is_fresh = forecast and batch.now - forecast.at < _STALE_SECONDS
     seconds_left = forecast.seconds_left if forecast and is_fresh and state == "running" and not stall else None
-    costs = [
-        settings.cost_of(each.model, each.input_tokens, each.output_tokens, each.cached_tokens) for each in batch.tokens
-    ]
-    has_prices = any(settings.cost_of(model, 0, 0) is not None for model in settings.models)
     failed = failed_count(batch)
     return BatchReport.model_validate(
         {name: batch.fact(name) for name in ("name", "tenant", "source")}
@@ -94,7 +90,7 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
             "requests_saved": batch["saved"],
             "waiting": 0 if batch.has_ended else batch.undone,
             "running": batch.running,
-            "cost": None if None in costs or not (costs or has_prices) else round(sum(filter(None, costs)), 9),
+            "cost": settings.total_cost(batch.tokens),
             "forecast": f"stalled: {stall}" if stall else hold_of(batch) or _time_left(state, seconds_left),
             "seconds_left": seconds_left,
             "is_stalled": bool(stall),
@@ -169,12 +165,13 @@ def _stall_of(batch: BatchRecord, forecast: Forecast | None, status: Status) -> 
     if not batch.undone:
         return None
     queue, need = batch.queue_and_need or (DEFAULT_QUEUE, None)
-    if not (workers := [worker for worker in status.workers if worker.is_alive and queue in worker.queues]):
+    if not (workers := [worker for worker in status.workers if worker.is_heard and queue in worker.queues]):
         return f"no worker serves the queue {queue}"
-    if not batch.running and any(each.is_paused for each in status.queues if each.name == queue):
+    if any(each.is_paused for each in status.queues if each.name == queue):
         return f"the queue {queue} is paused, until `forebay resume`"
     rules = [worker.rules.get(need.encode()) for worker in workers] if need and not need.is_task else []
-    if need and not batch.running and False in rules and not any(rules):
+    is_unserved = not batch.running and False in rules and not any(rules)
+    if need and not need.is_task and (is_unserved or not status.can_answer(need.name)):
         return f"no server is ready for {f'the model {need.name}' if need.name else 'the default model'}"
     if forecast and forecast.is_stalled:
         return f"no row has ended for {duration(forecast.quiet_seconds)}, {_cause_of_silence(batch, status)}"

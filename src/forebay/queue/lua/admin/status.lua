@@ -9,14 +9,16 @@ for queue in pairs(paused) do names[queue] = true end
 for queue in pairs((counts_in(BACKLOG))) do names[queue] = true end
 for _, queue in ipairs(redis.call('HKEYS', V1_BACKLOG)) do names[queue] = true end
 
-local workers, running, suspects = {}, {}, 0
+-- A tenant's jobs that are in no line either run or are delayed.
+local workers, running, running_of, in_no_line, suspects = {}, {}, {}, {}, 0
 local deadlines = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
 for i = 1, #deadlines, 2 do
   local leases = redis.call('HKEYS', leases_key(deadlines[i]))
   for _, id in ipairs(call.is_brief and {} or leases) do
-    local job = redis.call('HMGET', job_key(id), 'queue', 'need')
+    local job = redis.call('HMGET', job_key(id), 'queue', 'need', 'tenant')
     if job[1] then
-      running[job[1]] = (running[job[1]] or 0) + 1
+      add(running, job[1], 1)
+      add(running_of, job[3], 1)
       if string.find(job[2], '^suspect:') then suspects = suspects + 1 end
     end
   end
@@ -31,8 +33,10 @@ if not call.is_brief then
     names[place.queue], backlogs[place.queue] = true, backlogs[place.queue] or {}
     add(backlogs[place.queue], table.concat({is_held and 1 or 0, place.lane, place.tenant, place.need}, ':'), length)
     add(is_unsent and unsent or queued, place.queue, length)
+    if not is_unsent then add(in_no_line, place.tenant, -length) end
     if string.find(place.need, '^suspect:') then suspects = suspects + length end
   end)
+  for flow, jobs in pairs((counts_in(FLOWS))) do add(in_no_line, string.match(flow, '[^:]*$'), jobs) end
 end
 
 local queues = {}
@@ -45,4 +49,5 @@ end
 return {now, queues, workers, select(2, counts_in(STOCK)), redis.call('HGETALL', TOTALS),
   redis.call('LRANGE', SAMPLES, 0, -1), suspects,
   redis.call('ZCOUNT', DEAD, '(' .. now - keeping().dead_seconds * 1000, '+inf'),
-  memory() and {memory().used, memory().limit, redis.call('EXISTS', HOLDING)} or {}}
+  memory() and {memory().used, memory().limit, redis.call('EXISTS', HOLDING)} or {},
+  cjson.encode({running_of, in_no_line})}

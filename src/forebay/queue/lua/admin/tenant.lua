@@ -7,6 +7,7 @@ if call.changes then
   allow_oom()
   local terms = cjson.decode(redis.call('HGET', TENANTS, call.tenant) or '{}')
   for name, value in pairs(call.changes) do terms[name] = value or nil end
+  terms.paused_at = terms.is_paused and (terms.paused_at or math.floor(now_ms() / 1000)) or nil
   if next(terms) then
     redis.call('HSET', TENANTS, call.tenant, cjson.encode(terms))
   else

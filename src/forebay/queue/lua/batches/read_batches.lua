@@ -12,11 +12,18 @@ if not ids then
   goes_on = #ids == call.count and start + call.count
 end
 
+local function has_failed(id)
+  local failed, stop = unpack(redis.call('HMGET', batch_key(id), 'failed', 'stop'))
+  return tonumber(failed or 0) > 0 or stop == 'failed' or stop == 'expired'
+end
+
 local found = {}
 for _, id in ipairs(ids) do
   local facts = redis.call('HGET', batch_key(id), 'facts')
   facts = facts and cjson.decode(facts)
-  if facts and facts.tenant == (call.tenant or facts.tenant) and facts.name == (call.name or facts.name) then
+  if facts and facts.tenant == (call.tenant or facts.tenant) and facts.name == (call.name or facts.name)
+    and (not call.search or string.find(string.lower(facts.name) .. ' ' .. id, call.search, 1, true))
+    and (not call.only_failed or has_failed(id)) then
     found[#found + 1] = {id, redis.call('HGETALL', batch_key(id)), terms_of(facts.tenant).is_paused and 1 or 0,
       call.with_report and redis.call('HGETALL', report_key(id)) or {}}
   end

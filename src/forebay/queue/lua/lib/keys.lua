@@ -98,6 +98,8 @@ local V1_BACKLOG = V1 .. 'backlog' -- hash: queue -> jobs of format 1 that no wo
 local WEBHOOKS = V1 .. 'notices'   -- zset: JSON, a webhook to send -> when to try next, ms
 local WEBHOOK_TRIES = WEBHOOKS .. ':tries' -- hash: the same -> tries so far
 local UNSETTLED = V2 .. 'unsettled' -- zset: a stored response that a gateway has to see to -> when, ms
+local PROBLEMS = V2 .. 'problems' -- hash: a problem -> when it was first seen, ms; and '' -> the last look
+local HISTORY = V2 .. 'history:'  -- with a step in seconds, a list: JSON, the servers at each such step, newest first
 local WAKE = V2 .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
 -- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes

@@ -11,6 +11,7 @@
 --   is_short    set if work had room here, but waited for a worker's slot
 --   accepted    the least stock that was left after the server had refused a request
 --   answered    replies so far, and as answered_extra their sequences beyond the first of each
+--   input, cached, output   the tokens of those replies, for the history
 --   round:*, calm:*   count, ms, work and stock, summed over the replies of this round, and of a nearly idle server
 
 local SERVER_SECONDS = 86400
@@ -59,6 +60,11 @@ end
 local function note_use(permit, use)
   local state = server_record(permit.server)
   if use.is_refused then state.accepted = math.min(state.accepted or math.huge, counted(STOCK, permit.server)) end
+  if use.prompt then
+    add(state, 'input', use.prompt)
+    add(state, 'cached', use.cached)
+    add(state, 'output', use.output)
+  end
   if not use.ms then return end
   state.answered = (state.answered or 0) + 1
   if permit.sequences then state.answered_extra = (state.answered_extra or 0) + permit.sequences - 1 end

@@ -1,4 +1,4 @@
-"""The status page, and Swagger UI's page of the API. They hold no one's data, and load nothing from outside."""
+"""Serves the console, and Swagger UI's page of the API. They hold no one's data, and load nothing from outside."""
 
 from importlib.resources import files
 from pathlib import Path
@@ -11,13 +11,9 @@ from forebay.gateway.errors import not_found
 router = APIRouter(include_in_schema=False)
 
 _OURS, _SWAGGER = Path(__file__).with_name("assets"), Path(str(files("fastapi_offline") / "static"))
-_ASSETS = {
-    "page.css": _OURS,
-    "status.js": _OURS,
-    "api.js": _OURS,
-    "swagger-ui.css": _SWAGGER,
-    "swagger-ui-bundle.js": _SWAGGER,
-}
+_TYPES = {".js": "text/javascript", ".css": "text/css"}
+_ASSETS = {path.relative_to(_OURS).as_posix(): path for path in _OURS.rglob("*") if path.suffix in _TYPES}
+_ASSETS |= {name: _SWAGGER / name for name in ("swagger-ui.css", "swagger-ui-bundle.js")}
 _POLICY = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
@@ -27,8 +23,8 @@ _POLICY = {
 
 @router.get("/")
 @router.get("/status")
-async def status_page() -> FileResponse:
-    return FileResponse(_OURS / "status.html", headers=_POLICY)
+async def console_page() -> FileResponse:
+    return FileResponse(_OURS / "console.html", headers=_POLICY)
 
 
 @router.get("/docs")
@@ -36,8 +32,8 @@ async def api_page() -> FileResponse:
     return FileResponse(_OURS / "api.html", headers=_POLICY)
 
 
-@router.get("/assets/{name}")
+@router.get("/assets/{name:path}")
 async def asset(name: str) -> FileResponse:
     if name not in _ASSETS:
         raise not_found("asset", name)
-    return FileResponse(_ASSETS[name] / name)
+    return FileResponse(_ASSETS[name], media_type=_TYPES[_ASSETS[name].suffix])

@@ -1,0 +1,1 @@
+"""The routes by which the console and other programs see and steer the queue."""

@@ -1,0 +1,1 @@
+"""The console's pages and the page of the API."""

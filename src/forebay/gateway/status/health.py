@@ -1,0 +1,81 @@
+"""Whether all is well for one caller, which is what the top of every page of the console says."""
+
+from datetime import UTC, datetime
+from itertools import takewhile
+from typing import Literal
+
+from pydantic import BaseModel
+
+from forebay.gateway.auth import Principal
+from forebay.gateway.readings import Readings
+from forebay.humanize import counted
+from forebay.queue.admin.health import Problem, problems_of, with_starts
+from forebay.queue.admin.status import Backlog
+
+_RECENT_MINUTES = 5
+
+
+class Caller(BaseModel):
+    tenant: str
+    """Whose work the caller's own is. The operator's is the tenant `default`'s."""
+    is_operator: bool
+    is_keyless: bool
+    lanes: list[str]
+    """The lanes that its batches may have."""
+
+
+class Health(BaseModel):
+    state: Literal["well", "warning", "stopped"]
+    """`stopped` says that some work stands still."""
+    problems: list[Problem]
+    backlog: Backlog
+    read_at: datetime
+    caller: Caller
+
+
+def read_health(readings: Readings, principal: Principal) -> Health:
+    (status, starts), tenant = readings.snapshot(), principal.scope
+    problems = with_starts(problems_of(status, tenant), starts)
+    own = _of_the_tenant(principal) if tenant is not None else []
+    if failures := _recent_failures(readings, tenant, status.now):
+        own.append(Problem(kind="failures", stops_work=False, what=failures, advice="look up the cause under Failures"))
+    problems = sorted([*problems, *own], key=lambda problem: not problem.stops_work)
+    return Health(
+        state="well" if not problems else "stopped" if problems[0].stops_work else "warning",
+        problems=problems,
+        backlog=status.backlog_of(tenant),
+        read_at=datetime.fromtimestamp(status.now, UTC),
+        caller=Caller(
+            tenant=principal.tenant,
+            is_operator=principal.is_operator,
+            is_keyless=principal.is_keyless,
+            lanes=principal.batch_lanes,
+        ),
+    )
+
+
+def _recent_failures(readings: Readings, tenant: str | None, now: float) -> str:
+    """Return words for the jobs that have just failed, and for open or just ended batches with failures."""
+    start = now - _RECENT_MINUTES * 60
+    letters = takewhile(lambda letter: letter.failed_at.timestamp() > start, readings.letters())
+    jobs = sum(tenant in (None, letter.tenant) and not letter.batch for letter in letters)
+    own = (each for each in readings.failed_batches() if tenant in (None, each.tenant) and not each.is_cancelled)
+    batches = sum((each.ended_at or now) > start for each in own)
+    of_jobs = f"{counted(jobs, 'job')} failed in the last {_RECENT_MINUTES} minutes" * bool(jobs)
+    of_batches = "1 batch has failures" if batches == 1 else f"{batches:,} batches have failures" * bool(batches)
+    return ", and ".join(filter(None, [of_batches, of_jobs]))
+
+
+def _of_the_tenant(principal: Principal) -> list[Problem]:
+    found = []
+    if principal.is_paused:
+        what, advice = "The operator is holding your work", "it goes on once the operator resumes it"
+        found.append(
+            Problem(kind="tenant_paused", stops_work=True, what=what, advice=advice, since=principal.paused_at)
+        )
+    if principal.budget_warning:
+        is_over = principal.is_over_budget
+        what = f"Your budget is {'spent' if is_over else 'nearly spent'}: {principal.budget_warning}"
+        advice = "ask the operator to raise it" + ", or wait for the next month" * is_over
+        found.append(Problem(kind="budget", stops_work=is_over, what=what, advice=advice))
+    return found

@@ -1,0 +1,1 @@
+"""Batches from spreadsheets, and their results as spreadsheets."""
