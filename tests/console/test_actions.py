@@ -47,7 +47,7 @@ def test_a_spreadsheet_is_run_and_its_failed_rows_are_explained_and_answered(cel
     page.shows(
         "#progress", rf"{first['input_tokens']} in, {first['output_tokens']} out\sCost\s0\.\d+\sSaved by the cache"
     )
-    page.shows("#causes", "context_length_exceeded.*maximum context length.*truncate")
+    page.shows("#causes", "context_length_exceeded.*maximum context length.*too long for the model")
     page.press("Open the row row-3")
     page.shows("dialog", r"Prompt\s+très bien of 009\s+Answer\s+\[simulated\] très bien")
     page.press("Close")
@@ -61,12 +61,43 @@ def test_a_spreadsheet_is_run_and_its_failed_rows_are_explained_and_answered(cel
 
     page.press("Change the prompt for them")
     page.shows("#preview", r"Rows\s1\s.*of 008")
-    page.fill("Prompt", "{{ review | truncate(50) }}")
+    page.fill("Prompt", page.shows("#preview", r"room for 80.*(\{\{ review \| truncate.*?\}\})")[1])
     page.shows("#preview", r"long\.\.\.")
     page.press("Start the batch")
     page.shows("h1", "failed rows.*Completed")
     assert shown_batch(page, me)()["completed"] == 1
-    assert sum(request.status == 200 for request in cell.simulator.requests) == 3
+    assert (len(cell.sent("=fine of 007")), len(cell.sent("très bien of 009"))) == (1, 1)
+    page.press("an earlier batch")
+    page.shows("main", "Its failed rows went into another batch")
+    page.shows("#banner", "All is well")
+    with page.download(tmp_path / "saved", "CSV").open(encoding="utf-8-sig") as table:
+        whole = [(row["Order no"], row["answer"][:16], row["error"]) for row in csv.DictReader(table)]
+    assert whole == [("007", "[simulated] =fin", ""), ("008", "[simulated] long", ""), ("009", "[simulated] très", "")]
+    assert cell.command("batch", "download", first["id"], "--failed", "-o", tmp_path / "left.csv")[1].startswith(
+        "Wrote 0"
+    )
+
+
+def test_a_file_that_is_ambiguous_is_settled_with_one_press_and_doubts_are_shown(gateway, page, tmp_path):
+    (tmp_path / "win.csv").write_bytes("id;text\r\n1;café\r\n2;\r\n".encode("cp1252"))
+    book = openpyxl.Workbook()
+    for sheet in (book.active, book.create_sheet("Anna's data")):
+        for row in (["id", "text"], [1, sheet.title]):
+            sheet.append(row)
+    book.save(tmp_path / "sheets.xlsx")
+    page.open("", gateway.tenant().key).choose_file(tmp_path / "sheets.xlsx")
+    page.press("Anna's data")
+    page.shows(".sheet", "Anna's data")
+
+    page.choose_file(tmp_path / "win.csv")
+    page.press("Read it as .*")
+    page.shows(".sheet", "café")
+    page.fill("Prompt", "Sum up: {{ text }}")
+    page.fill("Model", "another")
+
+    page.shows(
+        "#preview", "No server has the model another.*In 1 row a cell that the prompt reads is empty.*Sum up: café"
+    )
 
 
 def test_a_batch_of_requests_is_steered_downloaded_in_mid_run_cancelled_and_run_again(cell, gateway, page, tmp_path):
@@ -76,7 +107,8 @@ def test_a_batch_of_requests_is_steered_downloaded_in_mid_run_cancelled_and_run_
     (tmp_path / "requests.jsonl").write_bytes(rows(1500))
     page.open("", me.key).choose_file(tmp_path / "requests.jsonl")
     page.shows("#preview", r"Rows\s1,500")
-    page.fill("Name", "nightly")
+    page.fill("Name", "nightly\n")
+    assert "Starting" not in page("#terms")
     page.press("Start the batch")
     page.shows("#rows", r"r\d+\s+\[simulated\]")
     batch = shown_batch(page, me)
@@ -118,6 +150,19 @@ def test_a_batch_of_requests_is_steered_downloaded_in_mid_run_cancelled_and_run_
     page.confirm("Run them again")
     page.shows("h1", "Completed", 60)
     assert (batch()["completed"], batch()["failed"]) == (1500, 0)
+
+
+def test_a_reload_while_a_batch_starts_leads_to_that_batch_and_makes_no_other(gateway, page, tmp_path):
+    me = gateway.tenant()
+    (tmp_path / "t.csv").write_text("prompt\n" + "hello\n" * 20_000)
+    page.open("", me.key).choose_file(tmp_path / "t.csv")
+    page.press("Start the batch")
+    page.shows("#terms", "Starting")
+
+    page.browser.refresh()
+
+    page.shows("#progress", "of 20,000 rows")
+    assert len(me.http.get("/batches").json()["batches"]) == 1
 
 
 def test_jobs_are_found_and_cancelled_and_dead_letters_are_paged_retried_and_purged(cell, gateway, page, operator):

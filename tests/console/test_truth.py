@@ -53,6 +53,8 @@ def test_each_kind_of_standstill_is_named_with_its_start_and_a_remedy_and_has_no
         assert f"{cell.simulator.url} {words}" in cell.command("status")[1]
         cell.simulator.set(fault="none")
         page.shows("h1", "Running", 60)
+    cell.simulator.set(fault="overloaded")
+    page.shows("#banner", "say that they are overloaded")
     worker.kill()
     stands("no_worker", "No worker is running", "start one with forebay worker")
 
@@ -91,7 +93,7 @@ def test_every_failure_is_found_with_its_cause_however_many_others_are_newer(cel
     chat.delay_many([long] * 1050, tenant="another")
     eventually(lambda: len(cell.letters()) == 1051, every=0.3)
 
-    page.open("", me.key).shows("#banner", "2 batches have failures, and 1 job failed in the last 5 minutes")
+    page.open("", me.key).shows("#banner", "2 recent batches have failures, and 1 job failed in the last 5 minutes")
     assert (figures(page)["Failed rows"], figures(page)["Dead letters"]) == (1, 1)
     page.press("See the failures")
     page.shows("#letters", rf"{job_id[-14:]}.*PromptTooLong.*maximum context length")

@@ -2,12 +2,14 @@
 
 import csv
 import io
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pyarrow.parquet as pq
 import pytest
 
 from forebay.tasks import chat
-from tests.support.gateway import OPERATOR, ask, refusal
+from tests.support.gateway import OPERATOR, ask, refusal, rows
 from tests.support.processes import eventually
 
 TABLE = "id;text;n\r\na;café;1\r\nb;;2\r\na;again;3\r\nc;=1+1;4\r\n".encode("cp1252")
@@ -27,13 +29,17 @@ def test_a_table_is_previewed_run_once_read_and_downloaded_by_its_own_tenant_alo
 
     assert "UTF-8" in me.http.post("/batches/preview", json=asked | {"encoding": None}).text
     preview = me.http.post("/batches/preview", json=asked).json()
-    first, again = (me.http.post("/batches", json=asked, headers={"idempotency-key": "k"}).json() for _ in range(2))
+    with ThreadPoolExecutor() as threads:
+        starting = partial(me.http.post, "/batches", headers={"idempotency-key": "k"})
+        first, again = threads.map(lambda more: starting(json=asked | more).json(), [{}, {"deadline": "9h"}])
 
     assert (preview["columns"], preview["rows"], preview["failing_rows"]) == (["id", "text", "n"], 4, 2)
     assert [each["prompt"] for each in preview["requests"]] == ["café", "=1+1"]
     batch, path = ended(me, first["id"]), f"/batches/{again['id']}"
     assert (batch["id"], batch["name"], batch["completed"]) == (again["id"], "t.csv", 2)
     assert {each["cause"] for each in batch["failures"]} == {"invalid_request", "duplicate_custom_id"}
+    assert sum(each.filename.endswith(".requests.jsonl") for each in me.sdk.files.list()) == 1
+    assert [len(me.http.get(f"{path}/rows?failed=true&before={n}").json()["rows"]) for n in (1, 10**6)] == [0, 2]
     latest = me.http.get(f"{path}/rows?limit=1").json()
     (earlier,) = me.http.get(f"{path}/rows?limit=1&before={latest['goes_on_at']}").json()["rows"]
     assert {latest["rows"][0]["id"], earlier["id"]} == {"a", "c"}
@@ -53,6 +59,67 @@ def test_a_table_is_previewed_run_once_read_and_downloaded_by_its_own_tenant_alo
     for private in ("results", "results?format=csv", "rows/0", "recipe"):
         assert refusal(operator.get(f"{path}/{private}")) == (403, "private")
     assert "caf" not in "".join(operator.get(path + each).text for each in ("", "/rows", "/rows?failed=true"))
+
+
+@pytest.mark.parametrize(
+    ("content", "template"),
+    [
+        (b"text,n\n- small,5\n@bob,7\n", "{{ text }} {{ n + 1 }}"),
+        (
+            b'{"who": {"name": "A"}, "tags": ["a", "b"], "n": "0"}\n',
+            "{{ who.name }} {{ tags | join }} {{ n and 'text' }}",
+        ),
+    ],
+)
+def test_the_failed_rows_cells_give_the_same_prompts_again(content, template, site, me):
+    def prompts(asked):
+        return [each["prompt"] for each in me.http.post("/batches/preview", json=asked).json()["requests"]]
+
+    site.cell.simulator.set(max_model_len=1)
+    asked = {"file_id": me.upload(("table", content)).id, "template": template}
+    path = f"/batches/{ended(me, me.http.post('/batches', json=asked).json()['id'])['id']}"
+
+    cells = me.http.get(f"{path}/results?failed=true&only_input=true").content
+
+    again = me.http.get(f"{path}/recipe").json() | {"file_id": me.upload(("again.jsonl", cells)).id}
+    assert prompts(again) == prompts(asked) != []
+
+
+@pytest.mark.slow
+def test_a_template_that_runs_away_is_given_up_on_and_keeps_no_other_tenant_waiting(site, me):
+    loops = "{% for a in text %}{% for b in text %}{% for c in text %}{% endfor %}{% endfor %}{% endfor %}x"
+    asked = {"file_id": me.upload(("t.csv", b"text\n" + (b"x" * 2000 + b"\n") * 60)).id, "template": loops}
+    other = site.tenant()
+    harmless = {"file_id": other.upload(("t.csv", TABLE)).id} | RECIPE
+
+    with ThreadPoolExecutor() as threads:
+        slow = [threads.submit(me.http.post, "/batches", json=asked) for _ in range(2)]
+        ended(other, other.http.post("/batches", json=harmless).json()["id"])
+        assert not all(each.done() for each in slow)
+
+    assert all("Make it simpler" in each.result().text for each in slow)
+    assert not me.http.post("/batches/preview", json=asked).json()["is_whole"]
+
+
+@pytest.mark.slow
+def test_work_that_is_held_is_a_problem_for_the_operator_and_an_unused_default_queue_is_none(cell, gateways):
+    gateway = gateways(gateway__operator_key=OPERATOR)
+    operator, me = gateway.caller(OPERATOR), gateway.tenant("theirs")
+
+    def says(words):
+        eventually(lambda: words in str(operator.http.get("/status/health").json()["problems"]), every=0.1)
+
+    cell.start_worker(flags=["-Q", "gpu"])
+    says("[]")
+    me.set(token_budget=1)
+    cell.simulator.set(first_token_seconds=0.2)
+    me.start_batch(rows(2000))
+    says("No worker serves the queue forebay")
+    cell.start_worker(concurrency=4)
+    says("A spent budget holds the batches of 'theirs'")
+    operator.http.post("/tenant/pause?name=theirs")
+    says("The work of 'theirs' is on hold")
+    operator.cancel_everything()
 
 
 @pytest.mark.parametrize("field", ["template", "system", "schema"])

@@ -4,6 +4,7 @@ import json
 import math
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from forebay.batch.journal import JOURNAL_STARTS
 from forebay.batch.remote_store import PART_BYTES, ContentGone, Range
 from forebay.errors import InputError
 from forebay.queue import producer
-from forebay.queue.batches.records import BatchRecord
+from forebay.queue.batches.records import BatchRecord, read_batch
 from forebay.queue.connection import Redis
 from forebay.queue.scripts import ScriptCall, in_batches
 
@@ -45,6 +46,16 @@ def stored_results(client: Redis, batch_id: str, read: ReadRanges, kinds: Iterab
                     raise
 
 
+def mended_results(client: Redis, batch_id: str, read: ReadRanges) -> Iterator[bytes]:
+    """Yield the answers of the batches that have run this one's failed rows with another prompt, and of theirs."""
+    pending = [batch_id]
+    while pending:
+        if batch := read_batch(client, pending.pop(0)):
+            pending += batch.mended_by
+            with suppress(ContentGone):
+                yield from lines_in(stored_results(client, batch.id, read, [OUTPUT] * (batch.id != batch_id)))
+
+
 def latest_results(
     client: Redis, batch_id: str, read: ReadRanges, kind: str, before: int | None
 ) -> Iterator[tuple[int, bytes]]:
@@ -55,7 +66,12 @@ def latest_results(
     while end:
         start = max(end - step, 0)
         piece = b"".join(map(read, in_batches(_ranges(objects, start, end), _size_of, PART_BYTES, _RANGES_A_CALL)))
-        rest, *lines = (piece + rest).removesuffix(b"\n").split(b"\n")
+        whole = piece + rest
+        # `before` may lie inside a line, as when it is from before the rows were run again.
+        if not (whole := whole[: whole.rfind(b"\n") + 1]):
+            end, step = start, 2 * step
+            continue
+        rest, *lines = whole[:-1].split(b"\n")
         at = start + len(rest) + 1 + sum(len(line) + 1 for line in lines)
         for line in reversed(lines):
             yield (at := at - len(line) - 1), line

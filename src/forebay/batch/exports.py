@@ -20,6 +20,7 @@ from forebay.queue.batches.records import BatchRecord
 from forebay.queue.connection import Redis
 from forebay.queue.scripts import ScriptCall
 from forebay.schemas.checking import Schema
+from forebay.strict_json import dumps
 from forebay.tables.cells import as_text
 from forebay.tables.json_records import read_lines
 from forebay.tables.results import ANSWER, ERROR, FACTS, ID, INPUT, KeptColumns
@@ -33,19 +34,27 @@ def export(
     suffix: str,
     results: Iterable[bytes],
     requests: Iterable[dict[str, Any]] = (),
+    mended: Iterable[bytes] = (),
     *,
+    only_failed: bool = False,
     only_input: bool = False,
 ) -> int:
     """Write a table of the results' lines, and return its rows. `requests` are the lines of the batch's input.
 
-    With `only_input` it has just the ids and the input's columns, so that it can be mended and run again.
+    A failed row takes the answer in `mended` that has its id. With `only_input` the table has just the ids and the
+    input's columns, so that it can be run again. JSON lines keep each cell as it was.
     """
     with scratch_table() as database:
-        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, result, input)")
+        database.execute("CREATE TABLE rows (number INTEGER PRIMARY KEY, result, input, failed_id)")
+        database.execute("CREATE INDEX failed ON rows (failed_id) WHERE failed_id IS NOT NULL")
         for count, line in enumerate(results):
             row = result_row(json.loads(line))
-            entry = count if row.row is None else row.row, pickle.dumps(dict(row))
-            database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, NULL)", entry)
+            entry = count if row.row is None else row.row, pickle.dumps(dict(row)), ascii(row.id) if row.cause else None
+            database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, NULL, ?)", entry)
+        for row in (result_row(json.loads(line)) for line in mended):
+            database.execute("UPDATE rows SET result = ? WHERE failed_id = ?", (pickle.dumps(dict(row)), ascii(row.id)))
+            if only_failed:
+                database.execute("DELETE FROM rows WHERE failed_id = ?", [ascii(row.id)])
         total, last = database.execute("SELECT count(*), ifnull(max(number), -1) FROM rows").fetchone()
         if suffix == ".xlsx" and total > _MOST_SHEET_ROWS:
             raise InputError(
@@ -66,7 +75,11 @@ def export(
                 row = ResultRow.model_construct(**pickle.loads(result))
                 yield [*kept.cells(pickle.loads(cells) if cells else {}), row.id, *(_cells(row, fields) if own else ())]
 
-        write_table(file, suffix, [*kept.names, ID, *own], rows)
+        names = [*kept.names, ID, *own]
+        if suffix == ".jsonl":
+            file.writelines(f"{dumps(dict(zip(names, row, strict=True)))}\n".encode() for row in rows())
+        else:
+            write_table(file, suffix, names, rows)
     return int(total)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -13,8 +13,10 @@ from forebay.errors import ScriptFailed
 from forebay.queue.admin.dead_letters import LetterIndex
 from forebay.queue.admin.history import Span, note_history, read_history
 from forebay.queue.admin.status import Status, read_status
+from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.admin.usage import TokenUsage, read_usage, today
 from forebay.queue.batches.failures import failed_count
+from forebay.queue.batches.forecasts import Forecast
 from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import REDIS_ERRORS, Redis
 
@@ -60,7 +62,16 @@ class FailedBatch(NamedTuple):
     tenant: str
     rows: int
     ended_at: float | None
-    is_cancelled: bool
+    is_seen_to: bool
+    """Whether it was cancelled, or its failed rows have gone into another batch."""
+
+
+class Standstill(NamedTuple):
+    cause: str
+    tenant: str
+    name: str
+    """That of the batch, or of the tenant if the cause is its own."""
+    since: float | None = None
 
 
 class Readings:
@@ -69,12 +80,13 @@ class Readings:
         self.snapshot = Shared(self._snapshot, 1)
         self.letters = Shared(partial(LetterIndex().read, client), 1)
         self.failed_batches = Shared(self._failed_batches, 2)
+        self.standstills = Shared(lambda: list(self._standstills()), 3)
         self.usage = Shared(self._usage, 4)
         self.history = {span: Shared(partial(read_history, client, span), 4) for span in get_args(Span)}
 
     def forget(self) -> None:
         """Have the next readings show what an action has just changed."""
-        for reading in (self.snapshot, self.letters, self.failed_batches):
+        for reading in (self.snapshot, self.letters, self.failed_batches, self.standstills):
             reading.forget()
 
     async def keep_watch(self) -> None:
@@ -90,9 +102,31 @@ class Readings:
 
     def _failed_batches(self) -> list[FailedBatch]:
         return [
-            FailedBatch(batch.tenant, failed_count(batch), batch.time("ended_at"), batch.stop == "cancelled")
+            FailedBatch(
+                batch.tenant,
+                failed_count(batch),
+                batch.time("ended_at"),
+                batch.stop == "cancelled" or bool(batch.mended_by),
+            )
             for batch in all_batches(self._client, only_failed=True)
         ]
+
+    def _standstills(self) -> Iterator[Standstill]:
+        status = self.snapshot().status
+        for name in (name for name, backlog in status.backlogs.items() if backlog.held):
+            if (tenant := read_tenants(name).run(self._client)[0]).is_paused:
+                yield Standstill(
+                    "tenant_paused", name, name, tenant.paused_at.timestamp() if tenant.paused_at else None
+                )
+        for batch in all_batches(self._client, only_open=True):
+            if batch.stop or "paused" in batch or batch.is_tenant_paused:
+                continue
+            if "is_over_budget" in batch:
+                yield Standstill("is_over_budget", batch.tenant, batch.tenant)
+            elif "is_unfed" in batch:
+                yield Standstill("is_unfed", batch.tenant, batch.fact("name"))
+            elif (forecast := Forecast.of(batch)) and forecast.is_stalled and batch.undone:
+                yield Standstill("is_quiet", batch.tenant, batch.fact("name"), batch.now - forecast.quiet_seconds)
 
     def _usage(self) -> list[TokenUsage]:
         last = today(self._client)

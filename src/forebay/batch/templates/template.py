@@ -30,7 +30,7 @@ _PICTURE_ADVICE = "Pass --image COLUMN to send a picture. If text is meant, add 
 _INSERTION = re.compile(r"(\{\{.*?\}\})", re.DOTALL)
 _MOST_SECONDS = 1
 _MOST_BYTES = 256 * 2**20
-_OVER_BOUNDS = f"needs more than {_MOST_SECONDS} s or {_MOST_BYTES // 2**20} MiB"
+OVER_BOUNDS = f"needs more than {_MOST_SECONDS} s or {_MOST_BYTES // 2**20} MiB"
 _INSERTING = (nodes.Output, nodes.TemplateData, nodes.Name, nodes.Getattr, nodes.Getitem, nodes.Const)
 """A template of only these nodes cannot run away, so it skips the limits, which would double its time."""
 _TEXT_FILTERS = (
@@ -80,7 +80,7 @@ class Template:
             hint = ' A name with spaces is written {{ row["A name"] }}.' if "end of print" in str(error) else ""
             raise InputError(f"{place}, line {error.lineno}: {str(error.message).rstrip('.')}.{hint}") from None
         except (OutOfTime, MemoryError):
-            raise InputError(f"{place} {_OVER_BOUNDS}") from None
+            raise InputError(f"{place} {OVER_BOUNDS}") from None
         except (RecursionError, SyntaxError):
             raise InputError(f"{place} is nested too deeply") from None
         self.only_inserts = all(isinstance(node, _INSERTING) for node in tree.find_all(nodes.Node))
@@ -149,7 +149,7 @@ class Template:
             with nullcontext() if self.only_inserts else _bounded():
                 return self._template.render(values)
         except (OutOfTime, MemoryError):
-            raise TemplateFailed(f"the template {_OVER_BOUNDS}") from None
+            raise TemplateFailed(f"the template {OVER_BOUNDS}") from None
         except Exception as error:
             # A template can divide by zero, or add a number to a text.
             raise TemplateFailed(f"the template failed: {error or type(error).__name__}") from None

@@ -173,7 +173,7 @@ def download(
             sys.stdout.buffer.writelines(pieces)
             return
         if Output(output).is_table:
-            _write_table(client, found, pieces, output)
+            _write_table(client, found, pieces, output, only_failed=failed)
             return
         if Output(output).journal_path != output:
             raise InputError(f"Cannot write {output}: a download is JSON Lines or a table, so name it .jsonl or .csv")
@@ -188,17 +188,21 @@ def download(
     note(f"Wrote {counted(rows, 'row')} to {output}." + " The batch has not ended." * (not found.has_ended))
 
 
-def _write_table(client: "Redis", found: "BatchRecord", pieces: Iterator[bytes], output: Path) -> None:
-    from forebay.batch.downloads import lines_in
+def _write_table(
+    client: "Redis", found: "BatchRecord", pieces: Iterator[bytes], output: Path, *, only_failed: bool
+) -> None:
+    from forebay.batch.downloads import lines_in, mended_results
     from forebay.batch.exports import export, requests_of
     from forebay.batch.output import Output
+    from forebay.batch.remote_store import RemoteStore
     from forebay.files.atomic import atomic_write
 
     if output.exists():
         raise InputError(f"{output} exists. Choose another name, or delete it.")
     Output(output).check()
     with atomic_write(output) as file:
-        rows = export(file, output.suffix.lower(), lines_in(pieces), requests_of(client, found))
+        requests, mended = requests_of(client, found), mended_results(client, found.id, RemoteStore(client).read)
+        rows = export(file, output.suffix.lower(), lines_in(pieces), requests, mended, only_failed=only_failed)
     note(f"Wrote {counted(rows, 'row')} to {output}." + " The batch has not ended." * (not found.has_ended))
 
 

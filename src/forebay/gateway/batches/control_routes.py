@@ -19,7 +19,6 @@ from forebay.gateway.auth import Principal
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, Name, json_body, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found, results_gone, without_addresses
-from forebay.gateway.files.records import WHOLE_FILE
 from forebay.gateway.state import GatewayState
 from forebay.queue.admin.status import read_brief_status
 from forebay.queue.batches import controls
@@ -140,8 +139,8 @@ def _shown(state: GatewayState, principal: Principal, batch_id: str) -> Response
     if not principal.is_operator:
         details.results_in = None
     for row in (row for failures in details.failures for row in failures.rows):
-        # A server's message may quote the prompt. Those about the file as a whole are the gateway's own.
-        if not (principal.may_read(batch.tenant) or row.id == WHOLE_FILE):
+        # A message may quote the prompt, or the file.
+        if not principal.may_read(batch.tenant):
             row.message = ""
         elif not principal.is_operator:
             row.message = without_addresses(row.message)

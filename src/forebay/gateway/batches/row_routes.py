@@ -84,7 +84,7 @@ async def show_row(request: Request, principal: Authorized, batch: str, row: int
     """Show what one row of a batch of the gateway's has asked. Rows are counted from 0."""
     state = state_of(request)
     stored = await _input_of(state, await asyncio.to_thread(_readable, state, principal, batch))
-    if not (stored and 0 <= row < 10**9 and (asked := await state.tables.request_at(stored, row))):
+    if not (stored and 0 <= row < 10**9 and (asked := await state.tables.request_at(principal.tenant, stored, row))):
         raise not_found("row", str(row))
     return respond(asked)
 
@@ -111,9 +111,9 @@ async def download_results(
     """Return the results so far, or with `failed` those of the failed rows, as `forebay batch download` does."""
     state = state_of(request)
     found = await asyncio.to_thread(_readable, state, principal, batch)
-    if kind != "jsonl":
+    if kind != "jsonl" or only_input:
         stored = await _input_of(state, found)
-        asked = {"failed": failed, "only_input": only_input, "hides_servers": not principal.is_operator}
+        asked = {"only_failed": failed, "only_input": only_input, "hides_servers": not principal.is_operator}
         file = request.scope["cleanup"].enter_context(await state.tables.export(found, stored, f".{kind}", **asked))
         return StreamingResponse(iter(partial(file.read, PART_BYTES), b""), media_type=_TYPES[kind])
     client = state.blocking_client

@@ -17,7 +17,7 @@ _UPLOAD_HOLD_SECONDS = 300
 """How long a reservation lasts, which is longer than the slowest allowed sender takes between two writes."""
 EVERYONE = "*"
 BATCH_KIND = "batch_job"
-WHOLE_FILE = "the file"
+_WHOLE_FILE = "the file"
 """Stands for a row's id in the failures of a batch whose file was refused."""
 FILE_ID = re.compile(r"file-[0-9a-f]{28}")
 BATCH_ID = re.compile(r"batch_[0-9a-f]{28}")
@@ -189,10 +189,12 @@ def create_batch(
     may_be_made: bool,
     remember_seconds: int,
     messages: Mapping[str, Any] | None = None,
+    mends: str | None = None,
 ) -> ScriptCall[Item | None]:
     """Make a batch. One of Anthropic's API has been checked already, and has its `total` and `model` in `messages`."""
     fields = {
         "messages": messages or False,
+        "mends": mends or False,
         "tenant": terms["facts"]["tenant"],
         "terms": terms,
         "sender": sender,
@@ -269,7 +271,7 @@ def end_batch(
 ) -> ScriptCall[int | None]:
     failures = FailureTally()
     for error in errors.data if errors else ():
-        failures.add(error.code, WHOLE_FILE, error.message)
+        failures.add(error.code, _WHOLE_FILE, error.message)
     fields = {
         "failures": failures.encode(),
         "files": {field: file.encode() for field, file in files.items()},

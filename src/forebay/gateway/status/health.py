@@ -1,5 +1,6 @@
 """Whether all is well for one caller, which is what the top of every page of the console says."""
 
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Literal
@@ -9,10 +10,16 @@ from pydantic import BaseModel
 from forebay.gateway.auth import Principal
 from forebay.gateway.readings import Readings
 from forebay.humanize import counted
-from forebay.queue.admin.health import Problem, problems_of, with_starts
+from forebay.queue.admin.health import Kind, Problem, problems_of, with_starts
 from forebay.queue.admin.status import Backlog
 
 _RECENT_MINUTES = 5
+_STANDSTILLS = {
+    "is_unfed": ("The command that fed the batch {} has stopped", "run that command again, or cancel the batch"),
+    "is_over_budget": ("A spent budget holds the batches of {}", "raise the budget under Tenants, or cancel them"),
+    "tenant_paused": ("The work of {} is on hold", "resume it under Tenants when you are ready"),
+    "is_quiet": ("No row ends in the batch {}", "its page says what it waits for"),
+}
 
 
 class Caller(BaseModel):
@@ -37,6 +44,8 @@ def read_health(readings: Readings, principal: Principal) -> Health:
     (status, starts), tenant = readings.snapshot(), principal.scope
     problems = with_starts(problems_of(status, tenant), starts)
     own = _of_the_tenant(principal) if tenant is not None else []
+    if not any(each.stops_work for each in [*problems, *own]):
+        own += _standstills(readings, tenant)
     if failures := _recent_failures(readings, tenant, status.now):
         own.append(Problem(kind="failures", stops_work=False, what=failures, advice="look up the cause under Failures"))
     problems = sorted([*problems, *own], key=lambda problem: not problem.stops_work)
@@ -54,15 +63,30 @@ def read_health(readings: Readings, principal: Principal) -> Health:
     )
 
 
+def _standstills(readings: Readings, tenant: str | None) -> Iterator[Problem]:
+    """Yield what holds some work up while the workers and the servers are well. A batch's own pause is no problem."""
+    found = [each for each in readings.standstills() if tenant in (None, each.tenant)]
+    for cause, (words, advice) in _STANDSTILLS.items():
+        if same := [each for each in found if each.cause == cause]:
+            names = list(dict.fromkeys(each.name for each in same))
+            named = f"{names[0][:80]!r}" + f" and {len(names) - 1:,} more" * (len(names) > 1)
+            start = min((each.since for each in same if each.since), default=None)
+            since = datetime.fromtimestamp(int(start), UTC) if start else None
+            kind: Kind = "tenant_paused" if cause == "tenant_paused" else "batches"
+            yield Problem(kind=kind, stops_work=True, what=words.format(named), advice=advice, since=since)
+
+
 def _recent_failures(readings: Readings, tenant: str | None, now: float) -> str:
     """Return words for the jobs that have just failed, and for open or just ended batches with failures."""
     start = now - _RECENT_MINUTES * 60
     letters = takewhile(lambda letter: letter.failed_at.timestamp() > start, readings.letters())
     jobs = sum(tenant in (None, letter.tenant) and not letter.batch for letter in letters)
-    own = (each for each in readings.failed_batches() if tenant in (None, each.tenant) and not each.is_cancelled)
+    own = (each for each in readings.failed_batches() if tenant in (None, each.tenant) and not each.is_seen_to)
     batches = sum((each.ended_at or now) > start for each in own)
     of_jobs = f"{counted(jobs, 'job')} failed in the last {_RECENT_MINUTES} minutes" * bool(jobs)
-    of_batches = "1 batch has failures" if batches == 1 else f"{batches:,} batches have failures" * bool(batches)
+    of_batches = (
+        "1 recent batch has failures" if batches == 1 else f"{batches:,} recent batches have failures" * bool(batches)
+    )
     return ", and ".join(filter(None, [of_batches, of_jobs]))
 
 

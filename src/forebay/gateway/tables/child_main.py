@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from forebay.batch.downloads import ERROR, OUTPUT, job_results, lines_in, stored_results
+from forebay.batch.downloads import ERROR, OUTPUT, job_results, lines_in, mended_results, stored_results
 from forebay.batch.exports import export
 from forebay.batch.openai_line import BadLine, route_of_line
 from forebay.batch.remote_store import ContentGone
@@ -102,13 +102,15 @@ def _export(order: Order, settings: Settings, store: Store) -> Any:
             yield from (record.fields for record in records_of(_text_in(order, store))) if order["file"] else ()
 
     with connect(settings.shared_redis_url) as client, Path(order["path"]).open("r+b") as file:
+        read, choices = partial(read_for_download, store), {name: order[name] for name in ("only_failed", "only_input")}
         if order["is_stored"]:
-            kinds = [ERROR] if order["failed"] else [OUTPUT, ERROR]
-            results = lines_in(stored_results(client, order["batch"], partial(read_for_download, store), kinds))
+            kinds = [ERROR] if order["only_failed"] else [OUTPUT, ERROR]
+            results = lines_in(stored_results(client, order["batch"], read, kinds))
         else:
             reword = without_addresses if order["hides_servers"] else str
-            results = job_results(client, order["batch"], only_failed=order["failed"], reword=reword)
-        return export(file, Path(order["path"]).suffix, results, requests(), only_input=order["only_input"])
+            results = job_results(client, order["batch"], only_failed=order["only_failed"], reword=reword)
+        mended = mended_results(client, order["batch"], read)
+        return export(file, Path(order["path"]).suffix, results, requests(), mended, **choices)
 
 
 _STEPS = {"preview": _preview, "convert": _convert, "request": _request, "export": _export}

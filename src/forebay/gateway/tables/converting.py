@@ -9,7 +9,7 @@ from typing import Any
 from forebay.batch.rows.options import RowOptions
 from forebay.batch.rows.requests import Row, read_rows
 from forebay.batch.rows.summary import summarize_input
-from forebay.batch.templates.template import Template
+from forebay.batch.templates.template import OVER_BOUNDS, Template
 from forebay.errors import InputError
 from forebay.files.source import Source
 from forebay.gateway.batches.validation import LONGEST_CUSTOM_ID
@@ -28,8 +28,9 @@ from forebay.tables.results import INPUT
 
 _SHOWN_ROWS, _SHOWN_FAILURES, _SHOWN_COLUMNS = 3, 5, 100
 _LONGEST_CELL, _LONGEST_PROMPT = 200, 4000
-_READING_SECONDS = 0.5
-"""A preview takes the rows that can be read in this time. Making their requests takes some times as long."""
+_READING_SECONDS, _RENDERING_SECONDS = 0.5, 3
+"""A preview takes the rows that can be read, and then made into requests, in these times."""
+_MOST_RUNAWAYS = 5
 
 
 class TooLarge(Exception):
@@ -55,14 +56,18 @@ def preview(source: Source, recipe: Recipe, reading: Reading, settings: Settings
     """Return the first prompts and an estimate. A mistake in the recipe is in the preview, beside the columns."""
     try:
         options = _options_of(recipe, reading)
-        rows = _FirstRows(Table(source, _layout_of(options, reading)))
+        rows = _FirstRows(_table_in(source, recipe, _layout_of(options, reading)))
         types = summarize_input(rows, options).types
     except InputError as problem:
         first = Table(source, replace(_layout_of(RowOptions(), reading), required=(), takes_any=True))
         return _with_cells(first).model_copy(update={"problem": str(problem)})
     shown, sizer = _with_cells(rows), EnqueueSettings.of(settings).sizer
-    most_output, models = 0, set()
-    for row in _of_one_route(read_rows(rows.records(), options, types)):
+    most_output, models, stop_at = 0, set(), time.monotonic() + _RENDERING_SECONDS
+    needed = options.template.required if options.template else ()
+    for row, record in zip(_checked(read_rows(rows.records(), options, types)), rows.records(), strict=True):
+        if time.monotonic() > stop_at:
+            rows.is_whole = False
+            break
         shown.rows += 1
         if row.problem or row.body is None:
             shown.failing_rows += 1
@@ -70,7 +75,10 @@ def preview(source: Source, recipe: Recipe, reading: Reading, settings: Settings
             continue
         if len(shown.requests) < _SHOWN_ROWS:
             shown.requests.append(ShownRequest(id=row.custom_id[:_LONGEST_CELL], prompt=prompt_in(row.route, row.body)))
-        shown.prompt_tokens += sizer.prompt_size(row.route, row.body)[0]
+        shown.prompt_tokens += (tokens := sizer.prompt_size(row.route, row.body)[0])
+        if tokens > shown.longest_prompt_tokens:
+            shown.longest_prompt_tokens, shown.longest_column = tokens, _longest_column_of(record)
+        shown.rows_with_gaps += any(not as_text(value_of(record.fields, name)).strip() for name in needed)
         most_output += row.route.max_output(row.body)
         models.add(row.body.get("model") or settings.model or "")
     shown.is_whole, shown.most_output_tokens = rows.is_whole, most_output if most_output < LARGEST_SIZE else None
@@ -86,15 +94,13 @@ def convert(
 ) -> Converted:
     """Write a line for each row. One of which no request can be made has its problem there, and so fails alone."""
     options = _options_of(recipe, reading)
-    table = Table(source, _layout_of(options, reading))
+    table = _table_in(source, recipe, _layout_of(options, reading))
     summary = summarize_input(table, options)
     if summary.count > most_rows:
         raise TooLarge(f"A batch has at most {most_rows:,} rows, and {table.name} has {summary.count:,}")
     route: Route = CHAT
     model, unwritten, has_one = recipe.model, bytearray(), False
-    for row, record in zip(
-        _of_one_route(read_rows(table.records(), options, summary.types)), table.records(), strict=True
-    ):
+    for row, record in zip(_checked(read_rows(table.records(), options, summary.types)), table.records(), strict=True):
         line: dict[str, Any] = {"custom_id": row.custom_id, "body": row.body}
         if row.problem:
             # Its own id may be the very thing that is wrong.
@@ -115,7 +121,7 @@ def convert(
     if not has_one:
         raise InputError(f"No row of {table.name} gives a request. The last: {row.problem and row.problem[1]}")
     writer.write(unwritten)
-    return Converted(size=writer.size, endpoint=route.path)
+    return Converted(size=writer.size, endpoint=route.path, has_types=table.has_types)
 
 
 def prompt_in(route: Route, body: dict[str, Any]) -> str:
@@ -143,6 +149,12 @@ def _options_of(recipe: Recipe, reading: Reading) -> RowOptions:
     return RowOptions(recipe.model, template, recipe.system or None, sampling, schema, id_column=reading.id_column)
 
 
+def _table_in(source: Source, recipe: Recipe, layout: Layout) -> Table:
+    table = Table(source, layout)
+    table.has_types = table.has_types and recipe.has_types
+    return table
+
+
 def _layout_of(options: RowOptions, reading: Reading) -> Layout:
     given = reading.model_dump(include={"encoding", "sheet", "delimiter", "header_line", "quotes"})
     return Layout(
@@ -150,10 +162,12 @@ def _layout_of(options: RowOptions, reading: Reading) -> Layout:
     )
 
 
-def _of_one_route(rows: Iterator[Row]) -> Iterator[Row]:
-    """Fail the rows that the Batch API would refuse the whole file for."""
-    route = None
+def _checked(rows: Iterator[Row]) -> Iterator[Row]:
+    """Fail the rows that the Batch API would refuse the whole file for, and give up on a template that runs away."""
+    route, runaways = None, 0
     for row in rows:
+        if (runaways := runaways + bool(row.problem and row.problem[1].endswith(OVER_BOUNDS))) == _MOST_RUNAWAYS:
+            raise InputError(f"The prompt {OVER_BOUNDS} for {runaways} rows, such as {row.place}. Make it simpler.")
         if len(row.custom_id) > LONGEST_CUSTOM_ID:
             row.problem = "id_too_long", f"{row.place}: its id has more than {LONGEST_CUSTOM_ID} characters"
         elif not row.problem and not route:
@@ -171,4 +185,14 @@ def _with_cells(table: Input) -> Preview:
     first = list(islice(table.records(), _SHOWN_ROWS))
     columns = list(dict.fromkeys(name for record in first for name in record.fields))[:_SHOWN_COLUMNS]
     cells = [[cut_short(as_text(record.fields.get(name))) for name in columns] for record in first]
-    return Preview(columns=list(map(cut_short, columns)), cells=cells, are_requests=any(map(_is_a_request, first)))
+    return Preview(
+        columns=list(map(cut_short, columns)),
+        cells=cells,
+        are_requests=any(map(_is_a_request, first)),
+        longest_column=_longest_column_of(first[0]) if first else None,
+    )
+
+
+def _longest_column_of(record: Record) -> str | None:
+    name = max(record.fields, key=lambda name: len(as_text(record.fields[name])), default=None)
+    return name and cut_short(name)

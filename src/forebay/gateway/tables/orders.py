@@ -23,6 +23,9 @@ class Recipe(BaseModel):
     model: str | None = Field(default=None, min_length=1, max_length=256)
     max_tokens: int | None = Field(default=None, ge=1, le=10**7)
     temperature: float | None = Field(default=None, ge=0)
+    has_types: bool = Field(
+        default=True, description="If false, a text such as 5 counts as a number, as it does in CSV."
+    )
 
 
 class Reading(BaseModel):
@@ -65,6 +68,11 @@ class Preview(BaseModel):
     failing_rows: int = 0
     prompt_tokens: int = 0
     """An estimate, at four bytes a token."""
+    longest_prompt_tokens: int = 0
+    longest_column: str | None = None
+    """The column with the longest cell."""
+    rows_with_gaps: int = 0
+    """The rows that would run with an empty cell in their prompt."""
     most_output_tokens: int | None = None
     cost: float | None = None
     """At most this, or with no limit on the answers that of the prompts alone. It is None without a price."""
@@ -75,6 +83,7 @@ class Preview(BaseModel):
 class Converted(BaseModel):
     size: int
     endpoint: str
+    has_types: bool
 
 
 def as_order(step: str, **parts: Any) -> dict[str, Any]:

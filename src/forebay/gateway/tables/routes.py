@@ -1,5 +1,6 @@
 """Previews and starts a batch from an uploaded table or file of requests."""
 
+import asyncio
 import hashlib
 import json
 import math
@@ -12,7 +13,7 @@ from pydantic import Field
 from forebay.errors import ConfigurationError
 from forebay.gateway import models
 from forebay.gateway.auth import Principal
-from forebay.gateway.batches.control_routes import show_batch
+from forebay.gateway.batches.control_routes import find_own, show_batch
 from forebay.gateway.batches.routes import IDEMPOTENCY_SECONDS
 from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
 from forebay.gateway.dependencies import Authorized, acting, check_count, json_body, state_of
@@ -41,6 +42,9 @@ class NewTableBatch(Table):
     name: str | None = Field(default=None, min_length=1, max_length=256)
     lane: Lane | None = None
     deadline: str = Field(default="30d", max_length=80, description="Such as 8h. The rows that are left then expire.")
+    mends: str | None = Field(
+        default=None, max_length=64, description="The batch whose failed rows these are. Its tables get their answers."
+    )
 
 
 @router.post("/preview", response_model=Preview, openapi_extra=json_body(Table, _EXAMPLE))
@@ -50,7 +54,7 @@ async def preview_batch(request: Request, principal: Authorized) -> Response:
         state_of(request),
         as_model(Table, await read_object(request, principal.tenant, 4 * SMALL_BODY_BYTES)),
     )
-    return respond(await state.tables.preview(*await _parts_of(state, principal, asked)))
+    return respond(await state.tables.preview(principal.tenant, *await _parts_of(state, principal, asked)))
 
 
 @router.post("", response_model=BatchDetails, openapi_extra=json_body(NewTableBatch, _EXAMPLE | {"name": "reviews"}))
@@ -59,16 +63,18 @@ async def start_batch(
 ) -> Response:
     """Make a request of each row of a file, and run those as a batch. A row that gives no request fails alone.
 
-    It answers once the requests are stored. Sent again under the same Idempotency-Key, it gives the same batch.
+    It answers once the requests are stored. The same Idempotency-Key and file give the same batch again,
+    whatever the other fields say.
     """
     state = state_of(request)
     asked = as_model(NewTableBatch, await read_object(request, principal.tenant, 4 * SMALL_BODY_BYTES))
-    digest = hashlib.sha256(json.dumps([principal.tenant, idempotency_key, asked.model_dump()]).encode()).hexdigest()
+    digest = hashlib.sha256(json.dumps([principal.tenant, idempotency_key, asked.file_id]).encode()).hexdigest()
     batch = await records.made_batch(principal.tenant, digest).send(state.client) if idempotency_key else None
     if batch is None:
         lane = asked.lane or principal.lane(None, "batch", "batch")
         principal.check_batch_lane(lane)
         principal.check_budget()
+        mends = asked.mends and (await asyncio.to_thread(find_own, state, principal, asked.mends)).id
         window = _window_of(asked.deadline)
         await check_count(state, principal, BATCH_KIND, "batches")
         table, recipe, reading = await _parts_of(state, principal, asked)
@@ -76,7 +82,12 @@ async def start_batch(
         new = models.NewBatch(input_file_id=file_id, endpoint=endpoint, completion_window=window)
         terms = records.batch_terms(principal.tenant, lane, new, asked.name or table.filename)
         remembering: dict[str, Any] = {"may_be_made": bool(idempotency_key), "remember_seconds": IDEMPOTENCY_SECONDS}
-        batch = await records.create_batch(principal.sender, new, terms, digest, **remembering).send(state.client)
+        batch = await records.create_batch(principal.sender, new, terms, digest, mends=mends, **remembering).send(
+            state.client
+        )
+        if batch is None or batch.request.input_file_id != file_id:
+            # The same request has been quicker.
+            await remove_item(state, file_id)
     if batch is None:
         raise not_found("file", asked.file_id, "file_id")
     batch_id = batch.id
@@ -111,7 +122,9 @@ async def _requests_of(
     await check_count(state, principal, "batch", "uploads")
     file_id, stored = await records.begin_file(principal.tenant, "batch").send(state.client)
     try:
-        made = await state.tables.convert(table, recipe, reading, file_id, room_for_a_file(state, principal, stored)[0])
+        room = room_for_a_file(state, principal, stored)[0]
+        made = await state.tables.convert(principal.tenant, table, recipe, reading, file_id, room)
+        recipe.has_types = made.has_types
         name, keep_seconds = f"{table.filename[:200]}.requests.jsonl", state.settings.gateway.keep_seconds
         written = WrittenFile(file_id, made.size, name, keep_seconds, recipe=recipe.model_dump())
         if not await records.publish_file(written, principal.limits.max_stored_bytes).send(state.client):

@@ -11,7 +11,7 @@ from forebay.humanize import counted
 from forebay.queue.admin.status import ServerStatus, Status
 from forebay.queue.records import DEFAULT_QUEUE
 
-Kind = Literal["no_worker", "paused", "server", "no_server", "memory", "tenant_paused", "budget", "failures"]
+Kind = Literal["no_worker", "paused", "server", "no_server", "memory", "tenant_paused", "budget", "batches", "failures"]
 
 _ASK = "the work goes on by itself once the operator has mended that"
 
@@ -55,12 +55,15 @@ def with_starts(problems: list[Problem], starts: Mapping[str, float]) -> list[Pr
 def _of_the_queues(status: Status, tenant: str | None) -> Iterator[Problem]:
     for queue in status.queues:
         has_work = queue.waiting + queue.inbox + queue.delayed + queue.running > 0
-        if queue.name != DEFAULT_QUEUE and not (has_work if tenant is None else tenant in queue.tenants):
-            continue
+        own = status.backlog_of(tenant)
+        # Jobs that are delayed or run are not counted by queue and tenant at once.
+        matters = has_work and (tenant is None or tenant in queue.tenants or own.delayed + own.running > 0)
         name, is_usual = queue.name, queue.name == DEFAULT_QUEUE
-        stopped = partial(Problem, subject=name, stops_work=True)
-        if not any(worker.is_heard and name in worker.queues for worker in status.workers):
-            what = "No worker is running" if is_usual else f"No worker serves the queue {name}"
+        stopped, heard = partial(Problem, subject=name, stops_work=True), [w for w in status.workers if w.is_heard]
+        if not (matters or is_usual):
+            continue
+        if not heard or (matters and not any(name in worker.queues for worker in heard)):
+            what = "No worker is running" if is_usual and not heard else f"No worker serves the queue {name}"
             advice = "start one with `forebay worker" + ("`" if is_usual else f" -Q {name}`")
             yield stopped(kind="no_worker", key=f"worker:{name}", what=what, advice=advice)
         if queue.is_paused:
@@ -72,7 +75,8 @@ def _of_the_servers(status: Status, tenant: str | None) -> Iterator[Problem]:
     ill = [server for server in status.servers if server.health in ("hung", "down")]
     has_none = not any(server.health == "well" for server in status.servers)
     for server in ill if tenant is None else ill[:1]:
-        yield _of_a_server(server, is_named=tenant is None, stops_work=has_none)
+        is_needed = tenant is None and not status.missing_models.keys().isdisjoint(server.models)
+        yield _of_a_server(server, is_named=tenant is None, stops_work=has_none or is_needed)
     if has_none and not ill and any(worker.is_heard for worker in status.workers):
         what = "Every server is drained" if status.servers else "There is no server"
         advice = "add a server, or put one back"
@@ -81,8 +85,11 @@ def _of_the_servers(status: Status, tenant: str | None) -> Iterator[Problem]:
     for model, jobs in () if has_none else status.missing_models.items():
         if tenant is None or model in own:
             what = f"No server is ready for {f'the model {model!r}' if model else 'the default model'}"
-            what += f", which has {counted(jobs, 'job')} waiting" * (tenant is None)
+            what += f", which has {counted(jobs, 'job')} waiting" * bool(tenant is None and model)
             advice = "start or add a server that has it, or cancel those jobs"
+            if any(server.is_overloaded for server in status.servers if not model or model in server.models):
+                what = f"The servers of {repr(model) if model else 'the default model'} say that they are overloaded"
+                advice = "see what else loads them or add a server, and the work goes on once they have room"
             yield Problem(
                 kind="no_server", subject=model, key=f"model:{model}", stops_work=True, what=what, advice=advice
             )
@@ -93,7 +100,11 @@ def _of_a_server(server: ServerStatus, *, is_named: bool, stops_work: bool) -> P
         what = f"The server {server.url} {'hangs' if server.health == 'hung' else 'is down'}"
     else:
         what = "No server is answering" if stops_work else "Not every server is answering"
-    rest = "and the work goes on by itself" if stops_work else "while the other servers go on"
+    rest = (
+        "and the work goes on after its next check, by default within a minute"
+        if stops_work
+        else "while the other servers go on"
+    )
     advice = f"{'restart' if server.health == 'hung' else 'start or mend'} it, {rest}"
     return Problem(
         kind="server",

@@ -21,6 +21,7 @@ class Server(BaseModel):
     state: Literal["active", "draining", "removed"]
     health: ServerHealth | None
     """This is None if nothing that runs has the server."""
+    is_overloaded: bool
     is_shared: bool
     in_flight: int
     limit: int | None
@@ -46,6 +47,7 @@ def list_servers(client: Redis, status: Status | None = None) -> list[Server]:
                 url=url,
                 state=entry.state,
                 health=seen.health if seen else None,
+                is_overloaded=bool(seen and seen.is_overloaded),
                 is_shared=entry.is_added,
                 in_flight=seen.in_flight if seen else 0,
                 limit=seen.limit if seen else None,

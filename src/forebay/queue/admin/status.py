@@ -132,6 +132,11 @@ class ServerStatus(BaseModel):
     health: ServerHealth = "well"
     """A breaker says nothing of a hang, so this is the one word to go by."""
 
+    @property
+    def is_overloaded(self) -> bool:
+        """Whether it is well, and has asked every worker for a pause."""
+        return self.health == "well" and not self.ready_for
+
 
 class Memory(BaseModel):
     used: int

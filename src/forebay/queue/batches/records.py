@@ -73,6 +73,11 @@ class BatchRecord:
         return self.fields.get("stop")
 
     @property
+    def mended_by(self) -> list[str]:
+        """The batches that run its failed rows with another prompt, oldest first."""
+        return self.fields["mended_by"].split(",") if "mended_by" in self else []
+
+    @property
     def has_ended(self) -> bool:
         return "ended_at" in self
 

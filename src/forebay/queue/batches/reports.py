@@ -57,6 +57,9 @@ class BatchReport(BaseModel):
     """Whether it goes ahead of its tenant's other work, to meet its deadline."""
     is_late: bool
     """Whether it has missed its deadline, or will."""
+    mends: str | None = None
+    """The batch whose failed rows it runs with another prompt."""
+    mended_by: list[str] = []
 
 
 class BatchDetails(BatchReport):
@@ -96,6 +99,8 @@ def report_of(batch: BatchRecord, status: Status, settings: Settings) -> BatchRe
             "is_stalled": bool(stall),
             "is_ahead": "due" in batch and state == "running",
             "is_late": is_late(batch),
+            "mends": batch.fields.get("mends"),
+            "mended_by": batch.mended_by,
         }
     )
 

@@ -15,6 +15,10 @@ add_reader(call.input, 1)
 for _, tenant in ipairs({call.tenant, '*'}) do redis.call('ZADD', list_key(tenant, 'batch_job'), 0, id) end
 local batch = make_batch(id, call.terms)
 batch.expires = 1
+local earlier = batch_of(call.mends)
+if earlier and earlier.tenant == call.tenant then
+  batch.mends, earlier.mended_by = call.mends, earlier.mended_by and earlier.mended_by .. ',' .. id or id
+end
 if call.messages then
   -- The gateway has written its file, which so needs no check.
   set_status(id, 'in_progress')

@@ -44,7 +44,9 @@ function staleWords({since, error}) {
 
 function remedy({kind, subject}, caller) {
   if (kind === "failures") return h("a.button", {href: address("failures")}, "See the failures");
+  if (kind === "batches") return h("a.button", {href: address("batches", {show: "open"})}, "See the batches");
   if (!caller.is_operator) return null;
+  if (kind === "tenant_paused") return h("a.button", {href: address("tenants")}, "See the tenants");
   if (ABOUT_SERVERS.includes(kind)) return h("a.button", {href: address("servers")}, "See the servers");
   const resume = () => send("POST", "queue/resume", {query: {name: subject}}).then(() => "The queue runs again.");
   return kind === "paused" && button("Resume the queue", () => act(resume));

@@ -18,7 +18,8 @@ const FOR_THE_CONSOLE = [
   [/--(encoding|sheet|delimiter)( NAME\b)?/g, (_, name) => `“${capital(name)}”`],
 ];
 
-export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+/** A file's name at the start stays as it is. */
+export const capital = (text) => (/^\S+\.\w/.test(text) ? text : text.charAt(0).toUpperCase() + text.slice(1));
 export const number = (value) => Math.round(value).toLocaleString(LOCALE);
 export const compact = (value) => value.toLocaleString(LOCALE, {notation: "compact", maximumSignificantDigits: 3});
 export const counted = (count, one, many = `${one}s`) => `${number(count)} ${count === 1 ? one : many}`;

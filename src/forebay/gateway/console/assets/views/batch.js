@@ -2,7 +2,7 @@
 
 import {act, show} from "../lib/dialogs.js";
 import {h} from "../lib/dom.js";
-import {read} from "../lib/gateway.js";
+import {read, send} from "../lib/gateway.js";
 import {badge, button, card, empty, facts, heading, link, pager, quiet, table, tabs} from "../lib/parts.js";
 import {capital, counted, message, moment, money, number, percent} from "../lib/words.js";
 import {controls, remedies} from "./batch_actions.js";
@@ -12,7 +12,9 @@ export const title = "Batch";
 
 const CANCELLED = "These rows had not run when the batch was cancelled.", EXPIRED = "These rows had not run by the deadline.";
 const ADVICE = {
-  context_length_exceeded: "Shorten the prompt, as with {{ review | truncate(4000) }} for a column review, or allow fewer tokens in an answer.",
+  context_length_exceeded: "The prompt and the limit on the answer are together too long for the model. Shorten one of them.",
+  duplicate_custom_id: "An earlier row has the same id. With “Change the prompt for them” each runs under an id of its own.",
+  invalid_json: "Mend these lines in the file, and start a batch of them.",
   template_failed: "Change the prompt, or mend these rows in the file.",
   invalid_request: "Change the prompt or its options, or mend these rows in the file.",
   model_not_found: "No server has this model. Name another, or ask the operator.",
@@ -37,6 +39,8 @@ export function draw({batch, rows}, page) {
   const isReadable = batch.tenant === page.caller.tenant && rows.error?.code !== "results_elsewhere";
   return [
     heading([nameOf(batch), stateOf(batch), batch.is_late && badge("warn", "Late")], controls(batch, page, isReadable)),
+    batch.mends && h("p.hint", "These are the failed rows of ", link("batch", {id: batch.mends}, "an earlier batch"), ". Download that one as a table to get all the answers in one file."),
+    batch.mended_by.length > 0 && h("p.hint", "Its failed rows went into ", link("batch", {id: batch.mended_by.at(-1)}, "another batch"), ". The counts here stay as they were, and a download as a table has the new answers too."),
     card("progress", null, null, progress(batch, page), figures(batch, page)),
     batch.failures.length > 0 && card("causes", batch.total ? "Why rows failed" : "Why it failed", remedies(batch, page, isReadable),
       table(batch.failures, (each) => each.cause, [
@@ -104,9 +108,10 @@ function rowsOf(batch, {rows, goes_on_at: next, error}, page, isReadable) {
 }
 
 async function openRow(batch, row) {
-  const asked = batch.source === "gateway" && (await read(`batches/${batch.id}/rows/${row.row}`).catch(() => null));
+  const asked = batch.source === "gateway" && (await send("GET", `batches/${batch.id}/rows/${row.row}`).catch((error) => ({error})));
   const part = (name, text) => text && [h("h3", name), h("pre", text)];
   show(`Row ${row.id}`, [
+    asked?.error && h("p.error", `Its prompt cannot be read. ${asked.error.message}`),
     part("Prompt", asked?.prompt),
     part(row.cause ? `Error: ${row.cause}` : "Answer", row.message ?? row.answer),
     asked?.input && [h("h3", "Its cells"), facts(Object.entries(asked.input))],

@@ -27,6 +27,7 @@ export function controls(batch, page, isReadable) {
 
 export function remedies(batch, page, isReadable) {
   if (!batch.total) return null;
+  if (batch.mended_by.length) return null;
   if (batch.results_in) return "Its own command runs them again, with --retry-failed.";
   if (!batch.ended_at && batch.source !== "delay_many") return "They can run again once the batch has ended.";
   return [
@@ -85,9 +86,10 @@ function retry(batch) {
 
 /** Start a new batch of the failed rows' cells, with the old prompt to change. */
 async function edit(batch, recipe) {
+  const from = location.hash;
   notify("Gathering the failed rows…");
-  const rows = await fetchFile(`batches/${batch.id}/results`, {format: "csv", failed: true, only_input: true});
-  const file = await upload(rows, `${stemOf(batch)}, failed rows.csv`);
-  remember(`draft.${file.id}`, recipe);
-  location.hash = address("start", {file: file.id});
+  const rows = await fetchFile(`batches/${batch.id}/results`, {format: "jsonl", failed: true, only_input: true});
+  const file = await upload(rows, `${stemOf(batch).replace(/, failed rows$/, "")}, failed rows`);
+  remember(`draft.${file.id}`, {...recipe, mends: batch.id});
+  if (location.hash === from) location.hash = address("start", {file: file.id});
 }

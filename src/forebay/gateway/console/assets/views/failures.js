@@ -24,20 +24,23 @@ export async function load({query: {tenant, task, error, start}}) {
 
 export function draw({failed, all, letters, total, errors}, page) {
   const start = Number(page.query.start ?? 0), end = start + letters.length, chosen = selection(page, letters.map((each) => each.id));
-  const [count, which, words] = chosen.ids.length ? [chosen.ids.length, {ids: chosen.ids}, "selected"] : [total, all, "all"];
-  const label = (verb) => (words === "all" ? `${verb} all ${number(count)}` : `${verb} ${number(count)} selected`);
+  const actions = (words, count, which) => [
+    button(`Retry ${words}`, () => retryLetters(count, which), {key: `retry ${which === all}`}),
+    button(`Purge ${words}`, () => purgeLetters(count, which), {key: `purge ${which === all}`, class: "risky"}),
+  ];
+  const some = chosen.ids.length;
   const isFiltered = Object.keys(page.query).length > 0;
   return [
     heading(title),
     card("batches", "Batches with failures", failed.has_more && link("batches", {show: "failed", tenant: page.query.tenant}, "See all of them"),
       failed.batches.length ? batchTable(failed.batches, page) : empty("No batch has a failed row", "One that has shows here, and its page gives the causes.")),
     card("letters", "Dead letters",
-      total > 0 && [
-        button(label("Retry"), () => retryLetters(count, which), {key: "retry"}),
-        button(label("Purge"), () => purgeLetters(count, which), {key: "purge", class: "risky"}),
-      ],
+      total > 0 && actions(`all ${number(total)}`, total, all),
+      total > 0 && h("p.quiet", "These jobs have failed for good, and are kept so that you can run them again."),
       tabs(page, [["All", {error: null}, sum(Object.values(errors))], ...Object.entries(errors).map(([error, some]) => [error, {error}, some])]),
-      filters(page, page.caller.is_operator && ["Tenant", "tenant"], ["Task", "task"]),
+      h("div.tools",
+        filters(page, page.caller.is_operator && ["Tenant", "tenant"], ["Task", "task"]),
+        h("div.actions", some > 0 && actions(`${number(some)} selected`, some, {ids: chosen.ids}))),
       letters.length ? table(letters, (each) => each.id, [
         chosen.column,
         ["Job", (each) => h("div", idLink("job", each.id), h("small", each.task)), "code"],

@@ -25,7 +25,7 @@ export async function load({query: {span, start = 0}}) {
 export function draw({listed, shown, history, queues, workers, remarks}, page) {
   const end = Number(page.query.start ?? 0) + shown.length;
   return [
-    heading(title, tabs(page, [["30 minutes", {span: null}], ["24 hours", {span: "24h"}]]), button("Add a server", add, {class: "primary"})),
+    heading(title, tabs(page, [["Up to 30 min", {span: null}], ["Up to 24 h", {span: "24h"}]]), button("Add a server", add, {class: "primary"})),
     shown.map((server) => serverCard(server, history, listed)),
     !listed.length && card("no-server", null, null, empty("There is no server", "Start vLLM, and add its address here.")),
     pager(page, "start", end < listed.length ? end : null, `${counted(listed.length, "server")}, with those that are not well first`),
@@ -47,7 +47,7 @@ export function draw({listed, shown, history, queues, workers, remarks}, page) {
 
 function serverCard(server, history, listed) {
   const {url, in_flight: requests, limit} = server, isDraining = server.state === "draining";
-  const state = isDraining && !requests ? ["warn", "Drained"] : HEALTHS[server.health] ?? ["", "Not in use yet"];
+  const state = isDraining && !requests ? ["warn", "Drained"] : server.is_overloaded ? ["warn", "Overloaded"] : HEALTHS[server.health] ?? ["", "Not in use yet"];
   const load = limit ? `${number(requests)} of ${number(limit)}` : number(requests), past = history.servers[url];
   const putBack = () => act(() => send("POST", "servers", {body: {url}}).then(() => "The server gets requests again."));
   return h("section.card.server", {key: url, tabindex: -1},

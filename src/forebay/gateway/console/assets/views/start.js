@@ -10,7 +10,7 @@ export const title = "Start a batch";
 
 const TYPING_MS = 350;
 const NUMBERS = ["max_tokens", "temperature", "header_line"], SWITCHES = ["quotes", "short_rows"];
-const OF_THE_BATCH = ["name", "lane", "deadline"];
+const OF_THE_BATCH = ["name", "lane", "deadline", "mends"];
 const DELIMITERS = [["", "Found from the file"], [",", "Comma"], [";", "Semicolon"], ["\t", "Tab"], ["|", "Bar"]];
 const JINJA_WORDS = /^(row|self|true|false|none|and|or|not|in|is|if|else)$/i;
 
@@ -19,10 +19,10 @@ export async function load(page) {
   if (file && !memory.file) {
     memory.file = await read(`v1/files/${encodeURIComponent(file)}`);
     memory.draft = recall(`draft.${file}`) ?? {};
-    // With this, a second click after a lost reply makes no second batch.
-    memory.attempt = crypto.getRandomValues(new Uint32Array(4)).join("-");
-    read("v1/models").then(({data}) => (memory.models = data.map((model) => model.id)), () => null);
+    read("v1/models").then(({data}) => (memory.models = data), () => null).then(page.redraw);
     preview(page);
+    // The page was left or reloaded while the gateway made the batch, and asking again finds that one.
+    if (recall(`sent.${file}`)) begin(page);
   }
   return {};
 }
@@ -33,13 +33,13 @@ export function draw(_, page) {
   const isReady = shown?.requests.length > 0 && !page.memory.problem && !isBusy;
   return [
     heading(title, link("start", {}, "Choose another file")),
-    h("form.start", {oninput: (event) => edited(page, event.currentTarget), onsubmit: (event) => begin(page, event, isReady)},
-      card("file", file.filename, null, firstRows(shown), readingOptions(page.memory)),
+    h("form.start", {oninput: (event) => edited(page, event.currentTarget), onsubmit: (event) => event.preventDefault()},
+      card("file", file.filename, null, firstRows(shown), readingProblem(page), readingOptions(page.memory)),
       h("div.columns.even",
         card("recipe", "What to ask", null, recipe(page)),
         card("preview", "Preview", null, previewed(page.memory)),
         card("terms", null, null, terms(page), problem(error),
-          h("div.actions", h("button.primary", {"aria-disabled": !isReady && "true"}, isBusy ? "Starting…" : "Start the batch"))))),
+          h("div.actions", button(isBusy ? "Starting…" : "Start the batch", () => begin(page), {key: "start", class: "primary", "aria-disabled": !isReady && "true"}))))),
   ];
 }
 
@@ -52,7 +52,8 @@ function chooser(page) {
     Object.assign(page.memory, {isBusy: true, error: null});
     page.redraw();
     try {
-      location.hash = address("start", {file: (await upload(file, file.name)).id});
+      const {id} = await upload(file, file.name);
+      if (target.isConnected) location.hash = address("start", {file: id});
     } catch (error) {
       Object.assign(page.memory, {isBusy: false, error: error.message});
       target.value = "";
@@ -74,11 +75,30 @@ function firstRows(shown) {
 
 const drafted = (draft) => (label, name, props) => field(label, name, {...props, value: draft[name] ?? props?.value});
 
-function readingOptions({draft, shown, problem: text}) {
-  const own = drafted(draft), isAskedFor = /--(?!template)[a-z]/.test(text ?? "") || Boolean(text && !shown);
+// A mistake in the prompt comes in a preview, and a file that cannot be read gets none.
+const isAboutReading = ({shown, problem: text}) => Boolean(text) && shown?.problem !== text && (!shown || /--[a-z]/.test(text));
+
+/** The message, with a button for each answer that it suggests. */
+function readingProblem(page) {
+  if (!isAboutReading(page.memory)) return null;
+  const text = page.memory.problem, encoding = text.match(/--encoding ([\w-]+)/)?.[1];
+  const sheets = [...(text.match(/the sheets (.*) each have the columns/)?.[1] ?? "").matchAll(/(['"])(.+?)\1(?:, |$)/g)];
+  const choice = (words, name, value) => button(words, ({target: {form}}) => {
+    form.elements[name].value = value;
+    edited(page, form);
+  });
+  return [
+    problem(sheets.length ? "The workbook has several sheets. Choose one." : text),
+    h("div.actions", sheets.map(([, , name]) => choice(name, "sheet", name)),
+      encoding && choice(encoding === "cp1252" ? "Read it as Excel saves it in the West (cp1252)" : `Read it as ${encoding}`, "encoding", encoding)),
+  ];
+}
+
+function readingOptions(memory) {
+  const own = drafted(memory.draft), isAskedFor = isAboutReading(memory);
   return h("details", {key: isAskedFor || "closed", open: isAskedFor}, h("summary", "How the file is read"), h("div.fields",
     own("Sheet", "sheet", {placeholder: "The only one"}),
-    own("Encoding", "encoding", {placeholder: "UTF-8", hint: "Older Excel saves CSV as windows-1252."}),
+    own("Encoding", "encoding", {placeholder: "UTF-8"}),
     own("Delimiter", "delimiter", {options: DELIMITERS}),
     own("Header line", "header_line", {type: "number", min: 1, placeholder: "Found from the file"}),
     own("Quotes", "quotes", {options: [["", "Found from the file"], ["true", "enclose cells"], ["false", "are only text"]]}),
@@ -86,24 +106,26 @@ function readingOptions({draft, shown, problem: text}) {
     own("Column of ids", "id_column", {placeholder: "id or custom_id"})));
 }
 
+const inATemplate = (name) => (/^[A-Za-z_]\w*$/.test(name) && !JINJA_WORDS.test(name) ? name : `row[${JSON.stringify(name)}]`);
+
 function recipe(page) {
   const {draft, shown, models = []} = page.memory, own = drafted(draft);
   const insert = (name) => ({target: {form}}) => {
-    const box = form.elements.template, isPlain = /^[A-Za-z_]\w*$/.test(name) && !JINJA_WORDS.test(name);
-    box.setRangeText(`{{ ${isPlain ? name : `row[${JSON.stringify(name)}]`} }}`, box.selectionStart, box.selectionEnd, "end");
+    const box = form.elements.template;
+    box.setRangeText(`{{ ${inATemplate(name)} }}`, box.selectionStart, box.selectionEnd, "end");
     box.focus();
     edited(page, form);
   };
-  const example = `Sum this up in one line: {{ ${shown?.columns.findLast((name) => /^\w+$/.test(name)) ?? "column"} }}`;
+  const example = `Sum this up in one line: {{ ${inATemplate(shown?.longest_column ?? "column")} }}`;
   return [
     shown?.are_requests ? h("p.quiet", "Each row is a whole request, so it needs no prompt. What you set here fills in what a row leaves out.") : [
       own("Prompt", "template", {rows: 5, placeholder: example}),
       h("div.chips", quiet("Insert a column:"), shown?.columns.map((name) => button(name, insert(name)))),
     ],
     h("div.fields",
-      own("Model", "model", {list: "models", placeholder: models.length === 1 ? models[0] : "The default model"}),
+      own("Model", "model", {list: "models", placeholder: models.length === 1 ? models[0].id : "The default model"}),
       own("Most tokens in an answer", "max_tokens", {type: "number", min: 1, placeholder: "No limit"})),
-    h("datalist", {id: "models"}, models.map((name) => h("option", name))),
+    h("datalist", {id: "models"}, models.map(({id}) => h("option", id))),
     h("details", {open: Boolean(draft.system || draft.schema || draft.temperature)}, h("summary", "More options"),
       own("Instructions for every row", "system", {rows: 2}),
       own("Fields of the answer", "schema", {placeholder: "topic,score:integer", hint: "Each becomes a column. A JSON Schema works too."}),
@@ -111,8 +133,9 @@ function recipe(page) {
   ];
 }
 
-function previewed({shown, problem: text, draft}) {
-  if (text) return draft.template || !shown || !text.includes("--template") ? problem(text) : h("p.quiet", "Write a prompt, and the first rows show here as the model gets them.");
+function previewed({shown, problem: text, draft, models}) {
+  if (isAboutReading({shown, problem: text})) return h("p.quiet", "The file has to be read first. See above.");
+  if (text) return draft.template || !text.includes("--template") ? problem(text) : h("p.quiet", "Write a prompt, and the first rows show here as the model gets them.");
   if (!shown) return h("p.quiet", "Reading the file…");
   const most = shown.most_output_tokens;
   return [
@@ -125,8 +148,22 @@ function previewed({shown, problem: text, draft}) {
     ]),
     shown.failing_rows > 0 && h("div.warning", h("strong", `${counted(shown.failing_rows, "row")} will fail, and the others will run.`),
       h("ul", shown.failures.map((each) => h("li", message(each))))),
+    doubts(shown, draft, models ?? []).map((words) => h("p.warning", words)),
     shown.requests.map(({id, prompt}) => [h("h3", id), h("pre", prompt)]),
   ];
+}
+
+function doubts(shown, draft, models) {
+  const model = draft.model ? models.find(({id}) => id === draft.model) : models.length === 1 && models[0];
+  const room = model?.max_model_len - (draft.max_tokens || 0), column = shown.longest_column;
+  // Two characters a token hold for most texts, and leave room for the rest of the prompt.
+  const cut = column && draft.template && [" Cut the longest column, as with ", h("code", `{{ ${inATemplate(column)} | truncate(${Math.max(2 * room, 10)}) }}`), "."];
+  return [
+    draft.model && models.length > 0 && !model && `No server has the model ${draft.model} at the moment.`,
+    model?.max_model_len && shown.longest_prompt_tokens > room &&
+      [`The longest prompt has about ${counted(shown.longest_prompt_tokens, "token")}, and the model has room for ${number(Math.max(room, 0))}, so it will fail.`, room > 0 && cut],
+    shown.rows_with_gaps > 0 && `In ${counted(shown.rows_with_gaps, "row")} a cell that the prompt reads is empty, and the model is asked all the same.`,
+  ].filter(Boolean);
 }
 
 function terms({memory: {draft, file}, caller: {lanes}}) {
@@ -138,7 +175,7 @@ function terms({memory: {draft, file}, caller: {lanes}}) {
 }
 
 function edited(page, form) {
-  remember(`draft.${page.memory.file.id}`, (page.memory.draft = valuesOf(form)));
+  remember(`draft.${page.memory.file.id}`, Object.assign(page.memory.draft, valuesOf(form)));
   clearTimeout(page.memory.timer);
   page.memory.timer = setTimeout(preview, TYPING_MS, page);
 }
@@ -149,30 +186,34 @@ function bodyOf({draft, file}, leftOut = []) {
   return {file_id: file.id, ...Object.fromEntries(given.map(([name, value]) => [name, typed(name, value)]))};
 }
 
-async function preview(page) {
-  const {memory} = page, asked = JSON.stringify(bodyOf(memory, OF_THE_BATCH));
-  if (memory.asked === asked && !memory.problem) return;
-  memory.asked = asked;
-  const found = await send("POST", "batches/preview", {body: JSON.parse(asked)}).then(
-    (shown) => ({shown, problem: shown.problem}), (error) => ({problem: error.message}));
-  if (memory.asked === asked) Object.assign(memory, found);
-  page.redraw();
+/** Preview the draft as it is once the preview before has come, so that typing does not pile up work at the gateway. */
+function preview(page) {
+  const {memory} = page;
+  return (memory.previewing = Promise.resolve(memory.previewing).then(async () => {
+    const body = bodyOf(memory, OF_THE_BATCH), asked = JSON.stringify(body);
+    if (memory.asked === asked) return;
+    const found = await sendSlow("batches/preview", body).then(
+      (shown) => ({shown, problem: shown.problem, asked}), (error) => ({problem: error.message, asked: null}));
+    Object.assign(memory, found);
+    page.redraw();
+  }));
 }
 
-async function begin(page, event, isReady) {
-  event.preventDefault();
-  const {memory} = page;
+async function begin(page) {
+  const {memory} = page, {id} = memory.file;
   if (memory.isBusy) return;
-  Object.assign(memory, {isBusy: isReady, error: isReady ? null : "The preview has to show a prompt first."});
+  Object.assign(memory, {isBusy: true, error: null});
   page.redraw();
-  if (!isReady) return;
   try {
-    memory.draft = valuesOf(event.target);
-    const batch = await sendSlow("batches", bodyOf(memory), {"idempotency-key": memory.attempt});
+    await preview(page);
+    if (memory.problem || !memory.shown.requests.length) throw new Error("The preview has to show a prompt first.");
+    remember(`sent.${id}`, true);
+    const batch = await sendSlow("batches", bodyOf(memory), {"idempotency-key": id});
     // The batch has its own copy of every cell, and the upload would count against the tenant's storage.
-    send("DELETE", `v1/files/${memory.file.id}`).catch(() => null);
-    if (location.hash.includes(memory.file.id)) location.replace(address("batch", {id: batch.id}));
+    send("DELETE", `v1/files/${id}`).catch(() => null);
+    if (location.hash.includes(id)) location.replace(address("batch", {id: batch.id}));
   } catch (error) {
+    if (error.status) remember(`sent.${id}`, false);
     Object.assign(memory, {isBusy: false, error: error.message});
     page.redraw();
   }

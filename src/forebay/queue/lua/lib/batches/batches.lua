@@ -24,6 +24,7 @@
 --   jobs_a_row  how many jobs like those that have ended each remaining row comes to, by its feeder's plan
 --   passed, passed_at   the latest of its rows to wait for a warm server while others went, and since when
 --   due         its place among the batches that go ahead for their deadlines, least first
+--   mends, mended_by   the batch whose failed rows it runs with another prompt, and those that do so for it, with commas
 --   forecast    JSON that only Python reads
 --   created_at, ended_at
 
