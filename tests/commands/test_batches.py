@@ -179,7 +179,8 @@ def test_a_runs_failures_are_shown_by_cause_downloaded_and_run_again(cell, runs,
     assert sorted(json.loads(line)["custom_id"] for line in failed) == ["poison1", "poison2"]
     for target, words in (
         ("a.jsonl", "no earlier download"),
-        ("a.csv", "JSON Lines"),
+        ("a.csv", "Wrote 4"),
+        ("a.csv", "exists"),
         ("b", "Wrote 4"),
         ("b", "Wrote 4"),
     ):

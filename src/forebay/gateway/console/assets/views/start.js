@@ -154,7 +154,8 @@ function previewed({shown, problem: text, draft, models}) {
 }
 
 function doubts(shown, draft, models) {
-  const model = draft.model ? models.find(({id}) => id === draft.model) : models.length === 1 && models[0];
+  // What is too long for the largest model is so for the default one.
+  const model = draft.model ? models.find(({id}) => id === draft.model) : models.toSorted((a, b) => b.max_model_len - a.max_model_len)[0];
   const room = model?.max_model_len - (draft.max_tokens || 0), column = shown.longest_column;
   // Two characters a token hold for most texts, and leave room for the rest of the prompt.
   const cut = column && draft.template && [" Cut the longest column, as with ", h("code", `{{ ${inATemplate(column)} | truncate(${Math.max(2 * room, 10)}) }}`), "."];
