@@ -22,7 +22,8 @@ from forebay.queue.batches.records import all_batches
 
 _HEADERS = {"authorization": f"Bearer {OPERATOR_KEY}"}
 _CONSOLES, _REFRESH_SECONDS = 10, 2
-_ROUNDS, _ROUND_SECONDS = 3, 15
+_ROUNDS, _ROUND_SECONDS = 3, 40
+"""Rows end in waves, half a second apart, so a short round would be off by a wave."""
 _WHEN_LOADED = """
 const done = arguments[0];
 const calls = () => performance.getEntriesByType("resource").filter((each) => each.initiatorType == "fetch");

@@ -69,7 +69,7 @@ def test_the_figures_add_up_and_are_those_of_the_api_and_the_command(cell, gatew
     page.open("", OPERATOR).shows("#figures", r"Waiting\n0\n.*Delayed\n2\n")
     page.shows("#banner", "2 jobs are in the queue")
 
-    cell.simulator.set(first_token_seconds=600)
+    cell.simulator.set(fault="hang")
     me.start_batch(rows(17_200), metadata={"name": "large"})
     page.shows("#figures", r"Waiting\n17,198\n.*Delayed\n2\n.*Running\n2\n")
 
@@ -81,6 +81,8 @@ def test_the_figures_add_up_and_are_those_of_the_api_and_the_command(cell, gatew
     page.shows("#progress", r"0 answered\s0 failed\s2 running\s17,198 waiting")
     page.sign_out()
     page.open("", me.key).shows("#figures", r"Waiting\n17,198\n.*Delayed\n0\n.*Running\n2\n")
+    # Or the worker's canary would keep its permit until its timeout.
+    cell.simulator.set(fault="none")
 
 
 def test_every_failure_is_found_with_its_cause_however_many_others_are_newer(cell, gateway, page):
