@@ -52,8 +52,9 @@ def mended_results(client: Redis, batch_id: str, read: ReadRanges) -> Iterator[b
     while pending:
         if batch := read_batch(client, pending.pop(0)):
             pending += batch.mended_by
-            with suppress(ContentGone):
-                yield from lines_in(stored_results(client, batch.id, read, [OUTPUT] * (batch.id != batch_id)))
+            if batch.id != batch_id:
+                with suppress(ContentGone):
+                    yield from lines_in(stored_results(client, batch.id, read, [OUTPUT]))
 
 
 def latest_results(

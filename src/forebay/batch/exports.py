@@ -26,8 +26,6 @@ from forebay.tables.json_records import read_lines
 from forebay.tables.results import ANSWER, ERROR, FACTS, ID, INPUT, KeptColumns
 from forebay.tables.writing import write_table
 
-_MOST_SHEET_ROWS = 1_048_575
-
 
 def export(
     file: IO[bytes],
@@ -52,14 +50,14 @@ def export(
             entry = count if row.row is None else row.row, pickle.dumps(dict(row)), ascii(row.id) if row.cause else None
             database.execute("INSERT OR REPLACE INTO rows VALUES (?, ?, NULL, ?)", entry)
         for row in (result_row(json.loads(line)) for line in mended):
-            database.execute("UPDATE rows SET result = ? WHERE failed_id = ?", (pickle.dumps(dict(row)), ascii(row.id)))
             if only_failed:
                 database.execute("DELETE FROM rows WHERE failed_id = ?", [ascii(row.id)])
+            else:
+                answered = pickle.dumps(dict(row)), ascii(row.id)
+                database.execute("UPDATE rows SET result = ? WHERE failed_id = ?", answered)
         total, last = database.execute("SELECT count(*), ifnull(max(number), -1) FROM rows").fetchone()
-        if suffix == ".xlsx" and total > _MOST_SHEET_ROWS:
-            raise InputError(
-                f"A sheet holds {_MOST_SHEET_ROWS:,} rows, and the batch has {total:,}. Choose CSV or Parquet."
-            )
+        if suffix == ".xlsx":
+            _check_fits_a_sheet(total)
         columns: dict[str, None] = {}
         fields: list[str] = []
         for number, request in zip(range(last + 1), requests, strict=False):
@@ -99,6 +97,14 @@ def requests_of(client: Redis, batch: BatchRecord) -> Iterator[dict[str, Any]]:
         source = Source(Path(name), copies.add("the batch's input", fetch), "the batch's input")
         charset = json.loads(stored.get(b"input_facts", "{}")).get("charset")
         yield from (record.fields for record in read_lines(TextFile(source, charset)))
+
+
+def _check_fits_a_sheet(rows: int) -> None:
+    # Imported here, since openpyxl is slow to import.
+    from forebay.tables.xlsx import MOST_ROWS
+
+    if rows >= MOST_ROWS:
+        raise InputError(f"A sheet holds {MOST_ROWS - 1:,} rows, and the batch has {rows:,}. Choose CSV or Parquet.")
 
 
 def _fields_asked_by(body: Any) -> list[str]:

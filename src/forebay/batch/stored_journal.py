@@ -7,6 +7,7 @@ start of a run and each rewrite of the journal begins a new one.
 import os
 import re
 import secrets
+import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -46,8 +47,7 @@ class StoredJournal:
         for part in sorted(self._generations().get(self.generation or "", ())):
             if part.start == at:
                 with self._filesystem.open(part.path, "rb", block_size=BLOCK_BYTES) as stored:
-                    while block := stored.read(BLOCK_BYTES):
-                        file.write(block)
+                    shutil.copyfileobj(stored, file, BLOCK_BYTES)
                 at = part.end
 
     def store(self, path: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from forebay.doctor.findings import Finding, ok, problem, warning
 from forebay.errors import AmbiguousModel, InvalidModel, Unauthorized
 from forebay.protocol.routes import ROUTES
-from forebay.queue.admin.status import Status
+from forebay.queue.admin.status_models import Status
 from forebay.servers.pool import probe_servers
 from forebay.settings import Settings
 

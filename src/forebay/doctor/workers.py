@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from forebay.doctor.findings import Finding, ok, problem, warning
-from forebay.queue.admin.status import Status
+from forebay.queue.admin.status_models import Status
 from forebay.settings import Settings
 
 _SHORT_LEASE_SECONDS = 5

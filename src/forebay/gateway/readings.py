@@ -12,7 +12,8 @@ from typing import Generic, NamedTuple, TypeVar, get_args
 from forebay.errors import ScriptFailed
 from forebay.queue.admin.dead_letters import LetterIndex
 from forebay.queue.admin.history import Span, note_history, read_history
-from forebay.queue.admin.status import Status, read_status
+from forebay.queue.admin.status import read_status
+from forebay.queue.admin.status_models import Status
 from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.admin.usage import TokenUsage, read_usage, today
 from forebay.queue.batches.failures import failed_count

@@ -9,7 +9,7 @@ from typing import cast
 
 from forebay.errors import ScriptFailed
 from forebay.queue import consumer
-from forebay.queue.admin.status import RENEWALS_A_LEASE, BreakerState, ServerReport, WorkerReport
+from forebay.queue.admin.status_models import RENEWALS_A_LEASE, BreakerState, ServerReport, WorkerReport
 from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, Redis, connect, server_info
 from forebay.queue.records import Need, Rule
 from forebay.servers.pool import ServerPool

@@ -8,7 +8,8 @@ from functools import cache
 
 from forebay.batch.rows.cache import ServedModel
 from forebay.protocol.routes import Route
-from forebay.queue.admin.status import WorkerStatus, read_brief_status
+from forebay.queue.admin.status import read_brief_status
+from forebay.queue.admin.status_models import WorkerStatus
 from forebay.queue.connection import Redis
 from forebay.queue.records import DEFAULT_QUEUE
 from forebay.settings import Settings

@@ -15,7 +15,7 @@ from forebay.runs.watching import batch_table
 from forebay.terminal import say, say_json, table
 
 if TYPE_CHECKING:
-    from forebay.queue.admin.status import Status
+    from forebay.queue.admin.status_models import Status
     from forebay.queue.batches.reports import BatchReport
 
 _WATCH_SECONDS = 2

@@ -14,7 +14,7 @@ from forebay.gateway.dependencies import Authorized, Name, Operator, acting, jso
 from forebay.gateway.errors import invalid_value, not_found
 from forebay.gateway.readings import USAGE_DAYS
 from forebay.gateway.state import GatewayState
-from forebay.queue.admin.status import Backlog
+from forebay.queue.admin.status_models import Backlog
 from forebay.queue.admin.tenants import ApiKey, Tenant, doubt_about, list_keys, make_key, read_tenants, revoke_key
 from forebay.queue.admin.usage import TokenUsage, spent_this_month, today
 from forebay.queue.records import DEFAULT_TENANT

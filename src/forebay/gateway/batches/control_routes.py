@@ -16,8 +16,8 @@ from forebay.batch.remote_store import ContentGone
 from forebay.batch.retries import retry_batch
 from forebay.errors import ConfigurationError, InputError
 from forebay.gateway.auth import Principal
-from forebay.gateway.bodies import SMALL_BODY_BYTES, as_model, read_object, respond
-from forebay.gateway.dependencies import Authorized, Name, json_body, state_of
+from forebay.gateway.bodies import report
+from forebay.gateway.dependencies import Authorized, Name, json_body, small_body, state_of
 from forebay.gateway.errors import ApiError, invalid_value, not_found, results_gone, without_addresses
 from forebay.gateway.state import GatewayState
 from forebay.queue.admin.status import read_brief_status
@@ -62,7 +62,7 @@ def list_all_batches(
     found = all_batches(client, tenant=principal.scope or tenant, with_report=True, a_call=a_call, **wanted)
     batches, status = list(islice(found, limit + 1)), read_brief_status(client)
     reports = [report_of(batch, status, state.settings) for batch in batches[:limit]]
-    return respond(BatchReports(batches=reports, has_more=len(batches) > limit).model_dump(mode="json"))
+    return report(BatchReports(batches=reports, has_more=len(batches) > limit))
 
 
 @router.get("/{batch}", response_model=BatchDetails)
@@ -75,7 +75,7 @@ def show_batch(request: Request, principal: Authorized, batch: str) -> Response:
 @router.patch("/{batch}", response_model=BatchDetails, openapi_extra=json_body(BatchChanges, {"deadline": "8h"}))
 async def change_batch(request: Request, principal: Authorized, batch: str) -> Response:
     """Change a batch's lane or its deadline."""
-    changes = as_model(BatchChanges, await read_object(request, principal.tenant, SMALL_BODY_BYTES))
+    changes = await small_body(request, principal, BatchChanges)
     if changes.lane is None and changes.deadline is None:
         raise invalid_value(None, "Give 'lane' or 'deadline'. The deadline 'none' removes one")
     if changes.lane:
@@ -144,7 +144,7 @@ def _shown(state: GatewayState, principal: Principal, batch_id: str) -> Response
             row.message = ""
         elif not principal.is_operator:
             row.message = without_addresses(row.message)
-    return respond(details.model_dump(mode="json"))
+    return report(details)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from forebay.gateway.auth import Principal
 from forebay.gateway.readings import Readings
 from forebay.humanize import counted
 from forebay.queue.admin.health import Kind, Problem, problems_of, with_starts
-from forebay.queue.admin.status import Backlog
+from forebay.queue.admin.status_models import Backlog
 
 _RECENT_MINUTES = 5
 _STANDSTILLS = {

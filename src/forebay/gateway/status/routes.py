@@ -14,7 +14,7 @@ from forebay.gateway.files.records import scope_of
 from forebay.gateway.jobs import is_own_job
 from forebay.gateway.status.health import Health, read_health
 from forebay.queue.admin.explain import Explanation, explain
-from forebay.queue.admin.status import Backlog
+from forebay.queue.admin.status_models import Backlog
 from forebay.queue.records import LONGEST_NAME
 from forebay.queue.scripts import ScriptCall
 

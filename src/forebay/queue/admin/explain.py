@@ -11,7 +11,8 @@ from forebay.humanize import counted, duration
 from forebay.protocol.routes import ROUTES
 from forebay.queue.admin import controls
 from forebay.queue.admin.controls import Stage
-from forebay.queue.admin.status import Status, WorkerStatus, read_status
+from forebay.queue.admin.status import read_status
+from forebay.queue.admin.status_models import Status, WorkerStatus
 from forebay.queue.batches.records import BatchRecord, find_batch, read_batch
 from forebay.queue.batches.reports import hold_of, report_of
 from forebay.queue.connection import Redis

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from forebay.humanize import counted
-from forebay.queue.admin.status import ServerStatus, Status
+from forebay.queue.admin.status_models import ServerStatus, Status
 from forebay.queue.records import DEFAULT_QUEUE
 
 Kind = Literal["no_worker", "paused", "server", "no_server", "memory", "tenant_paused", "budget", "batches", "failures"]

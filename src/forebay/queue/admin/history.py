@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel
 
 from forebay.queue.admin.health import problems_of
-from forebay.queue.admin.status import ServerHealth, Status
+from forebay.queue.admin.status_models import ServerHealth, Status
 from forebay.queue.connection import Redis
 from forebay.queue.records import decode_name, encode_name
 from forebay.queue.scripts import ScriptCall

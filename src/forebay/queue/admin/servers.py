@@ -7,7 +7,8 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from forebay.errors import ConfigurationError
-from forebay.queue.admin.status import ServerHealth, ServerReport, Status, read_brief_status
+from forebay.queue.admin.status import read_brief_status
+from forebay.queue.admin.status_models import ServerHealth, ServerReport, Status
 from forebay.queue.connection import Redis
 from forebay.queue.shared_servers import SharedServer, read_shared, store_shared
 from forebay.settings import load_server

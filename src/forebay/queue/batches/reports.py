@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from forebay.humanize import duration
-from forebay.queue.admin.status import Status, read_brief_status
+from forebay.queue.admin.status import read_brief_status
+from forebay.queue.admin.status_models import Status
 from forebay.queue.batches.failures import Failures, failed_count, failures_of
 from forebay.queue.batches.forecasts import Forecast
 from forebay.queue.batches.records import BatchRecord, all_batches

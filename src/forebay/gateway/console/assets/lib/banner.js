@@ -48,6 +48,7 @@ function remedy({kind, subject}, caller) {
   if (!caller.is_operator) return null;
   if (kind === "tenant_paused") return h("a.button", {href: address("tenants")}, "See the tenants");
   if (ABOUT_SERVERS.includes(kind)) return h("a.button", {href: address("servers")}, "See the servers");
-  const resume = () => send("POST", "queue/resume", {query: {name: subject}}).then(() => "The queue runs again.");
-  return kind === "paused" && button("Resume the queue", () => act(resume));
+  return kind === "paused" && button("Resume the queue", () => resumeQueue({name: subject}));
 }
+
+export const resumeQueue = ({name}) => act(() => send("POST", "queue/resume", {query: {name}}).then(() => "The queue runs again."));

@@ -1,5 +1,6 @@
 // The servers with their history, the queues and the workers. It is for the operator.
 
+import {resumeQueue} from "../lib/banner.js";
 import {lineChart, sinceTheFirst, strip} from "../lib/charts.js";
 import {act, ask} from "../lib/dialogs.js";
 import {h} from "../lib/dom.js";
@@ -33,7 +34,7 @@ export function draw({listed, shown, history, queues, workers, remarks}, page) {
       card("queues", "Queues", null, table(queues, (queue) => queue.name, [
         ["Queue", (queue) => h("span", queue.name, " ", queue.is_paused && badge("warn", "Paused")), "name"],
         ...["Waiting", "Delayed", "Running"].map((name) => [name, (queue) => number(queue[name.toLowerCase()]), "number"]),
-        ["", (queue) => button(queue.is_paused ? "Resume" : "Pause", () => (queue.is_paused ? resume : pause)(queue), {key: "pause"}), "end"],
+        ["", (queue) => button(queue.is_paused ? "Resume" : "Pause", () => (queue.is_paused ? resumeQueue : pause)(queue), {key: "pause"}), "end"],
       ])),
       card("workers", "Workers", null,
         workers.length ? table(workers, (worker) => worker.name, [
@@ -115,5 +116,3 @@ function pause({name, waiting, delayed, running}) {
     run: () => send("POST", "queue/pause", {query: {name}}).then(() => "The queue is paused."),
   });
 }
-
-const resume = ({name}) => act(() => send("POST", "queue/resume", {query: {name}}).then(() => "The queue runs again."));
