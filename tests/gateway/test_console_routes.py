@@ -2,6 +2,7 @@
 
 import csv
 import io
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +11,7 @@ import pytest
 
 from forebay.tasks import chat
 from tests.support.gateway import OPERATOR, ask, refusal, rows
-from tests.support.processes import eventually
+from tests.support.processes import FOREBAY, Process, eventually, variables
 
 TABLE = "id;text;n\r\na;café;1\r\nb;;2\r\na;again;3\r\nc;=1+1;4\r\n".encode("cp1252")
 RECIPE = {"template": "{{ text }}", "encoding": "cp1252"}
@@ -119,6 +120,25 @@ def test_work_that_is_held_is_a_problem_for_the_operator_and_an_unused_default_q
     says("A spent budget holds the batches of 'theirs'")
     operator.http.post("/tenant/pause?name=theirs")
     says("The work of 'theirs' is on hold")
+    operator.cancel_everything()
+
+
+@pytest.mark.slow
+def test_a_batch_whose_command_has_stopped_is_a_problem(cell, gateways, tmp_path):
+    operator = gateways().caller()
+    cell.start_worker(concurrency=4)
+    cell.simulator.set(first_token_seconds=0.2)
+    (tmp_path / "in.jsonl").write_bytes(rows(2000))
+    command = [*FOREBAY, "run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--name", "nightly"]
+
+    with Process(command, env=variables(redis_url=cell.url)) as run:
+        cell.simulator.wait_until(lambda: cell.sent("r0"))
+        run.signal(signal.SIGINT)
+        run.wait()
+
+    health = eventually(lambda: (now := operator.http.get("/status/health").json())["problems"] and now, every=0.1)
+    assert health["state"] == "stopped"
+    assert health["problems"][0]["what"] == "The command that fed the batch 'nightly' has stopped"
     operator.cancel_everything()
 
 
