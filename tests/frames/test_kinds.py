@@ -235,7 +235,7 @@ print(forebay.run(polars.DataFrame({{"a": ["hi"]}}), "{{{{ a }}}}", server={mock
     assert (status, "[simulated] hi" in output) == (0, True), output
 
 
-def test_views_levels_labels_and_formats_survive(run, tmp_path):
+def test_views_levels_and_labels_survive(run, tmp_path):
     views = pa.table({"q": pa.array(list("abcd"), pa.string_view())})
     assert run(views, "{{ q }}", where="q != 'b'").select(["q"]) == pa.concat_tables([views[:1], views[2:]])
 
@@ -245,6 +245,9 @@ def test_views_levels_labels_and_formats_survive(run, tmp_path):
     assert pd.read_parquet(tmp_path / "out.parquet")["key"].tolist() == [7]
     assert run(pd.DataFrame([["a"]]), lambda row: row[0])["error"].isna().all()
 
+
+@pytest.mark.slow
+def test_a_dataset_keeps_its_format_and_its_columns_and_a_transform_is_refused(run):
     from datasets import Dataset
 
     dataset = Dataset.from_dict({"q": ["a"]})

@@ -127,9 +127,10 @@ def test_a_stream_that_is_cut_ends_with_an_error_in_its_own_format(site, me, pat
 
     with me.http.stream("POST", path, **as_sent(body)) as reply:
         lines = reply.iter_lines()
-        next(lines)
+        first = next(lines)
         site.cell.simulator.set(fault="dead")
-        *_, name, data = filter(None, lines)
+        # The error may be the very next line.
+        *_, name, data = filter(None, [first, *lines])
 
     assert json.loads(data.removeprefix("data: "))["error"]["code"] == "bad_gateway"
     assert (name == "event: error") == ("audio" not in path)
