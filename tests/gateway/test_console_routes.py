@@ -136,9 +136,12 @@ def test_a_batch_whose_command_has_stopped_is_a_problem(cell, gateways, tmp_path
         run.signal(signal.SIGINT)
         run.wait()
 
-    health = eventually(lambda: (now := operator.http.get("/status/health").json())["problems"] and now, every=0.1)
-    assert health["state"] == "stopped"
-    assert health["problems"][0]["what"] == "The command that fed the batch 'nightly' has stopped"
+    def health():
+        now = operator.http.get("/status/health").json()
+        return now["state"], [problem["what"] for problem in now["problems"]]
+
+    # The gateway keeps a reading for some seconds, so its first answers may be from before the worker had started.
+    eventually(lambda: health() == ("stopped", ["The command that fed the batch 'nightly' has stopped"]), every=0.1)
     operator.cancel_everything()
 
 
