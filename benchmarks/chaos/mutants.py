@@ -6,7 +6,7 @@ from pathlib import Path
 import forebay
 
 MUTATIONS = {
-    "fence": ("finish", "return tokens[lease.id] == lease.token", "return true"),
+    "fence": ("finishing", "return tokens[lease.id] == lease.token", "return true"),
     "return": ("workers", "      put_back_after_run(leases[i], 0)\n", ""),
 }
 """The script, a part of it, and what replaces that."""

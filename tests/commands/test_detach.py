@@ -10,6 +10,7 @@ from tests.documents.pages import BLUE, RED, page, saved
 from tests.support.gateway import Gateway
 from tests.support.processes import FOREBAY, run, variables
 from tests.support.runs import Runs
+from tests.support.stored import change_record
 
 
 @pytest.fixture
@@ -144,7 +145,7 @@ def test_after_a_trial_the_rest_is_handed_over_and_an_interrupted_collection_res
     collecting = runs.start("a", *flags)
     runs.until("a", lambda batch: batch["is_stalled"])
     collecting.kill()
-    cell.redis.client.hset(f"forebay:v2:batch:{runs.listed()['a']['id']}", "deadline", 1)
+    change_record(cell.redis.client, f"batch:{runs.listed()['a']['id']}", deadline=1)
     cell.launch()
 
     assert runs.start("a", *flags).wait() == 0

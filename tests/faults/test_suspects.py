@@ -10,6 +10,7 @@ from forebay import errors
 from forebay.queue import consumer
 from tests.queue.support import TASK, Worker, enqueue, job
 from tests.support.processes import eventually
+from tests.support.stored import job_record
 
 
 def supervise(cell, until):
@@ -97,7 +98,7 @@ def test_one_outage_that_many_workers_run_into_is_one_death(cell):
     for worker in cell.workers:
         worker.wait_for("breaker OPENED")
 
-    assert cell.redis.client.hget(f"forebay:v2:job:{unlucky.id}", "deaths") == b"1"
+    assert job_record(cell.redis.client, unlucky.id)["deaths"] == 1
     cell.simulator.set(fault="none")
     assert unlucky.get(timeout=20)
 

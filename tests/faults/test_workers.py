@@ -8,6 +8,7 @@ from celery import chord
 from forebay.tasks import chat
 from tests.support.cell import text_of
 from tests.support.processes import eventually
+from tests.support.stored import job_record
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_sigterm_claims_no_more_and_spends_no_attempt_and_no_death(cell):
     assert not cell.sent("late")
     for job in (*running, stuck, late):
         assert job.locate() == "waiting"
-        attempts, deaths = cell.redis.client.hmget(f"forebay:v2:job:{job.id}", "attempts", "deaths")
+        attempts, deaths = map(job_record(cell.redis.client, job.id).get, ["attempts", "deaths"])
         assert (attempts, deaths) == (None, None)
     cell.simulator.set(fault="none")
     cell.start_worker(retry__waits=",")

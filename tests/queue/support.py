@@ -56,6 +56,7 @@ class Worker:
     def claim(self, slots=100, *, cap=None, headroom=0, max_size=None, find_limit=False, **options):
         options = {"rules": {CHAT: WAY, TASK: True}, "queues": ["forebay"]} | options
         admission = AdmissionSettings(max_requests=cap, headroom=headroom, max_size=max_size, find_limit=find_limit)
+        options["rules"] = claiming.encode_rules(options["rules"])
         slots, options["routing"] = FreeSlots(*[slots] * 4), (self.settings or Settings()).routing
         return claiming.claim(self.name, next(self.steps), slots=slots, admission=admission, **options).run(self.client)
 

@@ -11,6 +11,7 @@ from forebay.queue.records import PermitRequest, Release, ServerSet
 from forebay.queue.scripts import ScriptCall
 from forebay.settings import AdmissionSettings
 from tests.queue.support import CHAT, GPU, Worker, enqueue, job
+from tests.support.stored import change_record
 
 SERVERS = ServerSet(tuple(f"http://gpu-{n}" for n in range(4)))
 FOUR = {"rules": {CHAT: SERVERS}}
@@ -106,7 +107,7 @@ def test_a_row_is_not_passed_for_ever(client):
     (passing,) = worker.claim(cap=1, **FOUR).leases
     worker.answer(passing)
 
-    client.hincrby("forebay:v2:batch:b", "passed_at", -10_001)
+    change_record(client, "batch:b", passed_at=1000 * client.time()[0] - 10_001)
 
     assert (passing.id, worker.ids(cap=1, **FOUR)) == ("other 3:", ["a:1"])
 

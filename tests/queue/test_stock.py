@@ -17,7 +17,7 @@ def many(prefix, count, lane="batch", **more):
 
 
 def find(client, server, slots):
-    _, sample = stock.take_probe_turn(server).run(client).turn
+    _, sample = stock.take_probe_turns([server]).run(client)[0].turn
     stock.store_limits(server, LimitState(phase="holding", level=slots), sample, 0).run(client)
 
 
@@ -138,7 +138,7 @@ def test_a_worker_leaves_room_for_a_higher_lane_in_a_queue_that_it_does_not_serv
 
 
 def test_one_worker_at_a_time_looks_at_a_server(client):
-    assert [stock.take_probe_turn(GPU).run(client).turn is None for _ in range(2)] == [False, True]
+    assert [stock.take_probe_turns([GPU]).run(client)[0].turn is None for _ in range(2)] == [False, True]
 
 
 def test_a_job_that_is_too_large_drains_one_server_and_the_others_go_on(client):
@@ -161,5 +161,5 @@ def test_a_permit_that_was_never_used_does_not_count_as_accepted_by_a_server_tha
 
     worker.finish(releases=[Release(refused.token, RequestUsage(is_refused=True)), Release(other.token, later)])
 
-    _, sample = stock.take_probe_turn(refused.server).run(client).turn
+    _, sample = stock.take_probe_turns([refused.server]).run(client)[0].turn
     assert sample.accepted == accepted

@@ -16,6 +16,7 @@ from tests.support.cell import text_of
 from tests.support.gateway import Gateway, rows
 from tests.support.processes import ROOT, Process, eventually, variables
 from tests.support.runs import Runs
+from tests.support.stored import job_message, job_record
 
 RELEASE = "27a2b15"
 OLD = [sys.executable, "-P", "-m", "forebay"]
@@ -59,7 +60,13 @@ def test_old_jobs_count_as_demand_are_not_doubled_and_move_whole(cell, tmp_path)
     eventually(lambda: consumer.take_over().run(client) is None)
 
     del old[ids["waiting"].encode()]
-    assert {key.removeprefix(b"forebay:v2:job:"): client.hgetall(key) for key in client.keys("forebay:v2:job:*")} == old
+    assert {key.removeprefix(b"forebay:v2:job:") for key in client.keys("forebay:v2:job:*")} == set(old)
+    for job_id, fields in old.items():
+        assert job_message(client, job_id.decode()) == fields.pop(b"message")
+        new = job_record(client, job_id.decode())
+        for name, value in fields.items():
+            moved = new[name.decode()]
+            assert moved == (value.decode() if isinstance(moved, str) else json.loads(value))
     assert client.llen("forebay\x06\x1610") == cell.report("status")["queues"][0]["waiting"]
     client.flushall()
 

@@ -9,21 +9,19 @@ from forebay import create_app
 from forebay.queue.admin.dead_letters import all_dead_letters
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
-IDLE_KEYS = {"sequence", "workers", "steps", "idle_workers", "blocked_workers", "models", "live", "servers", "planner"}
+IDLE_KEYS = {"sequence", "workers", "records", "idle_workers", "blocked_workers", "models", "live", "servers", "planner"}
 IDLE_KEYS |= {"batches", "batches:ended"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys", "directory"}
-IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "freed", "prefixes", "prefixes:old", "unsettled"}
+IDLE_KEYS |= {"policies", "unlimited", "overdrawn", "holding", "prefixes", "prefixes:old", "unsettled"}
 IDLE_KEYS |= {"problems", "history:10", "history:600"}
 _KEPT_A_WHILE = (
     "digest:",
+    "step:",
+    "loads:",
     "ended:",
     "trace:",
-    "growth:",
     "pieces:",
-    "account:",
-    "pool:",
-    "server:",
     "usage:",
     "gateway:",
     "batch:",

@@ -12,11 +12,11 @@ from forebay import create_app, errors
 from forebay.tasks import chat
 from tests.support.cell import text_of
 from tests.support.relay import Relay
+from tests.support.stored import job_message, job_record
 
 
 def stored(cell, job):
-    fields = cell.redis.client.hgetall(f"forebay:v2:job:{job.id}")
-    return {name.decode(): value.decode() for name, value in fields.items()}
+    return job_record(cell.redis.client, job.id) | {"message": job_message(cell.redis.client, job.id).decode()}
 
 
 def test_each_item_gets_its_own_answer_in_order(cell):

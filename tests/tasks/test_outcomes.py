@@ -12,6 +12,7 @@ from forebay.tasks import chat
 from tests.queue.support import Worker, outcome
 from tests.queue.support import job as queued_job
 from tests.support.processes import eventually
+from tests.support.stored import job_record
 
 DAY = 86_400
 
@@ -192,14 +193,14 @@ def test_a_parent_that_runs_again_and_sends_other_steps_gets_the_results_of_thos
 def test_a_job_of_a_delay_many_that_retries_keeps_the_others_outcomes(cell):
     task = cell.app.task(name="flaky", shared=False)(stands_for_task)
     quick, retrying = task.delay_many(["quick", "retrying"])
-    groups = cell.redis.client.hget(f"forebay:v2:job:{retrying.id}", "groups")
+    groups = job_record(cell.redis.client, retrying.id)["groups"]
     worker = Worker(cell.redis.client, "w")
     leases = {lease.id: lease for lease in worker.claim(rules={Need.of_task("flaky"): True}).leases}
 
     again = queued_job(retrying.id, need=Need.of_task("flaky"))
     worker.finish(JobCommit(leases[quick.id], {quick.id: outcome(1)}), JobCommit(leases[retrying.id], jobs=[again]))
 
-    assert cell.redis.client.hget(f"forebay:v2:job:{retrying.id}", "groups") == groups
+    assert job_record(cell.redis.client, retrying.id)["groups"] == groups
     assert seconds_left(cell, quick) == -1
     retrying.revoke()
 

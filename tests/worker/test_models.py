@@ -5,6 +5,7 @@ from forebay import create_app, errors
 from forebay.simulator.threaded import Simulator
 from forebay.tasks import chat, embed
 from tests.support.processes import variables
+from tests.support.stored import job_record
 
 
 def model_of(job):
@@ -82,7 +83,7 @@ def test_a_model_can_have_a_default_lane(cell, monkeypatch):
     with create_app() as app:
         jobs = [chat.delay("x", model="bulk"), chat.delay("x", model="bulk", lane="critical"), chat.delay("x")]
 
-        assert [cell.redis.client.hget(f"forebay:v2:job:{job.id}", "lane") for job in jobs] == [
+        assert [job_record(cell.redis.client, job.id)["lane"].encode() for job in jobs] == [
             b"batch",
             b"critical",
             b"default",

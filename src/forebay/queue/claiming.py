@@ -1,7 +1,9 @@
 """Builds the call of the claim script, which leases jobs and grants permits, and parses its reply."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from forebay.queue.consumer import bounds_of, seconds_or_none
 from forebay.queue.producer import parse_words
@@ -14,12 +16,20 @@ from forebay.queue.records import (
     Need,
     PermitRequest,
     Rule,
+    ServerSet,
     decode_name,
     decode_need,
     encode_name,
 )
-from forebay.queue.scripts import ScriptCall
+from forebay.queue.scripts import Blobs, ScriptCall
 from forebay.settings import AdmissionSettings, RoutingSettings
+
+
+def encode_rules(rules: Mapping[Need, Rule]) -> bytes:
+    """Return the text in which the claim script looks a need's rule up."""
+    lines = [f"{need.encode()} {_id_of(rule)}" for need, rule in rules.items()]
+    lines += (f"#{_id_of(rule)} {_text_of(rule)}" for rule in set(rules.values()) if isinstance(rule, ServerSet))
+    return "\n".join(["", *lines, ""]).encode()
 
 
 def claim(
@@ -30,11 +40,19 @@ def claim(
     admission: AdmissionSettings,
     routing: RoutingSettings,
     queues: Iterable[str] = (),
-    rules: Mapping[Need, Rule] | None = None,
+    rules: bytes = b"",
+    looks_at_all: bool = True,
+    expected: int = 1,
     asks: Iterable[PermitRequest] = (),
     server_weights: Mapping[str, float] | None = None,
     suspect_slot: str | None = None,
+    blobs: Blobs | None = None,
 ) -> ScriptCall[Claim | None]:
+    """Build the call. `rules` come from `encode_rules`, and `expected` is a guess at how many jobs it will get.
+
+    Without `looks_at_all` it may pass over needs for which no worker has had a server for some seconds.
+    """
+    blobs = Blobs() if blobs is None else blobs
     fields = {
         "worker": worker,
         "step": step,
@@ -43,16 +61,42 @@ def claim(
         "suspect_slot": suspect_slot or False,
         "load_factor": routing.strategy == "prefix_affinity" and routing.load_factor,
         "server_weights": {encode_name(server): weight for server, weight in (server_weights or {}).items()},
-        "rules": {need.encode(): _rule(rule) for need, rule in (rules or {}).items()},
+        "rules": blobs.add(rules),
+        "looks_at_all": looks_at_all,
+        "expected": expected,
         "asks": list(map(_ask, asks)),
     }
-    return ScriptCall("claim", fields | bounds_of(admission), _parse_claim, is_durable=True)
+    return ScriptCall("claim", fields | bounds_of(admission), _parse_claim, blobs, is_durable=True)
 
 
-def _rule(rule: Rule) -> Any:
+class Exchanged(NamedTuple):
+    fenced: set[str]
+    claim: Claim | None
+    should_share: bool
+    """Whether the next finish should go without a claim, so that other workers get a chance at the room."""
+
+
+def finish_and_claim(finish: ScriptCall[set[str]], **options: Any) -> ScriptCall[Exchanged]:
+    """Make one call of a finish and of a claim with these options."""
+    then = claim(finish.fields["worker"], finish.fields["step"], blobs=finish.blobs, **options)
+
+    def parse(reply: list[Any]) -> Exchanged:
+        return Exchanged(finish.parse(reply[0]), then.parse(reply[1]), bool(reply[2]))
+
+    return ScriptCall("finish_and_claim", finish.fields | then.fields, parse, finish.blobs, is_durable=True)
+
+
+@lru_cache(maxsize=1024)
+def _text_of(rule: ServerSet) -> str:
+    return f"{encode_name(rule.pool)}:{','.join(map(encode_name, rule.servers))}"
+
+
+@lru_cache(maxsize=1024)
+def _id_of(rule: Rule) -> str:
     if isinstance(rule, bool):
-        return rule
-    return {"pool": encode_name(rule.pool), "servers": [encode_name(server) for server in rule.servers]}
+        return "+" if rule else "-"
+    # The script names the servers of an ask in the same way.
+    return hashlib.sha1(_text_of(rule).encode(), usedforsecurity=False).hexdigest()[:10]
 
 
 def _ask(ask: PermitRequest) -> dict[str, Any]:
@@ -90,20 +134,28 @@ def _parse_claim(reply: list[Any] | None) -> Claim | None:
 
 
 def _parse_lease(fields: list[Any]) -> Lease:
-    job_id, token, queue, lane, tenant, need, server, attempts, deaths, waited_ms, is_bypass, sequence, message = fields
+    job_id, token, place, server, attempts, deaths, waited_ms, is_bypass, sequence, message = fields
+    queue, lane, tenant, need, is_suspect = _parse_place(place)
     return Lease(
         id=job_id.decode(),
         token=token.decode(),
-        queue=decode_name(queue),
-        lane=lane.decode(),
-        tenant=decode_name(tenant),
-        need=decode_need(need.decode()),
+        queue=queue,
+        lane=lane,
+        tenant=tenant,
+        need=need,
         server=decode_name(server) or None,
-        attempts=int(attempts),
-        deaths=int(deaths),
-        is_suspect=need.decode().startswith(SUSPECT_PREFIX),
+        attempts=attempts,
+        deaths=deaths,
+        is_suspect=is_suspect,
         waited_seconds=waited_ms / 1000,
         is_bypass=bool(is_bypass),
         message=message,
-        sequence=int(sequence),
+        sequence=sequence,
     )
+
+
+@lru_cache(maxsize=4096)
+def _parse_place(place: bytes) -> tuple[str, str, str, Need, bool]:
+    queue, lane, rest = place.decode().split(":", 2)
+    need, _, tenant = rest.rpartition(":")
+    return decode_name(queue), lane, decode_name(tenant), decode_need(need), need.startswith(SUSPECT_PREFIX)

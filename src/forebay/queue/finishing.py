@@ -29,7 +29,7 @@ def finish(
         "ttl": ttl,
         "growth": _growth(commits),
         "releases": [release.permit for release in releases],
-        "uses": {permit: _use(use) for permit, use in releases if use},
+        "uses": [_use(use) if use else False for _, use in releases],
         "notes": [{"id": lease.id, "token": lease.token, "payload": blobs.add(payload)} for lease, payload in notes],
         "pieces": [
             {"id": lease.id, "token": lease.token, "number": number, "payload": blobs.add(payload)}

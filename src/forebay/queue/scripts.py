@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,69 +13,21 @@ from typing import Any, Generic, TypeVar
 from redis.exceptions import NoScriptError, ResponseError
 
 from forebay.errors import ScriptFailed
+from forebay.queue.assembly import assemble
 from forebay.queue.connection import AsyncRedis, Redis, is_transient
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_IN_EVERY_SCRIPT = ("keys", "call", "write_cache", "policy", "flows", "batches", "waiting", "results", "jobs", "terms")
-_STATEMENT_START = re.compile(r"^(?!end\b|else)(?=[A-Za-z_])", re.MULTILINE)
-_DEFINITION = re.compile(r"local (?:function )?([\w, ]+)")
-_KEY = re.compile(r"^local ([A-Z][A-Z0-9_]*) = ((?:[A-Z0-9_]+ \.\. )?'[^']*')", re.MULTILINE)
-_NAME_OR_TEXT = re.compile(r"-- .*|'[^'\n]*'|\b[A-Z]\w*")
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @cache
 def _load(name: str) -> tuple[str, str]:
-    """Return a script's source and SHA-1. It gets the common library files and those that its `uses:` line names."""
-    script = _read(name)
-    parts = [*_IN_EVERY_SCRIPT, *" ".join(re.findall(r"^-- uses: (.*)$", script, re.MULTILINE)).split()]
-    source = f"local function script()\n{script}\nend\n{_read('epilogue')}"
-    used = set(_words_in(source))
-    for part in reversed(parts):
-        source = _used_of(_read(part), used, is_scoped=part != "keys") + source
-    source = _with_keys_written_out(source)
+    """Return a script's source and its SHA-1."""
+    source = assemble(name, _read)
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
-
-
-def _used_of(library: str, used: set[str], *, is_scoped: bool) -> str:
-    """Return only the definitions that are used, and add what they use to `used`. Lua makes each local at every call.
-
-    It allows 200 at once, so those that no later file uses go out of scope at this one's end.
-    """
-    used_later, kept, exported = frozenset(used), [], []
-    for statement in reversed(_statements_in(library)):
-        defined = _DEFINITION.match(statement)
-        if not defined or used & _words_in(defined[1]):
-            used |= _words_in(statement)
-            if defined and is_scoped and used_later & _words_in(defined[1]):
-                exported.append(defined[1].strip())
-                has_value = statement[defined.end()] in "=("
-                statement = statement.removeprefix("local ") if has_value else ""
-            kept.append(statement)
-    code = "".join(reversed(kept))
-    return f"local {', '.join(exported)}\ndo\n{code}end\n" if exported else code
-
-
-@cache
-def _statements_in(library: str) -> list[str]:
-    return _STATEMENT_START.split(library)
-
-
-def _with_keys_written_out(source: str) -> str:
-    """Put each key's name in place of its constant. Those would use up too many of Lua's 200 locals."""
-    keys: dict[str, str] = {}
-    for name, parts in _KEY.findall(_read("keys")):
-        keys[name] = "".join(keys.get(part) or part.strip("'") for part in parts.split(" .. "))
-    code = _KEY.sub(lambda found: "" if found[1] in keys else found[0], source)
-    return _NAME_OR_TEXT.sub(lambda found: f"'{keys[found[0]]}'" if found[0] in keys else found[0], code)
-
-
-@cache
-def _words_in(code: str) -> frozenset[str]:
-    return frozenset(re.findall(r"\w+", re.sub(r"(^|\s)-- .*", "", code)))
 
 
 def _read(name: str) -> str:

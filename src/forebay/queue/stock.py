@@ -59,8 +59,9 @@ class Levels(NamedTuple):
     requests_saved: int
 
 
-def take_probe_turn(server: str) -> ScriptCall[ProbeTurn]:
-    return ScriptCall("take_probe_turn", {"server": encode_name(server)}, _parse_turn)
+def take_probe_turns(servers: Sequence[str]) -> ScriptCall[list[ProbeTurn]]:
+    fields = {"servers": list(map(encode_name, servers))}
+    return ScriptCall("take_probe_turns", fields, lambda turns: list(map(_parse_turn, turns)))
 
 
 def store_limits(server: str, state: LimitState, sample: ServerSample, headroom: int | None) -> ScriptCall[None]:
@@ -107,10 +108,6 @@ def _parse_turn(reply: list[Any]) -> ProbeTurn:
         return ProbeTurn(reply[0] / 1000, reply[1] / 1000, None)
     seen = json.loads(reply[2])
     record = seen["record"] or {}
-
-    def replies(kind: str) -> ReplyTotals:
-        return ReplyTotals._make(record.get(f"{kind}:{field}", 0) for field in ("count", "ms", "work", "stock"))
-
     sample = ServerSample(
         now=seen["now"] / 1000,
         stock=seen["stock"],
@@ -121,8 +118,8 @@ def _parse_turn(reply: list[Any]) -> ProbeTurn:
         accepted=record.get("accepted"),
         answered=record.get("answered", 0),
         answered_extra=record.get("answered_extra", 0),
-        round=replies("round"),
-        calm=replies("calm"),
+        round=ReplyTotals(*record.get("in_round", ())),
+        calm=ReplyTotals(*record.get("calm", ())),
     )
     try:
         state = LimitState.model_validate_json(record.get("belief", "{}"))

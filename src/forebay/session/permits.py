@@ -15,6 +15,7 @@ from forebay.queue.records import DEFAULT_TENANT, LONGEST_NAME, Grant, PermitReq
 from forebay.servers.call import DEATHS_OF_A_SUSPECT, InferenceCall
 from forebay.servers.pool import ServerPool
 from forebay.servers.routing import Router
+from forebay.session.news import News
 from forebay.settings import Settings
 from forebay.telemetry.metrics import Metrics
 
@@ -42,7 +43,7 @@ class PermitClient(ABC):
     def __init__(self, settings: Settings, metrics: Metrics | None) -> None:
         self.router = Router(settings.routing)
         self.metrics = metrics
-        self.has_news = asyncio.Event()
+        self.has_news = News()
         self.held: set[str] = set()
         self.to_ask: dict[str, PermitRequest] = {}
         self.to_release: list[Release] = []
@@ -149,7 +150,7 @@ class PermitClient(ABC):
     def _release(self, name: str, usage: RequestUsage | None = None) -> None:
         self.held.discard(name)
         self.to_release.append(Release(name, usage))
-        self.has_news.set()
+        self.has_news.set_after_work((usage and usage.seconds) or 0)
 
 
 def model_labels(servers: ServerPool, kind: str, requested: str) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import redis
 
@@ -15,6 +15,7 @@ from forebay.queue import claiming, consumer, finishing
 from forebay.queue.connection import RECONNECT_SECONDS, REDIS_ERRORS, SOCKET_TIMEOUT_SECONDS, AsyncRedis
 from forebay.queue.outages import wait_for_redis
 from forebay.queue.records import Claim, FreeSlots
+from forebay.queue.scripts import ScriptCall
 from forebay.queue.shared_servers import read_shared_async
 from forebay.servers.pool import ServerPool
 from forebay.session.heartbeat import MOST_SCRIPT_FAILURES, Heartbeat, hold_seconds
@@ -30,11 +31,19 @@ _SERVERS_SECONDS = 1
 _NO_SLOTS = FreeSlots(0, 0, 0, 0)
 
 
+class Finish(NamedTuple):
+    """A call of the finish script that is yet to be sent."""
+
+    call: ScriptCall[set[str]]
+    on_answer: Callable[[set[str]], None]
+    """Takes the tokens of the leases that the fence turned away."""
+
+
 class Session:
     """Gets permits from the queue and returns them. Whatever has piled up meanwhile goes to Redis in one call.
 
-    A gateway uses it as it is. A worker's `Dispatcher` overrides `_join`, `_claim` and `_finish` to carry jobs too.
-    It belongs to one event loop.
+    A gateway uses it as it is. A worker's `Dispatcher` overrides `_join`, `_claim` and `_next_finish` to carry jobs
+    too. It belongs to one event loop.
     """
 
     def __init__(
@@ -71,6 +80,7 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._step = 0
         self._has_joined = False
+        self._should_share = False
         self._timer: asyncio.TimerHandle | None = None
 
     def services(self) -> list[Coroutine[Any, Any, None]]:
@@ -109,7 +119,7 @@ class Session:
         """Report what has finished, and give back all that is still held. Call it once `run` has stopped."""
         with suppress(ScriptFailed):
             while self._has_finished_work():
-                await self._finish()
+                await self._send(self._next_finish())
         await consumer.leave(self.name).send(self._client)
 
     def _has_finished_work(self) -> bool:
@@ -121,12 +131,14 @@ class Session:
     async def _exchange(self) -> None:
         self._has_news.clear()
         try:
-            if self._has_finished_work():
-                await self._finish()
+            finish = self._next_finish() if self._has_finished_work() else None
+            if finish and (self._should_share or not (self._has_joined and self._wants_to_claim())):
+                await self._send(finish)
+                finish, self._should_share = None, False
             if not self._has_joined:
                 await self._join()
             if self._wants_to_claim():
-                await self._claim()
+                await self._claim(finish)
         except REDIS_ERRORS as error:
             # The script may or may not have run. Joining again brings both sides into agreement.
             self._has_joined = False
@@ -137,11 +149,14 @@ class Session:
     async def _join(self) -> None:
         await self._send_join()
 
-    async def _claim(self) -> None:
-        await self._send_claim(_NO_SLOTS)
+    async def _claim(self, finish: Finish | None) -> None:
+        await self._send_claim(finish, _NO_SLOTS)
 
-    async def _finish(self) -> None:
-        await self._send_finish(ttl=0)
+    def _next_finish(self) -> Finish:
+        return self._finish_with(ttl=0)
+
+    async def _send(self, finish: Finish) -> None:
+        finish.on_answer(await finish.call.send(self._client))
 
     async def _send_join(self, **about_jobs: Any) -> set[str]:
         """Tell Redis what this process holds, and return the tokens of the leases that Redis confirms."""
@@ -155,19 +170,16 @@ class Session:
         self.permits.ask_again()
         return confirmed
 
-    async def _send_claim(self, slots: FreeSlots, **about_jobs: Any) -> Claim | None:
+    async def _send_claim(self, finish: Finish | None, slots: FreeSlots, **about_jobs: Any) -> Claim | None:
         """Send the new requests for permits, and hand out those that are granted. None means that it has to join."""
         asks, self.permits.to_ask = self.permits.to_ask, {}
-        claim = await claiming.claim(
-            self.name,
-            self._next_step(),
-            slots=slots,
-            asks=asks.values(),
-            admission=self._settings.admission,
-            routing=self._settings.routing,
-            server_weights=self.permits.router.weights,
-            **about_jobs,
-        ).send(self._client)
+        options = about_jobs | {"slots": slots, "asks": asks.values(), "server_weights": self.permits.router.weights}
+        options |= {"admission": self._settings.admission, "routing": self._settings.routing}
+        if finish:
+            fenced, claim, self._should_share = await claiming.finish_and_claim(finish.call, **options).send(self._client)
+            finish.on_answer(fenced)
+        else:
+            claim = await claiming.claim(self.name, self._next_step(), **options).send(self._client)
         if claim is None:
             self._has_joined = False
             self.look_for_work()
@@ -184,14 +196,15 @@ class Session:
         self._timer = self._loop.call_later(wait, self.look_for_work)
         return claim
 
-    async def _send_finish(self, ttl: int, **about_jobs: Any) -> set[str]:
-        """Return the released permits to Redis. The result has the tokens of the leases that the fence turned away."""
-        # They stay on the list until Redis has answered, so a call that fails is sent again.
+    def _finish_with(self, ttl: int, **about_jobs: Any) -> Finish:
+        """Return a call that has the released permits too."""
         releases = self.permits.to_release[:]
-        call = finishing.finish(self.name, self._next_step(), releases=releases, ttl=ttl, **about_jobs)
-        fenced = await call.send(self._client)
-        del self.permits.to_release[: len(releases)]
-        return fenced
+
+        def on_answer(_: set[str]) -> None:
+            # They stay on the list until Redis has answered, so a call that fails is sent again.
+            del self.permits.to_release[: len(releases)]
+
+        return Finish(finishing.finish(self.name, self._next_step(), releases=releases, ttl=ttl, **about_jobs), on_answer)
 
     def _next_step(self) -> int:
         """Return the number of the next call, by which Redis ignores one that arrives late."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ class RunningJob:
     def __init__(self, lease: Lease, note: Callable[[Lease, bytes], None]) -> None:
         self.lease = lease
         self.commit = JobCommit(lease)
+        self.claimed_at = time.monotonic()
         self.note = note
         """Stores a state that comes before the outcome, such as STARTED. Any thread may call it."""
         self.permit_at = lease.server

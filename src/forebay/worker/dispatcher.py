@@ -1,6 +1,7 @@
 """The worker's session with the queue, which claims jobs as well as permits and commits their outcomes."""
 
 import logging
+import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
 
@@ -9,7 +10,7 @@ from forebay.queue.connection import AsyncRedis
 from forebay.queue.records import Claim, JobCommit, Lease, Need, Retention, Rule, StreamSegment
 from forebay.queue.scripts import in_batches
 from forebay.servers.pool import log_crash
-from forebay.session.session import Session
+from forebay.session.session import Finish, Session
 from forebay.settings import Settings
 from forebay.task_context.job import RunningJob
 from forebay.telemetry.metrics import Metrics
@@ -58,6 +59,7 @@ class Dispatcher(Session):
         self._segments: list[StreamSegment] = []
         self._emitted = EmittedChunks(self._segments.append)
         self._should_claim = True
+        self._last_leased = 1
         self._is_limited = False
         """The last claim stopped for want of a slot or a permit, so each one that comes free is worth a new claim."""
 
@@ -77,7 +79,7 @@ class Dispatcher(Session):
         self._emitted.end(job)
         job.commit.is_a_child = job.depth > 0
         self._commits.append(job.commit)
-        self._has_news.set()
+        self._has_news.set_after_work(0 if job.lease.lane == "critical" else time.monotonic() - job.claimed_at)
 
     def add_segment(self, segment: StreamSegment) -> None:
         self._segments.append(segment)
@@ -128,32 +130,46 @@ class Dispatcher(Session):
         for job in lost:
             self.hand_back(job)
 
-    async def _claim(self) -> None:
+    async def _claim(self, finish: Finish | None) -> None:
         self._should_claim = False
-        rules, self.rules = self.rules, self._claim_rules.current()
-        if rules != self.rules:
+        rules = self._claim_rules.current()
+        if rules.by_need is not self.rules:
+            self.rules = rules.by_need
             self.report_is_stale.set()
+        about = {"queues": self.queues, "rules": rules.text, "looks_at_all": rules.looks_at_all}
         with self.slots.reserve(self.permits.waiting) as slots:
             suspect = self.slots.suspect_slot.before_claim()
-            claim = await self._send_claim(slots, queues=self.queues, rules=self.rules, suspect_slot=suspect)
+            claim = await self._send_claim(finish, slots, suspect_slot=suspect, expected=self._last_leased, **about)
             if claim is None:
                 return
             self._accept(claim)
+        self._last_leased = len(claim.leases)
         is_full = len(claim.leases) >= slots.tasks or sum(len(lease.message) for lease in claim.leases) >= slots.bytes
         self._is_limited = is_full or claim.starved or claim.is_short_of_memory or bool(claim.stranded)
 
-    async def _finish(self) -> None:
-        # Each stays on its list until Redis has answered, so a call that fails is sent again.
+    def _next_finish(self) -> Finish:
         commits = next(in_batches(self._commits, lambda commit: commit.size, _MOST_BYTES_A_CALL), [])
         self._emitted.flush()
         notes, segments = self._notes[:], self._segments[:]
-        self._should_claim |= self._is_limited and bool(commits or self.permits.to_release)
-        fenced = await self._send_finish(self._retention.results, commits=commits, notes=notes, segments=segments)
-        del self._commits[: len(commits)], self._notes[: len(notes)], self._segments[: len(segments)]
-        for commit in commits:
-            self._forget(self.held.pop(commit.lease.token), was_fenced=commit.lease.token in fenced)
-        if self._commits:
-            self._has_news.set()
+        # The script wakes every worker but this one for the jobs that a commit adds.
+        adds_jobs = any(each.jobs or each.chord_parts or each.again_in_seconds is not None for each in commits)
+        self._should_claim |= adds_jobs or (self._is_limited and bool(commits or self.permits.to_release))
+        finish = self._finish_with(self._retention.results, commits=commits, notes=notes, segments=segments)
+
+        def on_answer(fenced: set[str]) -> None:
+            # Each stays on its list until Redis has answered, so a call that fails is sent again.
+            finish.on_answer(fenced)
+            del self._commits[: len(commits)], self._notes[: len(notes)], self._segments[: len(segments)]
+            for commit in commits:
+                self._forget(self.held.pop(commit.lease.token), was_fenced=commit.lease.token in fenced)
+            if self._commits:
+                self._has_news.set()
+
+        return Finish(finish.call, on_answer)
+
+    def _on_servers_change(self) -> None:
+        self._claim_rules.forget_servers()
+        super()._on_servers_change()
 
     def _forget(self, job: RunningJob, *, was_fenced: bool) -> None:
         """Count and let go of a job whose commit Redis has answered."""
@@ -161,9 +177,6 @@ class Dispatcher(Session):
         # Its traceback refers to the job, and the cycle would keep both in memory.
         job.error = None
         self._count_ended(len(job.lease.message))
-        # The script wakes every worker but this one for the jobs that a commit adds.
-        if job.commit.jobs or job.commit.chord_parts or job.will_run_again:
-            self._should_claim = True
         if job.will_run_again or job.lease.need.end_reason:
             return
         if was_fenced:

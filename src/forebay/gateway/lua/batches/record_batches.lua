@@ -5,8 +5,8 @@ local ENDS = set_of({'completed', 'failed', 'expired', 'cancelled'})
 
 allow_oom()
 for id, terms in pairs(call.batches) do
-  local item = record(item_key(id))
-  local batch = batch_of(id)
+  local item, flat, batch = {}, redis.call('HGETALL', item_key(id)), batch_of(id)
+  for i = 1, #flat, 2 do item[flat[i]] = tonumber(flat[i + 1]) or flat[i + 1] end
   if item.status and not (batch and batch.ended_at) then
     if not batch then
       terms.created_at = 1000 * item.created_at

@@ -12,13 +12,13 @@ local function fits(tenant, lane, batch)
 end
 
 local function add_job(id, stage)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'lane', 'tenant', 'need', 'batch', 'attempts', 'deaths', 'since')
-  if not (job[1] and fits(job[3], job[2], job[5] or '')) then return end
-  job[8] = now_ms() - job[8]
+  local job = job_of(id)
+  if not (job and fits(job.tenant, job.lane, job.batch or '')) then return end
   local due = stage == 'delayed' and redis.call('ZSCORE', DELAYED, id)
   -- Its state names the error of its last attempt, near its start.
-  local state = (job[6] or due) and redis.call('GETRANGE', result_key(id), 0, 199) or ''
-  found[#found + 1] = {id, stage, due and due - now_ms() or 0, state, job}
+  local state = (job.attempts or due) and redis.call('GETRANGE', result_key(id), 0, 199) or ''
+  found[#found + 1] = {id, stage, due and due - now_ms() or 0, state,
+    {job.queue, job.lane, job.tenant, job.need, job.batch or false, job.attempts or 0, job.deaths or 0, now_ms() - job.since}}
 end
 
 local function add_some(ids, start)

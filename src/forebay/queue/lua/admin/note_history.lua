@@ -28,10 +28,10 @@ for seconds, length in pairs(call.steps) do
     if is_changed then redis.call('LSET', key, 0, cjson.encode(sample)) end
   else
     local servers = {}
+    for server in pairs(call.servers) do expect_record(server_name(server)) end
     for server, state in pairs(call.servers) do
-      local tokens = redis.call('HMGET', server_key(server), 'input', 'cached', 'output')
-      servers[server] = {state[1], state[2], state[3], tonumber(tokens[1]) or 0, tonumber(tokens[2]) or 0,
-        tonumber(tokens[3]) or 0}
+      local tokens = peek_record(server_name(server))
+      servers[server] = {state[1], state[2], state[3], tokens.input or 0, tokens.cached or 0, tokens.output or 0}
     end
     redis.call('LPUSH', key, cjson.encode({step = step, at = now, servers = servers}))
     redis.call('LTRIM', key, 0, length)

@@ -27,8 +27,8 @@ if purged < MOST then
   local scan = redis.call('ZSCAN', DELAYED, cursor, 'COUNT', MOST)
   for i = 1, #scan[2], 2 do
     local id = scan[2][i]
-    local job = redis.call('HMGET', job_key(id), 'queue', 'tenant', 'need')
-    if job[1] == call.queue and job[2] == (call.tenant or job[2]) and not is_follow_up(job[3]) then
+    local job = job_of(id)
+    if job and job.queue == call.queue and job.tenant == (call.tenant or job.tenant) and not is_follow_up(job.need) then
       stop_waiting(id)
       end_unrun(id, 'revoked', call.reason)
       purged = purged + 1

@@ -4,7 +4,7 @@
 
 local stage = stage_of(call.id)
 if not stage then return nil end
-local own, job = place_of(call.id), redis.call('HMGET', job_key(call.id), 'since', 'attempts')
+local own, job = place_of(call.id)
 local queue, lane, need, tenant = own.queue, own.lane, own.need, own.tenant
 
 local function pool_of(of)
@@ -22,9 +22,10 @@ local function add_line(place)
   local is_served = place.queue == queue or (pool ~= SLOTS_POOL and place.queue ~= '' and not paused[place.queue])
   local is_own, batch = place.line == own.line, batch_of(place.batch)
   if its_pool ~= pool or not is_served or (terms_of(place.tenant).is_paused and not is_own) then return end
-  local size = redis.call('HGET', job_key(redis.call('ZRANGE', place.line, 0, 0)[1]), 'size')
-  local seen = seen_of(account_of(pool, place.lane, place.tenant), place.queue .. ':' .. name, pool, place.lane)
-  local _, cost = estimate(size and cjson.decode(size), seen)
+  local first = job_of(redis.call('ZRANGE', place.line, 0, 0)[1])
+  local label = place.queue .. ':' .. (its_pool == SLOTS_POOL and name or select(3, parts_of(subqueue_of(place))))
+  local seen = seen_of(account_of(pool, place.lane, place.tenant), label)
+  local _, cost = estimate(first and first.size, seen, lane_state(pool, place.lane).output)
   local unsent = batch and batch.label == place.queue .. ':' .. place.need and unsent_rows(batch) or 0
   lines[#lines + 1] = {lane = place.lane, tenant = place.tenant, length = redis.call('ZCARD', place.line) + unsent,
     cost = cost, weight = terms_of(place.tenant).weight, is_own = is_own, due = batch and batch.due}
@@ -39,8 +40,8 @@ local asks = 0
 each_line(function(place) asks = asks + (place.lane == lane and redis.call('ZCARD', place.line) or 0) end, '', tenant)
 
 local due, terms = redis.call('ZSCORE', DELAYED, call.id), terms_of(tenant)
-local is_parked = redis.call('SISMEMBER', parked_key(tenant), own.group) == 1
+local is_parked = redis.call('SISMEMBER', parked_key(tenant), subqueue_of(own)) == 1
 return cjson.encode({stage = stage, queue = queue, lane = lane, need = need, tenant = tenant, asks = asks,
-  waited_ms = now_ms() - job[1], attempts = tonumber(job[2]) or 0, due_ms = due and due - now_ms() or nil,
+  waited_ms = now_ms() - job.since, attempts = job.attempts or 0, due_ms = due and due - now_ms() or nil,
   rank = redis.call('ZRANK', own.line, call.id) or 0, lines = lines, shares = policy().shares, batch = own.batch,
   is_tenant_paused = terms.is_paused, cap_reached = is_parked and not terms.is_paused and terms.max_in_flight or nil})

@@ -12,6 +12,7 @@ if batch and (batch.feeder or (batch.stop and not batch.ended_at)) then batch = 
 call.job.batch = batch and batch.id
 -- First, so that a full Redis refuses the job while the letter is still there.
 admit(call.job)
+line_up()
 drop_letter(call.id)
 redis.call('SET', retry_key(call.id), call.job.id)
 if result_ttl() > 0 then redis.call('EXPIRE', retry_key(call.id), result_ttl() + WAITING_SECONDS) end

@@ -7,7 +7,7 @@ allow_oom()
 
 local function revoke(id)
   local stage, worker = stage_of(id)
-  if outcome_of(id) or (stage and has_ended_unrun(redis.call('HGET', job_key(id), 'need'))) then return 'ended' end
+  if outcome_of(id) or (stage and has_ended_unrun(job_of(id).need)) then return 'ended' end
   if not stage and (redis.call('STRLEN', ended_key(id)) > 0 or has_expired(id)) then return 'ended' end
   if stage == 'running' then
     stop_running(worker, id)

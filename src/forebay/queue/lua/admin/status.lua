@@ -14,12 +14,13 @@ local workers, running, running_of, in_no_line, suspects = {}, {}, {}, {}, 0
 local deadlines = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
 for i = 1, #deadlines, 2 do
   local leases = redis.call('HKEYS', leases_key(deadlines[i]))
+  if not call.is_brief then read_jobs(leases) end
   for _, id in ipairs(call.is_brief and {} or leases) do
-    local job = redis.call('HMGET', job_key(id), 'queue', 'need', 'tenant')
-    if job[1] then
-      add(running, job[1], 1)
-      add(running_of, job[3], 1)
-      if string.find(job[2], '^suspect:') then suspects = suspects + 1 end
+    local job = job_of(id)
+    if job then
+      add(running, job.queue, 1)
+      add(running_of, job.tenant, 1)
+      if string.find(job.need, '^suspect:') then suspects = suspects + 1 end
     end
   end
   workers[#workers + 1] = {deadlines[i], deadlines[i + 1] - now, #leases,

@@ -14,7 +14,7 @@ if call.changes then
     redis.call('HDEL', TENANTS, call.tenant)
   end
   -- The next claim then scales its lead in virtual time to the new weight.
-  for _, group in ipairs(call.changes.weight == nil and {} or redis.call('ZRANGE', SUBQUEUES, 0, -1)) do
+  for _, group in ipairs(call.changes.weight == nil and {} or all_subqueues()) do
     redis.call('ZADD', tenants_key(group), 'XX', JUST_JOINED, call.tenant)
   end
   for _, batch in ipairs(call.changes.is_paused == nil and {} or open_batches_of(call.tenant)) do review_hold(batch) end

@@ -12,19 +12,23 @@ if not ids then
   goes_on = #ids == call.count and start + call.count
 end
 
-local function has_failed(id)
-  local failed, stop = unpack(redis.call('HMGET', batch_key(id), 'failed', 'stop'))
-  return tonumber(failed or 0) > 0 or stop == 'failed' or stop == 'expired'
+local function is_wanted(id, fields)
+  local has_failed = (fields.failed or 0) > 0 or fields.stop == 'failed' or fields.stop == 'expired'
+  local facts = fields.facts and (has_failed or not call.only_failed) and cjson.decode(fields.facts)
+  return facts and facts.tenant == (call.tenant or facts.tenant) and facts.name == (call.name or facts.name)
+    and (not call.search or string.find(string.lower(facts.name) .. ' ' .. id, call.search, 1, true)) and facts
 end
 
+for _, id in ipairs(ids) do expect_record(batch_name(id)) end
 local found = {}
 for _, id in ipairs(ids) do
-  local facts = redis.call('HGET', batch_key(id), 'facts')
-  facts = facts and cjson.decode(facts)
-  if facts and facts.tenant == (call.tenant or facts.tenant) and facts.name == (call.name or facts.name)
-    and (not call.search or string.find(string.lower(facts.name) .. ' ' .. id, call.search, 1, true))
-    and (not call.only_failed or has_failed(id)) then
-    found[#found + 1] = {id, redis.call('HGETALL', batch_key(id)), terms_of(facts.tenant).is_paused and 1 or 0,
+  local fields, flat = peek_record(batch_name(id)), {}
+  local facts = is_wanted(id, fields)
+  if facts then
+    for name, value in pairs(fields) do
+      append(flat, name, type(value) == 'number' and string.format(value % 1 == 0 and '%d' or '%.17g', value) or value)
+    end
+    found[#found + 1] = {id, flat, terms_of(facts.tenant).is_paused and 1 or 0,
       call.with_report and redis.call('HGETALL', report_key(id)) or {}}
   end
 end

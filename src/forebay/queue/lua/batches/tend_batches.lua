@@ -30,7 +30,8 @@ for _, id in ipairs(lapsed) do
   for _, name in ipairs(batch and {batch.run, batch.output} or {}) do
     if redis.call('GET', run_key(name)) == id then redis.call('DEL', run_key(name)) end
   end
-  redis.call('UNLINK', batch_key(id), report_key(id), started_key(id), rows_key(id))
+  drop_record(batch_name(id))
+  redis.call('UNLINK', report_key(id), started_key(id), rows_key(id))
 end
 
 local plans = call.planner and redis.call('EXISTS', OPEN_BATCHES) == 1

@@ -5,10 +5,13 @@
 
 local call = cjson.decode(ARGV[1])
 
-local clock
+local started_ms
 local function now_ms()
-  clock = clock or redis.call('TIME')
-  return clock[1] * 1000 + math.floor(clock[2] / 1000)
+  if not started_ms then
+    local clock = redis.call('TIME')
+    started_ms = clock[1] * 1000 + math.floor(clock[2] / 1000)
+  end
+  return started_ms
 end
 
 -- Makes a function of at most one argument that works each answer out once in a script.
@@ -49,25 +52,48 @@ local function append(list, first, second)
   list[size + 1], list[size + 2] = first, second
 end
 
--- Runs one command for many fields, in parts of the few thousand values that Lua can pass at once. That costs a
--- fraction of a command for each. For HMGET it returns the values by their fields.
+-- Lua can pass only some thousand values at once.
+local AT_ONCE = 1000
+
+-- Runs one command for many fields of a key, which costs a fraction of a command for each. With no key they are keys.
+-- It returns the values of an HMGET or an MGET in their order, and otherwise the sum of the numbers that come back.
 local function call_for_all(command, key, values)
-  local replies = {}
-  for start = 1, #values, 1000 do
-    local reply = redis.call(command, key, unpack(values, start, math.min(start + 999, #values)))
-    if command == 'HMGET' then
-      for i, value in ipairs(reply) do replies[values[start + i - 1]] = value end
+  local is_read = command == 'HMGET' or command == 'MGET'
+  local all = is_read and {} or 0
+  for start = 1, #values, AT_ONCE do
+    local last = math.min(start + AT_ONCE - 1, #values)
+    local reply = key and redis.call(command, key, unpack(values, start, last))
+      or redis.call(command, unpack(values, start, last))
+    if not is_read then
+      all = all + (tonumber(reply) or 0)
+    elseif start == 1 then
+      all = reply
+    else
+      for i = 1, #reply do all[start + i - 1] = reply[i] end
     end
   end
-  return replies
+  return all
 end
+
+local has_written = false
 
 -- Lets the script run at `maxmemory`, where Redis refuses one only if its first write allocates. This deletes a dummy
 -- key first, so accepted jobs keep moving. (The flag for this, allow-oom, needs Redis 7.)
-local function allow_oom() redis.call('DEL', NOTHING) end
+local function allow_oom()
+  redis.call('DEL', NOTHING)
+  has_written = true
+end
+
+-- The small keys that most scripts need, as they were before this one.
+local flags = memoize(function()
+  local values = redis.call('MGET', POLICY, RETENTION, UNLIMITED, IDLE_WORKERS, BLOCKED_WORKERS, ASKING,
+    step_key(call.worker or ''))
+  return {policy = values[1], retention = values[2], is_unlimited = values[3], has_idle = values[4],
+    blocked_since = values[5], is_asking = values[6], step = tonumber(values[7])}
+end)
 
 local keeping = memoize(function()
-  return cjson.decode(redis.call('GET', RETENTION) or
+  return cjson.decode(flags().retention or
     '{"results": 604800, "by_group": true, "dead_seconds": 604800,'
     .. ' "dead_jobs": 10000, "dead_bytes": 268435456}')
 end)
@@ -81,7 +107,13 @@ local has_new_job, must_wake, has_free_stock = false, false, false
 
 local function wake_workers(sender)
   local wake = must_wake
-  if has_new_job and redis.call('DEL', IDLE_WORKERS) == 1 then wake = true end
-  if has_free_stock and redis.call('DEL', BLOCKED_WORKERS) == 1 then wake = true end
+  if has_new_job and flags().has_idle then
+    redis.call('DEL', IDLE_WORKERS)
+    wake, flags().has_idle = true, false
+  end
+  if has_free_stock and flags().blocked_since then
+    redis.call('DEL', BLOCKED_WORKERS)
+    wake, flags().blocked_since = true, false
+  end
   if wake then redis.call('PUBLISH', WAKE, sender and '-' .. sender or '*') end
 end

@@ -17,6 +17,7 @@
 -- A gateway holds permits as a worker does, under a name that starts with 'gateway-'.
 -- A "flow" is 'LANE:TENANT'.
 -- A "subqueue" is 'QUEUE:LANE:NEED'. In it each tenant has a "line" for each of its batches, and one for its loose jobs.
+-- The lines of many needs with the same servers take their turns in one subqueue, whose need is 'shared:RULE'.
 
 local V1 = 'forebay:v1:'
 local V2 = 'forebay:v2:'
@@ -40,6 +41,8 @@ local STOCK_PLAIN = 'stock_plain:' -- server -> the sequences that are not criti
 local STOCK_LANES = 'stock_lanes:' -- 'LANE:KIND:NAME' of a need -> permits out
 local IN_FLIGHT = 'flying:'        -- 'requests:TENANT' or 'tasks:TENANT' -> what counts against its cap
 
+-- hash: name -> a small record in MessagePack. The names are made by the functions below that end in _name.
+local RECORDS = V2 .. 'records'
 local SEQUENCE = V1 .. 'sequence' -- counter: orders arrivals and turns
 local DELAYED = V2 .. 'delayed'   -- zset: job id -> when it is due, ms
 local EXPIRING = V2 .. 'expiring' -- zset: job id -> when it expires, ms
@@ -51,9 +54,8 @@ local WEIGHTS = V1 .. 'weights'   -- hash: tenant -> the weight in those setting
 local TENANTS = V1 .. 'tenants'   -- hash: tenant -> JSON, what `forebay tenant` has set
 local EVENTS = V1 .. 'events'     -- hash: a kind of refusal or eviction -> how many so far
 local WORKERS = V2 .. 'workers'   -- zset: worker -> when its leases and permits lapse, ms
-local STEPS = V2 .. 'steps'       -- hash: worker -> number of its last call
 local IDLE_WORKERS = V2 .. 'idle_workers' -- flag: a worker has free slots and found no job
-local BLOCKED_WORKERS = V2 .. 'blocked_workers' -- flag: something waits only because the stock is full
+local BLOCKED_WORKERS = V2 .. 'blocked_workers' -- string: something waits only for stock, and since when, ms
 local MODELS = V1 .. 'models'     -- set: every model that a server has ever offered
 local DIRECTORY = V1 .. 'directory' -- string: JSON, tenant -> URL of a server in the fleet -> its key
 local PAUSED = V1 .. 'paused'     -- set: queues from which nothing is claimed
@@ -70,7 +72,7 @@ local ENDED_GROUPS = GROUPS .. ':ended' -- zset: such an id -> when it ended, ms
 local ALIASES = V2 .. 'aliases'   -- hash: job id -> JSON, other ids that are to get its outcome
 local UNLIMITED = V2 .. 'unlimited' -- flag, for a second: Redis has no maxmemory
 local OVERDRAWN = V2 .. 'overdrawn' -- string: the memory in use when a critical job first found Redis full
-local FREED = V2 .. 'freed'       -- hash: the 'bytes' of results that were forgotten while Redis was nearly full
+local FREED = 'freed'             -- record: the 'bytes' of results that were forgotten while Redis was nearly full
 local HOLDING = V2 .. 'holding'   -- flag, for some seconds: jobs are being held back for want of memory
 local IN_DOUBT = V2 .. 'in_doubt' -- flag: a script has failed, so the stock is to be counted again
 local TOTALS = V1 .. 'totals'     -- hash: 'accepted', an outcome, or 'saved' for requests -> how many so far
@@ -82,7 +84,7 @@ local DEAD_FACTS = DEAD .. ':facts'   -- hash: dead letter -> JSON
 local DEAD_MESSAGES = DEAD .. ':messages' -- hash: dead letter -> its message
 local DEAD_BYTES = DEAD .. ':bytes'   -- counter: the size of both hashes' values
 local NOTHING = V1 .. 'nothing'   -- never exists
-local SUBQUEUES = V2 .. 'subqueues' -- zset: subqueue -> its last turn; holds those that have a line which is not held
+local SHARED_LINES = V2 .. 'shared_lines' -- hash: a line's key -> the shared subqueue in which it has its turns
 local BATCHES = V2 .. 'batches'   -- zset: batch -> when it was made, ms
 local OPEN_BATCHES = BATCHES .. ':open' -- zset: the same, for those that have not ended
 local FED_BATCHES = BATCHES .. ':fed'   -- zset: batch that may get more jobs -> when its sender counts as gone, ms
@@ -102,24 +104,28 @@ local PROBLEMS = V2 .. 'problems' -- hash: a problem -> when it was first seen, 
 local HISTORY = V2 .. 'history:'  -- with a step in seconds, a list: JSON, the servers at each such step, newest first
 local WAKE = V2 .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
--- hash: message, queue, lane, need, tenant, sequence, since (when it was first due, ms); and where they apply bytes
--- (while it counts against the capacity), size (JSON: tokens, bytes, most output tokens, the user's own, sequences,
--- prefixes), shed (its part of SHED_SIZES), notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires,
--- attempts, has_run, streams, deaths, deaths_at_rest, chords and groups (JSON ids), followers (the fates that others
--- have to be told of, comma-separated), batch and child:NAME (reruns.lua)
+-- string, in MessagePack: queue, lane, need, tenant, sequence, since (when it was first due, ms) and bytes; and where they
+-- apply size (tokens, bytes, most output tokens, the user's own, sequences, prefixes), shed (its part of SHED_SIZES),
+-- notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires, attempts, has_run, has_digest, has_children,
+-- streams, deaths, deaths_at_rest, chords, groups, followers (the fates that others have to be told of, with commas)
+-- and batch
 local function job_key(id) return V2 .. 'job:' .. id end
+-- string: a job's Celery message
+local function message_key(id) return V2 .. 'message:' .. id end
+-- hash: a child's name -> JSON, the ids that it was first sent with
+local function children_key(id) return V2 .. 'children:' .. id end
 local function v1_job_key(id) return V1 .. 'job:' .. id end
 -- string: the job that runs this one's dead letter again
 local function retry_key(id) return V2 .. 'retry:' .. id end
--- hash, described in batches.lua
-local function batch_key(id) return V2 .. 'batch:' .. id end
+-- record, described in batches.lua
+local function batch_name(id) return 'batch:' .. id end
 -- hash: 'use:DAY:MODEL:' and 'requests', 'input', 'cached' or 'output' -> how many; 'failed:CAUSE' -> rows; and
 -- 'row:CAUSE:N' -> one of the first of those
-local function report_key(id) return batch_key(id) .. ':report' end
+local function report_key(id) return V2 .. 'batch:' .. id .. ':report' end
 -- set: the batch's jobs that are in no line, and so run or are delayed
-local function started_key(id) return batch_key(id) .. ':started' end
+local function started_key(id) return V2 .. 'batch:' .. id .. ':started' end
 -- list: all the jobs of a delay_many
-local function rows_key(id) return batch_key(id) .. ':rows' end
+local function rows_key(id) return V2 .. 'batch:' .. id .. ':rows' end
 -- zset: as BATCHES, for one tenant
 local function batches_key(tenant) return BATCHES .. ':of:' .. tenant end
 -- string: the latest batch of a command's input and output, or of its output alone
@@ -130,17 +136,20 @@ local function digest_key(id) return V1 .. 'digest:' .. id end
 local function ended_key(id) return V1 .. 'ended:' .. id end
 -- string, empty: the job had an outcome, which may since have expired
 local function trace_key(id) return V1 .. 'trace:' .. id end
--- hash, with a maxmemory: the bytes that the end of 'each' job of the need adds, and that all have added 'lately'
-local function growth_key(need) return V2 .. 'growth:' .. need end
+-- record, with a maxmemory: the bytes that the end of 'each' job of the need adds, and that all have added 'lately'
+local function growth_name(need) return 'growth:' .. need end
 -- list: the ended jobs of a group, whose results have no expiry yet
 local function members_key(group) return V2 .. 'members:' .. group end
 -- list: the worker and token of the run that streams the job's answer, and then its segments. Also a channel
 local function segments_key(id) return V1 .. 'pieces:' .. id end
 local function group_of(queue, lane, need) return queue .. ':' .. lane .. ':' .. need end
 local function parts_of(group) return string.match(group, '^([^:]*):([^:]*):(.*)$') end
+-- zset: a subqueue that has a line which is not held -> its last turn, or a negative mark (subqueues.lua)
+local function subqueues_key(queue) return V2 .. 'subqueues:' .. queue end
 -- zset: tenant -> its virtual time when last looked at, -1 if it has just joined, or inf while it is at its cap
 local function tenants_key(group) return V2 .. 'tenants:' .. group end
--- zset: batch, or '' for loose jobs -> its virtual time among the tenant's lines that are not held
+-- zset: a line that is not held -> its virtual time among the tenant's. A line is named by its batch, which is '' for
+-- loose jobs, and in a shared subqueue by 'BATCH NEED'
 local function lines_key(group, tenant) return V2 .. 'lines:' .. group .. ':' .. tenant end
 -- zset: job id or ask -> sequence; one line, first in first out
 local function line_key(group, tenant, batch) return V2 .. 'line:' .. group .. ':' .. tenant .. ':' .. batch end
@@ -148,21 +157,30 @@ local function line_key(group, tenant, batch) return V2 .. 'line:' .. group .. '
 local function parked_key(tenant) return V2 .. 'parked:' .. tenant end
 -- zset: job id -> sequence; the tenant's sheddable jobs that wait or are delayed
 local function evictable_key(tenant) return V2 .. 'evictable:' .. tenant end
--- hashes of numbers, whose fields are described in accounts.lua and stock.lua
-local function pool_key(pool) return V1 .. 'pool:' .. pool end
-local function account_key(pool, lane, tenant) return V1 .. 'account:' .. pool .. ':' .. lane .. ':' .. tenant end
-local function server_key(server) return V2 .. 'server:' .. server end
+-- records, whose fields are described in accounts.lua and stock.lua
+local function pool_name(pool) return 'pool:' .. pool end
+local function lane_name(pool, lane) return 'lane:' .. pool .. ':' .. lane end
+local function account_name(pool, lane, tenant) return 'account:' .. pool .. ':' .. lane .. ':' .. tenant end
+local function server_name(server) return 'server:' .. server end
+-- zset, for a moment: a server of a rule that has many -> its load, as server_lists.lua says
+local function loads_key(rule) return V2 .. 'loads:' .. rule end
+local SURVEYS = 'surveys' -- record: such a rule -> when a claim last read all its servers, and their stock and weight
+local RULES_HELD = 'rules' -- record: the rule of a shared subqueue -> when a worker that has it last claimed, ms
+local PREFIX_SIZES = 'prefixes' -- record: the `size` of PREFIXES, and until when it and the old one are kept
+local SWEEP = 'sweep' -- record: the `cursor` of the search for records that have lapsed
 -- hash: 'TENANT:MODEL:' and 'requests', 'input', 'cached' or 'output' -> how many on that day, YYYY-MM-DD
 local function usage_key(day) return V1 .. 'usage:' .. day end
 -- 'usage:gpu:DAY' is a hash that the fleet's operator writes: 'TENANT:POOL:TIER' -> JSON [GPU-hours, cost]
 -- hashes: tenant -> tokens in that month, YYYY-MM, and in that step of time, where '*' is all tenants
 local function spent_key(month) return V1 .. 'usage:' .. month end
 local function pace_key(step) return V1 .. 'usage:pace:' .. step end
--- hash: a tenant's use of its rates, described in usage.lua
-local function rate_key(tenant) return V1 .. 'usage:rate:' .. tenant end
+-- record: a tenant's use of its rates, described in usage.lua
+local function rate_name(tenant) return 'rate:' .. tenant end
+-- string: the number of a worker's last call
+local function step_key(worker) return V2 .. 'step:' .. worker end
 -- hash: job id -> token
 local function leases_key(worker) return V2 .. 'worker:' .. worker .. ':leases' end
--- hash: permit -> JSON, its server and all that was counted and charged for it
+-- hash: permit -> MessagePack, its server and all that was counted and charged for it
 local function permits_key(worker) return V2 .. 'worker:' .. worker .. ':permits' end
 -- hash: permit -> JSON [lane, need, tenant, size, when it was asked for, whether by a task, batch]; those asked for
 -- and not yet granted

@@ -2,15 +2,23 @@
 
 local MOST_TENANTS_READ, MOST_LINES_READ, LINES_SAMPLED = 1000, 1000, 20
 
+-- Returns the subqueues of one queue, or of all and of the asks.
+local function all_subqueues(only_queue)
+  local queues, groups = only_queue and {[only_queue] = true} or counts_in(BACKLOG), {}
+  queues[''] = queues[''] or not only_queue or nil
+  for queue in pairs(queues) do
+    for _, group in ipairs(redis.call('ZRANGE', subqueues_key(queue), 0, -1)) do groups[#groups + 1] = group end
+  end
+  return groups
+end
+
 -- Calls `visit(place)` for the lines that are not held, of one queue or one tenant if those are given.
 local function each_line(visit, only_queue, only_tenant, most_lines)
-  for _, group in ipairs(redis.call('ZRANGE', SUBQUEUES, 0, -1)) do
-    local queue, lane, need = parts_of(group)
-    local tenants = queue ~= (only_queue or queue) and {} or only_tenant and {only_tenant}
-      or redis.call('ZRANGE', tenants_key(group), 0, MOST_TENANTS_READ - 1)
+  for _, group in ipairs(all_subqueues(only_queue)) do
+    local tenants = only_tenant and {only_tenant} or redis.call('ZRANGE', tenants_key(group), 0, MOST_TENANTS_READ - 1)
     for _, tenant in ipairs(tenants) do
-      for _, batch in ipairs(redis.call('ZRANGE', lines_key(group, tenant), 0, (most_lines or MOST_LINES_READ) - 1)) do
-        visit(place_at(queue, lane, need, tenant, batch))
+      for _, name in ipairs(redis.call('ZRANGE', lines_key(group, tenant), 0, (most_lines or MOST_LINES_READ) - 1)) do
+        visit(place_named(group, tenant, name))
       end
     end
   end
@@ -20,18 +28,11 @@ end
 local function each_held_line(visit)
   for _, id in ipairs(redis.call('SMEMBERS', HELD_BATCHES)) do
     local batch = batch_of(id)
-    for _, group in ipairs(batch and groups_of(batch) or {}) do
-      local queue, lane, need = parts_of(group)
-      visit(place_at(queue, lane, need, batch.tenant, id))
-    end
+    for _, group in ipairs(batch and groups_of(batch) or {}) do visit(place_in_group(group, batch.tenant, id)) end
   end
 end
 
-local function place_in(field)
-  local group, tenant = string.match(field, '^(.*):([^:]*)$')
-  local queue, lane, need = parts_of(group)
-  return place_at(queue, lane, need, tenant)
-end
+local function place_in(field) return place_in_group(string.match(field, '^(.*):([^:]*)$')) end
 
 local function is_held_by_tenant(place)
   return place.queue ~= '' and terms_of(place.tenant).is_paused and not is_follow_up(place.need)
@@ -58,7 +59,7 @@ end
 
 local function wait_at(place)
   local id = redis.call('ZRANGE', place.line, 0, 0)[1]
-  return now_ms() - (id and tonumber(redis.call('HGET', job_key(id), 'since')) or now_ms())
+  return now_ms() - (id and job_of(id) and job_of(id).since or now_ms())
 end
 
 local function oldest_wait(queue)

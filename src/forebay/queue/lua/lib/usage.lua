@@ -9,7 +9,7 @@ local function spent_by(tenant) return counted(this_months_key(), tenant) end
 
 -- Returns a tenant's leaky bucket, which holds `requests` and `tokens`. Each drains by its `most_` in a minute.
 local function bucket_of(tenant)
-  local bucket = record(rate_key(tenant), RATE_SECONDS)
+  local bucket = record(rate_name(tenant), RATE_SECONDS)
   if bucket.at then
     for _, kind in ipairs({'requests', 'tokens'}) do
       bucket[kind] = math.max(bucket[kind] - math.max(now_ms() - bucket.at, 0) / 60000 * bucket['most_' .. kind], 0)
@@ -19,18 +19,49 @@ local function bucket_of(tenant)
   return bucket
 end
 
-local function meter(permit, use)
-  local tenant, tokens = permit.tenant, use.prompt + use.output
-  local charged = math.floor(charged_tokens(use.prompt, use.cached) + 0.5) + use.output
-  local day, whose = usage_key(today()), tenant .. ':' .. (use.model or '')
-  count(day, whose .. ':requests', 1, USAGE_SECONDS)
-  count(day, whose .. ':input', use.prompt)
-  count(day, whose .. ':cached', use.cached)
-  count(day, whose .. ':output', use.output)
-  count(this_months_key(), tenant, charged, MONTH_SECONDS)
-  count(this_steps_key(), tenant, tokens, PACE_SECONDS)
-  count(this_steps_key(), '*', tokens)
-  if permit.lane == 'critical' or permit.lane == 'default' then
+local function has_rates(lane) return lane == 'critical' or lane == 'default' end
+
+local function count_usage(key, whose, sums)
+  count(key, whose .. ':requests', sums.requests)
+  count(key, whose .. ':input', sums.input)
+  count(key, whose .. ':cached', sums.cached)
+  count(key, whose .. ':output', sums.output)
+end
+
+-- Counts the sums of the replies of one tenant, model and batch.
+local function meter(sums)
+  local day, month, step = usage_key(today()), this_months_key(), this_steps_key()
+  count_usage(day, sums.tenant .. ':' .. sums.model, sums)
+  count(month, sums.tenant, sums.charged)
+  count(step, sums.tenant, sums.input + sums.output)
+  count(step, '*', sums.input + sums.output)
+  keep_counters(day, USAGE_SECONDS)
+  keep_counters(month, MONTH_SECONDS)
+  keep_counters(step, PACE_SECONDS)
+  if batch_of(sums.batch) then count_usage(report_key(sums.batch), 'use:' .. today() .. ':' .. sums.model, sums) end
+end
+
+local unmetered = {}
+
+local function meter_all()
+  for _, sums in pairs(unmetered) do meter(sums) end
+  unmetered = {}
+end
+
+-- Counts the tokens of one reply.
+local function note_tokens(permit, use)
+  local tenant, charged = permit.tenant, math.floor(charged_tokens(use.prompt, use.cached) + 0.5) + use.output
+  local whose = tenant .. ':' .. use.model .. ':' .. (permit.batch or '')
+  local sums = unmetered[whose]
+  if not sums then
+    sums = {tenant = tenant, model = use.model, batch = permit.batch, requests = 0, input = 0, cached = 0, output = 0,
+      charged = 0}
+    unmetered[whose] = sums
+    finally(meter_all)
+  end
+  sums.requests, sums.input, sums.cached = sums.requests + 1, sums.input + use.prompt, sums.cached + use.cached
+  sums.output, sums.charged = sums.output + use.output, sums.charged + charged
+  if has_rates(permit.lane) then
     -- The gateway has put the estimate of the prompt in already.
     local bucket = bucket_of(tenant)
     if (bucket.most_tokens or 0) > 0 then

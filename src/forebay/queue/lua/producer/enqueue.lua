@@ -23,7 +23,7 @@ local function has_run(job)
 end
 
 local function is_known(job)
-  return has_run(job) or redis.call('EXISTS', job_key(job.id)) == 1 or outcome_of(job.id)
+  return has_run(job) or job_of(job.id) or outcome_of(job.id)
 end
 
 if call.whole and not call.is_exempt and not (call.is_resent and is_known(call.jobs[1])) then
@@ -33,7 +33,7 @@ if call.whole and not call.is_exempt and not (call.is_resent and is_known(call.j
 end
 
 local check = not (call.is_exempt or call.whole) and function(job, lane)
-  return refusal_of_arrivals({arrival_of(job, lane)})
+  return (memory() or has_limits(job.tenant)) and refusal_of_arrivals({arrival_of(job, lane)}) or nil
 end
 
 local SENDING_MS = 60000
@@ -56,11 +56,18 @@ end
 
 -- The new owner of a batch has taken these rows over, and may have recorded and forgotten them.
 local verdicts, new_rows, is_replaced = {}, {}, call.owner and not is_owner()
+local tenants = {}
+for i, job in ipairs(check and call.jobs or {}) do
+  if i == 1 or job.tenant ~= call.jobs[i - 1].tenant then tenants[#tenants + 1] = job.tenant end
+end
+read_terms(tenants)
+expect_jobs(call.jobs)
 for i, job in ipairs(call.jobs) do
   verdicts[i] = (is_replaced or has_run(job) or was_sent_before(job)) and 'duplicate' or admit_row(job)
   if sent and verdicts[i] == 'accepted' and batch_for(job) then new_rows[#new_rows + 1] = job.id end
   if call.stops_at_refusal and verdicts[i] ~= 'accepted' and verdicts[i] ~= 'duplicate' then break end
 end
+line_up()
 
 if sent then
   local stop = not sender.is_first and sent.stop

@@ -8,7 +8,7 @@ allow_oom()
 
 local function refuse(entry, raw)
   -- Without an outcome the sender's get() would hang. A job that has the same id keeps its own.
-  local has_own_id = entry.id and redis.call('EXISTS', job_key(entry.id)) == 0
+  local has_own_id = entry.id and not job_of(entry.id)
   if has_own_id and entry.to_followers then admit(entry.to_followers) end
   if has_own_id then store_result(entry.id, ARGV[entry.outcome]) end
   local facts = {queue = call.queue, attempts = 0, deaths = 0, error = ARGV[entry.error]}
@@ -39,5 +39,6 @@ for place, entry in ipairs(call.entries) do
     taken[#taken + 1] = place - 1
   end
 end
+line_up()
 wake_workers()
 return taken

@@ -7,9 +7,9 @@
 allow_oom()
 local worker = call.worker
 -- A join that was delayed on its way must not undo the calls that overtook it.
-if call.step > (tonumber(redis.call('HGET', STEPS, worker)) or 0) then
+if call.step > (flags().step or 0) then
   take_back(worker, {leases = set_of(call.leases), permits = set_of(call.permits)})
-  redis.call('HSET', STEPS, worker, call.step)
+  redis.call('SET', step_key(worker), call.step)
   redis.call('ZADD', WORKERS, now_ms() + call.hold_ms, worker)
   redis.call('SREM', GRACED, worker)
   if call.policy and redis.call('HEXISTS', POLICIES, worker) == 0 then

@@ -32,11 +32,14 @@ local function count_deaths(worker)
   for i = 1, #leases, 2 do
     local id, was_running = leases[i], leases[i + 1] == suspect_slot
     local deaths = note_death(id, was_running)
-    local suspended_deaths = deaths >= DEATHS_OF_A_SUSPECT and not was_running
-      and redis.call('HINCRBY', job_key(id), 'deaths_at_rest', 1) or 0
-    if deaths >= DEATHS_OF_A_KILLER or suspended_deaths >= MOST_DEATHS_WHILE_SUSPENDED then
+    local job, was_at_rest = job_of(id), deaths >= DEATHS_OF_A_SUSPECT and not was_running
+    if was_at_rest then
+      add(job, 'deaths_at_rest', 1)
+      save_job(id)
+    end
+    if deaths >= DEATHS_OF_A_KILLER or (was_at_rest and job.deaths_at_rest >= MOST_DEATHS_WHILE_SUSPENDED) then
       end_lease(worker, id)
-      if has_ended_unrun(redis.call('HGET', job_key(id), 'need')) then
+      if has_ended_unrun(job.need) then
         remove_job(id)
       else
         add_letter_of_job(id, ARGV[call.error], 0, 0, 'killed')
@@ -62,4 +65,5 @@ end
 
 local soonest = redis.call('ZRANGE', WORKERS, 0, 0, 'WITHSCORES')[2]
 if release_results() then soonest = now end
+if sweep_records() then soonest = now end
 return {soonest and soonest - now or -1, killers, was_miscounted and 1 or 0}

@@ -11,9 +11,8 @@ local function has_risen(mark)
 end
 has_free_stock = has_risen('upper') or has_risen('limit') or has_risen('size_limit')
 for _, mark in ipairs({'limit', 'upper', 'lower', 'size_limit'}) do state[mark] = call.marks[mark] end
-if call.round ~= (state.round or 0) then
-  for _, field in ipairs({'count', 'ms', 'work', 'stock'}) do state['round:' .. field] = nil end
-end
+if call.round ~= (state.round or 0) then state.in_round = nil end
+if has_free_stock then note_load(call.server) end
 state.belief, state.round, state.rate, state.looked_at = call.belief, call.round, call.rate, call.looked_at
 state.look_at, state.pressed_look_at = now + call.wait_ms, now + call.pressed_wait_ms
 

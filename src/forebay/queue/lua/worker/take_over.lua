@@ -24,25 +24,46 @@ local function leave_old_counts(id, queue, lane, tenant, bytes, shed)
   end
 end
 
+local NUMBERS = set_of({'sequence', 'since', 'expires', 'attempts', 'deaths', 'deaths_at_rest', 'shed'})
+local IN_JSON = set_of({'size', 'chords', 'groups'})
+
+-- Returns an old job's record in the present form, with its message and its children apart, and whether it counted
+-- against the capacity.
+local function read_old_job(id)
+  local flat, job, children = redis.call('HGETALL', v1_job_key(id)), {}, {}
+  for i = 1, #flat, 2 do
+    local name, value = flat[i], flat[i + 1]
+    if string.find(name, '^child:') then
+      append(children, string.sub(name, #'child:' + 1), value)
+    else
+      job[name] = NUMBERS[name] and tonumber(value) or IN_JSON[name] and cjson.decode(value) or value
+    end
+  end
+  local message, is_counted = job.message, job.bytes ~= nil
+  job.message, job.bytes, job.has_children = nil, message and #message, children[1] and true
+  job.has_digest = redis.call('EXISTS', digest_key(id)) == 1 or nil
+  return job, message, children, is_counted
+end
+
 local function move(id, delay_ms)
   moved = moved + 1
-  local queue, lane, need, tenant, bytes, shed, chords, batch_id = unpack(redis.call('HMGET', v1_job_key(id), 'queue',
-    'lane', 'need', 'tenant', 'bytes', 'shed', 'chords', 'batch'))
+  local job, message, children, is_counted = read_old_job(id)
+  local queue, need = job.queue, job.need
   if not queue then return end
-  leave_old_counts(id, queue, lane, tenant, bytes, shed)
+  leave_old_counts(id, queue, job.lane, job.tenant, is_counted and job.bytes, job.shed)
+  redis.call('DEL', v1_job_key(id))
   -- An old producer that sends a job again does not see that it has moved.
-  if redis.call('RENAMENX', v1_job_key(id), job_key(id)) == 0 then
-    if chords then count_in_chords(cjson.decode(chords), -1) end
-    return redis.call('DEL', v1_job_key(id))
-  end
-  local batch = not is_follow_up(need) and batch_of(batch_id)
-  if batch and not batch.ended_at and batch.tenant == tenant then
+  if job_of(id) then return job.chords and count_in_chords(job.chords, -1) end
+  put_job(id, job, message)
+  call_for_all('HSET', children_key(id), children)
+  local batch = not is_follow_up(need) and batch_of(job.batch)
+  if batch and not batch.ended_at and batch.tenant == job.tenant then
     count_in_batch(batch, queue, need)
-    redis.call('HDEL', job_key(id), 'expires')
+    job.expires = nil
   else
-    redis.call('HDEL', job_key(id), 'batch')
+    job.batch = nil
   end
-  if bytes then count_in_flow(lane, tenant, bytes, 1) end
+  if not is_follow_up(need) then count_in_flow(job.lane, job.tenant, job.bytes, 1) end
   count_in_backlog(queue, 1)
   -- It was revoked from here while it waited there.
   if outcome_of(id) and not is_follow_up(need) then return end_unrun(id, 'revoked', 'revoked') end
@@ -57,7 +78,7 @@ local function move_line(queue, lane, need, tenant)
   for _, id in ipairs(moved < MOST and redis.call('ZRANGE', line, 0, MOST - moved - 1) or {}) do
     redis.call('ZREM', line, id)
     count(V1 .. 'depths', lane .. ':' .. subject_of(need), -1)
-    add(tally_changes, queue, -1)
+    count_in_tally(queue, -1)
     move(id, 0)
   end
   if redis.call('EXISTS', line) == 1 then return end

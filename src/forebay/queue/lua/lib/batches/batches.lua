@@ -29,16 +29,38 @@
 --   created_at, ended_at
 
 local ROWS_SHOWN = 3
-local batches_read = {}
+local batches_read, batches = {}, {}
+
+-- Returns the rows that are not done and not in Redis. One that has ended counts until its feeder has recorded it.
+local function unsent_rows(batch)
+  return (batch.stop or batch.ended_at or not batch.feeder) and 0
+    or math.max(batch.total - batch.completed - batch.failed - batch.jobs, 0)
+end
+
+-- Brings UNSENT in line with the batches that the script has read, so that no report has to read them all.
+local function count_unsent()
+  for _, batch in ipairs(batches_read) do
+    local rows, field = unsent_rows(batch), nil
+    if rows > 0 then
+      local queue, need = string.match(batch.label or 'forebay:rows:', '^([^:]*):(.*)$')
+      field = table.concat({batch.is_held or 0, group_of(queue, batch.lane, need), batch.tenant}, ':')
+      count(UNSENT, field, rows)
+    end
+    if batch.unsent then count(UNSENT, batch.unsent_in, -batch.unsent) end
+    batch.unsent, batch.unsent_in = field and rows, field
+  end
+  batches_read = {}
+end
 
 local function batch_of(id)
-  local batch = id and id ~= '' and record(batch_key(id))
-  if not (batch and batch.facts) then return nil end
-  if not getmetatable(batch) then
-    local facts = cjson.decode(batch.facts)
-    facts.id = id
-    batches_read[#batches_read + 1] = setmetatable(batch, {__index = facts})
-  end
+  if not id or id == '' then return nil end
+  if batches[id] then return batches[id] end
+  local batch = record(batch_name(id))
+  if not batch.facts then return nil end
+  local facts = cjson.decode(batch.facts)
+  facts.id = id
+  batches[id], batches_read[#batches_read + 1] = setmetatable(batch, {__index = facts}), batch
+  finally(count_unsent)
   return batch
 end
 
@@ -80,36 +102,8 @@ local function end_row(batch, id, cause)
   close_if_done(batch)
 end
 
-local function meter_batch(batch, use, cost)
-  add(batch, 'cost', cost)
-  add(batch, 'busy', use.ms or 0)
-  if not use.prompt then return end
-  local key, whose = report_key(batch.id), 'use:' .. today() .. ':' .. (use.model or '')
-  count(key, whose .. ':requests', 1)
-  count(key, whose .. ':input', use.prompt)
-  count(key, whose .. ':cached', use.cached)
-  count(key, whose .. ':output', use.output)
-end
-
 local function note_savings(batch, requests, jobs_a_row)
   if requests > 0 then add(batch, 'saved', requests) end
   count(TOTALS, 'saved', requests)
   batch.jobs_a_row = jobs_a_row ~= 1 and jobs_a_row or nil
-end
-
--- Returns the rows that are not done and not in Redis. One that has ended counts until its feeder has recorded it.
-local function unsent_rows(batch)
-  return (batch.stop or batch.ended_at or not batch.feeder) and 0
-    or math.max(batch.total - batch.completed - batch.failed - batch.jobs, 0)
-end
-
--- Brings UNSENT in line with the batches that the script has read, so that no report has to read them all.
-local function count_unsent()
-  for _, batch in ipairs(batches_read) do
-    local rows, queue, need = unsent_rows(batch), string.match(batch.label or 'forebay:rows:', '^([^:]*):(.*)$')
-    local field = table.concat({batch.is_held or 0, group_of(queue, batch.lane, need), batch.tenant}, ':')
-    if batch.unsent then count(UNSENT, batch.unsent_in, -batch.unsent) end
-    if rows > 0 then count(UNSENT, field, rows) end
-    batch.unsent, batch.unsent_in = rows > 0 and rows or nil, rows > 0 and field or nil
-  end
 end

@@ -24,7 +24,7 @@ local function stop_jobs()
   end
   local left = MOST_STOPPED
   for _, batch_id in ipairs(redis.call('SMEMBERS', STOPPING_BATCHES)) do
-    local batch = tonumber(redis.call('HGET', batch_key(batch_id), 'jobs') or 0) > 0 and batch_of(batch_id)
+    local batch = (peek_record(batch_name(batch_id)).jobs or 0) > 0 and batch_of(batch_id)
     -- Those that run go first, since they keep a server busy.
     for _, id in ipairs(batch and redis.call('SRANDMEMBER', started_key(batch_id), left) or {}) do
       left = left - stop_job(batch, id)

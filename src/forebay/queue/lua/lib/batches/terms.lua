@@ -19,9 +19,9 @@ local function review_hold(batch)
   batch.is_held, batch.forecast = is_held, is_held and batch.forecast
   redis.call(is_held and 'SADD' or 'SREM', HELD_BATCHES, batch.id)
   for _, group in ipairs(groups_of(batch)) do
-    count(HELD, group .. ':' .. batch.tenant,
-      (is_held and 1 or -1) * redis.call('ZCARD', line_key(group, batch.tenant, batch.id)))
-    if is_held then close_line(group, batch.tenant, batch.id) else open_line(group, batch.tenant, batch.id) end
+    local place = place_in_group(group, batch.tenant, batch.id)
+    count(HELD, place.own, (is_held and 1 or -1) * redis.call('ZCARD', place.line))
+    if is_held then close_line(place) else open_line(place) end
   end
   must_wake = true
 end
@@ -30,8 +30,10 @@ local function set_due(batch, due)
   if batch.due == due then return end
   batch.due = due
   for _, group in ipairs(groups_of(batch, true)) do
-    local lines = lines_key(group, batch.tenant)
-    redis.call('ZADD', lines, 'XX', entry_among(lines, batch), batch.id)
+    local place = place_in_group(group, batch.tenant, batch.id)
+    local subqueue = subqueue_of(place)
+    local lines = lines_key(subqueue, batch.tenant)
+    redis.call('ZADD', lines, 'XX', entry_among(lines, batch), name_in(subqueue, place))
   end
 end
 
@@ -44,21 +46,20 @@ end
 local function set_lane(batch, lane)
   batch.lane, batch.is_moved = lane, 1
   for _, group in ipairs(groups_of(batch)) do
-    local queue, old_lane, need = parts_of(group)
-    if old_lane ~= lane then
-      local new_group = group_of(queue, lane, need)
-      local old, new = line_key(group, batch.tenant, batch.id), line_key(new_group, batch.tenant, batch.id)
-      local length = redis.call('ZCARD', old)
-      count_waiting(place_at(queue, old_lane, need, batch.tenant), -length, batch.is_held)
-      count_waiting(place_at(queue, lane, need, batch.tenant), length, batch.is_held)
+    local old = place_in_group(group, batch.tenant, batch.id)
+    if old.lane ~= lane then
+      local new, length = place_at(old.queue, lane, old.need, batch.tenant, batch.id), redis.call('ZCARD', old.line)
+      count_waiting(old, -length, batch.is_held)
+      count_waiting(new, length, batch.is_held)
       -- A delay_many can have jobs in several lanes.
-      if redis.call('RENAMENX', old, new) == 0 then
-        redis.call('ZUNIONSTORE', new, 2, new, old)
-        redis.call('UNLINK', old)
+      if redis.call('RENAMENX', old.line, new.line) == 0 then
+        redis.call('ZUNIONSTORE', new.line, 2, new.line, old.line)
+        redis.call('UNLINK', old.line)
+      elseif not batch.is_held then
+        open_line(new)
       end
-      batch['line:' .. group], batch['line:' .. new_group] = nil, 1
-      close_line(group, batch.tenant, batch.id)
-      if not batch.is_held then open_line(new_group, batch.tenant, batch.id) end
+      batch['line:' .. group], batch['line:' .. new.group] = nil, 1
+      close_line(old)
     end
   end
   must_wake = true
@@ -84,7 +85,7 @@ end
 
 -- Makes a batch with no rows. `terms` has its facts and its lane, and may have its feeder and created_at.
 local function make_batch(id, terms)
-  local fields = record(batch_key(id))
+  local fields = record(batch_name(id))
   fields.facts, fields.lane, fields.feeder = cjson.encode(terms.facts), terms.lane, terms.feeder
   fields.created_at = terms.created_at or now_ms()
   for _, name in ipairs({'total', 'completed', 'failed', 'jobs', 'queued', 'delayed'}) do fields[name] = 0 end
@@ -121,15 +122,15 @@ end
 
 -- Makes a job that was sent with no batch, as by format 1, a row of a batch that has a feeder.
 local function adopt_row(batch, id)
-  local place = place_of(id)
+  local place, job = place_of(id)
   if not place then
     return redis.call('EXISTS', v1_job_key(id)) == 1 and redis.call('HSET', v1_job_key(id), 'batch', batch.id)
   end
   if place.batch ~= '' or place.tenant ~= batch.tenant or is_follow_up(place.need) then return end
   local due = redis.call('ZSCORE', DELAYED, id)
   local was_waiting = stop_waiting(id)
-  redis.call('HSET', job_key(id), 'batch', batch.id)
-  redis.call('HDEL', job_key(id), 'expires')
+  job.batch, job.expires = batch.id, nil
+  save_job(id)
   redis.call('ZREM', EXPIRING, id)
   count_in_batch(batch, place.queue, place.need)
   set_member(started_key(batch.id), id, true)

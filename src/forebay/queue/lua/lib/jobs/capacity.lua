@@ -50,16 +50,16 @@ local function victims_for(jobs, bytes)
     end
     if not last or #victims == MOST_EVICTED or spared == MOST_SPARED then return nil end
     local id = redis.call('ZRANGE', evictable_key(last.name), last.taken, last.taken, 'REV')[1]
-    local job = id and redis.call('HMGET', job_key(id), 'bytes', 'shed', 'need', 'batch')
-    local batch = id and batch_of(job[4])
+    local job = id and (job_of(id) or {})
+    local batch = id and batch_of(job.batch)
     if batch and batch.is_moved and batch.lane ~= 'sheddable' then
       -- A change of lane leaves each job as it is, so this is where a promoted one stops being evictable.
       spare_from_eviction(id, last.name)
       spared = spared + 1
     elseif id then
-      victims[#victims + 1] = {id = id, need = job[3] or ':'}
-      bytes = bytes - (job[1] or 0)
-      last.finish, last.taken = last.finish - (job[2] or 0) / terms_of(last.name).weight, last.taken + 1
+      victims[#victims + 1] = {id = id, need = job.need or ':'}
+      bytes = bytes - (job.bytes or 0)
+      last.finish, last.taken = last.finish - (job.shed or 0) / terms_of(last.name).weight, last.taken + 1
     else
       last.finish = nil
     end
@@ -111,6 +111,7 @@ local MOST_WITHDRAWN, MOST_BATCHES_TRIED = 1000, 100
 -- Makes room by taking out the rows of held batches, which would keep it for good. Their feeders send them again.
 local function withdraw_held_rows(flows)
   local left = MOST_WITHDRAWN
+  line_up()
   for _, id in ipairs(redis.call('SRANDMEMBER', HELD_BATCHES, MOST_BATCHES_TRIED)) do
     local batch, added = batch_of(id), first_without_room(flows)
     if not added then return end
@@ -129,10 +130,13 @@ end
 
 local has_expired_jobs = false
 
+local function has_limits(tenant)
+  return (call.capacity and next(call.capacity)) or next(policy().capacity) or terms_of(tenant).max_backlog
+end
+
 -- Returns nil if there is room. A refusal is 'full: ', or 'large: ' if no wait would help, and then the reason.
 local function refusal_for_capacity(arrivals)
-  if not (next(call.capacity or {}) or next(policy().capacity) or arrivals[2]
-    or terms_of(arrivals[1].tenant).max_backlog) then return nil end
+  if not (arrivals[2] or has_limits(arrivals[1].tenant)) then return nil end
   local flows = added_by(arrivals)
   local refusal = refusal_for_size(flows)
   if refusal then return refusal end

@@ -39,10 +39,9 @@ end
 
 -- Adds a job's dead letter. `error` is JSON that only Python reads, and `attempts` add to those in the job's record.
 local function add_letter_of_job(id, error, attempts, deaths, cause)
-  local job = redis.call('HMGET', job_key(id), 'message', 'queue', 'lane', 'tenant', 'need', 'attempts', 'deaths',
-    'batch', 'notice')
-  if not job[1] then return end
-  add_letter(id, {queue = job[2], lane = job[3], tenant = job[4], need = string.gsub(job[5], '^suspect:', '') or '',
-    attempts = (job[6] or 0) + attempts, deaths = (job[7] or 0) + deaths, error = error, batch = job[8] or nil,
-    cause = job[8] and cause or nil, notice = job[9] or nil}, job[1])
+  local job = job_of(id)
+  if not job then return end
+  add_letter(id, {queue = job.queue, lane = job.lane, tenant = job.tenant, need = (string.gsub(job.need, '^suspect:', '')),
+    attempts = (job.attempts or 0) + attempts, deaths = (job.deaths or 0) + deaths, error = error, batch = job.batch,
+    cause = job.batch and cause, notice = job.notice}, messages_of({id})[1])
 end

@@ -31,13 +31,13 @@ local function has_ended_unrun(need) return string.find(need, '^settled:') or st
 local function end_unrun(id, end_reason, reason)
   store_end_reason(id, end_reason, reason)
   count(TOTALS, END_REASONS[end_reason][1] == 'REVOKED' and 'revoked' or 'failure', 1)
-  local job = redis.call('HMGET', job_key(id), 'followers', 'lane', 'tenant', 'bytes', 'expires', 'batch')
-  local batch = batch_of(job[6])
-  if string.find(job[1] or '', END_REASONS[end_reason][4]) then
-    leave_flow(id, unpack(job, 2, 5))
-    leave_batch(id, job[6])
-    redis.call('HDEL', job_key(id), 'bytes', 'expires', 'size', 'batch')
-    redis.call('HSET', job_key(id), 'need', 'settled:' .. end_reason, 'deaths', 0)
+  local job = job_of(id) or {}
+  local batch = batch_of(job.batch)
+  if string.find(job.followers or '', END_REASONS[end_reason][4]) then
+    leave_flow(id, job)
+    leave_batch(id, job.batch)
+    job.need, job.deaths, job.expires, job.size, job.batch = 'settled:' .. end_reason, nil, nil, nil, nil
+    save_job(id)
     put_back(id, 0)
   else
     remove_job(id)
@@ -64,8 +64,8 @@ local function expire_jobs()
   for _, id in ipairs(redis.call('ZRANGE', EXPIRING, '-inf', now_ms(), 'BYSCORE', 'LIMIT', 0, MOST_EXPIRED)) do
     redis.call('ZREM', EXPIRING, id)
     if stop_waiting(id) then
-      local job = redis.call('HMGET', job_key(id), 'lane', 'need')
-      count_event('evicted', 'expired', '', job[1] or '', job[2] or ':')
+      local job = job_of(id) or {lane = '', need = ':'}
+      count_event('evicted', 'expired', '', job.lane, job.need)
       end_unrun(id, 'expired', 'expired')
     end
   end

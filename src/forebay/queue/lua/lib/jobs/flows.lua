@@ -29,24 +29,23 @@ local function rank_for_eviction(tenant)
   end
 end
 
-local function make_evictable(id, tenant, sequence)
-  if redis.call('ZADD', evictable_key(tenant), sequence, id) == 0 then return end
-  local size = redis.call('HGET', job_key(id), 'size')
-  local shed = math.ceil(select(2, estimate(size and cjson.decode(size), {})))
-  redis.call('HSET', job_key(id), 'shed', shed)
-  count(SHED_SIZES, tenant, shed)
-  rank_for_eviction(tenant)
+local function make_evictable(id, job)
+  if redis.call('ZADD', evictable_key(job.tenant), job.sequence, id) == 0 then return end
+  job.shed = math.ceil(select(2, estimate(job.size, {})))
+  save_job(id)
+  count(SHED_SIZES, job.tenant, job.shed)
+  rank_for_eviction(job.tenant)
 end
 
 local function spare_from_eviction(id, tenant)
   if redis.call('ZREM', evictable_key(tenant), id) == 0 then return end
-  count(SHED_SIZES, tenant, -(redis.call('HGET', job_key(id), 'shed') or 0))
+  count(SHED_SIZES, tenant, -(job_of(id) and job_of(id).shed or 0))
   rank_for_eviction(tenant)
 end
 
 -- Stops counting a job that has its outcome, though it may stay a while to tell its chain or chord.
-local function leave_flow(id, lane, tenant, bytes, expires)
-  if bytes then count_in_flow(lane, tenant, bytes, -1) end
-  if expires then redis.call('ZREM', EXPIRING, id) end
-  if lane == 'sheddable' then spare_from_eviction(id, tenant) end
+local function leave_flow(id, job)
+  if not is_follow_up(job.need) then count_in_flow(job.lane, job.tenant, job.bytes, -1) end
+  if job.expires then redis.call('ZREM', EXPIRING, id) end
+  if job.lane == 'sheddable' then spare_from_eviction(id, job.tenant) end
 end

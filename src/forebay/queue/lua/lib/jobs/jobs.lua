@@ -34,11 +34,25 @@ local function count_in_batch(batch, queue, need)
   batch.jobs, batch.label = batch.jobs + 1, batch.label or queue .. ':' .. need
 end
 
+local is_unheard_of = {}
+
+-- Finds out with one command that some jobs are all new, which they mostly are.
+local function expect_jobs(jobs)
+  local ids, keys = {}, {V1_BACKLOG}
+  for i, job in ipairs(jobs) do
+    ids[i], keys[#keys + 1] = job.id, job_key(job.id)
+    if job.digest then keys[#keys + 1] = digest_key(job.id) end
+  end
+  if are_all_absent(ids, keys) then is_unheard_of = set_of(ids) end
+end
+
 -- Adds a job to the queue. `refusal_of` is given the job and its lane, and returns a refusal if there is no room.
 local function admit(job, refusal_of)
-  local known = job.digest and redis.call('GET', digest_key(job.id))
-  if known and known ~= job.digest then return 'conflict' end
-  if known or redis.call('EXISTS', job_key(job.id), v1_job_key(job.id)) > 0 then return 'duplicate' end
+  if not is_unheard_of[job.id] then
+    local known = job.digest and redis.call('GET', digest_key(job.id))
+    if known and known ~= job.digest then return 'conflict' end
+    if known or job_of(job.id) or redis.call('EXISTS', v1_job_key(job.id)) == 1 then return 'duplicate' end
+  end
   local need, delay_ms, outcome = job.need, job.delay_ms, outcome_of(job.id)
   if outcome == 'REVOKED' and string.find(job.followers or '', 'revoked') then
     -- It was revoked before it came, and its followers do not know yet. Telling them twice does no harm.
@@ -47,37 +61,26 @@ local function admit(job, refusal_of)
     return 'duplicate'
   end
 
-  local key, sequence = job_key(job.id), next_sequence() * (job.goes_first and -1 or 1)
-  local lane = lane_of(job)
-  local is_work = not is_follow_up(need)
+  local sequence, lane, is_work = next_sequence() * (job.goes_first and -1 or 1), lane_of(job), not is_follow_up(need)
   local refusal = is_work and refusal_of and refusal_of(job, lane)
   if refusal then return refusal end
 
-  local fields = {'message', ARGV[job.message], 'queue', job.queue, 'lane', lane, 'need', need, 'tenant', job.tenant,
-    'sequence', sequence, 'since', now_ms() + delay_ms}
-  local batch = is_work and batch_for(job)
-  if batch then
-    append(fields, 'batch', batch.id)
-    count_in_batch(batch, job.queue, need)
-  end
-  if job.followers then append(fields, 'followers', job.followers) end
-  if job.notice then append(fields, 'notice', job.notice) end
-  if job.chords then append(fields, 'chords', cjson.encode(job.chords)) end
-  if job.groups then
-    append(fields, 'groups', cjson.encode(job.groups))
-    for _, group in ipairs(job.groups) do count(GROUPS, group, 1) end
-  end
-  if is_work then
-    append(fields, 'bytes', #ARGV[job.message])
-    count_in_flow(lane, job.tenant, #ARGV[job.message], 1)
-  end
-  if is_work and job.size then append(fields, 'size', cjson.encode(job.size)) end
+  local batch, message = is_work and batch_for(job), ARGV[job.message]
+  local new = {queue = job.queue, lane = lane, need = need, tenant = job.tenant, sequence = sequence,
+    since = now_ms() + delay_ms, bytes = #message, size = is_work and job.size or nil, batch = batch and batch.id or nil,
+    groups = job.groups}
+  new.followers, new.notice, new.chords = job.followers, job.notice, job.chords
+  is_unheard_of[job.id] = nil
+  put_job(job.id, new, message)
+  if batch then count_in_batch(batch, job.queue, need) end
+  for i = 1, job.groups and #job.groups or 0 do count(GROUPS, job.groups[i], 1) end
+  if is_work then count_in_flow(lane, job.tenant, #message, 1) end
   if is_work and job.expires_ms then
-    append(fields, 'expires', now_ms() + job.expires_ms)
-    redis.call('ZADD', EXPIRING, now_ms() + job.expires_ms, job.id)
+    new.expires, has_new_job = now_ms() + job.expires_ms, true
+    redis.call('ZADD', EXPIRING, new.expires, job.id)
   end
-  redis.call('HSET', key, unpack(fields))
   if job.digest then
+    new.has_digest = true
     redis.call('SET', digest_key(job.id), job.digest)
     -- An earlier job with this key may have been run again.
     redis.call('DEL', retry_key(job.id))
@@ -85,7 +88,7 @@ local function admit(job, refusal_of)
   if job.chords then count_in_chords(job.chords, 1) end
   count_in_backlog(job.queue, 1)
   count(TOTALS, 'accepted', 1)
-  make_waiting(job.id, place_at(job.queue, lane, need, job.tenant, batch and batch.id), sequence, delay_ms)
+  make_waiting(job.id, new, place_at(job.queue, lane, need, job.tenant, new.batch), delay_ms, true)
   return 'accepted'
 end
 
@@ -99,21 +102,21 @@ end
 
 -- Removes a job's record, and returns its batch. Its idempotency key is remembered for as long as its result.
 local function remove_job(id)
-  local job = redis.call('HMGET', job_key(id), 'queue', 'chords', 'streams', 'lane', 'tenant', 'bytes', 'expires',
-    'notice', 'groups', 'batch')
-  if not job[1] then return end
-  local is_kept = job[8] and not cjson.decode(job[8]).url
-  if job[8] then redis.call('ZADD', is_kept and UNSETTLED or WEBHOOKS, now_ms(), is_kept and id or job[8]) end
-  leave_flow(id, unpack(job, 4, 7))
-  if job[3] then
+  local job = job_of(id)
+  if not job then return end
+  local is_kept = job.notice and not cjson.decode(job.notice).url
+  if job.notice then redis.call('ZADD', is_kept and UNSETTLED or WEBHOOKS, now_ms(), is_kept and id or job.notice) end
+  leave_flow(id, job)
+  if job.streams then
     -- For readers that are behind. A later one gets the answer from the result, or from what a gateway has kept.
     local seconds = is_kept and 86400 or 60
     redis.call('EXPIRE', segments_key(id), math.min(result_ttl() > 0 and result_ttl() or seconds, seconds))
   end
-  redis.call('DEL', job_key(id))
-  count_in_backlog(job[1], -1)
-  if job[2] then count_in_chords(cjson.decode(job[2]), -1) end
-  local is_held = job[9] and leave_groups(id, cjson.decode(job[9]))
-  if result_ttl() > 0 and not is_held then redis.call('EXPIRE', digest_key(id), result_ttl()) end
-  return leave_batch(id, job[10])
+  if job.has_children then redis.call('UNLINK', children_key(id)) end
+  put_job(id, false)
+  count_in_backlog(job.queue, -1)
+  if job.chords then count_in_chords(job.chords, -1) end
+  local is_held = job.groups and leave_groups(id, job.groups)
+  if job.has_digest and result_ttl() > 0 and not is_held then redis.call('EXPIRE', digest_key(id), result_ttl()) end
+  return leave_batch(id, job.batch)
 end

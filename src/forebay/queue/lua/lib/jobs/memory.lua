@@ -7,7 +7,7 @@ local GROWING_BYTES = 65536
 
 -- `used` and `limit` in bytes, or false if there is no limit or this user may not run INFO.
 local memory = memoize(function()
-  if redis.call('EXISTS', UNLIMITED) == 1 then return false end
+  if flags().is_unlimited then return false end
   local info = redis.pcall('INFO', 'memory')
   if type(info) ~= 'string' then return false end
   local function field(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
@@ -36,7 +36,7 @@ local function refusal_for_memory(lane)
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end
 
-local function growth_of(need) return record(growth_key((string.gsub(need, '^suspect:', ''))), 86400) end
+local function growth_of(need) return record(growth_name((string.gsub(need, '^suspect:', ''))), 86400) end
 
 -- Follows whether a need's jobs leave more in Redis than their messages took. `added` is in bytes.
 local function note_growth(need, added, jobs)
@@ -66,7 +66,8 @@ end)
 
 -- Returns the bytes that the end of such a job is expected to add, or 0 if that is too little to matter.
 local function expected_growth(need)
-  local growth = memory() and growth_of(need) or {}
+  if not memory() then return 0 end
+  local growth = growth_of(need)
   return (growth.lately or 0) >= GROWING_BYTES and math.max(growth.each, 0) or 0
 end
 
@@ -84,7 +85,7 @@ end
 
 -- Returns whether an overtaken job may run again. A reader that takes results in order frees nothing until it ends.
 local function has_room_to_run_again(id, need, started)
-  return redis.call('HEXISTS', job_key(id), 'has_run') == 1
+  return (job_of(id) or {}).has_run
     and (jobs_running() + started + 1) * expected_growth(need) <= SHARES.rerun * memory().limit - memory().used
 end
 

@@ -13,12 +13,14 @@ end
 -- Returns whether an earlier run of the parent sent this job, by the name that `job.origin` has in every run.
 local function was_sent_before(job)
   local origin = job.origin
-  if not origin or redis.call('EXISTS', job_key(origin.parent)) == 0 then return false end
-  local field = 'child:' .. origin.name
-  local first = cjson.decode(redis.call('HGET', job_key(origin.parent), field) or '[]')
-  local is_known = first[1] and redis.call('EXISTS', job_key(first[1]), result_key(first[1]), ended_key(first[1])) > 0
+  if not (origin and job_of(origin.parent)) then return false end
+  local key = children_key(origin.parent)
+  local first = cjson.decode(redis.call('HGET', key, origin.name) or '[]')
+  local is_known = first[1] and (job_of(first[1]) or redis.call('EXISTS', result_key(first[1]), ended_key(first[1])) > 0)
   if not is_known or #first ~= #origin.ids then
-    redis.call('HSET', job_key(origin.parent), field, cjson.encode(origin.ids))
+    redis.call('HSET', key, origin.name, cjson.encode(origin.ids))
+    job_of(origin.parent).has_children = true
+    save_job(origin.parent)
     return false
   end
   for i, id in ipairs(first) do

@@ -2,21 +2,44 @@
 
 local DEATHS_OF_A_SUSPECT = 2
 
--- Ends permits, whether they are out or still asked for. `uses` says what became of some.
-local function release(worker, permits, uses)
-  local out = call_for_all('HMGET', permits_key(worker), permits)
-  call_for_all('HDEL', permits_key(worker), permits)
-  for _, permit in ipairs(permits) do
-    local ask = not out[permit] and redis.call('HGET', asks_key(worker), permit)
-    if ask then
-      redis.call('HDEL', asks_key(worker), permit)
-      ask = cjson.decode(ask)
-      leave_line(worker .. '/' .. permit, place_at('', ask[1], ask[2], ask[3], ask[7]))
-    elseif out[permit] then
-      return_permit(cjson.decode(out[permit]), uses[permit])
-      out[permit] = nil
+-- Reads all that the return of these permits will need, with a few commands.
+local function expect_returns(permits)
+  local tenants, seen = {}, {}
+  expect_record(SURVEYS)
+  for _, permit in pairs(permits) do
+    local account = account_name(permit.pool, permit.lane, permit.tenant)
+    expect_server(permit.server)
+    if permit.batch then expect_record(batch_name(permit.batch)) end
+    if not seen[account] then
+      seen[account], tenants[#tenants + 1] = true, permit.tenant
+      expect_record(account)
+      expect_record(lane_name(permit.pool, permit.lane))
+      expect_record(pool_name(permit.pool))
+      if has_rates(permit.lane) then expect_record(rate_name(permit.tenant)) end
     end
   end
+  read_terms(tenants)
+end
+
+-- Ends permits, whether they are out or still asked for. `uses` says in the same order what became of some.
+local function release(worker, names, uses)
+  local permits, is_released = {}, {}
+  for i, text in ipairs(call_for_all('HMGET', permits_key(worker), names)) do
+    permits[i], is_released[names[i]] = text and not is_released[names[i]] and cmsgpack.unpack(text) or nil, true
+  end
+  call_for_all('HDEL', permits_key(worker), names)
+  expect_returns(permits)
+  for i, name in ipairs(names) do
+    local ask = not permits[i] and redis.call('HGET', asks_key(worker), name)
+    if ask then
+      redis.call('HDEL', asks_key(worker), name)
+      ask = cjson.decode(ask)
+      leave_line(worker .. '/' .. name, place_at('', ask[1], ask[2], ask[3], ask[7]))
+    elseif permits[i] then
+      return_permit(permits[i], uses[i])
+    end
+  end
+  correct_lines()
 end
 
 -- A child does not count against its tenant's cap, or parents that wait for theirs could fill it for good.
@@ -25,10 +48,10 @@ local is_capped_task = memoize(function(need)
 end)
 
 local function uncount_task(id)
-  local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
-  if job[1] and is_capped_task(job[1]) then
-    count(IN_FLIGHT, 'tasks:' .. job[2], -1)
-    unpark_if_capped(job[2])
+  local job = job_of(id)
+  if job and is_capped_task(job.need) then
+    count(IN_FLIGHT, 'tasks:' .. job.tenant, -1)
+    unpark_if_capped(job.tenant)
   end
 end
 
@@ -47,12 +70,13 @@ end
 -- Notes that a leased job's worker or server died, and returns the deaths that count against the job. Innocent jobs die
 -- with a killer, so a death counts against a suspect only if no other was at work.
 local function note_death(id, was_only_suspect)
-  local job = redis.call('HMGET', job_key(id), 'need', 'deaths')
-  local deaths = tonumber(job[2] or 0)
-  if not job[1] or (deaths >= DEATHS_OF_A_SUSPECT and not was_only_suspect) then return deaths end
-  redis.call('HSET', job_key(id), 'deaths', deaths + 1)
-  if deaths + 1 == DEATHS_OF_A_SUSPECT then redis.call('HSET', job_key(id), 'need', 'suspect:' .. job[1]) end
-  return deaths + 1
+  local job = job_of(id)
+  local deaths = job and job.deaths or 0
+  if not job or (deaths >= DEATHS_OF_A_SUSPECT and not was_only_suspect) then return deaths end
+  job.deaths = deaths + 1
+  if job.deaths == DEATHS_OF_A_SUSPECT then job.need = 'suspect:' .. job.need end
+  save_job(id)
+  return job.deaths
 end
 
 -- Returns to the queue all that `worker` holds, except the lease tokens and permits in `kept`.
@@ -87,7 +111,8 @@ local function merge_policies()
       for name, value in pairs(own) do merged[name] = value end
     end
   end
-  newest.policy.capacity, newest.policy.lanes = capacity, lanes
+  newest.policy.capacity, newest.policy.lanes, newest.policy.is_unweighted = capacity, lanes, not next(weights)
+  policy().is_unweighted = not next(weights)
   redis.call('SET', POLICY, cjson.encode(newest.policy))
   if newest.keeping then redis.call('SET', RETENTION, cjson.encode(newest.keeping)) end
   redis.call('DEL', WEIGHTS)
@@ -101,14 +126,15 @@ local function remove_worker(worker)
   take_back(worker, {leases = {}, permits = {}})
   redis.call('ZREM', WORKERS, worker)
   redis.call('SREM', GRACED, worker)
-  for _, key in ipairs({STEPS, REPORTS, SUSPECT_SLOTS, WANTS}) do redis.call('HDEL', key, worker) end
+  redis.call('DEL', step_key(worker))
+  for _, key in ipairs({REPORTS, SUSPECT_SLOTS, WANTS}) do redis.call('HDEL', key, worker) end
   if redis.call('HDEL', POLICIES, worker) == 1 then merge_policies() end
 end
 
 -- Checks the number of a worker's call. A gap means that its leases lapsed or that Redis lost writes, and a repeat that
 -- a reply was lost. Either way the worker has to join again.
 local function take_step()
-  if tonumber(redis.call('HGET', STEPS, call.worker)) ~= call.step - 1 then return false end
-  redis.call('HSET', STEPS, call.worker, call.step)
+  if flags().step ~= call.step - 1 then return false end
+  redis.call('SET', step_key(call.worker), call.step)
   return true
 end

@@ -23,10 +23,10 @@ local function recount_stock()
   end
   redis.call('DEL', WATCHED, HELD_PREFIXES)
   for _, worker in ipairs(workers) do
-    for _, permit in ipairs(redis.call('HVALS', permits_key(worker))) do count_permit(cjson.decode(permit), 1) end
+    for _, permit in ipairs(redis.call('HVALS', permits_key(worker))) do count_permit(cmsgpack.unpack(permit), 1) end
     for _, id in ipairs(redis.call('HKEYS', leases_key(worker))) do
-      local job = redis.call('HMGET', job_key(id), 'need', 'tenant')
-      if job[1] and is_capped_task(job[1]) then count(IN_FLIGHT, 'tasks:' .. job[2], 1) end
+      local job = job_of(id)
+      if job and is_capped_task(job.need) then count(IN_FLIGHT, 'tasks:' .. job.tenant, 1) end
     end
   end
   has_free_stock = true

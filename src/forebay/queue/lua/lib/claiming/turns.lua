@@ -1,7 +1,7 @@
 -- Whose turn it is. A "candidate" is the request that a lane pool would send next, with the server that it would go to.
 
 -- How many of a line's members are looked at, for each server and at most, while its first waits for a warm server.
-local LOOKAHEAD, MOST_LOOKAHEAD, LOOKED_AT_ONCE = 32, 256, 16
+local LOOKAHEAD, MOST_LOOKAHEAD = 32, 256
 -- An ask is passed only by those that came this soon after it.
 local OVERTAKING_MS = 1000
 -- A row is passed only for this long, since its server may be taken up by long answers.
@@ -20,11 +20,10 @@ local function goes_first(subqueue, other)
 end
 
 local function candidate_for(subqueue, head, has_rival, is_guarded)
-  local size = head.size or {}
-  local candidate = {subqueue = subqueue, head = head, has_rival = has_rival, sequences = size[5] or 1,
-    prefixes = size[6]}
-  candidate.units, candidate.cost =
-    estimate(head.size, seen_of(head.account, subqueue.label, subqueue.pool, subqueue.lane))
+  local size = head.size
+  local units, cost = estimate(size, seen_of(head.account, subqueue.label), subqueue.lane_pool.state.output)
+  local candidate = {subqueue = subqueue, head = head, has_rival = has_rival, sequences = size and size[5] or 1,
+    prefixes = size and size[6], units = units, cost = cost, server = false}
   if subqueue.servers then choose_server(candidate, is_guarded) end
   return candidate
 end
@@ -33,26 +32,24 @@ end
 -- and a feeder's rows change places. Whoever sent other jobs may be reading their results in order.
 local function past_the_cold(cold, is_guarded)
   local subqueue, head = cold.subqueue, cold.head
-  if subqueue.lane == 'critical' or not (head.since or (batch_of(head.place.batch) or {}).feeder) then return cold end
-  local batch = not head.since and batch_of(head.place.batch)
-  if batch and batch.passed ~= '=' .. head.member then batch.passed, batch.passed_at = '=' .. head.member, now_ms() end
+  if subqueue.lane == 'critical' or not (head.since or (head.batch and head.batch.feeder)) then return cold end
+  local batch = not head.since and head.batch
+  if batch and batch.passed ~= head.member then batch.passed, batch.passed_at = head.member, now_ms() end
   if subqueue.is_head_only or (batch and now_ms() > batch.passed_at + PASSED_MS) then return cold end
   -- Room only shrinks in a claim, so those that were passed once need no second look.
-  local line, most = head.place.line, math.min(LOOKAHEAD * #subqueue.servers, MOST_LOOKAHEAD)
-  for start = subqueue.passed[line] or 1, most, LOOKED_AT_ONCE do
-    local members = redis.call('ZRANGE', line, start, start + LOOKED_AT_ONCE)
-    for i = 1, math.min(#members, LOOKED_AT_ONCE) do
-      local other = with_member(setmetatable({}, {__index = head}), subqueue, members[i], members[i + 1])
-      local is_too_late = head.since and other.since > head.since + OVERTAKING_MS
-      local candidate = not is_too_late and candidate_for(subqueue, other, cold.has_rival, is_guarded)
-      if candidate and candidate.server and not candidate.is_cold then
-        subqueue.passed[line] = start + i - 1
-        return candidate
-      end
+  local line = head.line
+  for rank = line.passed or 2, math.min(LOOKAHEAD * #names_of(head.servers), MOST_LOOKAHEAD) + 1 do
+    local member, follower = members_at(line, rank)
+    if not member then break end
+    local other = with_member(setmetatable({}, {__index = head}), subqueue, member, follower)
+    local is_too_late = head.since and other.since > head.since + OVERTAKING_MS
+    local candidate = not is_too_late and candidate_for(subqueue, other, cold.has_rival, is_guarded)
+    if candidate and candidate.server and not candidate.is_cold then
+      line.passed = rank
+      return candidate
     end
-    if not members[LOOKED_AT_ONCE + 1] then break end
   end
-  subqueue.passed[line] = nil
+  line.passed = nil
   return cold
 end
 
@@ -81,23 +78,27 @@ end
 local function best_candidate(lane_pools, has_slot)
   local best, best_turn
   for _, lane_pool in ipairs(lane_pools) do
-    if best and lane_pool.rank > best.subqueue.lane_pool.rank then break end
-    local turn = lane_pool.state['turn:' .. lane_pool.lane] or 0
+    if best and lane_pool.lane ~= best.subqueue.lane then break end
+    local turn = lane_pool.state.turn or 0
     local candidate = (not best or turn < best_turn) and candidate_of(lane_pool, has_slot)
     if candidate then best, best_turn = candidate, turn end
   end
   return best
 end
 
+local RANKS, NONE_PASSED = {critical = 1, default = 2, batch = 3, sheddable = 4}, {}
+
 -- Returns the highest lane's candidate, unless the starvation guard owes a lower one a turn, and those passed over.
 local function next_candidate(lane_pools, has_slot)
-  local best, passed = best_candidate(lane_pools, has_slot), {}
-  for _, lane_pool in ipairs(best and lane_pools or {}) do
-    local is_lower = lane_pool.rank > best.subqueue.lane_pool.rank and (policy().shares[lane_pool.lane] or 0) > 0
+  local best = best_candidate(lane_pools, has_slot)
+  if not best or lane_pools[#lane_pools].lane == best.subqueue.lane then return best, NONE_PASSED end
+  local passed = {}
+  for _, lane_pool in ipairs(lane_pools) do
+    local is_lower = RANKS[lane_pool.lane] > RANKS[best.subqueue.lane] and (policy().shares[lane_pool.lane] or 0) > 0
     local candidate = is_lower and candidate_of(lane_pool, has_slot, best.subqueue.lane == 'critical' and best)
-    if candidate and (lane_pool.state['credit:' .. lane_pool.lane] or 0) >= candidate.cost then
+    if candidate and (lane_pool.state.credit or 0) >= candidate.cost then
       candidate.is_guarded = true
-      return candidate, {}
+      return candidate, NONE_PASSED
     end
     passed[#passed + 1] = candidate or nil
   end
@@ -106,13 +107,11 @@ end
 
 -- Credits each lane its share of a turn that it could have had. Pools have no common unit, so across them turns count.
 local function settle_guard(candidate, passed)
-  local state, credit = candidate.subqueue.lane_pool.state, 'credit:' .. candidate.subqueue.lane
-  state[credit] = candidate.is_guarded and state[credit] - candidate.cost or nil
+  local state = candidate.subqueue.lane_pool.state
+  state.credit = candidate.is_guarded and state.credit - candidate.cost or nil
   for _, other in ipairs(passed) do
-    local lane = other.subqueue.lane
     local earned = other.subqueue.pool == candidate.subqueue.pool and candidate.cost or other.cost
-    state, credit = other.subqueue.lane_pool.state, 'credit:' .. lane
-    state[credit] = (state[credit] or 0) + earned * policy().shares[lane] / (1 - policy().guarded)
+    add(other.subqueue.lane_pool.state, 'credit', earned * policy().shares[other.subqueue.lane] / (1 - policy().guarded))
   end
 end
 
@@ -120,32 +119,46 @@ end
 local TRIAL_ROWS = 32
 local PASSED_AT_AN_END = 1 / 4
 
--- Charges the candidate's line, among the others of its tenant. Returns whether its reply has to correct that.
-local function charge_line(candidate)
-  local head, place = candidate.head, candidate.head.place
-  local batch = batch_of(place.batch)
-  if batch and place.queue ~= '' then add(batch, 'turns', 1) end
-  if head.due or not head.has_other_lines then return false end
-  local lines, is_trial = lines_key(place.group, place.tenant), batch and (batch.turns or 0) <= TRIAL_ROWS
-  redis.call('ZINCRBY', lines, candidate.cost / (is_trial and TRIAL_ROWS or 1), place.batch)
-  if not head.has_more then
-    -- A line that ends takes its charge with it. Unless time passed for the others, short lines could shut them out.
-    local last = redis.call('ZRANGE', lines, 0, 1, 'REV')
-    redis.call('ZINCRBY', lines, -candidate.cost * PASSED_AT_AN_END, last[1] ~= place.batch and last[1] or last[2])
-  end
-  return not is_trial
+-- A line that ends takes its charge with it. Unless time passed for the others, short lines could shut them out.
+local function let_time_pass(head, cost)
+  local lines = head.lines
+  write_front(lines)
+  local last = redis.call('ZRANGE', lines.key, 0, 1, 'REV', 'WITHSCORES')
+  local at = last[1] ~= head.name and 1 or 3
+  set_score(lines, last[at], last[at + 1] - cost * PASSED_AT_AN_END)
+end
+
+-- Charges the candidate's line, among the others of its tenant. Returns its name if the reply has to correct that.
+local function charge_line(candidate, head, has_more)
+  local batch = head.batch
+  if batch and head.place.queue ~= '' then batch.turns = (batch.turns or 0) + 1 end
+  if head.due or not head.has_other_lines then return nil end
+  local is_trial = batch and (batch.turns or 0) <= TRIAL_ROWS
+  set_score(head.lines, head.name, head.lines.scores[head.name] + candidate.cost / (is_trial and TRIAL_ROWS or 1))
+  if not has_more then let_time_pass(head, candidate.cost) end
+  return not is_trial and head.name or nil
 end
 
 -- Takes the candidate out of its line, and charges for it.
 local function take_turn(candidate, passed)
-  local subqueue, head = candidate.subqueue, candidate.head
+  local subqueue, member = candidate.subqueue, candidate.head.member
+  -- A member that passes others has a head of its own, but the line's state is in the subqueue's.
+  local head = subqueue.head
+  local has_more = select(2, members_at(head.line, 1)) ~= nil
   charge(candidate)
   settle_guard(candidate, passed)
-  candidate.is_line_charged = charge_line(candidate)
-  leave_line(head.member, head.place, head.has_more)
-  if head.has_more or head.has_other_lines then
-    redis.call('ZADD', tenants_key(subqueue.group), head.account.clock, head.tenant)
+  candidate.line = charge_line(candidate, head, has_more)
+  remove_member(head.line, member)
+  note_left(member, head.place)
+  head.run = head.run - 1
+  if not has_more then
+    note_empty(head.place)
+    drop_line(subqueue, head)
   end
-  subqueue.head, subqueue.turn, subqueue.has_had_turn = nil, next_sequence(), true
-  subqueue.lane_pool.state['turn:' .. subqueue.lane] = subqueue.turn
+  if (has_more or head.has_other_lines) and select(2, members_at(subqueue.tenants, 1)) then
+    set_score(subqueue.tenants, head.tenant, head.account.clock)
+  end
+  subqueue.head, subqueue.turn = false, next_sequence()
+  subqueue.lane_pool.state.turn = subqueue.turn
+  if not subqueue.is_alone then set_turn(subqueue, subqueue.turn) end
 end

@@ -5,14 +5,16 @@
 
 local SIZE_BAND = 0.05
 
-local marks_of = memoize(function(server)
-  local state, marks = server_record(server), {name = server}
-  local found = call.first and (state.upper and state or call.first) or {}
-  for _, mark in ipairs({'limit', 'upper', 'lower', 'size_limit'}) do
-    marks[mark] = math.min(found[mark] or math.huge, call.cap[mark] or math.huge)
-  end
-  marks.state, marks.can_rise = state, marks.upper == found.upper
-  return marks
+-- Returns a server with its marks. Its `load` has the next request counted in, so that of two idle servers the heavier
+-- comes first.
+local marks_of = memoize(function(name)
+  local state, cap, huge = server_record(name), call.cap, math.huge
+  local found, weight = call.first and (state.upper and state or call.first) or {}, weight_of(name)
+  local upper = math.min(found.upper or huge, cap.upper or huge)
+  servers_read[name] = {name = name, state = state, upper = upper, can_rise = upper == found.upper, weight = weight,
+    limit = math.min(found.limit or huge, cap.limit or huge), lower = math.min(found.lower or huge, cap.lower or huge),
+    size_limit = math.min(found.size_limit or huge, cap.size_limit or huge), load = (counted(STOCK, name) + 1) / weight}
+  return servers_read[name]
 end)
 
 -- Returns whether a request's size fits. One larger than the whole limit fits once only critical ones are left.
@@ -41,10 +43,14 @@ local function is_within_band(server, skips_band)
   local stock, state = counted(STOCK, server.name), server.state
   if stock >= server.upper then
     state.is_closed = 1
-    return false
+  elseif state.is_closed and stock <= server.lower and fits(server, 0, 1 - SIZE_BAND) then
+    state.is_closed = nil
   end
-  if state.is_closed and stock <= server.lower and fits(server, 0, 1 - SIZE_BAND) then state.is_closed = nil end
-  return skips_band or not state.is_closed
+  if state.is_closed then
+    server.is_full = true
+    note_load(server.name)
+  end
+  return stock < server.upper and (skips_band or not state.is_closed)
 end
 
 -- Returns whether critical jobs have crowded the others out. Only then may the starvation guard use the headroom.
@@ -59,16 +65,4 @@ local function is_open(server, subqueue, is_guarded)
   if is_critical then return has_headroom(server) end
   if is_guarded and is_crowded(server) then return counted(STOCK, server.name) < server.limit end
   return is_within_band(server, subqueue.may_bypass)
-end
-
--- Tells the search for the limits what holds a waiting request back.
-local function note_waiting(subqueue, spare_slots)
-  for _, name in ipairs(subqueue.servers) do
-    local server = marks_of(name)
-    if counted(STOCK, name) <= server.lower and not server.is_too_narrow then
-      server.state.is_short = not spare_slots and 1 or server.state.is_short
-    elseif spare_slots and server.can_rise then
-      server.state.pressed = math.max(server.state.pressed or 0, spare_slots + 1)
-    end
-  end
 end
