@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any, Self
 
+import msgspec
+
 
 class ExactNumber(float):
     """A number that prints as it was written: as an id or a price, 1.10 is not 1.1."""
@@ -41,6 +43,14 @@ def dumps_as_written(value: Any, *, ensure_ascii: bool = True) -> str:
     if isinstance(value, list) and not set(map(type, value)) <= {int, float, str}:
         return f"[{', '.join(dumps_as_written(item, ensure_ascii=ensure_ascii) for item in value)}]"
     return dumps(value, ensure_ascii=ensure_ascii)
+
+
+def parsed(content: bytes) -> Any:
+    """Parse JSON several times as fast as Python does. Returns None if it is not what every parser reads."""
+    try:
+        return msgspec.json.decode(content)
+    except (ValueError, RecursionError):
+        return None
 
 
 def finite(text: str) -> float:

@@ -28,6 +28,10 @@ _KEPT_A_WHILE = (
     "batches:of:",
     "run:",
     "retry:",
+    # Format 1 has left these.
+    "account:",
+    "pool:",
+    "server:",
 )
 
 

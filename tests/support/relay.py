@@ -1,5 +1,6 @@
 """A relay in front of Redis, which loses one chosen call or its reply."""
 
+import re
 import socket
 import threading
 from contextlib import suppress
@@ -27,9 +28,9 @@ class Relay:
 
         `then` runs at that moment, before the connection is cut. Returns an event that is set after that.
         """
-        source, sha = _load(script)
-        self._redis.client.script_load(source)
-        self._trap = sha.encode(), part, holding, then, threading.Event()
+        names = [script, *["finish_and_claim"] * (script in ("finish", "claim"))]
+        shas = [self._redis.client.script_load(_load(name)[0]) for name in names]
+        self._trap = re.compile("|".join(shas).encode()), part, holding, then, threading.Event()
         return self._trap[-1]
 
     def _accept(self):
@@ -49,7 +50,7 @@ class Relay:
                 if part == "call":
                     last_call[0] = chunk
                 armed = self._trap
-                if armed and armed[1] == part and armed[0] in last_call[0] and armed[2] in last_call[0] + chunk:
+                if armed and armed[1] == part and armed[0].search(last_call[0]) and armed[2] in last_call[0] + chunk:
                     trap, self._trap = armed, None
                     trap[3]()
                     break

@@ -43,9 +43,9 @@ class InferenceTask(Task):
         if worker is None or job is None or job.name != self.name:
             return await self._without_a_job(request, fields)
         try:
-            call = InferenceCall(
-                self.route, self._body_of(request, fields), request_id=self.request.get(REQUEST_ID_HEADER)
-            )
+            if job.earlier_run:
+                return dict(job.earlier_run())
+            call = self.call_for(request, fields, self.request.get(REQUEST_ID_HEADER))
             return await worker.answer(job, call, is_verbatim=bool(self.request.get(VERBATIM_HEADER)))
         except Postponed as postponed:
             retryable, seconds = postponed.retryable, postponed.seconds
@@ -60,6 +60,10 @@ class InferenceTask(Task):
             after = f" after {job.lease.attempts + 1} attempts" if job.lease.attempts else ""
             logger.warning("Job %s failed%s: %r", job.lease.id, after, error)
             raise
+
+    def call_for(self, request: Any, fields: Body, request_id: str | None) -> InferenceCall:
+        """Check a job's arguments, and return its request."""
+        return InferenceCall(self.route, self._body_of(request, fields), request_id=request_id)
 
     async def _without_a_job(self, request: Any, fields: Body) -> dict[str, Any]:
         body = self._body_of(request, {name: value for name, value in fields.items() if name not in JOB_OPTIONS})

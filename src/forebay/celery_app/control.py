@@ -1,6 +1,8 @@
 """Celery's remote control, with revokes that are stored in Redis and so need no worker to remember them."""
 
 from collections import ChainMap
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from celery.app import control
@@ -13,7 +15,7 @@ from forebay.queue.admin import controls
 from forebay.queue.connection import connect
 from forebay.queue.records import check_name
 from forebay.task_context.job import fencing_job
-from forebay.task_context.worker import retry_while_redis_is_down
+from forebay.task_context.worker import WorkerHandle, retry_while_redis_is_down
 
 
 def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
@@ -45,9 +47,16 @@ def _on_revoke(
     return {"ok": f"tasks {set(job_ids)} flagged as revoked"}
 
 
+def _with_all_jobs(handler: Any, state: Any, **arguments: Any) -> Any:
+    with WorkerHandle.running.jobs_shown() if WorkerHandle.running else nullcontext():
+        return handler(state, **arguments)
+
+
 class _Mailbox(pidbox.Mailbox):
     def Node(self, *args: Any, handlers: Any = None, **options: Any) -> Any:
-        return super().Node(*args, handlers=ChainMap({"revoke": _on_revoke}, handlers or {}), **options)
+        handlers = handlers or {}
+        own = {name: partial(_with_all_jobs, handlers[name]) for name in ("active", "query_task") if name in handlers}
+        return super().Node(*args, handlers=ChainMap({"revoke": _on_revoke, **own}, handlers), **options)
 
 
 class Control(control.Control):

@@ -3,15 +3,18 @@
 import logging
 import time
 import warnings
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, ClassVar
 
 from celery import signals
 from celery.exceptions import NotRegistered
-from celery.worker import consumer, request
+from celery.worker import consumer, heartbeat, request
+from celery.worker.consumer import heart
 from celery.worker.state import maybe_shutdown
 
 from forebay.celery_app.canvas import request_of
 from forebay.celery_app.exceptions import frames_of, without_text
+from forebay.celery_worker.shortcut import Shortcut
 from forebay.errors import InvalidJob
 from forebay.queue.connection import RECONNECT_SECONDS
 from forebay.task_context.job import current_job
@@ -20,10 +23,35 @@ from forebay.worker.engine import Engine
 logger = logging.getLogger(__name__)
 
 
+class _Heart(heartbeat.Heart):
+    def _send(self, event: str, retry: bool = True) -> Any:
+        with Engine.running.jobs_shown() if Engine.running else nullcontext():
+            return super()._send(event, retry)
+
+
+class Heart(heart.Heart):
+    """Sends Celery's heartbeats, whose count of active jobs has those of the shortcut too."""
+
+    def start(self, c: Any) -> None:
+        c.heart = _Heart(c.timer, c.event_dispatcher, self.heartbeat_interval)
+        c.heart.start()
+
+
 class Consumer(consumer.Consumer):
+    class Blueprint(consumer.Consumer.Blueprint):
+        default_steps: ClassVar = [
+            f"{__name__}:Heart" if step.endswith(":Heart") else step for step in consumer.Consumer.Blueprint.default_steps
+        ]
+
     def __init__(self, *args: Any, **options: Any) -> None:
         # Mingling asks the other workers for their revokes, and takes a second. Redis has those already.
         super().__init__(*args, **options | {"without_mingle": True})
+
+    def start(self) -> None:
+        if engine := Engine.running:
+            shortcut = Shortcut(engine, self)
+            engine.shortcut, engine.jobs_shown = shortcut.start, shortcut.shown_to_celery
+        super().start()
 
     def ensure_connected(self, conn: Any) -> Any:
         """Reconnect at a steady pace. Celery backs off to half a minute, during which no job would be claimed."""

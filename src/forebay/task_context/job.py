@@ -37,6 +37,8 @@ class RunningJob:
         """What the job counts as in the metrics and the totals, unless it runs again."""
         self.error: BaseException | None = None
         """What the task raised. Celery swaps an exception that it cannot pickle for another."""
+        self.earlier_run: Callable[[], Any] | None = None
+        """Returns or raises what a built-in job has come to already, if Celery gets it only to report that."""
         self.interrupt: Callable[[], None] | None = None
         """Stops the run. It is set once the pool has the job."""
         self.is_closed = False

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar, overload
 
 import redis
@@ -36,6 +36,8 @@ class WorkerHandle(ABC):
     jobs: LoopThread
     send_threads: TaskThreads
     clients: "tuple[Calls, BlockingCalls]"
+    jobs_shown: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Makes a context in which Celery's list of active jobs also has those that run without it."""
 
     @property
     def is_on_job_loop(self) -> bool:

@@ -66,6 +66,8 @@ class Engine(WorkerHandle):
         self.settings = settings
         self.is_stopping = False
         self.mailbox = Mailbox()
+        self.shortcut: Callable[[list[RunningJob]], list[RunningJob]] | None = None
+        """Starts on the job loop those of some new jobs that need no Celery, and returns the rest."""
         self.task_threads = TaskThreads()
         self.send_threads = TaskThreads(_SEND_THREADS)
         """These send the jobs of `submit`. In an outage of Redis sends wait, and must not use up the other threads."""
@@ -167,7 +169,7 @@ class Engine(WorkerHandle):
             self._client,
             concurrency,
             self._retention,
-            self._post_to_main_thread,
+            self._start_jobs,
             metrics,
             GcTuner(concurrency).count_ended,
             self._exit_for,
@@ -200,7 +202,12 @@ class Engine(WorkerHandle):
         self.dispatcher.look_for_work()
         self.dispatcher.report_is_stale.set()
 
-    def _post_to_main_thread(self, jobs: list[RunningJob]) -> None:
+    def _start_jobs(self, jobs: list[RunningJob]) -> None:
+        is_open = self.shortcut and not self._host.is_stopping and {job.lease.queue for job in jobs} <= self._consumers.keys()
+        self.pass_to_celery(self.shortcut(jobs) if self.shortcut and is_open else jobs)
+
+    def pass_to_celery(self, jobs: list[RunningJob]) -> None:
+        """Have the main thread start the jobs. Call it on the job loop."""
         if urgent := [job for job in jobs if job.lease.lane == "critical"]:
             self.mailbox.put_first(self._deliver, urgent)
         others = (job for job in jobs if job.lease.lane != "critical")

@@ -147,6 +147,10 @@ class Route:
     def recognizes(self, reply: Json) -> bool:
         return isinstance(reply.get(self.answer_field), self.answer_type)
 
+    def is_final(self, reply: Json) -> bool:
+        """Return whether the checks are sure to leave a reply as it is."""
+        return False
+
     def usage(self, reply: Any) -> TokenCounts:
         """Return the tokens that a reply says it took, with 0 for each count that it lacks."""
         usage = reply.get("usage") if isinstance(reply, dict) else None

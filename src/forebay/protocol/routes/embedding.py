@@ -24,6 +24,9 @@ class EmbeddingRoute(Route):
                 which = f"Vector {number}" if len(items) > 1 else "The vector"
                 raise errors.InvalidVector(f"{which} is empty, or holds NaN, null or an infinite number", 200, reply)
 
+    def is_final(self, reply: Json) -> bool:
+        return all(isinstance(item, dict) and item.get("index") == number for number, item in enumerate(reply["data"]))
+
     def answers(self, reply: Json) -> list[Json]:
         return [{"content": item["embedding"]} for item in reply["data"]]
 
