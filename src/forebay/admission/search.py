@@ -14,6 +14,7 @@ _FIRST_CEILING_REST_SECONDS = 10
 _LONGEST_CEILING_REST_SECONDS = 300
 _CEILING_STEP_SECONDS = 0.5
 _RATE_SECONDS = 20
+_URGENT_SECONDS = 600
 
 
 def wants_metrics(state: LimitState, sample: ServerSample) -> bool:
@@ -25,6 +26,8 @@ def wants_metrics(state: LimitState, sample: ServerSample) -> bool:
 def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | None) -> None:
     """Take one step of the search. `load` is None if the server was not asked for its metrics, or gave none."""
     state.changed_at = state.changed_at or sample.now
+    if sample.urgent >= state.urgent or sample.now >= state.urgent_at + _URGENT_SECONDS:
+        state.urgent, state.urgent_at = sample.urgent, sample.now
     if wants_metrics(state, sample):
         _note_whether_it_has_metrics(state, sample, load is not None and load.waiting is not None)
     if _follow_refusals(state, sample):

@@ -53,6 +53,8 @@ class ServerSample(NamedTuple):
     """The sequences in all replies so far, beyond the first of each."""
     is_in_tokens: bool = True
     """Whether tokens are the unit of `size`."""
+    urgent: int = 0
+    """The most slots of the headroom that critical jobs have wanted at once."""
 
     @property
     def answered_sequences(self) -> int:
@@ -109,14 +111,19 @@ class LimitState(BaseModel):
     level_before: int = 0
     usual_pace: float = 0
 
+    urgent: int = 0
+    """The most slots of the headroom that critical jobs have wanted lately."""
+    urgent_at: float = 0
+
     rate: float = 0
     rated_at: float = 0
     rated_seconds: float = 0
     answered_when_rated: int = 0
 
     def marks(self, headroom: int | None) -> Watermarks:
-        found = (under_capacity if self.phase == "holding" else up_to)(self.level, headroom)
-        return min(found, under_capacity(self.ceiling, headroom)) if self.ceiling else found
+        is_found = self.phase == "holding"
+        found = under_capacity(self.level, headroom, self.urgent) if is_found else up_to(self.level, headroom)
+        return min(found, under_capacity(self.ceiling, headroom, self.urgent)) if self.ceiling else found
 
     def move(self, phase: Phase, level: float, sample: ServerSample) -> None:
         self.phase, self.level = phase, max(round(level), 1)

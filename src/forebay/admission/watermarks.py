@@ -16,9 +16,13 @@ class Watermarks(NamedTuple):
     lower: int
 
 
-def under_capacity(capacity: int, headroom: int | None) -> Watermarks:
-    """Return the marks for a server that is known to run `capacity` requests at once."""
-    upper = max(capacity - _headroom(capacity, headroom), 1)
+def under_capacity(capacity: int, headroom: int | None, urgent: int | None = None) -> Watermarks:
+    """Return the marks for a server that is known to run `capacity` requests at once.
+
+    Unless the headroom is set, it shrinks to the `urgent` slots that critical jobs have wanted, but never below one.
+    """
+    kept = _headroom(capacity, headroom)
+    upper = max(capacity - (kept if headroom is not None or urgent is None else min(kept, max(urgent, 1))), 1)
     return Watermarks(capacity, upper, upper - max(upper // 200, 1))
 
 

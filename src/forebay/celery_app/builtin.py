@@ -4,11 +4,12 @@ import asyncio
 import inspect
 import logging
 from contextvars import copy_context
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from celery.exceptions import Ignore, Retry
 
+from forebay.celery_app.copies import Copier
 from forebay.celery_app.results.job import Job
 from forebay.celery_app.task import JOB_OPTIONS, Task
 from forebay.documents.job import TASK
@@ -83,8 +84,14 @@ class InferenceTask(Task):
                 )
             request = args[0] if args else fields.pop("request", None)
             args, fields = [self._body_of(request, fields)], {}
+            if not more and (copy := self._copier.send(args, options)) is not None:
+                return copy
         job: Job = super().apply_async(args, fields, *more, **options)
         return job
+
+    @cached_property
+    def _copier(self) -> Copier:
+        return Copier(self)
 
     def _arguments(self, item: Any, kwargs: Body) -> tuple[list[Any], Body]:
         return [self._body_of(item, kwargs)], {}

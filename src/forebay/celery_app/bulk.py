@@ -46,6 +46,16 @@ gathered: ContextVar[list[BuiltJob] | None] = ContextVar("forebay_gathered", def
 """While this is set, the transport puts jobs in the list instead of sending them."""
 
 
+def built_by_celery(send: Callable[[], Job]) -> tuple[Job, list[BuiltJob]]:
+    """Make a call that sends a job, and return with its result the jobs that it would have sent."""
+    made: list[BuiltJob] = []
+    token = gathered.set(made)
+    try:
+        return send(), made
+    finally:
+        gathered.reset(token)
+
+
 class BulkSender:
     def __init__(
         self,
@@ -113,12 +123,7 @@ class BulkSender:
 
     def _through_celery(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> tuple[Job, BuiltJob | None]:
         """Have Celery build one job without sending it. It builds none for a commit, or with `task_always_eager`."""
-        made: list[BuiltJob] = []
-        token = gathered.set(made)
-        try:
-            job = self._task.apply_async(args, kwargs, key=key, **self._options)
-        finally:
-            gathered.reset(token)
+        job, made = built_by_celery(partial(self._task.apply_async, args, kwargs, key=key, **self._options))
         # A signal's handler or an eager run may have sent jobs of its own.
         self._enqueue([each.job for each in made if each.job.id != job.id], lambda _: None)
         return job, next((each for each in made if each.job.id == job.id), None)

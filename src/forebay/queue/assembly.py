@@ -1,12 +1,12 @@
 """Puts a Lua script together from its own file and the parts of the library that it uses.
 
 Lua makes each local anew at every call, and allows 200 at once. So a script gets only the definitions that it uses, each
-file's own go out of scope at its end, and keys are written out where they are used.
+file's own go out of scope at its end, and keys and numbers are written out where they are used.
 """
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 _IN_EVERY_SCRIPT = (
     *("call", "write_cache", "counters", "record_cache", "policy", "job_cache"),
@@ -18,6 +18,8 @@ _INNER = re.compile(r"(?<= )local (?!function)([\w, ]+)|function ?\w*\(([\w, ]*)
 _COMMENT = re.compile(r"(^|\s)-- .*", re.MULTILINE)
 _TEXT = r"'[^'\n]*'"
 _NAME = re.compile(rf"{_TEXT}|\.\.|\.\w+|\w+")
+_REPLACEABLE = re.compile(rf"{_TEXT}|\b[A-Z]\w*")
+_NUMBERS = re.compile(r"^local ([A-Z_, ]+) = ([-\d.,*/^ ]+)$", re.MULTILINE)
 _KEY = re.compile(r"^local ([A-Z][A-Z0-9_]*) = ((?:[A-Z0-9_]+ \.\. )?'[^']*').*", re.MULTILINE)
 _KEY_FUNCTION = re.compile(r"^local function (\w+_(?:key|name))\((.*?)\) return (.*) end$", re.MULTILINE)
 _PUNCTUATION = re.compile(rf"{_TEXT}|[(),]")
@@ -25,14 +27,23 @@ _PUNCTUATION = re.compile(rf"{_TEXT}|[(),]")
 
 def assemble(name: str, read: Callable[[str], str]) -> str:
     """Return a script's source. It gets the common library files and those that its `uses:` lines name."""
-    keys = _Keys(read("keys"))
-    script = read(name)
-    source = keys.written_out(f"local function script()\n{script}\nend\n{read('epilogue')}")
-    used = set(_names_used_in(source))
+    keys, script = _Keys(read("keys")), read(name)
     parts = dict.fromkeys([*_IN_EVERY_SCRIPT, *_libraries_of(script, read)])
-    for library in reversed([keys.rest, *map(read, parts)]):
-        source = _used_of(keys.written_out(library), used) + source
+    numbers: dict[str, str] = {}
+    libraries = [_with_numbers(keys.written_out(code), numbers) for code in (keys.rest, *map(read, parts))]
+    source = f"local function script()\n{_with_numbers(keys.written_out(script), numbers)}\nend\n"
+    source += keys.written_out(read("epilogue"))
+    used = set(_names_used_in(source))
+    for library in reversed(libraries):
+        source = _used_of(library, used) + source
     return source
+
+
+def _with_numbers(code: str, numbers: dict[str, str]) -> str:
+    """Return the code with the value of each numeric constant in its place, and add its own to `numbers`."""
+    for names, values in _NUMBERS.findall(code):
+        numbers.update(zip(names.split(", "), (f"({value})" for value in values.split(", ")), strict=True))
+    return _replaced(_NUMBERS.sub("", code), numbers)
 
 
 def _libraries_of(code: str, read: Callable[[str], str]) -> Iterator[str]:
@@ -90,12 +101,16 @@ class _Keys:
             names, value = self._functions[call[1]]
             arguments, end = _arguments_from(code, call.end())
             given = {name: f"({argument})" for name, argument in zip(names, arguments, strict=True)}
-            code = f"{code[: call.start()]}({_replaced(value, given)}){code[end:]}"
+            code = f"{code[: call.start()]}({_NAME.sub(partial(_value_in, given), value)}){code[end:]}"
         return _replaced(code, {name: f"'{text}'" for name, text in self._constants.items()}).replace("' .. '", "")
 
 
 def _replaced(code: str, values: dict[str, str]) -> str:
-    return _NAME.sub(lambda found: values.get(found[0], found[0]), code)
+    return _REPLACEABLE.sub(partial(_value_in, values), code)
+
+
+def _value_in(values: dict[str, str], found: re.Match[str]) -> str:
+    return values.get(found[0], found[0])
 
 
 def _arguments_from(code: str, start: int) -> tuple[list[str], int]:

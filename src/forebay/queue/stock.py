@@ -116,6 +116,7 @@ def _parse_turn(reply: list[Any]) -> ProbeTurn:
         spare_slots=record["pressed"] - 1 if "pressed" in record else None,
         is_short="is_short" in record,
         accepted=record.get("accepted"),
+        urgent=record.get("urgent", 0),
         answered=record.get("answered", 0),
         answered_extra=record.get("answered_extra", 0),
         round=ReplyTotals(*record.get("in_round", ())),

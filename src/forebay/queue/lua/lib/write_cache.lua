@@ -39,6 +39,9 @@ local function next_sequence()
   return sequence
 end
 
+-- Returns a number that no earlier one is above, and that every later one is.
+local function latest_sequence() return sequence > 0 and sequence or flags().sequence end
+
 local function add(fields, name, by) fields[name] = (fields[name] or 0) + by end
 
 -- Calls the last steps. `attempt` calls a function, so that one bad key does not stop the other writes.

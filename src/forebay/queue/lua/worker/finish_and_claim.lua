@@ -6,9 +6,8 @@
 -- leaves it to whichever is quickest.
 local SHARING_MS = 200
 
-allow_oom()
-local is_in_step, fenced = take_step(), finish()
-if not is_in_step then
+local fenced = finish()
+if not take_step() then
   wake_workers(call.worker)
   return {fenced, false, 0}
 end

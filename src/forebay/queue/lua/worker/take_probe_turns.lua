@@ -17,7 +17,7 @@ local function take_turn(server)
   state = server_record(server)
   local sample = cjson.encode({record = state, now = now, stock = counted(STOCK, server),
     size = counted(STOCK_SIZES, server), workers = workers()})
-  state.pressed, state.is_short, state.accepted = nil, nil, nil
+  state.pressed, state.is_short, state.accepted, state.urgent = nil, nil, nil, nil
   state.look_at, state.pressed_look_at = now + TURN_MS, now + TURN_MS
   return {0, 0, sample}
 end

@@ -96,8 +96,9 @@ local function note_the_rest(lane_pools)
       local is_wanted = first and has_slot(subqueue)
       is_starved = is_starved or is_wanted
       if first and subqueue.tenants.scores[first] ~= math.huge and subqueue.servers then
-        pool_state(lane_pool.pool).held_at = next_sequence()
-        note_waiting(subqueue.servers, is_wanted and math.max(call.slots.free - #handed.leases, 0))
+        pool_state(lane_pool.pool).held_at = latest_sequence()
+        note_waiting(subqueue.servers, is_wanted and math.max(call.slots.free - #handed.leases, 0),
+          subqueue.lane == 'critical')
         if subqueue.queue ~= '' and not subqueue.is_suspect and is_wanted then
           wants[subqueue.queue] = wants[subqueue.queue] or {}
           wants[subqueue.queue][subqueue.need] = subqueue.servers.text

@@ -92,6 +92,7 @@ local function find_line(subqueue, head)
     local place = place_named(subqueue.group, head.tenant, name)
     local turns = math.ceil(expected_turns / #subqueue.tenants.members / #subqueue.lane_pool.subqueues)
     if other then turns = math.min(turns, subqueue.shared_id and RUN or math.ceil(turns / #head.lines.members)) end
+    count_waiting(place, 0)
     head.name, head.place, head.batch = name, place, batch_of(place.batch) or false
     head.line = front_of(place.line, turns + 1, false, subqueue.queue ~= '' and read_run)
     head.due = head.batch and head.batch.due or false

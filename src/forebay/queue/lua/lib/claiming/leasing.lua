@@ -33,6 +33,7 @@ local function give_permit(owner, name, candidate)
   if candidate.sequences > 1 then permit.sequences = candidate.sequences end
   if candidate.line then permit.lines, permit.line = head.lines.key, candidate.line end
   if candidate.prefixes then share_prefix(permit, candidate) end
+  if subqueue.lane == 'critical' then note_urgent(server, stock - server.upper) end
   count_permit(permit, 1)
   server.load, handed.permits = (stock + 1) / server.weight, handed.permits + 1
   new_permits[owner] = new_permits[owner] or {}

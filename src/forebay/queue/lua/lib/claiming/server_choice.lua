@@ -39,6 +39,10 @@ local function has_headroom(server)
   return extra > 0 and stock - extra < server.limit and critical < server.limit - server.upper
 end
 
+local function note_urgent(server, slots)
+  if slots > (server.state.urgent or 0) then server.state.urgent = slots end
+end
+
 local function is_within_band(server, skips_band)
   local stock, state = counted(STOCK, server.name), server.state
   if stock >= server.upper then

@@ -21,6 +21,7 @@ end
 
 local function expect_servers(rule)
   expect_record(SURVEYS)
+  expect_record(PREFIX_SIZES)
   for _, name in ipairs(has_many(rule) and {} or names_of(rule)) do expect_server(name) end
 end
 
@@ -88,8 +89,9 @@ local function totals_of(rule)
 end
 
 -- Tells the search for the limits what holds a waiting request back.
-local function note_waiting(rule, spare_slots)
+local function note_waiting(rule, spare_slots, is_critical)
   for _, server in ipairs(list_of(rule)) do
+    if is_critical and counted(STOCK, server.name) >= server.limit then note_urgent(server, server.limit) end
     if counted(STOCK, server.name) <= server.lower and not server.is_too_narrow then
       server.state.is_short = not spare_slots and 1 or server.state.is_short
     elseif spare_slots and server.can_rise then

@@ -55,7 +55,7 @@ local function add_subqueues(by_lane, queue, wants)
     local _, lane, need = parts_of(flat[i])
     local subqueue = {queue = queue, lane = lane, need = need, group = flat[i], turn = tonumber(flat[i + 1]),
       is_foreign = wants ~= nil, is_suspect = string.find(need, '^suspect:') ~= nil, is_crowded = is_crowded,
-      shared_id = string.match(need, '^shared:(.*)'), is_alone = #flat == 2, rule = false, heads = {}, head = false}
+      shared_id = string.match(need, '^shared:(.*)'), rule = false, heads = {}, head = false}
     find_rule(subqueue, wants)
     if subqueue.rule and subqueue.turn < 0 then set_turn(subqueue, next_sequence()) end
     if subqueue.rule == false and is_crowded and subqueue.turn > 0 and lane ~= 'critical' and not wants then
@@ -140,6 +140,7 @@ local function lane_pools_of(subqueues)
   for _, subqueue in ipairs(subqueues) do
     add(seen, subqueue.lane, 1)
     if subqueue.rule and not (has_more_to_move and seen[subqueue.lane] > FEW and not subqueue.shared_id) then
+      subqueue.is_alone = not subqueues[2]
       prepare(subqueue)
       local name = lane_name(subqueue.pool, subqueue.lane)
       if not by_name[name] then

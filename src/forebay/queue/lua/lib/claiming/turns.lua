@@ -158,7 +158,9 @@ local function take_turn(candidate, passed)
   if (has_more or head.has_other_lines) and select(2, members_at(subqueue.tenants, 1)) then
     set_score(subqueue.tenants, head.tenant, head.account.clock)
   end
-  subqueue.head, subqueue.turn = false, next_sequence()
-  subqueue.lane_pool.state.turn = subqueue.turn
-  if not subqueue.is_alone then set_turn(subqueue, subqueue.turn) end
+  subqueue.head = false
+  if not subqueue.is_alone then
+    set_turn(subqueue, next_sequence())
+    subqueue.lane_pool.state.turn = subqueue.turn
+  end
 end

@@ -114,6 +114,8 @@ end
 
 -- Returns the tokens that the fence turned away.
 local function finish()
+  -- The removal of the permits is a first write that takes no memory.
+  if call.releases[1] then has_written = true else allow_oom() end
   read_leases()
   release(call.worker, call.releases, call.uses)
   for _, note in ipairs(call.notes) do

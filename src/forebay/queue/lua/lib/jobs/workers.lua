@@ -6,6 +6,7 @@ local DEATHS_OF_A_SUSPECT = 2
 local function expect_returns(permits)
   local tenants, seen = {}, {}
   expect_record(SURVEYS)
+  expect_record(PREFIX_SIZES)
   for _, permit in pairs(permits) do
     local account = account_name(permit.pool, permit.lane, permit.tenant)
     expect_server(permit.server)

@@ -9,6 +9,7 @@
 --   is_closed   the stock has reached the upper mark, and not been down to the lower one since
 --   pressed     set if work waited for room here. Its value is 1 more than the free slots of that worker
 --   is_short    set if work had room here, but waited for a worker's slot
+--   urgent      the most slots of the headroom that critical jobs have taken, or very many if one found none
 --   accepted    the least stock that was left after the server had refused a request
 --   answered    replies so far, and as answered_extra their sequences beyond the first of each
 --   input, cached, output   the tokens of those replies, for the history
