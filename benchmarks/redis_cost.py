@@ -101,7 +101,7 @@ def _finish(step: int, claim: Claim) -> ScriptCall[set[str]]:
 
 
 def measure(case: Case, read: Callable[[Redis, psutil.Process], float] = cpu_ms) -> dict[str, float]:
-    """Submit a backlog of loose jobs and work it off, as a busy worker does: each call finishes some and claims more."""
+    """Submit a backlog of loose jobs and work it off, as a busy worker does: each call finishes and claims."""
     with fresh_redis() as (url, process), connect(url) as client:
         meter, steps, options = Meter(client, partial(read, client, process)), itertools.count(1), _options(case)
         consumer.join("w", next(steps), hold_seconds=600, settings=_SETTINGS).run(client)

@@ -1,6 +1,7 @@
 """A Redis, a simulated server and a worker, each in its own process."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -103,3 +104,14 @@ def simulated_server(*flags: str) -> Iterator[str]:
     with running([sys.executable, "-m", "forebay", "simulate", "--port", str(port), *flags]):
         wait_until(lambda: httpx.get(f"{url}/health", trust_env=False), "the simulator")
         yield url
+
+
+@contextmanager
+def simulated_servers(count: int, **options: object) -> Iterator[list[str]]:
+    ports: set[int] = set()
+    while len(ports) < count:
+        ports.add(free_port())
+    urls = [f"http://127.0.0.1:{port}" for port in ports]
+    with running([sys.executable, "-m", "benchmarks.many_servers", json.dumps(options), *map(str, ports)]):
+        wait_until(lambda: httpx.get(f"{urls[-1]}/health", trust_env=False), "the simulators")
+        yield urls

@@ -22,6 +22,7 @@ from benchmarks.speed.contenders import (
     variables_of,
 )
 from benchmarks.speed.table import Measure, Target, in_turns
+from forebay.queue.connection import connect
 
 REPLY_SECONDS = 0.05
 _SCRIPT_ROWS = 5_000
@@ -33,6 +34,7 @@ class Cost(NamedTuple):
     jobs_a_second: float
     mib: float
     submits_a_second: float = 0
+    waiting_bytes: float = 0
 
 
 def cost_between(rig: Rig, worker: psutil.Process, first_job: float, last_job: float) -> Cost:
@@ -49,16 +51,26 @@ def cost_between(rig: Rig, worker: psutil.Process, first_job: float, last_job: f
     return Cost(1000 * worker_cpu / jobs, 1000 * redis_cpu / jobs, jobs / seconds, mib)
 
 
+def _redis_bytes(rig: Rig) -> int:
+    """Return the memory in use, less what Redis has taken for its scripts and its clients."""
+    with connect(rig.redis_url) as client:
+        memory = client.info("memory")
+    return int(memory["used_memory"] - memory["used_memory_scripts"] - memory["mem_clients_normal"])
+
+
 def cost_of(contender: Contender) -> Cost:
     with fresh_rig(REPLY_SECONDS) as rig:
-        before = cpu_seconds(rig.redis_process)
+        before, empty = cpu_seconds(rig.redis_process), _redis_bytes(rig)
         submitted = contender.ask(rig, "submit", contender.jobs)
         submit_ms = 1000 * (cpu_seconds(rig.redis_process) - before) / contender.jobs
+        waiting = (_redis_bytes(rig) - empty) / contender.jobs
         with contender.start(rig) as worker:
             cost = cost_between(rig, worker, 0.2 * contender.jobs, 0.9 * contender.jobs)
             if contender.ask(rig, "collect", submitted["ids"]) != list(range(contender.jobs)):
                 raise SystemExit(f"{contender.name} has stored a wrong result")
-    return cost._replace(redis_ms=cost.redis_ms + submit_ms, submits_a_second=submitted["a_second"])
+    return cost._replace(
+        redis_ms=cost.redis_ms + submit_ms, submits_a_second=submitted["a_second"], waiting_bytes=waiting
+    )
 
 
 def _cost_of_script() -> Cost:
@@ -79,11 +91,13 @@ def measure(rounds: int) -> Iterator[Measure]:
     def rows(field: str, *left_out: str) -> dict[str, list[float]]:
         return {name: [getattr(cost, field) for cost in each] for name, each in costs.items() if name not in left_out}
 
-    cheaper = [Target(TASKIQ.name, most=1), Target(CELERY.name, most=0.4)]
+    cheaper = [Target(TASKIQ.name, most=0.5), Target(BARE_TASKIQ.name, most=1), Target(CELERY.name, most=0.4)]
     yield Measure("Worker CPU for a job, ms", rows("worker_ms", ONE_BY_ONE.name), cheaper)
     yield Measure("Jobs a second", rows("jobs_a_second", ONE_BY_ONE.name, BARE_TASKIQ.name))
     yield Measure("Worker's memory, MiB", rows("mib", ONE_BY_ONE.name, BARE_TASKIQ.name))
-    light = [Target(each.name, most=0.1, is_absolute=True) for each in (FOREBAY, ONE_BY_ONE)]
+    light = [Target(TASKIQ.name, most=0.7)]
     yield Measure("Redis CPU for a job, ms", rows("redis_ms", file_run.SCRIPT, BARE_TASKIQ.name), light)
     submits = rows("submits_a_second", file_run.SCRIPT, BARE_TASKIQ.name)
     yield Measure("Submits a second", submits, [Target(CELERY.name, least=5)])
+    waiting = {name: each for name, each in rows("waiting_bytes").items() if name in (FOREBAY.name, CELERY.name)}
+    yield Measure("Redis memory for a waiting job, bytes", waiting, [Target(CELERY.name, most=1)])

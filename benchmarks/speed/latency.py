@@ -26,4 +26,4 @@ def measure(rounds: int) -> Iterator[Measure]:
     ):
         ways = {each.name: partial(_added_ms, each, rig) for each, rig in ((FOREBAY, ours), (CELERY, theirs))}
         rows = in_turns(rounds, ways)
-    yield Measure("Added to one job, ms", rows, [Target(FOREBAY.name, most=5, is_absolute=True)])
+    yield Measure("Added to one job, ms", rows, [Target(CELERY.name, most=0.6)])

@@ -156,3 +156,16 @@ def test_a_limit_that_holds_is_read_less_often_only_where_no_slot_is_kept_for_cr
     world.run(3)
 
     assert [search.seconds_to_next_probe(world.state, headroom) for headroom in (0, None)] == [(2, 2), (0.5, 0.5)]
+
+
+def test_the_headroom_follows_the_critical_jobs_that_come_and_is_never_gone():
+    world = World(32)
+    world.run(5)
+
+    def headroom_after(urgent, seconds=1):
+        world.now += seconds
+        search.update_limit(world.state, ServerSample(world.now, 0, urgent=urgent), None)
+        return 32 - world.state.marks(None).upper
+
+    assert [headroom_after(urgent) for urgent in (0, 2, 1, 32, 0)] == [1, 2, 2, 3, 3]
+    assert (headroom_after(0, 500), headroom_after(0, 200), 32 - world.state.marks(5).upper) == (3, 1, 5)

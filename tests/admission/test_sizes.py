@@ -63,4 +63,5 @@ values = st.recursive(scalars, lambda inner: st.lists(inner, max_size=3) | st.di
 
 @given(st.dictionaries(keys, values))
 def test_any_body_has_a_size_that_redis_can_count(body):
-    assert all(0 <= measure <= LARGEST_SIZE for measure in SIZER.measure(CHAT, body).encode())
+    # The sixth, where there is one, has the hashes of its prefixes.
+    assert all(0 <= measure <= LARGEST_SIZE for measure in SIZER.measure(CHAT, body).encode()[:5])

@@ -53,12 +53,20 @@ class Worker:
         )
         return call.run(self.client)
 
-    def claim(self, slots=100, *, cap=None, headroom=0, max_size=None, find_limit=False, **options):
+    def claim(self, *args, **options):
+        return claiming.claim(self.name, next(self.steps), **self._options(*args, **options)).run(self.client)
+
+    def answer_and_claim(self, leases, *args, **options):
+        releases = [Release(lease.token, RequestUsage((10, 10), 1, model="m")) for lease in leases]
+        commits = [JobCommit(lease, {lease.id: outcome(1)}, outcome="success") for lease in leases]
+        finish = finishing.finish(self.name, next(self.steps), commits=commits, releases=releases, ttl=60)
+        return claiming.finish_and_claim(finish, **self._options(*args, **options)).run(self.client)
+
+    def _options(self, slots=100, *, cap=None, headroom=0, max_size=None, find_limit=False, **options):
         options = {"rules": {CHAT: WAY, TASK: True}, "queues": ["forebay"]} | options
         admission = AdmissionSettings(max_requests=cap, headroom=headroom, max_size=max_size, find_limit=find_limit)
-        options["rules"] = claiming.encode_rules(options["rules"])
-        slots, options["routing"] = FreeSlots(*[slots] * 4), (self.settings or Settings()).routing
-        return claiming.claim(self.name, next(self.steps), slots=slots, admission=admission, **options).run(self.client)
+        own = {"slots": FreeSlots(*[slots] * 4), "routing": (self.settings or Settings()).routing}
+        return options | own | {"admission": admission, "rules": claiming.encode_rules(options["rules"])}
 
     def ids(self, *args, **options):
         return [lease.id for lease in self.claim(*args, **options).leases]
@@ -92,3 +100,11 @@ def plan(client, **dues):
     """Say which batches go ahead, as the planner does."""
     plans = {name: {"forecast": "[0, 1, 0, false]", "due": due, "deadline": False} for name, due in dues.items()}
     ScriptCall("store_plans", {"plans": plans}, bool).run(client)
+
+
+def commands_of(client, work):
+    """How many commands the scripts make while `work` runs."""
+    client.config_resetstat()
+    work()
+    stats = client.info("commandstats")
+    return sum(each["calls"] for name, each in stats.items() if not name.startswith(("cmdstat_eval", "cmdstat_config")))

@@ -9,7 +9,7 @@ from forebay.queue import producer
 from forebay.queue.admin import controls, demand
 from forebay.queue.admin.tenants import read_tenants
 from forebay.queue.records import JobCommit, Need, PermitRequest, ServerSet
-from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
+from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, commands_of, enqueue, job, sized
 
 LONG_LIMIT = Size(10, 40, 4096)
 
@@ -262,9 +262,10 @@ def test_a_claim_takes_as_few_commands_with_many_tenants_as_with_few(client):
         )
         worker.work(tenants // 100, at_once=1)
         worker.work(20, at_once=1)
-        client.config_resetstat()
-        assert len(worker.work(100, at_once=1)) == 100
-        return sum(stats["calls"] for stats in client.info("commandstats").values()) / 100
+        served = []
+        commands = commands_of(client, lambda: served.extend(worker.work(100, at_once=1)))
+        assert len(served) == 100
+        return commands / 100
 
     assert commands_for_a_job(5000) <= 1.2 * commands_for_a_job(5)
 

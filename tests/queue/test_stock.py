@@ -7,9 +7,10 @@ import pytest
 from forebay.admission.sizes import RequestUsage, Size
 from forebay.admission.state import LimitState
 from forebay.queue import consumer, stock
-from forebay.queue.records import Need, PermitRequest, Release, ServerSet
+from forebay.queue.records import Need, PermitRequest, Release, ServerSet, encode_name
 from forebay.settings import AdmissionSettings
 from tests.queue.support import CHAT, GPU, TASK, WAY, Worker, enqueue, job, sized
+from tests.support.stored import change_record
 
 
 def many(prefix, count, lane="batch", **more):
@@ -163,3 +164,17 @@ def test_a_permit_that_was_never_used_does_not_count_as_accepted_by_a_server_tha
 
     _, sample = stock.take_probe_turns([refused.server]).run(client)[0].turn
     assert sample.accepted == accepted
+
+
+def test_a_probe_learns_how_much_of_the_headroom_critical_jobs_have_wanted(client):
+    worker = Worker(client, "w")
+    enqueue(client, *many("j", 20))
+    worker.claim(cap=10, headroom=3)
+
+    def wanted_after(prefix):
+        enqueue(client, *many(prefix, 2, "critical"))
+        worker.claim(cap=10, headroom=3)
+        change_record(client, f"server:{encode_name(GPU)}", look_at=0)
+        return stock.take_probe_turns([GPU]).run(client)[0].turn[1].urgent
+
+    assert (wanted_after("a"), wanted_after("b")) == (2, 10)

@@ -9,7 +9,17 @@ from forebay import create_app
 from forebay.queue.admin.dead_letters import all_dead_letters
 from tests.support.processes import FOREBAY, Process, eventually, run, variables
 
-IDLE_KEYS = {"sequence", "workers", "records", "idle_workers", "blocked_workers", "models", "live", "servers", "planner"}
+IDLE_KEYS = {
+    "sequence",
+    "workers",
+    "records",
+    "idle_workers",
+    "blocked_workers",
+    "models",
+    "live",
+    "servers",
+    "planner",
+}
 IDLE_KEYS |= {"batches", "batches:ended"}
 IDLE_KEYS |= {"reports", "totals", "samples", "keeping", "graced", "dead", "dead:facts", "dead:messages", "dead:bytes"}
 IDLE_KEYS |= {"policy", "weights", "tenants", "events", "asking", "api_keys", "directory"}
@@ -38,7 +48,7 @@ _KEPT_A_WHILE = (
 def leftovers(redis_server):
     """Keys that an idle queue must not have: jobs, lines, leases, permits and stock."""
     keys = (key for key in redis_server.queue_keys() if key not in IDLE_KEYS)
-    return [key for key in keys if key.endswith(":started") or not key.startswith(_KEPT_A_WHILE)]
+    return [key for key in keys if key.endswith((":started", ":lines")) or not key.startswith(_KEPT_A_WHILE)]
 
 
 class Cell(ExitStack):

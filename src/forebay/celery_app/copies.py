@@ -37,7 +37,9 @@ class Copier:
 
     def send(self, args: list[Any], options: dict[str, Any]) -> Job | None:
         """Send the job, or return None if only Celery can."""
-        is_nested = current_job.get() or get_current_task() or gathered.get() is not None or group_members.get() is not None
+        is_nested = (
+            current_job.get() or get_current_task() or gathered.get() is not None or group_members.get() is not None
+        )
         is_named = options.keys() <= _COPIED_OPTIONS and all(isinstance(each, str) for each in options.values())
         if is_nested or not is_named or tracing.is_on() or tracing.outgoing_headers() or not self._may_copy():
             return None
@@ -62,7 +64,9 @@ class Copier:
         state = os.getpid(), app.settings, app.amqp.router, [*map(id, conf.maps)], conf.changes, vars(task)
         if state != self._state:
             self._patterns, self._enqueue_settings = {}, EnqueueSettings.of(app.settings)
-            retries = conf.task_publish_retry and conf.task_publish_retry_policy == DEFAULTS["task_publish_retry_policy"]
+            retries = (
+                conf.task_publish_retry and conf.task_publish_retry_policy == DEFAULTS["task_publish_retry_policy"]
+            )
             varies = conf.task_always_eager or conf.task_compression or conf.task_routes or task.expires
             self._is_plain = bool(retries and not (varies or getattr(task, "compression", None)))
             self._state = *state[:4], dict(conf.changes), dict(vars(task))

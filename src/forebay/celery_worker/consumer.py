@@ -40,7 +40,8 @@ class Heart(heart.Heart):
 class Consumer(consumer.Consumer):
     class Blueprint(consumer.Consumer.Blueprint):
         default_steps: ClassVar = [
-            f"{__name__}:Heart" if step.endswith(":Heart") else step for step in consumer.Consumer.Blueprint.default_steps
+            f"{__name__}:Heart" if step.endswith(":Heart") else step
+            for step in consumer.Consumer.Blueprint.default_steps
         ]
 
     def __init__(self, *args: Any, **options: Any) -> None:

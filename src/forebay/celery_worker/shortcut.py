@@ -1,7 +1,7 @@
 """Runs built-in jobs on the job loop alone, without Celery's consumer and tracer, where nobody can tell.
 
-That saves a third of a job's CPU and two changes of thread. A job goes through Celery if it is part of a canvas or has a
-limit, or if a signal's handler, an event or a span could see it. So does one that fails, to have that reported.
+A job goes through Celery if it is part of a canvas or has a limit, or if a signal's handler, an event or a span could
+see it. So does one that has failed, to have that reported.
 """
 
 import asyncio
@@ -30,7 +30,13 @@ from forebay.worker.watchdog import asyncio_name
 
 _LARGEST_MESSAGE = 256 * 2**10
 """A larger one is decoded on the main thread, where an urgent job can go between two of them."""
-_SIGNALS = (signals.task_received, signals.task_prerun, signals.task_postrun, signals.task_success, signals.task_revoked)
+_SIGNALS = (
+    signals.task_received,
+    signals.task_prerun,
+    signals.task_postrun,
+    signals.task_success,
+    signals.task_revoked,
+)
 _TASK_OPTIONS = ("rate_limit", "time_limit", "soft_time_limit", "ignore_result", "track_started")
 _HEADERS_FOR_CELERY = ("group", "compression", "expires", "ignore_result", "shadow", "stamped_headers")
 
@@ -105,7 +111,9 @@ class Shortcut:
         job.name, job.depth = task.name, headers.get(DEPTH_HEADER) or 0
         job.trace_id = str(headers.get("traceparent", ""))[3:35]
         self._active[job] = _Active(job, message.properties.delivery_info, self._consumer.hostname)
-        running = asyncio.Task(self._run(task, job, headers, request, fields), name=asyncio_name(job), context=Context())
+        running = asyncio.Task(
+            self._run(task, job, headers, request, fields), name=asyncio_name(job), context=Context()
+        )
         job.interrupt = lambda: self._stop(job, running)
         return True
 

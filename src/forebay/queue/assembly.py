@@ -1,7 +1,7 @@
 """Puts a Lua script together from its own file and the parts of the library that it uses.
 
-Lua makes each local anew at every call, and allows 200 at once. So a script gets only the definitions that it uses, each
-file's own go out of scope at its end, and keys and numbers are written out where they are used.
+Lua makes each local anew at every call, and allows 200 at once. So a script gets only the definitions that it uses,
+each file's own go out of scope at its end, and keys and numbers are written out where they are used.
 """
 
 import re

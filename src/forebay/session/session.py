@@ -176,7 +176,9 @@ class Session:
         options = about_jobs | {"slots": slots, "asks": asks.values(), "server_weights": self.permits.router.weights}
         options |= {"admission": self._settings.admission, "routing": self._settings.routing}
         if finish:
-            fenced, claim, self._should_share = await claiming.finish_and_claim(finish.call, **options).send(self._client)
+            fenced, claim, self._should_share = await claiming.finish_and_claim(finish.call, **options).send(
+                self._client
+            )
             finish.on_answer(fenced)
         else:
             claim = await claiming.claim(self.name, self._next_step(), **options).send(self._client)
@@ -204,7 +206,9 @@ class Session:
             # They stay on the list until Redis has answered, so a call that fails is sent again.
             del self.permits.to_release[: len(releases)]
 
-        return Finish(finishing.finish(self.name, self._next_step(), releases=releases, ttl=ttl, **about_jobs), on_answer)
+        return Finish(
+            finishing.finish(self.name, self._next_step(), releases=releases, ttl=ttl, **about_jobs), on_answer
+        )
 
     def _next_step(self) -> int:
         """Return the number of the next call, by which Redis ignores one that arrives late."""

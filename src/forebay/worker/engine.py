@@ -203,7 +203,9 @@ class Engine(WorkerHandle):
         self.dispatcher.report_is_stale.set()
 
     def _start_jobs(self, jobs: list[RunningJob]) -> None:
-        is_open = self.shortcut and not self._host.is_stopping and {job.lease.queue for job in jobs} <= self._consumers.keys()
+        is_open = (
+            self.shortcut and not self._host.is_stopping and {job.lease.queue for job in jobs} <= self._consumers.keys()
+        )
         self.pass_to_celery(self.shortcut(jobs) if self.shortcut and is_open else jobs)
 
     def pass_to_celery(self, jobs: list[RunningJob]) -> None:

@@ -31,7 +31,7 @@ for _, id in ipairs(lapsed) do
     if redis.call('GET', run_key(name)) == id then redis.call('DEL', run_key(name)) end
   end
   drop_record(batch_name(id))
-  redis.call('UNLINK', report_key(id), started_key(id), rows_key(id))
+  redis.call('UNLINK', report_key(id), started_key(id), its_lines_key(id), rows_key(id))
 end
 
 local plans = call.planner and redis.call('EXISTS', OPEN_BATCHES) == 1

@@ -124,6 +124,8 @@ local function batch_name(id) return 'batch:' .. id end
 local function report_key(id) return V2 .. 'batch:' .. id .. ':report' end
 -- set: the batch's jobs that are in no line, and so run or are delayed
 local function started_key(id) return V2 .. 'batch:' .. id .. ':started' end
+-- set: the subqueues in which the batch has a line
+local function its_lines_key(id) return V2 .. 'batch:' .. id .. ':lines' end
 -- list: all the jobs of a delay_many
 local function rows_key(id) return V2 .. 'batch:' .. id .. ':rows' end
 -- zset: as BATCHES, for one tenant

@@ -10,7 +10,6 @@
 --   jobs, queued, delayed      its jobs that have no outcome, and those of them that are in a line or delayed
 --   unsent, unsent_in   what it counts for in UNSENT, and under which field
 --   withdrawn   how often its held rows were taken out to make room, so that its feeder has to send them again
---   line:SUBQUEUE   set for each of its lines
 --   label       'QUEUE:NEED' of its first job, which stands for the rows that are not in Redis yet
 --   paused      by whom, 'operator' or 'tenant'
 --   is_over_budget, is_unfed   its tenant's budget is spent; its command has gone

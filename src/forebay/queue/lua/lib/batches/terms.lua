@@ -3,8 +3,8 @@
 -- Returns the subqueues in which the batch has a line. Its running jobs' asks, which no hold stops, count if `with_asks`.
 local function groups_of(batch, with_asks)
   local groups = {}
-  for field in pairs(batch) do
-    groups[#groups + 1] = string.match(field, with_asks and '^line:(.*)' or '^line:([^:].*)')
+  for _, group in ipairs(redis.call('SMEMBERS', its_lines_key(batch.id))) do
+    groups[#groups + 1] = (with_asks or parts_of(group) ~= '') and group or nil
   end
   return groups
 end
@@ -58,7 +58,8 @@ local function set_lane(batch, lane)
       elseif not batch.is_held then
         open_line(new)
       end
-      batch['line:' .. group], batch['line:' .. new.group] = nil, 1
+      redis.call('SREM', its_lines_key(batch.id), group)
+      redis.call('SADD', its_lines_key(batch.id), new.group)
       close_line(old)
     end
   end

@@ -21,8 +21,8 @@ local function move_lines(group, group_for)
     for _, name in ipairs(redis.call('ZRANGE', lines_key(group, tenant), 0, moves_left)) do
       if not take_move() then return end
       local place = place_named(group, tenant, name)
-      open_line(place, nil, group_for(place))
       close_line(place, group)
+      open_line(place, nil, group_for(place))
     end
   end
 end

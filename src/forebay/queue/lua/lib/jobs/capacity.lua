@@ -117,9 +117,9 @@ local function withdraw_held_rows(flows)
     if not added then return end
     local may_help = batch and batch.feeder and (added.flow == '*' or added.first.tenant == batch.tenant)
     for _, group in ipairs(may_help and groups_of(batch) or {}) do
-      while left > 0 and batch['line:' .. group] and first_without_room(flows) do
+      while left > 0 and first_without_room(flows) do
         local last = redis.call('ZRANGE', line_key(group, batch.tenant, id), -1, -1)[1]
-        if not stop_waiting(last) then break end
+        if not (last and stop_waiting(last)) then break end
         remove_job(last)
         add(batch, 'withdrawn', 1)
         left = left - 1

@@ -46,7 +46,7 @@ local function add_to_line(place, members)
   local added, batch = call_for_all('ZADD', place.line, members), batch_of(place.batch)
   count_in_line(place, added)
   if redis.call('ZCARD', place.line) > added then return false end
-  if batch then batch['line:' .. place.group] = 1 end
+  if batch then redis.call('SADD', its_lines_key(place.batch), place.group) end
   if not (batch and batch.is_held and place.queue ~= '') then open_line(place, math.abs(members[1])) end
   return true
 end
@@ -76,7 +76,7 @@ local function note_left(member, place)
 end
 
 local function note_empty(place)
-  if batch_of(place.batch) then batch_of(place.batch)['line:' .. place.group] = nil end
+  if place.batch ~= '' then redis.call('SREM', its_lines_key(place.batch), place.group) end
 end
 
 -- Takes a member out of its line, and returns whether it was there.

@@ -1,0 +1,176 @@
+"""Many adapters with work at once, whose lines share a subqueue."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from forebay.queue.admin import controls
+from forebay.queue.admin.status import read_status
+from forebay.queue.records import JobCommit, Need, PermitRequest, ServerSet
+from forebay.queue.scripts import ScriptCall
+from tests.queue.support import CHAT, GPU, WAY, Worker, commands_of, enqueue, plan, send_batch, sized
+from tests.support.cell import leftovers
+
+NEEDS = [Need("chat", f"adapter {n}") for n in range(1000)]
+OTHER = ServerSet(("http://other",))
+
+
+def backlog(needs, each, tenant="default", lane="default"):
+    return [sized(f"{tenant}/{need.name}/{n}", 10, lane, tenant, need) for need in needs for n in range(each)]
+
+
+def settle(worker, **options):
+    """Claim, as a worker does, for as long as the script asks for another claim at once."""
+    for _ in range(50):
+        if worker.claim(0, **options).next_due_seconds != 0:
+            return
+    raise AssertionError("The lines never came to rest")
+
+
+def subqueues(client):
+    return client.zcard("forebay:v2:subqueues:forebay")
+
+
+def control(client, batch, action, **terms):
+    assert (
+        ScriptCall("control_batch", {"id": batch, "action": action, "by": "operator", **terms}, bytes).run(client)
+        == b"done"
+    )
+
+
+@pytest.mark.parametrize("can_run", [True, False], ids=["with a server", "with none"])
+def test_a_claim_takes_as_few_commands_beside_a_thousand_adapters_as_beside_twenty(client, can_run):
+    def commands(adapters):
+        client.flushall()
+        worker, options = Worker(client, "w"), {"rules": dict.fromkeys(NEEDS, can_run and WAY) | {CHAT: WAY}}
+        enqueue(client, *backlog(NEEDS[:adapters], 3), *backlog([CHAT], 30))
+        settle(worker, **options)
+        return commands_of(client, lambda: worker.work(20, at_once=1, looks_at_all=False, **options))
+
+    assert commands(1000) <= 1.1 * commands(20)
+
+
+def test_a_critical_job_goes_in_the_first_claim_that_finds_a_thousand_adapters(client):
+    enqueue(client, *backlog(NEEDS, 1), sized("urgent", 10, "critical", need=NEEDS[-1]))
+
+    assert Worker(client, "w").ids(1, rules=dict.fromkeys(NEEDS, WAY)) == ["urgent"]
+
+
+def test_a_tenant_gains_nothing_by_having_many_adapters_and_each_of_them_moves(client):
+    worker, rules = Worker(client, "w"), dict.fromkeys(NEEDS, WAY)
+    enqueue(client, *backlog(NEEDS[:40], 40, "wide"), *backlog(NEEDS[-1:], 900, "narrow"))
+
+    leases = worker.work(1400, at_once=50, rules=rules)
+
+    assert subqueues(client) == 1
+    assert Counter(lease.tenant for lease in leases)["narrow"] == pytest.approx(700, abs=2)
+    assert len({lease.need for lease in leases}) == 41
+
+
+def test_an_adapter_that_loses_its_server_holds_no_other_up_and_runs_when_it_is_back(client, redis_server):
+    worker, rules = Worker(client, "w"), dict.fromkeys(NEEDS[:20], WAY)
+    enqueue(client, *backlog(NEEDS[:20], 2))
+    settle(worker, rules=rules)
+
+    without = rules | {NEEDS[0]: False, NEEDS[1]: OTHER}
+    leases = worker.work(40, rules=without) + worker.work(40, rules=without)
+
+    assert Counter(lease.server for lease in leases) == {GPU: 36, "http://other": 2}
+    assert worker.claim(rules=without).stranded == NEEDS[:1]
+    assert [lease.need for lease in worker.work(40, rules=rules)] == NEEDS[:1] * 2
+    worker.claim(rules=rules)
+    assert leftovers(redis_server) == []
+
+
+def test_lines_follow_a_change_of_servers_and_a_new_worker_learns_their_needs_at_once(client):
+    enqueue(client, *backlog(NEEDS[:20], 1))
+    settle(Worker(client, "old"), rules=dict.fromkeys(NEEDS, WAY))
+    worker = Worker(client, "new")
+
+    assert set(worker.claim().needs) == set(NEEDS[:20])
+    assert {lease.server for lease in worker.work(20, at_once=20, rules=dict.fromkeys(NEEDS, OTHER))} == {
+        "http://other"
+    }
+    assert subqueues(client) == 0
+
+
+def test_a_worker_without_the_servers_leaves_the_others_lines_where_they_are(client):
+    able, unable = Worker(client, "able"), Worker(client, "unable")
+    enqueue(client, *backlog(NEEDS[:50], 1))
+    settle(able, rules=dict.fromkeys(NEEDS, WAY))
+
+    claim = unable.claim(rules=dict.fromkeys(NEEDS, False))
+
+    assert (claim.leases, claim.next_due_seconds, subqueues(client)) == ([], None, 1)
+
+
+def test_needs_that_nobody_could_meet_are_passed_over_until_a_claim_looks_at_all(client):
+    worker, key = Worker(client, "w"), "forebay:v2:subqueues:forebay"
+    enqueue(client, *backlog(NEEDS[:50], 1))
+    assert len(worker.claim(rules=dict.fromkeys(NEEDS, False)).stranded) == 50
+    for group in client.zrange(key, 0, -1):
+        client.zincrby(key, -5000, group)
+
+    assert worker.claim(rules=dict.fromkeys(NEEDS, False), looks_at_all=False).stranded == []
+    assert len(worker.ids(rules=dict.fromkeys(NEEDS, WAY))) == 50
+
+
+def test_asks_for_many_adapters_are_all_granted(client, redis_server):
+    worker = Worker(client, "w")
+    asks = [PermitRequest(f"p{n}", "default", f"t{n % 3}", WAY, need.name) for n, need in enumerate(NEEDS[:30])]
+
+    first = worker.claim(0, asks=asks, cap=10).grants
+
+    assert (len(first), first.keys() | worker.claim(0).grants) == (10, {ask.permit for ask in asks})
+    worker.join()
+    assert leftovers(redis_server) == []
+
+
+def test_a_deadline_a_hold_and_a_change_of_lane_reach_lines_that_are_shared(client):
+    worker, rules = Worker(client, "w"), dict.fromkeys(NEEDS, WAY)
+    for name in "abc":
+        send_batch(client, name, [sized(f"{name}{n}", 10, "batch", need=NEEDS[n % 12]) for n in range(24)])
+    settle(worker, rules=rules)
+
+    plan(client, b=1)
+    control(client, "a", "pause")
+    assert {lease.id[0] for lease in worker.work(24, rules=rules)} == {"b"}
+    control(client, "a", "set", lane="critical")
+    control(client, "a", "resume")
+    assert [lease.id[0] for lease in worker.work(48, rules=rules)] == ["a"] * 24 + ["c"] * 24
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_job_ends_once_whatever_happens_to_rules_and_lines(client, redis_server, seed):
+    draw, workers, needs = random.Random(seed), [Worker(client, name) for name in "ab"], NEEDS[:40]
+    rules = {worker: dict.fromkeys(needs, WAY) for worker in workers}
+    sent, ended = [], []
+
+    def work(worker, **options):
+        for lease in worker.claim(draw.randint(0, 20), rules=rules[worker], **options).leases:
+            assert lease.server in rules[worker][lease.need].servers
+            is_back = draw.random() < 0.2
+            worker.finish(JobCommit(lease, again_in_seconds=0)) if is_back else worker.answer(lease)
+            ended.extend([lease.id] * (not is_back))
+
+    for step in range(60):
+        worker, lane = draw.choice(workers), draw.choice(["default", "batch"])
+        jobs = [sized(f"{step}-{n}", 10, lane, f"t{step % 3}", draw.choice(needs)) for n in range(draw.randint(1, 25))]
+        send_batch(client, f"batch{step}", jobs) if step % 2 else enqueue(client, *jobs)
+        sent += [each.id for each in jobs]
+        changed = draw.sample(needs, draw.choice([0, 1, 5, 40]))
+        rules[worker] |= dict.fromkeys(changed, draw.choice([WAY, WAY, OTHER, False]))
+        if step % 7 == 0:
+            client.hdel("forebay:v2:records", "rules")
+        work(worker, cap=draw.choice([None, 3]))
+        if (doomed := draw.choice(sent)) not in ended:
+            assert controls.revoke(client, [doomed]) == ["waiting"]
+            ended.append(doomed)
+        assert read_status(client).queues[0].waiting == len(sent) - len(ended)
+
+    rules = {worker: dict.fromkeys(needs, WAY) for worker in workers}
+    for _ in range(300):
+        work(workers[0])
+    workers[1].claim(0, rules=rules[workers[1]])
+    assert (sorted(ended), leftovers(redis_server)) == (sorted(sent), [])

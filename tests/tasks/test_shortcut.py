@@ -1,0 +1,111 @@
+"""Built-in jobs that go round Celery's publishing and its tracer look like those that do not."""
+
+import json
+import time
+
+import pytest
+from celery import signals
+
+from forebay import errors
+from forebay.queue.producer import result_key
+from forebay.tasks import chat, embed
+from tests.support.cell import text_of
+from tests.support.processes import eventually
+from tests.support.stored import job_message, job_record
+
+THROUGH_CELERY = {"time_limit": 600}
+
+
+def stored(cell, job):
+    job.get(timeout=30)
+    return cell.redis.client.get(result_key(job.id))
+
+
+@pytest.mark.parametrize(("task", "request_"), [(chat, "naïve \u2028 😀"), (chat, "lone \ud83d"), (embed, ["a", "b"])])
+def test_the_result_is_the_same_either_way_and_the_server_is_asked_once(cell, task, request_):
+    cell.start_worker()
+
+    metas = [json.loads(stored(cell, task.apply_async([request_], **options))) for options in ({}, THROUGH_CELERY)]
+
+    assert list(metas[0]) == list(metas[1])
+    for meta in metas:
+        del meta["task_id"], meta["date_done"], meta["result"]["id"], meta["result"]["created"]
+    assert metas[0] == metas[1]
+    assert len(cell.simulator.requests) == 2
+
+
+def test_a_plain_job_takes_the_shortcut_and_a_failure_is_reported_without_a_second_request(cell):
+    cell.start_worker()
+    # Only Celery's encoder puts spaces in.
+    assert stored(cell, chat.delay("a")).startswith(b'{"status":"SUCCESS"')
+    assert stored(cell, chat.apply_async(["a"], **THROUGH_CELERY)).startswith(b'{"status": "SUCCESS"')
+    cell.simulator.set(max_model_len=1)
+
+    with pytest.raises(errors.InvalidParameters):
+        (failed := chat.delay("too long")).get(timeout=30)
+
+    assert (len(cell.sent("too long")), list(cell.letters())) == (1, [failed.id])
+
+
+def test_inspect_heartbeats_and_events_that_begin_in_mid_run_see_the_job(cell):
+    cell.start_worker()
+    cell.simulator.set(fault="hang")
+    job, seen = chat.delay("a"), []
+    cell.simulator.wait_until(lambda: cell.sent("a"))
+    inspect = cell.app.control.inspect(timeout=10, limit=1)
+
+    ((active,),) = inspect.active().values()
+    assert (active["id"], active["name"], active["args"]) == (job.id, "forebay.chat", "(hidden)")
+    assert [found[job.id][0] for found in inspect.query_task(job.id).values()] == ["active"]
+
+    def hear(event):
+        seen.append(event)
+        if event["type"] == "worker-heartbeat" and len(seen) == 1:
+            cell.app.control.enable_events(reply=True, limit=1, timeout=10)
+            cell.simulator.set(fault="none")
+        receiver.should_stop = event["type"] == "task-succeeded"
+
+    with cell.app.connection() as connection:
+        receiver = cell.app.events.Receiver(connection, handlers={"*": hear})
+        receiver.capture(timeout=20, wakeup=False)
+
+    assert (seen[0]["active"], seen[-1]["uuid"], len(cell.sent("a"))) == (1, job.id, 1)
+    assert text_of(job.get(timeout=10)) == "a"
+
+
+def test_a_copy_is_the_message_that_celery_would_send(cell):
+    def sent(job):
+        record, message = job_record(cell.redis.client, job.id), job_message(cell.redis.client, job.id)
+        del record["since"], record["sequence"]
+        message = json.loads(message.replace(job.id.encode(), b"ID"))
+        del message["properties"]["delivery_tag"]
+        return record, message
+
+    first, copy = (chat.delay("same", tenant="t", lane="batch", seed=1) for _ in range(2))
+
+    assert first.id != copy.id
+    assert sent(first) == sent(copy)
+    assert sent(chat.delay("same", tenant="other"))[0]["tenant"] == "other"
+    cell.app.control.purge()
+
+
+def test_copies_end_when_the_app_or_the_task_changes_or_a_handler_wants_to_see_each_job(cell, monkeypatch):
+    def headers():
+        return json.loads(job_message(cell.redis.client, chat.delay("a").id))["headers"]
+
+    def stamp(headers, **_):
+        headers["at"] = time.monotonic()
+
+    assert headers()["ignore_result"] is headers()["ignore_result"] is False
+    monkeypatch.setattr(cell.app.tasks["forebay.chat"], "ignore_result", True)
+    cell.app.tasks["forebay.chat"]._exec_options = None
+    assert headers()["ignore_result"] is True
+    signals.before_task_publish.connect(stamp)
+    try:
+        assert headers()["at"] < headers()["at"]
+    finally:
+        signals.before_task_publish.disconnect(stamp)
+    cell.app.conf.task_compression = "gzip"
+    cell.app.amqp.__dict__.pop("send_task_message")
+    assert headers()["compression"] == headers()["compression"] == "application/x-gzip"
+    eventually(lambda: cell.app.control.purge())
