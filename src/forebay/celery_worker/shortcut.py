@@ -149,7 +149,7 @@ class Shortcut:
     def _outcome(self, job: RunningJob, headers: dict[str, Any], reply: Any) -> bytes | None:
         """Return the result as Celery's backend would store it, or None if it is too large."""
         result = msgspec.Raw(reply) if isinstance(reply, bytes) else reply
-        meta = {"status": "SUCCESS", "result": result, "traceback": None, "children": []}
+        meta: dict[str, Any] = {"status": "SUCCESS", "result": result, "traceback": None, "children": []}
         meta["date_done"] = datetime.now(self._timezone).isoformat()
         if parent := headers.get("parent_id"):
             meta["parent_id"] = parent

@@ -173,7 +173,11 @@ class Session:
     async def _send_claim(self, finish: Finish | None, slots: FreeSlots, **about_jobs: Any) -> Claim | None:
         """Send the new requests for permits, and hand out those that are granted. None means that it has to join."""
         asks, self.permits.to_ask = self.permits.to_ask, {}
-        options = about_jobs | {"slots": slots, "asks": asks.values(), "server_weights": self.permits.router.weights}
+        options: dict[str, Any] = about_jobs | {
+            "slots": slots,
+            "asks": asks.values(),
+            "server_weights": self.permits.router.weights,
+        }
         options |= {"admission": self._settings.admission, "routing": self._settings.routing}
         if finish:
             fenced, claim, self._should_share = await claiming.finish_and_claim(finish.call, **options).send(

@@ -18,7 +18,8 @@ local function add_job(id, stage)
   -- Its state names the error of its last attempt, near its start.
   local state = (job.attempts or due) and redis.call('GETRANGE', result_key(id), 0, 199) or ''
   found[#found + 1] = {id, stage, due and due - now_ms() or 0, state,
-    {job.queue, job.lane, job.tenant, job.need, job.batch or false, job.attempts or 0, job.deaths or 0, now_ms() - job.since}}
+    {job.queue, job.lane, job.tenant, job.need, job.batch or false, job.attempts or 0, job.deaths or 0,
+      now_ms() - job.since}}
 end
 
 local function add_some(ids, start)

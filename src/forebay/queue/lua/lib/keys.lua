@@ -104,11 +104,11 @@ local PROBLEMS = V2 .. 'problems' -- hash: a problem -> when it was first seen, 
 local HISTORY = V2 .. 'history:'  -- with a step in seconds, a list: JSON, the servers at each such step, newest first
 local WAKE = V2 .. 'wake'         -- channel: '*' calls every worker; otherwise '+' or '-' and a worker
 
--- string, in MessagePack: queue, lane, need, tenant, sequence, since (when it was first due, ms) and bytes; and where they
--- apply size (tokens, bytes, most output tokens, the user's own, sequences, prefixes), shed (its part of SHED_SIZES),
--- notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires, attempts, has_run, has_digest, has_children,
--- streams, deaths, deaths_at_rest, chords, groups, followers (the fates that others have to be told of, with commas)
--- and batch
+-- string, in MessagePack: queue, lane, need, tenant, sequence, since (when it was first due, ms) and bytes; and where
+-- they apply size (tokens, bytes, most output tokens, the user's own, sequences, prefixes), shed (its part of
+-- SHED_SIZES), notice (JSON: for WEBHOOKS, or with no url for UNSETTLED), expires, attempts, has_run, has_digest,
+-- has_children, streams, deaths, deaths_at_rest, chords, groups, followers (the fates that others have to be told of,
+-- with commas) and batch
 local function job_key(id) return V2 .. 'job:' .. id end
 -- string: a job's Celery message
 local function message_key(id) return V2 .. 'message:' .. id end

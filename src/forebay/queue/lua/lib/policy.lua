@@ -47,5 +47,6 @@ local function estimate(size, seen, usual_output)
   end
   local output = math.min(seen.output or usual_output or FIRST_GUESS_OF_OUTPUT, size[3])
   local charged = seen.cached and charged_tokens(prompt, prompt * math.min(seen.cached / math.max(seen.used, 1), 1))
-  return math.ceil(prompt + output), math.max((charged or prompt) * terms.prompt_cost + output * terms.output_cost, 0.001)
+  local cost = (charged or prompt) * terms.prompt_cost + output * terms.output_cost
+  return math.ceil(prompt + output), math.max(cost, 0.001)
 end

@@ -1,6 +1,6 @@
 -- Small records, such as accounts and batches. They share one hash, so that one command reads or writes many.
 --
--- A record that is kept only for a while has `lapses_at`, in ms. After that it reads as empty, until a sweep removes it.
+-- A record that is kept for a while has `lapses_at`, in ms. After that it reads as empty, until a sweep removes it.
 
 local LAPSE_STEP_MS = 60000
 local SWEPT_AT_ONCE, MOST_SWEEPS = 200, 25

@@ -37,7 +37,8 @@ local function take_asks()
   for _, ask in ipairs(call.asks) do
     local job = ask.job and place_of(ask.job)
     local place = place_at('', job and job.lane or ask.lane, ask.need, ask.tenant, job and job.batch or nil)
-    append(asks, ask.permit, cjson.encode({place.lane, ask.need, ask.tenant, ask.size, now_ms(), ask.is_a_tasks, place.batch}))
+    append(asks, ask.permit,
+      cjson.encode({place.lane, ask.need, ask.tenant, ask.size, now_ms(), ask.is_a_tasks, place.batch}))
     arrive(call.worker .. '/' .. ask.permit, place, next_sequence())
   end
   call_for_all('HSET', asks_key(call.worker), asks)
@@ -183,8 +184,9 @@ local function claim(freed)
   note_state(is_starved, is_quiet)
 
   local stranded, urgent = stranded_needs(subqueues)
+  local needs = (has_met_new_need or not is_ruled) and needs_to_learn(subqueues) or {}
+  local again_ms = (has_moved or handed.bytes >= MOST_BYTES) and 0 or is_quiet and -1 or next_due_ms()
   return {leases_with_messages(), is_quiet and {} or collect(grants_key(worker)),
-    is_quiet and {} or collect(stops_key(worker)), (has_met_new_need or not is_ruled) and needs_to_learn(subqueues) or {},
-    (has_moved or handed.bytes >= MOST_BYTES) and 0 or is_quiet and -1 or next_due_ms(), is_starved and 1 or 0, stranded,
-    urgent, is_short_of_memory and 1 or 0}
+    is_quiet and {} or collect(stops_key(worker)), needs, again_ms, is_starved and 1 or 0, stranded, urgent,
+    is_short_of_memory and 1 or 0}
 end

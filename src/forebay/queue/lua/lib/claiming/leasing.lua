@@ -11,7 +11,8 @@ local new_leases, new_permits, to_tell = {}, {}, {}
 local function share_prefix(permit, candidate)
   local follower = candidate.head.follower and size_of(candidate.subqueue, candidate.head.follower)
   -- The first of a batch's rows with a prefix finds it at no server, and only the next row shows that it is shared.
-  local prefix = policy().sizer == 'tokens' and shared_prefix(candidate.prefixes, permit.server, follower and follower[6])
+  local prefix = policy().sizer == 'tokens'
+    and shared_prefix(candidate.prefixes, permit.server, follower and follower[6])
   if prefix then
     permit.prefix, permit.prefix_units = prefix, tokens_in(prefix)
     permit.units = math.max(permit.units - permit.prefix_units, 1)
@@ -24,8 +25,8 @@ local function give_permit(owner, name, candidate)
   local stock = counted(STOCK, server.name) + candidate.sequences
   local permit = {server = server.name, lane = subqueue.lane, tenant = head.tenant, pool = subqueue.pool,
     label = subqueue.label, depth = head.place.depth, units = candidate.units, cost = candidate.cost,
-    tokens = head.size and head.size[1] or nil, finish = head.account.clock, stock = stock, round = server.state.round or 0,
-    batch = head.batch and head.place.batch or nil}
+    tokens = head.size and head.size[1] or nil, finish = head.account.clock, stock = stock,
+    round = server.state.round or 0, batch = head.batch and head.place.batch or nil}
   if subqueue.is_suspect then permit.is_suspect = true end
   if head.is_a_tasks then permit.is_a_tasks = true end
   if candidate.has_rival then permit.had_rival = true end

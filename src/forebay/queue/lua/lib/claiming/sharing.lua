@@ -1,7 +1,7 @@
 -- Keeping the subqueues few, however many models and adapters have work.
 --
--- When many needs of a lane have the same rule, their lines move to one shared subqueue, in which a claim finds the next
--- in O(log n). They move on or back when their rules change. Workers whose servers differ leave each other's alone.
+-- When many needs of a lane have the same rule, their lines move to one shared subqueue, in which a claim finds the
+-- next in O(log n). They move on when their rules change. Workers whose servers differ leave each other's alone.
 
 local MOST_APART, MOST_MOVES = 8, 100
 

@@ -96,7 +96,8 @@ local function needs_to_learn(subqueues)
   local needs, own, has_shared = {}, set_of(call.queues), false
   for _, subqueue in ipairs(subqueues) do
     if own[subqueue.queue] and subqueue.ruled then needs[subqueue.ruled] = true end
-    has_shared = has_shared or (subqueue.shared_id and own[subqueue.queue] and not subqueue.rule) or subqueue.lacks_a_rule
+    has_shared = has_shared or subqueue.lacks_a_rule
+      or (subqueue.shared_id and own[subqueue.queue] and subqueue.rule == nil)
   end
   for field in pairs(has_shared and counts_in(WAITING) or {}) do
     local queue, _, need = parts_of(string.match(field, '^(.*):'))

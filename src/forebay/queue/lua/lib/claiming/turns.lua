@@ -111,7 +111,8 @@ local function settle_guard(candidate, passed)
   state.credit = candidate.is_guarded and state.credit - candidate.cost or nil
   for _, other in ipairs(passed) do
     local earned = other.subqueue.pool == candidate.subqueue.pool and candidate.cost or other.cost
-    add(other.subqueue.lane_pool.state, 'credit', earned * policy().shares[other.subqueue.lane] / (1 - policy().guarded))
+    local share = policy().shares[other.subqueue.lane] / (1 - policy().guarded)
+    add(other.subqueue.lane_pool.state, 'credit', earned * share)
   end
 end
 

@@ -41,7 +41,8 @@ end
 local function add_letter_of_job(id, error, attempts, deaths, cause)
   local job = job_of(id)
   if not job then return end
-  add_letter(id, {queue = job.queue, lane = job.lane, tenant = job.tenant, need = (string.gsub(job.need, '^suspect:', '')),
+  local need = string.gsub(job.need, '^suspect:', '')
+  add_letter(id, {queue = job.queue, lane = job.lane, tenant = job.tenant, need = need,
     attempts = (job.attempts or 0) + attempts, deaths = (job.deaths or 0) + deaths, error = error, batch = job.batch,
     cause = job.batch and cause, notice = job.notice}, messages_of({id})[1])
 end

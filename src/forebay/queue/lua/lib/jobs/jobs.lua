@@ -67,8 +67,8 @@ local function admit(job, refusal_of)
 
   local batch, message = is_work and batch_for(job), ARGV[job.message]
   local new = {queue = job.queue, lane = lane, need = need, tenant = job.tenant, sequence = sequence,
-    since = now_ms() + delay_ms, bytes = #message, size = is_work and job.size or nil, batch = batch and batch.id or nil,
-    groups = job.groups}
+    since = now_ms() + delay_ms, bytes = #message, size = is_work and job.size or nil,
+    batch = batch and batch.id or nil, groups = job.groups}
   new.followers, new.notice, new.chords = job.followers, job.notice, job.chords
   is_unheard_of[job.id] = nil
   put_job(job.id, new, message)

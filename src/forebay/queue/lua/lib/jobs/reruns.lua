@@ -16,7 +16,8 @@ local function was_sent_before(job)
   if not (origin and job_of(origin.parent)) then return false end
   local key = children_key(origin.parent)
   local first = cjson.decode(redis.call('HGET', key, origin.name) or '[]')
-  local is_known = first[1] and (job_of(first[1]) or redis.call('EXISTS', result_key(first[1]), ended_key(first[1])) > 0)
+  local is_known = first[1]
+    and (job_of(first[1]) or redis.call('EXISTS', result_key(first[1]), ended_key(first[1])) > 0)
   if not is_known or #first ~= #origin.ids then
     redis.call('HSET', key, origin.name, cjson.encode(origin.ids))
     job_of(origin.parent).has_children = true

@@ -59,7 +59,8 @@ local function start_expiry(ids, seconds, ttl)
     if redis.call('EXPIRE', result_key(id), in_digits(seconds)) == 1 then leave_trace(id, seconds, ttl) end
     digests[i] = digest_key(id)
   end
-  for _, key in ipairs(call_for_all('EXISTS', nil, digests) > 0 and digests or {}) do redis.call('EXPIRE', key, seconds) end
+  if call_for_all('EXISTS', nil, digests) == 0 then return end
+  for _, key in ipairs(digests) do redis.call('EXPIRE', key, seconds) end
 end
 
 -- Starts the expiry of some results of the groups that have ended. Heartbeats do the rest of a large one.

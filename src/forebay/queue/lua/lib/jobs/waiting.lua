@@ -107,7 +107,9 @@ local function make_waiting(id, job, place, delay_ms, is_new)
     end
     has_new_job = true
   end
-  if place.lane == 'sheddable' and job.lane == 'sheddable' and not is_follow_up(job.need) then make_evictable(id, job) end
+  if place.lane == 'sheddable' and job.lane == 'sheddable' and not is_follow_up(job.need) then
+    make_evictable(id, job)
+  end
   must_wake = must_wake or place.lane == 'critical'
 end
 

@@ -49,7 +49,9 @@ local function catch_up(state, time)
   if time > (state.top or 0) then state.floor, state.entry, state.top = time, time, time end
 end
 
-local function place_among_own(account, label) return math.max(account.at and account.at[label] or 0, account.level or 0) end
+local function place_among_own(account, label)
+  return math.max(account.at and account.at[label] or 0, account.level or 0)
+end
 
 local function charge_among_own(account, label, cost)
   account.level, account.at = place_among_own(account, label), account.at or {}
