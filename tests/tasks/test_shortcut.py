@@ -7,6 +7,7 @@ import pytest
 from celery import signals
 
 from forebay import errors
+from forebay.protocol.routes import EMBED
 from forebay.queue.producer import result_key
 from forebay.tasks import chat, embed
 from tests.support.cell import text_of
@@ -109,3 +110,36 @@ def test_copies_end_when_the_app_or_the_task_changes_or_a_handler_wants_to_see_e
     cell.app.amqp.__dict__.pop("send_task_message")
     assert headers()["compression"] == headers()["compression"] == "application/x-gzip"
     eventually(lambda: cell.app.control.purge())
+
+
+@pytest.mark.parametrize(
+    ("vector", "is_skimmed"),
+    [
+        ("[0.5,-1e-05, 3]", True),
+        *(
+            (each, False)
+            for each in (
+                "[]",
+                "[ ]",
+                "[null]",
+                "[NaN]",
+                "[1e999]",
+                "[1E999]",
+                "[true]",
+                '["1"]',
+                "[[1]]",
+                "[{}]",
+                "[1,]",
+                "7",
+                '"AAAAAA=="',
+            )
+        ),
+    ],
+)
+def test_only_vectors_that_are_sure_to_be_sound_are_stored_unread(vector, is_skimmed):
+    def skimmed(*indexes):
+        items = ",".join(f'{{"index": {index}, "embedding": {vector}}}' for index in indexes)
+        return EMBED.skim({"input": ["a", "b"]}, f'{{"data": [{items}], "usage": {{"prompt_tokens": 2}}}}'.encode())
+
+    assert EMBED.usage(skimmed(0, 1)).input_tokens == 2 * is_skimmed
+    assert skimmed(1, 0) is skimmed(0) is None

@@ -5,6 +5,7 @@ see it. So does one that has failed, to have that reported.
 """
 
 import asyncio
+import json
 import logging
 import os
 import time
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -125,11 +127,14 @@ class Shortcut:
         current_job.set(job)
         tracing.pass_through(headers)
         _log(strategy.logger, trace.LOG_RECEIVED, job, eta=None)
-        reply, error = None, None
+        reply: Any = None
+        error = None
         try:
             call = task.call_for(request, fields, headers.get(REQUEST_ID_HEADER))
+            call.is_only_stored = not self._app.settings.record.path
             reply = await self._engine.answer(job, call, is_verbatim=bool(headers.get(VERBATIM_HEADER)))
-            outcome = self._outcome(job, headers, call.content or reply)
+            reply = call.content or reply
+            outcome = self._outcome(job, headers, reply)
         except (Exception, asyncio.CancelledError) as caught:
             error, outcome = caught if reply is None else None, None
         job.interrupt = None
@@ -137,7 +142,7 @@ class Shortcut:
         if job.is_closed:
             return
         if outcome is None or self._is_watched():
-            job.earlier_run = lambda: _raise(error) if error else reply
+            job.earlier_run = partial(_replayed, reply, error)
             self._engine.pass_to_celery([job])
             return
         job.commit.results[job.lease.id], job.outcome = outcome, "success"
@@ -180,5 +185,7 @@ def _log(logger: logging.Logger, line: str, job: RunningJob, **more: Any) -> Non
         logger.info(line, context, extra={"data": context})
 
 
-def _raise(error: BaseException) -> None:
-    raise error
+def _replayed(reply: Any, error: BaseException | None) -> Any:
+    if error:
+        raise error
+    return json.loads(reply) if isinstance(reply, bytes) else reply

@@ -57,8 +57,9 @@ class InferenceCall:
     """How many chunks its reader has been given."""
     use: RequestUsage | None = None
     """What the latest attempt used, which the gate reports with the permit."""
+    is_only_stored: bool = False
+    """Whether its reply may be skimmed. If it is, `content` has the bytes to store, and the reply itself is not whole."""
     content: bytes | None = None
-    """The reply as the server sent it, if it can be stored so."""
     request_id: str | None = None
     """The caller's own id for it, which the server gets as X-Request-Id."""
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from forebay import errors, strict_json
+from forebay import errors
 from forebay.protocol.chunks import CUT_SHORT, Event, StreamReader
 from forebay.protocol.errors import error_from_reply
 from forebay.servers.call import InferenceCall
@@ -108,10 +108,10 @@ def _too_large(most_bytes: int) -> errors.InferenceError:
 
 def _whole(connection: ServerConnection, call: InferenceCall, content: bytes, seen: Observation) -> dict[str, Any]:
     assert seen.status is not None
-    body = strict_json.parsed(content)
-    if seen.status == 200 and isinstance(body, dict) and call.route.recognizes(body):
-        call.content = content if call.route.is_final(body) else None
-    elif seen.status != 200 or (body := call.route.decode(content)) is None:
+    if seen.status == 200 and call.is_only_stored and (skimmed := call.route.skim(call.body, content)):
+        call.content = content
+        return skimmed
+    if seen.status != 200 or (body := call.route.decode(content)) is None:
         has_retry_after = "retry-after" in seen.reply_headers
         raise error_from_reply(seen.status, connection.without_key(content), has_retry_after=has_retry_after)
     if any(reason in CUT_SHORT for reason in call.route.finish_reasons(body)):

@@ -122,7 +122,7 @@ class AdmissionSettings(Section):
     """Whether to find what each server runs at once, and hold the rest back. If not, only the caps limit it."""
     headroom: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """The slots at each server that only critical jobs may use. More absorb their bursts, and stand idle otherwise. By
-    default it is 1 slot of 8, 3 of 32 or 256, and 10 of 1,024."""
+    default it follows the critical jobs that come, from 1 slot up to 3 of 32 or 256, and 10 of 1,024."""
 
 
 class ShareSettings(Section):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from forebay import errors
+from forebay import errors, strict_json
 from forebay.protocol.chunks import StreamFormat
 from forebay.protocol.prompts import PromptPart, as_text, content_parts, template_parts
 from forebay.protocol.replies import Reply, in_strict_json
@@ -139,7 +139,8 @@ class Route:
     def decode(self, content: bytes) -> Json | None:
         """Return the body of a 200, or None if it is no answer. A proxy can send a page or an error as a 200."""
         try:
-            body = json.loads(content, parse_constant=self._parse_constant)
+            # Only Python's parser takes what servers should not send and do, such as NaN.
+            body = strict_json.parsed(content) or json.loads(content, parse_constant=self._parse_constant)
         except (ValueError, RecursionError):
             return None
         return body if isinstance(body, dict) and isinstance(body.get(self.answer_field), self.answer_type) else None
@@ -147,9 +148,9 @@ class Route:
     def recognizes(self, reply: Json) -> bool:
         return isinstance(reply.get(self.answer_field), self.answer_type)
 
-    def is_final(self, reply: Json) -> bool:
-        """Return whether the checks are sure to leave a reply as it is."""
-        return False
+    def skim(self, request: Body, content: bytes) -> Json | None:
+        """Return a reply without its bulk, if its bytes are sure to pass the checks unchanged and can be stored so."""
+        return None
 
     def usage(self, reply: Any) -> TokenCounts:
         """Return the tokens that a reply says it took, with 0 for each count that it lacks."""

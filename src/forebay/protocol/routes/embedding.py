@@ -3,11 +3,33 @@
 import math
 from typing import Any
 
+import msgspec
+
 from forebay import errors
 from forebay.humanize import counted
 from forebay.protocol.replies import unpack_vector
 from forebay.protocol.requests import Body
 from forebay.protocol.routes.base import Json, Route
+
+
+class _UnreadItem(msgspec.Struct):
+    index: int
+    embedding: msgspec.Raw
+
+
+class _UnreadReply(msgspec.Struct):
+    """A reply whose vectors are only checked to be JSON. Making their numbers would take most of a job's time."""
+
+    data: list[_UnreadItem]
+    id: Any = None
+    model: Any = None
+    usage: Any = None
+    metrics: Any = None
+
+
+_decode_unread = msgspec.json.Decoder(_UnreadReply).decode
+# A text, an object, null, true and false each have one of these. The last is an exponent that no server writes.
+_NOT_IN_NUMBERS = b'"{luE'
 
 
 class EmbeddingRoute(Route):
@@ -24,14 +46,28 @@ class EmbeddingRoute(Route):
                 which = f"Vector {number}" if len(items) > 1 else "The vector"
                 raise errors.InvalidVector(f"{which} is empty, or holds NaN, null or an infinite number", 200, reply)
 
-    def is_final(self, reply: Json) -> bool:
-        return all(isinstance(item, dict) and item.get("index") == number for number, item in enumerate(reply["data"]))
+    def skim(self, request: Body, content: bytes) -> Json | None:
+        try:
+            reply = _decode_unread(content)
+        except (ValueError, RecursionError):
+            return None
+        is_in_order = [item.index for item in reply.data] == list(range(self.count_inputs(request)))
+        if not (is_in_order and content.isascii() and all(_is_plain(bytes(item.embedding)) for item in reply.data)):
+            return None
+        return msgspec.structs.asdict(reply) | {"data": [{"embedding": [0]} for _ in reply.data]}
 
     def answers(self, reply: Json) -> list[Json]:
         return [{"content": item["embedding"]} for item in reply["data"]]
 
     def _parse_constant(self, constant: str) -> None:
         """Read NaN and the infinities as null, since no number may stand in for a part of a vector."""
+
+
+def _is_plain(vector: bytes) -> bool:
+    """Return whether valid JSON is a list of one or more numbers, none with an exponent that could make it infinite."""
+    is_flat = vector.rfind(b"[") == 0 and bool(vector[1:64].strip(b"] \t\r\n"))
+    has_only_numbers = is_flat and not any(byte in vector for byte in _NOT_IN_NUMBERS)
+    return has_only_numbers and all(rest.startswith(b"-") for rest in vector.split(b"e")[1:])
 
 
 def _is_finite(vector: Any, request: Body) -> bool:
