@@ -18,7 +18,7 @@ from forebay.queue.watcher import ResultWatcher
 from forebay.session.heartbeat import Heartbeat
 from forebay.settings import Settings
 from forebay.tasks import chat
-from tests.queue.support import STOCK, Worker, enqueue, job
+from tests.queue.support import STOCK, Worker, enqueue, job, send_batch
 from tests.support.cell import Cell, leftovers
 
 
@@ -71,6 +71,20 @@ def test_a_claim_that_fails_midway_loses_no_job(redis_server):
 
     worker.join()
     assert [lease.id for lease in worker.work(2)] == ["a", "b"]
+
+
+def test_a_claim_that_fails_as_a_line_ends_loses_no_job(redis_server):
+    client = redis_server.client
+    worker = Worker(client, "w")
+    send_batch(client, "b", [job("row")])
+    spoil(client, "forebay:v2:batch:b:lines")
+
+    with pytest.raises(errors.ScriptFailed):
+        worker.claim()
+    client.delete("forebay:v2:batch:b:lines")
+
+    worker.join()
+    assert worker.ids() == ["row"]
 
 
 @pytest.mark.slow

@@ -6,8 +6,10 @@ import pytest
 
 import forebay
 from benchmarks import redis_cost
+from forebay.admission.sizes import Size
 from forebay.queue import consumer, scripts
-from tests.queue.support import Worker, enqueue, job, sized
+from forebay.queue.records import Need, ServerSet
+from tests.queue.support import CHAT, WAY, Worker, enqueue, job, sized
 from tests.support.stored import change_record
 
 SCRIPTS = [path.stem for path in Path(forebay.__file__).parent.glob("*/lua/**/*.lua") if "lib" not in path.parts]
@@ -72,3 +74,19 @@ def test_the_heartbeat_removes_accounts_that_have_lapsed(client):
     consumer.renew("w", 60).run(client)
 
     assert (len(lapsed), accounts()) == (599, {kept})
+
+
+@pytest.mark.parametrize("sequences", [1, 8], ids=["at another server", "of fewer sequences"])
+def test_a_worker_that_leaves_some_of_the_room_that_it_made_wakes_the_others(client, sequences):
+    busy, other, elsewhere = Worker(client, "busy"), Worker(client, "other"), Need("chat", "elsewhere")
+    options = {"cap": sequences, "rules": {CHAT: WAY, elsewhere: ServerSet(("http://other",), "other")}}
+    enqueue(client, job("wide", size=Size(1, 1, 1, sequences=sequences)), job("a", "batch"), job("b", "batch"))
+    leases = busy.claim(1, **options).leases
+    assert other.claim(**options).starved
+    enqueue(client, job("next", need=elsewhere if sequences == 1 else CHAT))
+    with client.pubsub() as wakes:
+        wakes.subscribe(consumer.WAKE_CHANNEL)
+        assert wakes.get_message(timeout=5)["type"] == "subscribe"
+
+        assert [lease.id for lease in busy.answer_and_claim(leases, 1, **options).claim.leases] == ["next"]
+        assert wakes.get_message(timeout=5)["data"] == b"-busy"

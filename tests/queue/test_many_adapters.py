@@ -9,7 +9,7 @@ from forebay.queue.admin import controls
 from forebay.queue.admin.status import read_status
 from forebay.queue.records import JobCommit, Need, PermitRequest, ServerSet
 from forebay.queue.scripts import ScriptCall
-from tests.queue.support import CHAT, GPU, WAY, Worker, commands_of, enqueue, plan, send_batch, sized
+from tests.queue.support import CHAT, GPU, WAY, Worker, commands_of, enqueue, outcome, plan, send_batch, sized
 from tests.support.cell import leftovers
 
 NEEDS = [Need("chat", f"adapter {n}") for n in range(1000)]
@@ -174,3 +174,52 @@ def test_every_job_ends_once_whatever_happens_to_rules_and_lines(client, redis_s
         work(workers[0])
     workers[1].claim(0, rules=rules[workers[1]])
     assert (sorted(ended), leftovers(redis_server)) == (sorted(sent), [])
+
+
+@pytest.mark.parametrize("lane", ["critical", "default"])
+def test_no_lower_lane_overtakes_while_lines_are_moving(client, lane):
+    absent = [Need("chat", f"absent {n}") for n in range(40)]
+    enqueue(client, *backlog(absent, 1, lane=lane), *backlog(NEEDS, 1, lane="batch"), sized("first", 10, lane))
+
+    rules = dict.fromkeys(absent, False) | dict.fromkeys([*NEEDS, CHAT], WAY)
+
+    assert Worker(client, "w").ids(1, rules=rules) == ["first"]
+
+
+def test_no_lower_lane_overtakes_lines_whose_rule_has_changed(client):
+    worker, rules = Worker(client, "w"), dict.fromkeys([*NEEDS[:10], CHAT], WAY)
+    enqueue(client, *backlog(NEEDS[:10], 1), *backlog([CHAT], 10, lane="batch"))
+    settle(worker, rules=rules)
+    rules |= dict.fromkeys(NEEDS[:10], ServerSet((GPU, "http://other")))
+
+    leases = worker.claim(4, rules=rules).leases + worker.claim(4, rules=rules).leases
+
+    assert {lease.lane for lease in leases} == {"default"}
+
+
+def test_a_worker_that_has_one_of_the_adapters_gets_its_jobs_and_the_other_can_still_run_all(client):
+    full, partial, rules = Worker(client, "full"), Worker(client, "partial"), dict.fromkeys(NEEDS[:12], WAY)
+    enqueue(client, *backlog(NEEDS[:12], 2))
+    settle(full, rules=rules)
+
+    (lease,) = partial.claim(1, rules=dict.fromkeys(NEEDS, False) | {NEEDS[11]: OTHER}).leases
+
+    assert (lease.need, len(full.ids(rules=rules))) == (NEEDS[11], 23)
+
+
+def test_near_the_limit_on_memory_an_adapter_with_large_results_holds_no_other_up(client):
+    worker, rules = Worker(client, "w"), dict.fromkeys(NEEDS, WAY)
+    enqueue(client, *backlog(NEEDS[:1], 20, "a"), *backlog(NEEDS[1:12], 5, "b"))
+    client.set("ballast", b"x" * 2**24)
+    client.config_set("maxmemory", 2**30)
+    client.delete("forebay:v2:unlimited")
+    try:
+        (lease,) = worker.claim(1, rules=rules).leases
+        worker.finish(JobCommit(lease, {lease.id: outcome("x" * 100_000)}))
+        client.config_set("maxmemory", int(client.info("memory")["used_memory"] / 0.9))
+
+        leases = worker.claim(rules=rules).leases + worker.claim(rules=rules).leases
+    finally:
+        client.config_set("maxmemory", 0)
+
+    assert (lease.tenant, Counter(each.tenant for each in leases)) == ("a", {"b": 55})

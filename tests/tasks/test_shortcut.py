@@ -1,17 +1,20 @@
 """Built-in jobs that go round Celery's publishing and its tracer look like those that do not."""
 
+import functools
 import json
 import time
 
+import celery
 import pytest
 from celery import signals
 
 from forebay import errors
 from forebay.protocol.routes import EMBED
 from forebay.queue.producer import result_key
+from forebay.simulator.mock import Mock
 from forebay.tasks import chat, embed
 from tests.support.cell import text_of
-from tests.support.processes import eventually
+from tests.support.processes import FOREBAY, eventually
 from tests.support.stored import job_message, job_record
 
 THROUGH_CELERY = {"time_limit": 600}
@@ -143,3 +146,41 @@ def test_only_vectors_that_are_sure_to_be_sound_are_stored_unread(vector, is_ski
 
     assert EMBED.usage(skimmed(0, 1)).input_tokens == 2 * is_skimmed
     assert skimmed(1, 0) is skimmed(0) is None
+
+
+def test_a_job_that_fails_while_its_worker_drains_has_its_failure_stored(cell):
+    with Mock(fault="hang") as server:
+        server.reply("")
+        worker, job = cell.start_worker(servers=server.url), chat.delay("a")
+        server.wait_until(lambda: server.in_flight)
+        worker.popen.terminate()
+        eventually(lambda: not cell.report("status")["workers"][0]["queues"], every=0.1)
+
+        server.set(fault="none")
+
+        assert worker.wait() == 0
+        assert (job.state, len(server.requests), list(cell.letters())) == ("FAILURE", 1, [job.id])
+
+
+def test_a_wrapper_of_celerys_own_sending_sees_each_job(cell, monkeypatch):
+    send, callers = celery.Task.apply_async, iter(["first", "second"])
+
+    @functools.wraps(send)
+    def wrapper(*args, **options):
+        return send(*args, **options, headers={"caller": next(callers)})
+
+    chat.delay("a")
+    monkeypatch.setattr(celery.Task, "apply_async", wrapper)
+    messages = [json.loads(job_message(cell.redis.client, chat.delay("a").id)) for _ in range(2)]
+
+    assert [each["headers"]["caller"] for each in messages] == ["first", "second"]
+    cell.app.control.purge()
+
+
+def test_a_hook_on_a_builtin_task_is_called(cell, tmp_path):
+    hook = "type(app.tasks['forebay.chat']).on_success = lambda *_: logging.warning('The hook has run')"
+    (tmp_path / "hooked.py").write_text(f"import logging, forebay\napp = forebay.create_app()\n{hook}\n")
+    worker = cell.start_worker([*FOREBAY, "worker", "--app", "hooked"], env={"PYTHONPATH": str(tmp_path)})
+
+    assert chat.delay("a").get(timeout=30)
+    worker.wait_for("The hook has run")

@@ -17,6 +17,8 @@ from forebay.queue.records import check_name
 from forebay.task_context.job import fencing_job
 from forebay.task_context.worker import WorkerHandle, retry_while_redis_is_down
 
+_ON_ACTIVE_JOBS = ("active", "query_task", "terminate")
+
 
 def _store_revokes(app: Any, job_ids: list[str]) -> list[str]:
     """Store the revokes in Redis, and return the ids of the jobs that had not started."""
@@ -55,7 +57,7 @@ def _with_all_jobs(handler: Any, state: Any, **arguments: Any) -> Any:
 class _Mailbox(pidbox.Mailbox):
     def Node(self, *args: Any, handlers: Any = None, **options: Any) -> Any:
         handlers = handlers or {}
-        own = {name: partial(_with_all_jobs, handlers[name]) for name in ("active", "query_task") if name in handlers}
+        own = {name: partial(_with_all_jobs, handlers[name]) for name in _ON_ACTIVE_JOBS if name in handlers}
         return super().Node(*args, handlers=ChainMap({"revoke": _on_revoke, **own}, handlers), **options)
 
 

@@ -5,12 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import celery
 from celery import signals
 from celery._state import get_current_task
 from celery.app.routes import MapRoute
+from kombu import Producer
 
 from forebay.celery_app.bulk import BulkSender
 from forebay.celery_app.exceptions import withhold_prompts
@@ -88,6 +90,12 @@ def _resolve(coroutine: Any, is_for_celery: bool) -> Any:
         # Called as a function, so the caller awaits it.
         return coroutine
     return asyncio.run(coroutine)
+
+
+def is_unwrapped(function: Any) -> bool:
+    """Return whether a function is still Celery's or kombu's own. Monitoring libraries wrap them to see each job."""
+    is_plain = type(function) is FunctionType and not hasattr(function, "__wrapped__")
+    return is_plain and function.__module__.startswith(("celery.", "kombu."))
 
 
 def runs_on_loop(task: Any) -> bool:
@@ -176,6 +184,8 @@ class Task(celery.Task):
         return (
             all(getattr(handler, "__module__", "").startswith("opentelemetry.") for handler in handlers)
             and kind.apply_async.__module__.startswith(("celery.", "forebay."))
+            and all(map(is_unwrapped, (celery.Task.apply_async, celery.Celery.send_task, Producer.publish)))
+            and not ({"apply_async", "send_task"} & {*vars(self), *vars(self.app)})
             and kind.shadow_name is celery.Task.shadow_name
             and self._dump_pydantic_arguments is None
             and not self.app.conf.task_send_sent_event

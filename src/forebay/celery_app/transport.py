@@ -207,21 +207,8 @@ class Channel(kombu_redis.Channel):
 
     def _deliver_job(self, job: RunningJob) -> None:
         lease = job.lease
-        tag = LeaseTag(lease.token)
-        tag.job = job
         try:
-            message = _parsed(lease.message)
-            job.name = message["headers"]["task"]
-            job.trace_id = str(message["headers"].get("traceparent", ""))[3:35]
-            job.eta = message["headers"].get("eta")
-            job.depth = message["headers"].get(DEPTH_HEADER) or 0
-            # Redis has the revokes. An id that Celery remembers has been forgotten there, and belongs to a new job.
-            celery_state.revoked.discard(lease.id)
-            # Redis has already waited for the eta, and a plain producer spells the prompt out in the reprs.
-            message["headers"].update(
-                eta=None, argsrepr=HIDDEN, kwargsrepr=HIDDEN, tenant=lease.tenant, lane=lease.lane
-            )
-            message["properties"]["delivery_tag"] = tag
+            message = message_for(job)
             self._held_by_celery.add(job)
             with on_behalf_of(job):
                 self.connection._deliver(message, lease.queue)
@@ -250,6 +237,20 @@ class Transport(kombu_redis.Transport):
     Channel = Channel
     # Each message is safely in the queue when its own publish returns, also inside `Producer.batch()`.
     supports_batch_publish = False
+
+
+def message_for(job: RunningJob) -> Any:
+    """Return a leased job's message as Celery is to get it, and note in the job what its headers say."""
+    lease, message = job.lease, _parsed(job.lease.message)
+    headers, tag = message["headers"], LeaseTag(lease.token)
+    job.name, job.eta, job.depth = headers["task"], headers.get("eta"), headers.get(DEPTH_HEADER) or 0
+    job.trace_id = str(headers.get("traceparent", ""))[3:35]
+    # Redis has the revokes. An id that Celery remembers has been forgotten there, and belongs to a new job.
+    celery_state.revoked.discard(lease.id)
+    # Redis has already waited for the eta, and a plain producer spells the prompt out in the reprs.
+    headers.update(eta=None, argsrepr=HIDDEN, kwargsrepr=HIDDEN, tenant=lease.tenant, lane=lease.lane)
+    tag.job, message["properties"]["delivery_tag"] = job, tag
+    return message
 
 
 def _parsed(raw: bytes) -> Any:

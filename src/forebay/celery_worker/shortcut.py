@@ -5,7 +5,6 @@ see it. So does one that has failed, to have that reported.
 """
 
 import asyncio
-import json
 import logging
 import os
 import time
@@ -13,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -23,6 +21,8 @@ from celery.worker import state, strategy
 
 from forebay.celery_app.backend import LARGEST_RESULT
 from forebay.celery_app.builtin import InferenceTask
+from forebay.celery_app.task import is_unwrapped
+from forebay.celery_worker.late_report import report_through_celery
 from forebay.messages.parse import DEPTH_HEADER, HIDDEN, REQUEST_ID_HEADER, VERBATIM_HEADER
 from forebay.protocol.routes import ROUTES
 from forebay.task_context.job import RunningJob, current_job
@@ -40,6 +40,7 @@ _SIGNALS = (
     signals.task_revoked,
 )
 _TASK_OPTIONS = ("rate_limit", "time_limit", "soft_time_limit", "ignore_result", "track_started")
+_HOOKS = frozenset(("run", "__call__", "before_start", "on_success", "after_return"))
 _HEADERS_FOR_CELERY = ("group", "compression", "expires", "ignore_result", "shadow", "stamped_headers")
 
 
@@ -68,10 +69,10 @@ class Shortcut:
         self._app = app = consumer.app
         self._active: dict[RunningJob, _Active] = {}
         self._timezone = app.timezone
-        is_plain = not (app.conf.task_annotations or app.conf.result_extended)
+        is_plain = is_unwrapped(trace.build_tracer) and not (app.conf.task_annotations or app.conf.result_extended)
         is_plain &= not (consumer.pool.options["timeout"] or consumer.pool.options["soft_timeout"])
         tasks = {route.name: app.tasks[route.task_name] for route in ROUTES.values() if is_plain}
-        self._tasks = {kind: task for kind, task in tasks.items() if type(task).__bases__ == (InferenceTask,)}
+        self._tasks = {kind: task for kind, task in tasks.items() if _is_as_built(task)}
 
     def start(self, jobs: list[RunningJob]) -> list[RunningJob]:
         """Start those of the jobs that can go this way, and return the rest."""
@@ -112,7 +113,7 @@ class Shortcut:
             return False
         job.name, job.depth = task.name, headers.get(DEPTH_HEADER) or 0
         job.trace_id = str(headers.get("traceparent", ""))[3:35]
-        self._active[job] = _Active(job, message.properties.delivery_info, self._consumer.hostname)
+        self._active[job] = _Active(job, message.properties.delivery_info, self._consumer.hostname, self._app)
         running = asyncio.Task(
             self._run(task, job, headers, request, fields), name=asyncio_name(job), context=Context()
         )
@@ -142,8 +143,9 @@ class Shortcut:
         if job.is_closed:
             return
         if outcome is None or self._is_watched():
-            job.earlier_run = partial(_replayed, reply, error)
-            self._engine.pass_to_celery([job])
+            report_through_celery(self._engine, self._consumer, job, error or reply)
+            # Its traceback leads back to this frame, and the cycle would keep the prompt in memory.
+            del error
             return
         job.commit.results[job.lease.id], job.outcome = outcome, "success"
         state.total_count[job.name] += 1
@@ -163,19 +165,28 @@ class Shortcut:
         return payload if len(payload) <= LARGEST_RESULT else None
 
 
+def _is_as_built(task: Any) -> bool:
+    is_own_class = type(task).__bases__ == (InferenceTask,) and _HOOKS.isdisjoint({*vars(task), *vars(type(task))})
+    return is_own_class and all(is_unwrapped(getattr(InferenceTask, hook)) for hook in _HOOKS - {"run", "__call__"})
+
+
 class _Active:
     """Stands for a running job where Celery lists its requests."""
 
-    def __init__(self, job: RunningJob, delivery_info: msgspec.Raw, hostname: str) -> None:
+    def __init__(self, job: RunningJob, delivery_info: msgspec.Raw, hostname: str, app: Any) -> None:
         self.id, self.name = job.lease.id, job.name
+        self.task = app.tasks[job.name]
         self._delivery_info = delivery_info
         self._hostname = hostname
         self._started = time.time()
 
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        self.task.backend.mark_as_revoked(self.id, "terminated")
+
     def info(self, safe: bool = False) -> dict[str, Any]:
         names = {"id": self.id, "name": self.name, "type": self.name, "args": HIDDEN, "kwargs": HIDDEN}
         place = {"hostname": self._hostname, "worker_pid": os.getpid()}
-        delivery = msgspec.json.decode(self._delivery_info)
+        delivery = {"priority": 0, "redelivered": False} | msgspec.json.decode(self._delivery_info)
         return names | place | {"time_start": self._started, "acknowledged": False, "delivery_info": delivery}
 
 
@@ -183,9 +194,3 @@ def _log(logger: logging.Logger, line: str, job: RunningJob, **more: Any) -> Non
     if logger.isEnabledFor(logging.INFO):
         context = {"id": job.lease.id, "name": job.name, "args": HIDDEN, "kwargs": HIDDEN, **more}
         logger.info(line, context, extra={"data": context})
-
-
-def _replayed(reply: Any, error: BaseException | None) -> Any:
-    if error:
-        raise error
-    return json.loads(reply) if isinstance(reply, bytes) else reply

@@ -58,7 +58,7 @@ class InferenceCall:
     use: RequestUsage | None = None
     """What the latest attempt used, which the gate reports with the permit."""
     is_only_stored: bool = False
-    """Whether its reply may be skimmed. If it is, `content` has the bytes to store, and the reply itself is not whole."""
+    """Whether its reply may be skimmed. If it is, `content` has the bytes to store, and the reply is not whole."""
     content: bytes | None = None
     request_id: str | None = None
     """The caller's own id for it, which the server gets as X-Request-Id."""

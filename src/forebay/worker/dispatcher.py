@@ -175,7 +175,7 @@ class Dispatcher(Session):
         """Count and let go of a job whose commit Redis has answered."""
         self.servers.large_replies.urgent_work -= job.lease.lane == "critical"
         # Its traceback refers to the job, and the cycle would keep both in memory.
-        job.error = None
+        job.error = job.earlier_run = None
         self._count_ended(len(job.lease.message))
         if job.will_run_again or job.lease.need.end_reason:
             return

@@ -206,10 +206,9 @@ class Engine(WorkerHandle):
         is_open = (
             self.shortcut and not self._host.is_stopping and {job.lease.queue for job in jobs} <= self._consumers.keys()
         )
-        self.pass_to_celery(self.shortcut(jobs) if self.shortcut and is_open else jobs)
+        self._post_to_main_thread(self.shortcut(jobs) if self.shortcut and is_open else jobs)
 
-    def pass_to_celery(self, jobs: list[RunningJob]) -> None:
-        """Have the main thread start the jobs. Call it on the job loop."""
+    def _post_to_main_thread(self, jobs: list[RunningJob]) -> None:
         if urgent := [job for job in jobs if job.lease.lane == "critical"]:
             self.mailbox.put_first(self._deliver, urgent)
         others = (job for job in jobs if job.lease.lane != "critical")

@@ -86,10 +86,11 @@ end
 
 -- The small keys that most scripts need, as they were before this one.
 local flags = memoize(function()
-  local values = redis.call('MGET', POLICY, RETENTION, UNLIMITED, IDLE_WORKERS, BLOCKED_WORKERS, ASKING, SEQUENCE,
-    step_key(call.worker or ''))
+  local values = redis.call('MGET', POLICY, RETENTION, UNLIMITED, IDLE_WORKERS, BLOCKED_WORKERS, ASKING, HOLDING,
+    SEQUENCE, step_key(call.worker or ''))
   return {policy = values[1], retention = values[2], is_unlimited = values[3], has_idle = values[4],
-    blocked_since = values[5], is_asking = values[6], sequence = tonumber(values[7]) or 0, step = tonumber(values[8])}
+    blocked_since = values[5], is_asking = values[6], is_holding = values[7], sequence = tonumber(values[8]) or 0,
+    step = tonumber(values[9])}
 end)
 
 local keeping = memoize(function()

@@ -25,6 +25,8 @@ local function count(key, field, by)
   return counter
 end
 
+local function change_of(key, field) return count(key, field, 0)[2] end
+
 -- Has a hash kept for so long from whenever it gets a new field. Call it after counting there.
 local function keep_counters(key, seconds) hashes[key].seconds = seconds end
 

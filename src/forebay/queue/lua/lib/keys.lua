@@ -22,6 +22,7 @@
 local V1 = 'forebay:v1:'
 local V2 = 'forebay:v2:'
 local LANES = {'critical', 'default', 'batch', 'sheddable'}
+local RANKS = {critical = 1, default = 2, batch = 3, sheddable = 4}
 
 -- hash: the counters that most scripts change, so that one command reads them and one writes them. A field starts
 -- with one of these sections.

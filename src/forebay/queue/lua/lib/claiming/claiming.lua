@@ -16,6 +16,8 @@ local function has_memory(subqueue)
   if has_room_for_result(need, started) then return true end
   subqueue.is_head_only = head_of(subqueue) and has_room_to_run_again(subqueue.head.member, need, started)
   is_short_of_memory = is_short_of_memory or not subqueue.is_head_only
+  -- The next claim takes it apart, and finds those of its lines that have room.
+  if subqueue.shared_id and not subqueue.is_head_only then note_unsettled(subqueue.lane) end
   return subqueue.is_head_only
 end
 
@@ -64,7 +66,7 @@ local function serve(lane_pools)
   while true do
     local candidate, passed = next_candidate(lane_pools, has_slot)
     -- A need without a rule might be the most urgent of all, so nothing goes until the worker has one.
-    if not candidate or has_met_new_need then return end
+    if not candidate or has_met_new_need or RANKS[candidate.subqueue.lane] > unsettled_rank then return end
     local subqueue, head = candidate.subqueue, candidate.head
     if subqueue.is_foreign or (subqueue.servers and not candidate.server) then
       -- It is its turn, but it is another worker's to take, or too large as yet. Others must not use the room up.
@@ -79,8 +81,8 @@ local function serve(lane_pools)
         set_score(subqueue.tenants, head.tenant, math.huge)
       end
     else
-      take_turn(candidate, passed)
       in_between = subqueue.queue ~= '' and head.member
+      take_turn(candidate, passed)
       if subqueue.queue == '' then grant(candidate) else lease(candidate) end
       in_between = nil
     end
@@ -163,6 +165,16 @@ local function note_state(is_starved, is_quiet)
   if is_starved and not flags().blocked_since then redis.call('SET', BLOCKED_WORKERS, now_ms()) end
 end
 
+-- Returns whether all the servers at which permits have just come back are as full again, which is no news to others.
+local function is_room_taken_again()
+  for name in pairs(servers_freed) do
+    local server, stock = servers_read[name], counted(STOCK, name)
+    local is_full = server and (stock >= server.upper or (server.state.is_closed and stock > server.lower))
+    if not is_full or change_of(STOCK, name) < 0 then return false end
+  end
+  return true
+end
+
 -- Returns what `claiming.py` parses. `freed` is the number of permits that have just come back in the same call.
 local function claim(freed)
   local worker = call.worker
@@ -178,8 +190,7 @@ local function claim(freed)
   is_ruled = is_ruled and not lacks_a_rule(subqueues)
   expect_turns(math.min(call.slots.free, math.max(freed, call.expected)) + #call.asks)
   local is_starved, wants, has_moved = serve_safely(is_ruled and lane_pools_of(subqueues) or {})
-  -- The room that this worker has made and taken again is no news to others.
-  if freed > 0 and handed.permits >= freed then has_free_stock = false end
+  if has_free_stock and is_room_taken_again() then has_free_stock = false end
   store_wants(wants, is_quiet)
   note_state(is_starved, is_quiet)
 

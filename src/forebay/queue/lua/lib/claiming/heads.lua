@@ -108,7 +108,11 @@ local function make_head(subqueue, tenant, account, has_rival)
     batch = false, line = false, due = false, member = false, follower = false, size = false,
     servers = subqueue.servers, preferred = subqueue.preferred}
   subqueue.heads[tenant], head.clock, head.has_rival = head, account.clock, has_rival
-  return find_line(subqueue, head) and with_member(head, subqueue, members_at(head.line, 1))
+  if not find_line(subqueue, head) then return false end
+  local member, follower = members_at(head.line, 1)
+  -- Only a script that has failed, or a hand that deletes keys, leaves an empty line its turns.
+  if not member then drop_line(subqueue, head) end
+  return member and with_member(head, subqueue, member, follower) or false
 end
 
 -- Returns the head, if there is one. A tenant's score here may lag behind its clock, since its other needs move that

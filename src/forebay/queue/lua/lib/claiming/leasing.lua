@@ -4,7 +4,7 @@
 local LONGEST_BYPASS_MS = 1000
 
 -- What this claim has handed out. `suspect` is the token in the worker's one suspect slot.
-local handed = {leases = {}, bytes = 0, permits = 0, suspect = call.suspect_slot}
+local handed = {leases = {}, bytes = 0, suspect = call.suspect_slot}
 local new_leases, new_permits, to_tell = {}, {}, {}
 
 -- Notes where a request's prefixes now are, and moves the one that it shares out of its permit's own units.
@@ -36,7 +36,7 @@ local function give_permit(owner, name, candidate)
   if candidate.prefixes then share_prefix(permit, candidate) end
   if subqueue.lane == 'critical' then note_urgent(server, stock - server.upper) end
   count_permit(permit, 1)
-  server.load, handed.permits = (stock + 1) / server.weight, handed.permits + 1
+  server.load = (stock + 1) / server.weight
   new_permits[owner] = new_permits[owner] or {}
   append(new_permits[owner], name, cmsgpack.pack(permit))
 end

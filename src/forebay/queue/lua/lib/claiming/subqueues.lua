@@ -39,7 +39,6 @@ local function find_rule(subqueue, wants)
   else
     subqueue.ruled = id and first_need(subqueue.group) or string.gsub(subqueue.need, '^suspect:', '')
     subqueue.rule, subqueue.preferred = rule_for(queue, subqueue.ruled)
-    subqueue.is_stale = id and queue ~= '' and not is_held(id)
     if id and subqueue.rule == true then subqueue.rule = false end
   end
 end
@@ -134,13 +133,14 @@ local function prepare(subqueue)
   if subqueue.servers then expect_servers(subqueue.servers) end
 end
 
--- Returns the lane pools of the subqueues that the worker can meet, in the order of their lanes. Those that are still
--- to be moved out of a crowd wait for the next claim.
+-- Returns the lane pools of the subqueues that the worker can meet, in the order of their lanes. In a lane whose
+-- lines are being moved, only the first few are served.
 local function lane_pools_of(subqueues)
-  local lane_pools, by_name, seen = {}, {}, {}
+  local lane_pools, by_name, crowd = {}, {}, 0
   for _, subqueue in ipairs(subqueues) do
-    add(seen, subqueue.lane, 1)
-    if subqueue.rule and not (has_more_to_move and seen[subqueue.lane] > FEW and not subqueue.shared_id) then
+    local is_crowd = subqueue.rule and not subqueue.shared_id and RANKS[subqueue.lane] >= unsettled_rank
+    if is_crowd then crowd = crowd + 1 end
+    if subqueue.rule and not (is_crowd and crowd > FEW) then
       subqueue.is_alone = not subqueues[2]
       prepare(subqueue)
       local name = lane_name(subqueue.pool, subqueue.lane)

@@ -86,7 +86,7 @@ local function best_candidate(lane_pools, has_slot)
   return best
 end
 
-local RANKS, NONE_PASSED = {critical = 1, default = 2, batch = 3, sheddable = 4}, {}
+local NONE_PASSED = {}
 
 -- Returns the highest lane's candidate, unless the starvation guard owes a lower one a turn, and those passed over.
 local function next_candidate(lane_pools, has_slot)

@@ -36,12 +36,14 @@ local function refusal_for_memory(lane)
     .. 'as results are forgotten or expire, or when maxmemory is raised.', 100 * used / limit, lane)
 end
 
-local function growth_of(need) return record(growth_name((string.gsub(need, '^suspect:', ''))), 86400) end
+local function growth_name_of(need) return growth_name((string.gsub(need, '^suspect:', ''))) end
+
+local growth_of = memoize(function(need) return peek_record(growth_name_of(need)) end)
 
 -- Follows whether a need's jobs leave more in Redis than their messages took. `added` is in bytes.
 local function note_growth(need, added, jobs)
   if not memory() then return end
-  local growth = growth_of(need)
+  local growth = record(growth_name_of(need), 86400)
   growth.each = math.max(added / jobs, 0.9 * (growth.each or 0) + 0.1 * added / jobs)
   growth.lately = math.max(math.min((growth.lately or 0) + added, 2 * GROWING_BYTES + 4 * math.max(growth.each, 0)), 0)
 end

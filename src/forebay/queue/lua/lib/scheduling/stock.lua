@@ -46,7 +46,7 @@ local fresh_surveys = memoize(function()
   return surveys
 end)
 
-local servers_read, moved = {}, {}
+local servers_read, servers_freed, moved = {}, {}, {}
 
 local function write_loads()
   local loads = {}
@@ -123,5 +123,5 @@ local function return_permit(permit, use)
   if use then note_use(permit, use) else note_unused(permit) end
   if use and use.prompt then note_tokens(permit, use) end
   correct_charge(permit, use and not use.is_refused and use or nil)
-  has_free_stock = true
+  has_free_stock, servers_freed[permit.server] = true, true
 end
