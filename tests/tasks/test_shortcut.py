@@ -150,8 +150,8 @@ def test_only_vectors_that_are_sure_to_be_sound_are_stored_unread(vector, is_ski
 
 def test_a_job_that_fails_while_its_worker_drains_has_its_failure_stored(cell):
     with Mock(fault="hang") as server:
-        server.reply("")
-        worker, job = cell.start_worker(servers=server.url), chat.delay("a")
+        server.reply("No.", finish_reason="content_filter")
+        worker, job = cell.start_worker(servers=server.url), chat.delay("a", model="simulator")
         server.wait_until(lambda: server.in_flight)
         worker.popen.terminate()
         eventually(lambda: not cell.report("status")["workers"][0]["queues"], every=0.1)

@@ -1,4 +1,4 @@
-"""Has Celery report the end of a built-in job that has run without it: its result, its log, its events and its signals."""
+"""Has Celery report the end of a built-in job that has run without it: its result, log, events and signals."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def report_through_celery(engine: Engine, consumer: Any, job: RunningJob, outcome: Any) -> None:
-    """Run the job's task once more, to return or raise `outcome` at once. That is a reply, its bytes or an exception."""
+    """Run the job's task once more, to return or raise `outcome` at once: a reply, its bytes or an exception."""
     job.earlier_run = partial(_replayed, outcome)
     engine.mailbox.put(_execute, engine, consumer, job)
 
