@@ -20,7 +20,7 @@ help:
 	@echo 'make check    run ruff, mypy and import-linter'
 	@echo 'make format   let ruff mend what it can'
 	@echo 'make reference write docs/reference.md and the CRDs from the code'
-	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq, Celery and direct calls; ARGS=--help for more'
+	@echo 'make bench    measure Forebay beside Taskiq, Dramatiq and Celery, and at scale; ARGS=--help for more'
 	@echo 'make bench-client measure the client beside the OpenAI SDK'
 	@echo 'make bench-scheduling check shares and urgency, and compare with first in, first out; ARGS=TRACE...'
 	@echo 'make bench-batches check trials, deadlines, forecasts and a thousand open batches; ARGS=CASE...'

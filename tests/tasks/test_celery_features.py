@@ -214,7 +214,9 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
         passing = {
             name for name in names if re.match(r"forebay:v1:(account|usage|trace):", name) and client.ttl(name) > 0
         }
-        return {name for name in names - passing if not name.startswith(("runs:", "started:", "errors:"))}
+        # The last worker's count of calls has its name in it.
+        own = ("runs:", "started:", "errors:", "forebay:v2:step:")
+        return {name for name in names - passing if not name.startswith(own)}
 
     work(0, 1)
     eventually(lambda: not any(0 <= client.ttl(key) <= 1 for key in keys()))
@@ -224,6 +226,7 @@ def test_an_idle_queue_keeps_the_same_keys_however_much_it_has_done(cell):
     eventually(lambda: keys() <= few, timeout=15)
     assert not any(key.startswith(("celery-task", "forebay:v1:digest", "forebay:v1:ended")) for key in few)
     assert (len(cell.letters()), client.zcard("forebay:v2:workers"), client.hlen("forebay:v2:reports")) == (3, 1, 1)
+    assert len(client.keys("forebay:v2:step:*")) == 1
 
 
 @pytest.mark.parametrize("pool", ["threads", "solo"])

@@ -77,6 +77,11 @@ def limit_of(cell):
     return read_status(cell.redis.client).servers[0].limit
 
 
+def upper_mark_of(cell):
+    url = cell.simulator.url
+    return stock.read_levels([url], AdmissionSettings()).run(cell.redis.client).servers[url].upper
+
+
 def inside(cell):
     state = httpx.get(f"{cell.simulator.url}/simulator", trust_env=False).json()
     return state["running"], state["in_flight"] - state["running"]
@@ -87,17 +92,23 @@ def test_the_limit_finds_itself_and_leaves_a_critical_job_a_free_slot(cell):
     cell.simulator.set(slots=24, token_seconds=0.05, output_tokens=1)
     for _ in range(2):
         cell.start_worker(concurrency=64)
-    backlog = [chat.delay(f"bulk {n}", lane="batch", min_tokens=10 + n % 20) for n in range(600)]
-    eventually(lambda: limit_of(cell) == 24 and inside(cell) == (22, 0))
+    backlog = [chat.delay(f"bulk {n}", lane="batch", min_tokens=10 + n % 20) for n in range(900)]
+    urgent = []
 
-    cell.simulator.set(fault="hang")
-    eventually(lambda: cell.simulator.in_flight == 22)
-    urgent = [chat.delay("urgent", lane="critical") for _ in range(3)]
-    cell.simulator.wait_until(lambda: len(cell.sent("urgent")) == 2)
+    # One slot is kept at first. Once critical jobs have wanted more, it is two.
+    for headroom in (1, 2):
+        eventually(lambda room=headroom: limit_of(cell) == 24 and inside(cell) == (24 - room, 0))
+        cell.simulator.set(fault="hang")
+        eventually(lambda room=headroom: cell.simulator.in_flight == 24 - room)
+        urgent += [chat.delay(f"urgent {headroom}", lane="critical") for _ in range(3)]
+        cell.simulator.wait_until(lambda room=headroom: len(cell.sent(f"urgent {room}")) == room)
+        assert (cell.simulator.in_flight, urgent[-1].locate()) == (24, "waiting")
+        cell.simulator.set(fault="none")
+        assert all(job.get(timeout=30) for job in urgent)
+        eventually(lambda: upper_mark_of(cell) == 22)
 
-    assert (cell.simulator.in_flight, urgent[2].locate()) == (24, "waiting")
-    cell.simulator.set(fault="none", token_seconds=0)
-    assert all(job.get(timeout=30) for job in (*urgent, *backlog))
+    cell.simulator.set(token_seconds=0)
+    assert all(job.get(timeout=30) for job in backlog)
 
 
 @pytest.mark.slow
