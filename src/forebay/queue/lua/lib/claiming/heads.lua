@@ -1,9 +1,9 @@
 -- A subqueue's "head" is its next member: the first of the first line of the tenant with the least virtual time.
 
 local MOST_PLACED = 200
--- In a shared subqueue a line has so many of its tenant's turns in a row. That also keeps down the adapters that a
--- server has to hold at once.
-local RUN = 16
+-- A line has up to so many of its tenant's turns in a row, and is charged for them all. That also keeps down the
+-- adapters that a server has to hold at once. A tenant's batches still share each claim of a few turns.
+local RUN, RUNS_A_CLAIM = 16, 4
 
 -- How many turns the claim is likely to take, which says how much is worth reading at once.
 local expected_turns = 2
@@ -87,18 +87,19 @@ end
 local function find_line(subqueue, head)
   if head.run > 0 then return true end
   local name, other = members_at(head.lines, 1)
+  local run = subqueue.shared_id and RUN or math.min(math.floor(expected_turns / RUNS_A_CLAIM), RUN)
   head.has_other_lines = other ~= nil
   if name ~= head.name then
     local place = place_named(subqueue.group, head.tenant, name)
     local turns = math.ceil(expected_turns / #subqueue.tenants.members / #subqueue.lane_pool.subqueues)
-    if other then turns = math.min(turns, subqueue.shared_id and RUN or math.ceil(turns / #head.lines.members)) end
+    if other then turns = math.min(turns, math.max(run, math.ceil(turns / #head.lines.members))) end
     count_waiting(place, 0)
     head.name, head.place, head.batch = name, place, batch_of(place.batch) or false
     head.line = front_of(place.line, turns + 1, false, subqueue.queue ~= '' and read_run)
     head.due = head.batch and head.batch.due or false
     if subqueue.shared_id and not subqueue.is_foreign and not is_in_its_place(subqueue, head) then return false end
   end
-  head.run = subqueue.shared_id and RUN or 0
+  head.run = run
   return true
 end
 
