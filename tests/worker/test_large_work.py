@@ -1,5 +1,6 @@
 """Stock counts sequences, and all that grows is bounded in bytes."""
 
+import json
 import signal
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from forebay import errors
 from forebay.documents.decoders import Decoders
 from forebay.queue.admin.status import read_status
+from forebay.queue.producer import result_key
 from forebay.system.limits import cpu_limit, memory_limit
 from forebay.tasks import chat, complete, embed
 from tests.support.processes import eventually
@@ -50,15 +52,18 @@ def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_
     worker.signal(signal.SIGSTOP)
     cell.simulator.set(fault="none")
     eventually(lambda: sum(request.status == 200 for request in cell.simulator.requests) >= 150, timeout=90)
+    urgent = chat.apply_async(["urgent"], lane="critical")
     worker.signal(signal.SIGCONT)
 
-    def ended():
-        return sum(cell.redis.client.exists(f"celery-task-meta-{job.id}") for job in jobs)
+    def ended_at(job):
+        # By the worker's own clock. It stores many replies in the time that this process takes to send or count.
+        return json.loads(b"{" + cell.redis.client.getrange(result_key(job.id), -200, -1).partition(b"[],")[2])[
+            "date_done"
+        ]
 
-    before = ended()
-    assert chat.apply_async(["urgent"], lane="critical").get(timeout=30)
-    assert ended() - before < (150 - before) / 2
-    eventually(lambda: ended() == 150, timeout=60)
+    eventually(lambda: cell.redis.client.exists(*(result_key(job.id) for job in (urgent, *jobs))) == 151, 60, every=0.2)
+    assert urgent.get(timeout=30)
+    assert sum(ended_at(job) < ended_at(urgent) for job in jobs) < 75
 
 
 @pytest.mark.slow
