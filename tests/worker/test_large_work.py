@@ -43,7 +43,9 @@ def test_the_limit_that_is_found_is_in_sequences(cell):
 @pytest.mark.slow
 def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_read(cell):
     cell.simulator.set(dimensions=2048, fault="hang")
-    worker = cell.start_worker(concurrency=256, admission__find_limit=False, lease_seconds=120)
+    # The server closes idle connections while the worker is stopped, and a request on one would wait for its retry.
+    unkept = {"http__keepalive_seconds": 1e-9}
+    worker = cell.start_worker(concurrency=256, admission__find_limit=False, lease_seconds=120, **unkept)
     cell.command("pause")
     jobs = embed.delay_many([["a"] * 32] * 150)
     cell.command("resume")

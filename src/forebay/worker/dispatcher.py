@@ -21,8 +21,8 @@ from forebay.worker.slots import Slots
 
 logger = logging.getLogger(__name__)
 
-_MOST_BYTES_A_CALL = 2 * 2**20
-"""A critical job's claim and its commit each wait for the call before them, so large results go a few at a time."""
+_MOST_BYTES_A_CALL = 64 * 2**20
+"""Redis hangs up on a call of over a gigabyte, and would do so each time that it was sent again."""
 
 
 class Dispatcher(Session):
@@ -60,8 +60,6 @@ class Dispatcher(Session):
         self._emitted = EmittedChunks(self._segments.append)
         self._should_claim = True
         self._last_leased = 1
-        self._is_behind = False
-        """More commits wait than fit in the next call. Until they have gone only critical jobs are claimed."""
         self._is_limited = False
         """The last claim stopped for want of a slot or a permit, so each one that comes free is worth a new claim."""
 
@@ -139,8 +137,7 @@ class Dispatcher(Session):
             self.rules = rules.by_need
             self.report_is_stale.set()
         about = {"queues": self.queues, "rules": rules.text, "looks_at_all": rules.looks_at_all}
-        with self.slots.reserve(self.permits.waiting) as free:
-            slots = free._replace(free=0, tasks=0, guarded=0) if self._is_behind else free
+        with self.slots.reserve(self.permits.waiting) as slots:
             suspect = self.slots.suspect_slot.before_claim()
             claim = await self._send_claim(finish, slots, suspect_slot=suspect, expected=self._last_leased, **about)
             if claim is None:
@@ -151,9 +148,7 @@ class Dispatcher(Session):
         self._is_limited = is_full or claim.starved or claim.is_short_of_memory or bool(claim.stranded)
 
     def _next_finish(self) -> Finish:
-        self._commits.sort(key=lambda commit: commit.lease.lane != "critical")
         commits = next(in_batches(self._commits, lambda commit: commit.size, _MOST_BYTES_A_CALL), [])
-        self._is_behind = len(commits) < len(self._commits)
         self._emitted.flush()
         notes, segments = self._notes[:], self._segments[:]
         # The script wakes every worker but this one for the jobs that a commit adds.

@@ -49,8 +49,9 @@ class ClaimRules:
     def current(self) -> Rules:
         now, known = time.monotonic(), self._latest.by_need
         if now >= self._good_until or any(self._rule(need) != known[need] for need in self._tasks):
+            cpu_before = time.thread_time()
             rules = {need: self._rule(need) for need in self._needs}
-            self._good_until = now + min((time.monotonic() - now) / _MOST_BUSY, _LONGEST_KEPT_SECONDS)
+            self._good_until = now + min((time.thread_time() - cpu_before) / _MOST_BUSY, _LONGEST_KEPT_SECONDS)
             if rules != known:
                 self._latest, self._look_at_all_at = Rules(rules, encode_rules(rules), looks_at_all=False), 0
         if now < self._look_at_all_at:
