@@ -105,8 +105,7 @@ class BulkSender:
         if self._pattern:
             pattern, first = self._pattern
             new = pattern.copy(args, kwargs, key)
-            job = type(first)(new.id, backend=first.backend, app=first.app)
-            job.ignored = first.ignored
+            job = first._with_id(new.id)
         else:
             job, made = self._through_celery(args, kwargs, key)
             if made is None:

@@ -45,16 +45,15 @@ class Copier:
             return None
         key = options.get("tenant"), options.get("lane")
         if pattern := self._patterns.get(key):
-            new, first = pattern.template.copy(args, {}, None), pattern.first
-            job = type(first)(new.id, backend=first.backend, app=first.app)
-            job.ignored = first.ignored
+            new = pattern.template.copy(args, {}, None)
+            job = pattern.first._with_id(new.id)
         else:
             job, (made,) = built_by_celery(partial(self._task.apply_async, args, **options))
             new, template = made.job, MessageTemplate(made.message, made.job, self._enqueue_settings)
             if len(self._patterns) >= _MOST_PATTERNS:
                 self._patterns.clear()
-            self._patterns[key] = _Pattern(template, type(job)(job.id, backend=job.backend, app=job.app))
-            self._patterns[key].first.ignored = job.ignored
+            # The caller's own job would keep its result in memory here.
+            self._patterns[key] = _Pattern(template, job._with_id(job.id))
         self._enqueue(new)
         return job
 

@@ -79,7 +79,7 @@ class Shortcut:
         if self._is_watched():
             return jobs
         kinds = {job.lease.need.kind for job in jobs}.intersection(self._tasks)
-        tasks = {kind: task for kind in kinds if not any(getattr(task := self._tasks[kind], o) for o in _TASK_OPTIONS)}
+        tasks = {kind: self._tasks[kind] for kind in kinds if not _has_options(self._tasks[kind])}
         return [job for job in jobs if not ((task := tasks.get(job.lease.need.kind)) and self._start(task, job))]
 
     @contextmanager
@@ -163,6 +163,10 @@ class Shortcut:
         meta["task_id"] = job.lease.id
         payload = msgspec.json.encode(meta)
         return payload if len(payload) <= LARGEST_RESULT else None
+
+
+def _has_options(task: Any) -> bool:
+    return any(getattr(task, option) for option in _TASK_OPTIONS)
 
 
 def _is_as_built(task: Any) -> bool:

@@ -34,6 +34,12 @@ class Job(AsyncResult):
             self._maybe_set_cache(meta)
         return self.maybe_throw(propagate=propagate)
 
+    def _with_id(self, job_id: str) -> "Job":
+        """Return the job of a copy of this one's message."""
+        job = type(self)(job_id, backend=self.backend, app=self.app)
+        job.ignored = self.ignored
+        return job
+
     def _maybe_reraise_parent_error(self) -> None:
         """Raise the error of an earlier step of the chain. That its result has expired is no failure."""
         for parent in reversed(list(self._parents())):

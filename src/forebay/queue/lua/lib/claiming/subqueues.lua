@@ -53,7 +53,7 @@ local function add_subqueues(by_lane, queue, wants)
   for i = #flat - 1, 1, -2 do
     local _, lane, need = parts_of(flat[i])
     local subqueue = {queue = queue, lane = lane, need = need, group = flat[i], turn = tonumber(flat[i + 1]),
-      is_foreign = wants ~= nil, is_suspect = string.find(need, '^suspect:') ~= nil, is_crowded = is_crowded,
+      is_foreign = wants ~= nil, is_suspect = string.find(need, '^suspect:') ~= nil,
       shared_id = string.match(need, '^shared:(.*)'), rule = false, heads = {}, head = false}
     find_rule(subqueue, wants)
     if subqueue.rule and subqueue.turn < 0 then set_turn(subqueue, next_sequence()) end
