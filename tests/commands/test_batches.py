@@ -136,7 +136,7 @@ def test_every_report_counts_the_rows_that_are_not_in_redis_and_cancelling_a_ten
     assert (queue["waiting"], queue["tenants"], queue["lanes"]["batch"]) == (17_200, {"ann": 17_200}, 17_200)
     assert demand.read_demand(["forebay"]).run(cell.redis.client).total == 17_200
     assert cell.report("tenant", "list")["tenants"][0]["backlog"] == 17_200
-    assert me.http.get("/status/overview").json()["lanes"]["batch"] == 17_200
+    eventually(lambda: me.http.get("/status/overview").json()["lanes"]["batch"] == 17_200, every=0.1)
     assert "12,200 of 12,200 rows to go: stalled: no worker" in cell.command("why", f"{batch.id}-12000")[1]
 
     assert cell.report("cancel", "--tenant", "ann") == {"cancelled": 17_200, "batches": 2, "inbox": 0}

@@ -72,7 +72,7 @@ def test_it_serves_jobs_and_live_requests_from_a_redis_that_satisfies_the_doctor
     assert site.url in served.output
     assert f"127.0.0.1:{site.port}/v1" in served.output
     assert "assets/console.js" in site.http.get("/").text
-    assert site.http.get("/status/health").json()["state"] == "well"
+    eventually(lambda: site.http.get("/status/health").json()["state"] == "well", every=0.1)
     status, said = run([*FOREBAY, "doctor", "--redis-url", site.url])
     assert (status, said.endswith("0 problems, 0 warnings.\n")) == (0, True), said
     listening = [each.laddr.ip for process in parts(served) for each in process.net_connections() if not each.raddr]

@@ -96,7 +96,8 @@ def test_every_failure_is_found_with_its_cause_however_many_others_are_newer(cel
     eventually(lambda: len(cell.letters()) == 1051, every=0.3)
 
     page.open("", me.key).shows("#banner", "2 recent batches have failures, and 1 job failed in the last 5 minutes")
-    assert (figures(page)["Failed rows"], figures(page)["Dead letters"]) == (1, 1)
+    page.shows("#figures", r"Failed rows\n1(\n|$)")
+    page.shows("#figures", r"Dead letters\n1(\n|$)")
     page.press("See the failures")
     page.shows("#letters", rf"{job_id[-14:]}.*PromptTooLong.*maximum context length")
     page.shows("#batches", "unread.*Failed.*partly.*Ended, 1 failed")
