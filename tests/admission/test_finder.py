@@ -169,3 +169,19 @@ def test_the_headroom_follows_the_critical_jobs_that_come_and_is_never_gone():
 
     assert [headroom_after(urgent) for urgent in (0, 2, 1, 32, 0)] == [1, 2, 2, 3, 3]
     assert (headroom_after(0, 500), headroom_after(0, 200), 32 - world.state.marks(5).upper) == (3, 1, 5)
+
+
+def test_a_limit_that_was_set_while_small_workers_were_between_jobs_rises_to_their_slots_and_stays():
+    state, levels, climbs = LimitState(level=60), [], 0
+    # Twelve workers have four slots each. These are the slots in use whenever a climb ends.
+    in_use = iter([43, 48, *[41] * 99])
+    for now in range(1000, 4600):
+        if state.level > 48:
+            sample, climbs = ServerSample(now, next(in_use), workers=12, is_short=True), climbs + 1
+        else:
+            sample = ServerSample(now, state.level, workers=12, spare_slots=1)
+        search.update_limit(state, sample, ServerMetrics(sample.stock, 0, 0, 0, now, 0, 0, ""))
+        levels += [state.level] * (state.phase == "sparing")
+
+    assert (levels[0], set(levels[61:])) == (42, {47})
+    assert climbs <= 10

@@ -109,7 +109,9 @@ def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
         has_slots = (sample.spare_slots or 0) > 2 * (state.level - under_capacity(state.level, None).lower + 1)
         # Small workers can add many slots between them, with none having many to spare.
         has_grown = state.joined_at is not None and sample.now - state.joined_at >= _JOINING_SECONDS
-        if has_slots or (has_grown and sample.is_pressed):
+        # The level is from one reading, at which some slots may have been between two jobs.
+        is_due = sample.now >= state.probe_at
+        if has_slots or (sample.is_pressed and (has_grown or is_due)):
             state.joined_at = None if has_grown else state.joined_at
             state.move("climbing", state.level * _GROWTH, sample)
     elif sample.is_pressed:
@@ -127,4 +129,4 @@ def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
     elif sample.is_short and sample.stock > FIRST_LEVEL and running >= 0.9 * sample.stock:
         # The workers' slots end the climb. They may be just as many as the server's, so a few are kept free.
         most = max(min(running, state.level), sample.stock)
-        state.move("sparing", most - max(most // 64, 1), sample)
+        state.spare(most - max(most // 64, 1), sample)

@@ -94,6 +94,8 @@ class LimitState(BaseModel):
     workers: int = 0
     joined_at: float | None = None
     """When a worker joined whose slots the search has not tried yet."""
+    spared_level: int = 0
+    """The highest level at which the workers' slots have ended a climb."""
     running_before: int = 0
     """How many requests were running when the level last rose."""
     progress: float = 0
@@ -131,6 +133,16 @@ class LimitState(BaseModel):
 
     def hold(self, capacity: float, sample: ServerSample, *, is_as_before: bool) -> None:
         """Settle on a limit, and plan the next try of a higher one. Tries grow rarer while they find nothing new."""
+        self._rest(sample, is_as_before=is_as_before)
+        self.spared_level = 0
+        self.move("holding", capacity, sample)
+
+    def spare(self, level: int, sample: ServerSample) -> None:
+        """Stop just under the workers' slots, by the most that they have shown, and plan the next try."""
+        self._rest(sample, is_as_before=level <= self.spared_level)
+        self.spared_level = max(level, self.spared_level)
+        self.move("sparing", self.spared_level, sample)
+
+    def _rest(self, sample: ServerSample, *, is_as_before: bool) -> None:
         self.rest_seconds = min(2 * self.rest_seconds, LONGEST_REST_SECONDS) if is_as_before else FIRST_REST_SECONDS
         self.probe_at = sample.now + self.rest_seconds
-        self.move("holding", capacity, sample)
