@@ -84,7 +84,7 @@ def test_a_string_is_not_taken_for_a_list_of_letters(cell):
 def test_a_full_queue_takes_nothing_after_the_first_job_that_it_refuses(cell):
     with create_app(redis_url=cell.url, capacity={"bytes": 20_000}) as app, closing(app.backend.client):
         with pytest.raises(errors.QueueFull) as raised:
-            chat.delay_many(["x" * 8000, "y" * 8000, "small enough"])
+            chat.delay_many(["x" * 10_000, "y" * 10_000, "small enough"])
 
         assert len(raised.value.accepted) == app.control.purge() == 1
 

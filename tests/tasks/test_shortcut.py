@@ -12,7 +12,7 @@ from forebay import errors
 from forebay.protocol.routes import EMBED
 from forebay.queue.producer import result_key
 from forebay.simulator.mock import Mock
-from forebay.tasks import chat, embed
+from forebay.tasks import chat, embed, message
 from tests.support.cell import text_of
 from tests.support.processes import FOREBAY, eventually
 from tests.support.stored import job_message, job_record
@@ -127,6 +127,7 @@ def test_copies_end_when_the_app_or_the_task_changes_or_a_handler_wants_to_see_e
                 "[null]",
                 "[NaN]",
                 "[1e999]",
+                "[1e-9,1e999]",
                 "[1E999]",
                 "[true]",
                 '["1"]',
@@ -145,7 +146,12 @@ def test_only_vectors_that_are_sure_to_be_sound_are_stored_unread(vector, is_ski
         return EMBED.skim({"input": ["a", "b"]}, f'{{"data": [{items}], "usage": {{"prompt_tokens": 2}}}}'.encode())
 
     assert EMBED.usage(skimmed(0, 1)).input_tokens == 2 * is_skimmed
-    assert skimmed(1, 0) is skimmed(0) is None
+    assert skimmed(1, 0) is skimmed(0) is skimmed(0, 0) is None
+
+
+def test_two_vectors_with_one_index_are_refused():
+    with pytest.raises(errors.InvalidOutput, match="two vectors with the same index"):
+        EMBED.usable({"input": ["a", "b"]}, {"data": [{"index": 0, "embedding": [n]} for n in (1, 2)]})
 
 
 def test_a_job_that_fails_while_its_worker_drains_has_its_failure_stored(cell):
@@ -184,3 +190,15 @@ def test_a_hook_on_a_builtin_task_is_called(cell, tmp_path):
 
     assert chat.delay("a").get(timeout=30)
     worker.wait_for("The hook has run")
+
+
+@pytest.mark.parametrize("kind", ["decimal", "unknown"])
+def test_what_a_model_writes_comes_back_as_written_though_celery_would_take_it_for_a_type(kind, cell):
+    written = {"__type__": kind, "__value__": "1"}
+    with Mock() as server:
+        server.reply(tool_calls={"look_up": written})
+        cell.start_worker(servers=server.url)
+
+        reply = message.delay("a", model="simulator", max_tokens=9).get(timeout=30)
+
+    assert (reply["content"][-1]["input"], len(server.requests)) == (written, 1)

@@ -1,5 +1,6 @@
 """The result backend. Keys and formats are Celery's own, so a plain AsyncResult reads them."""
 
+import json
 from asyncio import CancelledError
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import aclosing, closing, suppress
@@ -19,6 +20,8 @@ from forebay.celery_app.canvas import chord_part, errbacks_job, split_errbacks
 from forebay.celery_app.exceptions import cause_of, rebuild_exception, with_attributes
 from forebay.errors import RedisUnreachable
 from forebay.messages.canvas import single_steps
+from forebay.messages.envelope import has_type_mark
+from forebay.protocol.routes import ROUTE_OF_TASK
 from forebay.queue.admin import controls
 from forebay.queue.connection import Redis, connect
 from forebay.queue.producer import forget, read_results, store_result, write_when_full
@@ -34,6 +37,8 @@ _LEAST_CHORD_SECONDS = 3600
 """How long a chord's keys last at least, from being written until its first job is queued and keeps them."""
 _WAITING_IN_FORMAT_1 = "forebay.runtime.waiting"
 """The module that a stored WaitTimeout of format 1 names."""
+_PLAIN_END = b', "is_plain_json": true}'
+"""This ends a server's reply in which the model has written what Celery would take for a date or a decimal."""
 
 Meta = dict[str, Any]
 
@@ -70,6 +75,10 @@ class Backend(RedisBackend):
         )
         meta: Meta = self.decode_result(stored) if stored else {"status": states.PENDING, "result": None}
         return meta
+
+    def decode(self, payload: Any) -> Any:
+        is_plain = isinstance(payload, bytes) and payload.endswith(_PLAIN_END)
+        return json.loads(payload) if is_plain else super().decode(payload)
 
     def as_uri(self, include_password: bool = False) -> str:
         return str(self.url) if include_password else public_url(self.url)
@@ -142,6 +151,8 @@ class Backend(RedisBackend):
         job_id = self.get_key_for_task(task_id).removeprefix(self.task_keyprefix).decode()
         meta = self._get_result_meta(result=result, state=state, traceback=traceback, request=request)
         payload = self.encode(meta | {"task_id": job_id}).encode()
+        if getattr(request, "task", None) in ROUTE_OF_TASK and has_type_mark(payload):
+            payload = payload.removesuffix(b"}") + _PLAIN_END
         if len(payload) > LARGEST_RESULT:
             raise EncodeError(f"The result is {len(payload):,} bytes, and the limit is {LARGEST_RESULT // 2**20} MiB")
         job = fencing_job(job_id)

@@ -13,13 +13,13 @@ from typing import Any
 import redis
 from celery.worker import state as celery_state
 from kombu.transport import redis as kombu_redis
-from kombu.utils import json as celery_json
 from pydantic_core import from_json
 
 from forebay.celery_app.broker import broker_tls, url_of
 from forebay.celery_app.bulk import BuiltJob, gathered
 from forebay.celery_app.groups import group_members
 from forebay.errors import InvalidJob
+from forebay.messages.envelope import body_in, open_end, sealed
 from forebay.messages.idempotency import conflict_of
 from forebay.messages.parse import DEPTH_HEADER, HIDDEN, EnqueueSettings, Message, check_chord_body, parse_job
 from forebay.queue import producer
@@ -132,7 +132,8 @@ class Channel(kombu_redis.Channel):
         if "task" not in message["headers"]:
             super()._put(queue, message, **kwargs)
             return
-        job = parse_job(message, celery_json.dumps(message).encode(), queue, EnqueueSettings(**self.enqueue_settings))
+        raw = sealed(open_end(message), body_in(message))
+        job = parse_job(message, raw, queue, EnqueueSettings(**self.enqueue_settings))
         if job.groups and (members := group_members.get()) is not None:
             if job.chords and not members and fencing_job() is None:
                 check_chord_body(message)

@@ -8,9 +8,9 @@ from typing import Any
 from celery.utils.imports import symbol_by_name
 from celery.worker import state
 from kombu import Message
-from kombu.transport.virtual import Base64
 
 from forebay.celery_app.transport import message_for
+from forebay.messages.envelope import body_in
 from forebay.task_context.job import RunningJob, on_behalf_of
 from forebay.worker.engine import Engine
 
@@ -34,7 +34,7 @@ def _execute(engine: Engine, consumer: Any, job: RunningJob) -> None:
     try:
         raw, task = message_for(job), consumer.app.tasks[job.name]
         message = Message(
-            Base64().decode(raw["body"]),
+            body_in(raw),
             content_type=raw["content-type"],
             content_encoding=raw.get("content-encoding"),
             headers=raw["headers"],

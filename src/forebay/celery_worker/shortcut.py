@@ -23,6 +23,7 @@ from forebay.celery_app.backend import LARGEST_RESULT
 from forebay.celery_app.builtin import InferenceTask
 from forebay.celery_app.task import is_unwrapped
 from forebay.celery_worker.late_report import report_through_celery
+from forebay.messages.envelope import decoded_body, has_type_mark
 from forebay.messages.parse import DEPTH_HEADER, HIDDEN, REQUEST_ID_HEADER, VERBATIM_HEADER
 from forebay.protocol.routes import ROUTES
 from forebay.task_context.job import RunningJob, current_job
@@ -50,7 +51,7 @@ class _Properties(msgspec.Struct):
 
 
 class _Message(msgspec.Struct, rename={"content_type": "content-type"}):
-    body: bytes
+    body: str
     content_type: str
     headers: dict[str, Any]
     properties: _Properties
@@ -103,12 +104,13 @@ class Shortcut:
             return False
         try:
             message = _decode_message(job.lease.message)
-            (request,), fields, canvas = _decode_body(message.body)
+            body = decoded_body(message.body, message.properties.body_encoding)
+            (request,), fields, canvas = _decode_body(body)
         except (ValueError, RecursionError):
             return False
         headers = message.headers
-        is_plain = message.content_type == "application/json" and message.properties.body_encoding == "base64"
-        needs_celery = any(canvas.values()) or any(map(headers.get, _HEADERS_FOR_CELERY)) or b"__type__" in message.body
+        is_plain = message.content_type == "application/json" and not has_type_mark(body)
+        needs_celery = any(canvas.values()) or any(map(headers.get, _HEADERS_FOR_CELERY))
         if needs_celery or any(headers.get("timelimit") or ()) or not is_plain or headers.get("task") != task.name:
             return False
         job.name, job.depth = task.name, headers.get(DEPTH_HEADER) or 0
@@ -154,7 +156,7 @@ class Shortcut:
         _log(trace.logger, trace.LOG_SUCCESS, job, return_value="...", runtime=time.monotonic() - job.claimed_at)
 
     def _outcome(self, job: RunningJob, headers: dict[str, Any], reply: Any) -> bytes | None:
-        """Return the result as Celery's backend would store it, or None if it is too large."""
+        """Return the result as Celery's backend would store it, or None if that has to refuse it or mark it."""
         result = msgspec.Raw(reply) if isinstance(reply, bytes) else reply
         meta: dict[str, Any] = {"status": "SUCCESS", "result": result, "traceback": None, "children": []}
         meta["date_done"] = datetime.now(self._timezone).isoformat()
@@ -162,7 +164,8 @@ class Shortcut:
             meta["parent_id"] = parent
         meta["task_id"] = job.lease.id
         payload = msgspec.json.encode(meta)
-        return payload if len(payload) <= LARGEST_RESULT else None
+        is_plain = isinstance(reply, bytes) or not has_type_mark(payload)
+        return payload if is_plain and len(payload) <= LARGEST_RESULT else None
 
 
 def _has_options(task: Any) -> bool:

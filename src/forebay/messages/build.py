@@ -1,6 +1,5 @@
 """Builds a job's message without Celery, which is several times as fast: anew, as a copy, or from a dead letter."""
 
-import base64
 import json
 import re
 import uuid
@@ -8,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from kombu.exceptions import EncodeError
-from kombu.utils import json as celery_json
 
 from forebay.errors import InvalidJob
 from forebay.messages.canvas import options_in
+from forebay.messages.envelope import encode_body, open_end, sealed
 from forebay.messages.idempotency import DIGEST_HEADER, digest_of, id_for
 from forebay.messages.parse import (
     DEPTH_HEADER,
@@ -39,19 +38,13 @@ def make_job(
 ) -> NewJob:
     """Return a new job, with no need for a Celery app."""
     message = {
-        "body": base64.b64encode(celery_json.dumps([args, {}, _NO_CANVAS]).encode()).decode(),
         "content-encoding": "utf-8",
         "content-type": "application/json",
         "headers": {"lang": "py", "task": task, "id": job_id, "root_id": job_id, **headers},
-        "properties": {
-            "correlation_id": job_id,
-            "delivery_info": {"exchange": "", "routing_key": queue},
-            "body_encoding": "base64",
-        },
+        "properties": {"correlation_id": job_id, "delivery_info": {"exchange": "", "routing_key": queue}},
     }
-    return NewJob(
-        job_id, json.dumps(message).encode(), queue, lane, tenant, need_of(task, args, {}, headers.get(DEPTH_HEADER, 0))
-    )
+    raw = sealed(open_end(message), encode_body(args, {}, _NO_CANVAS))
+    return NewJob(job_id, raw, queue, lane, tenant, need_of(task, args, {}, headers.get(DEPTH_HEADER, 0)))
 
 
 def follow_up_job(task: str, args: Sequence[Any], job_id: str, job: RunningJob, request: Any) -> NewJob:
@@ -71,22 +64,22 @@ class MessageTemplate:
         self._headers = message["headers"]
         self._job = job
         self._enqueue_settings = enqueue_settings
-        self._rest = celery_json.dumps({name: part for name, part in message.items() if name != "body"})[1:]
+        self._start = open_end(message).decode()
 
     def copy(self, args: list[Any], kwargs: dict[str, Any], key: str | None) -> NewJob:
         """Return a copy with these arguments. Give a key only if the template has one. Raises InvalidJob."""
         first, task = self._job, self._headers["task"]
         job_id = str(uuid.uuid4()) if key is None else id_for(key, self._headers)
         try:
-            body = base64.b64encode(celery_json.dumps([args, kwargs, _NO_CANVAS]).encode())
+            body = encode_body(args, kwargs, _NO_CANVAS)
             digest = None if key is None else digest_of(task, args, kwargs)
         except (EncodeError, TypeError, ValueError, RecursionError) as error:
             raise not_json(task, error) from None
-        rest = self._rest.replace(f'_id": "{first.id}"', f'_id": "{job_id}"')
-        rest = rest.replace(f'"id": "{first.id}"', f'"id": "{job_id}"')
+        start = self._start.replace(f'_id":"{first.id}"', f'_id":"{job_id}"')
+        start = start.replace(f'"id":"{first.id}"', f'"id":"{job_id}"')
         if first.digest and digest:
-            rest = rest.replace(first.digest, digest)
-        raw = b'{"body": "%b", %b' % (body, rest.encode())
+            start = start.replace(first.digest, digest)
+        raw = sealed(start.encode(), body)
         check_size(len(raw))
         job = new_job(job_id, raw, first.queue, first.tenant, self._headers, args, kwargs, self._enqueue_settings)
         job.digest = digest
@@ -132,8 +125,8 @@ def job_from_dead_letter(letter: DeadLetter, enqueue_settings: EnqueueSettings) 
     headers |= {"id": new_id, "retries": 0, "retry_of": letter.id}
     headers |= {"tenant": letter.tenant, "lane": letter.lane} if letter.lane else {}
     message["headers"] = headers
-    message["properties"] |= {"correlation_id": new_id, "body_encoding": "base64"}
-    message["body"] = base64.b64encode(celery_json.dumps([args, kwargs, canvas]).encode()).decode()
-    job = parse_job(message, json.dumps(message).encode(), letter.queue, enqueue_settings)
+    message["properties"]["correlation_id"] = new_id
+    raw = sealed(open_end(message), encode_body(args, kwargs, canvas))
+    job = parse_job(json.loads(raw), raw, letter.queue, enqueue_settings)
     job.notice = letter.notice and json.dumps(json.loads(letter.notice) | {"id": new_id})
     return job

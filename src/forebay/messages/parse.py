@@ -1,6 +1,5 @@
 """Reads a Celery task message (protocol 2, in kombu's envelope), checks it, and finds its place in the queue."""
 
-import base64
 import bz2
 import lzma
 import math
@@ -17,6 +16,7 @@ from kombu.utils import json as celery_json
 from forebay.admission.sizes import Sizer
 from forebay.errors import InvalidJob, InvalidParameters
 from forebay.messages.canvas import canvas_end_reasons, chords_of, options_in
+from forebay.messages.envelope import body_in
 from forebay.messages.idempotency import DIGEST_HEADER
 from forebay.protocol.requests import Body, with_extra_body
 from forebay.protocol.routes import ROUTE_OF_TASK, Route
@@ -38,7 +38,7 @@ VERBATIM_HEADER = "job_verbatim"
 PACK_HEADER = "job_is_pack"
 """This header marks a built-in job that is not retried, since its sender sends its inputs again in parts."""
 LARGEST_MESSAGE = 64 * 2**20
-"""The limit on a message in bytes. It is base64, which leaves 48 MiB for the arguments: dozens of page images."""
+"""The limit on a message in bytes. A large one is base64, which leaves 48 MiB for the arguments."""
 
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "application/x-gzip": zlib.decompressobj,
@@ -151,9 +151,7 @@ def read_body(message: Message) -> tuple[list[Any], dict[str, Any], dict[str, An
     if message.get("content-type") != "application/json":
         raise InvalidJob(f"Only JSON messages are accepted, and this one is {str(message.get('content-type'))[:80]}")
     try:
-        body = message["body"]
-        if message["properties"].get("body_encoding") == "base64":
-            body = base64.b64decode(body)
+        body = body_in(message)
         if compression := message["headers"].get("compression"):
             body = _decompress(body, compression)
         args, kwargs, canvas = celery_json.loads(body)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from forebay.protocol.prompts import as_list, as_text
@@ -59,22 +60,26 @@ def _stand_in(part: Any, length: int) -> str:
 
 
 def prefix_hashes(body: Body, image_tokens: int) -> tuple[str, ...]:
-    """Return hashes of some starts of a prompt, shortest first. Each has 8 characters, and then its count of blocks.
-
-    They lie closer together towards the end, where a block more or less is a large part of what is left to read. The
-    lengths are round in binary, so that two prompts of different lengths pick some of the same. One more is
-    that of the conversation's last request.
-    """
+    """Return hashes of some starts of a prompt, shortest first. Each has 8 characters, and then its count of blocks."""
     prefix, earlier = _laid_out(body, image_tokens, _LONGEST_PREFIX)
-    blocks = len(prefix) // BLOCK
-    lengths = {earlier // BLOCK} | {4**power for power in range((blocks.bit_length() + 1) // 2)}
-    for power in range(blocks.bit_length()):
-        lengths |= {blocks >> power << power, (blocks >> power) - 1 << power}
     hashes, digest, at = [], hashlib.blake2b(digest_size=6), 0
-    for length in sorted(lengths - {0}):
+    for length in _hashed_lengths(len(prefix) // BLOCK, earlier // BLOCK):
         digest.update(prefix[at : (at := length * BLOCK)])
         hashes.append(f"{base64.urlsafe_b64encode(digest.digest()).decode()}{length}")
     return tuple(hashes)
+
+
+@lru_cache(maxsize=1024)
+def _hashed_lengths(blocks: int, earlier: int) -> list[int]:
+    """Return the lengths at which a prompt of so many blocks is hashed. `earlier` is that of its last request.
+
+    They lie closer together towards the end, where a block more or less is a large part of what is left to read. They
+    are round in binary, so that two prompts of different lengths pick some of the same.
+    """
+    lengths = {earlier} | {4**power for power in range((blocks.bit_length() + 1) // 2)}
+    for power in range(blocks.bit_length()):
+        lengths |= {blocks >> power << power, (blocks >> power) - 1 << power}
+    return sorted(lengths - {0})
 
 
 def blocks_of(text: str | bytes, size: int, salt: str = "") -> list[int]:

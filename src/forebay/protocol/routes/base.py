@@ -213,6 +213,9 @@ class Route:
         if not all(isinstance(item, dict) for item in items):
             raise errors.UnexpectedFormat(f"The reply has a bad field {self.answer_field!r}", 200, reply)
         is_numbered = len(items) > 1 and all(isinstance(item.get("index"), int) for item in items)
+        if is_numbered and not self.generates and len({item["index"] for item in items}) < len(items):
+            message = f"The reply has two {noun} with the same index, so it does not say which input each is for"
+            raise errors.InvalidOutput(message, 200, reply)
         return sorted(items, key=lambda item: item["index"]) if is_numbered else items
 
 
