@@ -176,11 +176,12 @@ def test_a_limit_that_was_set_while_small_workers_were_between_jobs_rises_to_the
     # Twelve workers have four slots each. These are the slots in use whenever a climb ends.
     in_use = iter([43, 48, *[41] * 99])
     for now in range(1000, 4600):
+        others = 20 * (now > 1030)
         if state.level > 48:
             sample, climbs = ServerSample(now, next(in_use), workers=12, is_short=True), climbs + 1
         else:
             sample = ServerSample(now, state.level, workers=12, spare_slots=1)
-        search.update_limit(state, sample, ServerMetrics(sample.stock, 0, 0, 0, now, 0, 0, ""))
+        search.update_limit(state, sample, ServerMetrics(sample.stock + others, 0, 0, 0, now, 0, 0, ""))
         levels += [state.level] * (state.phase == "sparing")
 
     assert (levels[0], set(levels[61:])) == (42, {47})

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import groupby
 
 import pytest
 
@@ -223,3 +224,37 @@ def test_near_the_limit_on_memory_an_adapter_with_large_results_holds_no_other_u
         client.config_set("maxmemory", 0)
 
     assert (lease.tenant, Counter(each.tenant for each in leases)) == ("a", {"b": 55})
+
+
+def test_critical_jobs_go_on_while_a_lower_lanes_lines_are_moving(client):
+    worker, needs = Worker(client, "w", servers=[GPU]), [*NEEDS, CHAT]
+    urgent = [sized(f"c{n}", 10, "critical") for n in range(300)]
+    enqueue(client, *backlog(NEEDS, 2), *backlog([CHAT], 50, "b", "batch"), *urgent)
+    settle(worker, rules=dict.fromkeys(needs, WAY))
+    client.hdel("forebay:v2:records", "rules")
+
+    claims = [worker.claim(30, rules=dict.fromkeys(needs, ServerSet((GPU, "http://other")))) for _ in range(8)]
+
+    assert [len(claim.leases) for claim in claims] == [30] * 8
+
+
+def test_lines_that_a_worker_cannot_meet_and_another_keeps_sharing_hold_up_none_of_its_lanes(client):
+    able, unable = Worker(client, "able"), Worker(client, "unable")
+    enqueue(client, *backlog(NEEDS[:20], 5), *backlog([CHAT], 20, lane="batch"))
+
+    for _ in range(3):
+        settle(able, rules=dict.fromkeys([*NEEDS, CHAT], WAY))
+        assert len(unable.claim(2, rules=dict.fromkeys(NEEDS, False) | {CHAT: WAY}).leases) == 2
+
+
+@pytest.mark.parametrize(("slots", "in_a_row"), [(4, 1), (128, 16)])
+def test_a_batch_has_turns_in_a_row_only_in_a_large_claim(client, slots, in_a_row):
+    worker = Worker(client, "w")
+    for name in "ab":
+        send_batch(client, name, [sized(f"{name}{n}", 10, "batch") for n in range(300)])
+    worker.work(100, at_once=4)
+
+    order = [lease.id[0] for lease in worker.claim(slots, expected=slots).leases]
+
+    assert in_a_row <= max(len(list(run)) for _, run in groupby(order)) <= 2 * in_a_row
+    assert abs(order.count("a") - order.count("b")) <= 2 * in_a_row

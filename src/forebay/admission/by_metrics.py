@@ -128,5 +128,6 @@ def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
             state.move("climbing", max(max(state.level, level) * _GROWTH, state.level + 1), sample)
     elif sample.is_short and sample.stock > FIRST_LEVEL and running >= 0.9 * sample.stock:
         # The workers' slots end the climb. They may be just as many as the server's, so a few are kept free.
-        most = max(min(running, state.level), sample.stock)
+        # The gauge is a second reading, but has other callers' requests too, and a later count is never taken back.
+        most = sample.stock if state.spared_level else max(min(running, state.level), sample.stock)
         state.spare(most - max(most // 64, 1), sample)

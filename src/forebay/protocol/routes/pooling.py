@@ -193,8 +193,7 @@ class RerankRoute(ScoreRoute):
         places = [item.get("index") for item in items]
         if not all(isinstance(item[self.item_field], int | float) for item in items):
             raise errors.UnexpectedFormat("The reply has a score that is no number", 200, reply)
-        are_documents = all(isinstance(place, int) and 0 <= place < documents for place in places)
-        if not are_documents or len(set(places)) < len(places):
+        if not all(isinstance(place, int) and 0 <= place < documents for place in places):
             raise errors.InvalidOutput("The reply's results are not each for one of the documents", 200, reply)
 
     def usable(self, request: Body, reply: Json) -> Json:

@@ -75,7 +75,7 @@ local function is_in_its_place(subqueue, head)
     return true
   elseif rule == nil then
     subqueue.is_done, subqueue.lacks_a_rule, has_met_new_need = true, true, true
-  elseif is_own and send_back(head.place) then
+  elseif is_own and send_back(head.place, rule ~= false) then
     drop_line(subqueue, head)
   else
     subqueue.is_done = true

@@ -82,8 +82,8 @@ local function share_subqueues(subqueues)
 end
 
 -- Has a line that was found in the wrong shared subqueue go back to its own. Returns false if it has to wait for that.
-local function send_back(place)
-  note_unsettled(place.lane)
+local function send_back(place, can_be_met)
+  if can_be_met or moves_left == 0 then note_unsettled(place.lane) end
   if moves_left == 0 then return false end
   moves_left, misplaced[#misplaced + 1] = moves_left - 1, place
   return true

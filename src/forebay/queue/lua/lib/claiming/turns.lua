@@ -94,8 +94,10 @@ local function next_candidate(lane_pools, has_slot)
   if not best or lane_pools[#lane_pools].lane == best.subqueue.lane then return best, NONE_PASSED end
   local passed = {}
   for _, lane_pool in ipairs(lane_pools) do
-    local is_lower = RANKS[lane_pool.lane] > RANKS[best.subqueue.lane] and (policy().shares[lane_pool.lane] or 0) > 0
-    local candidate = is_lower and candidate_of(lane_pool, has_slot, best.subqueue.lane == 'critical' and best)
+    local rank = RANKS[lane_pool.lane]
+    local may_go = rank > RANKS[best.subqueue.lane] and rank <= unsettled_rank
+      and (policy().shares[lane_pool.lane] or 0) > 0
+    local candidate = may_go and candidate_of(lane_pool, has_slot, best.subqueue.lane == 'critical' and best)
     if candidate and (lane_pool.state.credit or 0) >= candidate.cost then
       candidate.is_guarded = true
       return candidate, NONE_PASSED
