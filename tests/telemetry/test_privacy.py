@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from forebay import errors
+from forebay.celery_app.exceptions import cause_of
 from forebay.queue.records import Cause
 from tests.support.ports import free_port
 from tests.support.processes import eventually
@@ -107,3 +108,9 @@ def test_a_dead_letter_of_format_1_keeps_its_text_for_those_who_ask():
 
     assert (SECRET in cause.message + cause.traceback, "app.py" in cause.traceback) == (False, True)
     assert (cause.text, cause.whole_traceback) == (SECRET, frames)
+
+
+def test_a_reply_that_could_not_be_used_is_not_worded_as_a_success():
+    cause = cause_of(errors.EmptyOutput(SECRET, 200), shows_text=False)
+
+    assert (cause.message, cause.text) == ("The server's reply could not be used", SECRET)

@@ -44,7 +44,8 @@ def cause_of(error: BaseException, *, shows_text: bool) -> Cause:
     kind = type(error).__name__
     if isinstance(error, InferenceError) and error.status is not None:
         said = str(error.message)[:_LONGEST_MESSAGE]
-        return Cause(kind, f"The server answered {error.status}" + f": {said}" * shows_text, said)
+        what = "The server's reply could not be used" if error.status == 200 else f"The server answered {error.status}"
+        return Cause(kind, what + f": {said}" * shows_text, said)
     text = ""
     # The exception's own `__str__` may fail.
     with suppress(Exception):

@@ -7,4 +7,5 @@ from forebay.errors import ConfigurationError
 
 def require_extra(extra: str, modules: tuple[str, ...], reason: str) -> None:
     if not all(map(find_spec, modules)):
-        raise ConfigurationError(f"{reason} In Forebay's checkout, run: pip install '.[{extra}]'")
+        advice = f"Install Forebay with its extra {extra}, which in a clone is: pip install '.[{extra}]'"
+        raise ConfigurationError(f"{reason} {advice}")
