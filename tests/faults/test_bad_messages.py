@@ -27,7 +27,7 @@ def message(job_id, body=None, envelope=(), **headers):
     whole = json.loads(make_job("add", [1, 2], job_id=job_id, queue="forebay", lane="", tenant="").message)
     whole["headers"] |= headers
     if body is not None:
-        whole["body"] = base64.b64encode(body).decode()
+        whole["body"], whole["properties"]["body_encoding"] = base64.b64encode(body).decode(), "base64"
     return json.dumps(whole | dict(envelope))
 
 
