@@ -10,6 +10,7 @@ import threading
 
 import pydantic
 import redis
+from billiard.einfo import Traceback
 from celery import group, shared_task
 from celery.exceptions import Reject, SoftTimeLimitExceeded
 
@@ -491,6 +492,12 @@ async def abandon_a_stream(prompt, chunks):
 async def count_held_jobs():
     gc.disable()
     return sum(isinstance(each, RunningJob) for each in gc.get_objects())
+
+
+@app.task(name="count_copied_tracebacks")
+async def count_copied_tracebacks():
+    gc.disable()
+    return sum(type(each) is Traceback for each in gc.get_objects())
 
 
 @app.task(name="sends_then_holds")

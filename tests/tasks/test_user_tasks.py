@@ -238,3 +238,14 @@ def test_a_job_that_has_succeeded_is_freed_without_the_collector(cell):
     assert all(job.get(timeout=30) for job in [cell.task("ask", "x").delay() for _ in range(100)])
 
     assert cell.task("count_held_jobs").delay().get(timeout=10) < 50
+
+
+def test_runs_that_fail_or_go_back_in_line_leave_no_copies_of_their_tracebacks(cell):
+    cell.simulator.set(poison="poison")
+    cell.start_worker(retry__waits="0")
+    cell.task("count_copied_tracebacks").delay().get(timeout=10)
+
+    jobs = [job for _ in range(10) for job in (chat.delay("poison"), cell.task("add", 1, "a").delay())]
+
+    assert all(isinstance(job.get(timeout=30, propagate=False), Exception) for job in jobs)
+    assert cell.task("count_copied_tracebacks").delay().get(timeout=10) == 0

@@ -96,6 +96,9 @@ class Execution:
             if self._conclude():
                 self._report_then_end("error_callback", _failed_with(RuntimeError(f"The task raised {error!r}"))[1])
             return
+        if trace[0]:
+            # Celery's copy of the traceback is half a megabyte, in a cycle, and too few objects to start the collector.
+            trace[1].tb = _cause_of(trace).__traceback__
         if not self._conclude():
             return
         if trace[0]:
