@@ -93,9 +93,11 @@ def replies() -> Figure:
     with fresh_rig(0.05) as rig, _worker(rig) as (_, tasks):
         idle = _urgent_seconds(tasks)
         rig.set_options(**_VECTORS)
-        tasks["forebay.embed"].delay_many([_INPUTS] * 3000)
-        time.sleep(10)
+        backlog = tasks["forebay.embed"].delay_many([_INPUTS] * 3000)
+        backlog[500].get(timeout=120)
         busy = _urgent_seconds(tasks)
+        if backlog[-1].ready():
+            raise SystemExit("The backlog ended before the critical jobs did, so their times say nothing")
     return Figure("A critical job's seconds beside replies of 0.7 MB; alone", busy, idle, busy < 10 * idle)
 
 
@@ -130,8 +132,10 @@ def resume() -> Figure:
 
 
 def _feeding_mib(*, is_restarted: bool) -> float:
-    row = {"method": "POST", "url": "/v1/embeddings", "body": {"input": _INPUTS}}
-    content = "".join(json.dumps(row | {"custom_id": str(number)}) + "\n" for number in range(800)).encode()
+    row = {"method": "POST", "url": "/v1/embeddings"}
+    # Equal rows would be one job.
+    rows = (row | {"custom_id": name, "body": {"input": [name, *_INPUTS[1:]]}} for name in map(str, range(800)))
+    content = "".join(json.dumps(each) + "\n" for each in rows).encode()
     with fresh_rig(0) as rig, tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         client = stack.enter_context(redis.Redis.from_url(rig.redis_url))
         first = stack.enter_context(ExitStack())

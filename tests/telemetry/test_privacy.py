@@ -113,4 +113,4 @@ def test_a_dead_letter_of_format_1_keeps_its_text_for_those_who_ask():
 def test_a_reply_that_could_not_be_used_is_not_worded_as_a_success():
     cause = cause_of(errors.EmptyOutput(SECRET, 200), shows_text=False)
 
-    assert (cause.message, cause.text) == ("The server's reply could not be used", SECRET)
+    assert (cause.message, cause.server_message) == ("The server's reply could not be used", SECRET)
