@@ -41,6 +41,17 @@ def test_the_limit_that_is_found_is_in_sequences(cell):
 
 
 @pytest.mark.slow
+def test_a_backlog_does_not_pile_up_in_the_sockets_of_a_server_that_is_slow_to_write_its_replies(cell):
+    cell.simulator.set(slots=100_000, dimensions=8192)
+    cell.start_worker(concurrency=256)
+
+    jobs = embed.delay_many([["a"] * 32] * 200)
+
+    eventually(lambda: cell.redis.client.exists(*(result_key(job.id) for job in jobs)) == 200, 150, every=0.2)
+    assert cell.report("status")["servers"][0]["limit"] < 20 * 32
+
+
+@pytest.mark.slow
 def test_an_urgent_job_goes_ahead_of_the_large_replies_that_a_worker_has_yet_to_read(cell):
     cell.simulator.set(dimensions=2048, fault="hang")
     # The server closes idle connections while the worker is stopped, and a request on one would wait for its retry.

@@ -55,6 +55,8 @@ class ServerSample(NamedTuple):
     """Whether tokens are the unit of `size`."""
     urgent: int = 0
     """The most slots of the headroom that critical jobs have wanted at once."""
+    reading_seconds: float = 0
+    """How long this probe waited for the metrics, less the time in which its own process was busy."""
 
     @property
     def answered_sequences(self) -> int:
@@ -106,6 +108,9 @@ class LimitState(BaseModel):
     """The server's counters of prompt and generated tokens when that row of readings began."""
     strangers: list[int] = []
     """Other callers' requests at the latest readings. It is negative where some of ours did not show."""
+    quickest_reading_seconds: float | None = None
+    lags: list[float] = []
+    """By how many seconds each of the latest readings was slower than the quickest."""
 
     best_pace: float | None = None
     last: ReplyTotals | None = None

@@ -13,6 +13,11 @@ from forebay.servers.pool import ServerPool
 from forebay.servers.server import Server
 
 
+def _idle_seconds() -> float:
+    """Read a clock that stands still while this process computes, so that a busy worker blames no server."""
+    return time.monotonic() - time.process_time()
+
+
 class LimitProber:
     """Runs the search for each busy server's limit. It sends an idle server nothing, and belongs to one loop."""
 
@@ -71,9 +76,9 @@ class LimitProber:
         admission = self._servers.settings.admission
         search.update_rate(state, sample)
         if admission.find_limit:
-            search.update_limit(
-                state, sample, await server.read_metrics() if search.wants_metrics(state, sample) else None
-            )
+            idle_before = _idle_seconds()
+            load = await server.read_metrics() if search.wants_metrics(state, sample) else None
+            search.update_limit(state, sample._replace(reading_seconds=max(_idle_seconds() - idle_before, 0)), load)
         with suppress(*REDIS_ERRORS):
             await stock.store_limits(server.url, state, sample, admission.headroom).send(self._client)
         self._look_again(server, *search.seconds_to_next_probe(state, admission.headroom))
