@@ -186,39 +186,3 @@ def test_a_limit_that_was_set_while_small_workers_were_between_jobs_rises_to_the
 
     assert (levels[0], set(levels[61:])) == (42, {47})
     assert climbs <= 10
-
-
-def levels_under_quick_requests(reading_seconds, *, shown=0):
-    """The engine takes any number, of which the gauges show a share. `reading_seconds` gets the step and the stock."""
-    state, answered, levels = LimitState(), 0, []
-    for step in range(100):
-        stock = min(state.level, 5000)
-        answered += stock
-        seconds = reading_seconds(step, stock)
-        spare_slots = 99 if stock < 5000 else None
-        sample = ServerSample(1000 + step, stock, spare_slots=spare_slots, answered=answered, reading_seconds=seconds)
-        search.update_limit(state, sample, ServerMetrics(shown * stock, 0, 0, 0, step, 0, 0, ""))
-        levels.append(state.level)
-    return levels
-
-
-@pytest.mark.parametrize("distance_seconds", [0, 0.5])
-def test_a_server_whose_http_process_falls_behind_gets_about_a_fifth_of_a_second_of_work(distance_seconds):
-    levels = levels_under_quick_requests(lambda _, stock: distance_seconds + stock / 1000)
-
-    assert 100 <= min(levels[10:]) <= max(levels) <= 400
-
-
-@pytest.mark.parametrize(
-    ("reading_seconds", "shown"),
-    [(lambda *_: 0.5, 0), (lambda step, _: 3 * (step % 3 == 2), 0), (lambda _, stock: stock / 100, 1)],
-    ids=["far away", "stalls now and then", "runs all that it gets"],
-)
-def test_slow_readings_for_another_reason_do_not_slow_the_climb(reading_seconds, shown):
-    assert levels_under_quick_requests(reading_seconds, shown=shown) == levels_under_quick_requests(lambda *_: 0)
-
-
-def test_a_server_that_has_become_slow_to_read_at_any_load_gets_its_level_back():
-    levels = levels_under_quick_requests(lambda step, _: 0.5 * (step > 20))
-
-    assert levels[-1] >= 5000

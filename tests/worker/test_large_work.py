@@ -48,7 +48,8 @@ def test_a_backlog_does_not_pile_up_in_the_sockets_of_a_server_that_is_slow_to_w
     jobs = embed.delay_many([["a"] * 32] * 200)
 
     eventually(lambda: cell.redis.client.exists(*(result_key(job.id) for job in jobs)) == 200, 150, every=0.2)
-    assert cell.report("status")["servers"][0]["limit"] < 20 * 32
+    # By its gauges alone the limit would be near 60 of these requests by now.
+    assert 32 < cell.report("status")["servers"][0]["limit"] < 30 * 32
 
 
 @pytest.mark.slow

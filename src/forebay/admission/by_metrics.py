@@ -2,6 +2,7 @@
 
 import statistics
 
+from forebay.admission.by_lag import follow_lag
 from forebay.admission.state import LimitState, ServerSample
 from forebay.admission.watermarks import FIRST_LEVEL, under_capacity
 
@@ -20,7 +21,6 @@ _QUICKLY_READ = 4 * _STEP_TOKENS
 _READING_REST_SECONDS = 1
 _CACHE_TARGET = 0.9
 _CACHE_WORTH_READING = 0.25
-_MOST_LAG_SECONDS = 0.2
 
 
 def update_from_metrics(
@@ -49,12 +49,9 @@ def update_from_metrics(
         state.joined_at = sample.now
     state.workers = sample.workers
 
-    lag = _note_lag(state, sample.reading_seconds)
     if state.phase == "holding":
         _hold(state, sample, running, waiting)
-    elif not waiting and running < 0.9 * sample.stock and lag > _MOST_LAG_SECONDS:
-        _step_back(state, sample)
-    elif not waiting:
+    elif not waiting and not follow_lag(state, sample, running):
         _climb(state, sample, running)
     state.most_running = max(state.most_running, running)
 
@@ -75,14 +72,6 @@ def _note_fullness(state: LimitState, running: int, waiting: int, counters: tupl
     kept = [] if is_rising else state.full_readings[-_READINGS_TO_SHRINK:]
     state.full_since = state.full_since if kept else counters
     state.full_readings = [*kept, (running, waiting)] if running and waiting else []
-
-
-def _note_lag(state: LimitState, seconds: float) -> float:
-    """Return how much longer than at its best the server now takes over a reading. One slow reading does not count."""
-    if state.quickest_reading_seconds is None or seconds < state.quickest_reading_seconds:
-        state.quickest_reading_seconds = seconds
-    state.lags = [*state.lags[-2:], seconds - state.quickest_reading_seconds]
-    return statistics.median_low(state.lags)
 
 
 def _is_full(state: LimitState, has_progress: bool) -> bool:
@@ -116,25 +105,6 @@ def _hold(state: LimitState, sample: ServerSample, running: int, waiting: int) -
         state.move("climbing", max(state.level, sample.stock) + 1 + state.level // 32, sample)
 
 
-def _step_back(state: LimitState, sample: ServerSample) -> None:
-    """Lower the level at a server whose HTTP process is slower than its engine, once for each round of replies.
-
-    Requests then wait in its sockets, where no gauge shows them and a critical job cannot pass them.
-    """
-    if not _has_answered_all(state, sample):
-        return
-    if state.level <= FIRST_LEVEL:
-        # So few requests are not the cause, and the present pace is the server's own.
-        state.quickest_reading_seconds, state.lags = None, []
-    else:
-        state.running_before = 0
-        state.move("climbing", max(state.level / _GROWTH, FIRST_LEVEL), sample)
-
-
-def _has_answered_all(state: LimitState, sample: ServerSample) -> bool:
-    return sample.answered_sequences - state.answered_before >= state.level
-
-
 def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
     if state.phase == "sparing":
         has_slots = (sample.spare_slots or 0) > 2 * (state.level - under_capacity(state.level, None).lower + 1)
@@ -148,7 +118,7 @@ def _climb(state: LimitState, sample: ServerSample, running: int) -> None:
     elif sample.is_pressed:
         is_running_all = running >= 0.9 * state.level and running > state.running_before
         # Quick requests are more often on their way than in the engine.
-        has_answered_all = _has_answered_all(state, sample)
+        has_answered_all = sample.answered_sequences - state.answered_before >= state.level
         is_blind = not running and sample.now - state.changed_at >= _BLIND_SECONDS
         if is_running_all or has_answered_all or is_blind:
             state.running_before = running

@@ -2,6 +2,7 @@
 
 import math
 
+from forebay.admission.by_lag import MOST_LAG_SECONDS, follow_lag
 from forebay.admission.by_latency import update_from_latency
 from forebay.admission.by_metrics import update_from_metrics
 from forebay.admission.state import LimitState, ServerSample
@@ -37,6 +38,9 @@ def update_limit(state: LimitState, sample: ServerSample, load: ServerMetrics | 
         update_from_metrics(state, sample, int(load.running or 0), int(load.waiting), load.kv_cache_use or 0, tokens)
     elif state.has_metrics is False:
         update_from_latency(state, sample)
+    elif state.phase != "holding" and sample.reading_seconds > MOST_LAG_SECONDS:
+        # The reading has timed out, which is the worst of lags.
+        follow_lag(state, sample, 0)
 
 
 def seconds_to_next_probe(state: LimitState, headroom: int | None = None) -> tuple[float, float]:

@@ -111,6 +111,12 @@ class LimitState(BaseModel):
     quickest_reading_seconds: float | None = None
     lags: list[float] = []
     """By how many seconds each of the latest readings was slower than the quickest."""
+    excused_lag: float = 0
+    """The lag that was left when we had hardly any requests there."""
+    lagged_at: float = 0
+    counted: tuple[int, int] = (0, 0)
+    """The replies so far and their sequences, at the latest reading."""
+    request_sequences: int = 1
 
     best_pace: float | None = None
     last: ReplyTotals | None = None
