@@ -63,3 +63,14 @@ def test_a_server_that_has_become_slow_to_read_at_any_load_gets_its_level_back(s
     found = levels(lambda step, _: (step > 80) * (draw.random() > 0.05) * draw.uniform(0.3, 0.5))
 
     assert (min(found[80:]), found[-1] >= SLOTS) == (15, True)
+
+
+def test_the_next_step_back_waits_for_the_requests_in_flight_and_a_round_after_them():
+    state = LimitState(level=900, quickest_reading_seconds=0)
+
+    def level_after(answered):
+        sample = ServerSample(1000, 900, spare_slots=99, answered=answered, reading_seconds=0.25)
+        search.update_limit(state, sample, ServerMetrics(0, 0, 0, 0, answered, 0, 0, ""))
+        return state.level
+
+    assert [level_after(answered) for answered in (899, 900, 1800, 2399, 2400)] == [900, 600, 600, 600, 400]
