@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.gpu_time import work
 from benchmarks.gpu_time.contenders import check, count_lines, seconds_of
-from benchmarks.rig import running, simulated_server, wait_until
+from benchmarks.rig import environment_with, running, simulated_server, wait_until
 from benchmarks.scheduling.player import Cell, Job, fresh_cell, player_of
 from forebay.queue.batches.records import all_batches
 from forebay.queue.connection import connect
@@ -36,7 +36,7 @@ _BATCH_SPEED = 1 / 3
 _TRACE_SPEED, _TRACE_MEMORY_TOKENS = 4, 2_000_000
 _SLOTS = SERVERS * Options().slots
 _BLOCK_TOKENS = 16
-_URGENT_EVERY_SECONDS = 0.1
+_URGENT_SECONDS = 30
 
 
 @contextmanager
@@ -105,17 +105,27 @@ def beside_others(before: str) -> None:
         archive = subprocess.run(["git", "archive", before, "src"], capture_output=True, check=True).stdout
         with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
             tar.extractall(folder, filter="data")
-        _, earlier = _contended(Path(folder), {"PYTHONPATH": f"{folder}/src"})
-    with tempfile.TemporaryDirectory() as folder:
-        charged, now = _contended(Path(folder), {})
+        variables = {"PYTHONPATH": f"{folder}/src"}
+        with _contended(Path(folder), variables) as (cell, urls):
+            # This code cannot read that commit's batches, so the servers say when they have turned over.
+            wait_until(lambda: sum(each["requests"] for each in _states(urls)) >= 3 * _SLOTS, "the first answers")
+            earlier = _urgent_times(cell, variables)
+    with tempfile.TemporaryDirectory() as folder, _contended(Path(folder), {}) as (cell, urls):
+        # Replies lag behind the turns by what is in the servers, and that is steady only once they have turned over.
+        wait_until(lambda: sum(count >= _SLOTS for count in _completed(cell)) == 2, "both tenants' answers")
+        start = _charged(cell)
+        now = _urgent_times(cell, {})
+        charged = _charged(cell) - start
+        print(f"  Charged {dict(charged)}, with {_cached_share(urls):.1%} of all prompt tokens from the cache")
     check("One tenant's charge over the other's", max(charged.values()) / min(charged.values()), most=1.05)
     for what, cut in (("median", 9), ("95th percentile", 18)):
         ours, theirs = (statistics.quantiles(each, n=20)[cut] for each in (now, earlier))
         check(f"Critical jobs' {what}, {ours:.2f} s, over the earlier {theirs:.2f} s", ours / theirs, most=1)
 
 
-def _contended(folder: Path, variables: Mapping[str, str]) -> tuple[Counter[str], list[float]]:
-    """Return what each tenant was charged over half a minute in which both had a backlog, and critical jobs' times."""
+@contextmanager
+def _contended(folder: Path, variables: Mapping[str, str]) -> Iterator[tuple[Cell, list[str]]]:
+    """Give two tenants a backlog each, and yield the cell with its servers."""
     files = {"a": work.shuffled(work.questions(DOCUMENTS)), "b": work.unrelated(20_000)}
     with (
         _servers(_BATCH_SPEED) as urls,
@@ -124,13 +134,7 @@ def _contended(folder: Path, variables: Mapping[str, str]) -> tuple[Counter[str]
     ):
         for tenant, rows in files.items():
             stack.enter_context(running(_run_command(cell, work.write(folder / tenant, rows), tenant), variables))
-        # Replies lag behind the turns by what is in the servers, and that is steady only once they have turned over.
-        wait_until(lambda: sum(count >= _SLOTS for count in _completed(cell)) == len(files), "both tenants' answers")
-        start = _charged(cell)
-        times = asyncio.run(_urgent_times(cell, 30))
-        charged = _charged(cell) - start
-        print(f"  Charged {dict(charged)}, with {_cached_share(urls):.1%} of all prompt tokens from the cache")
-        return charged, times
+        yield cell, urls
 
 
 def _completed(cell: Cell) -> list[int]:
@@ -148,13 +152,10 @@ def _charged(cell: Cell) -> Counter[str]:
     return charged
 
 
-async def _urgent_times(cell: Cell, seconds: float) -> list[float]:
-    count = int(seconds / _URGENT_EVERY_SECONDS)
-    jobs = [Job("critical", "web", 40, 16, number * _URGENT_EVERY_SECONDS) for number in range(count)]
-    async with player_of(cell, samples=False) as player:
-        await player.play(jobs)
-    assert all(job.end_reason == "answered" for job in jobs)
-    return [job.ended - job.at for job in jobs]
+def _urgent_times(cell: Cell, variables: Mapping[str, str]) -> list[float]:
+    command = [sys.executable, "-m", "benchmarks.gpu_time.urgent", cell.redis_url, str(_URGENT_SECONDS)]
+    printed = subprocess.run(command, env=environment_with(variables), stdout=subprocess.PIPE, check=True).stdout
+    return [float(each) for each in printed.split()]
 
 
 @dataclass
