@@ -122,6 +122,7 @@ async def ask(text):
 """
 ITS_TESTS = """
 import os
+import time
 import pytest
 from forebay import create_app
 from forebay.errors import RedisUnreachable
@@ -137,6 +138,8 @@ def test_a_real_worker_runs_the_tasks(forebay_worker, forebay_mock):
     forebay_mock.reply("Oslo")
     job = ask.delay("Capital?")
     assert job.get(timeout=30) == "Oslo"
+    # As on a busy machine, the thread that reads the worker's output is late.
+    forebay_worker._thread.call(time.sleep, 1)
     assert [chunk.data for chunk in job.stream()] == [beside_the_test.delay().get(timeout=30)] != [os.getpid()]
     assert "said by a task" in forebay_worker.output
 

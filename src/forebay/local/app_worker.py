@@ -1,5 +1,6 @@
 """A real Redis and a real worker for a program's own tasks, which is what the fixture `forebay_worker` gives a test."""
 
+import asyncio
 import json
 import os
 import sys
@@ -49,6 +50,8 @@ class AppWorker:
     @property
     def output(self) -> str:
         """All that the worker has logged and its tasks have printed."""
+        if self._thread.loop.is_running():
+            self._thread.submit(_let_the_pipe_be_read()).result()
         return "\n".join(self._lines)
 
     def kill(self) -> None:
@@ -75,6 +78,12 @@ class AppWorker:
             if not await worker.until_ready():
                 raise ConfigurationError(f"The test's worker did not start:\n{worker.last_words}")
             yield
+
+
+async def _let_the_pipe_be_read() -> None:
+    """Give the loop a turn to read what is in the worker's pipe, and further turns to hand it on as lines."""
+    for _ in range(4):
+        await asyncio.sleep(0)
 
 
 def _reconnect_all(earlier: Mapping[App, Any], redis_url: str) -> None:
