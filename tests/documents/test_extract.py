@@ -223,7 +223,9 @@ def test_the_instructions_and_a_page_that_is_asked_about_twice_come_from_the_cac
     status, said = scans.run("--schema", "receipt", schema="invoice")
 
     instructions = {seen.body["messages"][0]["content"][0]["text"] for seen in scans.server.requests}
-    tokens = len(instructions.pop()) // 4
+    before = instructions.pop()
+    tokens = len(before) // 4
+    assert ("- receipt: " in before, "- total" in before) == (True, False)
     assert (status, instructions, "prompt tokens came from the servers' cache" in said) == (0, set(), True)
     cached = sum(record["usage"]["cached_tokens"] for record in scans.records().values())
     assert cached == pytest.approx(3 * tokens + 2 * 256, abs=48)

@@ -11,12 +11,10 @@ OTHER = "other"
 
 _DEEPEST = 4
 """The depth at which to stop, since a schema may refer to itself."""
-_MOST_BEFORE = 3000
-"""Past this many characters all types' instructions would crowd a small context, so each follows its page."""
 
 
 class Question(NamedTuple):
-    """The text before a page and that after it. All that is the same for every page comes before, to be cached."""
+    """The text before a page and that after it. What comes before is the same for every page, to be cached."""
 
     before: str
     after: str
@@ -31,12 +29,12 @@ class Prompts:
         self._kinds = {
             schema.name: schema.json.get("description") or f"It has {', '.join(schema.fields)}" for schema in schemas
         } | {OTHER: "None of these"}
-        self._has_all_before = len(schemas) == 1 or sum(map(len, self._instructions.values())) <= _MOST_BEFORE
+        self._listed = "".join(f"\n- {name}: {description}" for name, description in self._kinds.items())
 
     def which_type(self) -> tuple[Question, Schema]:
         """Return the question about a document's type, and the schema of its answer."""
         shape = {"type": "object", "properties": {"type": {"enum": list(self._kinds)}}, "required": ["type"]}
-        after = f'Which type of document is this: {", ".join(self._kinds)}? Answer in JSON, as {{"type": ...}}.'
+        after = f'Which type of document is this?{self._listed}\nAnswer in JSON, as {{"type": ...}}.'
         return Question(self._before, after), Schema("type", shape | {"additionalProperties": False})
 
     def which_values(self, name: str, page: int, pages: int) -> Question:
@@ -44,16 +42,15 @@ class Prompts:
         part = f"This is page {page + 1} of {pages}: give only what is on this page. " if pages > 1 else ""
         # A small model reads better when it is reminded of the names.
         reminder = f"Extract the fields of this document, in JSON.{self._names[name]}"
-        rest = reminder if self._has_all_before else self._instructions[name]
+        rest = reminder if len(self._instructions) == 1 else self._instructions[name]
         return Question(self._before, f"{kind}{part}{rest}")
 
     @cached_property
     def _before(self) -> str:
         if len(self._instructions) == 1:
             return next(iter(self._instructions.values()))
-        listed = "".join(f"\n- {name}: {description}" for name, description in self._kinds.items())
-        each = "".join(f"\n\nFor the type {name}: {text}" for name, text in self._instructions.items())
-        return f"A document is of one of these types:{listed}{each if self._has_all_before else ''}"
+        # With every type's fields before the page, a small model names the first type for every document.
+        return f"A document is of one of these types:{self._listed}"
 
 
 def _instructions(schema: Schema, prompt: str | None) -> str:
