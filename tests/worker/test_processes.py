@@ -3,12 +3,13 @@
 import os
 import signal
 import socket
+import sys
 
 import psutil
 import pytest
 
 from tests.support.ports import free_port, free_ports
-from tests.support.processes import eventually
+from tests.support.processes import eventually, run
 from tests.support.telemetry import status_of
 
 
@@ -86,3 +87,18 @@ def test_a_bad_start_is_told_once_and_not_tried_again(cell):
     with socket.create_server(("127.0.0.1", ports[1])):
         status, output = cell.command("worker", "--processes", "2", servers=cell.simulator.url, metrics_port=ports[0])
     assert (status, output.count(f"Cannot listen on 127.0.0.1:{ports[1]}")) == (2, 1)
+
+
+def test_a_sigterm_during_the_start_is_not_lost_in_a_finalizer():
+    program = """
+import signal
+from forebay.system.signals import exit_at_sigterm
+class Connection:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+exit_at_sigterm()
+Connection()
+print("went on")
+"""
+
+    assert run([sys.executable, "-c", program]) == (0, "")

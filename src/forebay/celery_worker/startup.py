@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import signal
 import socket
 import sys
 import time
@@ -25,6 +24,7 @@ from forebay.servers.pool import probe_servers
 from forebay.servers.recorder import open_recording
 from forebay.settings import ServerSettings, Settings
 from forebay.system.limits import raise_open_file_limit
+from forebay.system.signals import exit_at_sigterm
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Startup(bootsteps.Step):
     def __init__(self, worker: Any, **options: Any) -> None:
         super().__init__(worker, **options)
         # Celery sets its own handlers only later, and until then a container's first process would ignore the signal.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        exit_at_sigterm()
         raise_open_file_limit()
         try:
             _check_worker(worker)

@@ -1,7 +1,5 @@
 """`forebay worker` starts a worker, which takes jobs from Redis and calls the servers."""
 
-import signal
-import sys
 from typing import Annotated
 
 import typer
@@ -9,6 +7,7 @@ import typer
 from forebay.cli import flags
 from forebay.errors import ConfigurationError
 from forebay.system.limits import memory_limit
+from forebay.system.signals import exit_at_sigterm
 
 
 def worker(
@@ -53,7 +52,7 @@ def worker(
         raise ConfigurationError(f"Bad setting metrics_port: {processes} processes need as many ports from there on")
     if not celery_app.settings.memory_bytes and (limit := memory_limit()):
         celery_app.settings = celery_app.settings.model_copy(update={"memory_bytes": limit // processes})
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    exit_at_sigterm()
     # Or each process would say what is wrong, and an outage at the start would be waited out for ever.
     wait_until_reachable(celery_app.settings)
     raise typer.Exit(Supervisor(work, processes).run())
